@@ -1,0 +1,146 @@
+"""What a model remembers of the tokens it has read."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from boostr.ops import InvalidArgument
+from boostr.ops.memory import allocate
+from boostr.ops.replay import Replay
+
+
+@dataclass(eq=False)
+class State:
+    """One layer's part of a cache. A subclass's fields are tensors, with the batch first."""
+
+    def tensors(self) -> list[Tensor]:
+        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(*map(change, self.tensors()))
+
+    def resized(self, batch: int, max_length: int) -> Self:
+        """A state of the same kind that holds nothing. Its tensors may be on any device."""
+        return self.map(lambda tensor: tensor.new_empty(batch, *tensor.shape[1:], device="meta"))
+
+    def used(self, length: int) -> Self:
+        """Views of the parts that hold anything after `length` tokens."""
+        return self
+
+
+class Cache:
+    """The state of each layer, and a length for each row. Pads take no room and are not counted.
+
+    A forward pass advances it in place. It serves one thread at a time.
+    """
+
+    def __init__(
+        self, layers: Sequence[State], batch: int, max_length: int, device: torch.device
+    ) -> None:
+        """`layers` give only shapes and dtypes; the memory is allocated here."""
+        self.layers = _zeroed(layers, device)
+        self.max_length = max_length
+        self.device = device
+        self.replay = Replay()
+        self._lengths = [0] * batch  # on the host, so that no check waits for a device
+        self._horizon: Sequence[int] | None = None
+        self._in_graph = False  # whether a backward pass may still need the tensors as they are
+        self._torn = False  # whether a pass stopped with only some layers advanced
+
+    def __repr__(self) -> str:
+        return f"Cache(lengths={self._lengths}, max_length={self.max_length})"
+
+    def __copy__(self) -> "Cache":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Cache":
+        return self.fork()
+
+    @property
+    def lengths(self) -> Tensor:
+        """The number of tokens in each row: [B], int64, on the CPU."""
+        return torch.tensor(self._lengths, device="cpu")
+
+    def fork(self, *, max_length: int | None = None) -> "Cache":
+        """An independent copy, with room for `max_length` tokens if that is given."""
+        return self._copy(range(len(self._lengths)), max_length or self.max_length)
+
+    def select(self, rows: Sequence[int] | Tensor) -> "Cache":
+        """An independent copy of these rows, in this order. A row may repeat."""
+        batch = len(self._lengths)
+        chosen = rows.tolist() if isinstance(rows, Tensor) else list(rows)
+        if not chosen or any(type(row) is not int or not -batch <= row < batch for row in chosen):
+            raise InvalidArgument("rows", f"one or more row numbers below {batch}", chosen)
+        return self._copy(chosen, self.max_length)
+
+    def detach(self) -> Self:
+        """Cut the cache off from the graph of the passes that filled it, in place."""
+        self.layers = tuple(state.map(Tensor.detach) for state in self.layers)
+        self.replay.forget()
+        return self
+
+    def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
+        layers = [state.resized(len(rows), max_length) for state in self.layers]
+        copy = Cache(layers, len(rows), max_length, self.device)
+        for target, row in enumerate(rows):
+            copy._put(target, self, row)
+        copy._in_graph = any(t.requires_grad for state in copy.layers for t in state.tensors())
+        return copy
+
+    def _put(self, row: int, source: "Cache", source_row: int = 0) -> None:
+        """Overwrite a row with one from another cache of the same model."""
+        source._check_whole()
+        length = source._lengths[source_row]
+        if length > self.max_length:
+            raise InvalidArgument("max_length", f"room for {length} tokens", self.max_length)
+        for ours, theirs in zip(self.layers, source.layers, strict=True):
+            pairs = zip(ours.used(length).tensors(), theirs.used(length).tensors(), strict=True)
+            for target, values in pairs:
+                target[row] = values[source_row]
+        self._lengths[row] = length
+
+    @contextmanager
+    def _expecting(self, lengths: Sequence[int]) -> Iterator[None]:
+        """Give the lengths that rows will have once a prompt, read in slices, is all in."""
+        self._horizon = lengths
+        try:
+            yield
+        finally:
+            self._horizon = None
+
+    @contextmanager
+    def _advancing(self, counts: Sequence[int], builds_graph: bool) -> Iterator[None]:
+        """Surrounds a pass that adds `counts` tokens to the rows."""
+        self._check_whole()
+        lengths = [length + count for length, count in zip(self._lengths, counts, strict=True)]
+        if max(lengths) > self.max_length:
+            expected = f"room for {max(lengths)} tokens"
+            raise InvalidArgument("cache", expected, f"one with max_length {self.max_length}")
+        if builds_graph or self._in_graph:  # layers write in place, so give them copies
+            self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
+            self.replay.forget("gradients are enabled")
+        self._in_graph, self._torn = builds_graph, True
+        yield
+        self._lengths, self._torn = lengths, False
+
+    def _check_whole(self) -> None:
+        if self._torn:
+            raise RuntimeError(
+                "this cache was left half advanced by a forward pass that failed or was "
+                "interrupted; start from a new one, or from an earlier fork"
+            )
+
+
+def _zeroed(layers: Sequence[State], device: torch.device) -> tuple[State, ...]:
+    with torch.inference_mode(False):  # such tensors could not be written outside that mode
+        if device.type != "cpu":
+            return tuple(s.map(lambda t: torch.zeros_like(t, device=device)) for s in layers)
+        specs = [(tensor.shape, tensor.dtype) for state in layers for tensor in state.tensors()]
+        # Small pages: room that is never reached then costs no memory.
+        zeros = iter(allocate(specs, huge_pages=False))
+        return tuple(state.map(lambda _: next(zeros)) for state in layers)

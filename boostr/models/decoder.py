@@ -1,0 +1,196 @@
+"""The model that every family builds: an embedding, blocks, a norm and a head."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from boostr.errors import CheckpointError
+from boostr.models import inputs
+from boostr.models.cache import Cache
+from boostr.models.config import Config
+from boostr.models.layers import Block, Embedding, Head
+from boostr.models.output import Output
+from boostr.models.step import Step, cached_table
+from boostr.ops import InvalidArgument
+from boostr.ops.arguments import has_values, wide_dtype
+from boostr.ops.linear import IGNORED_LABEL, summed_cross_entropy
+
+
+class Decoder(nn.Module):
+    """A causal language model. Its weights are unset until they are loaded or initialised."""
+
+    def __init__(
+        self,
+        config: Config,
+        blocks: Sequence[Block],
+        norm: nn.Module,
+        *,
+        fp32_residual: bool = False,
+        fp32_logits: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.generation_config: dict[str, Any] = {}  # the checkpoint's defaults for `generate`
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = norm
+        self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.embed_tokens.weight
+        self._fp32_residual = fp32_residual
+        self._fp32_logits = fp32_logits
+        self._load_tokenizer: Callable[[], Any] | None = None  # must keep what it returns
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.norm.parameters(), self.embed_tokens.weight).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.norm.parameters(), self.embed_tokens.weight).dtype
+
+    @property
+    def tokenizer(self) -> Any:
+        """A transformers tokenizer, loaded on first use."""
+        if self._load_tokenizer is None:
+            raise CheckpointError(
+                "this model has no tokenizer; pass tokenizer= when loading it, or use token ids"
+            )
+        return self._load_tokenizer()
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._load_tokenizer = None if tokenizer is None else functools.partial(_same, tokenizer)
+
+    @torch.no_grad()
+    def initialize(self) -> None:
+        """Draw fresh weights from torch's generator, as transformers does for the family."""
+        for module in reversed(list(self.modules())):  # a layer may redo its own projections
+            if draw := getattr(module, "initialize_weights", None):
+                draw(self.config.initializer_range)
+
+    def new_cache(self, batch: int, max_length: int) -> Cache:
+        """An empty cache for `batch` rows of up to `max_length` tokens."""
+        for arg, value in ("batch", batch), ("max_length", max_length):
+            if not isinstance(value, int) or value < 1:
+                raise InvalidArgument(arg, "a positive integer", repr(value))
+        dtype = self.dtype
+        with torch.device("meta"):
+            states = [
+                cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers
+            ]
+        return Cache(states, batch, max_length, self.device)
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        labels: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        logits_to_keep: int = 0,
+        keep_logits: bool = False,
+        output_hidden_states: bool = False,
+        num_items_in_batch: int | Tensor | None = None,
+    ) -> Output:
+        """Read tokens [B, S], after those in `cache` if there is one.
+
+        Arguments mean what they mean in transformers. Without a cache, `position_ids` that
+        restart at 0 mark packed documents, which see nothing of each other.
+        """
+        vocabulary = getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
+        tokens = inputs.checked_tokens(
+            input_ids, inputs_embeds, vocabulary, self.config.hidden_size
+        )
+        if cache is not None:
+            inputs.check_cache(cache, tokens, len(self.layers))
+        mask = inputs.checked_mask(attention_mask, tokens, cache)
+        positions = inputs.checked_positions(position_ids, tokens)
+        labels = inputs.checked_labels(labels, tokens, vocabulary)
+        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
+            raise InvalidArgument("logits_to_keep", "an integer, 0 or more", repr(logits_to_keep))
+        batch, length = tokens.shape[:2]
+        seen: list[Tensor] | None = [] if output_hidden_states else None
+
+        if cache is None:
+            step = Step.uncached(batch, length, mask, positions, tokens.device)
+            hidden = self._hidden(tokens, step, None, seen)
+        else:
+            table = cached_table(
+                cache._lengths, length, mask, positions, cache._horizon, tokens.device
+            )
+            counts = (
+                mask.sum(1).tolist() if mask is not None and has_values(mask) else [length] * batch
+            )
+            builds_graph = self._builds_graph(tokens, cache)
+            with cache._advancing(counts, builds_graph):
+                if length == 1 and labels is None and seen is None and not builds_graph:
+                    return self._decode(tokens, table, mask, cache)
+                step = Step.cached(table, mask)
+                hidden = self._hidden(tokens, step, cache, seen)
+
+        out = Output(hidden, hidden_states=None if seen is None else (*seen, hidden))
+        if labels is None or keep_logits or not self.training:
+            out._logits = self._logits(hidden[:, -logits_to_keep:])
+        if labels is not None:
+            whole = None if logits_to_keep else out._logits
+            out.loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
+        return out
+
+    def _hidden(
+        self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
+    ) -> Tensor:
+        x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        for index, block in enumerate(self.layers):
+            if seen is not None:
+                seen.append(x)
+            if self._fp32_residual:
+                x = x.to(wide_dtype(x))
+            x = block(x, step, None if cache is None else cache.layers[index])
+        return cast(Tensor, self.norm(x))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(hidden)
+        return logits.to(wide_dtype(logits)) if self._fp32_logits else logits
+
+    def _loss(
+        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
+    ) -> Tensor:
+        total: Tensor
+        if logits is None and isinstance(self.lm_head, Head) and not self.lm_head._forward_hooks:
+            total = self.lm_head(hidden, labels=targets)
+        else:  # someone else's head, or a hook, deals in logits
+            total = summed_cross_entropy(
+                self._logits(hidden) if logits is None else logits, targets
+            )
+        return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
+
+    def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
+        """One token for each row: the step that is recorded once and then replayed."""
+
+        def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+            hidden = self._hidden(tokens, Step.cached(table, mask), cache, None)
+            return hidden, self._logits(hidden)
+
+        given = (tokens, table) if mask is None else (tokens, table, mask)
+        if torch.compiler.is_compiling():
+            hidden, logits = step(*given)
+        else:
+            hidden, logits = cache.replay.run(step, given, self, cache.layers)
+        return Output(hidden, _logits=logits)
+
+    def _builds_graph(self, tokens: Tensor, cache: Cache) -> bool:
+        return torch.is_grad_enabled() and (
+            tokens.requires_grad
+            or any(parameter.requires_grad for parameter in self.parameters())
+            or any(tensor.requires_grad for state in cache.layers for tensor in state.tensors())
+        )
+
+
+def _same(value: Any) -> Any:
+    return value

@@ -1,0 +1,81 @@
+"""Checks on the arguments of a forward pass, made before it changes anything."""
+
+import torch
+from torch import Tensor
+
+from boostr.models.cache import Cache
+from boostr.ops import InvalidArgument
+from boostr.ops.arguments import Dims, check_range, has_values
+from boostr.ops.linear import IGNORED_LABEL
+
+
+def checked_tokens(
+    input_ids: Tensor | None, inputs_embeds: Tensor | None, vocabulary: int, hidden: int
+) -> Tensor:
+    """Whichever was given: ids [B, S] or embeddings [B, S, hidden]."""
+    if input_ids is not None and inputs_embeds is None:
+        arg, tokens = "input_ids", input_ids
+        Dims().integers(arg, tokens, "BS")
+        check_range(arg, tokens, 0, vocabulary - 1)
+    elif inputs_embeds is not None and input_ids is None:
+        arg, tokens = "inputs_embeds", inputs_embeds
+        Dims(D=hidden).floats(arg, tokens, "BSD")
+    else:
+        got = "neither" if input_ids is None else "both"
+        raise InvalidArgument("input_ids", "either input_ids or inputs_embeds", got)
+    if not tokens.numel():
+        raise InvalidArgument(arg, "at least one token", f"shape {list(tokens.shape)}")
+    return tokens
+
+
+def checked_mask(mask: Tensor | None, tokens: Tensor, cache: Cache | None) -> Tensor | None:
+    """The new tokens' mask [B, S] as bools, or None if it hides nothing."""
+    if mask is None:
+        return None
+    batch, length = tokens.shape[:2]
+    if not isinstance(mask, Tensor):
+        raise InvalidArgument("attention_mask", "a tensor", type(mask).__name__)
+    fits = mask.dim() == 2 and len(mask) == batch and mask.shape[1] >= length
+    if not fits or (cache is None and mask.shape[1] != length):
+        raise InvalidArgument("attention_mask", f"shape [{batch}, {length}]", list(mask.shape))
+    real = mask.to(tokens.device) != 0
+    if has_values(mask):
+        if mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+            raise InvalidArgument("attention_mask", "1 for a token and 0 for a pad", "other values")
+        if cache is not None and mask.shape[1] > length:
+            earlier = real[:, :-length].sum(1).tolist()
+            if earlier != cache._lengths:
+                expected = f"a mask of the new tokens, or of those and the cached {cache._lengths}"
+                raise InvalidArgument("attention_mask", expected, f"{earlier} earlier tokens")
+        if real[:, -length:].all():
+            return None
+    return real[:, -length:]
+
+
+def checked_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None:
+    """[B, S] as int64. One row serves the whole batch."""
+    if positions is None:
+        return None
+    batch, length = tokens.shape[:2]
+    if isinstance(positions, Tensor) and positions.shape in ((length,), (1, length)):
+        positions = positions.expand(batch, length)
+    Dims(B=batch, S=length).integers("position_ids", positions, "BS")
+    return positions.to(tokens.device, torch.int64)
+
+
+def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Tensor | None:
+    if labels is None:
+        return None
+    Dims(B=tokens.shape[0], S=tokens.shape[1]).integers("labels", labels, "BS")
+    check_range("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, vocabulary - 1)
+    return labels.to(tokens.device, torch.int64)
+
+
+def check_cache(cache: Cache, tokens: Tensor, layers: int) -> None:
+    if not isinstance(cache, Cache):
+        raise InvalidArgument("cache", "one from model.new_cache", type(cache).__name__)
+    expected = (len(tokens), layers, tokens.device)
+    got = (len(cache._lengths), len(cache.layers), cache.device)
+    if got != expected:
+        form = "{} rows and {} layers on {}"
+        raise InvalidArgument("cache", form.format(*expected), form.format(*got))

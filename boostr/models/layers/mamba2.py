@@ -1,0 +1,123 @@
+"""The Mamba2 mixer. B batch, S new tokens, H heads, P head width, G groups, N state, K taps."""
+
+import math
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from boostr import ops
+from boostr.models.cache import State
+from boostr.models.layers.block import Mixer
+from boostr.models.layers.linear import Linear
+from boostr.models.layers.norm import GatedRMSNorm
+from boostr.models.step import Step
+from boostr.ops.arguments import wide_dtype
+
+
+@dataclass(eq=False)
+class Mamba2State(State):
+    conv: Tensor  # [B, K-1, H*P + 2*G*N]: the convolution's latest inputs, the oldest first
+    ssm: Tensor  # [B, H, P, N], fp32: in 16 bits a slow decay would round to none
+
+
+class CausalConv(nn.Conv1d):
+    """A depthwise convolution over [B, S, channels], then SiLU."""
+
+    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+        super().__init__(channels, channels, taps, groups=channels, bias=bias)
+
+    def reset_parameters(self) -> None:
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
+    def initialize_weights(self, std: float) -> None:
+        nn.init.kaiming_uniform_(self.weight, math.sqrt(5))
+        if self.bias is not None:
+            self.bias.zero_()
+
+    def forward(self, x: Tensor, step: Step, state: Tensor | None) -> Tensor:  # type: ignore[override]
+        return ops.causal_conv1d(
+            x, self.weight.squeeze(1), self.bias, state=state, mask=step.mask, seq_idx=step.seq_idx
+        )
+
+
+class Mamba2Mixer(Mixer):
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        head_dim: int,
+        *,
+        groups: int = 1,
+        state_size: int = 128,
+        taps: int = 4,
+        chunk_size: int = 256,
+        bias: bool = False,
+        conv_bias: bool = True,
+        eps: float = 1e-5,
+        dt_limit: tuple[float, float] = (0.0, math.inf),
+        dt_init: tuple[float, float, float] = (0.001, 0.1, 1e-4),  # least, most, floor
+        out_init_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.groups, self.state_size = (
+            heads,
+            head_dim,
+            groups,
+            state_size,
+        )
+        self.taps, self.chunk_size, self.dt_limit = taps, chunk_size, dt_limit
+        self.dt_init, self.out_init_scale = dt_init, out_init_scale
+        self.inner = heads * head_dim
+        self.channels = self.inner + 2 * groups * state_size
+        self.in_proj = Linear(dim, self.inner + self.channels + heads, bias)
+        self.conv1d = CausalConv(self.channels, taps, conv_bias)
+        self.dt_bias = nn.Parameter(torch.zeros(heads))
+        self.A_log = nn.Parameter(torch.zeros(heads))
+        self.D = nn.Parameter(torch.ones(heads))
+        self.norm = GatedRMSNorm(self.inner, eps, groups)
+        self.out_proj = Linear(self.inner, dim, bias)
+
+    def initialize_weights(self, std: float) -> None:
+        least, most, floor = self.dt_init
+        share = torch.rand(self.heads, dtype=torch.float32, device=self.D.device)
+        dt = (least * (most / least) ** share).clamp(min=floor)
+        self.dt_bias.copy_(dt.expm1().log())  # so that softplus gives dt
+        self.A_log.copy_(torch.ones_like(dt).cumsum(0).log())
+        self.D.fill_(1)
+        nn.init.kaiming_uniform_(self.out_proj.weight, math.sqrt(5)).mul_(self.out_init_scale)
+
+    def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> Mamba2State:
+        conv = torch.empty(batch, self.taps - 1, self.channels, dtype=dtype)
+        shape = (batch, self.heads, self.head_dim, self.state_size)
+        return Mamba2State(conv, torch.empty(shape, dtype=wide_dtype(conv)))
+
+    def forward(self, x: Tensor, step: Step, state: Mamba2State | None) -> Tensor:
+        batch, length, _ = x.shape
+        a = -self.A_log.to(wide_dtype(self.A_log)).exp()
+        gate, xbc, dt = self.in_proj(x).split([self.inner, self.channels, self.heads], -1)
+        xbc = self.conv1d(xbc, step, None if state is None else state.conv)
+        x, b, c = xbc.split([self.inner, *[self.groups * self.state_size] * 2], -1)
+
+        single = state is not None and length == 1
+        tokens = (batch,) if single else (batch, length)
+        x, dt = x.view(*tokens, self.heads, -1), dt.view(*tokens, self.heads)
+        b, c = b.view(*tokens, self.groups, -1), c.view(*tokens, self.groups, -1)
+        mask = None if step.mask is None else step.mask.view(tokens)
+        if state is not None and single:
+            y = ops.ssd_step(
+                x, dt, a, b, c, state.ssm,
+                d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit, mask=mask,
+            )  # fmt: skip
+        else:
+            y, final = ops.ssd_scan(
+                x, dt, a, b, c,
+                d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit, mask=mask,
+                chunk_size=self.chunk_size, seq_idx=step.seq_idx,
+                initial_state=None if state is None else state.ssm,
+            )  # fmt: skip
+            if state is not None:
+                state.ssm.copy_(final)
+        return cast(Tensor, self.out_proj(self.norm(y.reshape(batch, length, -1), gate)))

@@ -1,0 +1,34 @@
+"""Norms."""
+
+import torch
+from torch import Tensor, nn
+
+from boostr import ops
+
+
+class _Norm(nn.Module):
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(dim))
+        self.eps = eps
+
+    def initialize_weights(self, std: float) -> None:
+        self.weight.fill_(1)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.eps}"
+
+
+class RMSNorm(_Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        return ops.rms_norm(x.to(weight.dtype), weight, self.eps)  # the residual may be wider
+
+
+class GatedRMSNorm(_Norm):
+    def __init__(self, dim: int, eps: float, groups: int) -> None:
+        super().__init__(dim, eps)
+        self.groups = groups
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return ops.gated_rms_norm(x, gate, self.weight, self.eps, groups=self.groups)

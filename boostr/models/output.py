@@ -1,0 +1,24 @@
+"""What a forward pass returns."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class Output:
+    """A dataclass, so that DDP and FSDP2 can find the tensors in it."""
+
+    last_hidden_state: Tensor  # [B, S, hidden], after the final norm
+    loss: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None  # the input of each block, then the last
+    _logits: Tensor | None = None
+
+    @property
+    def logits(self) -> Tensor:
+        """[B, S, vocabulary], or only the last `logits_to_keep` positions."""
+        if self._logits is None:
+            raise RuntimeError(
+                "in training mode with labels the logits are not kept; pass keep_logits=True"
+            )
+        return self._logits

@@ -1,0 +1,110 @@
+"""Where the tokens of one forward pass stand: positions, padding, documents and cache slots.
+
+B batch, S new tokens. A masked token is as good as absent: it takes no position and no slot.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops.linear import IGNORED_LABEL
+
+T = TypeVar("T")
+
+
+@dataclass
+class Step:
+    """All tensors, so that a recorded pass can be replayed at another position."""
+
+    positions: Tensor  # [B, S]
+    extents: Tensor  # [B, S]: the largest position in the token's sequence, plus 1
+    tokens: Tensor  # [B, S]: 0, 1, 2, ... over the whole batch
+    slots: Tensor | None = None  # [B, S]: where keys go, -1 for a pad; None if they stay in place
+    spans: Tensor | None = None  # [B, S, 2]: the slots that a token sees; None for plain causal
+    mask: Tensor | None = None  # [B, S]: false for a pad
+    seq_idx: Tensor | None = None  # [B, S]: the number of the packed document
+    _shared: dict[object, Any] = field(default_factory=dict)
+
+    @classmethod
+    def uncached(
+        cls,
+        batch: int,
+        length: int,
+        mask: Tensor | None,
+        positions: Tensor | None,
+        device: torch.device,
+    ) -> "Step":
+        real = torch.ones(batch, length, dtype=torch.bool, device=device) if mask is None else mask
+        ends = real.cumsum(1)
+        slots = torch.where(real, ends - 1, -1)
+        starts, document = torch.zeros_like(ends), None
+        if positions is None:
+            positions, extents = slots.clamp(min=0), ends[:, -1:].expand(batch, length)
+        else:
+            opens = (positions == 0) & real
+            document = opens.cumsum(1)
+            starts = torch.where(opens, slots, 0).cummax(1).values
+            reach = torch.where(real, positions + 1, 0)
+            longest = reach.new_zeros(batch, length + 1).scatter_reduce(1, document, reach, "amax")
+            extents = longest.gather(1, document)
+        plain = mask is None and document is None
+        spans = None if plain else torch.stack([starts, torch.where(real, ends, starts)], -1)
+        tokens = torch.arange(batch * length, device=device).view(batch, length)
+        return cls(
+            positions, extents, tokens, None if mask is None else slots, spans, mask, document
+        )
+
+    @classmethod
+    def cached(cls, table: Tensor, mask: Tensor | None) -> "Step":
+        """Views into a `cached_table`."""
+        return cls(table[..., 0], table[..., 1], table[..., 2], table[..., 3], table[..., 4:], mask)
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """A value that the layers of this pass share, computed by the first to ask."""
+        if key not in self._shared:
+            self._shared[key] = compute()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+    def targets(self, labels: Tensor) -> Tensor:
+        """For each token, the label of the next real token of its document, else -100."""
+        if self.seq_idx is not None:
+            labels = labels.masked_fill(self.positions == 0, IGNORED_LABEL)
+        labels = F.pad(labels, (0, 1), value=IGNORED_LABEL)
+        if self.mask is None:
+            return labels[:, 1:]
+        length = self.mask.shape[1]
+        column = torch.where(self.mask, torch.arange(length, device=labels.device), length)
+        following = F.pad(column[:, 1:], (0, 1), value=length).flip(1).cummin(1).values.flip(1)
+        return labels.gather(1, following).masked_fill(~self.mask, IGNORED_LABEL)
+
+
+def cached_table(
+    lengths: Sequence[int],
+    length: int,
+    mask: Tensor | None,
+    positions: Tensor | None,
+    horizon: Sequence[int] | None,
+    device: torch.device,
+) -> Tensor:
+    """[B, S, 6]: position, extent, token number, slot and span, after rows of these `lengths`.
+
+    One tensor, so that a replayed step has one small input to refresh.
+    """
+    if length == 1 and mask is None and positions is None and horizon is None:
+        rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
+        return torch.tensor(rows, device=device)  # the usual decode step, in a single torch call
+    batch = len(lengths)
+    real = torch.ones(batch, length, dtype=torch.bool, device=device) if mask is None else mask
+    ends = real.cumsum(1) + torch.tensor(lengths, device=device)[:, None]
+    slots = torch.where(real, ends - 1, -1)
+    positions = slots.clamp(min=0) if positions is None else positions
+    extents = torch.where(real, positions + 1, 0).amax(1, keepdim=True)
+    if horizon is not None:
+        extents = extents.maximum(torch.tensor(horizon, device=device)[:, None])
+    tokens = torch.arange(batch * length, device=device).view(batch, length)
+    columns = positions, extents.expand_as(ends), tokens, slots, torch.zeros_like(ends), ends * real
+    return torch.stack(columns, -1)

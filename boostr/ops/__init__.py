@@ -1,0 +1,49 @@
+"""Named ops. Each is a PyTorch reference, and runs on the fastest kernel that applies."""
+
+from boostr.ops.activation import swiglu
+from boostr.ops.arguments import InvalidArgument
+from boostr.ops.attention import attention, write_cache
+from boostr.ops.checking import check
+from boostr.ops.context import trace, use_backend
+from boostr.ops.conv import causal_conv1d
+from boostr.ops.linear import linear, linear_cross_entropy
+from boostr.ops.norm import gated_rms_norm, rms_norm
+from boostr.ops.registry import op
+from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.samples import Sample
+from boostr.ops.sampling import sample_token
+from boostr.ops.ssd import (
+    ssd_chunk_cumsum,
+    ssd_chunk_scan,
+    ssd_chunk_state,
+    ssd_scan,
+    ssd_state_passing,
+    ssd_step,
+)
+
+__all__ = [
+    "InvalidArgument",
+    "Sample",
+    "apply_rope",
+    "apply_rope_interleaved",
+    "apply_rope_yarn",
+    "attention",
+    "causal_conv1d",
+    "check",
+    "gated_rms_norm",
+    "linear",
+    "linear_cross_entropy",
+    "op",
+    "rms_norm",
+    "sample_token",
+    "ssd_chunk_cumsum",
+    "ssd_chunk_scan",
+    "ssd_chunk_state",
+    "ssd_scan",
+    "ssd_state_passing",
+    "ssd_step",
+    "swiglu",
+    "trace",
+    "use_backend",
+    "write_cache",
+]

@@ -1,0 +1,106 @@
+"""Holds kernels to their references."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from boostr.ops import context
+from boostr.ops.registry import Args, Kernel, Kwargs, Op, all_ops, tensors_in
+from boostr.ops.samples import Sample
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+# Relative to a value's size plus its tensor's RMS. For 16-bit floats this is a few roundings,
+# which a reference makes between its steps and a fused kernel does not.
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+def check(backend: str) -> None:
+    """Compare each kernel of `backend` with its op's reference, on the op's samples.
+
+    Outputs, inputs after the call and, for differentiable kernels, gradients must agree. Raises
+    AssertionError if they do not, or if a kernel applies to no sample.
+    """
+    kernels = [(op, k) for op in all_ops.values() for k in op.kernels if k.backend == backend]
+    if not kernels:
+        raise ValueError(f"no kernel is attached for the backend {backend!r}")
+    for op, kernel in kernels:
+        if not sum(check_kernel(op, kernel, dtype) for dtype in DTYPES):
+            raise AssertionError(f"the {backend!r} kernel of {op.name} applies to no sample")
+
+
+def check_kernel(op: Op[..., Any], kernel: Kernel, dtype: torch.dtype) -> int:
+    """Check one kernel on the samples of one dtype, and return how many it applied to."""
+    checked = 0
+    with torch.random.fork_rng(devices=[]), context.use_backend(context.REFERENCE):
+        torch.default_generator.manual_seed(0)
+        for number, (args, kwargs) in enumerate(sample_calls(op, dtype)):
+            if not kernel.applies(args, kwargs):
+                continue
+            want = _observe(lambda a, k: op.reference(*a, **k), args, kwargs, kernel.differentiable)
+            got = _observe(kernel.run, args, kwargs, kernel.differentiable)
+            where = f"the {kernel.backend!r} kernel of {op.name}, on sample {number} in {dtype}"
+            if got.keys() != want.keys():
+                raise AssertionError(f"{where}: expected {list(want)}, got {list(got)}")
+            for name in want:
+                assert_close(got[name], want[name], f"{where}, {name}")
+            checked += 1
+    return checked
+
+
+def sample_calls(op: Op[..., Any], dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
+    """The op's samples in `dtype`. Samples that take no dtype are given once, with fp32's."""
+    source: Any = op.samples or ()
+    if callable(source) and inspect.signature(source).parameters:
+        source = source(dtype)
+    elif dtype != torch.float32:
+        return
+    for sample in source() if callable(source) else source:
+        if not isinstance(sample, Sample):
+            sample = Sample(sample) if isinstance(sample, Tensor) else Sample(*sample)
+        yield op.bind(sample.args, sample.kwargs)
+
+
+def assert_close(got: Tensor, want: Tensor, where: str) -> None:
+    tolerance = TOLERANCE.get(want.dtype, 0.0)
+    rms = float(want.double().nan_to_num(0, 0, 0).square().mean().sqrt()) if want.numel() else 0.0
+    torch.testing.assert_close(
+        got,
+        want,
+        rtol=tolerance,
+        atol=tolerance * rms,
+        equal_nan=True,
+        msg=lambda message: f"{where}: {message}",
+    )
+
+
+def _observe(
+    run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, differentiate: bool
+) -> dict[str, Tensor]:
+    """All that a call does, by name, when it is made on copies of the inputs."""
+    args, kwargs = tree_map_only(Tensor, _copy_with_layout, (args, kwargs))
+    inputs = tensors_in((*args, *kwargs.values()))
+    floats = {i: t for i, t in enumerate(inputs) if differentiate and t.is_floating_point()}
+    for tensor in floats.values():
+        tensor.requires_grad_()
+    with torch.set_grad_enabled(differentiate):
+        result = run(args, kwargs)
+        values = result if isinstance(result, tuple | list) else (result,)
+        outputs = tensors_in(torch.tensor(v) if isinstance(v, int | float) else v for v in values)
+        seen = {f"output {i}": tensor for i, tensor in enumerate(outputs)}
+        seen |= {f"input {i} after the call": tensor for i, tensor in enumerate(inputs)}
+        if roots := [tensor for tensor in outputs if tensor.requires_grad]:
+            rng = torch.Generator().manual_seed(1)
+            seeds = [torch.randn(t.shape, generator=rng).to(t) for t in roots]
+            grads = torch.autograd.grad(roots, [*floats.values()], seeds, materialize_grads=True)
+            seen |= {f"gradient of input {i}": g for i, g in zip(floats, grads, strict=True)}
+    return {name: tensor.detach() for name, tensor in seen.items()}
+
+
+def _copy_with_layout(tensor: Tensor) -> Tensor:
+    storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

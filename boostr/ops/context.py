@@ -1,0 +1,92 @@
+"""What the caller has asked of the registry, per thread and per asyncio task."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+REFERENCE = "reference"
+known_backends = {REFERENCE, "cpu", "cuda"}
+
+Calls = Counter[tuple[str, str]]
+
+
+class Recording(Protocol):
+    """A decode step that is being written down for replay."""
+
+    def paused(self) -> AbstractContextManager[object]:
+        """Stop watching torch ops: an op's own kernel reports what it launches."""
+
+    def give_up(self, obstacle: str) -> None:
+        """Let the step finish op by op, and remember why."""
+
+
+recording: ContextVar[Recording | None] = ContextVar("boostr.recording", default=None)
+_backend: ContextVar[str | None] = ContextVar("boostr.backend", default=None)
+_traces: ContextVar[tuple[Calls, ...]] = ContextVar("boostr.traces", default=())
+_FORWARD_BACKEND = "boostr.backend"  # a key in an autograd node's metadata
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run ops on this backend's kernels where one applies, and on the references elsewhere."""
+    token = _backend.set(_known(name, "backend"))
+    try:
+        yield
+    finally:
+        _backend.reset(token)
+
+
+@contextmanager
+def trace() -> Iterator[Calls]:
+    """Count the calls made inside the block by (op name, backend name), replayed ones included."""
+    calls: Calls = Counter()
+    token = _traces.set((*_traces.get(), calls))
+    try:
+        yield calls
+    finally:
+        _traces.reset(token)
+
+
+def count(op: str, backend: str) -> None:
+    for calls in _traces.get():
+        calls[op, backend] += 1
+
+
+def count_all(replayed: Calls) -> None:
+    for calls in _traces.get():
+        calls.update(replayed)
+
+
+def requested_backend() -> str | None:
+    """The backend that was asked for, or None to take the best."""
+    node = torch._C._current_autograd_node()
+    if node is not None and _FORWARD_BACKEND in node.metadata:
+        return node.metadata[_FORWARD_BACKEND]  # type: ignore[no-any-return]
+    if name := _backend.get():
+        return name
+    name = os.environ.get("BOOSTR_BACKEND")
+    return _known(name, "BOOSTR_BACKEND") if name else None
+
+
+def pin_backward(outputs: Iterable[Tensor], inputs: Iterable[Tensor], name: str | None) -> None:
+    """Have the ops that a kernel's backward calls see the request that its forward saw."""
+    seen = {None, *(tensor.grad_fn for tensor in inputs)}
+    nodes = [tensor.grad_fn for tensor in outputs]
+    while nodes:
+        node = nodes.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            node.metadata[_FORWARD_BACKEND] = name  # type: ignore[index]
+            nodes.extend(earlier for earlier, _ in node.next_functions)
+
+
+def _known(name: str, what: str) -> str:
+    if name not in known_backends:
+        raise ValueError(f"unknown {what} {name!r}: use one of {', '.join(sorted(known_backends))}")
+    return name

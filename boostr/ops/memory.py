@@ -1,0 +1,60 @@
+"""Host memory for weights and caches: anonymous, zeroed on first touch, in huge pages if allowed.
+
+Decoding streams every weight once a token, and with 4 KiB pages it waits on address translation.
+"""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_CACHE_LINE = 64
+_CAN_MAP = hasattr(mmap, "MAP_ANONYMOUS")
+
+
+def allocate(
+    specs: Sequence[tuple[Sequence[int], torch.dtype]], *, huge_pages: bool = True
+) -> list[Tensor]:
+    """A zero CPU tensor for each (shape, dtype), side by side in one mapping.
+
+    Most weights are smaller than a huge page, so they must share pages to get any. Each tensor
+    still has a storage of its own, and gives its pages back when that is freed.
+    """
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
+    total = sum(_round_up(size, _CACHE_LINE) for size in sizes)
+    if not _CAN_MAP or total < _HUGE_PAGE // 8:
+        return [torch.zeros(tuple(shape), dtype=dtype, device="cpu") for shape, dtype in specs]
+    try:
+        mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"cannot reserve {total / 1e9:.1f} GB of memory") from error
+    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # the kernel may be built without them
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    offset = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+    tensors = []
+    for (shape, dtype), size in zip(specs, sizes, strict=True):
+        tensor = torch.empty(0, dtype=dtype, device="cpu")
+        if size:
+            window = memoryview(mapping)[offset : offset + size]
+            weakref.finalize(window, _release, mapping, offset, offset + size).atexit = False
+            tensor.set_(torch.frombuffer(window, dtype=dtype).untyped_storage())
+        tensors.append(tensor.resize_(tuple(shape)))
+        offset += _round_up(size, _CACHE_LINE)
+    return tensors
+
+
+def _release(mapping: mmap.mmap, start: int, end: int) -> None:
+    start, end = _round_up(start, mmap.PAGESIZE), end - end % mmap.PAGESIZE
+    if start < end:
+        with contextlib.suppress(OSError):
+            mapping.madvise(mmap.MADV_DONTNEED, start, end - start)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple

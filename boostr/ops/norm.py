@@ -1,0 +1,62 @@
+"""Root-mean-square norms."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops.arguments import Dims, InvalidArgument, wide_dtype
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+
+def _validate(x: Tensor, weight: Tensor, eps: float) -> None:
+    dims = Dims()
+    dims.floats("x", x, "*D")
+    dims.floats("weight", weight, "D")
+
+
+def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> None:
+    dims = Dims()
+    dims.floats("x", x, "*D")
+    dims.floats("gate", gate, "*D")
+    dims.floats("weight", weight, "D")
+    if gate.shape != x.shape:
+        raise InvalidArgument("gate", f"the shape of x, {list(x.shape)}", list(gate.shape))
+    if groups < 1 or dims["D"] % groups:
+        raise InvalidArgument("groups", f"a divisor of D={dims['D']}", groups)
+
+
+def _samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for shape in (1,), (3, 7), (2, 1, 576), (2, 65, 131):
+        yield Sample(normal(dtype, *shape), normal(dtype, shape[-1]), 1e-5)
+    yield Sample(normal(dtype, 2, 40, scale=1000), normal(dtype, 40), 1e-6)  # squares overflow fp16
+    yield Sample(sliced(dtype, 5, 3, 33).transpose(0, 1), sliced(dtype, 33, step=2), 0.1)
+    yield Sample(torch.zeros(2, 9, dtype=dtype), normal(dtype, 9), 1e-6)
+
+
+def _gated_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for shape, groups in ((3, 7), 1), ((2, 1, 256), 2), ((2, 65, 135), 3):
+        x, gate = normal(dtype, *shape), sliced(dtype, *shape)
+        yield Sample(x, gate, normal(dtype, shape[-1]), 1e-5, groups=groups)
+
+
+def _unit_rms(wide: Tensor, eps: float) -> Tensor:
+    return wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+@op(samples=_samples, validate=_validate)
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Scale the rows of x [..., D] to unit RMS, then by weight [D]."""
+    return _unit_rms(x.to(wide_dtype(x)), eps).to(x.dtype) * weight
+
+
+@op(samples=_gated_samples, validate=_validate_gated)
+def gated_rms_norm(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int = 1
+) -> Tensor:
+    """`rms_norm` of x * silu(gate), with the RMS taken over each of `groups` runs of channels."""
+    dtype = wide_dtype(x)
+    gated = (x.to(dtype) * F.silu(gate.to(dtype))).unflatten(-1, (groups, x.shape[-1] // groups))
+    return _unit_rms(gated, eps).flatten(-2).to(x.dtype) * weight

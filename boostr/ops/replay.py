@@ -1,0 +1,105 @@
+"""Runs a decode step from a recording, whichever backend makes it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from boostr.ops import context, registry
+from boostr.ops.watch import Watch, python_obstacle
+
+Tensors = tuple[Tensor, ...]
+StepFunction = Callable[..., Tensors]  # from tensors to tensors
+Plan = Callable[[Tensors], Tensors]
+
+# By device type. A recorder runs the step once, and returns its outputs with a plan that repeats
+# it on new inputs, or else with the reason why there can be none.
+recorders: dict[str, Callable[[StepFunction, Tensors], tuple[Tensors, Plan | str]]] = {}
+
+
+class Replay:
+    """One cache's recorded step. A copy starts afresh.
+
+    `steps` counts the steps that were replayed. `obstacle` says why the latest step ran op by op,
+    and is None if it was recorded or replayed.
+    """
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.obstacle: str | None = None
+        self._plan: Plan | None = None
+        self._calls: context.Calls = Counter()
+        self._watch: Watch | None = None
+        self._setting: tuple[object, ...] = ()
+        self._trusted = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, ()
+
+    @contextmanager
+    def trusting(self) -> Iterator[None]:
+        """Skip the search for changes: no one else's code has run since the last step."""
+        self._trusted = True
+        try:
+            yield
+        finally:
+            self._trusted = False
+
+    def forget(self, obstacle: str | None = None) -> None:
+        self._plan, self._watch, self.obstacle = None, None, obstacle
+
+    def run(
+        self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
+    ) -> Tensors:
+        """`step(*inputs)`, whose other inputs are the attributes of `model` and of `states`."""
+        if registry.torch_is_intercepted() or context.recording.get() is not None:
+            self.forget("torch ops are being traced")
+            return step(*inputs)
+        setting = (
+            id(model),
+            context.requested_backend(),
+            registry.revision,
+            torch._C._is_any_autocast_enabled(),
+            torch.is_inference_mode_enabled(),
+            [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
+        )
+        if (
+            self._watch is None
+            or setting != self._setting
+            or (not self._trusted and self._watch.changed())
+        ):
+            self._setting = setting
+            return self._record(step, inputs, model, states)
+        if self._plan is None:
+            return step(*inputs)
+        outputs = self._plan(inputs)
+        context.count_all(self._calls)
+        self.steps += 1
+        return outputs
+
+    def _record(
+        self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
+    ) -> Tensors:
+        self.forget()
+        watch = Watch(model, states)
+        recorder = recorders.get(inputs[0].device.type)
+        outcome: Plan | str | None = python_obstacle(model)
+        if torch._C._is_any_autocast_enabled():
+            outcome = "autocast is on"
+        if outcome or recorder is None:
+            outputs = step(*inputs)
+            outcome = outcome or f"no backend replays steps on {inputs[0].device.type}"
+        else:
+            with context.trace() as self._calls:
+                outputs, outcome = recorder(step, inputs)
+            if not isinstance(outcome, str) and watch.changed():
+                outcome = "a module changes its own attributes during the step"
+        if isinstance(outcome, str):
+            self.obstacle = outcome
+        else:
+            self._plan = outcome
+        self._watch = watch
+        return outputs

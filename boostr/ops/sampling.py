@@ -1,0 +1,87 @@
+"""Choosing the next token. B batch, V vocabulary."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from boostr.ops.arguments import Dims, InvalidArgument
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+
+def _validate(
+    logits: Tensor,
+    uniform: Tensor | None,
+    *,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+) -> None:
+    dims = Dims()
+    dims.floats("logits", logits, "BV")
+    dims.optional_floats("uniform", uniform, "B")
+    if not dims["V"]:
+        raise InvalidArgument("logits", "at least one token", list(logits.shape))
+    if not 0 < temperature < float("inf"):
+        raise InvalidArgument("temperature", "a finite number above 0", temperature)
+    if top_k < 0:
+        raise InvalidArgument("top_k", "0 or more", top_k)
+    for arg, value in ("top_p", top_p), ("min_p", min_p):
+        if not 0 <= value <= 1:
+            raise InvalidArgument(arg, "a number from 0 to 1", value)
+
+
+def _samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for vocabulary in 1, 37, 3001:
+        logits, uniform = normal(dtype, 8, vocabulary, scale=3), torch.rand(8)
+        logits[0, 1::2] = -torch.inf
+        logits[1] = logits[1].round()  # ties
+        logits[2, -1] = torch.nan
+        logits[3] = -torch.inf
+        logits[4, -1] = torch.inf
+        yield Sample(logits)
+        yield Sample(sliced(dtype, 8, vocabulary), uniform)
+        yield Sample(logits, uniform, temperature=0.7, top_p=0.9)
+        yield Sample(logits, uniform, temperature=1e-40)
+        yield Sample(logits, uniform, temperature=3.0, top_k=20, top_p=0.7, min_p=0.2)
+        yield Sample(logits, uniform, top_k=1)
+        yield Sample(logits, uniform, top_k=10**6, top_p=0.0)
+        yield Sample(logits, uniform, min_p=0.05)
+
+
+@op(samples=_samples, validate=_validate)
+def sample_token(
+    logits: Tensor,
+    uniform: Tensor | None = None,
+    *,
+    temperature: float = 1.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+) -> Tensor:
+    """A token id [B] for each row of logits [B, V]: the likeliest, or a draw given `uniform` [B].
+
+    Temperature, top-k (0 for no limit), top-p and min-p apply in that order, and ties rank by id.
+    The draw is where `uniform`, from [0, 1), falls among the tokens left, laid out in order of id.
+    A row with a NaN, or with nothing above -inf, gives -1.
+    """
+    wide = logits.float()
+    best, chosen = wide.max(-1, keepdim=True)
+    if uniform is not None:
+        tiny = torch.finfo(torch.float32).tiny
+        weights = torch.where(wide == best, 1, ((wide - best) / max(temperature, tiny)).exp())
+        if top_k or top_p < 1:
+            order = wide.argsort(dim=-1, descending=True, stable=True)
+            ranked = weights.gather(1, order)
+            if top_k:
+                ranked[:, top_k:] = 0
+            if top_p < 1:
+                mass = ranked.cumsum(-1)
+                ranked[:, 1:] *= mass[:, :-1] < top_p * mass[:, -1:]
+            weights = weights.scatter(1, order, ranked)
+        mass = torch.where(weights >= min_p, weights, 0).cumsum(-1)
+        total = mass[:, -1:]
+        chosen = ((mass <= uniform[:, None] * total) & (mass < total)).sum(-1, keepdim=True)
+    return torch.where(best > -torch.inf, chosen, -1)[:, 0]
