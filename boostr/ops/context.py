@@ -1,7 +1,7 @@
 """What the caller has asked of the registry, per thread and per asyncio task."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -19,7 +19,7 @@ Calls = Counter[tuple[str, str]]
 class Recording(Protocol):
     """A decode step that is being written down for replay."""
 
-    def paused(self) -> AbstractContextManager[object]:
+    def paused(self, op: str) -> AbstractContextManager[object]:
         """Stop watching torch ops: an op's own kernel reports what it launches."""
 
     def give_up(self, obstacle: str) -> None:
@@ -27,6 +27,7 @@ class Recording(Protocol):
 
 
 recording: ContextVar[Recording | None] = ContextVar("boostr.recording", default=None)
+profiling: ContextVar[defaultdict[str, float] | None] = ContextVar("boostr.profile", default=None)
 _backend: ContextVar[str | None] = ContextVar("boostr.backend", default=None)
 _traces: ContextVar[tuple[Calls, ...]] = ContextVar("boostr.traces", default=())
 _FORWARD_BACKEND = "boostr.backend"  # a key in an autograd node's metadata
@@ -51,6 +52,17 @@ def trace() -> Iterator[Calls]:
         yield calls
     finally:
         _traces.reset(token)
+
+
+@contextmanager
+def profile() -> Iterator[defaultdict[str, float]]:
+    """Add up the seconds that the block spends in each op's kernels, replayed ones included."""
+    seconds: defaultdict[str, float] = defaultdict(float)
+    token = profiling.set(seconds)
+    try:
+        yield seconds
+    finally:
+        profiling.reset(token)
 
 
 def count(op: str, backend: str) -> None:

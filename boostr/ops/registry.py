@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
@@ -129,7 +130,7 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         if recording is None:
             return self._under_autocast(self._dispatch, *bound)
-        with recording.paused():
+        with recording.paused(self.name):
             return self._under_autocast(self._dispatch, *bound)
 
     def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
@@ -175,7 +176,10 @@ class Op(Generic[P, R]):
             recording.give_up(f"{self.name} runs on the {backend!r} backend")
         if kernel is None:
             return self.reference(*args, **kwargs)
+        start = time.perf_counter()
         result: R = kernel.run(args, kwargs)
+        if (profile := context.profiling.get()) is not None:
+            profile[self.name] += time.perf_counter() - start
         if needs_grad:
             context.pin_backward(tensors_in((result,)), tensors, requested)
         return result

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,14 @@ from boostr.ops.watch import Watch, python_obstacle
 
 Tensors = tuple[Tensor, ...]
 StepFunction = Callable[..., Tensors]  # from tensors to tensors
-Plan = Callable[[Tensors], Tensors]
+
+
+class Plan(Protocol):
+    def __call__(self, inputs: Tensors) -> Tensors: ...
+
+    def moved(self) -> bool:
+        """Whether memory that the plan points at is no longer where it was."""
+
 
 # By device type. A recorder runs the step once, and returns its outputs with a plan that repeats
 # it on new inputs, or else with the reason why there can be none.
@@ -66,11 +73,7 @@ class Replay:
             torch.is_inference_mode_enabled(),
             [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         )
-        if (
-            self._watch is None
-            or setting != self._setting
-            or (not self._trusted and self._watch.changed())
-        ):
+        if setting != self._setting or self._stale():
             self._setting = setting
             return self._record(step, inputs, model, states)
         if self._plan is None:
@@ -79,6 +82,13 @@ class Replay:
         context.count_all(self._calls)
         self.steps += 1
         return outputs
+
+    def _stale(self) -> bool:
+        if self._watch is None:
+            return True
+        if self._trusted:
+            return False
+        return self._watch.changed() or (self._plan is not None and self._plan.moved())
 
     def _record(
         self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]

@@ -1,0 +1,54 @@
+// What the two attention kernels share. B batch, H heads, G key heads, S queries, T keys.
+#pragma once
+
+#include "runtime/kernel.h"
+
+namespace boostr {
+
+class AttentionArguments {
+ public:
+  static std::vector<Parameter> parameters() {
+    return {{"out", "BHSD", kFloats | kWritten},
+            {"q", "BHSD", kFloats},
+            {"k", "BGTD", kFloats | kDense},
+            {"v", "BGTD", kFloats | kDense},
+            {"spans", "BS2", kIntegers | kOptional}};
+  }
+
+ protected:
+  explicit AttentionArguments(Arguments& a)
+      : out_(a.tensors[0]),
+        q_(a.tensors[1]),
+        k_(a.tensors[2]),
+        v_(a.tensors[3]),
+        spans_(a.tensors[4]),
+        scale_(a.scalars[0]),
+        batch_(q_.size[0]),
+        groups_(k_.size[1]),
+        sharing_(q_.size[1] / groups_),
+        queries_(q_.size[2]),
+        keys_(k_.size[2]),
+        width_(q_.size[3]) {
+    require(q_.dtype == k_.dtype && q_.dtype == v_.dtype, "q, k and v differ in dtype");
+    require(sharing_ * groups_ == q_.size[1], "key heads do not divide the heads");
+    require(spans_ ? spans_.width() == 2 : keys_ >= queries_, "no span for each query");
+    require(keys_ < Index{1} << 31, "too many keys");
+  }
+
+  // The keys that a query sees. An empty span comes back as {0, 0}.
+  Range span(Index b, Index s, Team& team) const {
+    if (!spans_) return {0, keys_ - queries_ + s + 1};
+    const Range keys{spans_.at(b, s).integer(0), spans_.at(b, s).integer(1)};
+    if (keys.begin < 0 || keys.end > keys_) {
+      team.fail("attention: a span reaches outside the keys");
+      return {0, 0};
+    }
+    return keys.begin < keys.end ? keys : Range{0, 0};
+  }
+
+  const Tensor &out_, &q_, &k_, &v_, &spans_;
+  const float scale_;
+  const Index batch_, groups_, sharing_ /* heads to a key head */, queries_, keys_, width_;
+};
+
+}  // namespace boostr

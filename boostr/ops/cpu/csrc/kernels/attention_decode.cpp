@@ -1,0 +1,185 @@
+// Attention for one query a row, bound by reading the cache. The keys are cut into stretches that
+// threads share, and the partial softmaxes are merged. The cuts do not depend on the thread count,
+// so neither does the result.
+#include <cmath>
+
+#include "kernels/attention.h"
+#include "simd/dots.h"
+
+namespace boostr {
+namespace {
+
+class AttentionDecode : public AttentionArguments {
+ public:
+  explicit AttentionDecode(Arguments& a)
+      : AttentionArguments(a),
+        prepared_{a.local.take(sharing_ * max_words(width_)), max_words(width_)},
+        scores_{a.local.take(sharing_ * kBlock), kBlock},
+        merged_(a.local.take(padded(width_))),
+        partials_{nullptr, padded(width_) + kLanes} {
+    require(queries_ == 1, "more than one query");
+    partials_.data = a.shared.take(batch_ * groups_ * kMaxStretches * sharing_ * partials_.pitch);
+  }
+
+  // Always shared: a replay meets longer spans than its recording did.
+  Index cycles() const { return batch_ * q_.size[1] * width_ * std::max<Index>(keys_, 256); }
+
+  void run(Team& team) {
+    FlushSubnormals flush;
+    Index total = 0;
+    for (Index b = 0; b < batch_; ++b) total += groups_ * length(span(b, 0, team));
+    // A stretch goes to the thread whose share of all the keys holds its middle.
+    const Range mine = team.share(total);
+    Index passed = 0;
+    for (Index b = 0; b < batch_; ++b) {
+      const Range keys = span(b, 0, team);
+      const Index count = stretches(keys);
+      for (Index g = 0; g < groups_; ++g, passed += length(keys)) {
+        if (passed >= mine.end || passed + length(keys) <= mine.begin) continue;
+        for (Index i = 0; i < count; ++i) {
+          const Range part = cut(length(keys), i, count, 16);
+          const Index middle = passed + (part.begin + part.end) / 2;
+          if (middle < mine.begin || middle >= mine.end) continue;
+          with_float_type(q_.dtype, [&](auto type) {
+            attend<decltype(type)>(b, g, {keys.begin + part.begin, keys.begin + part.end},
+                                   partial(b, g, i));
+          });
+        }
+      }
+    }
+    team.barrier();
+    const Index heads = q_.size[1];
+    const Range rows = team.share(batch_ * heads);
+    for (Index i = rows.begin; i < rows.end; ++i) {
+      merge(i / heads, i % heads, stretches(span(i / heads, 0, team)));
+    }
+  }
+
+ private:
+  static constexpr Index kBlock = 64;  // keys between two rescalings
+  static constexpr Index kMaxStretches = 16;
+
+  static Index length(Range keys) { return keys.end - keys.begin; }
+  static Index stretches(Range keys) {
+    const Index count = length(keys);
+    return count < 32 ? count > 0 : std::min(2 * ceil_div(count, 256), kMaxStretches);
+  }
+
+  // A row for each head: its weighted values, then its highest score and its sum of weights.
+  Matrix partial(Index b, Index g, Index stretch) const {
+    return partials_.from(((b * groups_ + g) * kMaxStretches + stretch) * sharing_);
+  }
+  float& highest(float* row) const { return row[padded(width_)]; }
+  float& weight(float* row) const { return row[padded(width_) + 1]; }
+
+  template <class T>
+  void attend(Index b, Index g, Range keys, Matrix sums) {
+    for (Index h = 0; h < sharing_; ++h) {
+      Operand<T>::prepare(q_.at(b, g * sharing_ + h), width_, prepared_[h]);
+      std::fill_n(sums[h], sums.pitch, 0.0f);
+      highest(sums[h]) = -kInfinity;
+    }
+    for (Index first = keys.begin; first < keys.end; first += kBlock) {
+      const Index count = std::min(kBlock, keys.end - first);
+      const T *k = k_.at(b, g, first).as<T>(), *v = v_.at(b, g, first).as<T>();
+      // Reading the keys fetches the values, and reading those fetches the next keys.
+      dots(k, k_.stride[2], count, width_, prepared_, sharing_, scores_,
+           reinterpret_cast<std::uintptr_t>(v));
+      for (Index h = 0; h < sharing_; ++h) soften(scores_[h], count, sums[h]);
+      Lookahead ahead{reinterpret_cast<std::uintptr_t>(k) + count * k_.stride[2] * sizeof(T), 0};
+      const Index passes = ceil_div(sharing_, kMixHeads);
+      for (Index h = 0; h < sharing_; h += kMixHeads) {
+        with_constant<kMixHeads>(sharing_ - h, [&](auto heads) {
+          mix<heads()>(v, count, scores_.from(h), sums.from(h), ahead, passes);
+        });
+      }
+    }
+  }
+
+  // Turns scores into weights, and rescales what was summed under a lower maximum.
+  void soften(float* scores, Index count, float* sums) const {
+    map(scores, count, [&](Vec score) { return score * scale_; }, scores);
+    std::fill(scores + count, scores + padded(count), -kInfinity);
+    Vec most = splat(highest(sums));
+    for (Index i = 0; i < count; i += kLanes) most = at_least(most, load(scores + i));
+    const float top = lane_max(most);
+    Vec total{};
+    for (Index i = 0; i < count; i += kLanes) {
+      const Vec weights = exp(load(scores + i) - top);
+      store(scores + i, weights);
+      total += weights;
+    }
+    if (top != highest(sums)) {
+      const Vec kept = exp(splat(highest(sums) - top));
+      map(sums, width_, [&](Vec sum) { return sum * kept; }, sums);
+      weight(sums) *= kept[0];
+      highest(sums) = top;
+    }
+    weight(sums) += lane_sum(total);
+  }
+
+  static constexpr int kMixVectors = 4, kMixHeads = kRegisters == 32 ? 6 : 3;
+
+  // sums[h] += weights[h] * values.
+  template <int Heads, class T>
+  __attribute__((noinline)) void mix(const T* values, Index count, Matrix weights, Matrix sums,
+                                     Lookahead& shared_ahead, Index passes) const {
+    const Index pitch = v_.stride[2];
+    Lookahead ahead = shared_ahead;
+    Index d = 0;
+    const auto columns = [&](auto vectors, auto fetch) __attribute__((always_inline)) {
+      constexpr int kVectors = vectors(), kBytes = kVectors * kLanes * sizeof(T);
+      Vec acc[Heads][kVectors] = {};
+      ahead.pace = kBytes / passes;
+      for (Index t = 0; t < count; ++t) {
+        ahead.turn<kBytes>();
+        BOOSTR_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec value = fetch(values + t * pitch + d + v * kLanes);
+          BOOSTR_UNROLL
+          for (int h = 0; h < Heads; ++h) acc[h][v] = madd(splat(weights[h][t]), value, acc[h][v]);
+        }
+      }
+      BOOSTR_UNROLL
+      for (int i = 0; i < Heads * kVectors; ++i) {
+        float* to = sums[i / kVectors] + d + i % kVectors * kLanes;
+        store(to, load(to) + acc[i / kVectors][i % kVectors]);
+      }
+      d += kVectors * kLanes;
+    };
+    const auto whole = [](const T* from) { return load(from); };
+    const std::integral_constant<int, 1> one;
+    while (d + kMixVectors * kLanes <= width_) {
+      columns(std::integral_constant<int, kMixVectors>(), whole);
+    }
+    while (d + kLanes <= width_) columns(one, whole);
+    if (d < width_) columns(one, [&](const T* from) { return load_some(from, width_ - d); });
+    shared_ahead = ahead;
+  }
+
+  void merge(Index b, Index head, Index count) {
+    const auto row = [&](Index i) { return partial(b, head / sharing_, i)[head % sharing_]; };
+    float top = -kInfinity, total = 0;
+    for (Index i = 0; i < count; ++i) top = std::max(top, highest(row(i)));
+    std::fill_n(merged_, padded(width_), 0.0f);
+    for (Index i = 0; i < count; ++i) {
+      const Vec kept = exp(splat(highest(row(i)) - top));
+      total += kept[0] * weight(row(i));
+      map(
+          merged_, width_, [&](Vec sum, Vec part) { return madd(part, kept, sum); }, merged_,
+          row(i));
+    }
+    if (count > 0) map(merged_, width_, [&](Vec sum) { return sum * (1 / total); }, merged_);
+    write(out_.at(b, head), width_, merged_);
+  }
+
+  Matrix prepared_, scores_;
+  float* merged_;
+  Matrix partials_;
+};
+
+const bool kAttentionDecode =
+    define_kernel<AttentionDecode>("attention_decode", AttentionArguments::parameters(), 1);
+
+}  // namespace
+}  // namespace boostr

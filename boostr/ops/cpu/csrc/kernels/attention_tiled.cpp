@@ -1,0 +1,176 @@
+// Attention for many queries, with an online softmax over blocks of keys.
+//
+// Everything is held transposed, with a column for each (query, head) that shares a key head. The
+// softmax then runs down the columns and needs no sums across lanes, and keys and values are used
+// in the layout that they have.
+#include "kernels/attention.h"
+#include "simd/matmul.h"
+
+namespace boostr {
+namespace {
+
+class AttentionTiled : public AttentionArguments {
+ public:
+  explicit AttentionTiled(Arguments& a)
+      : AttentionArguments(a),
+        pitch_(max_words(width_)),
+        staged_{a.local.take(kTileColumns * pitch_), pitch_},
+        keys_block_{a.local.take(kBlock * (pitch_ + 16)), pitch_ + 16},
+        values_block_{a.local.take(kBlock * (pitch_ + 16)), pitch_ + 16},
+        scores_{a.local.take(kBlock * kTileColumns), kTileColumns},
+        panels_(a.local.take<Panel>(kPanels)),
+        matrices_(a.local.take(2 * kPanels * pitch_ * kTileColumns)) {}
+
+  Index cycles() const { return batch_ * q_.size[1] * queries_ * width_ / 16 * (keys_ + 64); }
+
+  void run(Team& team) {
+    FlushSubnormals flush;
+    const Index columns = queries_ * sharing_, heads = batch_ * groups_;
+    const Index panels = ceil_div(columns, kTileColumns);
+    const Index wanted = std::min(ceil_div(4 * team.size, heads), panels);
+    const Index parts = std::max(ceil_div(panels, kPanels), wanted);
+    team.for_each(parts * heads, [&](Index task) {
+      // Late queries see the most keys, so they go first.
+      const Range mine = cut(columns, parts - 1 - task / heads, parts, kTileColumns);
+      with_float_type(q_.dtype, [&](auto type) {
+        attend<decltype(type)>(task % heads / groups_, task % groups_, mine, team);
+      });
+    });
+  }
+
+ private:
+  static constexpr Index kBlock = 96;                   // keys
+  static constexpr Index kPanels = 256 / kTileColumns;  // that share one conversion of the keys
+
+  // One tile's width of columns.
+  struct Panel {
+    Matrix queries, sums;  // [D, kTileColumns]
+    Range any, all;        // the keys that any column sees, and that all see
+    std::int32_t begins[kTileColumns], ends[kTileColumns];
+    float highest[kTileColumns], weight[kTileColumns], kept[kTileColumns];
+  };
+
+  template <class T>
+  void attend(Index b, Index g, Range columns, Team& team) {
+    using Op = Operand<T>;
+    const Index count = ceil_div(columns.end - columns.begin, kTileColumns);
+    const auto row = [&](const Tensor& tensor, Index column) {
+      return tensor.at(b, g * sharing_ + column % sharing_, column / sharing_);
+    };
+    Range keys{keys_, 0};
+    for (Index p = 0; p < count; ++p) {
+      Panel& panel = open(p);
+      for (Index c = 0; c < kTileColumns; ++c) {  // spare columns repeat the last
+        const Index column = std::min(columns.begin + p * kTileColumns + c, columns.end - 1);
+        Op::prepare(row(q_, column), width_, staged_[c]);
+        include(panel, c, span(b, column / sharing_, team));
+      }
+      transpose(staged_, kTileColumns, Op::words(width_), panel.queries);
+      keys = {std::min(keys.begin, panel.any.begin), std::max(keys.end, panel.any.end)};
+    }
+
+    // Blocks start at multiples of kBlock, so a query's sums do not depend on its neighbours.
+    for (Index first = keys.begin / kBlock * kBlock; first < keys.end; first += kBlock) {
+      const Range block{std::max(first, keys.begin), std::min(first + kBlock, keys.end)};
+      for (Index t = block.begin; t < block.end; ++t) {
+        Op::prepare(k_.at(b, g, t), width_, keys_block_[t - first]);
+        read(v_.at(b, g, t), width_, values_block_[t - first]);
+      }
+      for (Index p = 0; p < count; ++p) {
+        Panel& panel = panels_[p];
+        const Index begin = std::max(block.begin, panel.any.begin);
+        const Index length = std::min(block.end, panel.any.end) - begin;
+        if (length <= 0) continue;
+        multiply<Op::kPairs>(Left::plain(keys_block_.from(begin - first)), panel.queries, length,
+                             kTileColumns, Op::words(width_), scores_);
+        soften(panel, begin, length);
+        multiply(Left::transposed(values_block_.from(begin - first)), scores_, width_, kTileColumns,
+                 length, panel.sums, {Keep::kByColumn, panel.kept});
+      }
+    }
+
+    for (Index p = 0; p < count; ++p) {
+      const Panel& panel = panels_[p];
+      const Index first = columns.begin + p * kTileColumns;
+      transpose(panel.sums, width_, kTileColumns, staged_);
+      for (Index c = 0; c < std::min<Index>(kTileColumns, columns.end - first); ++c) {
+        const float share = 1 / panel.weight[c];
+        const bool empty = panel.ends[c] == 0;
+        map(staged_[c], width_, [&](Vec sum) { return empty ? Vec{} : sum * share; }, staged_[c]);
+        write(row(out_, first + c), width_, staged_[c]);
+      }
+    }
+  }
+
+  Panel& open(Index p) {
+    Panel& panel = panels_[p];
+    panel.queries = {matrices_ + 2 * p * pitch_ * kTileColumns, kTileColumns};
+    panel.sums = panel.queries.from(pitch_);
+    panel.any = {keys_, 0};
+    panel.all = {0, keys_};
+    std::fill_n(panel.sums.data, pitch_ * kTileColumns, 0.0f);
+    // Finite, so that a block which a column does not see subtracts no infinity from another.
+    std::fill_n(panel.highest, kTileColumns, std::numeric_limits<float>::lowest());
+    std::fill_n(panel.weight, kTileColumns, 0.0f);
+    return panel;
+  }
+
+  static void include(Panel& panel, Index c, Range keys) {
+    panel.begins[c] = keys.begin;
+    panel.ends[c] = keys.end;
+    panel.all = {std::max(panel.all.begin, keys.begin), std::min(panel.all.end, keys.end)};
+    if (keys.begin == keys.end) return;
+    panel.any = {std::min(panel.any.begin, keys.begin), std::max(panel.any.end, keys.end)};
+  }
+
+  // Turns the scores of keys from `first` on into weights, and sets how much of the sums to keep.
+  void soften(Panel& panel, Index first, Index count) const {
+    const Matrix scores{scores_.data, kTileColumns};
+    const Range all = panel.all;
+    const Vec scale = splat(scale_);
+    Vec most[kTileVectors], total[kTileVectors] = {};
+    BOOSTR_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) most[v] = load(panel.highest + v * kLanes);
+    for (Index t = 0; t < count; ++t) {
+      const std::int32_t key = first + t;
+      const bool all_see = key >= all.begin && key < all.end;
+      BOOSTR_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        Vec score = load(scores[t] + v * kLanes) * scale;
+        if (!all_see) {
+          const Ints sees = (load_raw<Ints>(panel.begins + v * kLanes) <= key) &
+                            (load_raw<Ints>(panel.ends + v * kLanes) > key);
+          score = sees ? score : splat(-kInfinity);
+        }
+        store(scores[t] + v * kLanes, score);
+        most[v] = at_least(most[v], score);
+      }
+    }
+    for (Index t = 0; t < count; ++t) {
+      BOOSTR_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Vec weight = exp(load(scores[t] + v * kLanes) - most[v]);
+        store(scores[t] + v * kLanes, weight);
+        total[v] += weight;
+      }
+    }
+    BOOSTR_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Vec kept = exp(load(panel.highest + v * kLanes) - most[v]);
+      store(panel.kept + v * kLanes, kept);
+      store(panel.highest + v * kLanes, most[v]);
+      store(panel.weight + v * kLanes, madd(load(panel.weight + v * kLanes), kept, total[v]));
+    }
+  }
+
+  const Index pitch_;
+  Matrix staged_, keys_block_, values_block_, scores_;
+  Panel* panels_;
+  float* matrices_;
+};
+
+const bool kAttentionTiled =
+    define_kernel<AttentionTiled>("attention_tiled", AttentionArguments::parameters(), 1);
+
+}  // namespace
+}  // namespace boostr

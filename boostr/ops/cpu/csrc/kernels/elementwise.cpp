@@ -1,0 +1,102 @@
+// Functions of one or two tensors of the output's shape, computed in fp32. A stride of 0
+// broadcasts.
+#include <cmath>
+
+#include "runtime/kernel.h"
+#include "simd/rows.h"
+
+namespace boostr {
+namespace {
+
+// a = function(a, b), over scratch.
+using Apply = void (*)(float* a, const float* b, Index count);
+
+template <Vec Function(Vec, Vec)>
+void by_vector(float* a, const float* b, Index count) {
+  map(a, count, Function, a, b);
+}
+
+// For functions that a step applies to a few values, where libm's accuracy is worth more.
+template <float Function(float, float)>
+void by_element(float* a, const float* b, Index count) {
+  for (Index i = 0; i < count; ++i) a[i] = Function(a[i], b[i]);
+}
+
+template <Apply Function, Index CyclesPerVector>
+class Elementwise {
+ public:
+  explicit Elementwise(Arguments& a)
+      : out_(a.tensors[0]),
+        a_(a.tensors[1]),
+        b_(a.tensors[2]),
+        as_(a.local.take(kBlock)),
+        bs_(a.local.take(kBlock)) {}
+
+  Index cycles() const { return out_.rows() * (out_.width() * CyclesPerVector / 8 + 30); }
+
+  void run(Team& team) {
+    const Index width = out_.width();
+    const Range mine = team.share(out_.rows() * width, 32);
+    for (Index done = mine.begin; done < mine.end;) {
+      const Index row = done / width, first = done % width;
+      const Index count = std::min({kBlock, width - first, mine.end - done});
+      fetch(a_.row(row).from(first), count, as_);
+      if (b_) fetch(b_.row(row).from(first), count, bs_);
+      Function(as_, b_ ? bs_ : as_, count);
+      write(out_.row(row).from(first), count, as_);
+      done += count;
+    }
+  }
+
+ private:
+  static constexpr Index kBlock = 1024;
+
+  static void fetch(Row row, Index count, float* to) {
+    if (row.stride != 0) return read(row, count, to);
+    map(to, count, [value = read_one(row, 0)] { return splat(value); });
+  }
+
+  const Tensor &out_, &a_, &b_;
+  float *as_, *bs_;
+};
+
+template <Apply Function, Index CyclesPerVector = 4>
+bool define_elementwise(const char* name) {
+  return define_kernel<Elementwise<Function, CyclesPerVector>>(name,
+                                                               {{"out", "*D", kFloats | kWritten},
+                                                                {"a", "*D", kAnyType},
+                                                                {"b", "*D", kAnyType | kOptional}});
+}
+
+void same(float*, const float*, Index) {}
+Vec add(Vec a, Vec b) { return a + b; }
+Vec subtract(Vec a, Vec b) { return a - b; }
+Vec times(Vec a, Vec b) { return a * b; }
+Vec divide(Vec a, Vec b) { return a / b; }
+Vec maximum(Vec a, Vec b) { return at_least(a, b); }
+Vec minimum(Vec a, Vec b) { return at_most(a, b); }
+Vec silu_of(Vec a, Vec) { return silu(a); }
+Vec swiglu(Vec gate, Vec up) { return silu(gate) * up; }
+float power(float a, float b) { return std::pow(a, b); }
+float exp_of(float a, float) { return std::exp(a); }
+float cos_of(float a, float) { return std::cos(a); }
+float sin_of(float a, float) { return std::sin(a); }
+
+const bool kElementwise[] = {
+    define_elementwise<same>("cast"),
+    define_elementwise<by_vector<add>>("add"),
+    define_elementwise<by_vector<subtract>>("sub"),
+    define_elementwise<by_vector<times>>("mul"),
+    define_elementwise<by_vector<divide>>("div"),
+    define_elementwise<by_vector<maximum>>("max"),
+    define_elementwise<by_vector<minimum>>("min"),
+    define_elementwise<by_vector<silu_of>, 24>("silu"),
+    define_elementwise<by_vector<swiglu>, 24>("swiglu"),
+    define_elementwise<by_element<power>, 300>("pow"),
+    define_elementwise<by_element<exp_of>, 150>("exp"),
+    define_elementwise<by_element<cos_of>, 200>("cos"),
+    define_elementwise<by_element<sin_of>, 200>("sin"),
+};
+
+}  // namespace
+}  // namespace boostr

@@ -1,0 +1,149 @@
+// The state-space scan, fused: three small matrix products for each chunk and head.
+//
+// Decays are running products of the tokens' own, not exponentials of differences between running
+// sums. So they lose nothing under strong decay, and a document boundary is simply a decay of 0.
+#include "kernels/ssd.h"
+#include "simd/matmul.h"
+
+namespace boostr {
+namespace {
+
+class SsdScan : SsdArguments {
+ public:
+  explicit SsdScan(Arguments& a)
+      : SsdArguments(a),
+        final_(a.tensors[kCommonTensors]),
+        initial_(a.tensors[kCommonTensors + 1]),
+        seq_idx_(a.tensors[kCommonTensors + 2]),
+        length_(x_.size[1]),
+        bs_(matrix(a, kChunk, size_ + kLanes)),
+        cs_(matrix(a, kChunk, size_ + kLanes)),
+        bs_transposed_(matrix(a, size_, kChunk)),
+        scores_(matrix(a, kChunk, kChunk)),
+        weights_(matrix(a, kChunk, kChunk)),
+        xs_(matrix(a, kChunk, width_)),
+        ys_(matrix(a, kChunk, width_)),
+        dts_(matrix(a, kChunk, kMaxHeads)),
+        staged_(matrix(a, width_, size_)),
+        states_(matrix(a, kMaxHeads * padded(size_), width_)),
+        kept_(a.local.take(std::max(kChunk, size_))) {}
+
+  Index cycles() const { return batch_ * heads_ * width_ * size_ / 8 * (length_ + 4); }
+
+  void run(Team& team) {
+    FlushSubnormals flush;
+    const Index sequences = batch_ * groups_;
+    const Index tasks = round_up(sequences * ceil_div(sharing_, kMaxHeads), team.size);
+    const Index parts = std::min(ceil_div(tasks, sequences), sharing_);
+    team.for_each(sequences * parts, [&](Index task) {
+      const Index g = task / parts % groups_;
+      const Range part = cut(sharing_, task % parts, parts);
+      scan(task / parts / groups_, g, g * sharing_ + part.begin, part.end - part.begin);
+    });
+  }
+
+ private:
+  static constexpr Index kChunk = 48;    // whole tiles, in rows and in vectors
+  static constexpr Index kMaxHeads = 6;  // share one product of c and b; their states stay in L2
+
+  static Matrix matrix(Arguments& a, Index rows, Index columns) {
+    return {a.local.take(padded(rows) * padded(columns)), padded(columns)};
+  }
+
+  // Transposed, [N, P].
+  Matrix state(Index i) const { return states_.from(i * padded(size_)); }
+
+  void scan(Index b, Index g, Index first_head, Index heads) {
+    for (Index i = 0; i < heads; ++i) {
+      std::fill_n(staged_.data, padded(width_) * staged_.pitch, 0.0f);
+      for (Index p = 0; p < width_ && initial_; ++p) {
+        read(initial_.at(b, first_head + i, p), size_, staged_[p]);
+      }
+      transpose(staged_, width_, size_, state(i));
+    }
+    for (Index first = 0; first < length_; first += kChunk) {
+      const Index count = std::min(kChunk, length_ - first);
+      for (Index t = 0; t < count; ++t) {
+        read(b_.at(b, first + t, g), size_, bs_[t]);
+        read(c_.at(b, first + t, g), size_, cs_[t]);
+        read(dt_.at(b, first + t).from(first_head), heads, dts_[t]);
+      }
+      std::fill(bs_[count], bs_[kChunk], 0.0f);
+      transpose(bs_, count, size_, bs_transposed_);
+      for (Index t = 0; t < count; t += kTileRows) {
+        const Index end = std::min(t + kTileRows, count);
+        multiply(Left::plain(cs_.from(t)), bs_transposed_, end - t, end, size_, scores_.from(t));
+      }
+      for (Index i = 0; i < heads; ++i) chunk(b, first_head + i, i, first, count);
+    }
+    for (Index i = 0; i < heads; ++i) {
+      transpose(state(i), size_, width_, staged_);
+      for (Index p = 0; p < width_; ++p) write(final_.at(b, first_head + i, p), size_, staged_[p]);
+    }
+  }
+
+  void chunk(Index b, Index h, Index i, Index first, Index count) {
+    const Head own = head(h);
+    float steps[kChunk], decays[kChunk];
+    for (Index t = 0; t < count; ++t) {
+      const Index s = first + t;
+      steps[t] = !mask_ || mask_.at(b).integer(s) ? step_size(dts_[t][i], own) : 0;
+      const bool opens =
+          seq_idx_ && s && seq_idx_.at(b).integer(s) != seq_idx_.at(b).integer(s - 1);
+      decays[t] = opens ? 0 : std::exp(steps[t] * own.a);
+      read(x_.at(b, s, h), width_, xs_[t]);
+    }
+
+    // After token t, shares[s] is how much of token s the state holds, and kept_[t] how much of
+    // the entering state.
+    float shares[kChunk] = {}, kept = 1;
+    Vec lane;
+    for (int l = 0; l < kLanes; ++l) lane[l] = l;
+    for (Index t = 0; t < count; ++t) {
+      kept_[t] = kept *= decays[t];
+      for (Index s = 0; s < kChunk; s += kLanes) {
+        const float now = t - s;
+        const Vec share = lane == now ? splat(steps[t]) : load(shares + s) * decays[t];
+        const Vec weight = share * load(scores_[t] + s);
+        store(shares + s, share);
+        store(weights_[t] + s, lane < now ? weight : lane == now ? weight + own.d : Vec{});
+      }
+    }
+
+    multiply(Left::plain(cs_), state(i), count, width_, size_, ys_);
+    for (Index t = 0; t < count; t += kTileRows) {
+      const Index end = std::min(t + kTileRows, count);
+      multiply(Left::plain(weights_.from(t)), xs_, end - t, width_, end, ys_.from(t),
+               {Keep::kByRow, kept_ + t});
+    }
+    for (Index t = 0; t < count; ++t) {
+      write(y_.at(b, first + t, h), width_, ys_[t]);
+      map(xs_[t], width_, [share = shares[t]](Vec x) { return x * share; }, xs_[t]);
+    }
+    std::fill_n(kept_, size_, kept);
+    multiply(Left::transposed(bs_), xs_, size_, width_, count, state(i), {Keep::kByRow, kept_});
+  }
+
+  const Tensor &final_, &initial_, &seq_idx_;
+  const Index length_;
+  Matrix bs_, cs_, bs_transposed_, scores_, weights_, xs_, ys_, dts_, staged_, states_;
+  float* kept_;
+};
+
+const bool kSsdScan = define_kernel<SsdScan>("ssd_scan",
+                                             {{"y", "BSHP", kFloats | kWritten},
+                                              {"x", "BSHP", kFloats},
+                                              {"dt", "BSH", kFloats},
+                                              {"a", "H", kFloats},
+                                              {"b", "BSGN", kFloats},
+                                              {"c", "BSGN", kFloats},
+                                              {"d", "H", kFloats | kOptional},
+                                              {"dt_bias", "H", kFloats | kOptional},
+                                              {"mask", "BS", kBools | kOptional},
+                                              {"final", "BHPN", kFloats | kWritten},
+                                              {"initial_state", "BHPN", kFloats | kOptional},
+                                              {"seq_idx", "BS", kIntegers | kOptional}},
+                                             3);
+
+}  // namespace
+}  // namespace boostr

@@ -1,0 +1,85 @@
+// Functions of vectors: exponentials, sums across lanes, and transposition.
+#pragma once
+
+#include <limits>
+
+#include "simd/vec.h"
+
+namespace boostr {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// Within 3e-7 of e^x. Exactly 0 below -88, infinite above 88.4, and NaN for NaN.
+BOOSTR_INLINE Vec exp(Vec x) {
+  x = at_most(at_least(x, splat(-88.0f)), splat(89.0f));
+  // Adding 1.5 * 2^23 leaves the nearest integer to x / ln 2, with the exponent's bias, in the low
+  // bits.
+  const Vec magic = splat(0x1.8p23f + 127);
+  const Vec rounded = madd(x, splat(1.44269504f), magic), n = rounded - magic;
+  // ln 2 in two parts, the first short enough to multiply exactly.
+  const Vec r = madd(n, splat(-1.42860682e-6f), madd(n, splat(-0x1.62e4p-1f), x));
+  Vec series = splat(1.0f / 720);
+  series = madd(series, r, splat(1.0f / 120));
+  series = madd(series, r, splat(1.0f / 24));
+  series = madd(series, r, splat(1.0f / 6));
+  series = madd(series, r, splat(0.5f));
+  series = madd(series, r, splat(1.0f));
+  return madd(series, r, splat(1.0f)) * (Vec)((Bits)rounded << 23);
+}
+
+BOOSTR_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+
+// Seen as blocks of Size lanes: block `Which` of each neighbouring two, from a and from b in turn.
+template <int Size, int Which>
+struct Blocks {
+  static constexpr int lane(int i) { return (i & Size ? kLanes + i - Size : i) + Which * Size; }
+};
+
+template <int Which>
+struct EveryOther {
+  static constexpr int lane(int i) { return 2 * i + Which; }
+};
+
+// Lane i of the result is the sum of all the lanes of v[i], always added in the same order.
+template <int Count, int Size = 1>
+BOOSTR_INLINE Vec lane_sums(const Vec* v) {
+  static_assert(Count * Size <= kLanes);
+  if constexpr (Size == kLanes) {
+    return v[0];
+  } else {
+    Vec folded[(Count + 1) / 2];
+    BOOSTR_UNROLL
+    for (int i = 0; i < Count; i += 2) {
+      const Vec a = v[i], b = v[i + 1 < Count ? i + 1 : i];
+      folded[i / 2] = shuffle<Blocks<Size, 0>>(a, b) + shuffle<Blocks<Size, 1>>(a, b);
+    }
+    return lane_sums<(Count + 1) / 2, Size * 2>(folded);
+  }
+}
+
+BOOSTR_INLINE float lane_sum(Vec v) { return lane_sums<1>(&v)[0]; }
+
+template <int Size = 1>
+BOOSTR_INLINE float lane_max(Vec v) {
+  if constexpr (Size == kLanes) {
+    return v[0];
+  } else {
+    return lane_max<Size * 2>(at_least(v, shuffle<Blocks<Size, 1>>(v, v)));
+  }
+}
+
+template <int Size = 1>
+BOOSTR_INLINE void transpose(Vec (&v)[kLanes]) {
+  if constexpr (Size < kLanes) {
+    BOOSTR_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (i & Size) continue;
+      const Vec a = v[i], b = v[i + Size];
+      v[i] = shuffle<Blocks<Size, 0>>(a, b);
+      v[i + Size] = shuffle<Blocks<Size, 1>>(a, b);
+    }
+    transpose<Size * 2>(v);
+  }
+}
+
+}  // namespace boostr

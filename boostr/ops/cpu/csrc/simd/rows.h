@@ -1,0 +1,129 @@
+// Moves rows of any dtype and stride to and from fp32 scratch, so that most kernels see only that.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "simd/math.h"
+
+namespace boostr {
+
+// Scratch rows are whole vectors long, so that loops over them have no tail.
+constexpr Index padded(Index count) { return round_up(count, kLanes); }
+
+BOOSTR_INLINE Vec load(const float* from) { return load_raw<Vec>(from); }
+BOOSTR_INLINE Vec load(const Float16* from) { return from_float16(load_raw<Halves>(from)); }
+BOOSTR_INLINE Vec load(const BFloat16* from) { return (Vec)(widen(load_raw<Halves>(from)) << 16); }
+
+BOOSTR_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+BOOSTR_INLINE void store(Float16* to, Vec x) {
+  const Halves halves = to_float16(x);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+BOOSTR_INLINE void store(BFloat16* to, Vec x) {
+  const Bits bits = (Bits)x, nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  const Halves halves = narrow(x == x ? nearest_even : Bits{} + 0x7fc0u);
+  std::memcpy(to, &halves, sizeof halves);
+}
+
+// Up to a vector's worth of elements, touching no others. The remaining lanes are zero.
+template <class T>
+Vec load_some(const T* from, Index count, Index stride = 1) {
+  T staged[kLanes] = {};
+  for (Index i = 0; i < std::min<Index>(count, kLanes); ++i) staged[i] = from[i * stride];
+  return load(staged);
+}
+
+template <class T>
+void store_some(T* to, Vec x, Index count, Index stride = 1) {
+  T staged[kLanes];
+  store(staged, x);
+  for (Index i = 0; i < std::min<Index>(count, kLanes); ++i) to[i * stride] = staged[i];
+}
+
+// Calls `action` with a value of the type that a float dtype names.
+template <class Action>
+BOOSTR_INLINE auto with_float_type(DType dtype, Action action) {
+  if (dtype == kBFloat16) return action(BFloat16{});
+  if (dtype == kFloat16) return action(Float16{});
+  return action(float{});
+}
+
+// Calls `action` with `value`, from 1 to Max, as a compile-time constant.
+template <int Max, class Action>
+BOOSTR_INLINE void with_constant(Index value, Action action) {
+  if constexpr (Max > 1) {
+    if (value < Max) return with_constant<Max - 1>(value, action);
+  }
+  action(std::integral_constant<int, Max>());
+}
+
+// Fills padded(count) floats, with zeros past `count`.
+inline void read(Row row, Index count, float* to) {
+  if (row.dtype > kFloat16) {
+    for (Index i = 0; i < padded(count); ++i) to[i] = i < count ? row.integer(i) : 0;
+    return;
+  }
+  with_float_type(row.dtype, [=](auto type) {
+    const auto* from = row.as<decltype(type)>();
+    Index i = 0;
+    if (row.stride == 1) {
+      for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    }
+    for (; i < count; i += kLanes) {
+      store(to + i, load_some(from + i * row.stride, count - i, row.stride));
+    }
+  });
+}
+
+inline void write(Row row, Index count, const float* from) {
+  with_float_type(row.dtype, [=](auto type) {
+    auto* to = row.as<decltype(type)>();
+    Index i = 0;
+    if (row.stride == 1) {
+      for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+    }
+    for (; i < count; i += kLanes) {
+      store_some(to + i * row.stride, load(from + i), count - i, row.stride);
+    }
+  });
+}
+
+inline float read_one(Row row, Index i) {
+  float values[kLanes];
+  read(row.from(i), 1, values);
+  return values[0];
+}
+
+// to[i] = function(from[i]...) over padded scratch rows.
+template <class Function, class... Floats>
+BOOSTR_INLINE void map(float* to, Index count, Function function, const Floats*... from) {
+  for (Index i = 0; i < count; i += kLanes) store(to + i, function(load(from + i)...));
+}
+
+// A matrix of floats in scratch.
+struct Matrix {
+  float* data;
+  Index pitch;  // floats from one row to the next
+
+  float* operator[](Index row) const { return data + row * pitch; }
+  Matrix from(Index row, Index column = 0) const { return {(*this)[row] + column, pitch}; }
+};
+
+// Both matrices must have room for whole vectors, in rows and in columns.
+inline void transpose(Matrix from, Index rows, Index columns, Matrix to) {
+  for (Index row = 0; row < rows; row += kLanes) {
+    for (Index column = 0; column < columns; column += kLanes) {
+      Vec block[kLanes];
+      BOOSTR_UNROLL
+      for (int i = 0; i < kLanes; ++i) block[i] = load(from[row + i] + column);
+      transpose(block);
+      BOOSTR_UNROLL
+      for (int i = 0; i < kLanes; ++i) store(to[column + i] + row, block[i]);
+    }
+  }
+}
+
+}  // namespace boostr

@@ -1,0 +1,46 @@
+"""What a kernel's Python side uses. Inside a recording, these also write the call down."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from boostr.ops import context
+from boostr.ops.cpu import isa
+from boostr.ops.cpu.library import DTYPES, MAX_DIMS
+from boostr.ops.cpu.tape import Tape
+
+
+def readable(*values: object) -> bool:
+    """Whether the native library is there, and can read every tensor among `values`."""
+    for value in values:
+        if isinstance(value, Tensor) and not (
+            value.is_cpu
+            and value.dtype in DTYPES
+            and value.layout is torch.strided
+            and not value.is_nested
+            and 0 < value.dim() <= MAX_DIMS
+            and value.numel()
+            and not value.is_neg()
+            and (address := value.data_ptr())
+            and not address % value.element_size()
+        ):
+            return False
+    return isa.chosen().library is not None
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """An output. The kernel must write all of it."""
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    if isinstance(tape := context.recording.get(), Tape):
+        tape.add_temporary(tensor)
+    return tensor
+
+
+def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float] = ()) -> None:
+    library = isa.chosen().library
+    assert library is not None
+    call = library.encode(kernel, tensors, scalars)
+    library.run(call)
+    if isinstance(tape := context.recording.get(), Tape):
+        tape.add_call(call, tensors)

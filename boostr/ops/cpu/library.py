@@ -1,0 +1,120 @@
+"""One build of the C++ kernels, and the encoding of calls to it."""
+
+import ctypes
+import functools
+import itertools
+import struct
+import weakref
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+# The same numbers as in csrc/runtime/tensor.h.
+DTYPES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int64: 3,
+    torch.int32: 4,
+    torch.bool: 5,
+}
+MAX_DIMS = 5
+
+_SIGNATURES = {
+    "supports": (ctypes.c_bool, c_char_p),
+    "use_openmp": (None, c_void_p, c_void_p, c_void_p),
+    "kernel_name": (c_char_p, c_int64),
+    "run": (c_char_p, c_char_p, c_int64, c_int64),
+    "new_plan": (c_char_p, c_char_p, c_int64, c_char_p, c_int64, c_void_p),
+    "run_plan": (c_char_p, c_void_p, c_int64, c_void_p),
+    "plan_barriers": (c_int64, c_void_p),
+    "free_plan": (None, c_void_p),
+}
+
+
+class Library:
+    """Calls release the GIL, and use `torch.get_num_threads()` threads."""
+
+    def __init__(self, isa: str, path: Path) -> None:
+        self.isa = isa
+        self._c = ctypes.CDLL(str(path))
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(self._c, f"boostr_{name}")
+            function.restype, function.argtypes = result, arguments
+        names = itertools.takewhile(bool, map(self._c.boostr_kernel_name, itertools.count()))
+        self._numbers = {name.decode(): number for number, name in enumerate(names)}
+        self.share_threads(True)
+
+    def supports(self, isa: str) -> bool:
+        return bool(self._c.boostr_supports(isa.encode()))
+
+    def share_threads(self, share: bool) -> None:
+        """Run on torch's OpenMP threads if it has any, or else on a private pool."""
+        entries = _torch_openmp() if share else None
+        self.threading = "torch's OpenMP" if entries else "a private pool"
+        self._c.boostr_use_openmp(*entries or (None, None, None))
+
+    def encode(
+        self, kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
+    ) -> bytes:
+        """8-byte words: the kernel's number, the two counts, the tensors, the scalars as doubles.
+
+        A tensor is its rank, dtype, address, sizes and strides; an absent one is a single 0.
+        """
+        words = [self._numbers[kernel], len(tensors), len(scalars)]
+        for tensor in tensors:
+            if tensor is None:
+                words.append(0)
+            else:
+                shape = tensor.shape
+                words += (len(shape), DTYPES[tensor.dtype], tensor.data_ptr())
+                words += shape
+                words += tensor.stride()
+        return struct.pack(f"{len(words)}q{len(scalars)}d", *words, *scalars)
+
+    def run(self, calls: bytes) -> None:
+        _raise(self._c.boostr_run(calls, len(calls) // 8, torch.get_num_threads()))
+
+
+class NativePlan:
+    """Encoded calls, checked once and then run any number of times. It holds no tensor alive."""
+
+    def __init__(self, library: Library, calls: bytes, temporaries: list[tuple[int, int]]) -> None:
+        """`temporaries` are the address ranges that only these calls use; they get new places."""
+        self._c, self._handle = library._c, c_void_p()
+        ranges = struct.pack(f"{2 * len(temporaries)}Q", *itertools.chain(*temporaries))
+        result = ctypes.byref(self._handle)
+        _raise(self._c.boostr_new_plan(calls, len(calls) // 8, ranges, len(temporaries), result))
+        # Not at exit, when a daemon thread may still be running the plan.
+        weakref.finalize(self, self._c.boostr_free_plan, self._handle).atexit = False
+
+    @property
+    def barriers(self) -> int:
+        return int(self._c.boostr_plan_barriers(self._handle))
+
+    def run(self, seconds: "ctypes.Array[ctypes.c_double] | None" = None) -> None:
+        """`seconds`, with an entry for each call, has that call's time added to it."""
+        _raise(self._c.boostr_run_plan(self._handle, torch.get_num_threads(), seconds))
+
+
+def _raise(error: bytes | None) -> None:
+    if error == b"out of memory":
+        raise MemoryError("a CPU kernel could not get its working memory")
+    if error is not None:
+        raise ValueError(error.decode())
+
+
+@functools.cache
+def _torch_openmp() -> list[c_void_p] | None:
+    """A look-up on libtorch_cpu also searches the libraries that it is linked to."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        try:
+            torch_cpu = ctypes.CDLL(str(path))
+            names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+            return [ctypes.cast(getattr(torch_cpu, name), c_void_p) for name in names]
+        except (OSError, AttributeError):
+            continue
+    return None

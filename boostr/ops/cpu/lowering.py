@@ -1,0 +1,132 @@
+"""The closed list of torch ops that a recorded step may hold, and the native calls for each.
+
+Torch has already run the op, so its result gives the shape, dtype and layout to write.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops.cpu.kernels import linear_kernel_name
+from boostr.ops.cpu.launch import readable
+from boostr.ops.cpu.tape import Tape
+
+aten = torch.ops.aten
+Operand = Tensor | float
+
+
+class Unsupported(Exception):
+    """The native library cannot take these arguments."""
+
+
+def lower(tape: Tape, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+    """Write down native calls that do what `out = func(*args, **kwargs)` did."""
+    name = func.overloadpacket.__name__
+    rule = _RULES.get(name.removesuffix("_"))
+    if rule is None or not isinstance(out, Tensor) or "out" in kwargs:
+        raise Unsupported
+    tape.label = f"torch.{name}"
+    if not name.endswith("_"):
+        tape.add_temporary(out)
+    rule(tape, out, *args, **kwargs)
+
+
+def is_view(func: Any) -> bool:
+    # `lift_fresh` is how `torch.tensor(...)` arrives: its values come from Python.
+    return (func.is_view and func is not aten.lift_fresh.default) or func in _UNDECLARED_VIEWS
+
+
+def _emit(tape: Tape, kernel: str, *tensors: Tensor | None) -> None:
+    out = tensors[0]
+    if not readable(*tensors) or out is None or not out.is_floating_point():
+        raise Unsupported
+    tape.add_call(tape.library.encode(kernel, tensors, ()), tensors)
+
+
+def _map(tape: Tape, kernel: str, out: Tensor, a: Operand, b: Operand | None = None) -> None:
+    out = out if out.dim() else out[None]
+
+    def spread(value: Operand) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
+        return value if value.shape == out.shape else value.expand(out.shape)
+
+    _emit(tape, kernel, out, spread(a), None if b is None else spread(b))
+
+
+def _plain(kernel: str) -> Callable[..., None]:
+    def rule(tape: Tape, out: Tensor, *operands: Operand, rounding_mode: str | None = None) -> None:
+        if rounding_mode is not None:
+            raise Unsupported
+        _map(tape, kernel, out, *operands)
+
+    return rule
+
+
+def _sum(kernel: str, *, swapped: bool = False) -> Callable[..., None]:
+    def rule(tape: Tape, out: Tensor, a: Operand, b: Operand, alpha: float = 1) -> None:
+        a, b = (b, a) if swapped else (a, b)
+        if alpha != 1:
+            scaled = torch.empty(out.shape, dtype=torch.float32, device="cpu")
+            tape.add_temporary(scaled)
+            _map(tape, "mul", scaled, b, alpha)
+            b = scaled
+        _map(tape, kernel, out, a, b)
+
+    return rule
+
+
+def _clamp(
+    tape: Tape, out: Tensor, x: Tensor, min: Operand | None = None, max: Operand | None = None
+) -> None:
+    for kernel, bound in ("max", min), ("min", max):
+        if bound is not None:
+            _map(tape, kernel, out, x, bound)
+            x = out
+
+
+def _product(tape: Tape, out: Tensor, x: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
+    weight = right.t()
+    if weight.stride(1) != 1 or x.dtype != weight.dtype:
+        raise Unsupported
+    _emit(tape, linear_kernel_name(len(x)), out, x, weight, bias)
+
+
+def _biased_product(
+    tape: Tape,
+    out: Tensor,
+    bias: Tensor,
+    x: Tensor,
+    right: Tensor,
+    beta: float = 1,
+    alpha: float = 1,
+) -> None:
+    if beta != 1 or alpha != 1 or bias.shape != out.shape[1:]:
+        raise Unsupported
+    _product(tape, out, x, right, bias)
+
+
+def _embedding(tape: Tape, out: Tensor, table: Tensor, ids: Tensor, *_: object) -> None:
+    _emit(tape, "embedding", out, table, torch.atleast_2d(ids))
+
+
+_UNDECLARED_VIEWS = (aten._unsafe_view.default,)
+
+_RULES: dict[str, Callable[..., None]] = {
+    **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "cos", "sin", "silu")},
+    "add": _sum("add"),
+    "sub": _sum("sub"),
+    "rsub": _sum("sub", swapped=True),
+    "neg": lambda tape, out, x: _map(tape, "mul", out, x, -1),
+    "reciprocal": lambda tape, out, x: _map(tape, "div", out, 1, x),
+    "relu": lambda tape, out, x: _map(tape, "max", out, x, 0),
+    "clamp": _clamp,
+    "_to_copy": lambda tape, out, x, **_: _map(tape, "cast", out, x),
+    "clone": lambda tape, out, x, **_: _map(tape, "cast", out, x),
+    "copy": lambda tape, out, target, source, *_: _map(tape, "cast", out, source),
+    "mm": _product,
+    "addmm": _biased_product,
+    "embedding": _embedding,
+}

@@ -1,0 +1,36 @@
+"""A few milliseconds' comparison of two libraries, to catch a faulty compiler or processor."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from boostr.ops.cpu.library import Library
+
+Call = tuple[str, tuple[int, ...], tuple[Tensor | None, ...], tuple[float, ...]]
+
+
+def disagreement(library: Library, trusted: Library) -> str | None:
+    """The name of a kernel on which the two differ, if there is one."""
+    for kernel, shape, tensors, scalars in _calls():
+        got, want = (torch.zeros(shape, dtype=torch.float32, device="cpu") for _ in range(2))
+        library.run(library.encode(kernel, (got, *tensors), scalars))
+        trusted.run(trusted.encode(kernel, (want, *tensors), scalars))
+        if not (got - want).abs().max() <= 1e-4 * want.abs().max():
+            return kernel
+    return None
+
+
+def _calls() -> Iterator[Call]:
+    """Between them, these use every instruction-specific function of the vector type."""
+    generator = torch.Generator().manual_seed(0)  # the user's own random stream stays untouched
+    values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
+    for dtype in torch.bfloat16, torch.float16, torch.float32:
+        typed = values.to(dtype)
+        x, weight = typed[:980].view(14, 70), typed[1000:5900].view(70, 70)
+        yield "linear_few", (14, 70), (x, weight, typed[:70]), ()
+        yield "linear_many", (14, 70), (x, weight, None), ()
+        yield "swiglu", (14, 70), (x, weight[:14]), ()
+        q, k, v = (typed[i : i + 2880].view(1, 2, 20, 72) for i in (0, 2000, 4000))
+        yield "attention_tiled", (1, 2, 20, 72), (q, k, v, None), (0.1,)
+        yield "attention_decode", (1, 2, 1, 72), (q[:, :, :1], k, v, None), (0.1,)

@@ -1,0 +1,103 @@
+"""The native calls of one step, and the plan that repeats them."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops import context
+from boostr.ops.cpu.library import Library, NativePlan
+from boostr.ops.replay import Tensors
+
+
+class Tape:
+    """Collects a step as it runs. This is the registry's `Recording` on the CPU."""
+
+    def __init__(self, library: Library) -> None:
+        self.library = library
+        self.obstacle: str | None = None
+        self.label = ""  # of the op being run, for profiles
+        self._calls: list[bytes] = []
+        self._labels: list[str] = []
+        # Storages by address, not tensors: `.to()` gives a parameter another storage, and a plan
+        # must never point at freed memory.
+        self._storages: dict[int, torch.UntypedStorage] = {}
+        self._temporaries: dict[int, torch.UntypedStorage] = {}
+
+    def paused(self, op: str) -> "_Pause":
+        self.label = op
+        return _Pause()
+
+    def give_up(self, obstacle: str) -> None:
+        self.obstacle = self.obstacle or obstacle
+
+    def add_call(self, call: bytes, tensors: Sequence[Tensor | None]) -> None:
+        self._calls.append(call)
+        self._labels.append(self.label)
+        for tensor in tensors:
+            if tensor is not None:
+                storage = tensor.untyped_storage()
+                self._storages[storage.data_ptr()] = storage
+
+    def add_temporary(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._temporaries[storage.data_ptr()] = storage
+
+    def finish(self, inputs: Tensors, outputs: Tensors) -> "Plan":
+        for output in outputs:
+            self._temporaries.pop(output.untyped_storage().data_ptr(), None)
+        ranges = [(start, start + held.nbytes()) for start, held in self._temporaries.items()]
+        native = NativePlan(self.library, b"".join(self._calls), ranges)
+        kept = {at: held for at, held in self._storages.items() if at not in self._temporaries}
+        return Plan(native, inputs, outputs, kept, self._labels)
+
+
+class Plan:
+    """Repeats a step on new inputs, in one native call."""
+
+    def __init__(
+        self,
+        native: NativePlan,
+        inputs: Tensors,
+        outputs: Tensors,
+        storages: dict[int, torch.UntypedStorage],
+        labels: list[str],
+    ) -> None:
+        self.native = native
+        self.labels = labels  # the op behind each call
+        self._inputs, self._outputs = inputs, outputs
+        self._storages, self._addresses = list(storages.values()), list(storages)
+
+    def moved(self) -> bool:
+        """Whether a storage has new memory, as after `share_memory_` or a resize."""
+        return list(map(torch.UntypedStorage.data_ptr, self._storages)) != self._addresses
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(given)
+        if (profile := context.profiling.get()) is None:
+            self.native.run()
+        else:
+            seconds = (ctypes.c_double * len(self.labels))()
+            self.native.run(seconds)
+            for label, spent in zip(self.labels, seconds, strict=True):
+                profile[label] += spent
+        return tuple(output.clone() for output in self._outputs)
+
+
+class _Pause:
+    """Hides torch ops from the recorder's two modes."""
+
+    def __enter__(self) -> None:
+        self._guards: list[Any] = [
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
