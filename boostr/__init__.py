@@ -1,6 +1,40 @@
 """Llama-style and Mamba2 language models in PyTorch, on fast kernels."""
 
-from boostr import ops
+import importlib
+from typing import TYPE_CHECKING
+
 from boostr.errors import CheckpointError, DataError
 
-__all__ = ["CheckpointError", "DataError", "ops"]
+__all__ = [
+    "CheckpointError",
+    "DataError",
+    "from_config",
+    "generate",
+    "generate_batch",
+    "load",
+    "ops",
+    "save",
+    "stream",
+]
+
+# Names are imported on first use, so that the command line is in control, and can answer --help or
+# Ctrl-C, before the second or two that torch takes to import.
+if TYPE_CHECKING:
+    from boostr import ops
+    from boostr.checkpoint import from_config, load, save
+    from boostr.generation import generate, generate_batch, stream
+else:
+    _HOMES = {
+        **dict.fromkeys(("from_config", "load", "save"), "checkpoint"),
+        **dict.fromkeys(("generate", "generate_batch", "stream"), "generation"),
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("ops", "models"):
+            return importlib.import_module(f"boostr.{name}")
+        if name in _HOMES:
+            return getattr(importlib.import_module(f"boostr.{_HOMES[name]}"), name)
+        raise AttributeError(f"module 'boostr' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -52,6 +52,25 @@ def check_kernel(op: Op[..., Any], kernel: Kernel, dtype: torch.dtype) -> int:
     return checked
 
 
+def explain(op: Op[..., Any], dtype: torch.dtype, device: torch.device) -> tuple[str, str]:
+    """The backend that takes the op's first sample when no gradient is needed, and why."""
+    requested = context.requested_backend()
+    if not op.kernels:
+        return context.REFERENCE, "it has no kernel"
+    with torch.random.fork_rng(devices=[]):
+        call = next(sample_calls(op, dtype), None) or next(sample_calls(op, torch.float32), None)
+    if call is None:
+        return "unknown", "it has no samples to try"
+    args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
+    inputs = f"{str(dtype).removeprefix('torch.')} on {device.type}"
+    if kernel := op.choose(args, kwargs, requested, needs_grad=False):
+        unless = "" if kernel.differentiable else ", unless a gradient is needed"
+        return kernel.backend, f"its kernel takes {inputs}{unless}"
+    if requested:
+        return context.REFERENCE, f"the {requested!r} backend was asked for"
+    return context.REFERENCE, f"no kernel here takes {inputs}"
+
+
 def sample_calls(op: Op[..., Any], dtype: torch.dtype) -> Iterator[tuple[Args, Kwargs]]:
     """The op's samples in `dtype`. Samples that take no dtype are given once, with fp32's."""
     source: Any = op.samples or ()

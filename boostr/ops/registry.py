@@ -169,7 +169,7 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         kernel = None
         if _are_plain(tensors, own_modes=recording is not None):
-            kernel = self._choose(args, kwargs, requested, needs_grad)
+            kernel = self.choose(args, kwargs, requested, needs_grad)
         backend = REFERENCE if kernel is None else kernel.backend
         context.count(self.name, backend)
         if recording and (kernel is None or kernel.run.function not in replayable_kernels):
@@ -184,7 +184,7 @@ class Op(Generic[P, R]):
             context.pin_backward(tensors_in((result,)), tensors, requested)
         return result
 
-    def _choose(
+    def choose(
         self, args: Args, kwargs: Kwargs, requested: str | None, needs_grad: bool
     ) -> Kernel | None:
         for kernel in reversed(self.kernels):

@@ -1,0 +1,3 @@
+from boostr.cli import main
+
+main()

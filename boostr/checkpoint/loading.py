@@ -1,0 +1,180 @@
+"""`load` and `from_config`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from boostr.checkpoint import matching, state_spaces
+from boostr.checkpoint.shards import list_tensors
+from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object
+from boostr.files.source import Source, open_source
+from boostr.files.tokenizer import find_tokenizer
+from boostr.models import Decoder
+from boostr.models.config import Config, Reader
+from boostr.models.families import find_family
+from boostr.models.generation_config import GENERATION_KEYS
+from boostr.ops.memory import allocate
+
+Location = str | os.PathLike[str]
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in matching.FLOATS}
+_SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+
+def load(
+    source: Location,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+) -> Decoder:
+    """Open the checkpoint in a folder or on the hub, in eval mode.
+
+    `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto" prefers CUDA.
+    `tokenizer` is another folder or hub name to take the tokenizer from, or a tokenizer itself.
+    """
+    dtype, device = asked_dtype(dtype), asked_device(device)
+    opened = open_source(source, revision)
+    config = _read_config(opened)
+    defaults = opened.find("generation_config.json")
+    generation = read_object(defaults) if defaults else _generation_keys(config)
+    # Small files first: then a download that got as far as the weights is whole.
+    own_tokenizer = find_tokenizer(opened) if tokenizer is None else None
+    family = find_family(config.model_type)
+    try:
+        tensors = matching.respelled(list_tensors(opened))
+        if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
+            config = dataclasses.replace(config, tie_word_embeddings=False)
+        if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
+            raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
+        model = skeleton(config)
+        stored = matching.matched(model, family, tensors, opened.name)
+        largest = max(stored, key=lambda tensor: tensor.count)
+        _materialise(model, dtype or _stated_dtype(config) or largest.dtype, device)
+        for tensor, parameter in zip(stored, model.parameters(), strict=True):
+            if not parameter.is_meta:
+                tensor.read_into(parameter.detach())
+    except OSError as error:
+        raise CheckpointError(f"cannot read the weights of {opened.name}: {error}") from error
+    return _finished(model, generation, own_tokenizer, tokenizer)
+
+
+def from_config(
+    config: Mapping[str, Any] | Config | Location,
+    *,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str | int | None = None,
+    tokenizer: Any = None,
+) -> Decoder:
+    """A model with fresh weights, from a config.json or its contents, in eval mode."""
+    dtype, device = asked_dtype(dtype), asked_device(device)
+    if isinstance(config, Mapping):
+        config = _parsed(dict(config), "the config")
+    elif not isinstance(config, Config):
+        path = Path(os.path.expanduser(config))
+        path = path / "config.json" if path.is_dir() else path
+        config = _parsed(read_object(path), str(path))
+    model = skeleton(config)
+    _materialise(model, dtype or _stated_dtype(config) or torch.get_default_dtype(), device)
+    if device.type != "meta":
+        model.initialize()
+    return _finished(model, _generation_keys(config), None, tokenizer)
+
+
+def skeleton(config: Config) -> Decoder:
+    """The model on the meta device, where its weights take no memory."""
+    try:
+        with torch.device("meta"):
+            return find_family(config.model_type).build(config)
+    except (RuntimeError, OverflowError, TypeError) as error:
+        raise CheckpointError(f"the config's sizes cannot make a model: {error}") from error
+
+
+def _read_config(source: Source) -> Config:
+    if (path := source.find("config.json")) is None:
+        raise CheckpointError(f"{source.name} has no config.json; give a checkpoint's own folder")
+    return _parsed(read_object(path), f"config.json in {source.name}")
+
+
+def _parsed(values: dict[str, Any], where: str) -> Config:
+    try:
+        if state_spaces.is_original(values):
+            values = state_spaces.translated(values)
+        family = find_family(values.get("model_type"))
+        if values.get("quantization_config"):
+            raise Reader(values).refuse("quantization_config", "absent: use unquantised weights")
+        config = family.config.from_dict(values)
+        _stated_dtype(config)
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}: {error}") from None
+    return config
+
+
+def _materialise(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
+    """Give every parameter memory. Tied ones stay tied."""
+    shells = list(model.parameters())
+    if device.type == "cpu":
+        tensors = allocate([(shell.shape, dtype) for shell in shells])
+    else:
+        tensors = [torch.empty(shell.shape, dtype=dtype, device=device) for shell in shells]
+    real = {shell: nn.Parameter(tensor) for shell, tensor in zip(shells, tensors, strict=True)}
+    for module in model.modules():
+        for name, shell in list(module.named_parameters(recurse=False)):
+            setattr(module, name, real[shell])
+
+
+def _finished(
+    model: Decoder, generation: dict[str, Any], own: Callable[[], Any] | None, tokenizer: Any
+) -> Decoder:
+    model.generation_config, model._load_tokenizer = generation, own
+    if isinstance(tokenizer, str | os.PathLike):
+        model._load_tokenizer = find_tokenizer(open_source(tokenizer))
+        if model._load_tokenizer is None:
+            raise CheckpointError(f"{tokenizer} has no tokenizer.json or other vocabulary file")
+    elif tokenizer is not None:
+        model.tokenizer = tokenizer
+    return model.eval()
+
+
+def _generation_keys(config: Config) -> dict[str, Any]:
+    return {
+        key: config.source[key] for key in GENERATION_KEYS if config.source.get(key) is not None
+    }
+
+
+def _stated_dtype(config: Config) -> torch.dtype | None:
+    for key in "dtype", "torch_dtype":
+        if (stated := config.source.get(key)) not in (None, "auto"):
+            if dtype := _DTYPES.get(str(stated).removeprefix("torch.")):
+                return dtype
+            raise Reader(config.source).refuse(key, f"one of {', '.join(_DTYPES)}")
+    return None
+
+
+def asked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    name = str(dtype).removeprefix("torch.")
+    if found := _DTYPES.get(_SHORT_NAMES.get(name, name)):
+        return found
+    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+
+
+def asked_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        return torch.get_default_device()
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"cannot use the device {device!r}: {str(error).splitlines()[0]}"
+        ) from error

@@ -1,0 +1,48 @@
+"""Finds a checkpoint's weight files, and lists the tensors in them."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from boostr.checkpoint.safetensors_file import list_safetensors
+from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.torch_file import list_torch_file
+from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object
+from boostr.files.source import Source
+
+WEIGHTS, TORCH_WEIGHTS, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
+
+Lister = Callable[[Path], dict[str, Stored]]
+
+
+def list_tensors(source: Source) -> dict[str, Stored]:
+    for name, lister in (WEIGHTS, list_safetensors), (TORCH_WEIGHTS, list_torch_file):
+        if path := source.find(name):
+            return lister(path)
+        if index := source.find(name + INDEX_SUFFIX):
+            return _list_shards(source, index, lister)
+    raise CheckpointError(
+        f"{source.name} has no weights: expected {WEIGHTS}, {WEIGHTS}{INDEX_SUFFIX} or "
+        f"{TORCH_WEIGHTS}. If a download was cut short, fetch it again"
+    )
+
+
+def read_index(index: Path) -> dict[str, str]:
+    """The file of each tensor."""
+    files = read_object(index).get("weight_map")
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
+    return files
+
+
+def _list_shards(source: Source, index: Path, lister: Lister) -> dict[str, Stored]:
+    files = read_index(index)
+    tensors = {}
+    for file in sorted(set(files.values())):
+        if (path := source.find(file)) is None:
+            raise CheckpointError(
+                f"{source.name} lacks the shard {file}, which {index.name} lists; fetch it again"
+            )
+        # A tensor that stands in two shards is read from the one that the index names.
+        tensors |= {name: s for name, s in lister(path).items() if files.get(name, file) == file}
+    return tensors

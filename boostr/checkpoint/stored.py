@@ -1,0 +1,73 @@
+"""A tensor in a file, read in small pieces so that loading holds no second copy."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from boostr.errors import CheckpointError
+
+_PIECE = 1 << 19  # elements
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int = 0  # of its bytes in the file
+    loaded: Tensor | None = None  # its values, if they do not lie plainly in the file
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def read_into(self, target: Tensor) -> None:
+        """Fill a contiguous tensor of any dtype, on any device."""
+        flat = target.view(-1)
+        if self.loaded is None and flat.is_cpu and flat.dtype == self.dtype:
+            with self._open() as file:
+                self._fill(file, flat)
+            return
+        for part, piece in zip(flat.split(_PIECE), self._pieces(), strict=True):
+            part.copy_(piece)
+
+    def equals(self, other: "Stored") -> bool:
+        pairs = zip(self._pieces(), other._pieces(), strict=True)
+        return self.shape == other.shape and all(bool((a == b).all()) for a, b in pairs)
+
+    def _pieces(self) -> Iterator[Tensor]:
+        """Each is valid only until the next."""
+        if self.loaded is not None:
+            yield from self.loaded.reshape(-1).split(_PIECE)
+            return
+        buffer = torch.empty(min(_PIECE, self.count), dtype=self.dtype, device="cpu")
+        with self._open() as file:
+            for start in range(0, self.count, _PIECE):
+                yield self._fill(file, buffer[: self.count - start])
+
+    def _open(self) -> FileIO:
+        file = self.path.open("rb", buffering=0)
+        file.seek(self.offset)
+        return file
+
+    def _fill(self, file: FileIO, flat: Tensor) -> Tensor:
+        room = memoryview(flat.view(torch.uint8).numpy())
+        while room:
+            count = file.readinto(room[: 64 << 20])  # short enough to let Ctrl-C through
+            if not count:
+                raise truncated(self.path, f"inside the tensor {self.name}")
+            room = room[count:]
+        return flat
+
+
+def truncated(path: Path, where: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated: it ends {where}. A download or copy was probably cut short; "
+        "delete the file and fetch it again"
+    )

@@ -1,0 +1,23 @@
+"""The `boostr` command: argument parsing and display only."""
+
+import os
+import sys
+
+from boostr.cli import terminal
+from boostr.errors import CheckpointError, DataError
+
+
+def main() -> None:
+    terminal.prepare()
+    try:
+        from boostr.cli.app import app
+
+        app(prog_name="boostr")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except (CheckpointError, DataError, ValueError, FloatingPointError, MemoryError) as error:
+        terminal.note(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,17 @@
+"""The commands. Each imports torch only when it runs."""
+
+import typer
+
+from boostr.cli.bench import bench
+from boostr.cli.chat import chat
+from boostr.cli.generate import generate
+from boostr.cli.info import info
+
+app = typer.Typer(
+    help="Llama-style and Mamba2 language models, on fast kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in generate, chat, info, bench:
+    app.command()(command)

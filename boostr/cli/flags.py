@@ -1,0 +1,71 @@
+"""Flags that several commands share, and what they lead to."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from boostr.models import Decoder
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _model_flag(help: str, **limits: Any) -> Any:
+    return Option(help=help, rich_help_panel="Model", **limits)
+
+
+def _decoding_flag(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Decoding (by default, the checkpoint's)")
+
+
+Model = Annotated[str | None, _model_flag("A hub name or a folder.")]
+Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16; by default as stored.")]
+Device = Annotated[str, _model_flag("A torch device; auto prefers CUDA.")]
+Revision = Annotated[str | None, _model_flag("A branch, tag or commit on the hub.")]
+Tokenizer = Annotated[str | None, _model_flag("Another source for the tokenizer.")]
+Threads = Annotated[int | None, _model_flag("By default, the cores allowed.", min=1, max=1024)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+MaxNewTokens = Annotated[int | None, _decoding_flag("The longest answer; else 256.")]
+Temperature = Annotated[float | None, _decoding_flag("0 is greedy.")]
+TopK = Annotated[int | None, _decoding_flag("Sample from this many tokens.")]
+TopP = Annotated[float | None, _decoding_flag("Sample from this much of the probability.")]
+MinP = Annotated[float | None, _decoding_flag("Drop tokens below this share of the likeliest.")]
+RepetitionPenalty = Annotated[float | None, _decoding_flag("Above 1, discourages repeats.")]
+Seed = Annotated[int | None, _decoding_flag("Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, _decoding_flag("End before this text. May be repeated.")]
+StopTokens = Annotated[list[int] | None, _decoding_flag("End at this token id. May be repeated.")]
+IgnoreEos = Annotated[bool, _decoding_flag("Go on past the end tokens.", "--ignore-eos")]
+TemplateArgs = Annotated[str | None, _decoding_flag("A JSON object for the chat template.")]
+
+_GENERATION = (
+    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
+    *("ignore_eos", "logprobs", "chat"),
+)
+
+
+def set_threads(threads: int | None) -> None:
+    import torch
+
+    from boostr.evaluation.machine import default_threads
+
+    torch.set_num_threads(threads or default_threads())
+
+
+def load_model(flags: Mapping[str, Any]) -> "Decoder":
+    from boostr.checkpoint import load
+
+    set_threads(flags["threads"])
+    names = "dtype", "device", "revision", "tokenizer"
+    return load(flags["model"], **{name: flags.get(name) for name in names})
+
+
+def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    options = {name: flags.get(name) for name in _GENERATION}
+    options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
+    try:
+        return {**options, "template_args": json.loads(flags["template_args"] or "null")}
+    except ValueError as error:
+        raise ValueError(f"--template-args must be a JSON object: {error}") from None

@@ -1,0 +1,83 @@
+"""`boostr generate`."""
+
+import codecs
+import sys
+import time
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+from boostr.cli import flags, terminal
+from boostr.errors import DataError
+
+
+def generate(
+    context: Context,
+    prompt: Annotated[str, Argument(help="The text to answer; - reads standard input.")],
+    chat: Annotated[
+        bool | None,
+        Option(
+            help="Take the prompt as a user's message or as raw text; by default, a message if there is a chat template."
+        ),
+    ] = None,
+    logprobs: Annotated[bool, Option("--logprobs", help="Add them to --json's output.")] = False,
+    as_json: flags.Json = False,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    dtype: flags.Dtype = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    tokenizer: flags.Tokenizer = None,
+    threads: flags.Threads = None,
+    max_new_tokens: flags.MaxNewTokens = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repetition_penalty: flags.RepetitionPenalty = None,
+    seed: flags.Seed = None,
+    stop: flags.Stop = None,
+    stop_tokens: flags.StopTokens = None,
+    ignore_eos: flags.IgnoreEos = False,
+    template_args: flags.TemplateArgs = None,
+) -> None:
+    """Answer one prompt."""
+    from boostr.generation import single
+    from boostr.generation.options import resolve
+
+    if logprobs and not as_json:
+        raise ValueError("--logprobs needs --json")
+    text = _standard_input() if prompt == "-" else prompt
+    given = flags.generation_options(context.params)
+    loaded = flags.load_model(context.params)
+    options = resolve(loaded, given)
+    draft = single.begin(loaded, text, options, streams=True)
+    times = [time.perf_counter()]  # then one for each token drawn
+    try:
+        for piece in single.write(loaded, draft, options):
+            times.append(time.perf_counter())
+            if not as_json:
+                terminal.show(piece, end="")
+    finally:
+        if draft.pieces and not as_json:
+            terminal.show("")
+
+    done = draft.completion()
+    if as_json:
+        names = "text", "tokens", "prompt_tokens", "finish_reason", "logprobs"
+        terminal.show_json({name: getattr(done, name) for name in names})
+    summary = [f"{len(done.prompt_tokens)} prompt tokens", f"{len(done.tokens)} new"]
+    if len(times) > 2:
+        summary[0] += f" in {times[1] - times[0]:.2f} s"
+        summary[1] += f" at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+    terminal.note(
+        ", ".join(summary + ["cut at the length limit"] * (done.finish_reason == "length"))
+    )
+
+
+def _standard_input() -> str:
+    content = sys.stdin.buffer.read()
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise DataError(f"standard input is not UTF-8, at byte {error.start}; convert it") from None

@@ -1,0 +1,73 @@
+"""`boostr info`."""
+
+from typing import Any
+
+from typer import Context
+
+from boostr.cli import flags, terminal
+
+
+def info(
+    context: Context,
+    as_json: flags.Json = False,
+    model: flags.Model = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    threads: flags.Threads = None,
+) -> None:
+    """Show the processor and the backend of each op; with --model, its shape and memory too."""
+    from boostr.checkpoint.loading import asked_device, asked_dtype
+    from boostr.evaluation import report
+
+    flags.set_threads(threads)
+    loaded = None if model is None else flags.load_model(context.params)
+    found = report.machine_report()
+    if loaded is None:
+        found["ops"] = report.ops_report(asked_dtype(dtype), asked_device(device))
+    else:
+        found["ops"] = report.ops_report(loaded.dtype, loaded.device)
+        found["model"] = report.model_report(loaded)
+    if as_json:
+        terminal.show_json(found)
+        return
+    terminal.show_table(machine_rows(found))
+    terminal.show("")
+    ops = [(name, *choice.values()) for name, choice in found["ops"].items()]
+    terminal.show_table([("op", "backend", "why"), *ops])
+    if loaded is not None:
+        terminal.show("")
+        terminal.show_table([("model", model), *_model_rows(found["model"])])
+
+
+def machine_rows(found: dict[str, Any]) -> list[tuple[str, object]]:
+    pool = f", on {found['thread_pool']}" if found["thread_pool"] else ""
+    return [
+        ("processor", found["processor"]),
+        (
+            "instruction set",
+            f"{found['instruction_set'] or 'none'}: {found['instruction_set_reason']}",
+        ),
+        ("threads", f"{found['threads']}{pool}"),
+        ("torch", found["torch"]),
+    ]
+
+
+def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
+    shape = "{model_type}, {layers} layers of width {hidden_size}, vocabulary {vocab_size}"
+    sizes = {"a token": model["cache_bytes_per_token"], "a row": model["cache_bytes_per_row"]}
+    obstacle = model["replay_obstacle"]
+    return [
+        ("shape", shape.format(**model)),
+        ("context", f"{model['context_length'] or 'any number of'} tokens"),
+        ("parameters", f"{model['parameters']:,}"),
+        (
+            "weights",
+            f"{model['weight_bytes'] / 1e6:,.1f} MB in {model['dtype']} on {model['device']}",
+        ),
+        (
+            "cache",
+            " and ".join(f"{size / 1e3:,.1f} kB {per}" for per, size in sizes.items() if size),
+        ),
+        ("decode step", f"op by op: {obstacle}" if obstacle else "replayed"),
+    ]

@@ -1,0 +1,58 @@
+"""What `boostr info` tells: the machine, the backend of each op, and a model's size."""
+
+from typing import Any
+
+import torch
+
+from boostr.evaluation.machine import processor_name
+from boostr.models import Decoder
+from boostr.models.cache import State
+from boostr.ops.checking import explain
+from boostr.ops.cpu import isa
+from boostr.ops.registry import all_ops
+
+
+def machine_report() -> dict[str, Any]:
+    choice = isa.chosen()
+    return {
+        "processor": processor_name(),
+        "threads": torch.get_num_threads(),
+        "instruction_set": choice.library.isa if choice.library else None,
+        "instruction_set_reason": choice.reason,
+        "thread_pool": choice.library.threading if choice.library else None,
+        "torch": str(torch.__version__),
+    }
+
+
+def ops_report(dtype: torch.dtype | None, device: torch.device) -> dict[str, dict[str, str]]:
+    """The backend that each op takes in inference, and why."""
+    dtype = dtype or torch.bfloat16
+    return {
+        op.name: dict(zip(("backend", "reason"), explain(op, dtype, device), strict=True))
+        for op in sorted(all_ops.values(), key=lambda op: op.name)
+    }
+
+
+def model_report(model: Decoder) -> dict[str, Any]:
+    cache = model.new_cache(1, 2)
+    if model.device.type != "meta":
+        with torch.no_grad():
+            model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), cache=cache)
+    return {
+        "model_type": model.config.model_type,
+        "layers": len(model.layers),
+        "hidden_size": model.config.hidden_size,
+        "vocab_size": model.config.vocab_size,
+        "context_length": model.config.context_length,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "dtype": str(model.dtype).removeprefix("torch."),
+        "device": str(model.device),
+        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "cache_bytes_per_token": used_bytes(cache.layers, 1) - used_bytes(cache.layers, 0),
+        "cache_bytes_per_row": used_bytes(cache.layers, 0),
+        "replay_obstacle": cache.replay.obstacle,
+    }
+
+
+def used_bytes(states: tuple[State, ...], length: int) -> int:
+    return sum(tensor.nbytes for state in states for tensor in state.used(length).tensors())

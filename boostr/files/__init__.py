@@ -1,0 +1,1 @@
+"""Folders and hub repositories, tokenizers, and safe writes."""

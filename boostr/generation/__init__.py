@@ -1,0 +1,7 @@
+"""Generating text: one prompt, a stream, or a batch."""
+
+from boostr.generation.batch import generate_batch
+from boostr.generation.completion import Completion
+from boostr.generation.single import generate, stream
+
+__all__ = ["Completion", "generate", "generate_batch", "stream"]

@@ -1,0 +1,124 @@
+"""One answer: while it grows, and when it is done."""
+
+import functools
+import random
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from boostr.generation.options import Options
+from boostr.generation.text import Detokenizer, StopFilter
+from boostr.models import Decoder
+
+
+@dataclass
+class Completion:
+    prompt_tokens: list[int]
+    tokens: list[int]  # without the end token
+    finish_reason: str  # "stop" or "length"
+    logprobs: list[float] | None  # of `tokens`, under the model's own distribution
+    _text: str | Callable[[], str] = field(repr=False, compare=False)
+
+    @property
+    def text(self) -> str:
+        """What the tokens add to the decoded prompt, up to any stop string."""
+        if not isinstance(self._text, str):
+            self._text = self._text()
+        return self._text
+
+
+class Draft:
+    """An answer in progress. Text is decoded as it grows only if something needs it."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        prompt: list[int],
+        options: Options,
+        *,
+        row: int = 0,
+        streams: bool = False,
+        cached: int = 0,
+    ) -> None:
+        """`cached` counts the prompt's tokens that `options.cache` already holds."""
+        self.prompt, self.unread = prompt, prompt[cached:]
+        self.tokens: list[int] = []
+        self.budget = _budget(model, len(self.unread), options)
+        self.finish_reason = None if self.budget else "length"
+        self.pieces: list[str] = []
+        self._ids = array("q", prompt)  # which torch can take without converting each
+        self._logprobs: list[float] | None = [] if options.logprobs else None
+        self._ends = options.stop_tokens
+        self._load_tokenizer = model._load_tokenizer or functools.partial(
+            getattr, model, "tokenizer"
+        )
+        self._stops = StopFilter(options.stop)
+        self._detokenizer = (
+            Detokenizer(model.tokenizer, prompt) if streams or options.stop else None
+        )
+        seed = None if options.seed is None else options.seed + row
+        if seed is None:  # from torch's generator, so that torch.manual_seed governs it
+            seed = int(torch.randint(2**62, (), device="cpu")) if options.temperature else 0
+        self.random = random.Random(seed % 2**64)
+
+    def add(self, token: int, logprob: float) -> None:
+        if token in self._ends:
+            self.finish_reason = "stop"
+        else:
+            self.tokens.append(token)
+            self._ids.append(token)
+            if self._logprobs is not None:
+                self._logprobs.append(logprob)
+            if len(self.tokens) == self.budget:
+                self.finish_reason = "length"
+        if self._detokenizer is not None:
+            piece = "" if token in self._ends else self._detokenizer.add(token)
+            last = self.finish_reason is not None
+            if piece := self._stops.add(
+                piece + self._detokenizer.flush() if last else piece, last=last
+            ):
+                self.pieces.append(piece)
+            if self._stops.stopped:
+                self.finish_reason = "stop"
+
+    def ids(self, device: torch.device) -> torch.Tensor:
+        """The prompt and the answer so far."""
+        return torch.frombuffer(self._ids[:], dtype=torch.int64).to(device)
+
+    def completion(self) -> Completion:
+        assert self.finish_reason is not None
+        text: str | Callable[[], str] = "".join(self.pieces)
+        if self._detokenizer is None:
+            text = functools.partial(_decoded, self._load_tokenizer, [*self.prompt], [*self.tokens])
+        return Completion(self.prompt, self.tokens, self.finish_reason, self._logprobs, text)
+
+
+def _decoded(load_tokenizer: Callable[[], Any], prompt: list[int], tokens: list[int]) -> str:
+    detokenizer = Detokenizer(load_tokenizer(), prompt)
+    return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
+
+
+def _budget(model: Decoder, prompt: int, options: Options) -> int:
+    """How many tokens may follow the prompt."""
+    budget, limits = options.max_new_tokens, {"the model's context": model.config.context_length}
+    cached = ""
+    if options.cache is not None:
+        if len(options.cache._lengths) != 1:
+            raise ValueError(
+                f"one prompt needs a cache of one row, not {len(options.cache._lengths)}"
+            )
+        limits["the cache's max_length"] = options.cache.max_length
+        prompt += options.cache._lengths[0]
+        cached = f", {options.cache._lengths[0]} of them cached"
+    for name, limit in limits.items():
+        if limit is not None:
+            if prompt + min(budget, 1) > limit:
+                raise ValueError(
+                    f"the prompt has {prompt} tokens{cached}, which leaves no room for an answer in "
+                    f"{name} of {limit}; shorten it"
+                )
+            budget = min(budget, limit - prompt)
+    return budget

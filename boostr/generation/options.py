@@ -1,0 +1,123 @@
+"""Generation options: the caller's, checked, over the checkpoint's defaults."""
+
+import difflib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any
+
+from torch import Tensor
+
+from boostr.errors import CheckpointError
+from boostr.models import Cache, Decoder
+from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
+
+LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int = 256
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_tokens: tuple[int, ...] = ()  # with the checkpoint's end tokens, unless those are ignored
+    ignore_eos: bool = False
+    logprobs: bool = False
+    logits_processor: tuple[LogitsProcessor, ...] = ()
+    chat: bool | None = None
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+    cache: Cache | None = None
+    batch_size: int = 8
+
+
+def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
+    """An option that is None counts as unset."""
+    known = [name for name in _RULES if name != ("cache" if batch else "batch_size")]
+    for name in given.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+        raise TypeError(f"unknown generation option {name!r}; {hint}")
+    values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+
+    stored = {key: value for key, value in model.generation_config.items() if value is not None}
+    samples = stored.get("do_sample") or values.keys() & {"temperature", "top_k", "top_p", "min_p"}
+    for key, idle in UNIMPLEMENTED.items():
+        if stored.get(key, idle) != idle:
+            raise CheckpointError(
+                f"generation_config.json sets {key} to {stored[key]!r:.100}, which boostr does not "
+                "implement; remove the key from that file, or from model.generation_config"
+            )
+    try:
+        for key, name in FOLLOWED.items():
+            if key in stored and name not in values:
+                values[name] = _checked(name, stored[key], key)
+        ends = _checked("stop_tokens", stored.get("eos_token_id", ()), "eos_token_id")
+    except ValueError as error:
+        raise CheckpointError(f"generation_config.json: {error}") from None
+    if not values.get("ignore_eos"):
+        values["stop_tokens"] = (*values.get("stop_tokens", ()), *ends)
+    return Options(**values if samples else values | {"temperature": 0.0})
+
+
+@dataclass(frozen=True)
+class _Rule:
+    expected: str
+    holds: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value
+    many: bool = False  # takes one such value, or a list of them
+
+
+def _checked(name: str, value: Any, shown: str | None = None) -> Any:
+    rule = _RULES[name]
+    listed = (
+        rule.many and isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
+    )
+    items = list(value) if listed else [value]
+    if not all(map(rule.holds, items)):
+        raise ValueError(f"{shown or name} must be {rule.expected}, not {value!r:.100}")
+    return tuple(map(rule.convert, items)) if rule.many else rule.convert(value)
+
+
+def _integer(expected: str, least: float, many: bool = False) -> _Rule:
+    def holds(value: Any) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+    return _Rule(expected, holds, int, many)
+
+
+def _number(expected: str, within: Callable[[float], bool]) -> _Rule:
+    def holds(value: Any) -> bool:
+        return isinstance(value, Real) and not isinstance(value, bool) and within(float(value))
+
+    return _Rule(expected, holds, float)
+
+
+_FLAG = _Rule("True or False", lambda value: value in (True, False), bool)
+_SHARE = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
+
+_RULES = {
+    "max_new_tokens": _integer("an integer, 0 or more", 0),
+    "temperature": _number("a finite number, 0 or more", lambda value: 0 <= value < math.inf),
+    "top_k": _integer("an integer, 0 (no limit) or more", 0),
+    "top_p": _SHARE,
+    "min_p": _SHARE,
+    "repetition_penalty": _number("a finite number above 0", lambda value: 0 < value < math.inf),
+    "seed": _integer("an integer", -math.inf),
+    "stop": _Rule(
+        "strings, none of them empty", lambda s: isinstance(s, str) and s != "", many=True
+    ),
+    "stop_tokens": _integer("token ids", 0, many=True),
+    "ignore_eos": _FLAG,
+    "logprobs": _FLAG,
+    "logits_processor": _Rule("functions of (input_ids, scores)", callable, many=True),
+    "chat": _FLAG,
+    "template_args": _Rule("a dict", lambda value: isinstance(value, Mapping), dict),
+    "cache": _Rule("a cache from model.new_cache", lambda value: isinstance(value, Cache)),
+    "batch_size": _integer("an integer, 1 or more", 1),
+}

@@ -1,0 +1,51 @@
+"""`generate` and `stream`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from boostr.generation import passes, sampler
+from boostr.generation.completion import Completion, Draft
+from boostr.generation.options import Options, resolve
+from boostr.generation.prompts import Prompt, encode
+from boostr.models import Decoder
+
+
+def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
+    """Answer a string, a list of chat messages, or a list of token ids.
+
+    With a chat template a string is a user's message; without one, or with `chat=False`, it is raw
+    text. The options are those of `Options`, and default to the checkpoint's.
+    """
+    settings = resolve(model, options)
+    draft = begin(model, prompt, settings)
+    for _ in write(model, draft, settings):
+        pass
+    return draft.completion()
+
+
+def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
+    """Like `generate`, but gives the text piece by piece. Bad arguments raise at once."""
+    settings = resolve(model, options)
+    pieces = write(model, begin(model, prompt, settings, streams=True), settings)
+    return (piece for piece in pieces if piece)
+
+
+def begin(model: Decoder, prompt: Prompt, options: Options, *, streams: bool = False) -> Draft:
+    continues = options.cache is not None and any(options.cache._lengths)
+    return Draft(
+        model, encode(model, prompt, options, continues=continues), options, streams=streams
+    )
+
+
+def write(model: Decoder, draft: Draft, options: Options) -> Iterator[str]:
+    """Finish a draft, giving for each token drawn the text that it frees, which may be none."""
+    cache = options.cache or model.new_cache(1, passes.room(len(draft.prompt), draft.budget))
+    logits = passes.prefill(model, draft.unread, cache)
+    while draft.finish_reason is None:
+        count, given = len(draft.tokens), len(draft.pieces)
+        sampler.extend([draft], logits, options)
+        yield "".join(draft.pieces[given:])
+        # The caller's cache must end up with the last token too. Ours is about to be dropped.
+        if len(draft.tokens) > count and (draft.finish_reason is None or options.cache):
+            cache = passes.with_room(cache, cache._lengths[0] + 1)
+            logits = passes.decode(model, draft.tokens[-1:], cache)

@@ -1,0 +1,39 @@
+"""The keys of a generation_config.json that bear on which tokens come out."""
+
+# Those that boostr follows, each with the name of its option.
+FOLLOWED = {
+    "max_new_tokens": "max_new_tokens",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "stop_strings": "stop",
+}
+
+# Those that it does not implement, each with the value at which it does nothing.
+UNIMPLEMENTED: dict[str, object] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "guidance_scale": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+}
+
+GENERATION_KEYS = (
+    *("do_sample", "bos_token_id", "eos_token_id", "pad_token_id"),
+    *FOLLOWED,
+    *UNIMPLEMENTED,
+)
