@@ -1,11 +1,34 @@
+from pathlib import Path
+
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
+import boostr
+import tiny
 from boostr import ops
+from boostr.ops.cpu import isa
+from boostr.ops.cpu.library import Library
 
-settings.register_profile("quick", max_examples=30, derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kernels", type=Path, help="run the CPU backend on this library")
+
+
+def pytest_configure(config):
+    if path := config.getoption("--kernels"):
+        choice = isa.Choice(Library(path.stem.removeprefix("libboostr_"), path), "--kernels")
+        isa.chosen = lambda: choice
 
 
 @pytest.fixture(autouse=True)
@@ -18,3 +41,27 @@ def backend(request):
     """Runs the test once on each backend."""
     with ops.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture(params=["llama", "mamba2", "hybrid"])
+def model(request):
+    return tiny.hybrid() if request.param == "hybrid" else tiny.model(request.param)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def threads():
+    """A function that sets torch's thread count until the test ends."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return boostr.load(tiny.SMOL)

@@ -1,5 +1,7 @@
 """Tiny random models, built by transformers, which is the oracle."""
 
+import json
+
 import torch
 import transformers
 
@@ -61,3 +63,67 @@ def ids(*shape):
 
 def assert_matches(got, want, tolerance=1e-4):
     torch.testing.assert_close(got, want, atol=tolerance, rtol=tolerance)
+
+
+def hybrid():
+    """A Mamba2 block and then a Llama block, from the shared layers. It has no oracle."""
+    mixed = model("llama", hidden_size=32)
+    mixed.layers[0] = model("mamba2").layers[0]
+    return mixed
+
+
+def saved(folder, model_type, *, max_shard_size="1GB", **changes):
+    """Has transformers write a checkpoint, and returns its model."""
+    theirs = oracle(model_type, **changes)
+    theirs.save_pretrained(folder, max_shard_size=max_shard_size)
+    return theirs
+
+
+def edit_json(path, *, remove=(), **changes):
+    values = json.loads(path.read_text())
+    path.write_text(json.dumps({k: v for k, v in values.items() if k not in remove} | changes))
+
+
+def script(model, tokens):
+    """Makes a model emit these ids, then the last one for ever, whatever it reads."""
+    emitted = {}
+
+    def force(module, args, kwargs, out):
+        cache = kwargs["cache"]
+        emitted[cache] = count = emitted.get(cache, -1) + 1
+        out.logits.fill_(-10.0)[..., tokens[min(count, len(tokens) - 1)]] = 10.0
+
+    model.register_forward_hook(force, with_kwargs=True)
+    return model
+
+
+def tokenizer(*, template=None, pieces=()):
+    """In Llama 2's style: it adds a BOS and a leading space, and falls back to bytes."""
+    from tokenizers import Tokenizer, decoders, models, normalizers, processors
+
+    names = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    core = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>", byte_fallback=True))
+    space = normalizers.Replace(" ", "\u2581")
+    core.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), space])
+    steps = decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{{ opening }}{% endif %}"
+)
+FIRST_PIECE = 260
+
+
+def talker(model_type="llama", *, template=TEMPLATE, pieces=(), **changes):
+    """A tiny model with a tokenizer, whose `pieces` have the ids from FIRST_PIECE on."""
+    ours = model(model_type, vocab_size=FIRST_PIECE + len(pieces), **changes)
+    ours.tokenizer = tokenizer(template=template, pieces=pieces)
+    ours.generation_config = {"eos_token_id": 2}
+    return ours

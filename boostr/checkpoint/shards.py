@@ -37,7 +37,7 @@ def read_index(index: Path) -> dict[str, str]:
 
 def _list_shards(source: Source, index: Path, lister: Lister) -> dict[str, Stored]:
     files = read_index(index)
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for file in sorted(set(files.values())):
         if (path := source.find(file)) is None:
             raise CheckpointError(

@@ -57,7 +57,7 @@ class Stored:
         return file
 
     def _fill(self, file: FileIO, flat: Tensor) -> Tensor:
-        room = memoryview(flat.view(torch.uint8).numpy())
+        room = flat.view(torch.uint8).numpy().data
         while room:
             count = file.readinto(room[: 64 << 20])  # short enough to let Ctrl-C through
             if not count:

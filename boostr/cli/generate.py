@@ -16,9 +16,7 @@ def generate(
     prompt: Annotated[str, Argument(help="The text to answer; - reads standard input.")],
     chat: Annotated[
         bool | None,
-        Option(
-            help="Take the prompt as a user's message or as raw text; by default, a message if there is a chat template."
-        ),
+        Option(help="A user's message, or raw text. By default a message, if there is a template."),
     ] = None,
     logprobs: Annotated[bool, Option("--logprobs", help="Add them to --json's output.")] = False,
     as_json: flags.Json = False,

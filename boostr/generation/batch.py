@@ -33,19 +33,22 @@ def _answers(model: Decoder, prompts: Iterator[Prompt], options: Options) -> Ite
     waiting: deque[Draft] = deque()  # in the prompts' order
     rows = _Rows(model, options)
     failure: Exception | None = None
-    exhausted = False
+    exhausted = yielded = False
     while waiting or not exhausted:
         room = min(rows.vacancies(), _READ_AHEAD * options.batch_size - len(waiting))
-        admitted = []
+        room = 0 if exhausted else room
+        admitted: list[Draft] = []
         try:
-            while len(admitted) < room and not exhausted:
+            while len(admitted) < room:
                 admitted.append(next(drafts))
         except Exception as error:
             exhausted, failure = True, None if isinstance(error, StopIteration) else error
         waiting += admitted
         rows.admit([draft for draft in admitted if draft.finish_reason is None])
-        rows.step(shrink=exhausted)
+        rows.step(shrink=exhausted, undisturbed=not (room or yielded or options.logits_processor))
+        yielded = False
         while waiting and waiting[0].finish_reason is not None:
+            yielded = True
             yield waiting.popleft().completion()
     if failure is not None:
         raise failure
@@ -77,7 +80,7 @@ class _Rows:
                 cache._put(row, own)
                 self._drafts[row] = draft
 
-    def step(self, *, shrink: bool) -> None:
+    def step(self, *, shrink: bool, undisturbed: bool) -> None:
         if self._cache is None or not self._drafts:
             return
         if shrink and 2 * len(self._drafts) <= len(self._cache._lengths):
@@ -90,7 +93,7 @@ class _Rows:
             else:
                 self._cache._lengths[row] = 0  # a vacant row idles at its first position
         self._cache = passes.with_room(self._cache, max(self._cache._lengths) + 1)
-        logits = passes.decode(self._model, tokens, self._cache)
+        logits = passes.decode(self._model, tokens, self._cache, undisturbed=undisturbed)
         rows = sorted(self._drafts)
         logits = logits if len(rows) == len(tokens) else logits[rows]
         sampler.extend([self._drafts[row] for row in rows], logits, self._options)

@@ -49,7 +49,8 @@ class Draft:
         self.budget = _budget(model, len(self.unread), options)
         self.finish_reason = None if self.budget else "length"
         self.pieces: list[str] = []
-        self._ids = array("q", prompt)  # which torch can take without converting each
+        self._distinct = set(prompt)
+        self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
         self._ends = options.stop_tokens
         self._load_tokenizer = model._load_tokenizer or functools.partial(
@@ -69,7 +70,9 @@ class Draft:
             self.finish_reason = "stop"
         else:
             self.tokens.append(token)
-            self._ids.append(token)
+            if token not in self._distinct:
+                self._distinct.add(token)
+                self.seen.append(token)
             if self._logprobs is not None:
                 self._logprobs.append(logprob)
             if len(self.tokens) == self.budget:
@@ -83,10 +86,6 @@ class Draft:
                 self.pieces.append(piece)
             if self._stops.stopped:
                 self.finish_reason = "stop"
-
-    def ids(self, device: torch.device) -> torch.Tensor:
-        """The prompt and the answer so far."""
-        return torch.frombuffer(self._ids[:], dtype=torch.int64).to(device)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
@@ -117,8 +116,8 @@ def _budget(model: Decoder, prompt: int, options: Options) -> int:
         if limit is not None:
             if prompt + min(budget, 1) > limit:
                 raise ValueError(
-                    f"the prompt has {prompt} tokens{cached}, which leaves no room for an answer in "
-                    f"{name} of {limit}; shorten it"
+                    f"the prompt has {prompt} tokens{cached}, which leaves no room for an answer "
+                    f"in {name} of {limit}; shorten it"
                 )
             budget = min(budget, limit - prompt)
     return budget

@@ -10,6 +10,7 @@ from boostr.models import Cache, Decoder
 # Tokens a pass. Long enough for full-speed matrix products, and it bounds the activations' memory.
 _SLICE = 512
 _FIRST_ROOM = 4096  # tokens after the prompt; a cache of our own grows if an answer needs more
+_FORWARD = Decoder.forward
 
 
 def room(prompt: int, budget: int) -> int:
@@ -34,8 +35,19 @@ def prefill(model: Decoder, tokens: Sequence[int], cache: Cache) -> Tensor:
 
 
 @torch.no_grad()
-def decode(model: Decoder, tokens: Sequence[int], cache: Cache) -> Tensor:
-    """Read one token into each row, and give the logits [B, V] that follow."""
+def decode(model: Decoder, tokens: Sequence[int], cache: Cache, *, undisturbed: bool) -> Tensor:
+    """Read one token into each row, and give the logits [B, V] that follow.
+
+    `undisturbed` says that none of the caller's code has run since this cache's last step. Unless
+    the pass itself runs some, the model is then as it was, and looking it over would cost a
+    twentieth of a small model's step.
+    """
     ids = torch.tensor([[token] for token in tokens], device=cache.device)
-    logits: Tensor = model(ids, cache=cache).logits
+    own_forward = getattr(model.forward, "__func__", None) is _FORWARD
+    hooked = model._forward_hooks or model._forward_pre_hooks
+    cache.replay.trusted = undisturbed and own_forward and not hooked
+    try:
+        logits: Tensor = model(ids, cache=cache).logits
+    finally:
+        cache.replay.trusted = False
     return logits[:, -1]

@@ -1,6 +1,8 @@
 """From logits to the next token of each answer."""
 
+from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,27 +10,27 @@ from torch import Tensor
 from boostr import ops
 from boostr.generation.completion import Draft
 from boostr.generation.options import Options
+from boostr.ops.sampling import penalized
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
     """Add a token to each draft, from its row of logits [B, V]."""
     scores = logits
-    if options.repetition_penalty != 1 or options.logits_processor:
-        scores = logits.to(torch.float32, copy=True)
-        for row, draft in enumerate(drafts):
-            _process(scores[row], draft, options)
-    if options.temperature == 0:
-        chosen = ops.sample_token(scores)
-    else:
-        draws = [draft.random.random() for draft in drafts]
-        chosen = ops.sample_token(
-            scores,
-            torch.tensor(draws, dtype=torch.float32, device=scores.device),
-            temperature=options.temperature,
-            top_k=min(options.top_k, scores.shape[1]),
-            top_p=options.top_p,
-            min_p=options.min_p,
+    settings: dict[str, Any] = {}
+    if options.logits_processor:  # they come after the penalty, as in transformers
+        scores = torch.cat(
+            [_processed(*pair, options) for pair in zip(logits, drafts, strict=True)]
         )
+    elif options.repetition_penalty != 1:
+        settings.update(
+            seen=_seen(drafts, logits.device), repetition_penalty=options.repetition_penalty
+        )
+    uniform = None
+    if options.temperature:
+        uniform = _tensor(array("f", [draft.random.random() for draft in drafts]), logits.device)
+        settings.update(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
+        settings.update(top_k=min(options.top_k, logits.shape[1]))
+    chosen = ops.sample_token(scores, uniform, **settings)
     tokens = chosen.tolist()
     if -1 in tokens:
         raise FloatingPointError(
@@ -42,17 +44,27 @@ def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
         draft.add(token, logprob)
 
 
-def _process(scores: Tensor, draft: Draft, options: Options) -> None:
-    """Apply the penalty and then the processors to one row [V], in place."""
-    ids = draft.ids(scores.device)
-    if (penalty := options.repetition_penalty) != 1:
-        repeated = scores.index_select(0, ids)
-        scores.index_copy_(
-            0, ids, torch.where(repeated < 0, repeated * penalty, repeated / penalty)
-        )
+def _seen(drafts: Sequence[Draft], device: torch.device) -> Tensor:
+    """[B, L]: each draft's distinct ids. Shorter rows repeat their first."""
+    longest, rows = max(len(draft.seen) for draft in drafts), array("q")
+    for draft in drafts:
+        rows += draft.seen + draft.seen[:1] * (longest - len(draft.seen))
+    return _tensor(rows, device).view(-1, longest)
+
+
+def _tensor(values: "array[Any]", device: torch.device) -> Tensor:
+    """Takes the array's memory, where `torch.tensor` would convert each item."""
+    dtype = torch.int64 if values.typecode == "q" else torch.float32
+    return torch.frombuffer(values, dtype=dtype).to(device)
+
+
+def _processed(logits: Tensor, draft: Draft, options: Options) -> Tensor:
+    """Scores [1, V] from one row of logits [V]."""
+    ids = torch.tensor([draft.prompt + draft.tokens], device=logits.device)
+    scores = penalized(logits[None], ids, options.repetition_penalty)
     for processor in options.logits_processor:
-        result = processor(ids[None].clone(), scores[None])
-        if not isinstance(result, Tensor) or result.shape != (1, len(scores)):
-            got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-            raise ValueError(f"a logits_processor must return scores [1, {len(scores)}], not {got}")
-        scores.copy_(result[0])
+        scores = processor(ids, scores)
+        if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):
+            got = list(scores.shape) if isinstance(scores, Tensor) else type(scores).__name__
+            raise ValueError(f"a logits_processor must return scores [1, {len(logits)}], not {got}")
+    return scores

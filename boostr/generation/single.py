@@ -26,7 +26,7 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
 def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
     """Like `generate`, but gives the text piece by piece. Bad arguments raise at once."""
     settings = resolve(model, options)
-    pieces = write(model, begin(model, prompt, settings, streams=True), settings)
+    pieces = write(model, begin(model, prompt, settings, streams=True), settings, shared=True)
     return (piece for piece in pieces if piece)
 
 
@@ -37,8 +37,11 @@ def begin(model: Decoder, prompt: Prompt, options: Options, *, streams: bool = F
     )
 
 
-def write(model: Decoder, draft: Draft, options: Options) -> Iterator[str]:
-    """Finish a draft, giving for each token drawn the text that it frees, which may be none."""
+def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = False) -> Iterator[str]:
+    """Finish a draft, giving for each token drawn the text that it frees, which may be none.
+
+    `shared` says that whoever takes the text might change the model in between.
+    """
     cache = options.cache or model.new_cache(1, passes.room(len(draft.prompt), draft.budget))
     logits = passes.prefill(model, draft.unread, cache)
     while draft.finish_reason is None:
@@ -48,4 +51,5 @@ def write(model: Decoder, draft: Draft, options: Options) -> Iterator[str]:
         # The caller's cache must end up with the last token too. Ours is about to be dropped.
         if len(draft.tokens) > count and (draft.finish_reason is None or options.cache):
             cache = passes.with_room(cache, cache._lengths[0] + 1)
-            logits = passes.decode(model, draft.tokens[-1:], cache)
+            undisturbed = count > 0 and not shared and not options.logits_processor
+            logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=undisturbed)

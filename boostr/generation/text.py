@@ -39,7 +39,7 @@ class Detokenizer:
 
     def _pending_text(self) -> str:
         text = self._decode(self._context + self._pending)
-        shared = len(os.path.commonprefix([self._before, text]))
+        shared = len(os.path.commonprefix([self._before, text]))  # noqa: RUF071  (not paths)
         if shared >= len(self._before.rstrip(_PARTIAL)):
             return text[shared:]
         return self._decode(self._pending)  # stray bytes have spoiled the context's characters too

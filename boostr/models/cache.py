@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.memory import allocate
 from boostr.ops.replay import Replay
@@ -40,13 +41,19 @@ class Cache:
     """
 
     def __init__(
-        self, layers: Sequence[State], batch: int, max_length: int, device: torch.device
+        self,
+        config: Config,
+        layers: Sequence[State],
+        batch: int,
+        max_length: int,
+        device: torch.device,
     ) -> None:
         """`layers` give only shapes and dtypes; the memory is allocated here."""
         self.layers = _zeroed(layers, device)
         self.max_length = max_length
         self.device = device
         self.replay = Replay()
+        self._config = config  # of the model that it is for
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._horizon: Sequence[int] | None = None
         self._in_graph = False  # whether a backward pass may still need the tensors as they are
@@ -86,7 +93,7 @@ class Cache:
 
     def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
         layers = [state.resized(len(rows), max_length) for state in self.layers]
-        copy = Cache(layers, len(rows), max_length, self.device)
+        copy = Cache(self._config, layers, len(rows), max_length, self.device)
         for target, row in enumerate(rows):
             copy._put(target, self, row)
         copy._in_graph = any(t.requires_grad for state in copy.layers for t in state.tensors())
@@ -141,6 +148,5 @@ def _zeroed(layers: Sequence[State], device: torch.device) -> tuple[State, ...]:
         if device.type != "cpu":
             return tuple(s.map(lambda t: torch.zeros_like(t, device=device)) for s in layers)
         specs = [(tensor.shape, tensor.dtype) for state in layers for tensor in state.tensors()]
-        # Small pages: room that is never reached then costs no memory.
-        zeros = iter(allocate(specs, huge_pages=False))
+        zeros = iter(allocate(specs))  # pages that are never reached cost no memory
         return tuple(state.map(lambda _: next(zeros)) for state in layers)

@@ -82,7 +82,7 @@ class Decoder(nn.Module):
             states = [
                 cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers
             ]
-        return Cache(states, batch, max_length, self.device)
+        return Cache(self.config, states, batch, max_length, self.device)
 
     def forward(
         self,
@@ -108,7 +108,7 @@ class Decoder(nn.Module):
             input_ids, inputs_embeds, vocabulary, self.config.hidden_size
         )
         if cache is not None:
-            inputs.check_cache(cache, tokens, len(self.layers))
+            inputs.check_cache(cache, tokens, self.config, len(self.layers))
         mask = inputs.checked_mask(attention_mask, tokens, cache)
         positions = inputs.checked_positions(position_ids, tokens)
         labels = inputs.checked_labels(labels, tokens, vocabulary)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from boostr.models.cache import Cache
+from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import Dims, check_range, has_values
 from boostr.ops.linear import IGNORED_LABEL
@@ -71,9 +72,11 @@ def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Te
     return labels.to(tokens.device, torch.int64)
 
 
-def check_cache(cache: Cache, tokens: Tensor, layers: int) -> None:
+def check_cache(cache: Cache, tokens: Tensor, config: Config, layers: int) -> None:
     if not isinstance(cache, Cache):
         raise InvalidArgument("cache", "one from model.new_cache", type(cache).__name__)
+    if cache._config is not config and cache._config != config:
+        raise InvalidArgument("cache", "one made for this model", "one for another config")
     expected = (len(tokens), layers, tokens.device)
     got = (len(cache._lengths), len(cache.layers), cache.device)
     if got != expected:

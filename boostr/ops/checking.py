@@ -121,5 +121,5 @@ def _observe(
 
 
 def _copy_with_layout(tensor: Tensor) -> Tensor:
-    storage = tensor.untyped_storage().clone()  # type: ignore[no-untyped-call]
+    storage = tensor.untyped_storage().clone()
     return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

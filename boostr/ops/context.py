@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def count_all(replayed: Calls) -> None:
 
 def requested_backend() -> str | None:
     """The backend that was asked for, or None to take the best."""
-    node = torch._C._current_autograd_node()
+    node: Any = torch._C._current_autograd_node()
     if node is not None and _FORWARD_BACKEND in node.metadata:
         return node.metadata[_FORWARD_BACKEND]  # type: ignore[no-any-return]
     if name := _backend.get():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, wide_dtype
+from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, wide_dtype
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -24,15 +24,28 @@ def _validate(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
 
 def _validate_loss(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
     _validate(x, weight, bias)
+    if not isinstance(labels, Tensor) or labels.device != x.device:
+        raise InvalidArgument(
+            "labels", f"a tensor on {x.device}", getattr(labels, "device", labels)
+        )
     if labels.shape != x.shape[:-1]:
         raise InvalidArgument("labels", f"shape {list(x.shape[:-1])}", list(labels.shape))
     check_dtype("labels", labels, torch.int64)
+    check_range("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, len(weight) - 1)
 
 
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     # Row counts on both sides of each kernel's tiles and blocks, with widths that leave tails.
     sizes = [(1, 1, 1), (1, 576, 193), (2, 33, 7), (3, 64, 50), (5, 129, 31), (8, 200, 67)]
-    sizes += [(13, 95, 16), (25, 16, 3), (37, 1601, 101), (64, 128, 256), (1100, 31, 35)]
+    sizes += [
+        (13, 95, 16),
+        (33, 16, 3),
+        (32, 40, 99),
+        (4, 17, 300),
+        (37, 1601, 101),
+        (64, 128, 256),
+        (1100, 31, 35),
+    ]
     for rows, width, outputs in sizes:
         weight = normal(dtype, outputs, width, scale=width**-0.5)
         yield Sample(normal(dtype, rows, width), weight)

@@ -17,9 +17,7 @@ _CACHE_LINE = 64
 _CAN_MAP = hasattr(mmap, "MAP_ANONYMOUS")
 
 
-def allocate(
-    specs: Sequence[tuple[Sequence[int], torch.dtype]], *, huge_pages: bool = True
-) -> list[Tensor]:
+def allocate(specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
     """A zero CPU tensor for each (shape, dtype), side by side in one mapping.
 
     Most weights are smaller than a huge page, so they must share pages to get any. Each tensor
@@ -33,7 +31,7 @@ def allocate(
         mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot reserve {total / 1e9:.1f} GB of memory") from error
-    if huge_pages and hasattr(mmap, "MADV_HUGEPAGE"):
+    if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel may be built without them
             mapping.madvise(mmap.MADV_HUGEPAGE)
     offset = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
@@ -47,6 +45,14 @@ def allocate(
         tensors.append(tensor.resize_(tuple(shape)))
         offset += _round_up(size, _CACHE_LINE)
     return tensors
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of activations, where it would return it and fault it in again.
+
+    Freeing one mapped block raises both of its thresholds to that block's size, up to 32 MiB.
+    """
+    torch.empty(16 << 20, dtype=torch.uint8, device="cpu")
 
 
 def _release(mapping: mmap.mmap, start: int, end: int) -> None:

@@ -1,8 +1,7 @@
 """Runs a decode step from a recording, whichever backend makes it."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -41,19 +40,10 @@ class Replay:
         self._calls: context.Calls = Counter()
         self._watch: Watch | None = None
         self._setting: tuple[object, ...] = ()
-        self._trusted = False
+        self.trusted = False  # while set, the model is taken to be as it was at the last step
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replay, ()
-
-    @contextmanager
-    def trusting(self) -> Iterator[None]:
-        """Skip the search for changes: no one else's code has run since the last step."""
-        self._trusted = True
-        try:
-            yield
-        finally:
-            self._trusted = False
 
     def forget(self, obstacle: str | None = None) -> None:
         self._plan, self._watch, self.obstacle = None, None, obstacle
@@ -86,7 +76,7 @@ class Replay:
     def _stale(self) -> bool:
         if self._watch is None:
             return True
-        if self._trusted:
+        if self.trusted:
             return False
         return self._watch.changed() or (self._plan is not None and self._plan.moved())
 

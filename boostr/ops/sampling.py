@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument
+from boostr.ops.arguments import Dims, InvalidArgument, check_range
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -18,14 +18,19 @@ def _validate(
     top_k: int,
     top_p: float,
     min_p: float,
+    seen: Tensor | None,
+    repetition_penalty: float,
 ) -> None:
     dims = Dims()
     dims.floats("logits", logits, "BV")
     dims.optional_floats("uniform", uniform, "B")
     if not dims["V"]:
         raise InvalidArgument("logits", "at least one token", list(logits.shape))
-    if not 0 < temperature < float("inf"):
-        raise InvalidArgument("temperature", "a finite number above 0", temperature)
+    dims.optional_integers("seen", seen, "BL")
+    check_range("seen", seen, 0, dims["V"] - 1)
+    for arg, value in ("temperature", temperature), ("repetition_penalty", repetition_penalty):
+        if not 0 < value < float("inf"):
+            raise InvalidArgument(arg, "a finite number above 0", value)
     if top_k < 0:
         raise InvalidArgument("top_k", "0 or more", top_k)
     for arg, value in ("top_p", top_p), ("min_p", min_p):
@@ -49,6 +54,9 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
         yield Sample(logits, uniform, top_k=1)
         yield Sample(logits, uniform, top_k=10**6, top_p=0.0)
         yield Sample(logits, uniform, min_p=0.05)
+        seen = torch.randint(vocabulary, (8, vocabulary))
+        yield Sample(logits, seen=seen, repetition_penalty=1.5)
+        yield Sample(logits, uniform, top_p=0.8, seen=seen, repetition_penalty=0.7)
 
 
 @op(samples=_samples, validate=_validate)
@@ -60,14 +68,17 @@ def sample_token(
     top_k: int = 0,
     top_p: float = 1.0,
     min_p: float = 0.0,
+    seen: Tensor | None = None,
+    repetition_penalty: float = 1.0,
 ) -> Tensor:
     """A token id [B] for each row of logits [B, V]: the likeliest, or a draw given `uniform` [B].
 
-    Temperature, top-k (0 for no limit), top-p and min-p apply in that order, and ties rank by id.
+    The penalty on the ids `seen` [B, L], temperature, top-k (0 for no limit), top-p and min-p
+    apply in that order, and ties rank by id.
     The draw is where `uniform`, from [0, 1), falls among the tokens left, laid out in order of id.
     A row with a NaN, or with nothing above -inf, gives -1.
     """
-    wide = logits.float()
+    wide = logits.float() if seen is None else penalized(logits, seen, repetition_penalty)
     best, chosen = wide.max(-1, keepdim=True)
     if uniform is not None:
         tiny = torch.finfo(torch.float32).tiny
@@ -85,3 +96,10 @@ def sample_token(
         total = mass[:, -1:]
         chosen = ((mass <= uniform[:, None] * total) & (mass < total)).sum(-1, keepdim=True)
     return torch.where(best > -torch.inf, chosen, -1)[:, 0]
+
+
+def penalized(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """An fp32 copy of logits [B, V], with those of the ids seen [B, L] lowered once each."""
+    wide, ids = logits.float(), seen.long()
+    repeated = wide.gather(1, ids)
+    return wide.scatter(1, ids, torch.where(repeated < 0, repeated * penalty, repeated / penalty))

@@ -203,7 +203,7 @@ def _decay(later: Tensor, earlier: Tensor, visible: Tensor | None) -> Tensor:
 def _chunked(tensor: Tensor, size: int) -> Tensor:
     """[B, S, ...] as [B, K, L, ...], filled up with zeros."""
     padded = F.pad(tensor, (0, 0) * (tensor.dim() - 2) + (0, -tensor.shape[1] % size))
-    return padded.unflatten(1, (padded.shape[1] // size, size))
+    return torch.unflatten(padded, 1, (padded.shape[1] // size, size))
 
 
 def _chunked_documents(seq_idx: Tensor, size: int) -> tuple[Tensor, Tensor]:

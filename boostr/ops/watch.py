@@ -1,7 +1,7 @@
 """Notices changes to a model that would make a recorded step stale."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sized
 from itertools import chain
 from typing import Any
 
@@ -30,27 +30,36 @@ class Watch:
 
     def __init__(self, model: nn.Module, others: Iterable[object]) -> None:
         modules = list(model.modules())
-        views: list[Any] = [hooks.values() for hooks in _GLOBAL_HOOKS]
+        self._containers: list[Sized] = [*_GLOBAL_HOOKS]
+        self._dicts: list[dict[str, Any]] = []  # with `_names`, each attribute's place
+        self._names: list[str] = []
+        self._views: list[Iterable[Any]] = []
         for owner in chain(modules, others):
             attributes = vars(owner)
-            views.append(attributes.values())
-            for name, value in attributes.items():
-                if isinstance(value, dict | list | set) and name not in _IRRELEVANT:
-                    views.append(value.values() if isinstance(value, dict) else value)
-        self._views = views
-        self._sizes = list(map(len, views))
-        self._items = list(chain.from_iterable(views))
+            self._containers.append(attributes)
+            for name in attributes.keys() - _IRRELEVANT:
+                self._dicts.append(attributes)
+                self._names.append(name)
+                if isinstance(value := attributes[name], dict | list | set):
+                    self._containers.append(value)
+                    if value:
+                        self._views.append(value.values() if isinstance(value, dict) else value)
+        self._sizes = list(map(len, self._containers))
+        self._items = list(self._current())
         self._tensors = [item for item in self._items if isinstance(item, Tensor)]
         self._aliases = [tensor.detach() for tensor in self._tensors]
         self._classes = list({type(module) for module in modules})
         self._forwards = [kind.forward for kind in self._classes]
 
+    def _current(self) -> Iterator[Any]:
+        return chain(map(dict.get, self._dicts, self._names), chain.from_iterable(self._views))
+
     def changed(self) -> bool:
         # This runs once a token, so the loops are left to map and all.
         try:
             return not (
-                list(map(len, self._views)) == self._sizes
-                and all(map(operator.is_, chain.from_iterable(self._views), self._items))
+                list(map(len, self._containers)) == self._sizes
+                and all(map(operator.is_, self._current(), self._items))
                 and all(map(Tensor.is_set_to, self._tensors, self._aliases))
                 and [kind.forward for kind in self._classes] == self._forwards
             )

@@ -1,4 +1,4 @@
-"""Grouped-query attention. B batch, S new tokens, G key heads, T room in the cache, D head width."""
+"""Grouped-query attention. B batch, S new tokens, G key heads, T cache slots, D head width."""
 
 from dataclasses import dataclass
 from typing import Self, cast

@@ -39,7 +39,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
         (norm, mixer), *others = self._branches
-        x = x + getattr(self, mixer)(getattr(self, norm)(x), step, state)
+        mixed: Tensor = getattr(self, mixer)(getattr(self, norm)(x), step, state)
+        x = x + mixed
         for norm, layer in others:
             x = x + getattr(self, layer)(getattr(self, norm)(x))
         return x

@@ -33,7 +33,7 @@ class Rope(nn.Module):
         )
 
     def cos_sin(self, positions: Tensor, extents: Tensor) -> tuple[Tensor, Tensor]:
-        """Each [B * S, D/2] in fp32, for positions [B, S] in sequences of `extents` [B, S] tokens."""
+        """Each [B * S, D/2] in fp32, for positions [B, S] in sequences of length `extents`."""
         angles = (positions.float()[..., None] * self._frequencies_at(extents)).flatten(0, 1)
         scale = self.config.attention_factor
         return (
@@ -61,7 +61,7 @@ class Rope(nn.Module):
 
 
 def _frequencies(config: RopeConfig, periods: Tensor) -> Tensor:
-    """Radians a token [D/2], from tokens a radian. For longrope, the short and the long [2, D/2]."""
+    """Radians a token [D/2], from tokens a radian. For longrope, short and long [2, D/2]."""
     plain, original = 1 / periods, config.original_max_position_embeddings
     match config.rope_type:
         case "linear":

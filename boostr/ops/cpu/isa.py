@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
+import torch
+
 from boostr.ops.cpu.library import Library
 from boostr.ops.cpu.selftest import disagreement
+from boostr.ops.memory import keep_freed_memory
 
 # What each value of BOOSTR_CPU_ISA allows, the best first.
 _ALLOWED = {
@@ -49,6 +52,7 @@ def chosen() -> Choice:
         warnings.warn(f"{reason}, so ops run on their slower PyTorch references", stacklevel=2)
         return Choice(None, reason)
 
+    keep_freed_memory()
     reason = f"the best that BOOSTR_CPU_ISA={cap} allows" if cap else "the best for this processor"
     for isa in filter(portable.supports, _ALLOWED[cap]):
         if (library := open_library(isa)) is None:
@@ -59,6 +63,15 @@ def chosen() -> Choice:
         else:
             return Choice(library, reason)
     return Choice(portable, reason)
+
+
+def has_matrix_unit() -> bool:
+    """Whether torch multiplies bf16 on Intel's AMX tiles, which no vector code can match."""
+    library = chosen().library
+    supported = getattr(torch.cpu, "_is_amx_tile_supported", bool)
+    return bool(
+        library and library.isa == "avx512bf16" and torch.backends.mkldnn.enabled and supported()
+    )
 
 
 def _folders() -> list[Path]:

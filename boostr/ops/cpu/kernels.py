@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from boostr.ops import context
 from boostr.ops.activation import swiglu
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.conv import causal_conv1d
+from boostr.ops.cpu import isa
 from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.linear import linear
 from boostr.ops.norm import gated_rms_norm, rms_norm
@@ -24,7 +26,7 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_FEW_ROWS = 24  # up to here, transposing the weight costs more than it saves
+_FEW_ROWS = 32  # up to here, transposing the weight costs more than it saves
 
 
 def _native(op: Op[..., Any], also: Callable[..., bool] | None = None) -> Callable[[F], F]:
@@ -60,8 +62,12 @@ def linear_kernel_name(rows: int) -> str:
 @_native(linear, lambda x, weight, bias: _dense(weight))
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     leading = x.shape[:-1]
+    kernel = linear_kernel_name(math.prod(leading))
+    unrecorded = kernel == "linear_many" and context.recording.get() is None
+    if unrecorded and x.dtype == torch.bfloat16 and isa.has_matrix_unit():
+        return linear.reference(x, weight, bias)
     out = empty((*leading, weight.shape[0]), x.dtype)
-    launch(linear_kernel_name(math.prod(leading)), (out, x, weight, bias))
+    launch(kernel, (out, x, weight, bias))
     return out
 
 
@@ -213,9 +219,12 @@ def _sample_token(
     top_k: int,
     top_p: float,
     min_p: float,
+    seen: Tensor | None,
+    repetition_penalty: float,
 ) -> Tensor:
     out = empty(logits.shape[:1], torch.int64)
-    launch("sample_token", (out, logits, uniform), (temperature, top_k, top_p, min_p))
+    scalars = temperature, top_k, top_p, min_p, repetition_penalty
+    launch("sample_token", (out, logits, uniform, seen), scalars)
     return out
 
 

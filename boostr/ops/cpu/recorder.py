@@ -62,7 +62,7 @@ class _EscapeGuard(TorchFunctionMode):
 
 class _Lowering(TorchDispatchMode):
     def __init__(self, tape: Tape) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
 
     @classmethod

@@ -1,22 +1,23 @@
 """A few milliseconds' comparison of two libraries, to catch a faulty compiler or processor."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from boostr.ops.cpu.library import Library
 
-Call = tuple[str, tuple[int, ...], tuple[Tensor | None, ...], tuple[float, ...]]
+Call = tuple[str, tuple[int, ...], tuple[Any, ...], tuple[float, ...]]
 
 
 def disagreement(library: Library, trusted: Library) -> str | None:
     """The name of a kernel on which the two differ, if there is one."""
     for kernel, shape, tensors, scalars in _calls():
-        got, want = (torch.zeros(shape, dtype=torch.float32, device="cpu") for _ in range(2))
+        got, want = tensors[0].new_zeros(shape), tensors[0].new_zeros(shape)
         library.run(library.encode(kernel, (got, *tensors), scalars))
         trusted.run(trusted.encode(kernel, (want, *tensors), scalars))
-        if not (got - want).abs().max() <= 1e-4 * want.abs().max():
+        tolerance = max(2 * torch.finfo(want.dtype).eps, 1e-4)
+        if not (got - want).abs().max() <= tolerance * want.abs().max():
             return kernel
     return None
 

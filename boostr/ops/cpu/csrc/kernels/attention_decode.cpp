@@ -82,15 +82,23 @@ class AttentionDecode : public AttentionArguments {
     for (Index first = keys.begin; first < keys.end; first += kBlock) {
       const Index count = std::min(kBlock, keys.end - first);
       const T *k = k_.at(b, g, first).as<T>(), *v = v_.at(b, g, first).as<T>();
-      // Reading the keys fetches the values, and reading those fetches the next keys.
-      dots(k, k_.stride[2], count, width_, prepared_, sharing_, scores_,
-           reinterpret_cast<std::uintptr_t>(v));
+      const Index pitch = k_.stride[2];
+      const auto address = [](const T* data) { return reinterpret_cast<std::uintptr_t>(data); };
+      // The next block's keys and values.
+      Lookahead<2> ahead{address(k) + count * pitch * sizeof(T),
+                         static_cast<Index>(address(v) - address(k)), dot_passes(sharing_)};
+      with_tile_rows(sharing_, [&](auto rows) {
+        const Index whole = count / rows() * rows();
+        dots<rows()>(k, {rows() * pitch, pitch}, whole / rows(), width_, prepared_, sharing_,
+                     scores_, {rows(), 1}, ahead);
+        dots<1>(k + whole * pitch, {pitch, 0}, count - whole, width_, prepared_, sharing_,
+                scores_.from(0, whole), {1, 1}, ahead);
+      });
       for (Index h = 0; h < sharing_; ++h) soften(scores_[h], count, sums[h]);
-      Lookahead ahead{reinterpret_cast<std::uintptr_t>(k) + count * k_.stride[2] * sizeof(T), 0};
-      const Index passes = ceil_div(sharing_, kMixHeads);
+      ahead.passes = ceil_div(sharing_, kMixHeads);
       for (Index h = 0; h < sharing_; h += kMixHeads) {
         with_constant<kMixHeads>(sharing_ - h, [&](auto heads) {
-          mix<heads()>(v, count, scores_.from(h), sums.from(h), ahead, passes);
+          mix<heads()>(v, count, scores_.from(h), sums.from(h), ahead);
         });
       }
     }
@@ -104,11 +112,9 @@ class AttentionDecode : public AttentionArguments {
     for (Index i = 0; i < count; i += kLanes) most = at_least(most, load(scores + i));
     const float top = lane_max(most);
     Vec total{};
-    for (Index i = 0; i < count; i += kLanes) {
-      const Vec weights = exp(load(scores + i) - top);
-      store(scores + i, weights);
-      total += weights;
-    }
+    map_exp(
+        scores, count, [=](Index i) { return load(scores + i) - top; },
+        [&](Vec weights, Index) { return total += weights, weights; });
     if (top != highest(sums)) {
       const Vec kept = exp(splat(highest(sums) - top));
       map(sums, width_, [&](Vec sum) { return sum * kept; }, sums);
@@ -123,16 +129,16 @@ class AttentionDecode : public AttentionArguments {
   // sums[h] += weights[h] * values.
   template <int Heads, class T>
   __attribute__((noinline)) void mix(const T* values, Index count, Matrix weights, Matrix sums,
-                                     Lookahead& shared_ahead, Index passes) const {
+                                     Lookahead<2>& shared_ahead) const {
     const Index pitch = v_.stride[2];
-    Lookahead ahead = shared_ahead;
+    Lookahead<2> ahead = shared_ahead;
     Index d = 0;
     const auto columns = [&](auto vectors, auto fetch) __attribute__((always_inline)) {
       constexpr int kVectors = vectors(), kBytes = kVectors * kLanes * sizeof(T);
       Vec acc[Heads][kVectors] = {};
-      ahead.pace = kBytes / passes;
+      const Index pace = ahead.pace<kBytes>();
       for (Index t = 0; t < count; ++t) {
-        ahead.turn<kBytes>();
+        ahead.turn<kBytes>(pace);
         BOOSTR_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           const Vec value = fetch(values + t * pitch + d + v * kLanes);

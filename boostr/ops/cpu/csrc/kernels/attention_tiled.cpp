@@ -146,14 +146,16 @@ class AttentionTiled : public AttentionArguments {
         most[v] = at_least(most[v], score);
       }
     }
-    for (Index t = 0; t < count; ++t) {
-      BOOSTR_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        const Vec weight = exp(load(scores[t] + v * kLanes) - most[v]);
-        store(scores[t] + v * kLanes, weight);
-        total[v] += weight;
-      }
-    }
+    const auto weigh = [&](auto keys, float* row) __attribute__((always_inline)) {
+      constexpr int kCount = keys() * kTileVectors;
+      Vec x[kCount];
+      each<kCount>([&](int i) { x[i] = load(row + i * kLanes) - most[i % kTileVectors]; });
+      exp(x);
+      each<kCount>([&](int i) { store(row + i * kLanes, x[i]), total[i % kTileVectors] += x[i]; });
+    };
+    Index t = 0;
+    for (; t + 2 <= count; t += 2) weigh(std::integral_constant<int, 2>(), scores[t]);
+    if (t < count) weigh(std::integral_constant<int, 1>(), scores[t]);
     BOOSTR_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Vec kept = exp(load(panel.highest + v * kLanes) - most[v]);

@@ -73,6 +73,17 @@ class CausalConv {
     return {shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b)};
   }
 
+  template <int Taps>
+  static void add_taps(float* sums, Index count, const float* start, const float* (&inputs)[Taps],
+                       const float* weights) {
+    for (Index i = 0; i < count; i += kLanes) {
+      Vec sum = load(start + i);
+      each<Taps>(
+          [&](int j) { sum = madd(load(inputs[j] + i), load(weights + j * kPitch + i), sum); });
+      store(sums + i, sum);
+    }
+  }
+
   void walk(Index b, Index first, Index count) {
     Index oldest = 0;
     const auto input = [&](Index tap) { return ring_[(oldest + tap) % taps_]; };
@@ -82,18 +93,24 @@ class CausalConv {
       read(state_.at(b, j).from(first), count, ring_[j]);
     bool opens = false;
     for (Index s = 0; s < x_.size[1]; ++s) {
+      if (s + 2 < x_.size[1]) {
+        prefetch(x_.at(b, s + 2).from(first), count);
+        prefetch(out_.at(b, s + 2).from(first), count);
+      }
       opens |= seq_idx_ && s && seq_idx_.at(b).integer(s) != seq_idx_.at(b).integer(s - 1);
       if (mask_ && !mask_.at(b).integer(s)) {
         std::fill_n(sums_, padded(count), 0.0f);
       } else {
         if (std::exchange(opens, false)) clear();
         read(x_.at(b, s).from(first), count, input(taps_ - 1));
-        for (Index tap = 0; tap < taps_; ++tap) {
-          map(
-              sums_, count, [](Vec x, Vec w, Vec sum) { return madd(x, w, sum); }, input(tap),
-              weights_[tap], tap ? sums_ : biases_);
+        for (Index tap = 0; tap < taps_; tap += 4) {
+          with_constant<4>(taps_ - tap, [&](auto taps) {
+            const float *inputs[taps()], *start = tap ? sums_ : biases_;
+            each<taps()>([&](int j) { inputs[j] = input(tap + j); });
+            add_taps<taps()>(sums_, count, start, inputs, weights_[tap]);
+          });
         }
-        if (activate_) map(sums_, count, [](Vec sum) { return silu(sum); }, sums_);
+        if (activate_) silu(sums_, count);
         oldest = (oldest + 1) % taps_;
       }
       write(out_.at(b, s).from(first), count, sums_);

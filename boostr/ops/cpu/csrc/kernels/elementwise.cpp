@@ -75,12 +75,17 @@ Vec times(Vec a, Vec b) { return a * b; }
 Vec divide(Vec a, Vec b) { return a / b; }
 Vec maximum(Vec a, Vec b) { return at_least(a, b); }
 Vec minimum(Vec a, Vec b) { return at_most(a, b); }
-Vec silu_of(Vec a, Vec) { return silu(a); }
-Vec swiglu(Vec gate, Vec up) { return silu(gate) * up; }
 float power(float a, float b) { return std::pow(a, b); }
 float exp_of(float a, float) { return std::exp(a); }
 float cos_of(float a, float) { return std::cos(a); }
 float sin_of(float a, float) { return std::sin(a); }
+
+void silu_of(float* a, const float*, Index count) { silu(a, count); }
+
+void swiglu(float* gate, const float* up, Index count) {
+  silu(gate, count);
+  by_vector<times>(gate, up, count);
+}
 
 const bool kElementwise[] = {
     define_elementwise<same>("cast"),
@@ -90,8 +95,8 @@ const bool kElementwise[] = {
     define_elementwise<by_vector<divide>>("div"),
     define_elementwise<by_vector<maximum>>("max"),
     define_elementwise<by_vector<minimum>>("min"),
-    define_elementwise<by_vector<silu_of>, 24>("silu"),
-    define_elementwise<by_vector<swiglu>, 24>("swiglu"),
+    define_elementwise<silu_of, 16>("silu"),
+    define_elementwise<swiglu, 16>("swiglu"),
     define_elementwise<by_element<power>, 300>("pow"),
     define_elementwise<by_element<exp_of>, 150>("exp"),
     define_elementwise<by_element<cos_of>, 200>("cos"),

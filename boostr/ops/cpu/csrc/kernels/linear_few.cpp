@@ -1,10 +1,8 @@
 // A projection of a few rows. Each weight is read once, straight from where it lies.
-#include <cstdlib>
 #include <functional>
 
 #include "runtime/kernel.h"
 #include "simd/dots.h"
-static const long LEAD = getenv("LEAD") ? atol(getenv("LEAD")) : 0;
 
 namespace boostr {
 namespace {
@@ -19,7 +17,7 @@ class LinearFew {
         rows_(x_.rows()),
         depth_(x_.width()),
         prepared_{nullptr, max_words(depth_) + kLanes},  // a pitch that spreads over cache sets
-        sums_{a.local.take(rows_ * kBlock), kBlock},
+        sums_{a.local.take(rows_ * 4 * kBlock), 4 * kBlock},
         biases_(a.local.take(kBlock)) {
     require(x_.dtype == weight_.dtype, "x and weight differ in dtype");
     prepared_.data = a.local.take(rows_ * prepared_.pitch);
@@ -32,33 +30,52 @@ class LinearFew {
   }
 
  private:
-  static constexpr Index kBlock = 48;  // outputs between two writes
+  static constexpr Index kBlock = 32;  // outputs of each stream between two writes
 
+  // The rows of a tile lie far apart, so that each is part of a long stream through the weight.
   template <class T>
   void project(Team& team) {
     const Range mine = team.share(out_.width(), 12);
     if (mine.begin == mine.end) return;
-    const Index pitch = weight_.stride[0];
-    // With several passes over a group of weight rows, the whole group must be there beforehand.
-    const Index group = rows_ > kDotGroup ? 12 : kBlock;
-    const Index lead = (rows_ > kDotGroup ? group : 4) * depth_ * sizeof(T) + LEAD;
-    const auto start = reinterpret_cast<std::uintptr_t>(weight_.at(mine.begin).data);
-    for (Index offset = 0; offset < std::min<Index>(lead, 1024); offset += 64)
-      prefetch(start + offset);
-    for (Index m = 0; m < rows_; ++m) Operand<T>::prepare(x_.row(m), depth_, prepared_[m]);
+    with_tile_rows(rows_, [&](auto streams) {
+      const Index each = (mine.end - mine.begin) / streams(), rest = mine.begin + each * streams();
+      for (Index stream = 0; stream < streams(); ++stream) {
+        const auto start =
+            reinterpret_cast<std::uintptr_t>(weight_.at(mine.begin + stream * each).data);
+        for (Index offset = 0; offset < 256; offset += 64) prefetch(start + offset);
+      }
+      for (Index m = 0; m < rows_; ++m) Operand<T>::prepare(x_.row(m), depth_, prepared_[m]);
+      walk<streams(), T>(mine.begin, each);
+      walk<1, T>(rest, mine.end - rest);
+    });
+  }
 
-    for (Index first = mine.begin; first < mine.end; first += kBlock) {
-      const Index count = std::min(kBlock, mine.end - first);
+  template <int Streams, class T>
+  void walk(Index start, Index each) {
+    const Index pitch = weight_.stride[0], passes = dot_passes(rows_);
+    // Several passes take a few tiles at a time, which the first pass must find in cache.
+    const Index group = passes > 1 ? 8 : kBlock;
+    const Index lead = (passes > 1 ? group * pitch * sizeof(T) : 0) + 512;  // bytes
+    for (Index done = 0; done < each; done += kBlock) {
+      const Index count = std::min(kBlock, each - done);
       for (Index n = 0; n < count; n += group) {
-        const T* stored = weight_.at(first + n).as<T>();
-        dots(stored, pitch, std::min(group, count - n), depth_, prepared_, rows_, sums_.from(0, n),
-             reinterpret_cast<std::uintptr_t>(stored) + lead);
+        const T* stored = weight_.at(start + done + n).as<T>();
+        Lookahead<Streams> ahead{reinterpret_cast<std::uintptr_t>(stored) + lead,
+                                 each * pitch * Index{sizeof(T)}, passes};
+        dots<Streams>(stored, {pitch, each * pitch}, std::min(group, count - n), depth_, prepared_,
+                      rows_, sums_.from(0, n), {1, kBlock}, ahead);
       }
-      if (bias_) read(bias_.at().from(first), count, biases_);
-      for (Index m = 0; m < rows_; ++m) {
-        if (bias_) map(sums_[m], count, std::plus<>(), sums_[m], biases_);
-        write(out_.row(m).from(first), count, sums_[m]);
+      for (Index stream = 0; stream < Streams; ++stream) {
+        finish(start + stream * each + done, count, sums_.from(0, stream * kBlock));
       }
+    }
+  }
+
+  void finish(Index first, Index count, Matrix sums) {
+    if (bias_) read(bias_.at().from(first), count, biases_);
+    for (Index m = 0; m < rows_; ++m) {
+      if (bias_) map(sums[m], count, std::plus<>(), sums[m], biases_);
+      write(out_.row(m).from(first), count, sums[m]);
     }
   }
 

@@ -58,17 +58,25 @@ class LinearMany {
       team.for_each(across * down, [&](Index task) {
         const Range rows = cut(height, task % down, down, kTileRows);
         if (rows.begin == rows.end) return;
-        block<T>(top, rows, cut(outputs_, task / down, across, kTileColumns));
+        const auto columns = [&](Index i) { return cut(outputs_, i / down, across, kTileColumns); };
+        block<T>(top, rows, columns(task), columns(task + team.size));
       });
     }
   }
 
+  // Meanwhile it fetches the weights of `next`, the columns that this thread will likely get next.
   template <class T>
-  void block(Index top, Range rows, Range columns) {
+  void block(Index top, Range rows, Range columns, Range next) {
     using Op = Operand<T>;
     const Index width = columns.end - columns.begin;
     const Index stages = ceil_div(Op::words(depth_), kMaxWords);
     if (bias_) read(bias_.at().from(columns.begin), width, biases_);
+    const Index turns =
+        stages * ceil_div(rows.end - rows.begin, kTileRows) * ceil_div(width, kTileColumns);
+    const Index row_bytes = weight_.stride[0] * sizeof(T);
+    const Index lines =
+        std::min<Index>(ceil_div((next.end - next.begin) * row_bytes, 64 * turns), 64);
+    auto ahead = reinterpret_cast<std::uintptr_t>(weight_.data) + next.begin * row_bytes;
     for (Index stage = 0; stage < stages; ++stage) {
       const Range depth = cut(depth_, stage, stages, Op::kStep);
       const Index words = Op::words(depth.end - depth.begin);
@@ -81,13 +89,19 @@ class LinearMany {
         const Index height = std::min<Index>(kTileRows, rows.end - m);
         const Left x = Left::plain(prepared_.from(m, Op::words(depth.begin)));
         const Matrix sums = sums_.from(stages > 1 ? m : 0);
+        Row targets[kTileRows];
+        const Index finished = stage == stages - 1 ? height : 0;
+        for (Index r = 0; r < finished; ++r) {
+          prefetch(targets[r] = out_.row(top + m + r).from(columns.begin), width);
+        }
         for (Index n = 0; n < width; n += kTileColumns) {
+          for (Index line = 0; line < lines; ++line, ahead += 64) prefetch(ahead);
           multiply<Op::kPairs>(x, panel(n), height, std::min<Index>(kTileColumns, width - n), words,
                                sums.from(0, n), {stage ? Keep::kAll : Keep::kNothing});
         }
-        for (Index r = 0; r < height && stage == stages - 1; ++r) {
+        for (Index r = 0; r < finished; ++r) {
           if (bias_) map(sums[r], width, std::plus<>(), sums[r], biases_);
-          write(out_.row(top + m + r).from(columns.begin), width, sums[r]);
+          write(targets[r], width, sums[r]);
         }
       }
     }

@@ -33,16 +33,24 @@ class RmsNorm {
   }
 
  private:
+  static float sum_of_squares(const float* x, Index count) {
+    Vec sums[4] = {};
+    const auto add = [&](int v, Index i) { sums[v] = madd(load(x + i), load(x + i), sums[v]); };
+    Index i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes)
+      each<4>([&](int v) { add(v, i + v * kLanes); });
+    for (; i < count; i += kLanes) add(0, i);
+    return lane_sum(sums[0] + sums[1] + sums[2] + sums[3]);
+  }
+
   void normalize(Index row, Index first) const {
     read(x_.row(row).from(first), width_, xs_);
     if (gate_) {
       read(gate_.row(row).from(first), width_, gates_);
-      map(xs_, width_, [](Vec x, Vec gate) { return x * silu(gate); }, xs_, gates_);
+      silu(gates_, width_);
+      map(xs_, width_, [](Vec x, Vec gate) { return x * gate; }, xs_, gates_);
     }
-    Vec squares{};
-    for (Index i = 0; i < width_; i += kLanes)
-      squares = madd(load(xs_ + i), load(xs_ + i), squares);
-    const float scale = 1 / std::sqrt(lane_sum(squares) / width_ + eps_);
+    const float scale = 1 / std::sqrt(sum_of_squares(xs_, width_) / width_ + eps_);
     map(xs_, width_, [=](Vec x, Vec weight) { return x * scale * weight; }, xs_, weights_);
     write(out_.row(row).from(first), width_, xs_);
   }

@@ -16,8 +16,8 @@ class SsdScan : SsdArguments {
         initial_(a.tensors[kCommonTensors + 1]),
         seq_idx_(a.tensors[kCommonTensors + 2]),
         length_(x_.size[1]),
-        bs_(matrix(a, kChunk, size_ + kLanes)),
-        cs_(matrix(a, kChunk, size_ + kLanes)),
+        bs_(matrix(a, kChunk, size_)),
+        cs_(matrix(a, kChunk, size_)),
         bs_transposed_(matrix(a, size_, kChunk)),
         scores_(matrix(a, kChunk, kChunk)),
         weights_(matrix(a, kChunk, kChunk)),
@@ -46,8 +46,10 @@ class SsdScan : SsdArguments {
   static constexpr Index kChunk = 48;    // whole tiles, in rows and in vectors
   static constexpr Index kMaxHeads = 6;  // share one product of c and b; their states stay in L2
 
+  // An odd number of cache lines to a row, so that a column spreads over all of the cache's sets.
   static Matrix matrix(Arguments& a, Index rows, Index columns) {
-    return {a.local.take(padded(rows) * padded(columns)), padded(columns)};
+    const Index pitch = (ceil_div(columns, 16) | 1) * 16;
+    return {a.local.take(padded(rows) * pitch), pitch};
   }
 
   // Transposed, [N, P].
@@ -92,6 +94,8 @@ class SsdScan : SsdArguments {
           seq_idx_ && s && seq_idx_.at(b).integer(s) != seq_idx_.at(b).integer(s - 1);
       decays[t] = opens ? 0 : std::exp(steps[t] * own.a);
       read(x_.at(b, s, h), width_, xs_[t]);
+      prefetch(y_.at(b, s, h), width_);
+      if (s + kChunk < length_) prefetch(x_.at(b, s + kChunk, h), width_);
     }
 
     // After token t, shares[s] is how much of token s the state holds, and kept_[t] how much of

@@ -1,6 +1,7 @@
 // Functions of vectors: exponentials, sums across lanes, and transposition.
 #pragma once
 
+#include <initializer_list>
 #include <limits>
 
 #include "simd/vec.h"
@@ -9,25 +10,39 @@ namespace boostr {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// Within 3e-7 of e^x. Exactly 0 below -88, infinite above 88.4, and NaN for NaN.
-BOOSTR_INLINE Vec exp(Vec x) {
-  x = at_most(at_least(x, splat(-88.0f)), splat(89.0f));
+// Applies `step` to each index in turn, unrolled.
+template <int N, class Step>
+BOOSTR_INLINE void each(Step step) {
+  BOOSTR_UNROLL
+  for (int i = 0; i < N; ++i) step(i);
+}
+
+// In place, within 3e-7 of e^x. Exactly 0 below -88, infinite above 88.4, and NaN for NaN. One
+// vector's steps all wait for each other, so several vectors take them side by side.
+template <int N>
+BOOSTR_INLINE void exp(Vec (&x)[N]) {
   // Adding 1.5 * 2^23 leaves the nearest integer to x / ln 2, with the exponent's bias, in the low
   // bits.
   const Vec magic = splat(0x1.8p23f + 127);
-  const Vec rounded = madd(x, splat(1.44269504f), magic), n = rounded - magic;
+  Vec rounded[N], series[N];
+  each<N>([&](int i) { x[i] = at_most(at_least(x[i], splat(-88.0f)), splat(89.0f)); });
+  each<N>([&](int i) { rounded[i] = madd(x[i], splat(1.44269504f), magic); });
   // ln 2 in two parts, the first short enough to multiply exactly.
-  const Vec r = madd(n, splat(-1.42860682e-6f), madd(n, splat(-0x1.62e4p-1f), x));
-  Vec series = splat(1.0f / 720);
-  series = madd(series, r, splat(1.0f / 120));
-  series = madd(series, r, splat(1.0f / 24));
-  series = madd(series, r, splat(1.0f / 6));
-  series = madd(series, r, splat(0.5f));
-  series = madd(series, r, splat(1.0f));
-  return madd(series, r, splat(1.0f)) * (Vec)((Bits)rounded << 23);
+  each<N>([&](int i) { x[i] = madd(rounded[i] - magic, splat(-0x1.62e4p-1f), x[i]); });
+  each<N>([&](int i) { x[i] = madd(rounded[i] - magic, splat(-1.42860682e-6f), x[i]); });
+  each<N>([&](int i) { series[i] = splat(1.0f / 720); });
+  BOOSTR_UNROLL
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    each<N>([&](int i) { series[i] = madd(series[i], x[i], splat(term)); });
+  }
+  each<N>([&](int i) { x[i] = series[i] * (Vec)((Bits)rounded[i] << 23); });
 }
 
-BOOSTR_INLINE Vec silu(Vec x) { return x / (1.0f + exp(-x)); }
+BOOSTR_INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp(one);
+  return one[0];
+}
 
 // Seen as blocks of Size lanes: block `Which` of each neighbouring two, from a and from b in turn.
 template <int Size, int Which>

@@ -91,6 +91,14 @@ inline void write(Row row, Index count, const float* from) {
   });
 }
 
+// For a row that is needed soon, in a walk whose strides the processor's prefetcher cannot follow.
+inline void prefetch(Row row, Index count) {
+  const auto start = reinterpret_cast<std::uintptr_t>(row.data);
+  const Index bytes = row.stride == 1 ? count * size_of(row.dtype) : 0;
+  for (std::uintptr_t line = start & ~std::uintptr_t{63}; line < start + bytes; line += 64)
+    prefetch(line);
+}
+
 inline float read_one(Row row, Index i) {
   float values[kLanes];
   read(row.from(i), 1, values);
@@ -101,6 +109,26 @@ inline float read_one(Row row, Index i) {
 template <class Function, class... Floats>
 BOOSTR_INLINE void map(float* to, Index count, Function function, const Floats*... from) {
   for (Index i = 0; i < count; i += kLanes) store(to + i, function(load(from + i)...));
+}
+
+// to[i] = finish(exp(argument(i)), i) for the vectors of a padded scratch row.
+template <class Argument, class Finish>
+BOOSTR_INLINE void map_exp(float* to, Index count, Argument argument, Finish finish) {
+  constexpr int kWide = 4;
+  Index i = 0;
+  for (; i + kWide * kLanes <= count; i += kWide * kLanes) {
+    Vec x[kWide];
+    each<kWide>([&](int v) { x[v] = argument(i + v * kLanes); });
+    exp(x);
+    each<kWide>([&](int v) { store(to + i + v * kLanes, finish(x[v], i + v * kLanes)); });
+  }
+  for (; i < count; i += kLanes) store(to + i, finish(exp(argument(i)), i));
+}
+
+inline void silu(float* x, Index count) {
+  map_exp(
+      x, count, [=](Index i) { return -load(x + i); },
+      [=](Vec power, Index i) { return load(x + i) / (1.0f + power); });
 }
 
 // A matrix of floats in scratch.

@@ -19,9 +19,6 @@
 
 #define BOOSTR_INLINE inline __attribute__((always_inline))
 #define BOOSTR_UNROLL _Pragma("GCC unroll 32")
-#ifndef PF_HINT
-#define PF_HINT 3
-#endif
 
 namespace boostr {
 
@@ -178,7 +175,7 @@ BOOSTR_INLINE Vec shuffle(Vec a, Vec b) {
 
 // Asks for the cache line at an address, which need not be valid.
 BOOSTR_INLINE void prefetch(std::uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, PF_HINT);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
 }
 
 // While one lives, subnormal numbers count as zero. Decays and softmax weights pass through them

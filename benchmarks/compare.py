@@ -1,0 +1,170 @@
+"""Times boostr, llama.cpp and transformers on the same weights, in one run.
+
+Each model is a checkpoint folder, with its GGUF file beside it as FOLDER-bf16.gguf. The contestants
+take turns, and each figure is the best of its rounds. docs/performance.md gives the method.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import boostr
+from boostr.evaluation import speed
+from boostr.evaluation.machine import default_threads
+from boostr.evaluation.report import machine_report
+from boostr.models import Decoder
+
+
+@dataclass(frozen=True)
+class Measure:
+    prompt: int = 0  # tokens read; with `new`, they are only the depth at which it decodes
+    new: int = 0
+    batch: int = 1
+
+
+MEASURES = {
+    "prefill": Measure(prompt=512),
+    "decode": Measure(new=128),
+    "batch-8": Measure(prompt=16, new=64, batch=8),
+    "prefill-4096": Measure(prompt=4096),
+    "decode-4096": Measure(prompt=4096, new=128),
+}
+
+
+def time_boostr(model: Decoder, measure: Measure) -> float:
+    if measure.batch > 1:
+        return speed.batch_speed(model, measure.batch, measure.prompt, measure.new, repeats=1)
+    if measure.new:
+        return speed.decode_speed(model, measure.new, depth=measure.prompt, repeats=1)
+    return speed.prefill_speed(model, measure.prompt, repeats=1)
+
+
+def time_llama_cpp(programs: Path, gguf: Path, measure: Measure, flash: bool) -> float:
+    """Its own benchmark programs, which warm up first and leave sampling out."""
+    threads = torch.get_num_threads()
+    if measure.batch > 1:
+        flags = f"-npp {measure.prompt} -ntg {measure.new} -npl {measure.batch} -tb {threads}"
+        flags += f" -c 2048 -fa {'on' if flash else 'off'} --output-format jsonl"
+        program, key = "llama-batched-bench", "speed_tg"
+    else:
+        read = f"-p 0 -d {measure.prompt}" if measure.new else f"-p {measure.prompt}"
+        flags = f"{read} -n {measure.new} -fa {int(flash)} -r 1 -o jsonl"
+        program, key = "llama-bench", "avg_ts"
+    command = [str(programs / program), "-m", str(gguf), "-t", str(threads), *flags.split()]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True)
+    lines = (printed.stdout + printed.stderr).splitlines()
+    return float(next(json.loads(line)[key] for line in lines if f'"{key}"' in line))
+
+
+def time_transformers(model: Any, measure: Measure) -> float:
+    ids = torch.randint(model.config.vocab_size, (1, measure.prompt or 1))
+    new = measure.new or 1
+    options = dict(max_new_tokens=new, min_new_tokens=new, do_sample=False, pad_token_id=0)
+    seconds = speed.best_seconds(lambda: model.generate(ids, torch.ones_like(ids), **options), 1)
+    return (measure.new or measure.prompt) / seconds
+
+
+def load_transformers(folder: Path, dtype: str) -> Callable[[Measure], float]:
+    """In the weights' dtype or in fp32, whichever is the faster here for the measure."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    models = [load(folder, dtype=name) for name in dict.fromkeys((dtype, "float32"))]
+
+    def best(measure: Measure) -> float:
+        brief = Measure(measure.prompt // 32, measure.new // 32)  # also warms up
+        model = max(models, key=lambda one: max(time_transformers(one, brief) for _ in range(2)))
+        return time_transformers(model, measure)
+
+    return best
+
+
+def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> dict[str, Any]:
+    measure, gguf = MEASURES[name], folder.with_name(f"{folder.name}-bf16.gguf")
+    contestants: list[tuple[str, Callable[[], float]]] = [
+        ("boostr", lambda: time_boostr(model, measure))
+    ]
+    if args.llama_cpp:
+        contestants.append(
+            ("llama.cpp", lambda: time_llama_cpp(args.llama_cpp, gguf, measure, False))
+        )
+        contestants.append(
+            ("llama.cpp", lambda: time_llama_cpp(args.llama_cpp, gguf, measure, True))
+        )
+    if theirs and name in ("prefill", "decode"):
+        contestants.append(("transformers", lambda: theirs(measure)))
+    best: dict[str, float] = {}
+    for _ in range(args.rounds):
+        for who, time_it in contestants:
+            best[who] = max(best.get(who, 0), time_it())
+    return {"model": folder.name, "measure": name, **best}
+
+
+def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float:
+    if not measure.new:
+        return ceilings.prefill(model, measure.prompt, attention=measure.prompt > 512)
+    depth = measure.prompt + measure.new // 2
+    return ceilings.decode(model, batch=measure.batch, depth=depth)
+
+
+def table(rows: list[dict[str, Any]]) -> str:
+    lines = ["| model | measure | boostr | llama.cpp | ratio | of ceiling | transformers |"]
+    lines.append("|---|---|--:|--:|--:|--:|--:|")
+    for row in rows:
+        ours, peer, slow = (row.get(who) for who in ("boostr", "llama.cpp", "transformers"))
+        cells = [row["model"], row["measure"], f"{ours:.0f}"]
+        cells += [f"{peer:.0f}", f"{ours / peer:.2f}x"] if peer else ["", ""]
+        cells += [f"{ours / row['ceiling']:.0%}", f"{slow:.0f}" if slow else ""]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="its folder of programs")
+    parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["prefill", "decode"])
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--threads", type=int, default=default_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write the figures here, for plot.py")
+    args = parser.parse_args()
+    if args.llama_cpp and args.dtype != "bfloat16":
+        parser.error("llama.cpp is compared on bf16 weights only")
+    torch.set_num_threads(args.threads)
+
+    rows = []
+    for folder in args.models:
+        model = boostr.load(folder, dtype=args.dtype)
+        theirs = None if args.no_transformers else load_transformers(folder, args.dtype)
+        speed.prefill_speed(model, 512, repeats=1)  # warms up
+        for name in args.measures:
+            print(f"{folder.name}: {name}", file=sys.stderr)
+            ceilings = speed.Ceilings.measure(model.device)  # each time, as machines drift
+            row = compare(folder, name, model, theirs, args)
+            rows.append(
+                {**row, **vars(ceilings), "ceiling": ceiling(ceilings, model, MEASURES[name])}
+            )
+
+    machine = machine_report()
+    flops, bandwidth = ([row[key] / 1e9 for row in rows] for key in ("flops", "bytes_per_second"))
+    print("{processor}, {instruction_set}, {threads} threads;".format(**machine), end=" ")
+    print(f"ceilings {min(flops):.0f} to {max(flops):.0f} GFLOP/s", end=" ")
+    print(
+        f"and {min(bandwidth):.0f} to {max(bandwidth):.0f} GB/s. Tokens a second:\n\n{table(rows)}"
+    )
+    if args.json:
+        args.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import boostr
+import tiny
+from boostr import CheckpointError
+
+IDS = torch.arange(40)[None]
+pytestmark = pytest.mark.usefixtures("no_grad")
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "rope_theta": 300.0,
+    "original_max_position_embeddings": 128,
+}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("llama", {"rope_parameters": YARN, "attention_bias": True}),
+        ("mamba2", {}),
+        ("mamba2", {"tie_word_embeddings": True, "time_step_limit": (0.01, 0.05)}),
+    ],
+)
+def test_transformers_opens_it_with_the_same_logits(tmp_path, family, changes):
+    model = tiny.model(family, **changes)
+    boostr.save(model, tmp_path)
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, output_loading_info=True
+    )
+    assert not any(report.values())
+    tiny.assert_matches(theirs(IDS).logits, model(IDS).logits)
+    again = boostr.load(tmp_path)
+    assert again.config == model.config
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    json.loads((tmp_path / "config.json").read_text(), parse_constant=pytest.fail)
+
+
+def test_a_head_width_of_its_own_with_a_tokenizer_and_a_dtype(tmp_path):
+    config = tiny.CONFIGS["llama"] | dict(model_type="llama", hidden_size=50, head_dim=16)
+    model = boostr.from_config(config, tokenizer=tiny.tokenizer(template="x")).bfloat16()
+    model.generation_config["eos_token_id"] = [2, 7]
+    boostr.save(model, tmp_path / "new/folder")
+    again = boostr.load(tmp_path / "new/folder")
+    assert again.layers[0].self_attn.q_proj.weight.shape == (64, 50)
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    assert again.tokenizer.encode("a b") == model.tokenizer.encode("a b")
+    assert again.generation_config == {"eos_token_id": [2, 7]}
+
+
+def test_it_replaces_a_checkpoint_and_touches_nothing_else(tmp_path):
+    tiny.saved(tmp_path, "llama", max_shard_size="30KB")
+    tiny.tokenizer(template="old").save_pretrained(tmp_path)
+    others = {"notes.txt": b"mine", "other.safetensors": b"also mine"}
+    for name, content in others.items():
+        (tmp_path / name).write_bytes(content)
+    boostr.save(tiny.talker("mamba2", template=None), tmp_path)
+    again = boostr.load(tmp_path)
+    assert (again.config.model_type, again.tokenizer.chat_template) == ("mamba2", None)
+    assert others.items() <= contents(tmp_path).items()
+    assert [path.name for path in tmp_path.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_model_can_be_saved_over_its_own_folder(tmp_path):
+    boostr.save(tiny.talker(), tmp_path)
+    model = boostr.load(tmp_path)
+    model.norm.weight.mul_(2)
+    boostr.save(model, tmp_path)
+    again = boostr.load(tmp_path)
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    assert again.tokenizer.chat_template == tiny.TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(OSError(28, "No space left"), CheckpointError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, fault, raised):
+    def write_half(tensors, path, metadata):
+        path.write_bytes(b"half")
+        raise fault
+
+    boostr.save(tiny.model("llama"), tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr("boostr.checkpoint.saving.save_file", write_half)
+    with pytest.raises(raised):
+        boostr.save(tiny.model("mamba2"), tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_save_that_dies_between_two_renames_is_finished_by_the_next_load(tmp_path, monkeypatch):
+    def one_rename(path, target):
+        monkeypatch.setattr(Path, "replace", lambda *_: 1 / 0)
+        path.rename(target)
+
+    boostr.save(tiny.model("llama"), tmp_path)
+    model = tiny.model("mamba2")
+    monkeypatch.setattr(Path, "replace", one_rename)
+    with pytest.raises(ZeroDivisionError):
+        boostr.save(model, tmp_path)
+    monkeypatch.undo()
+    assert torch.equal(boostr.load(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_an_untied_head_is_saved_as_such(tmp_path):
+    model = tiny.model("llama", tie_word_embeddings=True)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight * 2)
+    boostr.save(model, tmp_path)
+    assert torch.equal(boostr.load(tmp_path)(IDS).logits, model(IDS).logits)
+
+
+def test_what_could_not_be_loaded_again_is_not_written(tmp_path):
+    model = tiny.model("llama")
+    with pytest.raises(CheckpointError, match="GGUF"):
+        boostr.save(model, tmp_path / "model.gguf")
+    del model.layers[1]
+    with pytest.raises(CheckpointError, match=r"layers\.1"):
+        boostr.save(model, tmp_path)
+    assert not contents(tmp_path)

@@ -1,0 +1,145 @@
+"""Every kernel against its reference, on every library that this processor can run."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from boostr import ops
+from boostr.ops.checking import DTYPES, assert_close, check_kernel, sample_calls
+from boostr.ops.cpu import isa, launch
+from boostr.ops.registry import all_ops, tensors_in
+
+KERNELS = [
+    pytest.param(op, k, id=f"{op.name}-{k.backend}") for op in all_ops.values() for k in op.kernels
+]
+dtypes = st.sampled_from(DTYPES)
+
+
+@pytest.fixture(params=["chosen", "portable", "avx2", "avx512"], autouse=True)
+def library(request, monkeypatch):
+    chosen = isa.chosen().library
+    assert chosen is not None, "the native library was not built"
+    if request.param != "chosen":
+        usable = chosen.isa != request.param and chosen.supports(request.param)
+        if request.config.getoption("--kernels") or not usable:
+            pytest.skip("already tested, or not for this processor")
+        chosen = isa.open_library(request.param)
+        monkeypatch.setattr(isa, "chosen", lambda: isa.Choice(chosen, "a test"))
+    torch.use_deterministic_algorithms(True)  # fills new tensors with NaN, exposing missed writes
+    yield chosen
+    torch.use_deterministic_algorithms(False)
+
+
+def assert_like_reference(op, *args, **kwargs):
+    with ops.trace() as calls:
+        got = op(*args, **kwargs)
+    assert calls == {(op.name, "cpu"): 1}
+    with ops.use_backend("reference"):
+        want = op(*args, **kwargs)
+    for ours, theirs in zip(tensors_in([got]), tensors_in([want]), strict=True):
+        assert_close(ours, theirs, op.name)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("op", "kernel"), KERNELS)
+def test_it_matches_the_reference_on_every_sample(op, kernel, dtype):
+    assert check_kernel(op, kernel, dtype) == len(list(sample_calls(op, dtype)))
+
+
+@pytest.mark.parametrize("shared_pool", [True, False])
+@pytest.mark.parametrize(("op", "kernel"), KERNELS)
+def test_the_result_does_not_depend_on_the_thread_count(op, kernel, shared_pool, library, threads):
+    def results(count):
+        threads(count)
+        torch.manual_seed(0)
+        return tensors_in([kernel.run(*call) for call in sample_calls(op, torch.float32)])
+
+    library.share_threads(shared_pool)
+    try:
+        want = results(1)
+        for count in 2, 3, 11:
+            torch.testing.assert_close(results(count), want, atol=0, rtol=0)
+    finally:
+        library.share_threads(True)
+
+
+@given(st.integers(1, 70), st.integers(1, 900), st.integers(1, 210), dtypes)
+def test_linear_at_any_size(rows, width, outputs, dtype):
+    x, weight = torch.randn(rows, width), torch.randn(outputs, width) / width**0.5
+    assert_like_reference(ops.linear, x.to(dtype), weight.to(dtype), torch.randn(outputs).to(dtype))
+
+
+@given(st.integers(1, 32), dtypes)
+def test_a_row_of_a_small_batch_is_exactly_the_row_alone(rows, dtype):
+    x, weight = torch.randn(rows, 131).to(dtype), torch.randn(77, 131).to(dtype)
+    assert torch.equal(ops.linear(x, weight)[-1], ops.linear(x[-1], weight))
+
+
+@given(
+    st.sampled_from([1, 1, 2, 50]),
+    st.integers(0, 5000),
+    st.integers(1, 13),
+    st.integers(1, 130),
+    dtypes,
+)
+def test_attention_at_any_size(queries, earlier, sharing, width, dtype):
+    q = torch.randn(1, 2 * sharing, queries, width).to(dtype)
+    k, v = torch.randn(2, 1, 2, earlier // queries + queries, width).to(dtype)
+    assert_like_reference(ops.attention, q, k, v)
+
+
+@given(st.integers(1, 110), st.integers(1, 14), st.integers(1, 70), st.integers(1, 70), dtypes)
+def test_the_scan_at_any_size(length, sharing, width, size, dtype):
+    x, dt = torch.randn(1, length, 2 * sharing, width), torch.randn(1, length, 2 * sharing)
+    b, c = torch.randn(2, 1, length, 2, size).to(dtype)
+    assert_like_reference(
+        ops.ssd_scan, x.to(dtype), dt.to(dtype), -torch.rand(2 * sharing), b, c, chunk_size=8
+    )
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_attention_never_reads_past_the_spans(queries):
+    q, (k, v) = torch.randn(1, 2, queries, 16), torch.randn(2, 1, 1, 300, 16)
+    for unused in slice(7), slice(150, None):
+        k[:, :, unused] = v[:, :, unused] = torch.nan
+    assert (
+        ops.attention(q, k, v, spans=torch.tensor([7, 150]).expand(1, queries, 2)).isfinite().all()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_conversions_are_torchs_to_the_bit(dtype):
+    def cast(values, dtype):
+        out = torch.empty_like(values, dtype=dtype)
+        launch.launch("cast", (out, values, None))
+        return out
+
+    every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    ties = (every[1:].double() / 2 + every[:-1].double() / 2).float()
+    wide = torch.cat(
+        [every.float(), ties, ties.nextafter(-ties), ties.nextafter(2 * ties), ties * 1.5]
+    )
+    torch.testing.assert_close(
+        cast(every, torch.float32), every.float(), atol=0, rtol=0, equal_nan=True
+    )
+    torch.testing.assert_close(cast(wide, dtype), wide.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+def test_the_exponential_is_accurate_over_its_range():
+    x = torch.cat([torch.linspace(-80, 100, 100_001), torch.tensor([torch.inf, torch.nan])])
+    want = torch.nn.functional.silu(x.double()).float()
+    torch.testing.assert_close(
+        ops.swiglu(x, torch.ones_like(x)), want, atol=0, rtol=6e-7, equal_nan=True
+    )
+
+
+def test_the_callers_floating_point_mode_is_left_as_it_was():
+    ops.attention(*torch.randn(3, 1, 1, 4, 8))
+    assert torch.tensor(1e-38) / 100 > 0
+
+
+def test_torch_multiplies_many_bf16_rows_where_it_has_a_matrix_unit(monkeypatch):
+    monkeypatch.setattr(isa, "has_matrix_unit", lambda: True)
+    x, weight = torch.randn(2, 64, 300).bfloat16()
+    assert torch.equal(ops.linear(x, weight), torch.nn.functional.linear(x, weight))

@@ -1,0 +1,27 @@
+import gc
+
+import torch
+
+from boostr.ops.memory import allocate
+
+
+def test_tensors_are_zero_aligned_and_own_their_storage():
+    specs = [
+        ((700, 301), torch.bfloat16),
+        ((0, 3), torch.float32),
+        ((), torch.int64),
+        ((999,), torch.float32),
+    ]
+    for tensor, (shape, dtype) in zip(allocate(specs), specs, strict=True):
+        assert (tensor.shape, tensor.dtype, tensor.count_nonzero()) == (shape, dtype, 0)
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        assert tensor.data_ptr() % 64 == 0
+
+
+def test_freeing_a_tensor_leaves_its_neighbours_and_its_views_whole():
+    left, middle, right = (t.fill_(7) for t in allocate([((100_001,), torch.float32)] * 3))
+    view = right[5:]
+    del middle, right
+    gc.collect()
+    assert left.eq(7).all()
+    assert view.eq(7).all()

@@ -1,0 +1,56 @@
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from boostr import ops
+
+
+@given(
+    temperature=st.sampled_from([0.3, 1.0, 2.5]),
+    top_k=st.sampled_from([0, 1, 7, 500]),
+    top_p=st.sampled_from([0.1, 0.8, 1.0]),
+    min_p=st.sampled_from([0.0, 0.2]),
+    penalty=st.sampled_from([1.0, 1.7]),
+)
+def test_draws_follow_transformers_distribution(backend, temperature, top_k, top_p, min_p, penalty):
+    logits, seen, draws = torch.randn(1, 150) * 2, torch.randint(150, (1, 60)), 1000
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or 150),
+        transformers.TopPLogitsWarper(top_p),
+        transformers.MinPLogitsWarper(min_p),
+    ]
+    want = transformers.LogitsProcessorList(steps)(seen, logits.clone())[0].softmax(0)
+    tokens = ops.sample_token(
+        logits.expand(draws, -1),
+        (torch.arange(draws) + 0.5) / draws,  # evenly spread, so shares are exact to one draw
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        seen=seen.expand(draws, -1),
+        repetition_penalty=penalty,
+    )
+    torch.testing.assert_close(
+        tokens.bincount(minlength=150) / draws, want, atol=1.01 / draws, rtol=0
+    )
+    assert want[tokens].gt(0).all()
+
+
+@pytest.mark.parametrize(
+    "option", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-4}, {"top_k": 1}]
+)
+def test_extreme_settings_give_the_greedy_token(option, backend):
+    logits = torch.linspace(-30, 29, 1000).half().expand(3, -1).clone()
+    logits[:, 123] = 30
+    assert ops.sample_token(logits, torch.tensor([0.0, 0.5, 1.0]), **option).tolist() == [123] * 3
+
+
+def test_ties_rank_by_id(backend):
+    logits, uniform = torch.zeros(3, 5000), torch.tensor([0.0, 0.5, 0.999])
+    assert ops.sample_token(logits).tolist() == [0, 0, 0]
+    assert ops.sample_token(logits, uniform, top_k=3).tolist() == [0, 1, 2]
+    assert ops.sample_token(logits, uniform, top_p=0.0007).tolist() == [0, 2, 3]

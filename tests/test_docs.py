@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+from boostr import ops
+from boostr.ops import context, registry
+
+PAGE = (Path(__file__).parents[1] / "docs/ops.md").read_text(encoding="utf-8")
+
+
+def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
+    monkeypatch.setattr(context, "known_backends", set(context.known_backends))
+    [example] = [
+        code for code in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "@ops.op" in code
+    ]
+    names = {"__name__": "example"}
+    try:
+        exec(example, names)
+    finally:
+        del registry.all_ops["example.relu_power"]
+    assert names["calls"]["relu_power", "mine"] == 1
+
+
+def test_every_op_is_listed():
+    exported = [name for name in ops.__all__ if isinstance(getattr(ops, name), registry.Op)]
+    assert len(exported) == len(registry.all_ops)
+    assert [name for name in exported if f"`{name}" not in PAGE] == []
