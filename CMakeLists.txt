@@ -23,6 +23,9 @@ find_package(Threads REQUIRED)
 set(flags_avx2 -mavx2 -mfma -mf16c -mtune=skylake)
 set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
 set(flags_avx512bf16 ${flags_avx512} -mavx512bf16)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  set(flags_neon -fno-schedule-insns)  # it hoists loads until a tile's sums spill to memory
+endif()
 # AVX-512's width, tiles and bf16 products in plain C++, to test them on any processor.
 set(flags_emulated -Wno-psabi -O1)
 

@@ -77,10 +77,14 @@ def from_config(
     dtype, device = asked_dtype(dtype), asked_device(device)
     if isinstance(config, Mapping):
         config = _parsed(dict(config), "the config")
-    elif not isinstance(config, Config):
+    elif isinstance(config, str | os.PathLike):
         path = Path(os.path.expanduser(config))
         path = path / "config.json" if path.is_dir() else path
         config = _parsed(read_object(path), str(path))
+    elif not isinstance(config, Config):
+        raise TypeError(
+            f"config must be a dict or a path, not a {type(config).__name__}; try .to_dict()"
+        )
     model = skeleton(config)
     _materialise(model, dtype or _stated_dtype(config) or torch.get_default_dtype(), device)
     if device.type != "meta":

@@ -14,9 +14,10 @@ from torch import Tensor
 from boostr.checkpoint.loading import Location, skeleton
 from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, read_index
+from boostr.checkpoint.state_spaces import is_original
 from boostr.errors import CheckpointError
 from boostr.files.atomic import replacing
-from boostr.files.json_file import write_object
+from boostr.files.json_file import read_object, write_object
 from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.models import Decoder
 from boostr.models.config import Config
@@ -34,11 +35,13 @@ def save(model: Decoder, path: Location) -> None:
     folder = Path(os.path.expanduser(path))
     if folder.suffix == ".gguf":
         raise CheckpointError(f"cannot write {folder}: boostr saves folders, not GGUF files")
-    tied = getattr(model.lm_head, "weight", None) is model.embed_tokens.weight
+    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    tied = getattr(model.lm_head, "weight", None) is getattr(model.embed_tokens, "weight", None)
     config = dataclasses.replace(model.config, tie_word_embeddings=tied)
     tensors = _tensors(model, config)
     tokenizer = None if model._load_tokenizer is None else model.tokenizer
     try:
+        earlier = _earlier_files(folder, config, tokenizer is not None)
         with replacing(folder) as staging:
             write_object(staging / "config.json", _config_values(model, config))
             write_object(staging / "generation_config.json", model.generation_config)
@@ -47,7 +50,6 @@ def save(model: Decoder, path: Location) -> None:
             if tokenizer is not None:
                 _save_tokenizer(tokenizer, staging)
             written = {file.name for file in staging.iterdir()}
-        earlier = {*_earlier_weights(folder), *(TOKENIZER_FILES if tokenizer is not None else ())}
         for name in earlier - written:
             shutil.rmtree(folder / name, ignore_errors=True)
             (folder / name).unlink(missing_ok=True)
@@ -93,9 +95,18 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         raise OSError(f"the tokenizer could not be written ({error})") from error
 
 
-def _earlier_weights(folder: Path) -> set[str]:
-    """Weight files of the checkpoint that is being replaced, which no reader would now take."""
+def _earlier_files(folder: Path, config: Config, with_tokenizer: bool) -> set[str]:
+    """The files of the checkpoint that is being replaced, if there is one."""
+    try:
+        earlier = read_object(folder / "config.json")
+    except CheckpointError:
+        return set()
+    if "model_type" not in earlier and not is_original(earlier):
+        return set()
     names = {TORCH_WEIGHTS}
+    # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
+    if with_tokenizer or earlier.get("vocab_size", config.vocab_size) != config.vocab_size:
+        names.update(TOKENIZER_FILES)
     for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
         with contextlib.suppress(CheckpointError):
             shards = set(read_index(folder / index).values())

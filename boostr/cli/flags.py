@@ -57,6 +57,8 @@ def set_threads(threads: int | None) -> None:
 def load_model(flags: Mapping[str, Any]) -> "Decoder":
     from boostr.checkpoint import load
 
+    if flags["device"] == "meta":
+        raise ValueError("a model cannot run on the meta device, which holds no values")
     set_threads(flags["threads"])
     names = "dtype", "device", "revision", "tokenizer"
     return load(flags["model"], **{name: flags.get(name) for name in names})

@@ -35,9 +35,8 @@ def ops_report(dtype: torch.dtype | None, device: torch.device) -> dict[str, dic
 
 def model_report(model: Decoder) -> dict[str, Any]:
     cache = model.new_cache(1, 2)
-    if model.device.type != "meta":
-        with torch.no_grad():
-            model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), cache=cache)
+    with torch.no_grad():
+        model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), cache=cache)
     return {
         "model_type": model.config.model_type,
         "layers": len(model.layers),

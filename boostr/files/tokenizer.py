@@ -1,6 +1,9 @@
 """Tokenizers, which transformers loads on first use."""
 
+import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,29 +25,51 @@ _loading = threading.Lock()  # transformers' lazy imports fail when two threads 
 
 
 class LazyTokenizer:
-    """Call it for the tokenizer. Until then, transformers is not imported."""
+    """Call it for the tokenizer. Until then, transformers is not imported.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    It holds the files' contents, since by then their folder may be gone, or another model's.
+    """
+
+    def __init__(self, folder: Path, files: dict[str, bytes]) -> None:
+        self._folder, self._files = folder, files
         self._tokenizer: Any = None
 
     def __call__(self) -> Any:
         with _loading:
             if self._tokenizer is None:
-                self._tokenizer = _load(self._folder)
+                with self._laid_out() as folder:
+                    self._tokenizer = _load(folder, self._folder)
+                self._files = {}
         return self._tokenizer
+
+    @contextmanager
+    def _laid_out(self) -> Iterator[Path]:
+        if _contents(Source(str(self._folder), self._folder)) == self._files:
+            yield self._folder
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self._files.items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(content)
+            yield Path(folder)
 
 
 def find_tokenizer(source: Source) -> LazyTokenizer | None:
     """Downloads the files now, so that a model that has been loaded once also works offline."""
-    if not source.find(_VOCABULARIES[0]) and not [*filter(source.find, _VOCABULARIES[1:])]:
-        return None
-    for name in *_SETTINGS, *source.names(_TEMPLATES):
-        source.find(name)
-    return LazyTokenizer(source.folder)
+    files = _contents(source)
+    return LazyTokenizer(source.folder, files) if files.keys() & _VOCABULARIES else None
 
 
-def _load(folder: Path) -> Any:
+def _contents(source: Source) -> dict[str, bytes]:
+    vocabularies = _VOCABULARIES[:1] if source.find(_VOCABULARIES[0]) else _VOCABULARIES
+    names = *vocabularies, *_SETTINGS, *source.names(_TEMPLATES), "config.json"
+    try:
+        return {name: path.read_bytes() for name in names if (path := source.find(name))}
+    except OSError as error:
+        raise CheckpointError(f"cannot read the tokenizer of {source.name}: {error}") from error
+
+
+def _load(folder: Path, origin: Path) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
     # transformers would validate the whole config, and refuse some that boostr can run.
@@ -58,6 +83,6 @@ def _load(folder: Path) -> Any:
         )
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise CheckpointError(
-            f"cannot load the tokenizer in {folder} ({type(error).__name__}: {error}); replace its "
+            f"cannot load the tokenizer in {origin} ({type(error).__name__}: {error}); replace its "
             "files, or name another source with tokenizer="
         ) from error

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from boostr.models import Cache, Decoder
+from boostr.ops.watch import runs_as
 
 # Tokens a pass. Long enough for full-speed matrix products, and it bounds the activations' memory.
 _SLICE = 512
@@ -43,9 +44,7 @@ def decode(model: Decoder, tokens: Sequence[int], cache: Cache, *, undisturbed: 
     twentieth of a small model's step.
     """
     ids = torch.tensor([[token] for token in tokens], device=cache.device)
-    own_forward = getattr(model.forward, "__func__", None) is _FORWARD
-    hooked = model._forward_hooks or model._forward_pre_hooks
-    cache.replay.trusted = undisturbed and own_forward and not hooked
+    cache.replay.trusted = undisturbed and runs_as(model, _FORWARD)
     try:
         logits: Tensor = model(ids, cache=cache).logits
     finally:

@@ -14,6 +14,7 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int] | Tensor
 
 _SEAM = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
+_SEAM_IN_JSON = _SEAM.encode("unicode_escape").decode()
 
 
 def encode(
@@ -24,15 +25,15 @@ def encode(
     if isinstance(given, str):
         tokenizer = model.tokenizer
         if options.chat or (options.chat is None and tokenizer.chat_template):
-            ids = _chat(tokenizer, [{"role": "user", "content": given}], options)
+            ids = _chat(tokenizer, [{"role": "user", "content": given}], options, continues)
         else:
-            ids = _text(tokenizer, given, start=not continues)
+            ids = _sequel(tokenizer, given) if continues else _text(tokenizer, given, start=True)
     elif _list_of(given, Integral):
         ids = [int(token) for token in given]
     elif _list_of(given, Mapping):
         if options.chat is False:
             raise ValueError("chat=False takes a string or token ids, but the prompt is messages")
-        ids = _chat(model.tokenizer, given, options)
+        ids = _chat(model.tokenizer, given, options, continues)
     else:
         raise TypeError(
             f"a prompt is a string, a list of messages or a list of token ids, not {given!r:.80}"
@@ -62,7 +63,15 @@ def _text(tokenizer: Any, text: str, *, start: bool = False) -> list[int]:
     return ids[1:] if doubled else ids
 
 
-def _chat(tokenizer: Any, messages: Sequence[Message], options: Options) -> list[int]:
+def _sequel(tokenizer: Any, text: str) -> list[int]:
+    """Encoded after a newline, since some tokenizers put a space before a text's first word."""
+    lead, both = _text(tokenizer, "\n"), _text(tokenizer, "\n" + text)
+    return both[len(lead) :] if both[: len(lead)] == lead else _text(tokenizer, text)
+
+
+def _chat(
+    tokenizer: Any, messages: Sequence[Message], options: Options, continues: bool
+) -> list[int]:
     arguments = {"add_generation_prompt": True, **options.template_args, "tokenize": False}
     if not tokenizer.chat_template and not arguments.get("chat_template"):
         raise ValueError("this model has no chat template; give it a plain string, as raw text")
@@ -75,13 +84,12 @@ def _chat(tokenizer: Any, messages: Sequence[Message], options: Options) -> list
         rendered = tokenizer.apply_chat_template(_defused(tokenizer, messages), **arguments)
     except Exception as error:  # a template can raise anything, and often does so on purpose
         raise ValueError(f"the chat template refused the conversation: {error}") from error
-    first, *others = rendered.split(_SEAM)
+    first, *others = rendered.replace(_SEAM_IN_JSON, _SEAM).split(_SEAM)
     ids = _text(tokenizer, first)
-    for part in others:
-        # Encoded after a newline, since some tokenizers put a space before a text's first word.
-        lead, both = _text(tokenizer, "\n"), _text(tokenizer, "\n" + part)
-        ids += both[len(lead) :] if both[: len(lead)] == lead else _text(tokenizer, part)
-    return ids
+    # Some models' BOS also opens every turn, but then their tokenizer does not add it to a text.
+    if continues and ids[:1] == [tokenizer.bos_token_id] == _text(tokenizer, "", start=True)[:1]:
+        del ids[0]
+    return ids + [token for part in others for token in _sequel(tokenizer, part)]
 
 
 def _defused(tokenizer: Any, messages: Sequence[Message]) -> list[Message]:

@@ -47,9 +47,14 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
     while draft.finish_reason is None:
         count, given = len(draft.tokens), len(draft.pieces)
         sampler.extend([draft], logits, options)
-        yield "".join(draft.pieces[given:])
-        # The caller's cache must end up with the last token too. Ours is about to be dropped.
+        piece = "".join(draft.pieces[given:])
+        # A caller's cache must hold every token that has been given out, even if the stream is
+        # dropped there. With a cache of our own the text can go first, and the last token unread.
+        if options.cache is None:
+            yield piece
         if len(draft.tokens) > count and (draft.finish_reason is None or options.cache):
             cache = passes.with_room(cache, cache._lengths[0] + 1)
             undisturbed = count > 0 and not shared and not options.logits_processor
             logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=undisturbed)
+        if options.cache is not None:
+            yield piece

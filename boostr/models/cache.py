@@ -11,6 +11,7 @@ from torch import Tensor
 
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
+from boostr.ops.arguments import check_count
 from boostr.ops.memory import allocate
 from boostr.ops.replay import Replay
 
@@ -75,7 +76,9 @@ class Cache:
 
     def fork(self, *, max_length: int | None = None) -> "Cache":
         """An independent copy, with room for `max_length` tokens if that is given."""
-        return self._copy(range(len(self._lengths)), max_length or self.max_length)
+        max_length = self.max_length if max_length is None else max_length
+        check_count("max_length", max_length)
+        return self._copy(range(len(self._lengths)), max_length)
 
     def select(self, rows: Sequence[int] | Tensor) -> "Cache":
         """An independent copy of these rows, in this order. A row may repeat."""
@@ -129,7 +132,8 @@ class Cache:
             expected = f"room for {max(lengths)} tokens"
             raise InvalidArgument("cache", expected, f"one with max_length {self.max_length}")
         if builds_graph or self._in_graph:  # layers write in place, so give them copies
-            self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
+            with torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
+                self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
             self.replay.forget("gradients are enabled")
         self._in_graph, self._torn = builds_graph, True
         yield

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -14,13 +15,17 @@ from boostr.models.config import Config
 from boostr.models.layers import Block, Embedding, Head
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
-from boostr.ops import InvalidArgument
-from boostr.ops.arguments import has_values, wide_dtype
+from boostr.ops.arguments import check_count, has_values, wide_dtype
 from boostr.ops.linear import IGNORED_LABEL, summed_cross_entropy
+from boostr.ops.watch import runs_as
+
+_HEAD_FORWARD = Head.forward
 
 
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
+
+    _unwatched = ("generation_config", "_load_tokenizer")
 
     def __init__(
         self,
@@ -46,11 +51,11 @@ class Decoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.norm.parameters(), self.embed_tokens.weight).device
+        return next(chain(self.norm.parameters(), self.parameters())).device
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(self.norm.parameters(), self.embed_tokens.weight).dtype
+        return next(chain(self.norm.parameters(), self.parameters())).dtype
 
     @property
     def tokenizer(self) -> Any:
@@ -74,9 +79,8 @@ class Decoder(nn.Module):
 
     def new_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache for `batch` rows of up to `max_length` tokens."""
-        for arg, value in ("batch", batch), ("max_length", max_length):
-            if not isinstance(value, int) or value < 1:
-                raise InvalidArgument(arg, "a positive integer", repr(value))
+        check_count("batch", batch)
+        check_count("max_length", max_length)
         dtype = self.dtype
         with torch.device("meta"):
             states = [
@@ -93,7 +97,7 @@ class Decoder(nn.Module):
         cache: Cache | None = None,
         labels: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         keep_logits: bool = False,
         output_hidden_states: bool = False,
         num_items_in_batch: int | Tensor | None = None,
@@ -112,8 +116,7 @@ class Decoder(nn.Module):
         mask = inputs.checked_mask(attention_mask, tokens, cache)
         positions = inputs.checked_positions(position_ids, tokens)
         labels = inputs.checked_labels(labels, tokens, vocabulary)
-        if not isinstance(logits_to_keep, int) or logits_to_keep < 0:
-            raise InvalidArgument("logits_to_keep", "an integer, 0 or more", repr(logits_to_keep))
+        kept = inputs.checked_kept(logits_to_keep, tokens)
         batch, length = tokens.shape[:2]
         seen: list[Tensor] | None = [] if output_hidden_states else None
 
@@ -129,16 +132,17 @@ class Decoder(nn.Module):
             )
             builds_graph = self._builds_graph(tokens, cache)
             with cache._advancing(counts, builds_graph):
-                if length == 1 and labels is None and seen is None and not builds_graph:
+                plain = labels is None and seen is None and kept is None
+                if length == 1 and plain and not builds_graph:
                     return self._decode(tokens, table, mask, cache)
                 step = Step.cached(table, mask)
                 hidden = self._hidden(tokens, step, cache, seen)
 
         out = Output(hidden, hidden_states=None if seen is None else (*seen, hidden))
         if labels is None or keep_logits or not self.training:
-            out._logits = self._logits(hidden[:, -logits_to_keep:])
+            out._logits = self._logits(hidden if kept is None else hidden[:, kept])
         if labels is not None:
-            whole = None if logits_to_keep else out._logits
+            whole = out._logits if kept is None else None
             out.loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
         return out
 
@@ -162,7 +166,7 @@ class Decoder(nn.Module):
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
     ) -> Tensor:
         total: Tensor
-        if logits is None and isinstance(self.lm_head, Head) and not self.lm_head._forward_hooks:
+        if logits is None and runs_as(self.lm_head, _HEAD_FORWARD):
             total = self.lm_head(hidden, labels=targets)
         else:  # someone else's head, or a hook, deals in logits
             total = summed_cross_entropy(

@@ -72,6 +72,18 @@ def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Te
     return labels.to(tokens.device, torch.int64)
 
 
+def checked_kept(kept: int | Tensor, tokens: Tensor) -> slice | Tensor | None:
+    """The positions whose logits are wanted, or None for all."""
+    length = tokens.shape[1]
+    if isinstance(kept, Tensor):
+        Dims().integers("logits_to_keep", kept, "K")
+        check_range("logits_to_keep", kept, -length, length - 1)
+        return kept
+    if not isinstance(kept, int) or kept < 0:
+        raise InvalidArgument("logits_to_keep", "a count, or a tensor of positions", repr(kept))
+    return slice(-kept, None) if 0 < kept < length else None
+
+
 def check_cache(cache: Cache, tokens: Tensor, config: Config, layers: int) -> None:
     if not isinstance(cache, Cache):
         raise InvalidArgument("cache", "one from model.new_cache", type(cache).__name__)

@@ -1,6 +1,7 @@
 """Argument checks that run before any backend is chosen, so that all backends refuse alike."""
 
 from collections.abc import Collection
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -52,15 +53,14 @@ class Dims(dict[str, int]):
     def _shape(self, arg: str, tensor: Tensor | None, letters: str) -> None:
         if not isinstance(tensor, Tensor):
             raise InvalidArgument(arg, "a tensor", type(tensor).__name__)
-        shape, named = tensor.shape, letters
+        shape, named = tuple(tensor.shape), letters
         if letters[0] == "*":
             named = letters[1:]
             shape = shape[-len(named) :]
         if len(shape) != len(named):
             raise self._mismatch(arg, tensor, letters)
-        for letter, size in zip(named, shape, strict=True):
-            if self.setdefault(letter, size) != size:
-                raise self._mismatch(arg, tensor, letters)
+        if shape != tuple(map(self.setdefault, named, shape)):
+            raise self._mismatch(arg, tensor, letters)
         if self.device is None:
             self.device = tensor.device
         elif tensor.device != self.device:
@@ -88,6 +88,16 @@ def check_range(arg: str, indices: Tensor | None, low: int, high: int) -> None:
 def check_dtype(arg: str, tensor: Tensor | None, dtype: torch.dtype) -> None:
     if tensor is not None and tensor.dtype != dtype:
         raise InvalidArgument(arg, f"dtype {dtype}", tensor.dtype)
+
+
+def check_number(arg: str, value: object) -> None:
+    if type(value) is not float and not isinstance(value, Real):
+        raise InvalidArgument(arg, "a number", repr(value))
+
+
+def check_count(arg: str, value: object) -> None:
+    if not isinstance(value, int) or value < 1:
+        raise InvalidArgument(arg, "a positive integer", repr(value))
 
 
 def check_choice(arg: str, value: object, choices: Collection[object]) -> None:

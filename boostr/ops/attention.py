@@ -6,12 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, has_values
+from boostr.ops.arguments import (
+    Dims,
+    InvalidArgument,
+    check_dtype,
+    check_number,
+    check_range,
+    has_values,
+)
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, padding, sliced
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, dropout: float) -> None:
+def _validate(
+    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, dropout: float
+) -> None:
     dims = Dims({"2": 2})
     dims.floats("q", q, "BHSD")
     dims.floats("k", k, "BGTD")
@@ -24,6 +33,8 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, dropout:
         raise InvalidArgument("k", f"at least S={dims['S']} keys", list(k.shape))
     dims.optional_integers("spans", spans, "BS2")
     check_range("spans", spans, 0, dims["T"])
+    check_number("scale", 1.0 if scale is None else scale)
+    check_number("dropout", dropout)
     if not 0 <= dropout < 1:
         raise InvalidArgument("dropout", "a probability below 1", dropout)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from boostr.ops import context
 from boostr.ops.registry import Args, Kernel, Kwargs, Op, all_ops, tensors_in
@@ -108,9 +108,11 @@ def _observe(
         tensor.requires_grad_()
     with torch.set_grad_enabled(differentiate):
         result = run(args, kwargs)
-        values = result if isinstance(result, tuple | list) else (result,)
-        outputs = tensors_in(torch.tensor(v) if isinstance(v, int | float) else v for v in values)
-        seen = {f"output {i}": tensor for i, tensor in enumerate(outputs)}
+        leaves = {f"output{keystr(path)}": leaf for path, leaf in tree_leaves_with_path(result)}
+        seen = {
+            name: torch.as_tensor(leaf) for name, leaf in sorted(leaves.items()) if leaf is not None
+        }
+        outputs = list(seen.values())
         seen |= {f"input {i} after the call": tensor for i, tensor in enumerate(inputs)}
         if roots := [tensor for tensor in outputs if tensor.requires_grad]:
             rng = torch.Generator().manual_seed(1)

@@ -2,10 +2,10 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,15 @@ from torch import Tensor
 REFERENCE = "reference"
 known_backends = {REFERENCE, "cpu", "cuda"}
 
+T = TypeVar("T")
 Calls = Counter[tuple[str, str]]
 
 
 class Recording(Protocol):
     """A decode step that is being written down for replay."""
 
-    def paused(self, op: str) -> AbstractContextManager[object]:
-        """Stop watching torch ops: an op's own kernel reports what it launches."""
+    def run_op(self, name: str, run: Callable[[], T]) -> T:
+        """Run an op without watching torch: its own kernel reports what it launches."""
 
     def give_up(self, obstacle: str) -> None:
         """Let the step finish op by op, and remember why."""

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, wide_dtype
+from boostr.ops.arguments import Dims, InvalidArgument, check_number, wide_dtype
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -15,6 +15,7 @@ def _validate(x: Tensor, weight: Tensor, eps: float) -> None:
     dims = Dims()
     dims.floats("x", x, "*D")
     dims.floats("weight", weight, "D")
+    check_number("eps", eps)
 
 
 def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> None:
@@ -22,9 +23,10 @@ def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, grou
     dims.floats("x", x, "*D")
     dims.floats("gate", gate, "*D")
     dims.floats("weight", weight, "D")
+    check_number("eps", eps)
     if gate.shape != x.shape:
         raise InvalidArgument("gate", f"the shape of x, {list(x.shape)}", list(gate.shape))
-    if groups < 1 or dims["D"] % groups:
+    if not isinstance(groups, int) or groups < 1 or dims["D"] % groups:
         raise InvalidArgument("groups", f"a divisor of D={dims['D']}", groups)
 
 

@@ -26,12 +26,19 @@ replayable_kernels: set[Callable[..., Any]] = set()  # those that report to a re
 revision = 0  # counts changes to the kernels, which outdate recorded steps
 
 
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # a builtin, such as torch.relu
+        return inspect.signature(lambda *args: None)
+
+
 class _Callee:
     """A kernel or predicate, called with only the keyword arguments that it declares."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        parameters = inspect.signature(function).parameters
+        parameters = _signature_of(function).parameters
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         self.keywords = None if takes_any else frozenset(parameters)
 
@@ -47,12 +54,18 @@ class Kernel:
     run: _Callee
     when: _Callee | None
     differentiable: bool
-    lacks: Kwargs  # the op's keywords that the kernel does not take, with their defaults
+    defaults: Kwargs  # of the op's keyword-only arguments
 
     def applies(self, args: Args, kwargs: Kwargs) -> bool:
-        for name, default in self.lacks.items():
-            if isinstance(kwargs[name], Tensor) or kwargs[name] != default:
-                return False
+        if kwargs and self.run.keywords is not None:
+            for name in kwargs.keys() - self.run.keywords:
+                value = kwargs[name]
+                if (
+                    name not in self.defaults
+                    or tensors_in((value,))
+                    or value != self.defaults[name]
+                ):
+                    return False
         return self.when is None or bool(self.when(args, kwargs))
 
 
@@ -109,14 +122,13 @@ class Op(Generic[P, R]):
             global revision
             run = _Callee(function)
             taken = self._keywords.keys() if run.keywords is None else run.keywords
-            lacks = {name: value for name, value in self._keywords.items() if name not in taken}
-            passed = dict.fromkeys(self._keywords.keys() - lacks.keys())
+            passed = dict.fromkeys(self._keywords.keys() & taken)
             try:
-                inspect.signature(function).bind(*[None] * self._positional, **passed)
+                _signature_of(function).bind(*[None] * self._positional, **passed)
             except TypeError as error:
                 raise TypeError(f"the kernel cannot be called like {self!r}: {error}") from None
             predicate = None if when is None else _Callee(when)
-            self.kernels.append(Kernel(backend, run, predicate, differentiable, lacks))
+            self.kernels.append(Kernel(backend, run, predicate, differentiable, self._keywords))
             context.known_backends.add(backend)
             revision += 1
             return function
@@ -130,8 +142,7 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         if recording is None:
             return self._under_autocast(self._dispatch, *bound)
-        with recording.paused(self.name):
-            return self._under_autocast(self._dispatch, *bound)
+        return recording.run_op(self.name, lambda: self._under_autocast(self._dispatch, *bound))
 
     def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Every argument with its default filled in, and positional unless it is keyword-only."""
@@ -237,6 +248,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
             found.append(value)
         elif isinstance(value, list | tuple):
             found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
     return found
 
 

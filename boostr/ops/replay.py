@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.ops import context, registry
-from boostr.ops.watch import Watch, python_obstacle
+from boostr.ops.watch import Watch
 
 Tensors = tuple[Tensor, ...]
 StepFunction = Callable[..., Tensors]  # from tensors to tensors
@@ -86,7 +86,7 @@ class Replay:
         self.forget()
         watch = Watch(model, states)
         recorder = recorders.get(inputs[0].device.type)
-        outcome: Plan | str | None = python_obstacle(model)
+        outcome: Plan | str | None = watch.obstacle
         if torch._C._is_any_autocast_enabled():
             outcome = "autocast is on"
         if outcome or recorder is None:

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, check_range
+from boostr.ops.arguments import Dims, InvalidArgument, check_number, check_range
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
 
 def _validate(
-    x: Tensor, cos_cache: Tensor, sin_cache: Tensor, *_: float, positions: Tensor | None
+    x: Tensor,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    attn_scale: float = 1.0,
+    *,
+    positions: Tensor | None,
 ) -> None:
     dims = Dims()
     dims.floats("x", x, "BHSD")
@@ -22,6 +27,7 @@ def _validate(
         dims.floats(arg, cache, letters)
         if positions is None and cache.shape[0] < dims["S"]:
             raise InvalidArgument(arg, f"at least S={dims['S']} rows", list(cache.shape))
+    check_number("attn_scale", attn_scale)
     dims.optional_integers("positions", positions, "BS")
     check_range("positions", positions, 0, min(dims["T"], dims["U"]) - 1)
 

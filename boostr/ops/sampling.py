@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, check_range
+from boostr.ops.arguments import Dims, InvalidArgument, check_number, check_range
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -29,11 +29,13 @@ def _validate(
     dims.optional_integers("seen", seen, "BL")
     check_range("seen", seen, 0, dims["V"] - 1)
     for arg, value in ("temperature", temperature), ("repetition_penalty", repetition_penalty):
+        check_number(arg, value)
         if not 0 < value < float("inf"):
             raise InvalidArgument(arg, "a finite number above 0", value)
-    if top_k < 0:
-        raise InvalidArgument("top_k", "0 or more", top_k)
+    if not isinstance(top_k, int) or top_k < 0:
+        raise InvalidArgument("top_k", "an integer, 0 or more", top_k)
     for arg, value in ("top_p", top_p), ("min_p", min_p):
+        check_number(arg, value)
         if not 0 <= value <= 1:
             raise InvalidArgument(arg, "a number from 0 to 1", value)
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument
+from boostr.ops.arguments import Dims, InvalidArgument, check_count, check_number
 
 Limit = tuple[float, float]
 
@@ -18,7 +18,7 @@ def cumsum(
     mask: Tensor | None,
 ) -> None:
     _steps(Dims(), "BS", dt, a, dt_bias, dt_limit, mask)
-    _chunk_size(chunk_size)
+    check_count("chunk_size", chunk_size)
 
 
 def chunk_state(
@@ -73,7 +73,7 @@ def scan(
 ) -> None:
     dims = _inputs("BS", x, b=b, c=c)
     _steps(dims, "BS", dt, a, dt_bias, dt_limit, mask)
-    _chunk_size(chunk_size)
+    check_count("chunk_size", chunk_size)
     dims.optional_floats("d", d, "H")
     dims.optional_floats("initial_state", initial_state, "BHPN")
     dims.optional_integers("seq_idx", seq_idx, "BS")
@@ -123,13 +123,10 @@ def _steps(
     dims.optional_mask("mask", mask, tokens)
     if not isinstance(dt_limit, tuple | list) or len(dt_limit) != 2:
         raise InvalidArgument("dt_limit", "a pair (low, high)", dt_limit)
+    for bound in dt_limit:
+        check_number("dt_limit", bound)
     if not dt_limit[0] <= dt_limit[1]:
         raise InvalidArgument("dt_limit", "low <= high", dt_limit)
-
-
-def _chunk_size(chunk_size: int) -> None:
-    if not isinstance(chunk_size, int) or chunk_size < 1:
-        raise InvalidArgument("chunk_size", "a positive integer", chunk_size)
 
 
 def _chunks(dims: Dims, dt_out: Tensor, dA_cumsum: Tensor, seq_idx: Tensor | None) -> None:

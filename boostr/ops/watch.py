@@ -1,58 +1,58 @@
 """Notices changes to a model that would make a recorded step stale."""
 
+import enum
 import operator
-from collections.abc import Iterable, Iterator, Sized
+import types
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+
+from boostr.ops.registry import Op
 
 _GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 
 # Bookkeeping that every module has and no forward pass reads.
 _IRRELEVANT = vars(nn.Module()).keys() - {
+    "training",
     "_parameters",
     "_buffers",
     "_modules",
     "_forward_hooks",
     "_forward_pre_hooks",
 }
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+_NOT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Op)
+_MOST_OBJECTS = 100_000  # beyond this, looking them over would cost more than a replay saves
 
 
 class Watch:
-    """A snapshot of the attributes of a model's modules, and of any other objects.
+    """A snapshot of all that can be reached through the attributes of a model and other objects.
 
-    Attributes are compared by identity, and so are the items of lists, sets and dicts among them.
-    Tensors are also compared by where their data lies, since `.to()` keeps a parameter's identity.
-    Their values do not matter: a replay reads those afresh.
+    Everything is compared by identity. Tensors are also compared by where their data lies, since
+    `.to()` keeps a parameter's identity. Their values do not matter: a replay reads those afresh.
+    A class can list attributes that no forward pass reads as `_unwatched`.
     """
 
     def __init__(self, model: nn.Module, others: Iterable[object]) -> None:
-        modules = list(model.modules())
-        self._containers: list[Sized] = [*_GLOBAL_HOOKS]
-        self._dicts: list[dict[str, Any]] = []  # with `_names`, each attribute's place
+        self.obstacle: str | None = None  # why the model's Python must run on every step
+        self._model = model
+        self._containers: list[Collection[Any]] = [*_GLOBAL_HOOKS]
+        self._views: list[Iterable[Any]] = []  # live views of the containers that hold anything
+        self._owners: list[object] = []
+        self._dicts: list[Mapping[str, Any]] = []  # with `_names`, the place of each attribute
         self._names: list[str] = []
-        self._views: list[Iterable[Any]] = []
-        for owner in chain(modules, others):
-            attributes = vars(owner)
-            self._containers.append(attributes)
-            for name in attributes.keys() - _IRRELEVANT:
-                self._dicts.append(attributes)
-                self._names.append(name)
-                if isinstance(value := attributes[name], dict | list | set):
-                    self._containers.append(value)
-                    if value:
-                        self._views.append(value.values() if isinstance(value, dict) else value)
+        self._tensors: list[Tensor] = []
+        self._walk([model, *others])
+        if any(_GLOBAL_HOOKS):
+            self.obstacle = "a global module hook is registered"
         self._sizes = list(map(len, self._containers))
         self._items = list(self._current())
-        self._tensors = [item for item in self._items if isinstance(item, Tensor)]
         self._aliases = [tensor.detach() for tensor in self._tensors]
-        self._classes = list({type(module) for module in modules})
-        self._forwards = [kind.forward for kind in self._classes]
-
-    def _current(self) -> Iterator[Any]:
-        return chain(map(dict.get, self._dicts, self._names), chain.from_iterable(self._views))
 
     def changed(self) -> bool:
         # This runs once a token, so the loops are left to map and all.
@@ -61,19 +61,70 @@ class Watch:
                 list(map(len, self._containers)) == self._sizes
                 and all(map(operator.is_, self._current(), self._items))
                 and all(map(Tensor.is_set_to, self._tensors, self._aliases))
-                and [kind.forward for kind in self._classes] == self._forwards
             )
-        except RuntimeError:  # a tensor has moved to another device, or has no plain storage
+        except (RuntimeError, KeyError):  # a tensor is on another device, or an attribute is gone
             return True
 
+    def _current(self) -> Iterator[Any]:
+        attributes = map(operator.getitem, self._dicts, self._names)
+        return chain(attributes, map(type, self._owners), chain.from_iterable(self._views))
 
-def python_obstacle(model: nn.Module) -> str | None:
-    """Why the model's Python must run on every step, if it must. Hooks on the model itself do."""
-    if any(_GLOBAL_HOOKS):
-        return "a global module hook is registered"
-    for name, module in model.named_modules():
-        if name and (module._forward_hooks or module._forward_pre_hooks):
-            return f"{name} has a hook"
-        if not vars(module).get("replayable", getattr(type(module), "replayable", True)):
-            return f"{name or 'the model'} sets replayable = False"
-    return None
+    def _walk(self, pending: list[Any]) -> None:
+        seen: set[int] = set()
+        while pending:
+            value = pending.pop()
+            if type(value) in _ATOMS or id(value) in seen:
+                continue
+            seen.add(id(value))
+            if len(seen) > _MOST_OBJECTS:
+                self.obstacle = "the modules hold too many objects to watch"
+                return
+            if isinstance(value, dict | list | set | deque):
+                self._containers.append(value)
+                if value:
+                    views = (value, value.values()) if isinstance(value, dict) else (value,)
+                    self._views += views
+                    pending += views[-1]
+            elif isinstance(value, Tensor):
+                self._tensors.append(value)
+            elif isinstance(value, tuple | frozenset):
+                pending += value
+            elif hasattr(type(value), "__array_interface__") and getattr(value, "ndim", True):
+                self.obstacle = f"a module holds a {type(value).__name__}, which cannot be watched"
+            elif hasattr(value, "__dict__") and not isinstance(value, _NOT_STATE):
+                pending += self._attributes(value, seen)
+
+    def _attributes(self, owner: object, seen: set[int]) -> list[Any]:
+        self._owners.append(owner)
+        names = vars(owner).keys() - getattr(type(owner), "_unwatched", ())
+        places: list[tuple[Mapping[str, Any], Collection[str]]] = [(vars(owner), names)]
+        if isinstance(owner, nn.Module):
+            names -= _IRRELEVANT
+            self._note_obstacle(owner)
+        for kind in type(owner).__mro__:
+            if id(kind) not in seen and kind not in (nn.Module, object):
+                seen.add(id(kind))
+                places.append((vars(kind), [name for name in vars(kind) if name[:2] != "__"]))
+        values = []
+        for attributes, watched in places:
+            self._containers.append(attributes)
+            self._dicts += [attributes] * len(watched)
+            self._names += watched
+            values += [attributes[name] for name in watched]
+        return values
+
+    def _note_obstacle(self, module: nn.Module) -> None:
+        # Hooks on the model itself run outside the step.
+        hooked = module is not self._model and (module._forward_hooks or module._forward_pre_hooks)
+        if self.obstacle is None and (
+            hooked or not vars(module).get("replayable", getattr(type(module), "replayable", True))
+        ):
+            names = (name for name, other in self._model.named_modules() if other is module)
+            reason = "has a hook" if hooked else "sets replayable = False"
+            self.obstacle = f"{next(names, '') or type(module).__name__} {reason}"
+
+
+def runs_as(module: nn.Module, forward: object) -> bool:
+    """Whether calling the module runs this function and nobody else's code."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS)
+    return getattr(module.forward, "__func__", None) is forward and not hooked

@@ -127,3 +127,22 @@ def test_what_could_not_be_loaded_again_is_not_written(tmp_path):
     with pytest.raises(CheckpointError, match=r"layers\.1"):
         boostr.save(model, tmp_path)
     assert not contents(tmp_path)
+
+
+def test_nothing_is_removed_from_a_folder_that_held_no_checkpoint(tmp_path):
+    mine = dict.fromkeys(["vocab.json", "merges.txt", "pytorch_model.bin"], b"mine")
+    for name, content in mine.items():
+        (tmp_path / name).write_bytes(content)
+    boostr.save(tiny.talker(), tmp_path)
+    assert mine.items() <= contents(tmp_path).items()
+
+
+def test_no_model_gets_another_models_tokenizer(tmp_path):
+    boostr.save(tiny.talker(), tmp_path)
+    first = boostr.load(tmp_path)
+    boostr.save(tiny.model("llama", vocab_size=tiny.FIRST_PIECE), tmp_path)
+    assert (tmp_path / "tokenizer.json").exists()  # it still fits
+    boostr.save(tiny.model("mamba2"), tmp_path)
+    with pytest.raises(CheckpointError, match="no tokenizer"):
+        _ = boostr.load(tmp_path).tokenizer
+    assert first.tokenizer.chat_template == tiny.TEMPLATE

@@ -111,3 +111,28 @@ def test_a_users_text_stays_text():
     ids = prompt_of(model, text)
     assert (ids.count(1), ids.count(2)) == (1, 1)
     assert text in model.tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def test_text_that_follows_a_cache_gets_no_bos_and_no_space():
+    model = tiny.talker()
+    cache = model.new_cache(1, 99)
+    ids = [
+        *prompt_of(model, "hel", chat=False, cache=cache),
+        *prompt_of(model, "lo", chat=False, cache=cache),
+    ]
+    assert model.tokenizer.decode(ids, skip_special_tokens=True) == "hello"
+    assert 1 not in prompt_of(model, "Hi", cache=cache)
+
+
+def test_a_dropped_stream_leaves_its_tokens_in_the_callers_cache():
+    model = saying("a", "b", "c")
+    cache = model.new_cache(1, 99)
+    assert next(boostr.stream(model, [5, 6, 7], cache=cache)) == "a"
+    assert cache.lengths.tolist() == [4]
+
+
+def test_a_spelled_out_token_survives_a_template_that_writes_json():
+    model = tiny.talker(template="{{ messages[0].content | tojson(ensure_ascii=true) }}")
+    assert (
+        model.tokenizer.decode(prompt_of(model, "a</s>b"), skip_special_tokens=True) == '"a</s>b"'
+    )

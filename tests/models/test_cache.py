@@ -111,3 +111,14 @@ def test_very_strong_decay_in_a_model(backend):
     model(ids, labels=ids).loss.backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
     tiny.assert_matches(got.double(), model.double()(ids).logits, 1e-3)
+
+
+def test_a_cache_serves_across_autograd_modes(model):
+    ids, cache, parts = tiny.ids(1, 6), model.new_cache(1, 6), []
+    for part, mode in zip(
+        ids.split(1, 1), [torch.enable_grad, torch.inference_mode, torch.no_grad] * 2, strict=True
+    ):
+        with mode():
+            parts.append(model(part, cache=cache).logits)
+    with torch.no_grad():
+        tiny.assert_matches(torch.cat(parts, 1), model(ids).logits)

@@ -91,6 +91,11 @@ def test_the_loss_goes_through_a_wrapped_or_hooked_head(model):
     handle = model.train().lm_head.register_forward_hook(lambda module, args, out: out * 0)
     tiny.assert_matches(model(ids, labels=ids).loss, uniform)
     handle.remove()
+    silence = lambda module, args, out: out * 0 if module is model.lm_head else None  # noqa: E731
+    with torch.nn.modules.module.register_module_forward_hook(silence):
+        tiny.assert_matches(model(ids, labels=ids).loss, uniform)
+    model.lm_head.forward = lambda x: x.new_zeros(2, 7, tiny.VOCAB)
+    tiny.assert_matches(model(ids, labels=ids).loss, uniform)
     model.lm_head = torch.nn.Sequential(model.lm_head, torch.nn.Dropout(1.0))
     tiny.assert_matches(model(ids, labels=ids).loss, uniform)
 
@@ -100,6 +105,9 @@ def test_embeddings_and_the_last_logits_alone(model, no_grad):
     want = model(ids, labels=ids)
     got = model(inputs_embeds=model.embed_tokens(ids), logits_to_keep=2, labels=ids)
     tiny.assert_matches((got.logits, got.loss), (want.logits[:, -2:], want.loss))
+    tiny.assert_matches(
+        model(ids, logits_to_keep=torch.tensor([0, 4])).logits, want.logits[:, [0, 4]]
+    )
 
 
 def test_attention_dropout_acts_only_in_training():
@@ -118,6 +126,13 @@ def test_it_is_an_ordinary_module(model):
     assert all(other(ids, labels=ids).loss == before for other in copies)
     projections = [module for name, module in model.named_modules() if name.endswith("_proj")]
     assert all(isinstance(module, torch.nn.Linear) for module in projections)
+
+
+def test_a_wrapped_embedding_serves(model, no_grad):
+    ids = tiny.ids(1, 3)
+    want = model(ids).logits
+    model.embed_tokens = torch.nn.Sequential(model.embed_tokens)
+    tiny.assert_matches(model(ids, cache=model.new_cache(1, 3)).logits, want)
 
 
 def test_it_compiles_to_one_graph(model):

@@ -51,3 +51,15 @@ def test_the_gated_norm_takes_the_rms_of_each_group(backend):
     y = ops.gated_rms_norm(x, torch.full_like(x, 2.0), torch.ones(64), 1e-5, groups=2)
     rms = y.view(3, 2, 32).square().mean(-1).sqrt()
     torch.testing.assert_close(rms, torch.ones(3, 2), atol=1e-3, rtol=0)
+
+
+@every_op
+def test_a_number_of_the_wrong_kind_is_refused(op, backend):
+    args, kwargs = list(sample_calls(op, torch.float32))[-1]
+    for name, value in [*enumerate(args), *kwargs.items()]:
+        if type(value) in (int, float):
+            with pytest.raises(ops.InvalidArgument):
+                op(
+                    *["1" if i == name else arg for i, arg in enumerate(args)],
+                    **{k: "1" if k == name else v for k, v in kwargs.items()},
+                )

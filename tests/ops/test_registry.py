@@ -148,7 +148,7 @@ def test_check_passes_a_right_kernel_and_leaves_the_random_state():
 @pytest.mark.parametrize(
     ("kernel", "options", "fault"),
     [
-        (lambda x: x * 2.01, {}, "output 0"),
+        (lambda x: x * 2.01, {}, "output"),
         (lambda x: (x * 2).double(), {}, "dtype"),
         (lambda x: x.mul_(2), {}, "input 0 after the call"),
         (lambda x: x + x.detach(), {"differentiable": True}, "gradient of input 0"),
@@ -166,3 +166,21 @@ def test_an_unknown_backend_is_an_error():
         ops.check("nobody")
     with pytest.raises(ValueError, match="nobody"), ops.use_backend("nobody"):
         pass
+
+
+def test_tensors_in_dicts_and_open_keywords_are_seen():
+    @ops.op(samples=[({"x": torch.ones(2)},)])
+    def scaled(inputs, **options):
+        return {"y": inputs["x"] * options.get("by", 2)}
+
+    scaled.kernel("mine")(lambda inputs: {"y": inputs["x"].detach() * 3})
+    with pytest.raises(AssertionError, match="'y'"):
+        ops.check("mine")
+    assert scaled({"x": torch.ones(1, requires_grad=True)})["y"].requires_grad
+    assert scaled({"x": torch.ones(1)}, by=7)["y"].item() == 7
+
+
+def test_a_builtin_can_be_a_kernel():
+    relu = ops.op(lambda x: x.clamp(min=0))
+    relu.kernel("mine")(torch.relu)
+    assert backend_of(lambda: relu(torch.ones(1))) == "mine"

@@ -110,7 +110,7 @@ def _rope_interleaved(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor 
     return _turn(x, cos, sin, positions, True, 1.0)
 
 
-@_native(apply_rope_yarn, lambda x, cos, sin, scale, **_: not isinstance(scale, Tensor))
+@_native(apply_rope_yarn)
 def _rope_yarn(
     x: Tensor, cos: Tensor, sin: Tensor, scale: float, *, positions: Tensor | None
 ) -> Tensor:
@@ -180,7 +180,7 @@ def _ssd_scan(
     batch, _, heads, width = x.shape
     y, final = empty(x.shape, x.dtype), empty((batch, heads, width, b.shape[3]), torch.float32)
     tensors = y, x, dt, a, b, c, d, dt_bias, mask, final, initial_state, seq_idx
-    launch("ssd_scan", tensors, (dt_softplus, *dt_limit))
+    launch("ssd_scan", tensors, (bool(dt_softplus), *dt_limit))
     return y, final
 
 
@@ -206,7 +206,7 @@ def _ssd_step(
 ) -> Tensor:
     y = empty(x.shape, x.dtype)
     tensors = y, x, dt, a, b, c, d, dt_bias, mask, _modified(state)
-    launch("ssd_step", tensors, (dt_softplus, *dt_limit))
+    launch("ssd_step", tensors, (bool(dt_softplus), *dt_limit))
     return y
 
 

@@ -45,6 +45,12 @@ def _emit(tape: Tape, kernel: str, *tensors: Tensor | None) -> None:
     tape.add_call(tape.library.encode(kernel, tensors, ()), tensors)
 
 
+def _temporary(tape: Tape, like: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(like.shape, dtype=dtype, device="cpu")
+    tape.add_temporary(tensor)
+    return tensor
+
+
 def _map(tape: Tape, kernel: str, out: Tensor, a: Operand, b: Operand | None = None) -> None:
     out = out if out.dim() else out[None]
 
@@ -69,8 +75,7 @@ def _sum(kernel: str, *, swapped: bool = False) -> Callable[..., None]:
     def rule(tape: Tape, out: Tensor, a: Operand, b: Operand, alpha: float = 1) -> None:
         a, b = (b, a) if swapped else (a, b)
         if alpha != 1:
-            scaled = torch.empty(out.shape, dtype=torch.float32, device="cpu")
-            tape.add_temporary(scaled)
+            scaled = _temporary(tape, out, torch.float32)
             _map(tape, "mul", scaled, b, alpha)
             b = scaled
         _map(tape, kernel, out, a, b)
@@ -89,8 +94,11 @@ def _clamp(
 
 def _product(tape: Tape, out: Tensor, x: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     weight = right.t()
-    if weight.stride(1) != 1 or x.dtype != weight.dtype:
-        raise Unsupported
+    if weight.stride(1) != 1:  # a small one, like an adapter's, is transposed on every step
+        if weight.numel() > 1 << 18:
+            raise Unsupported
+        weight = _temporary(tape, weight, weight.dtype)
+        _map(tape, "cast", weight, right.t())
     _emit(tape, linear_kernel_name(len(x)), out, x, weight, bias)
 
 
@@ -106,6 +114,11 @@ def _biased_product(
     if beta != 1 or alpha != 1 or bias.shape != out.shape[1:]:
         raise Unsupported
     _product(tape, out, x, right, bias)
+
+
+def _batched_product(tape: Tape, out: Tensor, x: Tensor, right: Tensor) -> None:
+    for matrices in zip(out, x, right, strict=True):
+        _product(tape, *matrices)
 
 
 def _embedding(tape: Tape, out: Tensor, table: Tensor, ids: Tensor, *_: object) -> None:
@@ -127,6 +140,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "clone": lambda tape, out, x, **_: _map(tape, "cast", out, x),
     "copy": lambda tape, out, target, source, *_: _map(tape, "cast", out, source),
     "mm": _product,
+    "bmm": _batched_product,
     "addmm": _biased_product,
     "embedding": _embedding,
 }

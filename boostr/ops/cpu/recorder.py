@@ -4,11 +4,15 @@ Ops report their own native calls. The torch ops between them are seen by a disp
 lowered. On meeting anything else the step simply finishes, and gets no plan.
 """
 
-from collections.abc import Callable
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -33,12 +37,12 @@ def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:
         return step(*inputs), choice.reason
     inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
     tape = Tape(choice.library)
-    token = context.recording.set(tape)
-    try:
-        with _EscapeGuard(tape), _Lowering(tape):
+    with _interrupt_deferred(), _EscapeGuard(tape), _Lowering(tape):
+        token = context.recording.set(tape)
+        try:
             outputs = step(*inputs)
-    finally:
-        context.recording.reset(token)
+        finally:
+            context.recording.reset(token)
     if tape.obstacle:
         return outputs, tape.obstacle
     copies = tuple(output.clone() for output in outputs)  # replays overwrite the originals
@@ -46,6 +50,34 @@ def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:
         return copies, tape.finish(inputs, outputs)
     except ValueError as error:
         return copies, f"the native library refuses a call ({error})"
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Hold a first Ctrl-C until the block ends.
+
+    Torch pushes and pops modes in Python, around every op. An exception between two of those lines
+    would leave the thread's stack of modes wrong for good.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+
+    def hold(number: int, frame: FrameType | None) -> None:
+        if held:
+            handler(number, held.pop())
+        else:
+            held.append(frame)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(signal.SIGINT, held.pop())
 
 
 class _EscapeGuard(TorchFunctionMode):
@@ -65,6 +97,13 @@ class _Lowering(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
 
+    # The base class also sets process-wide flags here, which concurrent recordings would garble.
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # else torch imports its compiler here, which takes over a second
@@ -81,8 +120,8 @@ class _Lowering(TorchDispatchMode):
         result = func(*args, **kwargs)
         if func is torch.ops.aten._local_scalar_dense.default:
             tape.give_up("a layer reads a tensor in Python, with item, bool, int or float")
-        elif types:
-            tape.give_up(f"a layer uses the tensor subclass {types[0].__name__}")
+        elif foreign := [kind for kind in types if kind not in (Tensor, nn.Parameter)]:
+            tape.give_up(f"a layer uses the tensor subclass {foreign[0].__name__}")
         elif not lowering.is_view(func):
             try:
                 with torch._C.DisableTorchFunction():

@@ -1,8 +1,8 @@
 """The native calls of one step, and the plan that repeats them."""
 
 import ctypes
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 from boostr.ops import context
 from boostr.ops.cpu.library import Library, NativePlan
 from boostr.ops.replay import Tensors
+
+T = TypeVar("T")
 
 
 class Tape:
@@ -26,9 +28,10 @@ class Tape:
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._temporaries: dict[int, torch.UntypedStorage] = {}
 
-    def paused(self, op: str) -> "_Pause":
-        self.label = op
-        return _Pause()
+    def run_op(self, name: str, run: Callable[[], T]) -> T:
+        self.label = name
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            return run()
 
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -85,19 +88,3 @@ class Plan:
             for label, spent in zip(self.labels, seconds, strict=True):
                 profile[label] += spent
         return tuple(output.clone() for output in self._outputs)
-
-
-class _Pause:
-    """Hides torch ops from the recorder's two modes."""
-
-    def __enter__(self) -> None:
-        self._guards: list[Any] = [
-            torch._C.DisableTorchFunction(),
-            torch._C._DisableTorchDispatch(),
-        ]
-        for guard in self._guards:
-            guard.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        for guard in reversed(self._guards):
-            guard.__exit__(*error)

@@ -3,8 +3,11 @@
 import copy
 import gc
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +42,7 @@ class Around(nn.Module):
         self.base, self.function, self.scale = getattr(owner, name), function, 0.5
         self.down = nn.Linear(self.base.in_features, 3, bias=False)
         self.up = nn.Linear(3, self.base.out_features)
+        self.columns = nn.Parameter(torch.randn(self.base.in_features, 3) / 9)
         setattr(owner, name, self)
 
     def forward(self, x):
@@ -104,6 +108,8 @@ def test_outputs_are_not_overwritten_by_later_steps(model):
     "function",
     [
         low_rank,
+        lambda layer, x, y: y + x @ layer.columns @ layer.up.weight.data.T,
+        lambda layer, x, y: y + layer.up(torch.einsum("bsi,ir->bsr", x, layer.columns)),
         lambda layer, x, y: y.add_(x @ layer.down.weight.T @ layer.up.weight.T, alpha=0.3),
         lambda layer, x, y: y + ops.linear(ops.linear(x, layer.down.weight), layer.up.weight),
         lambda layer, x, y: (
@@ -221,6 +227,65 @@ def test_a_change_between_two_steps_takes_effect(model, change):
     assert replay.steps >= 6
 
 
+@pytest.mark.parametrize(
+    ("held", "read", "change"),
+    [
+        ({"a": {"s": 1}}, lambda h: h["a"]["s"], lambda h: h["a"].update(s=5)),
+        (([1],), lambda h: h[0][0], lambda h: h[0].insert(0, 5)),
+        ({1: True}, lambda h: next(iter(h)), lambda h: h.update({5: h.pop(1)})),
+        (SimpleNamespace(s=1), lambda h: h.s, lambda h: setattr(h, "s", 5)),
+        ((torch.ones(1),), lambda h: h[0], lambda h: setattr(h[0], "data", h[0] * 5)),
+        (
+            [nn.PReLU()],
+            lambda h: h[0].weight,
+            lambda h: setattr(h[0], "weight", nn.Parameter(torch.ones(1))),
+        ),
+        (np.ones(1), lambda h: float(h[0]), lambda h: h.fill(5)),
+    ],
+)
+def test_a_change_deep_inside_an_attribute_takes_effect(held, read, change):
+    model = tiny.model("llama")
+    Around(model, lambda layer, x, y: y * read(layer.held)).held = held
+    cache = model.new_cache(1, 20)
+    decode(model, cache)
+    change(held)
+    assert decode(model, cache).steps == (0 if isinstance(held, np.ndarray) else 6)
+
+
+def test_a_hook_on_a_module_in_a_plain_list_runs(model):
+    Around(model, lambda layer, x, y: layer.held[0](y)).held = held = [nn.Identity()]
+    held[0].register_forward_hook(lambda *_: None)
+    assert decode(model, model.new_cache(1, 9)).obstacle == "Identity has a hook"
+
+
+def test_a_new_class_or_class_attribute_takes_effect(model):
+    class Scaled(type(model.norm)):
+        factor = 2
+
+        def forward(self, x):
+            return super().forward(x) * self.factor
+
+    cache = model.new_cache(1, 20)
+    decode(model, cache)
+    model.norm.__class__ = Scaled
+    decode(model, cache)
+    Scaled.factor = 3
+    assert decode(model, cache).steps == 9
+
+
+def test_ctrl_c_waits_for_the_end_of_a_recording(model):
+    finished = []
+    Around(model, lambda layer, x, y: signal.raise_signal(signal.SIGINT) or finished.append(1) or y)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            model(tiny.ids(1, 1), cache=model.new_cache(1, 9))
+    finally:
+        assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    other = tiny.model("llama")
+    assert (finished, decode(other, other.new_cache(1, 9)).steps) == ([1], 3)
+
+
 def test_a_patched_class_takes_effect(model, monkeypatch):
     cache = model.new_cache(1, 20)
     decode(model, cache)
@@ -256,6 +321,7 @@ def test_a_cache_passed_to_another_model_gets_that_models_answers(model):
 )
 def test_a_copy_of_a_cache_records_its_own_plan(model, clone):
     cache = model.new_cache(1, 20)
+    clone(cache)  # a first pickling adds an attribute to classes, which would count as a change
     decode(model, cache)
     other = clone(cache)
     assert decode(model, other).steps == 3
