@@ -67,7 +67,8 @@ def time_transformers(model: Any, measure: Measure) -> float:
     ids = torch.randint(model.config.vocab_size, (1, measure.prompt or 1))
     new = measure.new or 1
     options = dict(max_new_tokens=new, min_new_tokens=new, do_sample=False, pad_token_id=0)
-    seconds = speed.best_seconds(lambda: model.generate(ids, torch.ones_like(ids), **options), 1)
+    mask = torch.ones_like(ids)
+    seconds = speed.best_seconds(lambda: model.generate(ids, attention_mask=mask, **options), 1)
     return (measure.new or measure.prompt) / seconds
 
 

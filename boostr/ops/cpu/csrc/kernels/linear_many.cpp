@@ -116,14 +116,13 @@ class LinearMany {
       rows[i] = weight_.at(std::min(first + i, outputs_ - 1)).as<T>();
     const Index next = kLanes * weight_.stride[0] * sizeof(T);  // bytes to the next call's rows
     const auto put = [&](auto step_of) __attribute__((always_inline)) {
-      for (int p = 0; p < Op::kParts; ++p, to = to.from(kLanes)) {
-        Vec square[kLanes];
-        BOOSTR_UNROLL
-        for (int i = 0; i < kLanes; ++i) square[i] = Op::part(step_of(i), p);
-        transpose(square);
-        BOOSTR_UNROLL
-        for (int i = 0; i < kLanes; ++i) store(to[i], square[i]);
-      }
+      Vec square[kLanes];
+      each<kLanes>([&](int i) { square[i] = Op::lanes(step_of(i)); });
+      transpose(square);
+      each<kLanes>([&](int i) {
+        each<Op::kParts>([&](int p) { store(to[p * kLanes + i], Op::part(square[i], p)); });
+      });
+      to = to.from(Op::kParts * kLanes);
     };
     Index k = depth.begin;
     for (; k + Op::kStep <= depth.end; k += Op::kStep) {

@@ -21,8 +21,8 @@ class SsdScan : SsdArguments {
         bs_transposed_(matrix(a, size_, kChunk)),
         scores_(matrix(a, kChunk, kChunk)),
         weights_(matrix(a, kChunk, kChunk)),
-        xs_(matrix(a, kChunk, width_)),
-        ys_(matrix(a, kChunk, width_)),
+        xs_(matrix(a, kChunk, kMaxHeads * padded(width_))),
+        ys_(matrix(a, kChunk, kMaxHeads * padded(width_))),
         dts_(matrix(a, kChunk, kMaxHeads)),
         staged_(matrix(a, width_, size_)),
         states_(matrix(a, kMaxHeads * padded(size_), width_)),
@@ -69,6 +69,11 @@ class SsdScan : SsdArguments {
         read(b_.at(b, first + t, g), size_, bs_[t]);
         read(c_.at(b, first + t, g), size_, cs_[t]);
         read(dt_.at(b, first + t).from(first_head), heads, dts_[t]);
+        // All the heads at once: each token's lie together, on a page of their own.
+        for (Index i = 0; i < heads; ++i) {
+          if (t + 2 < count) prefetch(x_.at(b, first + t + 2, first_head + i), width_);
+          read(x_.at(b, first + t, first_head + i), width_, xs_[t] + i * padded(width_));
+        }
       }
       std::fill(bs_[count], bs_[kChunk], 0.0f);
       transpose(bs_, count, size_, bs_transposed_);
@@ -77,6 +82,12 @@ class SsdScan : SsdArguments {
         multiply(Left::plain(cs_.from(t)), bs_transposed_, end - t, end, size_, scores_.from(t));
       }
       for (Index i = 0; i < heads; ++i) chunk(b, first_head + i, i, first, count);
+      for (Index t = 0; t < count; ++t) {
+        for (Index i = 0; i < heads; ++i) {
+          if (t + 2 < count) prefetch(y_.at(b, first + t + 2, first_head + i), width_);
+          write(y_.at(b, first + t, first_head + i), width_, ys_[t] + i * padded(width_));
+        }
+      }
     }
     for (Index i = 0; i < heads; ++i) {
       transpose(state(i), size_, width_, staged_);
@@ -86,6 +97,7 @@ class SsdScan : SsdArguments {
 
   void chunk(Index b, Index h, Index i, Index first, Index count) {
     const Head own = head(h);
+    const Matrix xs = xs_.from(0, i * padded(width_)), ys = ys_.from(0, i * padded(width_));
     float steps[kChunk], decays[kChunk];
     for (Index t = 0; t < count; ++t) {
       const Index s = first + t;
@@ -93,9 +105,6 @@ class SsdScan : SsdArguments {
       const bool opens =
           seq_idx_ && s && seq_idx_.at(b).integer(s) != seq_idx_.at(b).integer(s - 1);
       decays[t] = opens ? 0 : std::exp(steps[t] * own.a);
-      read(x_.at(b, s, h), width_, xs_[t]);
-      prefetch(y_.at(b, s, h), width_);
-      if (s + kChunk < length_) prefetch(x_.at(b, s + kChunk, h), width_);
     }
 
     // After token t, shares[s] is how much of token s the state holds, and kept_[t] how much of
@@ -114,18 +123,17 @@ class SsdScan : SsdArguments {
       }
     }
 
-    multiply(Left::plain(cs_), state(i), count, width_, size_, ys_);
+    multiply(Left::plain(cs_), state(i), count, width_, size_, ys);
     for (Index t = 0; t < count; t += kTileRows) {
       const Index end = std::min(t + kTileRows, count);
-      multiply(Left::plain(weights_.from(t)), xs_, end - t, width_, end, ys_.from(t),
+      multiply(Left::plain(weights_.from(t)), xs, end - t, width_, end, ys.from(t),
                {Keep::kByRow, kept_ + t});
     }
     for (Index t = 0; t < count; ++t) {
-      write(y_.at(b, first + t, h), width_, ys_[t]);
-      map(xs_[t], width_, [share = shares[t]](Vec x) { return x * share; }, xs_[t]);
+      map(xs[t], width_, [share = shares[t]](Vec x) { return x * share; }, xs[t]);
     }
     std::fill_n(kept_, size_, kept);
-    multiply(Left::transposed(bs_), xs_, size_, width_, count, state(i), {Keep::kByRow, kept_});
+    multiply(Left::transposed(bs_), xs, size_, width_, count, state(i), {Keep::kByRow, kept_});
   }
 
   const Tensor &final_, &initial_, &seq_idx_;

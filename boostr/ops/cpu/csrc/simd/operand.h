@@ -19,14 +19,16 @@ struct Operand {
 
   static constexpr Index words(Index count) { return ceil_div(count, kStep) * kParts * kLanes; }
 
-  static BOOSTR_INLINE Vec part(const T* step, int which) {
-    if constexpr (!kBFloat) {
-      return load(step);
-    } else {
-      const Vec pairs = load_raw<Vec>(step);
-      return kPairs ? pairs : which == 0 ? first_of_pairs(pairs) : second_of_pairs(pairs);
-    }
+  // A lane for each element or, of bf16, for each pair.
+  static BOOSTR_INLINE Vec lanes(const T* step) {
+    return kBFloat ? load_raw<Vec>(step) : load(step);
   }
+
+  static BOOSTR_INLINE Vec part(Vec lanes, int which) {
+    return kParts == 1 ? lanes : which == 0 ? first_of_pairs(lanes) : second_of_pairs(lanes);
+  }
+
+  static BOOSTR_INLINE Vec part(const T* step, int which) { return part(lanes(step), which); }
 
   // A last or strided step, copied out and filled up with zeros.
   struct Staged {
