@@ -2,30 +2,38 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import chain
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from boostr.errors import CheckpointError
 from boostr.models import inputs
 from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.models.layers import Block, Embedding, Head
+from boostr.models.layers.linear import gives_loss
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
 from boostr.ops.arguments import check_count, has_values, wide_dtype
+from boostr.ops.context import same_backend
 from boostr.ops.linear import IGNORED_LABEL, summed_cross_entropy
-from boostr.ops.watch import runs_as
 
-_HEAD_FORWARD = Head.forward
+
+class Origin(NamedTuple):
+    """Where a model's weights can be loaded from again, which an adapter's config records."""
+
+    name: str  # on the hub, or a folder's absolute path
+    revision: str | None = None
 
 
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
-    _unwatched = ("generation_config", "_load_tokenizer")
+    _unwatched = ("generation_config", "_load_tokenizer", "_origin", "_adapter_extras")
 
     def __init__(
         self,
@@ -45,6 +53,9 @@ class Decoder(nn.Module):
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
+        self.recompute = False  # keep only each block's input, and run it again for its gradients
+        self._origin: Origin | None = None
+        self._adapter_extras: set[str] = set()  # the base's weights that an adapter replaced
         self._fp32_residual = fp32_residual
         self._fp32_logits = fp32_logits
         self._load_tokenizer: Callable[[], Any] | None = None  # must keep what it returns
@@ -155,7 +166,10 @@ class Decoder(nn.Module):
                 seen.append(x)
             if self._fp32_residual:
                 x = x.to(wide_dtype(x))
-            x = block(x, step, None if cache is None else cache.layers[index])
+            if cache is None and self.recompute and torch.is_grad_enabled():
+                x = _recomputed(block, x, step)
+            else:
+                x = block(x, step, None if cache is None else cache.layers[index])
         return cast(Tensor, self.norm(x))
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -166,9 +180,9 @@ class Decoder(nn.Module):
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
     ) -> Tensor:
         total: Tensor
-        if logits is None and runs_as(self.lm_head, _HEAD_FORWARD):
+        if logits is None and gives_loss(self.lm_head):
             total = self.lm_head(hidden, labels=targets)
-        else:  # someone else's head, or a hook, deals in logits
+        else:
             total = summed_cross_entropy(
                 self._logits(hidden) if logits is None else logits, targets
             )
@@ -194,6 +208,12 @@ class Decoder(nn.Module):
             or any(parameter.requires_grad for parameter in self.parameters())
             or any(tensor.requires_grad for state in cache.layers for tensor in state.tensors())
         )
+
+
+def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
+    contexts = nullcontext(), same_backend()
+    out: Tensor = checkpoint(block, x, step, None, use_reentrant=False, context_fn=lambda: contexts)
+    return out
 
 
 def _same(value: Any) -> Any:

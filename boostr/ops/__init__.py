@@ -7,7 +7,8 @@ from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import check
 from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
-from boostr.ops.linear import linear, linear_cross_entropy
+from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
+from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import op
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
@@ -31,9 +32,12 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "check",
+    "dynamic_loss_scale_update",
+    "fused_grad_unscale_clip",
     "gated_rms_norm",
     "linear",
     "linear_cross_entropy",
+    "lora_linear",
     "op",
     "rms_norm",
     "sample_token",

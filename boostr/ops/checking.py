@@ -41,7 +41,7 @@ def check_kernel(op: Op[..., Any], kernel: Kernel, dtype: torch.dtype) -> int:
         for number, (args, kwargs) in enumerate(sample_calls(op, dtype)):
             if not kernel.applies(args, kwargs):
                 continue
-            want = _observe(lambda a, k: op.reference(*a, **k), args, kwargs, kernel.differentiable)
+            want = _expected(op, args, kwargs, kernel.differentiable)
             got = _observe(kernel.run, args, kwargs, kernel.differentiable)
             where = f"the {kernel.backend!r} kernel of {op.name}, on sample {number} in {dtype}"
             if got.keys() != want.keys():
@@ -64,7 +64,8 @@ def explain(op: Op[..., Any], dtype: torch.dtype, device: torch.device) -> tuple
     args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), call)
     inputs = f"{str(dtype).removeprefix('torch.')} on {device.type}"
     if kernel := op.choose(args, kwargs, requested, needs_grad=False):
-        unless = "" if kernel.differentiable else ", unless a gradient is needed"
+        trains = op.choose(args, kwargs, requested, needs_grad=True)
+        unless = "" if trains else ", unless a gradient is needed"
         return kernel.backend, f"its kernel takes {inputs}{unless}"
     if requested:
         return context.REFERENCE, f"the {requested!r} backend was asked for"
@@ -97,6 +98,22 @@ def assert_close(got: Tensor, want: Tensor, where: str) -> None:
     )
 
 
+def _expected(
+    op: Op[..., Any], args: Args, kwargs: Kwargs, differentiate: bool
+) -> dict[str, Tensor]:
+    def reference(args: Args, kwargs: Kwargs) -> Any:
+        return op.reference(*args, **kwargs)
+
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+    want = _observe(reference, args, kwargs, differentiate)
+    if differentiate:  # in 16 bits, a reference's own gradients can be off by more than is allowed
+        wide = _observe(reference, *tree_map_only(Tensor, widened, (args, kwargs)), True)
+        want |= {name: wide[name].to(t.dtype) for name, t in want.items() if "gradient" in name}
+    return want
+
+
 def _observe(
     run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, differentiate: bool
 ) -> dict[str, Tensor]:
@@ -116,7 +133,8 @@ def _observe(
         seen |= {f"input {i} after the call": tensor for i, tensor in enumerate(inputs)}
         if roots := [tensor for tensor in outputs if tensor.requires_grad]:
             rng = torch.Generator().manual_seed(1)
-            seeds = [torch.randn(t.shape, generator=rng).to(t) for t in roots]
+            # Values that every dtype holds.
+            seeds = [torch.randn(t.shape, generator=rng).bfloat16().to(t) for t in roots]
             grads = torch.autograd.grad(roots, [*floats.values()], seeds, materialize_grads=True)
             seen |= {f"gradient of input {i}": g for i, g in zip(floats, grads, strict=True)}
     return {name: tensor.detach() for name, tensor in seen.items()}

@@ -3,7 +3,7 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
@@ -42,6 +42,22 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _backend.reset(token)
+
+
+def same_backend() -> AbstractContextManager[None]:
+    """A block, for later and any number of times, in which the present request holds again."""
+    return _Requesting(_backend.get())
+
+
+class _Requesting(AbstractContextManager[None]):
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._token = _backend.set(self._name)
+
+    def __exit__(self, *error: object) -> None:
+        _backend.reset(self._token)
 
 
 @contextmanager

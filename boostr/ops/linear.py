@@ -1,4 +1,4 @@
-"""Projections. K input width, N output width."""
+"""Projections. K input width, N output width, R rank."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, wide_dtype
+from boostr.ops.arguments import (
+    Dims,
+    InvalidArgument,
+    check_dtype,
+    check_number,
+    check_range,
+    wide_dtype,
+)
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -20,6 +27,18 @@ def _validate(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     dims.optional_floats("bias", bias, "N")
     check_dtype("x", x, weight.dtype)
     check_dtype("bias", bias, weight.dtype)
+
+
+def _validate_lora(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> None:
+    _validate(x, weight, bias)
+    dims = Dims()
+    dims.floats("weight", weight, "NK")
+    dims.floats("down", down, "RK")
+    dims.floats("up", up, "NR")
+    check_dtype("up", up, down.dtype)
+    check_number("scale", scale)
 
 
 def _validate_loss(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
@@ -54,15 +73,39 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(sliced(dtype, 20, 2, 45, step=2).transpose(0, 1), sliced(dtype, 21, 45))
 
 
+def _lora_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    sizes = (1, 64, 40, 16), (5, 33, 7, 1), (70, 790, 101, 20), (40, 50, 830, 3), (1100, 20, 9, 40)
+    for rows, width, outputs, rank in sizes:
+        x, weight = sliced(dtype, 1, rows, width), normal(dtype, outputs, width, scale=width**-0.5)
+        down, up = normal(dtype, rank, width, scale=width**-0.5), sliced(dtype, outputs, rank)
+        yield Sample(x, weight, None, down, up, 0.25)
+        yield Sample(x, weight, normal(dtype, outputs), down, up, 2)
+
+
 def _loss_samples(dtype: torch.dtype) -> Iterator[Sample]:
     labels = torch.randint(37, (2, 9)).masked_fill(torch.rand(2, 9) < 0.3, IGNORED_LABEL)
     yield Sample(normal(dtype, 2, 9, 20), normal(dtype, 37, 20, scale=0.3), labels)
+    x, weight = sliced(dtype, 18, 33), normal(dtype, 5000, 33, scale=0.05)
+    yield Sample(x, weight, labels.flatten(), normal(dtype, 5000, scale=0.3))
+    yield Sample(x, weight, torch.full((18,), IGNORED_LABEL))
 
 
 @op(samples=_samples, validate=_validate, autocast=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x [..., K] times the transpose of weight [N, K], plus bias [N]."""
     return F.linear(x, weight, bias)
+
+
+@op(samples=_lora_samples, validate=_validate_lora, autocast=True)
+def lora_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> Tensor:
+    """`linear` with the weight plus scale * up [N, R] @ down [R, K], a sum that is never formed.
+
+    `down` and `up` may have a wider dtype than x. A kernel may round them to x's.
+    """
+    update = F.linear(F.linear(x.to(down.dtype), down) * scale, up)
+    return (F.linear(x, weight, bias) + update).to(x.dtype)
 
 
 @op(samples=_loss_samples, validate=_validate_loss, autocast=True)

@@ -31,7 +31,8 @@ def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, grou
 
 
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for shape in (1,), (3, 7), (2, 1, 576), (2, 65, 131):
+    yield Sample(normal(dtype, 1), normal(dtype, 1), 1.0)  # a small eps would leave x no gradient
+    for shape in (3, 7), (2, 1, 576), (2, 65, 131):
         yield Sample(normal(dtype, *shape), normal(dtype, shape[-1]), 1e-5)
     yield Sample(normal(dtype, 2, 40, scale=1000), normal(dtype, 40), 1e-6)  # squares overflow fp16
     yield Sample(sliced(dtype, 5, 3, 33).transpose(0, 1), sliced(dtype, 33, step=2), 0.1)

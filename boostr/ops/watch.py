@@ -126,5 +126,11 @@ class Watch:
 
 def runs_as(module: nn.Module, forward: object) -> bool:
     """Whether calling the module runs this function and nobody else's code."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or any(_GLOBAL_HOOKS)
-    return getattr(module.forward, "__func__", None) is forward and not hooked
+    return getattr(module.forward, "__func__", None) is forward and not hooks_of(module)
+
+
+def hooks_of(module: nn.Module) -> list[object]:
+    """All that run when it is called, or when gradients pass through it."""
+    own = module._forward_hooks, module._forward_pre_hooks
+    backward = module._backward_hooks, module._backward_pre_hooks
+    return [hook for hooks in (*own, *backward, *_GLOBAL_HOOKS) for hook in hooks.values()]

@@ -57,8 +57,8 @@ def test_logits_loss_and_hidden_states(family, changes, backend, no_grad):
 
 
 @pytest.mark.parametrize(("family", "changes"), VARIANTS)
-def test_gradients(family, changes):
-    theirs, ids = tiny.oracle(family, **changes).train(), tiny.ids(2, 21)
+def test_gradients(family, changes, backend):
+    theirs, ids = tiny.oracle(family, **changes).train(), tiny.ids(2, 61)
     ours = tiny.twin(theirs).train()
     for model in ours, theirs:
         model(ids, labels=ids, num_items_in_batch=17).loss.backward()

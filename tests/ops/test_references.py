@@ -9,9 +9,15 @@ from boostr.ops.checking import sample_calls
 from boostr.ops.registry import all_ops, tensors_in
 
 every_op = pytest.mark.parametrize("op", all_ops.values(), ids=lambda op: op.name)
+# The others' results are Python numbers, which the meta device cannot give, and fit any shape.
+every_op_of_shaped_tensors = pytest.mark.parametrize(
+    "op",
+    [op for op in all_ops.values() if not op.__module__.endswith("loss_scaling")],
+    ids=lambda op: op.name,
+)
 
 
-@every_op
+@every_op_of_shaped_tensors
 def test_it_runs_on_another_device(op):
     for args, kwargs in list(sample_calls(op, torch.float32))[-3:]:
         want = tensors_in([op(*args, **kwargs)])
@@ -22,7 +28,7 @@ def test_it_runs_on_another_device(op):
         ]
 
 
-@every_op
+@every_op_of_shaped_tensors
 def test_a_tensor_of_the_wrong_size_is_refused(op, backend):
     """Whichever argument is bent, the result is an error or an answer, never a crash."""
     args, kwargs = list(sample_calls(op, torch.float32))[-1]

@@ -92,9 +92,12 @@ def test_backends_and_traces_belong_to_their_thread():
 
 def test_a_kernel_without_a_backward_gives_way_when_a_gradient_is_needed():
     weight = torch.ones(4, requires_grad=True)
-    assert backend_of(lambda: norm(weight=weight)) == "reference"
+    ops.rms_norm.kernel("mine")(ops.rms_norm.reference)
+    assert backend_of(lambda: norm(weight=weight)) == "cpu"
+    with ops.use_backend("mine"):
+        assert backend_of(lambda: norm(weight=weight)) == "reference"
     with torch.no_grad():
-        assert backend_of(lambda: norm(weight=weight)) == "cpu"
+        assert backend_of(lambda: norm(weight=weight)) == "mine"
 
 
 def test_a_backward_pass_uses_the_backend_of_its_forward(double):

@@ -1,8 +1,11 @@
 """Projections and the embedding table."""
 
+import torch
 from torch import Tensor, nn
 
 from boostr import ops
+from boostr.ops.arguments import has_values
+from boostr.ops.watch import hooks_of
 
 
 class Linear(nn.Linear):
@@ -29,7 +32,31 @@ class Head(Linear):
         return ops.linear_cross_entropy(x, self.weight, labels, self.bias)
 
 
+# Those that take `labels` as Head's does.
+loss_forwards: set[object] = {Head.forward}
+
+
+def gives_loss(head: nn.Module) -> bool:
+    """False for someone else's head, or one with a hook, since those deal in logits."""
+    only_sharded = all(
+        getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+        for hook in hooks_of(head)
+    )
+    return only_sharded and getattr(head.forward, "__func__", None) in loss_forwards
+
+
 class Embedding(nn.Embedding):
+    def forward(self, ids: Tensor) -> Tensor:
+        table = self.weight
+        trains = table.requires_grad and torch.is_grad_enabled()
+        if trains and table.is_cpu and table.itemsize == 2 and has_values(ids):
+            # On the CPU, torch would add up a frequent token's gradients in 16 bits.
+            distinct, places = ids.unique(return_inverse=True)
+            return nn.functional.embedding(places, super().forward(distinct).float()).to(
+                table.dtype
+            )
+        return super().forward(ids)
+
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
             super().reset_parameters()

@@ -67,11 +67,14 @@ def chosen() -> Choice:
 
 def has_matrix_unit() -> bool:
     """Whether torch multiplies bf16 on Intel's AMX tiles, which no vector code can match."""
-    library = chosen().library
     supported = getattr(torch.cpu, "_is_amx_tile_supported", bool)
-    return bool(
-        library and library.isa == "avx512bf16" and torch.backends.mkldnn.enabled and supported()
-    )
+    return multiplies_bf16() and bool(torch.backends.mkldnn.enabled and supported())
+
+
+def multiplies_bf16() -> bool:
+    """Whether bf16 has instructions of its own here, and is not widened to fp32 first."""
+    library = chosen().library
+    return library is not None and library.isa == "avx512bf16"
 
 
 def _folders() -> list[Path]:

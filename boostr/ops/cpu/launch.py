@@ -11,12 +11,13 @@ from boostr.ops.cpu.library import DTYPES, MAX_DIMS
 from boostr.ops.cpu.tape import Tape
 
 
-def readable(*values: object) -> bool:
+def readable(*values: object, float64: bool = False) -> bool:
     """Whether the native library is there, and can read every tensor among `values`."""
     for value in values:
         if isinstance(value, Tensor) and not (
             value.is_cpu
             and value.dtype in DTYPES
+            and (float64 or value.dtype is not torch.float64)
             and value.layout is torch.strided
             and not value.is_nested
             and 0 < value.dim() <= MAX_DIMS

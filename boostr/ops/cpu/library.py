@@ -20,6 +20,7 @@ DTYPES = {
     torch.int64: 3,
     torch.int32: 4,
     torch.bool: 5,
+    torch.float64: 6,  # only for the norm of gradients
 }
 MAX_DIMS = 5
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops.cpu.kernels import linear_kernel_name
+from boostr.ops.cpu.forward import linear_kernel_name
 from boostr.ops.cpu.launch import readable
 from boostr.ops.cpu.tape import Tape
 

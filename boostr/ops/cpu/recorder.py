@@ -4,11 +4,7 @@ Ops report their own native calls. The torch ops between them are seen by a disp
 lowered. On meeting anything else the step simply finishes, and gets no plan.
 """
 
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
 from boostr.ops.cpu import isa, lowering
 from boostr.ops.cpu.tape import Plan, Tape
@@ -37,7 +34,9 @@ def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:
         return step(*inputs), choice.reason
     inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
     tape = Tape(choice.library)
-    with _interrupt_deferred(), _EscapeGuard(tape), _Lowering(tape):
+    # Torch pushes and pops modes in Python, around every op. An exception between two of those
+    # lines would leave the thread's stack of modes wrong for good.
+    with interrupt_deferred(), _EscapeGuard(tape), _Lowering(tape):
         token = context.recording.set(tape)
         try:
             outputs = step(*inputs)
@@ -50,34 +49,6 @@ def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:
         return copies, tape.finish(inputs, outputs)
     except ValueError as error:
         return copies, f"the native library refuses a call ({error})"
-
-
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Hold a first Ctrl-C until the block ends.
-
-    Torch pushes and pops modes in Python, around every op. An exception between two of those lines
-    would leave the thread's stack of modes wrong for good.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[FrameType | None] = []
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if held:
-            handler(number, held.pop())
-        else:
-            held.append(frame)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held.pop())
 
 
 class _EscapeGuard(TorchFunctionMode):

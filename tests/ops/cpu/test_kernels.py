@@ -11,7 +11,9 @@ from boostr.ops.cpu import isa, launch
 from boostr.ops.registry import all_ops, tensors_in
 
 KERNELS = [
-    pytest.param(op, k, id=f"{op.name}-{k.backend}") for op in all_ops.values() for k in op.kernels
+    pytest.param(op, k, id=f"{op.name}-{k.backend}{'-backward' * k.differentiable}")
+    for op in all_ops.values()
+    for k in op.kernels
 ]
 dtypes = st.sampled_from(DTYPES)
 
@@ -31,6 +33,12 @@ def library(request, monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
+def calls_for(op, kernel, dtype):
+    """Gradients through a convolution's state, which is written in place, are the reference's."""
+    calls = sample_calls(op, dtype)
+    return [c for c in calls if not kernel.differentiable or c[1].get("state") is None]
+
+
 def assert_like_reference(op, *args, **kwargs):
     with ops.trace() as calls:
         got = op(*args, **kwargs)
@@ -44,7 +52,7 @@ def assert_like_reference(op, *args, **kwargs):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
 def test_it_matches_the_reference_on_every_sample(op, kernel, dtype):
-    assert check_kernel(op, kernel, dtype) == len(list(sample_calls(op, dtype)))
+    assert check_kernel(op, kernel, dtype) == len(calls_for(op, kernel, dtype))
 
 
 @pytest.mark.parametrize("shared_pool", [True, False])
@@ -53,7 +61,7 @@ def test_the_result_does_not_depend_on_the_thread_count(op, kernel, shared_pool,
     def results(count):
         threads(count)
         torch.manual_seed(0)
-        return tensors_in([kernel.run(*call) for call in sample_calls(op, torch.float32)])
+        return tensors_in([kernel.run(*call) for call in calls_for(op, kernel, torch.float32)])
 
     library.share_threads(shared_pool)
     try:

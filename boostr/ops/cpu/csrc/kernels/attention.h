@@ -1,21 +1,25 @@
-// What the two attention kernels share. B batch, H heads, G key heads, S queries, T keys.
+// What the attention kernels share. B batch, H heads, G key heads, S queries, T keys.
 #pragma once
 
 #include "runtime/kernel.h"
+#include "simd/vec.h"
 
 namespace boostr {
 
 class AttentionArguments {
  public:
-  static std::vector<Parameter> parameters() {
-    return {{"out", "BHSD", kFloats | kWritten},
-            {"q", "BHSD", kFloats},
-            {"k", "BGTD", kFloats | kDense},
-            {"v", "BGTD", kFloats | kDense},
-            {"spans", "BS2", kIntegers | kOptional}};
+  static std::vector<Parameter> parameters(std::vector<Parameter> own = {}) {
+    own.insert(own.begin(), {{"out", "BHSD", kFloats | kWritten},
+                             {"q", "BHSD", kFloats},
+                             {"k", "BGTD", kFloats | kDense},
+                             {"v", "BGTD", kFloats | kDense},
+                             {"spans", "BS2", kIntegers | kOptional}});
+    return own;
   }
 
  protected:
+  static constexpr int kCommonTensors = 5;
+
   explicit AttentionArguments(Arguments& a)
       : out_(a.tensors[0]),
         q_(a.tensors[1]),
@@ -44,6 +48,18 @@ class AttentionArguments {
       return {0, 0};
     }
     return keys.begin < keys.end ? keys : Range{0, 0};
+  }
+
+  // Takes one more span into the keys that any query sees, and those that all see.
+  static void widen_spans(Range& any, Range& all, Range keys) {
+    all = {std::max(all.begin, keys.begin), std::min(all.end, keys.end)};
+    if (keys.begin < keys.end) any = {std::min(any.begin, keys.begin), std::max(any.end, keys.end)};
+  }
+
+  // Which of a vector's worth of spans hold the key.
+  static BOOSTR_INLINE Ints sees(const std::int32_t* begins, const std::int32_t* ends,
+                                 std::int32_t key) {
+    return (load_raw<Ints>(begins) <= key) & (load_raw<Ints>(ends) > key);
   }
 
   const Tensor &out_, &q_, &k_, &v_, &spans_;

@@ -118,9 +118,7 @@ class AttentionTiled : public AttentionArguments {
   static void include(Panel& panel, Index c, Range keys) {
     panel.begins[c] = keys.begin;
     panel.ends[c] = keys.end;
-    panel.all = {std::max(panel.all.begin, keys.begin), std::min(panel.all.end, keys.end)};
-    if (keys.begin == keys.end) return;
-    panel.any = {std::min(panel.any.begin, keys.begin), std::max(panel.any.end, keys.end)};
+    widen_spans(panel.any, panel.all, keys);
   }
 
   // Turns the scores of keys from `first` on into weights, and sets how much of the sums to keep.
@@ -138,9 +136,8 @@ class AttentionTiled : public AttentionArguments {
       for (int v = 0; v < kTileVectors; ++v) {
         Vec score = load(scores[t] + v * kLanes) * scale;
         if (!all_see) {
-          const Ints sees = (load_raw<Ints>(panel.begins + v * kLanes) <= key) &
-                            (load_raw<Ints>(panel.ends + v * kLanes) > key);
-          score = sees ? score : splat(-kInfinity);
+          const Ints seen = sees(panel.begins + v * kLanes, panel.ends + v * kLanes, key);
+          score = seen ? score : splat(-kInfinity);
         }
         store(scores[t] + v * kLanes, score);
         most[v] = at_least(most[v], score);

@@ -1,45 +1,57 @@
-// A projection of many rows. Cache-sized panels of the weight are converted and transposed in
+// Products with many rows. Cache-sized panels of the weight are converted and transposed in
 // scratch, so the one resident copy keeps its checkpoint's layout.
 #include <functional>
 #include <numeric>
 
 #include "runtime/kernel.h"
-#include "simd/matmul.h"
+#include "simd/packing.h"
 
 namespace boostr {
 namespace {
 
-class LinearMany {
+// out = scale * (x weight' + x2 weight2') + bias, or that added to out. Any factor may lie
+// transposed. The second term, an adapter's, only makes the first one deeper.
+class Product {
  public:
-  explicit LinearMany(Arguments& a)
+  explicit Product(Arguments& a)
+      : Product(a, a.tensors[4], a.tensors[5], a.scalars[0], a.scalars[1] != 0) {}
+
+  Index cycles() const { return outputs_ * x_.width() / 16 * rows_; }
+
+  void run(Team& team) {
+    with_float_type(x_.dtype, [&](auto type) { project<decltype(type)>(team); });
+  }
+
+ protected:
+  Product(Arguments& a, const Tensor& x2, const Tensor& weight2, float scale, bool adds)
       : out_(a.tensors[0]),
         x_(a.tensors[1]),
         weight_(a.tensors[2]),
         bias_(a.tensors[3]),
+        x2_(x2),
+        weight2_(weight2),
+        scale_(scale),
+        adds_(adds),
         rows_(x_.rows()),
-        depth_(x_.width()),
         outputs_(out_.width()),
         slab_(round_up(ceil_div(rows_, ceil_div(rows_, kMaxSlab)), kTileRows)),
-        prepared_{nullptr, max_words(depth_) + 16},  // a pitch that spreads over cache sets
+        prepared_{nullptr, spread(max_words(x_.width()) + (x2 ? max_words(x2.width()) : 0))},
         packed_(a.local.take(kPanels * kTileColumns * kMaxWords)),
         sums_{a.local.take(slab_ * kPanels * kTileColumns), kPanels * kTileColumns},
-        biases_(a.local.take(kPanels * kTileColumns)) {
+        biases_(a.local.take(kPanels * kTileColumns)),
+        earlier_(a.local.take(kPanels * kTileColumns)) {
     require(x_.dtype == weight_.dtype, "x and weight differ in dtype");
-    prepared_.data = a.shared.take(slab_ * prepared_.pitch);
-  }
-
-  Index cycles() const { return outputs_ * depth_ / 16 * rows_; }
-
-  void run(Team& team) {
-    with_float_type(x_.dtype, [&](auto type) { project<decltype(type)>(team); });
+    require(!x2 == !weight2, "half of a second term");
+    require(!x2 || (x2.dtype == x_.dtype && weight2.dtype == x_.dtype), "terms differ in dtype");
+    prepared_.data = a.shared.take(padded(slab_) * prepared_.pitch);
   }
 
  private:
   // A task's packed weights, kPanels * kTileColumns * kMaxWords words, take about half of a small
   // L2 cache, and a tile's rows of x stay in L1 while they cross them.
   static constexpr Index kPanels = std::max(96 / kTileColumns, 2);
-  static constexpr Index kMaxWords = 768;
-  static constexpr Index kMaxSlab = 1020;  // rows of x prepared at a time
+  static constexpr Index kMaxWords = 800;
+  static constexpr Index kMaxSlab = 1026;  // rows of x prepared at a time
 
   template <class T>
   void project(Team& team) {
@@ -50,9 +62,10 @@ class LinearMany {
     const Index down = team.size / std::gcd(across, Index{team.size});
     for (Index top = 0; top < rows_; top += slab_) {
       const Index height = std::min(slab_, rows_ - top);
-      const Range mine = team.share(height);
-      for (Index m = mine.begin; m < mine.end; ++m) {
-        Operand<T>::prepare(x_.row(top + m), depth_, prepared_[m]);
+      const Range mine = team.share(height, kLanes), own{top + mine.begin, top + mine.end};
+      Factor<T>(x_).prepare(own, prepared_.from(mine.begin));
+      if (x2_) {
+        Factor<T>(x2_).prepare(own, prepared_.from(mine.begin, Operand<T>::words(x_.width())));
       }
       team.barrier();
       team.for_each(across * down, [&](Index task) {
@@ -69,25 +82,28 @@ class LinearMany {
   void block(Index top, Range rows, Range columns, Range next) {
     using Op = Operand<T>;
     const Index width = columns.end - columns.begin;
-    const Index stages = ceil_div(Op::words(depth_), kMaxWords);
+    const Index first_term = Op::words(x_.width());
+    const Index total = first_term + (x2_ ? Op::words(x2_.width()) : 0);
+    const Index stages = ceil_div(total, kMaxWords);
     if (bias_) read(bias_.at().from(columns.begin), width, biases_);
     const Index turns =
         stages * ceil_div(rows.end - rows.begin, kTileRows) * ceil_div(width, kTileColumns);
-    const Index row_bytes = weight_.stride[0] * sizeof(T);
+    const Index row_bytes = weight_.stride[1] == 1 ? weight_.stride[0] * sizeof(T) : 0;
     const Index lines =
         std::min<Index>(ceil_div((next.end - next.begin) * row_bytes, 64 * turns), 64);
     auto ahead = reinterpret_cast<std::uintptr_t>(weight_.data) + next.begin * row_bytes;
     for (Index stage = 0; stage < stages; ++stage) {
-      const Range depth = cut(depth_, stage, stages, Op::kStep);
-      const Index words = Op::words(depth.end - depth.begin);
-      const auto panel = [&](Index n) { return Matrix{packed_ + n * words, kTileColumns}; };
-      for (Index n = 0; n < width; n += kLanes) {
-        const Index within = n % kTileColumns;
-        pack<T>(columns.begin + n, depth, panel(n - within).from(0, within));
+      const Range depth = cut(total, stage, stages, Factor<T>::kStepWords);
+      const Index words = depth.end - depth.begin, pitch = words * kTileColumns;
+      const Index seam = std::clamp(first_term, depth.begin, depth.end);
+      Factor<T>(weight_).pack(columns, {depth.begin, seam}, packed_, pitch);
+      if (seam < depth.end) {
+        Factor<T>(weight2_).pack(columns, {seam - first_term, depth.end - first_term},
+                                 packed_ + (seam - depth.begin) * kTileColumns, pitch);
       }
       for (Index m = rows.begin; m < rows.end; m += kTileRows) {
         const Index height = std::min<Index>(kTileRows, rows.end - m);
-        const Left x = Left::plain(prepared_.from(m, Op::words(depth.begin)));
+        const Left x = Left::plain(prepared_.from(m, depth.begin));
         const Matrix sums = sums_.from(stages > 1 ? m : 0);
         Row targets[kTileRows];
         const Index finished = stage == stages - 1 ? height : 0;
@@ -96,52 +112,40 @@ class LinearMany {
         }
         for (Index n = 0; n < width; n += kTileColumns) {
           for (Index line = 0; line < lines; ++line, ahead += 64) prefetch(ahead);
-          multiply<Op::kPairs>(x, panel(n), height, std::min<Index>(kTileColumns, width - n), words,
-                               sums.from(0, n), {stage ? Keep::kAll : Keep::kNothing});
+          multiply<Op::kPairs>(x, {packed_ + n * words, kTileColumns}, height,
+                               std::min<Index>(kTileColumns, width - n), words, sums.from(0, n),
+                               {stage ? Keep::kAll : Keep::kNothing});
         }
-        for (Index r = 0; r < finished; ++r) {
-          if (bias_) map(sums[r], width, std::plus<>(), sums[r], biases_);
-          write(targets[r], width, sums[r]);
-        }
+        for (Index r = 0; r < finished; ++r) finish(targets[r], width, sums[r]);
       }
     }
   }
 
-  // Weight rows from `first` on become a vector's worth of columns.
-  template <class T>
-  void pack(Index first, Range depth, Matrix to) const {
-    using Op = Operand<T>;
-    const T* rows[kLanes];
-    for (int i = 0; i < kLanes; ++i)
-      rows[i] = weight_.at(std::min(first + i, outputs_ - 1)).as<T>();
-    const Index next = kLanes * weight_.stride[0] * sizeof(T);  // bytes to the next call's rows
-    const auto put = [&](auto step_of) __attribute__((always_inline)) {
-      Vec square[kLanes];
-      each<kLanes>([&](int i) { square[i] = Op::lanes(step_of(i)); });
-      transpose(square);
-      each<kLanes>([&](int i) {
-        each<Op::kParts>([&](int p) { store(to[p * kLanes + i], Op::part(square[i], p)); });
-      });
-      to = to.from(Op::kParts * kLanes);
-    };
-    Index k = depth.begin;
-    for (; k + Op::kStep <= depth.end; k += Op::kStep) {
-      for (const T* row : rows) prefetch(reinterpret_cast<std::uintptr_t>(row + k) + next);
-      put([&](int i) { return rows[i] + k; });
+  void finish(Row target, Index width, float* sums) const {
+    if (scale_ != 1) map(sums, width, [this](Vec sum) { return sum * scale_; }, sums);
+    if (bias_) map(sums, width, std::plus<>(), sums, biases_);
+    if (adds_) {
+      read(target, width, earlier_);
+      map(sums, width, std::plus<>(), sums, earlier_);
     }
-    if (k < depth.end) {
-      typename Op::Staged tails[kLanes];
-      for (int i = 0; i < kLanes; ++i) tails[i].fill(rows[i] + k, depth.end - k);
-      put([&](int i) { return tails[i].values; });
-    }
+    write(target, width, sums);
   }
 
-  const Tensor &out_, &x_, &weight_, &bias_;
-  const Index rows_, depth_, outputs_, slab_;
+  const Tensor &out_, &x_, &weight_, &bias_, &x2_, &weight2_;
+  const float scale_;
+  const bool adds_;
+  const Index rows_, outputs_, slab_;
   Matrix prepared_;
   float* packed_;
   Matrix sums_;
-  float* biases_;
+  float *biases_, *earlier_;
+};
+
+// Called as linear_few is.
+struct LinearMany : Product {
+  static constexpr Tensor kAbsent{};
+
+  explicit LinearMany(Arguments& a) : Product(a, kAbsent, kAbsent, 1, false) {}
 };
 
 const bool kLinearMany =
@@ -149,6 +153,15 @@ const bool kLinearMany =
                                               {"x", "*K", kFloats},
                                               {"weight", "NK", kFloats | kDense},
                                               {"bias", "N", kFloats | kOptional}});
+
+const bool kProduct = define_kernel<Product>("product",
+                                             {{"out", "*N", kFloats | kWritten},
+                                              {"x", "*K", kFloats},
+                                              {"weight", "NK", kFloats},
+                                              {"bias", "N", kFloats | kOptional},
+                                              {"x2", "*R", kFloats | kOptional},
+                                              {"weight2", "NR", kFloats | kOptional}},
+                                             2);
 
 }  // namespace
 }  // namespace boostr

@@ -1,4 +1,4 @@
-// What the scan and its single step share. The letters are those of ops/ssd.py.
+// What the scan, its backward pass and its single step share. The letters are those of ops/ssd.py.
 #pragma once
 
 #include <cmath>
@@ -12,6 +12,7 @@ class SsdArguments {
  protected:
   // Tensors y, x, dt, a, b, c, d, dt_bias and mask; scalars softplus, low and high.
   static constexpr int kCommonTensors = 9;
+  static constexpr Index kChunk = 48;  // whole tiles, in rows and in vectors
 
   explicit SsdArguments(Arguments& args)
       : y_(args.tensors[0]),
@@ -48,6 +49,27 @@ class SsdArguments {
     dt += head.dt_bias;
     if (softplus_ && dt <= 20) dt = std::log1p(std::exp(dt));
     return std::min(std::max(std::max(dt, 0.0f), low_), high_);  // a NaN stays one
+  }
+
+  // The derivative of step_size.
+  float step_slope(float dt, const Head& head) const {
+    dt += head.dt_bias;
+    const bool bends = softplus_ && dt <= 20;
+    const float power = bends ? std::exp(dt) : 0, step = bends ? std::log1p(power) : dt;
+    if (step < 0 || step < low_ || step > high_) return 0;
+    return bends ? power / (1 + power) : 1;
+  }
+
+  // Kernels hold a head's state transposed, as [N, P]. An absent tensor gives zeros.
+  void read_state(const Tensor& from, Index b, Index h, Matrix staged, Matrix to) const {
+    std::fill_n(staged.data, padded(width_) * staged.pitch, 0.0f);
+    for (Index p = 0; p < width_ && from; ++p) read(from.at(b, h, p), size_, staged[p]);
+    transpose(staged, width_, size_, to);
+  }
+
+  void write_state(const Tensor& to, Index b, Index h, Matrix staged, Matrix from) const {
+    transpose(from, size_, width_, staged);
+    for (Index p = 0; p < width_; ++p) write(to.at(b, h, p), size_, staged[p]);
   }
 
   const Tensor &y_, &x_, &dt_, &a_, &b_, &c_, &d_, &dt_bias_, &mask_;

@@ -16,16 +16,16 @@ class SsdScan : SsdArguments {
         initial_(a.tensors[kCommonTensors + 1]),
         seq_idx_(a.tensors[kCommonTensors + 2]),
         length_(x_.size[1]),
-        bs_(matrix(a, kChunk, size_)),
-        cs_(matrix(a, kChunk, size_)),
-        bs_transposed_(matrix(a, size_, kChunk)),
-        scores_(matrix(a, kChunk, kChunk)),
-        weights_(matrix(a, kChunk, kChunk)),
-        xs_(matrix(a, kChunk, kMaxHeads * padded(width_))),
-        ys_(matrix(a, kChunk, kMaxHeads * padded(width_))),
-        dts_(matrix(a, kChunk, kMaxHeads)),
-        staged_(matrix(a, width_, size_)),
-        states_(matrix(a, kMaxHeads * padded(size_), width_)),
+        bs_(take_matrix(a.local, kChunk, size_)),
+        cs_(take_matrix(a.local, kChunk, size_)),
+        bs_transposed_(take_matrix(a.local, size_, kChunk)),
+        scores_(take_matrix(a.local, kChunk, kChunk)),
+        weights_(take_matrix(a.local, kChunk, kChunk)),
+        xs_(take_matrix(a.local, kChunk, kMaxHeads * padded(width_))),
+        ys_(take_matrix(a.local, kChunk, kMaxHeads * padded(width_))),
+        dts_(take_matrix(a.local, kChunk, kMaxHeads)),
+        staged_(take_matrix(a.local, width_, size_)),
+        states_(take_matrix(a.local, kMaxHeads * padded(size_), width_)),
         kept_(a.local.take(std::max(kChunk, size_))) {}
 
   Index cycles() const { return batch_ * heads_ * width_ * size_ / 8 * (length_ + 4); }
@@ -43,26 +43,13 @@ class SsdScan : SsdArguments {
   }
 
  private:
-  static constexpr Index kChunk = 48;    // whole tiles, in rows and in vectors
   static constexpr Index kMaxHeads = 6;  // share one product of c and b; their states stay in L2
-
-  // An odd number of cache lines to a row, so that a column spreads over all of the cache's sets.
-  static Matrix matrix(Arguments& a, Index rows, Index columns) {
-    const Index pitch = (ceil_div(columns, 16) | 1) * 16;
-    return {a.local.take(padded(rows) * pitch), pitch};
-  }
 
   // Transposed, [N, P].
   Matrix state(Index i) const { return states_.from(i * padded(size_)); }
 
   void scan(Index b, Index g, Index first_head, Index heads) {
-    for (Index i = 0; i < heads; ++i) {
-      std::fill_n(staged_.data, padded(width_) * staged_.pitch, 0.0f);
-      for (Index p = 0; p < width_ && initial_; ++p) {
-        read(initial_.at(b, first_head + i, p), size_, staged_[p]);
-      }
-      transpose(staged_, width_, size_, state(i));
-    }
+    for (Index i = 0; i < heads; ++i) read_state(initial_, b, first_head + i, staged_, state(i));
     for (Index first = 0; first < length_; first += kChunk) {
       const Index count = std::min(kChunk, length_ - first);
       for (Index t = 0; t < count; ++t) {
@@ -89,10 +76,7 @@ class SsdScan : SsdArguments {
         }
       }
     }
-    for (Index i = 0; i < heads; ++i) {
-      transpose(state(i), size_, width_, staged_);
-      for (Index p = 0; p < width_; ++p) write(final_.at(b, first_head + i, p), size_, staged_[p]);
-    }
+    for (Index i = 0; i < heads; ++i) write_state(final_, b, first_head + i, staged_, state(i));
   }
 
   void chunk(Index b, Index h, Index i, Index first, Index count) {
@@ -101,17 +85,14 @@ class SsdScan : SsdArguments {
     float steps[kChunk], decays[kChunk];
     for (Index t = 0; t < count; ++t) {
       const Index s = first + t;
-      steps[t] = !mask_ || mask_.at(b).integer(s) ? step_size(dts_[t][i], own) : 0;
-      const bool opens =
-          seq_idx_ && s && seq_idx_.at(b).integer(s) != seq_idx_.at(b).integer(s - 1);
-      decays[t] = opens ? 0 : std::exp(steps[t] * own.a);
+      steps[t] = is_real(mask_, b, s) ? step_size(dts_[t][i], own) : 0;
+      decays[t] = opens_document(seq_idx_, b, s) ? 0 : std::exp(steps[t] * own.a);
     }
 
     // After token t, shares[s] is how much of token s the state holds, and kept_[t] how much of
     // the entering state.
     float shares[kChunk] = {}, kept = 1;
-    Vec lane;
-    for (int l = 0; l < kLanes; ++l) lane[l] = l;
+    const Vec lane = lane_numbers();
     for (Index t = 0; t < count; ++t) {
       kept_[t] = kept *= decays[t];
       for (Index s = 0; s < kChunk; s += kLanes) {

@@ -12,6 +12,7 @@ namespace boostr {
 enum Accepts : unsigned {
   kFloats = 1 << kFloat32 | 1 << kBFloat16 | 1 << kFloat16,
   kOnlyFloat32 = 1 << kFloat32,
+  kOnlyFloat64 = 1 << kFloat64,
   kOnlyInt64 = 1 << kInt64,
   kIntegers = 1 << kInt64 | 1 << kInt32,
   kBools = 1 << kBool,

@@ -8,10 +8,19 @@ namespace boostr {
 using Index = std::int64_t;
 
 // The same numbers as in library.py.
-enum DType : std::int32_t { kFloat32, kBFloat16, kFloat16, kInt64, kInt32, kBool, kDTypes };
+enum DType : std::int32_t {
+  kFloat32,
+  kBFloat16,
+  kFloat16,
+  kInt64,
+  kInt32,
+  kBool,
+  kFloat64,
+  kDTypes
+};
 
 constexpr Index size_of(DType dtype) {
-  constexpr Index kSizes[kDTypes] = {4, 2, 2, 8, 4, 1};
+  constexpr Index kSizes[kDTypes] = {4, 2, 2, 8, 4, 1, 8};
   return kSizes[dtype];
 }
 
@@ -82,5 +91,12 @@ struct Tensor {
     return (last + 1) * size_of(dtype);
   }
 };
+
+// Of token s in row b, by an optional mask or seq_idx [B, S].
+inline bool is_real(const Tensor& mask, Index b, Index s) { return !mask || mask.at(b).integer(s); }
+
+inline bool opens_document(const Tensor& seq_idx, Index b, Index s) {
+  return seq_idx && s && seq_idx.at(b).integer(s) != seq_idx.at(b).integer(s - 1);
+}
 
 }  // namespace boostr

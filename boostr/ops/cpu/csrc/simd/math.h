@@ -17,6 +17,12 @@ BOOSTR_INLINE void each(Step step) {
   for (int i = 0; i < N; ++i) step(i);
 }
 
+BOOSTR_INLINE Vec lane_numbers() {
+  Vec lane;
+  each<kLanes>([&](int l) { lane[l] = l; });
+  return lane;
+}
+
 // In place, within 3e-7 of e^x. Exactly 0 below -88, infinite above 88.4, and NaN for NaN. One
 // vector's steps all wait for each other, so several vectors take them side by side.
 template <int N>

@@ -30,6 +30,13 @@ struct Operand {
 
   static BOOSTR_INLINE Vec part(const T* step, int which) { return part(lanes(step), which); }
 
+  // Word w of a step, for a vector's worth of rows at once. `element(j)` gives their j-th elements.
+  template <class Element>
+  static BOOSTR_INLINE Vec across(int w, Element element) {
+    if constexpr (kPairs) return (Vec)((Bits)element(2 * w) >> 16 | (Bits)element(2 * w + 1));
+    return element(kParts == 2 ? w % kLanes * 2 + w / kLanes : w);
+  }
+
   // A last or strided step, copied out and filled up with zeros.
   struct Staged {
     T values[kStep] = {};

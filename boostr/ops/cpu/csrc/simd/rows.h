@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
+#include "runtime/kernel.h"
 #include "simd/math.h"
 
 namespace boostr {
@@ -131,6 +132,27 @@ inline void silu(float* x, Index count) {
       [=](Vec power, Index i) { return load(x + i) / (1.0f + power); });
 }
 
+// Calls `use(silu, its slope, i)` for the vectors of a padded scratch row, and stores the result.
+template <class Use>
+BOOSTR_INLINE void map_silu(float* x, Index count, Use use) {
+  map_exp(
+      x, count, [=](Index i) { return -load(x + i); },
+      [=](Vec power, Index i) {
+        const Vec sigmoid = 1.0f / (1.0f + power), value = load(x + i) * sigmoid;
+        return use(value, madd(value, 1.0f - sigmoid, sigmoid), i);
+      });
+}
+
+// Of two padded scratch rows.
+inline float dot(const float* x, const float* y, Index count) {
+  Vec sums[4] = {};
+  const auto add = [&](int v, Index i) { sums[v] = madd(load(x + i), load(y + i), sums[v]); };
+  Index i = 0;
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) each<4>([&](int v) { add(v, i + v * kLanes); });
+  for (; i < count; i += kLanes) add(0, i);
+  return lane_sum(sums[0] + sums[1] + sums[2] + sums[3]);
+}
+
 // A matrix of floats in scratch.
 struct Matrix {
   float* data;
@@ -139,6 +161,14 @@ struct Matrix {
   float* operator[](Index row) const { return data + row * pitch; }
   Matrix from(Index row, Index column = 0) const { return {(*this)[row] + column, pitch}; }
 };
+
+// An odd number of cache lines to a row, so that a column spreads over all of the cache's sets.
+constexpr Index spread(Index columns) { return (ceil_div(columns, 16) | 1) * 16; }
+
+// With room for whole vectors, in rows and in columns.
+inline Matrix take_matrix(Scratch& scratch, Index rows, Index columns) {
+  return {scratch.take(padded(rows) * spread(columns)), spread(columns)};
+}
 
 // Both matrices must have room for whole vectors, in rows and in columns.
 inline void transpose(Matrix from, Index rows, Index columns, Matrix to) {

@@ -1,0 +1,221 @@
+"""The Python side of the kernels that need no gradient.
+
+A function here may make views, `empty` outputs and `launch` calls, and nothing else: a recording
+sees only those.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops import context
+from boostr.ops.cpu import isa
+from boostr.ops.cpu.launch import empty, launch
+
+_FEW_ROWS = 32  # up to here, transposing the weight costs more than it saves
+
+
+def by_token(like: Tensor) -> Tensor:
+    """An output [B, H, S, D] that lies as [B, S, H, D], so that heads join without a copy."""
+    batch, heads, length, width = like.shape
+    # Detached, since autograd lets nobody write to a view that a kernel made.
+    return empty((batch, length, heads, width), like.dtype).transpose(1, 2).detach()
+
+
+def linear_kernel_name(rows: int) -> str:
+    return "linear_few" if rows <= _FEW_ROWS else "linear_many"
+
+
+def torch_is_faster(dtype: torch.dtype) -> bool:
+    """At a large product. A recording would not see it."""
+    return dtype == torch.bfloat16 and context.recording.get() is None and isa.has_matrix_unit()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    leading = x.shape[:-1]
+    kernel = linear_kernel_name(math.prod(leading))
+    if kernel == "linear_many" and torch_is_faster(x.dtype):
+        return F.linear(x, weight, bias)
+    out = empty((*leading, weight.shape[0]), x.dtype)
+    launch(kernel, (out, x, weight, bias))
+    return out
+
+
+def lora_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> Tensor:
+    if math.prod(x.shape[:-1]) > _FEW_ROWS and not torch_is_faster(x.dtype):
+        return adapted_product(x, weight, bias, down, up, scale)[0]
+    out = linear(x, weight, bias)
+    narrow = linear(cast(x, down.dtype), down, None)
+    launch(
+        "mul",
+        (
+            narrow,
+            narrow,
+            torch.full((), scale, dtype=torch.float32, device="cpu").expand(narrow.shape),
+        ),
+    )
+    launch("add", (out, out, linear(narrow, up, None)))
+    return out
+
+
+def adapted_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """`lora_linear` of matrices that may lie transposed, and scale * x @ down.T on the way."""
+    narrow = empty((*x.shape[:-1], len(down)), x.dtype)
+    out = empty((*x.shape[:-1], len(weight)), x.dtype)
+    launch("product", (narrow, x, cast(down, x.dtype), None, None, None), (scale, False))
+    launch("product", (out, x, weight, bias, narrow, cast(up, x.dtype)), (1, False))
+    return out, narrow
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
+    launch("rms_norm", (out, x, weight, None), (eps, 1))
+    return out
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> Tensor:
+    out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
+    launch("rms_norm", (out, x, weight, gate), (eps, groups))
+    return out
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    out = empty(gate.shape, torch.promote_types(gate.dtype, up.dtype))
+    launch("swiglu", (out, gate, up))
+    return out
+
+
+def turn(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool, scale: float
+) -> Tensor:
+    out = empty(x.shape, x.dtype)
+    launch("rope", (out, x, cos, sin, positions), (interleaved, scale))
+    return out
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
+    return turn(x, cos, sin, positions, False, 1.0)
+
+
+def rope_interleaved(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
+    return turn(x, cos, sin, positions, True, 1.0)
+
+
+def rope_yarn(
+    x: Tensor, cos: Tensor, sin: Tensor, scale: float, *, positions: Tensor | None
+) -> Tensor:
+    return turn(x, cos, sin, positions, False, scale)
+
+
+def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
+    launch("write_cache", (cache, new, slots))
+    return modified(cache)
+
+
+def score_scale(q: Tensor, scale: float | None) -> float:
+    return q.shape[3] ** -0.5 if scale is None else scale
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None
+) -> Tensor:
+    out = by_token(q)
+    kernel = "attention_decode" if q.shape[2] == 1 else "attention_tiled"
+    launch(kernel, (out, q, k, v, spans), (score_scale(q, scale),))
+    return out
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    *,
+    activation: str | None,
+    state: Tensor | None,
+    mask: Tensor | None,
+    seq_idx: Tensor | None,
+) -> Tensor:
+    out = empty(x.shape, x.dtype)
+    state = modified(state) if state is not None and state.numel() else None
+    launch("causal_conv1d", (out, x, weight, bias, state, mask, seq_idx), (activation is not None,))
+    return out
+
+
+def ssd_scan(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    *,
+    d: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float],
+    chunk_size: int,  # the kernel's chunks fit its tiles instead
+    initial_state: Tensor | None,
+    seq_idx: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    batch, _, heads, width = x.shape
+    y, final = empty(x.shape, x.dtype), empty((batch, heads, width, b.shape[3]), torch.float32)
+    tensors = y, x, dt, a, b, c, d, dt_bias, mask, final, initial_state, seq_idx
+    launch("ssd_scan", tensors, (bool(dt_softplus), *dt_limit))
+    return y, final
+
+
+def ssd_step(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    state: Tensor,
+    *,
+    d: Tensor | None,
+    dt_bias: Tensor | None,
+    dt_softplus: bool,
+    dt_limit: tuple[float, float],
+    mask: Tensor | None,
+) -> Tensor:
+    y = empty(x.shape, x.dtype)
+    tensors = y, x, dt, a, b, c, d, dt_bias, mask, modified(state)
+    launch("ssd_step", tensors, (bool(dt_softplus), *dt_limit))
+    return y
+
+
+def sample_token(
+    logits: Tensor,
+    uniform: Tensor | None,
+    *,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    seen: Tensor | None,
+    repetition_penalty: float,
+) -> Tensor:
+    out = empty(logits.shape[:1], torch.int64)
+    scalars = temperature, top_k, top_p, min_p, repetition_penalty
+    launch("sample_token", (out, logits, uniform, seen), scalars)
+    return out
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    out = empty(tensor.shape, dtype)
+    launch("cast", (out, tensor, None))
+    return out
+
+
+def modified(tensor: Tensor) -> Tensor:
+    """Tell autograd of a write that it cannot see, in case it saved the earlier values."""
+    torch.autograd.graph.increment_version(tensor)
+    return tensor
