@@ -8,12 +8,16 @@ from boostr.errors import CheckpointError, DataError
 __all__ = [
     "CheckpointError",
     "DataError",
+    "add_lora",
+    "finetune",
     "from_config",
     "generate",
     "generate_batch",
     "load",
+    "merge_lora",
     "ops",
     "save",
+    "save_adapter",
     "stream",
 ]
 
@@ -21,16 +25,20 @@ __all__ = [
 # Ctrl-C, before the second or two that torch takes to import.
 if TYPE_CHECKING:
     from boostr import ops
-    from boostr.checkpoint import from_config, load, save
+    from boostr.checkpoint import from_config, load, save, save_adapter
     from boostr.generation import generate, generate_batch, stream
+    from boostr.lora import add_lora, merge_lora
+    from boostr.training import finetune
 else:
     _HOMES = {
-        **dict.fromkeys(("from_config", "load", "save"), "checkpoint"),
+        **dict.fromkeys(("from_config", "load", "save", "save_adapter"), "checkpoint"),
         **dict.fromkeys(("generate", "generate_batch", "stream"), "generation"),
+        **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
+        "finetune": "training",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("ops", "models"):
+        if name in ("ops", "models", "training"):
             return importlib.import_module(f"boostr.{name}")
         if name in _HOMES:
             return getattr(importlib.import_module(f"boostr.{_HOMES[name]}"), name)

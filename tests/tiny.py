@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from boostr.models.families import find_family
 
@@ -127,3 +128,29 @@ def talker(model_type="llama", *, template=TEMPLATE, pieces=(), **changes):
     ours.tokenizer = tokenizer(template=template, pieces=pieces)
     ours.generation_config = {"eos_token_id": 2}
     return ours
+
+
+def randomise_adapter(model):
+    """Ours or peft's, so that it changes the logits."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.normal_(0, 0.1)
+    return model
+
+
+def rows(*lengths):
+    generator = torch.Generator().manual_seed(0)
+    return [
+        {"input_ids": torch.randint(VOCAB, (n,), generator=generator).tolist()} for n in lengths
+    ]
+
+
+def training_state(folder):
+    tensors = load_file(folder / "training_state.safetensors")
+    return {name: tensor.clone() for name, tensor in tensors.items() if "/" in name}
+
+
+def first_gradients(folder):
+    """Of a run of one step, after which Adam's means are a tenth of them."""
+    return {name: 10 * t for name, t in training_state(folder).items() if "exp_avg/" in name}

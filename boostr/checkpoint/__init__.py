@@ -1,6 +1,6 @@
-"""Reading and writing checkpoints, in the layout that transformers uses."""
+"""Reading and writing checkpoints and adapters, in the layouts of transformers and peft."""
 
 from boostr.checkpoint.loading import from_config, load
-from boostr.checkpoint.saving import save
+from boostr.checkpoint.saving import save, save_adapter
 
-__all__ = ["from_config", "load", "save"]
+__all__ = ["from_config", "load", "save", "save_adapter"]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 from torch import nn
 
 from boostr.checkpoint import matching, state_spaces
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+from boostr.checkpoint.adapters import AdapterFiles, attach, open_adapter
 from boostr.checkpoint.shards import list_tensors
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object
@@ -17,11 +20,13 @@ from boostr.files.source import Source, open_source
 from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
 from boostr.models.config import Config, Reader
+from boostr.models.decoder import Origin
 from boostr.models.families import find_family
 from boostr.models.generation_config import GENERATION_KEYS
 from boostr.ops.memory import allocate
 
 Location = str | os.PathLike[str]
+OWN_BASE = "base"  # the subfolder of an adapter whose base is stored nowhere else
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in matching.FLOATS}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -32,38 +37,43 @@ def load(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
+    adapter: Location | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Decoder:
     """Open the checkpoint in a folder or on the hub, in eval mode.
 
-    `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto" prefers CUDA.
-    `tokenizer` is another folder or hub name to take the tokenizer from, or a tokenizer itself.
+    `source` may be an adapter, whose config then names the base. With an adapter, only that is
+    trainable. `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto"
+    prefers CUDA. `tokenizer` is another folder or hub name to take it from, or a tokenizer.
     """
     dtype, device = asked_dtype(dtype), asked_device(device)
     opened = open_source(source, revision)
-    config = _read_config(opened)
-    defaults = opened.find("generation_config.json")
-    generation = read_object(defaults) if defaults else _generation_keys(config)
-    # Small files first: then a download that got as far as the weights is whole.
-    own_tokenizer = find_tokenizer(opened) if tokenizer is None else None
-    family = find_family(config.model_type)
     try:
-        tensors = matching.respelled(list_tensors(opened))
-        if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
-            config = dataclasses.replace(config, tie_word_embeddings=False)
-        if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
-            raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
-        model = skeleton(config)
-        stored = matching.matched(model, family, tensors, opened.name)
-        largest = max(stored, key=lambda tensor: tensor.count)
-        _materialise(model, dtype or _stated_dtype(config) or largest.dtype, device)
-        for tensor, parameter in zip(stored, model.parameters(), strict=True):
-            if not parameter.is_meta:
-                tensor.read_into(parameter.detach())
+        lora = None if adapter is None else open_adapter(open_source(adapter))
+        if lora is None and opened.find(ADAPTER_CONFIG):
+            if opened.find("config.json"):
+                warnings.warn(
+                    f"{opened.name} holds a checkpoint and an adapter. This opens the checkpoint "
+                    "alone; to have both, also name the folder as the adapter",
+                    stacklevel=2,
+                )
+            else:
+                lora = open_adapter(opened)
+                opened, revision = _open_base(lora)
+        config = _read_config(opened)
+        # Small files first: then a download that got as far as the weights is whole.
+        homes = [opened] if lora is None else [lora.source, opened]
+        defaults = next(filter(None, (home.find("generation_config.json") for home in homes)), None)
+        generation = read_object(defaults) if defaults else _generation_keys(config)
+        own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
+        model = _with_weights(opened, config, dtype, device)
+        if lora is not None:
+            attach(model, lora)
     except OSError as error:
         raise CheckpointError(f"cannot read the weights of {opened.name}: {error}") from error
-    return _finished(model, generation, own_tokenizer, tokenizer)
+    model._origin = Origin(opened.address, revision)
+    return _finished(model, generation, own, tokenizer)
 
 
 def from_config(
@@ -99,6 +109,41 @@ def skeleton(config: Config) -> Decoder:
             return find_family(config.model_type).build(config)
     except (RuntimeError, OverflowError, TypeError) as error:
         raise CheckpointError(f"the config's sizes cannot make a model: {error}") from error
+
+
+def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
+    """And its revision."""
+    cure = "name the base as the model, and this folder as its adapter"
+    if (base := lora.config.base) is None:
+        raise CheckpointError(f"the adapter {lora.source.name} does not name its base; {cure}")
+    # Wherever the folder was when it was written.
+    if Path(base.name).name == OWN_BASE and (lora.source.folder / OWN_BASE).is_dir():
+        return open_source(lora.source.folder / OWN_BASE), None
+    try:
+        return open_source(base.name, base.revision), base.revision
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"cannot open the base of the adapter {lora.source.name}: {error}. If it moved, {cure}"
+        ) from None
+
+
+def _with_weights(
+    opened: Source, config: Config, dtype: torch.dtype | None, device: torch.device
+) -> Decoder:
+    family = find_family(config.model_type)
+    tensors = matching.respelled(list_tensors(opened))
+    if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
+        config = dataclasses.replace(config, tie_word_embeddings=False)
+    if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
+        raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
+    model = skeleton(config)
+    stored = matching.matched(model, family, tensors, opened.name)
+    largest = max(stored, key=lambda tensor: tensor.count)
+    _materialise(model, dtype or _stated_dtype(config) or largest.dtype, device)
+    for tensor, parameter in zip(stored, model.parameters(), strict=True):
+        if not parameter.is_meta:
+            tensor.read_into(parameter.detach())
+    return model
 
 
 def _read_config(source: Source) -> Config:

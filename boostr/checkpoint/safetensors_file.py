@@ -1,12 +1,15 @@
-"""The header of a safetensors file.
+"""Safetensors files.
 
-The safetensors library maps the file, so while loading every weight would be resident twice.
+The header is read here because the library maps a file, which would hold every weight twice.
 """
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
+from torch import Tensor
 
 from boostr.checkpoint.stored import Stored, truncated
 from boostr.errors import CheckpointError
@@ -55,6 +58,20 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
     if end < size:
         raise _damaged(path, f"{size - end} stray bytes follow its last tensor")
     return {tensor.name: tensor for tensor in tensors}
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    seen, separate = set(), {}
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise CheckpointError(f"cannot save {name}: on the meta device it has no values")
+        storage = tensor.untyped_storage().data_ptr()  # the format cannot express sharing
+        separate[name] = (tensor.clone() if storage in seen else tensor).detach().contiguous()
+        seen.add(storage)
+    path.touch()
+    mode = path.stat().st_mode  # the library ignores the umask
+    save_file(separate, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 def _entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:

@@ -1,24 +1,27 @@
-"""`save`."""
+"""`save` and `save_adapter`."""
 
 import contextlib
 import dataclasses
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
+from boostr.checkpoint.adapters import ADAPTER_FILES, write_adapter
 from boostr.checkpoint.loading import Location, skeleton
 from boostr.checkpoint.matching import HEAD
+from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, read_index
 from boostr.checkpoint.state_spaces import is_original
 from boostr.errors import CheckpointError
 from boostr.files.atomic import replacing
 from boostr.files.json_file import read_object, write_object
 from boostr.files.tokenizer import TOKENIZER_FILES
+from boostr.lora.surgery import adapted_layers, is_tied, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.families import find_family
@@ -30,25 +33,34 @@ _OUTDATED = ("auto_map", "_name_or_path", "transformers_version", "transformers_
 def save(model: Decoder, path: Location) -> None:
     """Write a folder that transformers also opens, with the tokenizer if there is one.
 
-    A checkpoint already there is replaced only once the new one is whole. No other file is touched.
+    An adapter is merged into what is written. A checkpoint already there is replaced only once the
+    new one is whole. No other file is touched.
     """
-    folder = Path(os.path.expanduser(path))
+    folder, model = Path(os.path.expanduser(path)), unwrapped(model)
     if folder.suffix == ".gguf":
         raise CheckpointError(f"cannot write {folder}: boostr saves folders, not GGUF files")
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    tied = getattr(model.lm_head, "weight", None) is getattr(model.embed_tokens, "weight", None)
-    config = dataclasses.replace(model.config, tie_word_embeddings=tied)
-    tensors = _tensors(model, config)
-    tokenizer = None if model._load_tokenizer is None else model.tokenizer
+    with writing(folder, earlier_files(folder, model)) as staging:
+        write_checkpoint(model, staging)
+
+
+def save_adapter(model: Decoder, folder: Location) -> None:
+    """Write the model's adapter as peft does. One already there is replaced, safely."""
+    if not adapted_layers(model := unwrapped(model)):
+        raise ValueError("this model has no adapter to save; use save, or call add_lora first")
+    with writing(Path(os.path.expanduser(folder)), set(ADAPTER_FILES)) as staging:
+        write_adapter(model, staging, model._origin)
+
+
+def unwrapped(model: Decoder) -> Decoder:
+    return getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+
+
+@contextlib.contextmanager
+def writing(folder: Path, earlier: set[str]) -> Iterator[Path]:
+    """Gives a place for files that then enter `folder` together, where they outdate `earlier`."""
     try:
-        earlier = _earlier_files(folder, config, tokenizer is not None)
         with replacing(folder) as staging:
-            write_object(staging / "config.json", _config_values(model, config))
-            write_object(staging / "generation_config.json", model.generation_config)
-            save_file(tensors, staging / WEIGHTS, metadata={"format": "pt"})
-            shutil.copymode(staging / "config.json", staging / WEIGHTS)  # safetensors ignores umask
-            if tokenizer is not None:
-                _save_tokenizer(tokenizer, staging)
+            yield staging
             written = {file.name for file in staging.iterdir()}
         for name in earlier - written:
             shutil.rmtree(folder / name, ignore_errors=True)
@@ -57,55 +69,37 @@ def save(model: Decoder, path: Location) -> None:
         raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
 
-def _tensors(model: Decoder, config: Config) -> dict[str, Tensor]:
-    """By their names on disk. Refuses a model that its config would not build again."""
-    held, expected = model.state_dict(), skeleton(config).state_dict()
-    for name in sorted(held.keys() | expected.keys()):
-        if name not in held or name not in expected or held[name].shape != expected[name].shape:
-            raise CheckpointError(
-                f"cannot save a model that no longer fits its config, since it could not be loaded "
-                f"again: {name} was added, removed or resized. Save its state_dict() instead"
-            )
-        if held[name].is_meta:
-            raise CheckpointError(f"cannot save {name}: on the meta device it has no values")
-    if config.tie_word_embeddings:
-        del held[HEAD]
-    family, seen, tensors = find_family(config.model_type), set(), {}
-    for name, tensor in held.items():
-        storage = tensor.untyped_storage().data_ptr()  # the format cannot express sharing
-        tensors[family.checkpoint_name(name)] = (
-            tensor.clone() if storage in seen else tensor
-        ).contiguous()
-        seen.add(storage)
-    return tensors
+def write_checkpoint(model: Decoder, folder: Path, *, merged: bool = True) -> None:
+    """Unless `merged`, an adapter is left out."""
+    parted = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
+    config = dataclasses.replace(model.config, tie_word_embeddings=is_tied(model) and not parted)
+    write_safetensors(folder / WEIGHTS, _on_disk(plain_state(model, merged=merged), config))
+    write_object(folder / "config.json", _config_values(model, config))
+    write_text_settings(model, folder)
 
 
-def _config_values(model: Decoder, config: Config) -> dict[str, Any]:
-    values = {key: value for key, value in config.to_dict().items() if key not in _OUTDATED}
-    dtype = str(model.dtype).removeprefix("torch.")
-    architecture = find_family(config.model_type).architecture
-    values.pop("torch_dtype", None)
-    return {**values, "dtype": dtype, "architectures": [architecture]}
+def write_text_settings(model: Decoder, folder: Path) -> None:
+    """The generation config, and the tokenizer if there is one."""
+    write_object(folder / "generation_config.json", model.generation_config)
+    if model._load_tokenizer is not None:
+        tokenizer = model.tokenizer
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
+            raise OSError(f"the tokenizer could not be written ({error})") from error
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
-        raise OSError(f"the tokenizer could not be written ({error})") from error
-
-
-def _earlier_files(folder: Path, config: Config, with_tokenizer: bool) -> set[str]:
-    """The files of the checkpoint that is being replaced, if there is one."""
+def earlier_files(folder: Path, model: Decoder) -> set[str]:
+    """The files of the checkpoint that `model` would replace, if there is one."""
     try:
         earlier = read_object(folder / "config.json")
     except CheckpointError:
         return set()
     if "model_type" not in earlier and not is_original(earlier):
         return set()
-    names = {TORCH_WEIGHTS}
+    names, vocabulary = {"config.json", WEIGHTS, TORCH_WEIGHTS}, model.config.vocab_size
     # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
-    if with_tokenizer or earlier.get("vocab_size", config.vocab_size) != config.vocab_size:
+    if model._load_tokenizer is not None or earlier.get("vocab_size", vocabulary) != vocabulary:
         names.update(TOKENIZER_FILES)
     for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
         with contextlib.suppress(CheckpointError):
@@ -115,3 +109,26 @@ def _earlier_files(folder: Path, config: Config, with_tokenizer: bool) -> set[st
             }
         names.add(index)
     return names
+
+
+def _on_disk(held: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    """By their names there. Refuses a model that its config would not build again."""
+    expected = skeleton(config).state_dict()
+    for name in sorted(held.keys() | expected.keys()):
+        if name not in held or name not in expected or held[name].shape != expected[name].shape:
+            raise CheckpointError(
+                f"cannot save a model that no longer fits its config, since it could not be loaded "
+                f"again: {name} was added, removed or resized. Save its state_dict() instead"
+            )
+    if config.tie_word_embeddings:
+        del held[HEAD]
+    family = find_family(config.model_type)
+    return {family.checkpoint_name(name): tensor for name, tensor in held.items()}
+
+
+def _config_values(model: Decoder, config: Config) -> dict[str, Any]:
+    values = {key: value for key, value in config.to_dict().items() if key not in _OUTDATED}
+    dtype = str(model.dtype).removeprefix("torch.")
+    architecture = find_family(config.model_type).architecture
+    values.pop("torch_dtype", None)
+    return {**values, "dtype": dtype, "architectures": [architecture]}

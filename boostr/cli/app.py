@@ -4,6 +4,9 @@ import typer
 
 from boostr.cli.bench import bench
 from boostr.cli.chat import chat
+from boostr.cli.evaluate import evaluate
+from boostr.cli.export import export
+from boostr.cli.finetune import finetune
 from boostr.cli.generate import generate
 from boostr.cli.info import info
 
@@ -13,5 +16,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in generate, chat, info, bench:
-    app.command()(command)
+for command in generate, chat, finetune, evaluate, export, info, bench:
+    app.command("eval" if command is evaluate else None)(command)

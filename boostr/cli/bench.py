@@ -15,6 +15,7 @@ def bench(
     profile: Annotated[bool, Option("--profile", help="Also give the time in each op.")] = False,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,

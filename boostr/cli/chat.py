@@ -13,6 +13,7 @@ def chat(
     context: Context,
     system: Annotated[str | None, Option(help="A system message to start with.")] = None,
     model: flags.Model = flags.DEFAULT_MODEL,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,

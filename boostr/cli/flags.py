@@ -1,5 +1,6 @@
 """Flags that several commands share, and what they lead to."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,6 +9,7 @@ from typer import Option
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
+    from boostr.training.examples import Example
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -20,13 +22,31 @@ def _decoding_flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Decoding (by default, the checkpoint's)")
 
 
-Model = Annotated[str | None, _model_flag("A hub name or a folder.")]
+def _data_flag(help: str) -> Any:
+    return Option(help=help, rich_help_panel="Data")
+
+
+Model = Annotated[str | None, _model_flag("A hub name or a folder, of a model or an adapter.")]
+Adapter = Annotated[str | None, _model_flag("A LoRA adapter to put on the model.")]
 Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16; by default as stored.")]
 Device = Annotated[str, _model_flag("A torch device; auto prefers CUDA.")]
 Revision = Annotated[str | None, _model_flag("A branch, tag or commit on the hub.")]
 Tokenizer = Annotated[str | None, _model_flag("Another source for the tokenizer.")]
 Threads = Annotated[int | None, _model_flag("By default, the cores allowed.", min=1, max=1024)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output holds.")]
+
+Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV or plain text.")]
+BatchSize = Annotated[int | None, _data_flag("Examples on each device at a time; by default 8.")]
+MaxLength = Annotated[int | None, _data_flag("Tokens in an example; by default 1024.")]
+ChatData = Annotated[
+    bool | None, _data_flag("Pairs as messages; by default if there is a template.")
+]
+DataTemplateArgs = Annotated[str | None, _data_flag("A JSON object for the chat template.")]
+PromptColumn = Annotated[str | None, _data_flag("The column of prompts.")]
+CompletionColumn = Annotated[str | None, _data_flag("The column of answers.")]
+MessagesColumn = Annotated[str | None, _data_flag("The column of conversations.")]
+TextColumn = Annotated[str | None, _data_flag("The column of plain text.")]
 
 MaxNewTokens = Annotated[int | None, _decoding_flag("The longest answer; else 256.")]
 Temperature = Annotated[float | None, _decoding_flag("0 is greedy.")]
@@ -60,14 +80,33 @@ def load_model(flags: Mapping[str, Any]) -> "Decoder":
     if flags["device"] == "meta":
         raise ValueError("a model cannot run on the meta device, which holds no values")
     set_threads(flags["threads"])
-    names = "dtype", "device", "revision", "tokenizer"
+    names = "dtype", "device", "adapter", "revision", "tokenizer"
     return load(flags["model"], **{name: flags.get(name) for name in names})
 
 
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: flags.get(name) for name in _GENERATION}
     options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
+    return {**options, "template_args": _template_args(flags)}
+
+
+def training_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    from boostr.training.options import Options
+
+    options = {option.name: flags.get(option.name) for option in dataclasses.fields(Options)}
+    return {**options, "template_args": _template_args(flags)}
+
+
+def counts(examples: "list[Example]") -> dict[str, int]:
+    return {
+        "examples": len(examples),
+        "tokens": sum(len(example.ids) for example in examples),
+        "trained_tokens": sum(example.trained for example in examples),
+    }
+
+
+def _template_args(flags: Mapping[str, Any]) -> Any:
     try:
-        return {**options, "template_args": json.loads(flags["template_args"] or "null")}
+        return json.loads(flags["template_args"] or "null")
     except ValueError as error:
         raise ValueError(f"--template-args must be a JSON object: {error}") from None

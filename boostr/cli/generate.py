@@ -21,6 +21,7 @@ def generate(
     logprobs: Annotated[bool, Option("--logprobs", help="Add them to --json's output.")] = False,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,

@@ -11,6 +11,7 @@ def info(
     context: Context,
     as_json: flags.Json = False,
     model: flags.Model = None,
+    adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,

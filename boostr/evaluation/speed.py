@@ -100,6 +100,12 @@ class Ceilings:
             flops += 2 * length * sum(mixer.q_proj.out_features for mixer in mixers)
         return self.flops / flops
 
+    def training(self, model: Decoder, full: bool) -> float:
+        """Tokens a second, at 6 FLOP for each projection's weight, or 4 where it is frozen."""
+        return self.flops / (
+            (6 if full else 4) * (_weights(model.layers) + _weights(model.lm_head))
+        )
+
     def decode(self, model: Decoder, *, batch: int = 1, depth: int = 0) -> float:
         """Tokens a second, by the bytes that a step must read or by its arithmetic."""
         weights = _weights(model.layers) + _weights(model.lm_head)

@@ -7,14 +7,20 @@ from pathlib import Path, PurePosixPath
 from boostr.errors import CheckpointError
 from boostr.files.atomic import finish_replacing
 
+_MARKS = (
+    "config.json",
+    "adapter_config.json",
+    "tokenizer_config.json",
+)  # a source has one at least
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Source:
     """A folder. `name` is what the user called it, for messages."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, folder: Path, address: str | None = None) -> None:
         self.name = name
+        self.address = address or str(folder)  # which opens it again, from any working directory
         self.folder = folder
 
     def names(self, subfolder: str) -> list[str]:
@@ -37,9 +43,9 @@ class _Repository(Source):
     """A repository whose files are downloaded when asked for, all from one commit."""
 
     def __init__(self, name: str, revision: str | None, files: list[str]) -> None:
-        self.name, self._revision, self._files = name, revision, files
+        self.name, self.address, self._revision, self._files = name, name, revision, files
         # Asking by branch, once, is what lets the hub's cache find the commit when offline.
-        firsts = [file for file in ("config.json", "tokenizer_config.json") if file in files]
+        firsts = [file for file in _MARKS if file in files]
         if not firsts:
             raise CheckpointError(f"{name} has no config.json, so it is not a checkpoint")
         self.folder = self._download(firsts[0]).parent
@@ -86,15 +92,14 @@ def _open_repository(name: str, revision: str | None) -> Source:
     try:
         listing = model_info(name, revision=revision, timeout=10)
     except Exception as error:
-        for file in "config.json", "tokenizer_config.json":
+        for file in _MARKS:
             try:
                 cached = try_to_load_from_cache(name, file, revision=revision)
             except ValueError:  # not a valid name
                 break
             if isinstance(cached, str):
-                return Source(
-                    f"the downloaded copy of {name} (the hub is out of reach)", Path(cached).parent
-                )
+                shown = f"the downloaded copy of {name} (the hub is out of reach)"
+                return Source(shown, Path(cached).parent, name)
         raise _explained(error, name, revision, "its list of files") from error
     return _Repository(name, revision, [file.rfilename for file in listing.siblings or ()])
 

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Generator
 from typing import Any
 
+from boostr.files.encoding import Message
 from boostr.generation import passes, single
 from boostr.generation.completion import Draft
 from boostr.generation.options import resolve
-from boostr.generation.prompts import Message, encode
+from boostr.generation.prompts import encode
 from boostr.models import Cache, Decoder
 
 

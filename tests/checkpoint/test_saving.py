@@ -92,7 +92,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, faul
 
     boostr.save(tiny.model("llama"), tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr("boostr.checkpoint.saving.save_file", write_half)
+    monkeypatch.setattr("boostr.checkpoint.safetensors_file.save_file", write_half)
     with pytest.raises(raised):
         boostr.save(tiny.model("mamba2"), tmp_path)
     assert contents(tmp_path) == before

@@ -1,0 +1,130 @@
+"""peft's adapter_config.json."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from boostr.errors import CheckpointError
+from boostr.lora.layers import Adapted
+from boostr.models.config import Reader
+from boostr.models.decoder import Origin
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+# Any other key that is set, such as use_dora or one from a later peft, may change the maths.
+_UNDERSTOOD = frozenset(
+    (
+        *("peft_type", "task_type", "base_model_name_or_path", "revision", "modules_to_save"),
+        *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
+        *("bias", "init_lora_weights"),
+        # The tensors in the file say which modules are adapted.
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        # These have no effect on a trained adapter, or none without a key that is refused.
+        *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "eva_config"),
+        *("megatron_core", "qalora_group_size"),
+    )
+)
+_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
+
+
+@dataclass(frozen=True)
+class AdapterConfig:
+    base: Origin | None
+    rank: int
+    alpha: float
+    dropout: float
+    stabilised: bool
+    ranks: Mapping[str, int]  # by a pattern for the end of a module's path; the first match wins
+    alphas: Mapping[str, float]
+    whole_modules: tuple[str, ...]
+
+    @classmethod
+    def read(cls, values: Mapping[str, Any]) -> "AdapterConfig":
+        keys = Reader(values)
+        keys.choice("peft_type", "", ("LORA",))
+        keys.choice("task_type", "CAUSAL_LM", ("CAUSAL_LM",))
+        keys.choice("bias", "none", ("none",))
+        if keys.has("init_lora_weights") and values["init_lora_weights"] not in _INITS:
+            raise keys.refuse("init_lora_weights", "one that leaves the base model as it is")
+        for key in sorted(values.keys() - _UNDERSTOOD):
+            if values[key]:
+                raise keys.refuse(key, "off, since boostr does not implement it; merge it in peft")
+        if (dropout := keys.number("lora_dropout", 0.0)) >= 1:
+            raise keys.refuse("lora_dropout", "below 1")
+        base, revision = (_text(keys, key) for key in ("base_model_name_or_path", "revision"))
+        ranks, alphas = _patterns(keys, "rank_pattern"), _patterns(keys, "alpha_pattern")
+        return cls(
+            base=Origin(base, revision) if base else None,
+            rank=keys.size("r", 8),
+            alpha=keys.number("lora_alpha", 8),
+            dropout=dropout,
+            stabilised=keys.flag("use_rslora", False),
+            ranks={pattern: ranks.size(pattern) for pattern in ranks.values},
+            alphas={pattern: alphas.number(pattern) for pattern in alphas.values},
+            whole_modules=_names(keys, "modules_to_save"),
+        )
+
+    def rank_and_scale(self, path: str) -> tuple[int, float]:
+        def first(patterns: Mapping[str, Any], default: Any) -> Any:
+            found = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p})", path))
+            return next(found, default)
+
+        rank, alpha = first(self.ranks, self.rank), first(self.alphas, self.alpha)
+        return rank, alpha / (math.sqrt(rank) if self.stabilised else rank)
+
+
+def config_values(
+    layers: Mapping[str, Adapted], others: list[str], whole_modules: list[str], base: Origin | None
+) -> dict[str, Any]:
+    """For `layers` by their paths in transformers. `others` are the paths that have no adapter."""
+    ranks = {path: len(layer.lora_A) for path, layer in layers.items()}
+    alphas = {path: _tidy(layer.scale * ranks[path]) for path, layer in layers.items()}
+    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    leaves = {path.rpartition(".")[2] for path in layers}
+    leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in others)
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base and base.name,
+        "revision": base and base.revision,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": max(layer.dropout for layer in layers.values()),
+        "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
+        "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
+        "target_modules": sorted(leaves) if leaves_suffice else list(layers),
+        "modules_to_save": whole_modules or None,
+        "bias": "none",
+        "inference_mode": True,
+    }
+
+
+def _tidy(alpha: float) -> float:
+    return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-12) else alpha
+
+
+def _text(keys: Reader, key: str) -> str | None:
+    if not isinstance(value := keys.values.get(key), str | None):
+        raise keys.refuse(key, "a string")
+    return value
+
+
+def _names(keys: Reader, key: str) -> tuple[str, ...]:
+    names = keys.values.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise keys.refuse(key, "a list of module names")
+    return tuple(names)
+
+
+def _patterns(keys: Reader, key: str) -> Reader:
+    if not isinstance(patterns := keys.values.get(key) or {}, dict):
+        raise keys.refuse(key, "an object")
+    for pattern in patterns:
+        try:
+            re.compile(f"({pattern})")
+        except re.error as error:
+            raise CheckpointError(f"{key} has the broken pattern {pattern!r}: {error}") from None
+    return Reader(patterns, f"{key}.")

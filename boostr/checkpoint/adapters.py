@@ -1,0 +1,140 @@
+"""LoRA adapters, in peft's format. Their tensors are named by transformers' module paths."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, config_values
+from boostr.checkpoint.matching import FLOATS, HEAD
+from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
+from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.torch_file import list_torch_file
+from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object, write_object
+from boostr.files.source import Source
+from boostr.lora import surgery
+from boostr.models import Decoder
+from boostr.models.decoder import Origin
+from boostr.models.families import find_family
+
+ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
+_PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    source: Source
+    config: AdapterConfig
+    tensors: dict[str, Stored]
+
+
+def open_adapter(source: Source) -> AdapterFiles:
+    if (path := source.find(ADAPTER_CONFIG)) is None:
+        raise CheckpointError(f"{source.name} has no {ADAPTER_CONFIG}; give an adapter's folder")
+    values = read_object(path)
+    try:
+        config = AdapterConfig.read(values)
+    except CheckpointError as error:
+        raise CheckpointError(f"{ADAPTER_CONFIG} in {source.name}: {error}") from None
+    for name, lister in (
+        (ADAPTER_WEIGHTS, list_safetensors),
+        (TORCH_ADAPTER_WEIGHTS, list_torch_file),
+    ):
+        if path := source.find(name):
+            return AdapterFiles(source, config, lister(path))
+    raise CheckpointError(f"{source.name} has no {ADAPTER_WEIGHTS}; fetch the adapter again")
+
+
+@torch.no_grad()
+def attach(model: Decoder, adapter: AdapterFiles) -> None:
+    """Leaves only the adapter trainable."""
+    on_disk = find_family(model.config.model_type).checkpoint_name
+    left = {name.removeprefix(_PREFIX): stored for name, stored in adapter.tensors.items()}
+    model.requires_grad_(False)
+    for path, layer in surgery.adaptable_layers(model).items():
+        theirs = on_disk(path)
+        names = _factor_names(theirs, layer)
+        if missing := [name for name in names if name not in left]:
+            if len(missing) == 1:
+                raise CheckpointError(f"{adapter.source.name} is missing the tensor {missing[0]}")
+            continue
+        rank, scale = adapter.config.rank_and_scale(theirs)
+        factors = [left.pop(name) for name in names]
+        if factors[0].shape[:1] != (rank,):  # before the config's rank sizes any memory
+            raise _misfit(factors[0], f"the config gives it rank {rank}")
+        adapted = surgery.adapt(model, path, rank, scale, adapter.config.dropout)
+        for stored, parameter in zip(factors, (adapted.lora_A, adapted.lora_B), strict=True):
+            parameter.copy_(_values(stored, parameter))
+    _replace_weights(model, left, adapter.config)
+    if left:
+        raise CheckpointError(
+            f"{adapter.source.name} has the tensor {next(iter(left.values())).name}, for which the "
+            "model has no place. Check that the adapter was made for this base"
+        )
+    if not surgery.adapted_layers(model):
+        raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+
+
+def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
+    """Beside the factors go the base's own weights that are trainable, or came with the adapter."""
+    on_disk = find_family(model.config.model_type).checkpoint_name
+    layers = surgery.adapted_layers(model)
+    tensors: dict[str, Tensor] = {}
+    for path, layer in layers.items():
+        names = _factor_names(on_disk(path), layer.base_layer)
+        tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
+    for name, parameter in model.named_parameters():
+        own = name.endswith((".lora_A", ".lora_B"))
+        if not own and (parameter.requires_grad or name in model._adapter_extras):
+            tensors[on_disk(name)] = parameter
+    # peft writes other weights into the base's own, which would leave these two tied.
+    parted = model.config.tie_word_embeddings and not surgery.is_tied(model)
+    tables = [on_disk(path) for path in ("embed_tokens", "lm_head") if parted]
+    whole = [path for path in tables if f"{path}.weight" in tensors]
+    others = [on_disk(path) for path in surgery.adaptable_layers(model)]
+    by_path = {on_disk(path): layer for path, layer in layers.items()}
+    write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
+    write_safetensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
+
+
+def _factor_names(path: str, layer: nn.Module) -> list[str]:
+    form = "{}.lora_embedding_{}" if isinstance(layer, nn.Embedding) else "{}.lora_{}.weight"
+    return [form.format(path, factor) for factor in "AB"]
+
+
+def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterConfig) -> None:
+    """Those of `modules_to_save`, and the tables that peft stores beside an adapted head."""
+    on_disk = find_family(model.config.model_type).checkpoint_name
+
+    def is_whole(name: str) -> bool:
+        return any(f".{module}." in f".{on_disk(name)}" for module in config.whole_modules)
+
+    if is_whole(HEAD) or is_whole("embed_tokens.weight"):
+        surgery.untie(model)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if (stored := left.pop(on_disk(name), None)) is None:
+            if is_whole(name) and ".lora_" not in name:
+                raise CheckpointError(f"the adapter is missing {on_disk(name)}, of modules_to_save")
+            continue
+        values = _values(stored, parameter)
+        if is_whole(name) or parameter.is_meta or not torch.equal(parameter, values):
+            parameter.copy_(values).requires_grad_()
+            model._adapter_extras.add(name)
+
+
+def _values(stored: Stored, like: Tensor) -> Tensor:
+    if stored.shape != like.shape or stored.dtype not in FLOATS:
+        raise _misfit(stored, f"the model needs floats of shape {list(like.shape)}")
+    values = torch.empty_like(like)
+    stored.read_into(values)
+    return values
+
+
+def _misfit(stored: Stored, need: str) -> CheckpointError:
+    return CheckpointError(
+        f"{stored.path}: the tensor {stored.name} is {stored.dtype} of shape {list(stored.shape)}, "
+        f"but {need}. Check that the adapter was made for this base"
+    )

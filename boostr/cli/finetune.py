@@ -1,0 +1,146 @@
+"""`boostr finetune`."""
+
+import dataclasses
+import itertools
+import warnings
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Context, Option
+
+from boostr.cli import flags, terminal
+
+if TYPE_CHECKING:
+    from boostr.models import Decoder
+
+_LORA = "rank", "alpha", "targets", "dropout"
+
+
+def _lora(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="LoRA")
+
+
+def _run(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="Training")
+
+
+def finetune(
+    context: Context,
+    data: flags.Data,
+    output: Annotated[str | None, Option(help="The folder for the adapter or the model.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on with the run in the output.")] = False,
+    overwrite: flags.Overwrite = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Check the data, and show the first example.")
+    ] = False,
+    as_json: flags.Json = False,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    adapter: flags.Adapter = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    tokenizer: flags.Tokenizer = None,
+    threads: flags.Threads = None,
+    full: Annotated[bool, _lora("Train every weight, with no adapter.", "--full")] = False,
+    rank: Annotated[int | None, _lora("By default 16.")] = None,
+    alpha: Annotated[float | None, _lora("By default 32.")] = None,
+    targets: Annotated[
+        list[str] | None, _lora("Such as q_proj,v_proj; by default all in the blocks.")
+    ] = None,
+    dropout: Annotated[float | None, _lora("By default 0.")] = None,
+    steps: Annotated[int | None, _run("Optimiser steps, in place of epochs.")] = None,
+    epochs: Annotated[float | None, _run("By default 1.")] = None,
+    batch_size: flags.BatchSize = None,
+    grad_accum: Annotated[int | None, _run("Batches in each step; by default 1.")] = None,
+    lr: Annotated[float | None, _run("The peak; by default 2e-4, or 2e-5 with --full.")] = None,
+    warmup_steps: Annotated[int | None, _run("By default a twentieth of the steps.")] = None,
+    weight_decay: Annotated[float | None, _run("Of matrices; by default 0.")] = None,
+    max_grad_norm: Annotated[float | None, _run("By default 1; 0 clips nothing.")] = None,
+    seed: Annotated[int, _run("Of the adapter, the order and the dropout.")] = 0,
+    shuffle: Annotated[bool, _run("A new order for each epoch.")] = True,
+    packing: Annotated[bool, _run("Join a batch into one row, or pad it.")] = True,
+    precision: Annotated[str | None, _run("fp32, bf16 or fp16; by default the fastest.")] = None,
+    recompute: Annotated[bool, _run("Less memory, for more time.", "--recompute")] = False,
+    shard: Annotated[bool, _run("Share the model out among torchrun's ranks.", "--shard")] = False,
+    eval_data: Annotated[str | None, _run("A file of held-out examples.")] = None,
+    eval_every: Annotated[int | None, _run("Steps; else only at the start and the end.")] = None,
+    save_every: Annotated[int | None, _run("Steps; by default 100.")] = None,
+    progress: Annotated[bool, _run("Show the run on standard error.")] = True,
+    max_length: flags.MaxLength = None,
+    chat: flags.ChatData = None,
+    template_args: flags.DataTemplateArgs = None,
+    prompt_column: flags.PromptColumn = None,
+    completion_column: flags.CompletionColumn = None,
+    messages_column: flags.MessagesColumn = None,
+    text_column: flags.TextColumn = None,
+) -> None:
+    """Train a LoRA adapter, or the whole model, on a file of examples."""
+    from boostr import training
+    from boostr.checkpoint.loading import asked_device
+    from boostr.training.communicators import joined
+    from boostr.training.options import resolve
+
+    if not output and not dry_run:
+        raise ValueError("give the folder to write to, with --output")
+    given, options = context.params, flags.training_options(context.params)
+    resolve(options)  # before the model is fetched
+    with joined(asked_device(device)) as comm, warnings.catch_warnings():
+        if comm.rank:
+            warnings.simplefilter("ignore")  # the first rank says the same
+        loaded = _trainable(
+            flags.load_model({**given, "device": "cpu" if shard else device}), given
+        )
+        if dry_run:
+            report = _first_example(loaded, data, options)
+        else:
+            result = training.finetune(loaded, data, output, **options)
+            report = {"output": output, **dataclasses.asdict(result)}
+        if comm.rank:
+            return
+    if as_json:
+        terminal.show_json(report)
+    elif dry_run:
+        terminal.show("".join(f"⟦{text}⟧" if learnt else text for text, learnt in report["first"]))
+        counts = "{examples} examples, {tokens} tokens, {trained_tokens} of them ⟦trained⟧"
+        terminal.note(counts.format(**report))
+    else:
+        held_out = "".join(f", held-out loss {loss:.4f}" for loss in result.eval_losses[-1:])
+        terminal.show(f"wrote {output} after {len(result.losses)} steps{held_out}")
+
+
+def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
+    import torch
+
+    from boostr.lora.surgery import adapted_layers, add_lora, merge_lora
+
+    lora = {name: given[name] for name in _LORA if given[name] not in (None, (), [])}
+    if lora and (given["full"] or adapted_layers(model)):
+        reason = "--full" if given["full"] else "a model that has an adapter already"
+        raise ValueError(f"--{next(iter(lora))} shapes a new adapter, and cannot go with {reason}")
+    if adapted_layers(model):
+        return merge_lora(model) if given["full"] else model
+    if "targets" in lora:
+        lora["targets"] = ",".join(lora["targets"]).replace(",", " ").split()
+    torch.manual_seed(given["seed"])
+    return model if given["full"] else add_lora(model, **lora)
+
+
+def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict[str, Any]:
+    from boostr.training.data import Examples
+    from boostr.training.options import resolve
+
+    settings = resolve(options)
+    examples = Examples(model, data, settings).all()
+    if settings.eval_data is not None:
+        Examples(model, settings.eval_data, settings).all()
+    ids, learnt = examples[0].ids.tolist(), [False, *(examples[0].labels[1:] >= 0).tolist()]
+    runs, end, before = [], 0, ""
+    for trained, run in itertools.groupby(learnt):
+        start, end = end, end + len(list(run))
+        if model._load_tokenizer is None:
+            text = "".join(f" {token}" for token in ids[start:end])
+        else:  # decoded from the start, since a token alone can lose its leading space
+            whole = model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
+            text, before = whole[len(before) :], whole
+        runs.append((text, trained))
+    return {"first": runs, **flags.counts(examples)}

@@ -1,0 +1,104 @@
+"""Layers with a low-rank update. K input width, N output width, R rank."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from boostr import ops
+from boostr.models.layers import Head, Linear
+from boostr.models.layers.linear import loss_forwards
+from boostr.ops.arguments import wide_dtype
+from boostr.ops.linear import summed_cross_entropy
+from boostr.ops.watch import runs_as
+
+_PLAIN = Linear.forward, Head.forward
+_OF_THE_BASE = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
+
+
+class Adapted(nn.Module):
+    """`base_layer`, plus scale * lora_B [N, R] @ lora_A [R, K]. Both start as zeros.
+
+    They are fp32 whatever the base is, so that any optimiser can train them.
+    """
+
+    def __init__(
+        self, base: nn.Linear | nn.Embedding, rank: int, scale: float, dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.base_layer, self.scale, self.dropout = base, scale, dropout
+        outputs, inputs = base.weight.shape[:: 1 if isinstance(base, nn.Linear) else -1]
+        dtype = wide_dtype(base.weight)
+        self.lora_A = nn.Parameter(base.weight.new_zeros(rank, inputs, dtype=dtype))
+        self.lora_B = nn.Parameter(base.weight.new_zeros(outputs, rank, dtype=dtype))
+        self.training = base.training
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OF_THE_BASE:
+            return getattr(self.base_layer, name)
+        return super().__getattr__(name)
+
+    def extra_repr(self) -> str:
+        return f"rank={len(self.lora_A)}, scale={self.scale:g}, dropout={self.dropout:g}"
+
+    def draw(self) -> None:
+        """As peft does: one factor random and the other zero, so that the update starts at 0."""
+        raise NotImplementedError
+
+    def update(self) -> Tensor:
+        """In the layout of the base's weight."""
+        dtype = wide_dtype(self.lora_A)
+        return self.lora_B.to(dtype) @ self.lora_A.to(dtype) * self.scale
+
+    @torch.no_grad()
+    def merged_weight(self) -> Tensor:
+        weight = self.base_layer.weight
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return (weight + self.update()).to(weight.dtype).contiguous()
+
+
+class AdaptedLinear(Adapted):
+    def draw(self) -> None:
+        nn.init.kaiming_uniform_(self.lora_A, math.sqrt(5))
+
+    def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
+        """With `labels`, as `Head` takes them."""
+        base: Any = self.base_layer
+        if labels is not None and self._base_is_plain():
+            # The update is R more input channels, so the loss still forms no logits.
+            wider = torch.cat([x, self._narrowed(x).to(x.dtype)], -1)
+            weight = torch.cat([base.weight, self.lora_B.to(base.weight.dtype)], 1)
+            return ops.linear_cross_entropy(wider, weight, labels, base.bias)
+        if self._base_is_plain() and not (self.training and self.dropout):
+            out = ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+        else:
+            out = base(x)
+            out = (out + ops.linear(self._narrowed(x), self.lora_B)).to(out.dtype)
+        return out if labels is None else summed_cross_entropy(out, labels)
+
+    def _base_is_plain(self) -> bool:
+        return any(runs_as(self.base_layer, forward) for forward in _PLAIN)
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        kept = F.dropout(x, self.dropout) if self.training and self.dropout else x
+        return ops.linear(kept.to(self.lora_A.dtype), self.lora_A) * self.scale
+
+
+loss_forwards.add(AdaptedLinear.forward)
+
+
+class AdaptedEmbedding(Adapted):
+    """K is the vocabulary."""
+
+    def draw(self) -> None:
+        nn.init.normal_(self.lora_B)
+
+    def update(self) -> Tensor:
+        return super().update().t()
+
+    def forward(self, ids: Tensor) -> Tensor:
+        out: Tensor = self.base_layer(ids)
+        narrow = F.embedding(ids, self.lora_A.t()) * self.scale
+        return (out + ops.linear(narrow, self.lora_B)).to(out.dtype)

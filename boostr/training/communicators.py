@@ -1,0 +1,72 @@
+"""How gradients travel between ranks."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Wait = Callable[[], object]
+
+
+class Communicator(Protocol):
+    rank: int
+    world_size: int
+    device: torch.device  # for a tensor that has no other reason to lie anywhere
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        """Start to sum a tensor over the ranks, in place."""
+
+
+class NoOpCommunicator:
+    """A world of one rank."""
+
+    rank, world_size, device = 0, 1, torch.device("cpu")
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        return lambda: None
+
+
+class ProcessGroupCommunicator:
+    """The ranks of a torch.distributed group; by default, all."""
+
+    def __init__(self, group: Any = None) -> None:
+        if not _is_initialized():
+            raise RuntimeError("there is no process group; call init_process_group first")
+        self.group = group
+        self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
+        on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
+        self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+
+    def all_reduce(self, tensor: Tensor) -> Wait:
+        work: Any = dist.all_reduce(tensor, group=self.group, async_op=True)
+        return lambda: work.wait()
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Communicator]:
+    """The default process group. Under torchrun, one is made for the block if there is none."""
+    makes = not _is_initialized() and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
+    if makes:
+        if device.type == "cuda":
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield ProcessGroupCommunicator() if _is_initialized() else NoOpCommunicator()
+    finally:
+        if makes:
+            dist.destroy_process_group()
+
+
+def summed(comm: Communicator, *numbers: float) -> list[float]:
+    """Each over all ranks, which also makes them wait for each other."""
+    tensor = torch.tensor(numbers, dtype=torch.float64, device=comm.device)
+    comm.all_reduce(tensor)()
+    return tensor.tolist()
+
+
+def _is_initialized() -> bool:
+    return dist.is_available() and dist.is_initialized()

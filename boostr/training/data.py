@@ -1,0 +1,157 @@
+"""Examples from a file or an iterable, and the order in which a run meets them."""
+
+import hashlib
+import itertools
+import math
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sized
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boostr.errors import DataError
+from boostr.files.records import read_records
+from boostr.models import Decoder
+from boostr.training.examples import Encoder, Example
+from boostr.training.options import Options
+
+Data = str | os.PathLike[str] | Iterable[Any]
+
+_DEFAULT_LENGTH = 1024
+_MOST_FRUITLESS = 10_000  # rows in a row, after which a stream is taken to have nothing to learn
+
+
+class Examples:
+    """Reads and encodes `data` as it is iterated. A bad row raises DataError."""
+
+    def __init__(
+        self, model: Decoder, data: Data, options: Options, name: str = "the data"
+    ) -> None:
+        self._is_file = isinstance(data, str | os.PathLike)
+        if not self._is_file and (isinstance(data, dict | bytes) or not _iterable(data)):
+            raise TypeError(f"{name} must be a file or an iterable of rows, not {data!r:.80}")
+        default = min(_DEFAULT_LENGTH, model.config.context_length or _DEFAULT_LENGTH)
+        length = options.max_length or default
+        self.encoder = Encoder(model, length, options.chat, options.template_args)
+        self.name = str(data) if self._is_file else name
+        self.may_be_endless = not self._is_file and not _has_length(data)
+        self._data: Any = data
+        self._columns = options.columns
+        self._rows = self._cut = self._dropped = 0
+
+    def __iter__(self) -> Iterator[Example]:
+        fruitless = 0
+        for place, row in self._placed_rows():
+            try:
+                examples, cut = self.encoder.encode(self._columns.read(row))
+            except ValueError as error:
+                raise DataError(f"{self.name}, {place}: {error}") from None
+            self._rows += 1
+            self._cut += cut and bool(examples)
+            self._dropped += cut and not examples
+            fruitless = 0 if examples else fruitless + 1
+            if self.may_be_endless and fruitless == _MOST_FRUITLESS:
+                raise self.nothing_to_learn()
+            yield from examples
+
+    def all(self) -> list[Example]:
+        if not (examples := list(self)):
+            raise self.nothing_to_learn()
+        self.report_cuts()
+        return examples
+
+    def report_cuts(self) -> None:
+        """Warns of those since the last report."""
+        counts = (self._cut, "cut short"), (self._dropped, "dropped, with no answer token left")
+        if found := [f"{count} of {self._rows} rows {fate}" for count, fate in counts if count]:
+            limit = f"max_length={self.encoder.max_length}"
+            warnings.warn(f"{self.name}: at {limit}, {' and '.join(found)}", stacklevel=2)
+        self._rows = self._cut = self._dropped = 0
+
+    def nothing_to_learn(self) -> DataError:
+        if not self._dropped:
+            return DataError(f"{self.name} holds no examples")
+        return DataError(
+            f"{self.name}: max_length={self.encoder.max_length} leaves no answer token in any "
+            "row, so there is nothing to learn; raise it"
+        )
+
+    def _placed_rows(self) -> Iterator[tuple[str, Any]]:
+        if not self._is_file:
+            yield from ((f"row {number}", row) for number, row in enumerate(self._data, 1))
+            return
+        path = Path(os.path.expanduser(self._data))
+        for line, row in read_records(path, lambda names: bool(self._columns.form_of(names))):
+            if (inner := self._wrapped_rows(row)) is None:
+                yield f"line {line}", row
+            else:
+                yield from ((f"row {number}", row) for number, row in enumerate(inner, 1))
+
+    def _wrapped_rows(self, row: Any) -> list[Any] | None:
+        """Those of a JSON object such as {"data": [...]}."""
+        if not isinstance(row, dict) or self._columns.form_of(row):
+            return None
+        lists = [value for value in row.values() if isinstance(value, list) and value]
+        fits = len(lists) == 1 and isinstance(lists[0][0], dict)
+        return lists[0] if fits and self._columns.form_of(lists[0][0]) else None
+
+
+class Batches:
+    """The examples of each optimiser step, over all ranks. They depend on nothing but the step."""
+
+    def __init__(self, examples: Examples, options: Options, size: int) -> None:
+        self._examples, self._options, self._size = examples, options, size
+        streamed = examples.may_be_endless and options.steps is not None
+        self._all = None if streamed else examples.all()
+        self._per_epoch = math.ceil(len(self._all or ()) / size)
+        self.steps = options.steps or math.ceil(round((options.epochs or 1) * self._per_epoch, 6))
+
+    def fingerprint(self) -> str | None:
+        if self._all is None:
+            return None
+        digest = hashlib.sha256()
+        for example in self._all:
+            digest.update(b"".join((example.ids.tobytes(), example.labels.tobytes(), b"end")))
+        return digest.hexdigest()[:16]
+
+    def after(self, done: int) -> Iterator[list[Example]]:
+        if self._all is None:
+            return itertools.islice(self._streamed(), done, self.steps)
+        return itertools.islice(self._epochs(self._all, done), self.steps - done)
+
+    def _epochs(self, examples: list[Example], done: int) -> Iterator[list[Example]]:
+        first_epoch, skipped = divmod(done, self._per_epoch)
+        for epoch in itertools.count(first_epoch):
+            order = np.arange(len(examples))
+            if self._options.shuffle:  # the legacy generator's stream is fixed for good
+                np.random.RandomState([*divmod(self._options.seed, 2**32), epoch]).shuffle(order)
+            for start in range(skipped * self._size, len(order), self._size):
+                yield [examples[i] for i in order[start : start + self._size]]
+            skipped = 0
+
+    def _streamed(self) -> Iterator[list[Example]]:
+        """In the order given, and from the start again if the iterable can start again."""
+        made = 0
+        while True:
+            stream, before = iter(self._examples), made
+            while batch := list(itertools.islice(stream, self._size)):
+                made += 1
+                yield batch
+            if not made:
+                raise self._examples.nothing_to_learn()
+            if made == before:
+                warnings.warn(f"the data ran out after {made} of {self.steps} steps", stacklevel=2)
+                return
+
+
+def _iterable(data: object) -> bool:
+    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
+
+
+def _has_length(data: object) -> bool:
+    try:
+        return isinstance(data, Sized) and len(data) >= 0
+    except TypeError:  # a DataLoader over a stream has the method, and no length
+        return False

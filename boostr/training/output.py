@@ -1,0 +1,106 @@
+"""The folder that a run writes: the model or its adapter, the training state, and the metrics."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from boostr.checkpoint import saving
+from boostr.checkpoint.adapters import ADAPTER_FILES, write_adapter
+from boostr.checkpoint.loading import OWN_BASE, Location
+from boostr.errors import CheckpointError
+from boostr.files.atomic import finish_replacing
+from boostr.files.tokenizer import TOKENIZER_FILES
+from boostr.lora.surgery import adapted_layers
+from boostr.models import Decoder
+from boostr.models.decoder import Origin
+from boostr.training.state import STATE, State
+
+METRICS = "metrics.jsonl"
+
+
+class Output:
+    """Only the rank that `writes` touches it. Nothing is changed before `begin`."""
+
+    def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
+        self.folder = Path(os.path.expanduser(path)).absolute()
+        self._model, self._writes = model, writes
+        self._is_adapter = bool(adapted_layers(model))
+
+    def claim(self, resume: bool, overwrite: bool) -> bool:
+        """Refuses a folder that the run may not write to. True if it holds a state to resume."""
+        folder, base = self.folder, self._model._origin
+        if self._is_adapter and base and Path(base.name).resolve() == folder.resolve():
+            raise CheckpointError(f"{folder} is the adapter's own base; choose another output")
+        try:
+            finish_replacing(folder)
+            names = {p.name for p in folder.iterdir()} if folder.exists() else set()
+        except OSError as error:
+            raise CheckpointError(f"cannot use {folder} as the output: {error.strerror}") from error
+        names = {name for name in names if not name.startswith(".")}
+        if resume and STATE in names:
+            return True
+        if resume and names - {METRICS}:  # with only that, a run was killed before its first save
+            raise CheckpointError(f"cannot resume from {folder}: it has no {STATE}")
+        if names and not resume and not overwrite:
+            raise CheckpointError(
+                f"{folder} is not empty. Choose another output, resume the run in it (--resume), "
+                "or replace it (--overwrite)"
+            )
+        return False
+
+    def begin(self, done: int | None) -> None:
+        """Keeps the metrics up to step `done`, if the run is resumed."""
+        if not self._writes:
+            return
+        kept = [] if done is None else [line for line in self._metrics() if _step(line) <= done]
+        with saving.writing(self.folder, {STATE} if done is None else set()) as staging:
+            (staging / METRICS).write_bytes(b"".join(kept))
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        if self._writes:
+            strict = {key: None if _is_not_finite(v) else v for key, v in metrics.items()}
+            try:
+                with (self.folder / METRICS).open("a", encoding="utf-8") as file:
+                    file.write(json.dumps(strict) + "\n")
+            except OSError as error:
+                raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
+
+    def save(self, state: State) -> None:
+        tensors, model = state.tensors(keep=self._writes), self._model
+        with state.weights.published():
+            if self._writes:
+                earlier = {*saving.earlier_files(self.folder, model), *ADAPTER_FILES}
+                if model._load_tokenizer is not None:
+                    earlier.update(TOKENIZER_FILES)
+                with saving.writing(self.folder, earlier) as staging:
+                    self._write_model(staging)
+                    state.write(staging, tensors)
+
+    def _write_model(self, staging: Path) -> None:
+        model, base = self._model, self._model._origin
+        if not self._is_adapter:
+            return saving.write_checkpoint(model, staging)
+        if base is None:  # it was made or changed in memory, and the adapter is no use without it
+            (staging / OWN_BASE).mkdir()
+            saving.write_checkpoint(model, staging / OWN_BASE, merged=False)
+        write_adapter(model, staging, base or Origin(str(self.folder / OWN_BASE)))
+        saving.write_text_settings(model, staging)
+
+    def _metrics(self) -> list[bytes]:
+        try:
+            return (self.folder / METRICS).read_bytes().splitlines(keepends=True)
+        except OSError:
+            return []
+
+
+def _step(line: bytes) -> float:
+    try:
+        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
+    except (ValueError, KeyError, TypeError):  # a kill can cut the last line short
+        return math.inf
+
+
+def _is_not_finite(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)

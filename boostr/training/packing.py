@@ -1,0 +1,66 @@
+"""Makes model inputs of examples, and takes their loss."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from boostr.ops.linear import IGNORED_LABEL
+from boostr.training.communicators import Communicator, summed
+from boostr.training.examples import Example
+
+# For a rank with no examples of its own, which must still take part in the others' collectives.
+_FILLER = Example(np.zeros(2, np.int32), np.full(2, IGNORED_LABEL, np.int32))
+
+
+def own_batches(examples: Sequence[Example], size: int, comm: Communicator) -> list[list[Example]]:
+    """This rank's share of the examples. Every rank gets as many batches, though some be empty."""
+    starts = range(comm.rank * size, len(examples) + comm.rank * size, size * comm.world_size)
+    return [list(examples[start : start + size]) for start in starts]
+
+
+def summed_loss(
+    model: nn.Module, examples: Sequence[Example], device: torch.device, packing: bool
+) -> Tensor:
+    """Over their labelled tokens."""
+    inputs = _packed(examples or [_FILLER]) if packing else _padded(examples or [_FILLER])
+    given = {name: torch.from_numpy(rows).to(device, torch.int64) for name, rows in inputs}
+    return cast(Tensor, model(**given, num_items_in_batch=1, logits_to_keep=1).loss)
+
+
+@torch.no_grad()
+def held_out_loss(
+    model: nn.Module,
+    examples: Sequence[Example],
+    device: torch.device,
+    batch_size: int,
+    comm: Communicator,
+) -> float:
+    """The mean over all labelled tokens, in eval mode."""
+    training = model.training
+    model.eval()
+    try:
+        batches = own_batches(examples, batch_size, comm)
+        total = sum(float(summed_loss(model, batch, device, packing=True)) for batch in batches)
+    finally:
+        model.train(training)
+    return summed(comm, total)[0] / sum(example.trained for example in examples)
+
+
+def _packed(examples: Sequence[Example]) -> Iterator[tuple[str, Any]]:
+    yield "input_ids", np.concatenate([example.ids for example in examples])[None]
+    yield "labels", np.concatenate([example.labels for example in examples])[None]
+    if len(examples) > 1:
+        yield "position_ids", np.concatenate([np.arange(len(e.ids)) for e in examples])[None]
+
+
+def _padded(examples: Sequence[Example]) -> Iterator[tuple[str, Any]]:
+    """On the right, where no real token sees a pad, so there is no need of a mask."""
+    longest = max(len(example.ids) for example in examples)
+    for name, rows, pad in (
+        ("input_ids", [example.ids for example in examples], 0),
+        ("labels", [example.labels for example in examples], IGNORED_LABEL),
+    ):
+        yield name, np.stack([np.pad(r, (0, longest - len(r)), constant_values=pad) for r in rows])

@@ -1,0 +1,182 @@
+"""Recognises what a row of training data holds. A bad row raises ValueError."""
+
+import itertools
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from boostr.files.encoding import Message
+from boostr.files.records import Cells
+
+# The columns that make each kind of row. The first that a row has decides.
+_FORMS = (
+    ("ids", ("input_ids",)),
+    ("chat", ("messages",)),
+    ("chat", ("conversations",)),
+    ("pair", ("prompt", "completion")),
+    ("pair", ("question", "answer")),
+    ("pair", ("instruction", "output")),
+    ("pair", ("instruction", "response")),
+    ("pair", ("prompt", "response")),
+    ("pair", ("input", "output")),
+    ("text", ("text",)),
+)
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
+_KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+
+
+@dataclass(frozen=True)
+class Ids:
+    ids: list[int]
+    labels: list[int]
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    answer: str
+    system: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    context: int = 0  # leading messages that are not trained on, whoever wrote them
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+Row = Ids | Pair | Chat | str
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The caller's names for them, where they are not the usual ones."""
+
+    prompt: str | None = None
+    completion: str | None = None
+    messages: str | None = None
+    text: str | None = None
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.prompt or self.completion, self.messages, self.text))) > 1:
+            raise ValueError("name the columns of one kind only: a pair, messages, or text")
+
+    def form_of(self, names: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
+        present = set(map(_plain, names))
+        return next((form for form in self._forms() if present.issuperset(form[1])), None)
+
+    def read(self, row: Any) -> Row:
+        row = row.tolist() if hasattr(row, "tolist") else row
+        if isinstance(row, str):
+            return row
+        if isinstance(row, list | tuple) and row:
+            return _chat(row, {}) if isinstance(row[0], Mapping) else _ids(row, {})
+        if not isinstance(row, Mapping):
+            raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
+        values = _by_plain_name(row)
+        if (form := self.form_of(values) or self.form_of(row)) is None:
+            known = "; ".join(" and ".join(names) for _, names in self._forms())
+            raise ValueError(
+                f"the row has the columns {list(row)!r:.200}, and needs one of: {known}. Or name "
+                "the prompt and completion, messages or text columns to use"
+            )
+        kind, names = form
+        if missing := [name for name in names if name not in values]:
+            raise ValueError(f"the row's {missing[0]} is null")
+        if isinstance(row, Cells) and kind in ("ids", "chat"):
+            values |= _decoded(values, (*names, "labels", "attention_mask", "tools"))
+        if kind == "pair":
+            return _pair(values, names[0], names[1])
+        if kind == "text":
+            return _text(values, names[0])
+        return (_ids if kind == "ids" else _chat)(values[names[0]], values)
+
+    def _forms(self) -> Sequence[tuple[str, tuple[str, ...]]]:
+        if self.messages or self.text:
+            return [("chat" if self.messages else "text", (_plain(self.messages or self.text),))]
+        if not (self.prompt or self.completion):
+            return _FORMS
+        pairs = (names for kind, names in _FORMS if kind == "pair")
+        named = ((_plain(self.prompt or a), _plain(self.completion or b)) for a, b in pairs)
+        return [("pair", names) for names in dict.fromkeys(named)]
+
+
+def _plain(name: object) -> str:
+    return str(name).strip().lower()
+
+
+def _by_plain_name(row: Mapping[Any, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in row.items():
+        if _plain(name) in values and _plain(name):
+            raise ValueError(f"two columns are named {_plain(name)!r}, letter case aside")
+        if value is not None:
+            values[_plain(name)] = value.tolist() if hasattr(value, "tolist") else value
+    return values
+
+
+def _decoded(cells: Mapping[str, str], names: Sequence[str]) -> dict[str, Any]:
+    try:
+        return {name: json.loads(cells[name] or "null") for name in names if name in cells}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"a cell that holds a list must be JSON ({error})") from None
+
+
+def _text(values: Mapping[str, Any], name: str) -> str:
+    value = values.get(name, "")
+    if isinstance(value, int | float) and value == value:  # a table library's NaN is no number
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise ValueError(f"the row's {name} must be text, not {value!r:.80}")
+    return value
+
+
+def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
+    if isinstance(values[asked], list) and isinstance(values[answered], list):
+        return _chat(values[asked] + values[answered], values, len(values[asked]))
+    parts = (asked, "input", "context") if asked == "instruction" else (asked,)
+    prompt = "\n\n".join(text for name in parts if (text := _text(values, name)).strip())
+    pair = Pair(prompt, _text(values, answered), _text(values, "system"))
+    if not pair.prompt or not pair.answer.strip():
+        raise ValueError(f"the row's {answered if pair.prompt else asked} is empty")
+    return pair
+
+
+def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
+    given = {"input_ids": ids, "labels": values.get("labels") or ids}
+    given["attention_mask"] = values.get("attention_mask") or ids
+    for name, numbers in given.items():
+        if not isinstance(numbers, list | tuple) or not all(
+            isinstance(n, Integral) for n in numbers
+        ):
+            raise ValueError(f"the row's {name} must be a list of integers, not {numbers!r:.80}")
+        if len(numbers) != len(ids):
+            raise ValueError(f"the row has {len(ids)} input_ids, but {len(numbers)} in {name}")
+    real = values.get("attention_mask") or [1] * len(ids)
+    return Ids(list(itertools.compress(ids, real)), list(itertools.compress(given["labels"], real)))
+
+
+def _chat(turns: Any, values: Mapping[str, Any], context: int = 0) -> Chat:
+    if not isinstance(turns, list | tuple) or not all(isinstance(t, Mapping) for t in turns):
+        raise ValueError(f"a conversation must be a list of messages, not {turns!r:.80}")
+    messages = [_message(turn) for turn in turns]
+    if not any(message["role"] == "assistant" for message in messages[max(context, 1) :]):
+        raise ValueError("the conversation has no answer from the assistant to learn")
+    if (system := _text(values, "system")) and messages[0]["role"] != "system":
+        messages, context = [{"role": "system", "content": system}, *messages], context + 1
+    tools = values.get("tools")
+    tools = _decoded(values, ["tools"])["tools"] if isinstance(tools, str) else tools
+    return Chat(messages, context, {"tools": tools} if tools else {})
+
+
+def _message(turn: Mapping[str, Any]) -> Message:
+    message = _by_plain_name(turn)
+    role = _plain(message.pop("from", None) or message.get("role"))
+    if (role := _ROLES.get(role, role)) not in _KNOWN_ROLES:
+        raise ValueError(f"a message needs the role user, assistant, system or tool: {turn!r:.80}")
+    content = message.pop("value", message.get("content", "" if "tool_calls" in message else None))
+    if isinstance(content, list) and all(isinstance(p, Mapping) and "text" in p for p in content):
+        content = "".join(_text(part, "text") for part in content)
+    return {**message, "role": role, "content": _text({"content": content}, "content")}

@@ -1,0 +1,102 @@
+"""All that a run needs to go on as if it had never stopped.
+
+The order of the data and every random draw follow from the seed and the step, and are not stored.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
+from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object, write_object
+from boostr.models.config import Reader
+from boostr.training.optimizer import Optimizer
+from boostr.training.weights import Weights
+
+STATE, STATE_TENSORS = "training_state.json", "training_state.safetensors"
+VERSION = 1
+
+
+@dataclass
+class State:
+    weights: Weights
+    optimizer: Optimizer
+    settings: dict[str, Any]  # those on which the losses depend
+    losses: list[float] = field(default_factory=list)  # one for each step so far
+    eval_losses: dict[int, float] = field(default_factory=dict)  # by the steps before each
+
+    def tensors(self, keep: bool) -> dict[str, Tensor]:
+        """Every rank must call this, but only the one that writes need `keep` them."""
+        tensors = {}
+        for key, name, part in self._parts():
+            whole = self.weights.gathered(name, part)
+            if keep:
+                tensors[key] = whole
+        wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
+        tensors["losses"] = torch.tensor(self.losses, **wide)
+        tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
+        return tensors
+
+    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
+        write_safetensors(folder / STATE_TENSORS, tensors)
+        counts = "updates", "loss_scale", "growth_tracker"
+        values = {name: getattr(self.optimizer, name) for name in counts}
+        values |= {"version": VERSION, "step": len(self.losses), "settings": self.settings}
+        write_object(folder / STATE, values)
+
+    def read(self, folder: Path, shapes: dict[str, torch.Size]) -> None:
+        """`shapes` are those of the whole parameters. The weights change only if all of it fits."""
+        values = read_object(folder / STATE)
+        try:
+            step = self._read_counts(Reader(values))
+            stored = list_safetensors(folder / STATE_TENSORS)
+            expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
+            evaluations = stored["eval_losses"].count // 2 if "eval_losses" in stored else 0
+            expected |= {"losses": (step,), "eval_losses": (evaluations, 2)}
+            for key in sorted(expected.keys() | stored.keys()):
+                if key not in stored or stored[key].shape != expected.get(key):
+                    raise CheckpointError(
+                        f"{STATE_TENSORS} and this model differ in {key}; give the same model, "
+                        "with the same parts trainable"
+                    )
+
+            def tensor(key: str, dtype: torch.dtype = torch.float64) -> Tensor:
+                stored[key].read_into(held := torch.empty(expected[key], dtype=dtype, device="cpu"))
+                return held
+
+            self.losses = tensor("losses").tolist()
+            self.eval_losses = {int(at): loss for at, loss in tensor("eval_losses").tolist()}
+            for key, name, part in self._parts():
+                part.copy_(self.weights.own_part(name, tensor(key, part.dtype)))
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"cannot resume from {folder}: {error}") from None
+        self.weights.refresh()
+
+    def _read_counts(self, keys: Reader) -> int:
+        if keys.size("version") > VERSION:
+            raise CheckpointError(f"{STATE} is from a later version of boostr; upgrade it")
+        if not isinstance(earlier := keys.values.get("settings"), dict):
+            raise keys.refuse("settings", "an object")
+        for name, value in self.settings.items():
+            if earlier.get(name, value) != value:
+                raise CheckpointError(
+                    f"that run's {name} was {earlier[name]}, and this one's is {value}. Make them "
+                    "the same, or start a new run from that folder's weights"
+                )
+        self.optimizer.updates = int(keys.number("updates"))
+        self.optimizer.growth_tracker = int(keys.number("growth_tracker"))
+        self.optimizer.loss_scale = keys.number("loss_scale", positive=True)
+        return int(keys.number("step"))
+
+    def _parts(self) -> list[tuple[str, str, Tensor]]:
+        """Each one's key in the file, its parameter's name, and this rank's part."""
+        kinds = {
+            "weight": self.weights.masters,
+            "exp_avg": self.optimizer.means,
+            "exp_avg_sq": self.optimizer.squares,
+        }
+        return [(f"{kind}/{n}", n, t) for kind, parts in kinds.items() for n, t in parts.items()]

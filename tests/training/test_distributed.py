@@ -1,0 +1,166 @@
+"""Two real processes, on gloo. Run as a script, this file is each of them."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
+
+import boostr
+import tiny
+from boostr import ops
+from boostr.training import GradientBucketManager, ProcessGroupCommunicator, weights
+
+ROWS = tiny.rows(4, 61, 9, 30, 17)  # so that one rank has nothing in an epoch's last step
+COMMON = dict(precision="fp32", lr=1e-3, epochs=2, eval_data=ROWS[:3], max_grad_norm=0.5)
+CASES = {
+    f"{family}-{'lora' if lora else 'full'}-{name}": (family, lora, options)
+    for family in tiny.CONFIGS
+    for lora in (False, True)
+    for name, options in {
+        "packed": dict(batch_size=2),
+        "padded": dict(batch_size=2, packing=False),
+        "accumulated": dict(batch_size=1, grad_accum=2),
+        "sharded": dict(batch_size=1, grad_accum=2, shard=True, recompute=lora, eval_every=1),
+    }.items()
+}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
+TORCHRUN += ["--local-addr", "127.0.0.1"]
+
+
+def model_of(family, lora, seed=0):
+    torch.manual_seed(seed)
+    model = tiny.model(family, tie_word_embeddings=True)
+    return boostr.add_lora(model, rank=3) if lora else model
+
+
+def interrupt(metrics):
+    if metrics["step"] == 2:
+        raise KeyboardInterrupt
+
+
+def each_rank(folder):
+    dist.init_process_group("gloo")
+    rank, notes = dist.get_rank(), {}
+    weights._BUCKET_BYTES = 4000
+    for name, (family, lora, options) in CASES.items():
+        model = model_of(family, lora, seed=rank)
+        notes[name] = vars(boostr.finetune(model, ROWS, folder / name, **COMMON | options))
+        trained = {name: p.detach() for name, p in model.named_parameters()}
+        save_file(trained, folder / f"{name}-{rank}.safetensors")
+
+    for shard in False, True:
+        options = dict(COMMON, batch_size=2, shard=shard, save_every=2)
+        with pytest.raises(KeyboardInterrupt):
+            boostr.finetune(
+                model_of("llama", False),
+                ROWS,
+                folder / f"resumed-{shard}",
+                on_step=interrupt,
+                **options,
+            )
+        dist.barrier()
+        result = boostr.finetune(
+            model_of("llama", False), ROWS, folder / f"resumed-{shard}", resume=True, **options
+        )
+        notes[f"resumed-{shard}"] = result.losses
+
+        options = dict(precision="fp32", batch_size=1, shard=shard)
+        boostr.finetune(model_of("llama", False), ROWS[:2], folder / f"step-{shard}", **options)
+
+        model, seen = model_of("llama", False), []
+
+        def spoil(module, args, out, seen=seen):
+            return out * (math.inf if rank and len(seen) == 1 else 1)
+
+        model.norm.register_forward_hook(spoil)
+        with ops.trace() as calls:
+            boostr.finetune(
+                model,
+                ROWS,
+                None,
+                steps=3,
+                batch_size=1,
+                precision="fp16",
+                shard=shard,
+                on_step=seen.append,
+            )
+        notes[f"overflow-{shard}"] = [(m["skipped"], m["loss_scale"]) for m in seen]
+        notes[f"backends-{shard}"] = sorted({b for op, b in calls if "loss_scale" not in op})
+
+    with pytest.raises(boostr.DataError, match="different data"):
+        boostr.finetune(model_of("llama", False), ROWS[rank:], None)
+
+    manager = GradientBucketManager(
+        [(i, 2, torch.float32) for i in range(3)], ProcessGroupCommunicator(), 8
+    )
+    for i in [0, 1, 2] if rank else [2, 1]:
+        manager.mark_grad_ready(i, torch.full((2,), 10.0 * i + 4 * rank))
+    notes["means"] = [mean.tolist() for mean in manager.wait_and_unflatten().values()]
+    (folder / f"{rank}.json").write_text(json.dumps(notes))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)}
+    subprocess.run([*TORCHRUN, __file__, folder], env=environment, check=True, timeout=300)
+    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    assert first == second
+    return folder, first
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(ranks, name):
+    (folder, notes), (family, lora, options) = ranks, CASES[name]
+    model = model_of(family, lora)
+    want = boostr.finetune(
+        model, ROWS, None, batch_size=4, eval_every=options.get("eval_every"), **COMMON
+    )
+    tiny.assert_matches(notes[name], vars(want), 1e-5)
+    first, second = (load_file(folder / f"{name}-{rank}.safetensors") for rank in range(2))
+    tiny.assert_matches(first, second, 0)
+    tiny.assert_matches(first, dict(model.named_parameters()), 2e-5)
+    tiny.assert_matches(dict(boostr.load(folder / name).named_parameters()), first, 0)
+
+
+@pytest.mark.parametrize("shard", [False, True])
+class TestEitherWay:
+    def test_each_token_weighs_the_same(self, ranks, shard, tmp_path):
+        boostr.finetune(model_of("llama", False), ROWS[:2], tmp_path, precision="fp32")
+        got = tiny.first_gradients(ranks[0] / f"step-{shard}")
+        tiny.assert_matches(got, tiny.first_gradients(tmp_path), 1e-5)
+
+    def test_a_run_resumes(self, ranks, shard):
+        want = ranks[1]["llama-full-packed"]["losses"]
+        tiny.assert_matches(ranks[1][f"resumed-{shard}"], want, 1e-5)
+
+    def test_one_ranks_overflow_skips_the_step_on_both(self, ranks, shard):
+        assert ranks[1][f"overflow-{shard}"] == [[False, 1024], [True, 1024], [False, 512]]
+
+    def test_the_kernels_run(self, ranks, shard):
+        assert ranks[1][f"backends-{shard}"] == ["cpu"]
+
+
+def test_a_gradient_missing_on_one_rank_counts_as_zero(ranks):
+    assert ranks[1]["means"] == [[2, 2], [12, 12], [22, 22]]
+
+
+@pytest.mark.parametrize("flags", [[], ["--shard", "--full"]], ids=str)
+def test_the_command_under_torchrun(tmp_path, flags):
+    tiny.saved(tmp_path / "base", "llama")
+    (tmp_path / "rows.json").write_text(json.dumps(ROWS))
+    command = "-m boostr finetune --model base --data rows.json --output out --batch-size 2 --json"
+    out = subprocess.check_output([*TORCHRUN, *command.split(), *flags], cwd=tmp_path, timeout=120)
+    assert len(json.loads(out)["losses"]) == 2 and boostr.load(tmp_path / "out")
+
+
+if __name__ == "__main__":
+    each_rank(Path(sys.argv[1]))
