@@ -68,8 +68,8 @@ def adapted_product(
     """`lora_linear` of matrices that may lie transposed, and scale * x @ down.T on the way."""
     narrow = empty((*x.shape[:-1], len(down)), x.dtype)
     out = empty((*x.shape[:-1], len(weight)), x.dtype)
-    launch("product", (narrow, x, cast(down, x.dtype), None, None, None), (scale, False))
-    launch("product", (out, x, weight, bias, narrow, cast(up, x.dtype)), (1, False))
+    adapter = narrow, cast(down, x.dtype), cast(up, x.dtype)
+    launch("product", (out, x, weight, bias, *adapter), (scale, False))
     return out, narrow
 
 

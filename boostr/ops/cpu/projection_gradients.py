@@ -11,6 +11,7 @@ from boostr.ops.cpu.autograd import Function, Gradients
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.recipes import recipe_of
 from boostr.ops.linear import IGNORED_LABEL
+from boostr.ops.memory import allocate
 
 _DEPTH = 4096  # terms of a sum at a time, which bounds a product's scratch
 _LOGITS_BYTES = 64 << 20
@@ -42,7 +43,7 @@ def _product(
         whole = a @ b if bias is None else torch.addmm(bias, a, b)
         return out.add_(whole) if adds else out.copy_(whole)
     if len(b) <= _DEPTH:
-        launch("product", (out, a, b.t(), bias, None, None), (1, adds))
+        launch("product", (out, a, b.t(), bias, None, None, None), (0, adds))
         return out
     sums = out.float() if adds or out.dtype == torch.float32 else empty(out.shape, torch.float32)
     for first in range(0, len(b), _DEPTH):
@@ -119,7 +120,7 @@ class _CrossEntropy(Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, trains: bool
     ) -> Tensor:
         d_x, d_weight, d_bias = (
-            tensor.new_zeros(tensor.shape, dtype=torch.float32)
+            allocate([(tensor.shape, torch.float32)])[0]
             if trains and needed and tensor is not None
             else None
             for tensor, needed in zip((x, weight, bias), ctx.needs_input_grad, strict=False)
@@ -128,7 +129,7 @@ class _CrossEntropy(Function):
         labelled = (labels.flatten() != IGNORED_LABEL).nonzero()[:, 0]
         most = max(_LOGITS_BYTES // (len(weight) * x.itemsize), _LEAST_ROWS)
         chunks = labelled.tensor_split(-(-len(labelled) // most)) if len(labelled) else ()
-        room = empty((len(chunks[0]) if chunks else 0, len(weight)), x.dtype)
+        [room] = allocate([((len(chunks[0]) if chunks else 0, len(weight)), x.dtype)])
         total = x.new_zeros((), dtype=torch.float64)
         for rows in chunks:
             inputs, losses = _rows(x)[rows], empty(rows.shape, torch.float32)

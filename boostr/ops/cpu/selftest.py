@@ -31,7 +31,7 @@ def _calls() -> Iterator[Call]:
         x, weight = typed[:980].view(14, 70), typed[1000:5900].view(70, 70)
         yield "linear_few", (14, 70), (x, weight, typed[:70]), ()
         yield "linear_many", (14, 70), (x, weight, None), ()
-        yield "product", (70, 70), (weight.t(), weight.t(), None, None, None), (1, False)
+        yield "product", (70, 70), (weight.t(), weight.t(), *[None] * 4), (0, False)
         yield "swiglu", (14, 70), (x, weight[:14]), ()
         q, k, v = (typed[i : i + 2880].view(1, 2, 20, 72) for i in (0, 2000, 4000))
         yield "attention_tiled", (1, 2, 20, 72), (q, k, v, None), (0.1,)

@@ -78,7 +78,7 @@ def test_the_self_test_passes_and_leaves_the_random_state():
         ("linear_many", [(2, 3), (2, 4)], (), "tensor count"),
         ("rms_norm", [(2, 6), (2, 6), (6,), None], (1e-6, 4), "groups"),
         ("rms_norm", [(2, 6), (2, 6), (6,), None], (1e-6, torch.nan), "groups"),
-        ("product", [(2, 3), (2, 4), (3, 4), None, (2, 1), None], (1, 0), "half of a second"),
+        ("product", [(2, 3), (2, 4), (3, 4), None, (2, 1), None, None], (1, 0), "part of an"),
         ("cross_entropy", [(1,), (1, 4), torch.tensor([4])], (1,), "outside the logits"),
         ("embedding", [(1, 4), (3, 4), torch.tensor([[3]])], (), "outside the table"),
         ("write_cache", [(1, 1, 2, 4), (1, 1, 1, 4), torch.tensor([[2]])], (), "outside the cache"),

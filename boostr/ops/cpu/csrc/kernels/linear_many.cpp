@@ -9,12 +9,13 @@
 namespace boostr {
 namespace {
 
-// out = scale * (x weight' + x2 weight2') + bias, or that added to out. Any factor may lie
-// transposed. The second term, an adapter's, only makes the first one deeper.
+// out = x weight' + bias, or that added to out. Any factor may lie transposed.
+//
+// With an adapter it also writes narrow = scale * x down', while the rows of x are in cache, and
+// adds narrow up' as that much more depth.
 class Product {
  public:
-  explicit Product(Arguments& a)
-      : Product(a, a.tensors[4], a.tensors[5], a.scalars[0], a.scalars[1] != 0) {}
+  explicit Product(Arguments& a) : Product(a, a.tensors + 4, a.scalars[0], a.scalars[1] != 0) {}
 
   Index cycles() const { return outputs_ * x_.width() / 16 * rows_; }
 
@@ -23,26 +24,30 @@ class Product {
   }
 
  protected:
-  Product(Arguments& a, const Tensor& x2, const Tensor& weight2, float scale, bool adds)
+  Product(Arguments& a, const Tensor* adapter, float scale, bool adds)
       : out_(a.tensors[0]),
         x_(a.tensors[1]),
         weight_(a.tensors[2]),
         bias_(a.tensors[3]),
-        x2_(x2),
-        weight2_(weight2),
+        narrow_(adapter[0]),
+        down_(adapter[1]),
+        up_(adapter[2]),
         scale_(scale),
         adds_(adds),
         rows_(x_.rows()),
         outputs_(out_.width()),
+        rank_(narrow_ ? narrow_.width() : 0),
         slab_(round_up(ceil_div(rows_, ceil_div(rows_, kMaxSlab)), kTileRows)),
-        prepared_{nullptr, spread(max_words(x_.width()) + (x2 ? max_words(x2.width()) : 0))},
+        prepared_{nullptr, spread(max_words(x_.width()) + max_words(rank_))},
         packed_(a.local.take(kPanels * kTileColumns * kMaxWords)),
         sums_{a.local.take(slab_ * kPanels * kTileColumns), kPanels * kTileColumns},
         biases_(a.local.take(kPanels * kTileColumns)),
-        earlier_(a.local.take(kPanels * kTileColumns)) {
-    require(x_.dtype == weight_.dtype, "x and weight differ in dtype");
-    require(!x2 == !weight2, "half of a second term");
-    require(!x2 || (x2.dtype == x_.dtype && weight2.dtype == x_.dtype), "terms differ in dtype");
+        earlier_(a.local.take(kPanels * kTileColumns)),
+        packed_down_(a.local.take(round_up(rank_, kTileColumns) * max_words(x_.width()))) {
+    require(!narrow_ == !down_ && !narrow_ == !up_, "part of an adapter");
+    for (const Tensor* factor : {&weight_, &narrow_, &down_, &up_}) {
+      require(!*factor || factor->dtype == x_.dtype, "the factors differ in dtype");
+    }
     prepared_.data = a.shared.take(padded(slab_) * prepared_.pitch);
   }
 
@@ -63,9 +68,10 @@ class Product {
     for (Index top = 0; top < rows_; top += slab_) {
       const Index height = std::min(slab_, rows_ - top);
       const Range mine = team.share(height, kLanes), own{top + mine.begin, top + mine.end};
-      Factor<T>(x_).prepare(own, prepared_.from(mine.begin));
-      if (x2_) {
-        Factor<T>(x2_).prepare(own, prepared_.from(mine.begin, Operand<T>::words(x_.width())));
+      if (rank_) {
+        prepare_and_narrow<T>(own, prepared_.from(mine.begin));
+      } else {
+        Factor<T>(x_).prepare(own, prepared_.from(mine.begin));
       }
       team.barrier();
       team.for_each(across * down, [&](Index task) {
@@ -77,13 +83,37 @@ class Product {
     }
   }
 
+  template <class T>
+  void prepare_and_narrow(Range rows, Matrix to) const {
+    using Op = Operand<T>;
+    const Index words = Op::words(x_.width());
+    Factor<T>(down_).pack({0, rank_}, {0, words}, packed_down_, words * kTileColumns);
+    for (Index first = rows.begin; first < rows.end; first += kTileRows, to = to.from(kTileRows)) {
+      const Index height = std::min<Index>(kTileRows, rows.end - first);
+      for (Index r = 0; r < height; ++r) Op::prepare(x_.row(first + r), x_.width(), to[r]);
+      for (Index m = first + height; m < std::min(first + 2 * height, rows.end); ++m) {
+        prefetch(x_.row(m), std::min<Index>(x_.width(), 128));
+      }
+      for (Index n = 0; n < rank_; n += kTileColumns) {
+        const Index width = std::min<Index>(kTileColumns, rank_ - n);
+        multiply<Op::kPairs>(Left::plain(to), {packed_down_ + n * words, kTileColumns}, height,
+                             width, words, sums_);
+        for (Index r = 0; r < height; ++r) {
+          map(sums_[r], width, [this](Vec sum) { return sum * scale_; }, sums_[r]);
+          write(narrow_.row(first + r).from(n), width, sums_[r]);
+        }
+      }
+      for (Index r = 0; r < height; ++r) Op::prepare(narrow_.row(first + r), rank_, to[r] + words);
+    }
+  }
+
   // Meanwhile it fetches the weights of `next`, the columns that this thread will likely get next.
   template <class T>
   void block(Index top, Range rows, Range columns, Range next) {
     using Op = Operand<T>;
     const Index width = columns.end - columns.begin;
     const Index first_term = Op::words(x_.width());
-    const Index total = first_term + (x2_ ? Op::words(x2_.width()) : 0);
+    const Index total = first_term + Op::words(rank_);
     const Index stages = ceil_div(total, kMaxWords);
     if (bias_) read(bias_.at().from(columns.begin), width, biases_);
     const Index turns =
@@ -98,8 +128,8 @@ class Product {
       const Index seam = std::clamp(first_term, depth.begin, depth.end);
       Factor<T>(weight_).pack(columns, {depth.begin, seam}, packed_, pitch);
       if (seam < depth.end) {
-        Factor<T>(weight2_).pack(columns, {seam - first_term, depth.end - first_term},
-                                 packed_ + (seam - depth.begin) * kTileColumns, pitch);
+        Factor<T>(up_).pack(columns, {seam - first_term, depth.end - first_term},
+                            packed_ + (seam - depth.begin) * kTileColumns, pitch);
       }
       for (Index m = rows.begin; m < rows.end; m += kTileRows) {
         const Index height = std::min<Index>(kTileRows, rows.end - m);
@@ -122,7 +152,6 @@ class Product {
   }
 
   void finish(Row target, Index width, float* sums) const {
-    if (scale_ != 1) map(sums, width, [this](Vec sum) { return sum * scale_; }, sums);
     if (bias_) map(sums, width, std::plus<>(), sums, biases_);
     if (adds_) {
       read(target, width, earlier_);
@@ -131,21 +160,21 @@ class Product {
     write(target, width, sums);
   }
 
-  const Tensor &out_, &x_, &weight_, &bias_, &x2_, &weight2_;
+  const Tensor &out_, &x_, &weight_, &bias_, &narrow_, &down_, &up_;
   const float scale_;
   const bool adds_;
-  const Index rows_, outputs_, slab_;
+  const Index rows_, outputs_, rank_, slab_;
   Matrix prepared_;
   float* packed_;
   Matrix sums_;
-  float *biases_, *earlier_;
+  float *biases_, *earlier_, *packed_down_;
 };
 
 // Called as linear_few is.
 struct LinearMany : Product {
-  static constexpr Tensor kAbsent{};
+  static constexpr Tensor kNoAdapter[3] = {};
 
-  explicit LinearMany(Arguments& a) : Product(a, kAbsent, kAbsent, 1, false) {}
+  explicit LinearMany(Arguments& a) : Product(a, kNoAdapter, 1, false) {}
 };
 
 const bool kLinearMany =
@@ -159,8 +188,9 @@ const bool kProduct = define_kernel<Product>("product",
                                               {"x", "*K", kFloats},
                                               {"weight", "NK", kFloats},
                                               {"bias", "N", kFloats | kOptional},
-                                              {"x2", "*R", kFloats | kOptional},
-                                              {"weight2", "NR", kFloats | kOptional}},
+                                              {"narrow", "*R", kFloats | kWritten | kOptional},
+                                              {"down", "RK", kFloats | kOptional},
+                                              {"up", "NR", kFloats | kOptional}},
                                              2);
 
 }  // namespace

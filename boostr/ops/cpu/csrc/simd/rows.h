@@ -23,10 +23,24 @@ BOOSTR_INLINE void store(Float16* to, Vec x) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+// Rounds to nearest, ties to even. A NaN gets all its bits set.
+BOOSTR_INLINE Bits to_bfloat16(Vec x) {
+  const Bits bits = (Bits)x;
+  return ((bits + 0x7fffu + (bits >> 16 & 1u)) | (Bits)(x != x)) >> 16;
+}
+
 BOOSTR_INLINE void store(BFloat16* to, Vec x) {
-  const Bits bits = (Bits)x, nearest_even = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
-  const Halves halves = narrow(x == x ? nearest_even : Bits{} + 0x7fc0u);
+  const Halves halves = narrow(to_bfloat16(x));
   std::memcpy(to, &halves, sizeof halves);
+}
+
+template <class T>
+BOOSTR_INLINE void store_two(T* to, Vec a, Vec b) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    store_narrowed(to, to_bfloat16(a), to_bfloat16(b));
+  } else {
+    store(to, a), store(to + kLanes, b);
+  }
 }
 
 // Up to a vector's worth of elements, touching no others. The remaining lanes are zero.
@@ -61,6 +75,18 @@ BOOSTR_INLINE void with_constant(Index value, Action action) {
   action(std::integral_constant<int, Max>());
 }
 
+// Converts the whole vectors of a dense row, and leaves `i` after them. The next rows usually
+// follow in memory, and the processor's prefetcher stops at every page.
+template <class To, class From>
+BOOSTR_INLINE void copy_vectors(To* to, const From* from, Index count, Index& i) {
+  for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+    prefetch(reinterpret_cast<std::uintptr_t>(from + i) + 2048);
+    store_two(to + i, load(from + i), load(from + i + kLanes));
+    store_two(to + i + 2 * kLanes, load(from + i + 2 * kLanes), load(from + i + 3 * kLanes));
+  }
+  for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
+}
+
 // Fills padded(count) floats, with zeros past `count`.
 inline void read(Row row, Index count, float* to) {
   if (row.dtype > kFloat16) {
@@ -70,9 +96,7 @@ inline void read(Row row, Index count, float* to) {
   with_float_type(row.dtype, [=](auto type) {
     const auto* from = row.as<decltype(type)>();
     Index i = 0;
-    if (row.stride == 1) {
-      for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-    }
+    if (row.stride == 1) copy_vectors(to, from, count, i);
     for (; i < count; i += kLanes) {
       store(to + i, load_some(from + i * row.stride, count - i, row.stride));
     }
@@ -83,9 +107,7 @@ inline void write(Row row, Index count, const float* from) {
   with_float_type(row.dtype, [=](auto type) {
     auto* to = row.as<decltype(type)>();
     Index i = 0;
-    if (row.stride == 1) {
-      for (; i + kLanes <= count; i += kLanes) store(to + i, load(from + i));
-    }
+    if (row.stride == 1) copy_vectors(to, from, count, i);
     for (; i < count; i += kLanes) {
       store_some(to + i * row.stride, load(from + i), count - i, row.stride);
     }

@@ -124,6 +124,16 @@ BOOSTR_INLINE Halves narrow(Bits bits) {
 #endif
 }
 
+// The low halves of the lanes of a, then those of b. Each lane must fit in 16 bits.
+BOOSTR_INLINE void store_narrowed(void* to, Bits a, Bits b) {
+#if defined(BOOSTR_AVX2)
+  const __m256i both = _mm256_permute4x64_epi64(_mm256_packus_epi32((__m256i)a, (__m256i)b), 0xd8);
+#else
+  const Halves both[] = {narrow(a), narrow(b)};
+#endif
+  std::memcpy(to, &both, sizeof both);
+}
+
 BOOSTR_INLINE Vec from_float16(Halves halves) {
 #if defined(BOOSTR_AVX512)
   return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
