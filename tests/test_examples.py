@@ -1,0 +1,63 @@
+"""The scripts in examples/, and the trained models in weights/."""
+
+import runpy
+import sys
+
+import pytest
+import torch
+import transformers
+
+import boostr
+import tiny
+
+# The opening of Shakespeare's Sonnet 18, which is not in the training text.
+SONNET = """Shall I compare thee to a summer's day?
+Thou art more lovely and more temperate:
+Rough winds do shake the darling buds of May,
+And summer's lease hath all too short a date;
+"""
+every_family = pytest.mark.parametrize("family", tiny.CONFIGS)
+
+
+@pytest.fixture
+def example(monkeypatch, tmp_path):
+    (tmp_path / "sonnet.txt").write_text(SONNET)
+    monkeypatch.chdir(tmp_path)
+
+    def example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(tiny.ROOT / "examples" / name, run_name="__main__")
+
+    return example
+
+
+@torch.no_grad()
+def loss_on_the_sonnet(model):
+    ids = torch.tensor([model.tokenizer.encode(SONNET)])
+    return model(ids, labels=ids).loss.item()
+
+
+@every_family
+def test_a_tiny_model_knows_verse_and_opens_in_transformers(family, backend):
+    folder = tiny.ROOT / f"weights/tiny-{family}"
+    assert sum(file.stat().st_size for file in folder.iterdir()) < 3e6
+    model = boostr.load(folder, dtype="float32")
+    assert loss_on_the_sonnet(model) < 1.8  # nats a byte; chance is 5.5
+    assert model.tokenizer.decode(model.tokenizer.encode("é 🦜\n")) == "é 🦜\n"
+    done = boostr.generate(model, "ROMEO:\n", max_new_tokens=60)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    want = theirs.generate(torch.tensor([done.prompt_tokens]), max_new_tokens=60, do_sample=False)
+    assert done.prompt_tokens + done.tokens == want[0].tolist()
+
+
+@every_family
+def test_training_from_scratch(family, example):
+    example("train_tiny.py", family, "sonnet.txt", "out", "--steps", 10)
+    assert loss_on_the_sonnet(boostr.load("out")) < 4
+
+
+@every_family
+def test_the_plain_loop(family, example):
+    folder = tiny.ROOT / f"weights/tiny-{family}"
+    example("plain_loop.py", folder, "sonnet.txt", "out", "--steps", 10)
+    assert loss_on_the_sonnet(boostr.load("out")) < loss_on_the_sonnet(boostr.load(folder)) - 0.3
