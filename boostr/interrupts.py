@@ -9,8 +9,14 @@ from types import FrameType
 
 @contextmanager
 def interrupt_deferred() -> Iterator[None]:
-    """Hold a first Ctrl-C until the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
+    """Hold a first Ctrl-C, or a SIGTERM that Python handles, until the block ends."""
+    with _deferred(signal.SIGINT), _deferred(signal.SIGTERM):
+        yield
+
+
+@contextmanager
+def _deferred(which: signal.Signals) -> Iterator[None]:
+    handler = signal.getsignal(which)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
@@ -22,10 +28,10 @@ def interrupt_deferred() -> Iterator[None]:
         else:
             held.append(frame)
 
-    signal.signal(signal.SIGINT, hold)
+    signal.signal(which, hold)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        signal.signal(which, handler)
         if held:
-            handler(signal.SIGINT, held.pop())
+            handler(which, held.pop())

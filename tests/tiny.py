@@ -1,6 +1,7 @@
 """Tiny random models, built by transformers, which is the oracle."""
 
 import json
+from pathlib import Path
 
 import torch
 import transformers
@@ -10,6 +11,7 @@ from boostr.models.families import find_family
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 97
+ROOT = Path(__file__).parents[1]
 
 CONFIGS = {
     "llama": dict(

@@ -10,7 +10,7 @@ from typing import Any
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
 from boostr.models.config import Reader
-from boostr.models.decoder import Origin
+from boostr.models.origin import Origin
 
 ADAPTER_CONFIG = "adapter_config.json"
 

@@ -16,8 +16,8 @@ from boostr.files.json_file import read_object, write_object
 from boostr.files.source import Source
 from boostr.lora import surgery
 from boostr.models import Decoder
-from boostr.models.decoder import Origin
 from boostr.models.families import find_family
+from boostr.models.origin import Origin
 
 ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
@@ -87,8 +87,7 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
         names = _factor_names(on_disk(path), layer.base_layer)
         tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
     for name, parameter in model.named_parameters():
-        own = name.endswith((".lora_A", ".lora_B"))
-        if not own and (parameter.requires_grad or name in model._adapter_extras):
+        if ".lora_" not in name and _goes_with_adapter(model, name, parameter):
             tensors[on_disk(name)] = parameter
     # peft writes other weights into the base's own, which would leave these two tied.
     parted = model.config.tie_word_embeddings and not surgery.is_tied(model)
@@ -98,6 +97,20 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
     by_path = {on_disk(path): layer for path, layer in layers.items()}
     write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
     write_safetensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
+
+
+def base_of(model: Decoder) -> Origin | None:
+    """Unless weights that an adapter would not carry have changed since they were loaded."""
+    kept = (
+        (surgery.plain_name(name), parameter)
+        for name, parameter in model.named_parameters()
+        if not _goes_with_adapter(model, name, parameter)
+    )
+    return model._origin if model._origin and model._origin.holds(kept) else None
+
+
+def _goes_with_adapter(model: Decoder, name: str, parameter: Tensor) -> bool:
+    return ".lora_" in name or parameter.requires_grad or name in model._adapter_extras
 
 
 def _factor_names(path: str, layer: nn.Module) -> list[str]:

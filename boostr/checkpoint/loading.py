@@ -20,13 +20,13 @@ from boostr.files.source import Source, open_source
 from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
 from boostr.models.config import Config, Reader
-from boostr.models.decoder import Origin
 from boostr.models.families import find_family
 from boostr.models.generation_config import GENERATION_KEYS
+from boostr.models.origin import Origin, samples_of
 from boostr.ops.memory import allocate
 
 Location = str | os.PathLike[str]
-OWN_BASE = "base"  # the subfolder of an adapter whose base is stored nowhere else
+OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in matching.FLOATS}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
@@ -68,11 +68,11 @@ def load(
         generation = read_object(defaults) if defaults else _generation_keys(config)
         own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
         model = _with_weights(opened, config, dtype, device)
+        model._origin = Origin(opened.address, revision, samples_of(model.state_dict().items()))
         if lora is not None:
             attach(model, lora)
     except OSError as error:
         raise CheckpointError(f"cannot read the weights of {opened.name}: {error}") from error
-    model._origin = Origin(opened.address, revision)
     return _finished(model, generation, own, tokenizer)
 
 

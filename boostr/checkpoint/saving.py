@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 from safetensors import SafetensorError
 from torch import Tensor
 
-from boostr.checkpoint.adapters import ADAPTER_FILES, write_adapter
+from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
 from boostr.checkpoint.loading import Location, skeleton
 from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.safetensors_file import write_safetensors
@@ -36,9 +37,8 @@ def save(model: Decoder, path: Location) -> None:
     An adapter is merged into what is written. A checkpoint already there is replaced only once the
     new one is whole. No other file is touched.
     """
-    folder, model = Path(os.path.expanduser(path)), unwrapped(model)
-    if folder.suffix == ".gguf":
-        raise CheckpointError(f"cannot write {folder}: boostr saves folders, not GGUF files")
+    folder, model = folder_at(path), unwrapped(model)
+    check_fit(model)
     with writing(folder, earlier_files(folder, model)) as staging:
         write_checkpoint(model, staging)
 
@@ -47,12 +47,42 @@ def save_adapter(model: Decoder, folder: Location) -> None:
     """Write the model's adapter as peft does. One already there is replaced, safely."""
     if not adapted_layers(model := unwrapped(model)):
         raise ValueError("this model has no adapter to save; use save, or call add_lora first")
-    with writing(Path(os.path.expanduser(folder)), set(ADAPTER_FILES)) as staging:
-        write_adapter(model, staging, model._origin)
+    if (base := base_of(model)) is None and model._origin:
+        warnings.warn(
+            f"the base's weights have changed since they were loaded from {model._origin.name}, "
+            "so the adapter names no base; save that too, or the merged model",
+            stacklevel=2,
+        )
+    with writing(folder_at(folder), set(ADAPTER_FILES)) as staging:
+        write_adapter(model, staging, base)
 
 
 def unwrapped(model: Decoder) -> Decoder:
-    return getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
+    """From inside the wrappers of torch.compile and DistributedDataParallel."""
+    while not isinstance(model, Decoder):
+        inner = getattr(model, "_orig_mod", getattr(model, "module", None))
+        if inner is None:
+            raise TypeError(f"expected a model from boostr.load, not a {type(model).__name__}")
+        model = inner
+    return model
+
+
+def folder_at(path: Location) -> Path:
+    folder = Path(os.path.expanduser(path))
+    if folder.suffix == ".gguf":
+        raise CheckpointError(f"cannot write {folder}: boostr saves folders, not GGUF files")
+    return folder
+
+
+def check_fit(model: Decoder) -> None:
+    """Refuses a model that its config would not build again."""
+    held, expected = plain_state(model, merged=False), skeleton(model.config).state_dict()
+    for name in sorted(held.keys() | expected.keys()):
+        if name not in held or name not in expected or held[name].shape != expected[name].shape:
+            raise CheckpointError(
+                f"cannot save a model that no longer fits its config, since it could not be loaded "
+                f"again: {name} was added, removed or resized. Save its state_dict() instead"
+            )
 
 
 @contextlib.contextmanager
@@ -112,14 +142,6 @@ def earlier_files(folder: Path, model: Decoder) -> set[str]:
 
 
 def _on_disk(held: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    """By their names there. Refuses a model that its config would not build again."""
-    expected = skeleton(config).state_dict()
-    for name in sorted(held.keys() | expected.keys()):
-        if name not in held or name not in expected or held[name].shape != expected[name].shape:
-            raise CheckpointError(
-                f"cannot save a model that no longer fits its config, since it could not be loaded "
-                f"again: {name} was added, removed or resized. Save its state_dict() instead"
-            )
     if config.tie_word_embeddings:
         del held[HEAD]
     family = find_family(config.model_type)

@@ -18,6 +18,18 @@ def main() -> None:
     except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (CheckpointError, DataError, ValueError, FloatingPointError, MemoryError) as error:
+    except (
+        CheckpointError,
+        DataError,
+        ValueError,
+        FloatingPointError,
+        MemoryError,
+        OSError,
+    ) as error:
         terminal.note(f"error: {error}")
+        sys.exit(1)
+    except RuntimeError as error:  # how torch reports a failed allocation
+        if "can't allocate memory" not in str(error) and "out of memory" not in str(error):
+            raise
+        terminal.note(f"error: out of memory; try a smaller model, batch or length ({error})")
         sys.exit(1)

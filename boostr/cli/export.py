@@ -1,6 +1,5 @@
 """`boostr export`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Context, Option
@@ -24,9 +23,10 @@ def export(
     """Write a checkpoint that transformers opens, with any adapter merged into it."""
     from boostr.checkpoint import save
     from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+    from boostr.checkpoint.saving import folder_at
     from boostr.lora.surgery import adapted_layers, merge_lora
 
-    folder = Path(output).expanduser()
+    folder = folder_at(output)
     if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it a second time
         raise CheckpointError(f"{output} holds an adapter; choose another output")
     if not overwrite and folder.is_dir() and any(folder.glob("[!.]*")):

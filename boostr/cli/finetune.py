@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import signal
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -79,6 +81,7 @@ def finetune(
     from boostr.checkpoint.loading import asked_device
     from boostr.training.communicators import joined
     from boostr.training.options import resolve
+    from boostr.training.output import Output
 
     if not output and not dry_run:
         raise ValueError("give the folder to write to, with --output")
@@ -91,9 +94,12 @@ def finetune(
             flags.load_model({**given, "device": "cpu" if shard else device}), given
         )
         if dry_run:
+            if output:
+                Output(output, loaded, writes=False).claim(resume, overwrite)
             report = _first_example(loaded, data, options)
         else:
-            result = training.finetune(loaded, data, output, **options)
+            with _ending_as_on_ctrl_c():
+                result = training.finetune(loaded, data, output, **options)
             report = {"output": output, **dataclasses.asdict(result)}
         if comm.rank:
             return
@@ -106,6 +112,16 @@ def finetune(
     else:
         held_out = "".join(f", held-out loss {loss:.4f}" for loss in result.eval_losses[-1:])
         terminal.show(f"wrote {output} after {len(result.losses)} steps{held_out}")
+
+
+@contextmanager
+def _ending_as_on_ctrl_c() -> Iterator[None]:
+    """A scheduler or a container stops a job with SIGTERM, and its steps should be saved too."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
@@ -122,7 +138,15 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     if "targets" in lora:
         lora["targets"] = ",".join(lora["targets"]).replace(",", " ").split()
     torch.manual_seed(given["seed"])
-    return model if given["full"] else add_lora(model, **lora)
+    if given["full"]:
+        return model
+    if any(path.endswith(".out_proj") for path in adapted_layers(add_lora(model, **lora))):
+        warnings.warn(
+            "peft refuses adapters on out_proj. To use the result there, pass --targets in_proj, "
+            "or merge it with boostr export",
+            stacklevel=1,
+        )
+    return model
 
 
 def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -28,7 +28,8 @@ def note(text: str, end: str = "\n") -> None:
 
 
 def show_json(value: dict[str, Any]) -> None:
-    print(json.dumps(value), flush=True)
+    """Strict JSON: a number that is not finite becomes null."""
+    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
 
 
 def show_table(rows: Iterable[Sequence[object]]) -> None:

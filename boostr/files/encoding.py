@@ -1,13 +1,16 @@
 """Text and conversations as token ids, in the one way that generation and training share."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from datetime import datetime
 from typing import Any
 
 Message = Mapping[str, Any]
 
 _SEAM = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
 _SEAM_IN_JSON = _SEAM.encode("unicode_escape").decode()
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 def is_chat(tokenizer: Any, chat: bool | None) -> bool:
@@ -50,6 +53,13 @@ def render(tokenizer: Any, messages: Sequence[Message], template_args: Mapping[s
     except Exception as error:  # a template can raise anything, and often does so on purpose
         raise ValueError(f"the chat template refused the conversation: {error}") from error
     return rendered.replace(_SEAM_IN_JSON, _SEAM)
+
+
+def dated(tokenizer: Any, template_args: Mapping[str, Any], when: datetime) -> dict[str, Any]:
+    """With a template that writes this date wherever it would ask the clock."""
+    template = tokenizer.get_chat_template(*map(template_args.get, ("chat_template", "tools")))
+    fixed = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), template)
+    return {**template_args, "chat_template": fixed}
 
 
 def encode_rendered(tokenizer: Any, rendered: str) -> list[int]:

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
 IsHeader = Callable[[Sequence[str]], bool]
 
 _JSON, _TABLES = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_TEXTS = (".txt", ".text", ".md", ".rst", "", *_TABLES)
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20  # that may stand above a table's header
 _SPACE = re.compile(r"\s*")
@@ -26,29 +28,39 @@ class Cells(dict[str, str]):
     """A table's row, in which a list is still JSON text."""
 
 
+class PlainText(str):
+    """A whole file that has no records."""
+
+
 def read_records(path: Path, is_header: IsHeader) -> Records:
-    """JSON values, `Cells`, or one string for a file of plain text.
+    """JSON values, `Cells`, or one `PlainText`.
 
     A file whose suffix says neither JSON nor table is taken for one if it starts like one.
     """
     lines = _lines(path)
     start = list(itertools.islice(lines, _TITLE_LINES))
     lines, suffix = itertools.chain(start, lines), path.suffix.lower()
-    first = next((line.strip() for line in start if line.strip()), "")
+    first, *later = [line.strip() for line in start if line.strip()] or [""]
     if first.startswith("version https://git-lfs"):
         raise DataError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
     if suffix in _JSON or re.match(r'(\[\s*)?\{\s*"', "".join(start).lstrip()):
-        by_line = first.startswith("{") and (first.endswith("}") or suffix != ".json")
-        return _json_lines(path, lines) if by_line and first != "{" else _json(path, "".join(lines))
-    header = _find_header(start, is_header, least=1 if suffix in _TABLES else 2)
-    if header is not None:
+        if first.startswith("["):
+            by_line = first.endswith("]") and bool(later)
+        else:
+            by_line = first.endswith("}") or (suffix != ".json" and first != "{")
+        return _json_lines(path, lines) if by_line else _json(path, "".join(lines))
+    if header := _find_header(start, is_header, sure=suffix in _TABLES):
         return _table(path, lines, *header)
     if suffix in _TABLES and first:
         raise DataError(
             f"{path} has no header with known columns: it starts {first!r:.200}. Add one, such as "
             "prompt,completion, or name the columns to use"
         )
-    return iter([(1, "".join(lines))])
+    if suffix not in _TEXTS:
+        warnings.warn(
+            f"{path} is neither JSON nor a table, so it is read as one text", stacklevel=2
+        )
+    return iter([(1, PlainText("".join(lines)))])
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -109,14 +121,21 @@ def _not_json(path: Path, line: int, error: Exception) -> DataError:
     return DataError(f"{path}, line {line}: this is not valid JSON ({error}); mend or remove it")
 
 
-def _find_header(lines: list[str], is_header: IsHeader, least: int) -> tuple[int, str] | None:
-    """How many lines stand above it, and the delimiter. It has at least `least` cells."""
+def _find_header(lines: list[str], is_header: IsHeader, sure: bool) -> tuple[int, str] | None:
+    """How many lines stand above it, and the delimiter. `sure` says that the file is a table."""
+
+    def cells(line: str, delimiter: str) -> list[str]:
+        found = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+        return [cell.strip() for cell in found if cell.strip()]
+
     for above, line in enumerate(lines):
         for delimiter in sorted(_DELIMITERS, key=line.count, reverse=True):
-            names = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            if len(names) >= least and is_header(names):
+            names = cells(line, delimiter)
+            # A line above that has as many cells would make this one a row, and not the header.
+            widest = max((len(cells(title, delimiter)) for title in lines[:above]), default=0)
+            no_prose = delimiter == "\t" or (delimiter != "|" and " " not in "".join(names))
+            likely = sure or (len(names) > 1 and not widest and no_prose)
+            if likely and len(names) > widest and is_header(names):
                 return above, delimiter
     return None
 

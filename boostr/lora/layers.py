@@ -67,10 +67,8 @@ class AdaptedLinear(Adapted):
         """With `labels`, as `Head` takes them."""
         base: Any = self.base_layer
         if labels is not None and self._base_is_plain():
-            # The update is R more input channels, so the loss still forms no logits.
-            wider = torch.cat([x, self._narrowed(x).to(x.dtype)], -1)
-            weight = torch.cat([base.weight, self.lora_B.to(base.weight.dtype)], 1)
-            return ops.linear_cross_entropy(wider, weight, labels, base.bias)
+            narrow, up = self._narrowed(x).to(x.dtype), self.lora_B.to(x.dtype)
+            return ops.linear_cross_entropy(x, base.weight, labels, base.bias, narrow=narrow, up=up)
         if self._base_is_plain() and not (self.training and self.dropout):
             out = ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
         else:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,18 +16,12 @@ from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.models.layers import Block, Embedding, Head
 from boostr.models.layers.linear import gives_loss
+from boostr.models.origin import Origin
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
 from boostr.ops.arguments import check_count, has_values, wide_dtype
 from boostr.ops.context import same_backend
 from boostr.ops.linear import IGNORED_LABEL, summed_cross_entropy
-
-
-class Origin(NamedTuple):
-    """Where a model's weights can be loaded from again, which an adapter's config records."""
-
-    name: str  # on the hub, or a folder's absolute path
-    revision: str | None = None
 
 
 class Decoder(nn.Module):

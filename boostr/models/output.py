@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.utils import _pytree
 
 
 @dataclass
 class Output:
-    """A dataclass, so that DDP and FSDP2 can find the tensors in it."""
+    """A dataclass and a pytree, so that DDP and FSDP2 can find the tensors in it."""
 
     last_hidden_state: Tensor  # [B, S, hidden], after the final norm
     loss: Tensor | None = None
@@ -22,3 +23,6 @@ class Output:
                 "in training mode with labels the logits are not kept; pass keep_logits=True"
             )
         return self._logits
+
+
+_pytree.register_dataclass(Output, serialized_type_name="boostr.Output")

@@ -109,7 +109,8 @@ def _expected(
 
     want = _observe(reference, args, kwargs, differentiate)
     if differentiate:  # in 16 bits, a reference's own gradients can be off by more than is allowed
-        wide = _observe(reference, *tree_map_only(Tensor, widened, (args, kwargs)), True)
+        args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
+        wide = _observe(reference, args, kwargs, True)
         want |= {name: wide[name].to(t.dtype) for name, t in want.items() if "gradient" in name}
     return want
 

@@ -41,8 +41,25 @@ def _validate_lora(
     check_number("scale", scale)
 
 
-def _validate_loss(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> None:
+def _validate_loss(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    *,
+    narrow: Tensor | None,
+    up: Tensor | None,
+) -> None:
     _validate(x, weight, bias)
+    if narrow is not None or up is not None:
+        dims = Dims()
+        dims.floats("weight", weight, "NK")
+        dims.floats("up", up, "NR")
+        dims.floats("narrow", narrow, "*R")
+        check_dtype("up", up, x.dtype)
+        check_dtype("narrow", narrow, x.dtype)
+        if narrow is not None and narrow.shape[:-1] != x.shape[:-1]:
+            raise InvalidArgument("narrow", "a row for each of x's", list(narrow.shape))
     if not isinstance(labels, Tensor) or labels.device != x.device:
         raise InvalidArgument(
             "labels", f"a tensor on {x.device}", getattr(labels, "device", labels)
@@ -86,8 +103,9 @@ def _loss_samples(dtype: torch.dtype) -> Iterator[Sample]:
     labels = torch.randint(37, (2, 9)).masked_fill(torch.rand(2, 9) < 0.3, IGNORED_LABEL)
     yield Sample(normal(dtype, 2, 9, 20), normal(dtype, 37, 20, scale=0.3), labels)
     x, weight = sliced(dtype, 18, 33), normal(dtype, 5000, 33, scale=0.05)
-    yield Sample(x, weight, labels.flatten(), normal(dtype, 5000, scale=0.3))
     yield Sample(x, weight, torch.full((18,), IGNORED_LABEL))
+    yield Sample(x, weight, labels.flatten(), normal(dtype, 5000, scale=0.3))
+    yield Sample(x, weight, labels.flatten(), narrow=x[:, :3] / 2, up=weight[:, 3:6] * 2)
 
 
 @op(samples=_samples, validate=_validate, autocast=True)
@@ -110,10 +128,22 @@ def lora_linear(
 
 @op(samples=_loss_samples, validate=_validate_loss, autocast=True)
 def linear_cross_entropy(
-    x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None = None
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    narrow: Tensor | None = None,
+    up: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of `linear(x, weight, bias)` at labels [...] other than -100."""
-    return summed_cross_entropy(F.linear(x, weight, bias), labels)
+    """The summed cross-entropy of `linear(x, weight, bias)` at labels [...] other than -100.
+
+    An adapter adds `linear(narrow [..., R], up [N, R])` to the logits.
+    """
+    logits = F.linear(x, weight, bias)
+    if narrow is not None and up is not None:
+        logits = logits + F.linear(narrow, up)
+    return summed_cross_entropy(logits, labels)
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Host memory for weights, caches and logits: anonymous, zeroed on first touch, in huge pages if allowed.
+"""Host memory for large tensors: anonymous, zeroed on first touch, in huge pages if allowed.
 
 Decoding streams every weight once a token, and with 4 KiB pages it waits on address translation.
 """

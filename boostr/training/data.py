@@ -6,6 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Sized
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +28,25 @@ class Examples:
     """Reads and encodes `data` as it is iterated. A bad row raises DataError."""
 
     def __init__(
-        self, model: Decoder, data: Data, options: Options, name: str = "the data"
+        self,
+        model: Decoder,
+        data: Data,
+        options: Options,
+        name: str = "the data",
+        when: datetime | None = None,
     ) -> None:
         self._is_file = isinstance(data, str | os.PathLike)
         if not self._is_file and (isinstance(data, dict | bytes) or not _iterable(data)):
             raise TypeError(f"{name} must be a file or an iterable of rows, not {data!r:.80}")
         default = min(_DEFAULT_LENGTH, model.config.context_length or _DEFAULT_LENGTH)
         length = options.max_length or default
-        self.encoder = Encoder(model, length, options.chat, options.template_args)
+        if length > (context := model.config.context_length or length):
+            warnings.warn(
+                f"max_length={length} is past the model's context of {context}", stacklevel=2
+            )
+        self.encoder = Encoder(
+            model, length, options.chat, options.template_args, when or datetime.now()
+        )
         self.name = str(data) if self._is_file else name
         self.may_be_endless = not self._is_file and not _has_length(data)
         self._data: Any = data
@@ -106,7 +118,9 @@ class Batches:
         streamed = examples.may_be_endless and options.steps is not None
         self._all = None if streamed else examples.all()
         self._per_epoch = math.ceil(len(self._all or ()) / size)
-        self.steps = options.steps or math.ceil(round((options.epochs or 1) * self._per_epoch, 6))
+        self.steps = options.steps or math.ceil(
+            (options.epochs or 1) * self._per_epoch * (1 - 1e-12)
+        )
 
     def fingerprint(self) -> str | None:
         if self._all is None:

@@ -1,8 +1,10 @@
 """Turns rows into token ids, with labels on the tokens to learn. A bad row raises ValueError."""
 
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +18,8 @@ from boostr.ops.linear import IGNORED_LABEL
 from boostr.training.rows import Chat, Ids, Pair, Row
 
 _PIECE = 1 << 16  # characters encoded at a time; a tokenizer needs a hundred times their bytes
+_MARK = "\ufdd1"  # a noncharacter, which no template holds
+_OPEN_TAG = re.compile(r"<(\w+)>\s*\Z")
 _LINE_START = re.compile(r"(?<=\S\n)(?=\S)|(?<=\S\n\n)(?=\S)")
 
 
@@ -33,10 +37,16 @@ class Encoder:
     """Prompts get exactly the ids that generation gives them."""
 
     def __init__(
-        self, model: Decoder, max_length: int, chat: bool | None, template_args: Mapping[str, Any]
+        self,
+        model: Decoder,
+        max_length: int,
+        chat: bool | None,
+        template_args: Mapping[str, Any],
+        when: datetime,
     ) -> None:
         self.max_length = max_length
         self.ends: set[int] = set()  # the tokens that have closed an answer or a text
+        self._when = when
         self._model, self._chat, self._template_args = model, chat, template_args
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
@@ -115,7 +125,8 @@ class Encoder:
             raise ValueError("chat=False takes pairs, text or token ids, but the row is messages")
         if not self._tokenizer.chat_template and not self._template_args.get("chat_template"):
             raise ValueError("the model has no chat template, so it needs pairs or text")
-        arguments, sequences = {**self._template_args, **row.template_args}, list[Ids]()
+        arguments = {**self._template_args, **row.template_args}
+        arguments, sequences = encoding.dated(self._tokenizer, arguments, self._when), list[Ids]()
         for turn, message in enumerate(row.messages):
             learnt = message["role"] == "assistant" and message.get("weight", 1)
             if not learnt or turn < max(row.context, 1):
@@ -134,13 +145,24 @@ class Encoder:
     ) -> list[int]:
         """The last message as the template writes it after `opening`, up to its end token."""
         tokenizer, content = self._tokenizer, messages[-1]["content"].strip()
-        whole = encoding.render(tokenizer, messages, {**arguments, "add_generation_prompt": False})
+        closed = {**arguments, "add_generation_prompt": False}
+        whole = encoding.render(tokenizer, messages, closed)
         if whole.startswith(opening):
             text = whole[len(opening) :]
-        elif content and content in whole:  # generation opens an answer in some other way
-            text = whole[whole.rindex(content) :]
-        else:
-            raise ValueError("the answer cannot be found in what the chat template makes of it")
+        else:  # generation opens an answer in some other way, as with a reasoning model's <think>
+            marked = [*messages[:-1], {**messages[-1], "content": _MARK}]
+            _, found, closing = encoding.render(tokenizer, marked, closed).rpartition(_MARK)
+            if not found or not content:
+                raise ValueError("the answer cannot be found in what the chat template makes of it")
+            if tag := _OPEN_TAG.search(opening):
+                content = content.removeprefix(tag[0].strip()).lstrip()
+                if f"</{tag[1]}>" not in content:
+                    warnings.warn(
+                        f"the chat template opens each answer with <{tag[1]}>, and some answers "
+                        "never close it; template_args may turn that off",
+                        stacklevel=1,
+                    )
+            text = content + closing
         ids = encode_sequel(tokenizer, text)
         # Only what the template adds can end the turn: the answer may spell a special token too.
         after = text[text.index(content) + len(content) :] if content in text else text

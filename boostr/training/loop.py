@@ -1,11 +1,14 @@
 """`finetune`."""
 
+import hashlib
+import math
 import sys
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,11 @@ import torch
 
 from boostr.checkpoint.loading import Location
 from boostr.checkpoint.saving import unwrapped
-from boostr.errors import DataError
+from boostr.errors import CheckpointError, DataError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
-from boostr.models.decoder import Origin
+from boostr.models.origin import Origin, samples_of
 from boostr.ops.precision import fastest_dtype
 from boostr.training import packing, progress
 from boostr.training.communicators import Communicator, NoOpCommunicator, joined, summed
@@ -26,10 +29,11 @@ from boostr.training.examples import Example, stop_tokens
 from boostr.training.optimizer import Optimizer, learning_rate
 from boostr.training.options import PRECISIONS, Options, resolve
 from boostr.training.output import Output
-from boostr.training.state import State
+from boostr.training.state import Plan, State
 from boostr.training.weights import Replicated, Weights
 
 _ADAPTER_LR, _FULL_LR = 2e-4, 2e-5
+_DIVERGED = 3  # steps in a row
 _MOST_SKIPPED = 30  # steps in a row; by then no loss scale can be the cause
 
 
@@ -37,6 +41,7 @@ _MOST_SKIPPED = 30  # steps in a row; by then no loss scale can be the cause
 class Result:
     losses: list[float]  # for each optimiser step, the mean over its labelled tokens
     eval_losses: list[float]  # before the first step, every `eval_every` steps, and after the last
+    eval_steps: list[int]  # how many steps came before each of those
 
 
 def finetune(model: Decoder, data: Data, output: Location | None, **options: Any) -> Result:
@@ -66,16 +71,22 @@ class _Run:
         """Makes every check that can be made before training. Nothing is changed yet."""
         if options.shard and isinstance(comm, NoOpCommunicator):
             raise ValueError("shard needs several processes; start them with torchrun")
-        self.model, self.options, self.comm = model, options, comm
+        self.model, self.comm = model, comm
         self.is_adapter = bool(adapted_layers(model))
         self.output = None if output is None else Output(output, model, writes=comm.rank == 0)
         self.resumes = bool(self.output and self.output.claim(options.resume, options.overwrite))
+        earlier = Plan.read(self.output.folder) if self.output and self.resumes else None
+        started = (
+            earlier.started if earlier else int(summed(comm, time.time() * (not comm.rank))[0])
+        )
+        self.options = options = _continuing(options, earlier) if earlier else options
+        when = datetime.fromtimestamp(started)
         self.step_size = options.batch_size * options.grad_accum * comm.world_size
-        self.examples = Examples(model, data, options)
+        self.examples = Examples(model, data, options, when=when)
         self.batches = Batches(self.examples, options, self.step_size)
         self.held_out = None
         if options.eval_data is not None:
-            self.held_out = Examples(model, options.eval_data, options, "eval_data").all()
+            self.held_out = Examples(model, options.eval_data, options, "eval_data", when).all()
         self.fingerprint = self.batches.fingerprint()
         own = int(self.fingerprint or "0", 16) % 2**32 + self.batches.steps
         if summed(comm, own, own % 1009) != [own * comm.world_size, own % 1009 * comm.world_size]:
@@ -84,33 +95,43 @@ class _Run:
             )
         device = comm.device if options.shard else model.device
         self.dtype = PRECISIONS.get(options.precision or "") or fastest_dtype(device, model.dtype)
+        precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
+        self.plan = Plan(self.batches.steps, precision, started)
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
         shown = sys.stderr and sys.stderr.isatty() if options.progress is None else options.progress
         self.shows = shown and comm.rank == 0
         self.show: progress.Show = lambda metrics: None
+        self.torn = False  # while only some weights are updated
         self.saved = self.skipped = 0  # the step of the latest save; steps skipped in a row
 
     def finish(self) -> Result:
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
+        settings = self._settings()
         with self._training() as weights, ExitStack() as stack:
-            state = State(weights, Optimizer(weights, self.options, self.dtype), self._settings())
+            optimizer = Optimizer(weights, self.options, self.dtype)
+            state = State(weights, optimizer, self.plan, settings)
             if self.output:
                 if self.resumes:
                     state.read(self.output.folder, shapes)
                 self.saved = len(state.losses)
                 summed(self.comm, 0)  # no rank is still reading
-                self.output.begin(self.saved if self.resumes else None)
+                self.output.begin(state)
             if self.shows:
                 self.show = stack.enter_context(progress.showing(self.saved, self.batches.steps))
             try:
                 self._loop(state)
-            except KeyboardInterrupt:
-                if weights.is_whole and len(state.losses) > self.saved:
+            except BaseException as error:
+                sound = not self.torn and not isinstance(
+                    error, CheckpointError | FloatingPointError
+                )
+                if sound and weights.is_whole and len(state.losses) > self.saved:
                     self._save(state)
                 raise
         if self.output and not self.is_adapter:
-            self.model._origin = Origin(str(self.output.folder))
+            self.model._origin = Origin(
+                str(self.output.folder), None, samples_of(self.model.state_dict().items())
+            )
         summed(self.comm, 0)  # any rank may now open the output
         self.examples.report_cuts()
         if skipped := len(state.losses) - state.optimizer.updates:
@@ -118,7 +139,7 @@ class _Run:
             warnings.warn(f"{count} were skipped, their gradients not finite", stacklevel=3)
         if self.shows:
             progress.show_curve(state.losses)
-        return Result(state.losses, list(state.eval_losses.values()))
+        return Result(state.losses, list(state.eval_losses.values()), list(state.eval_losses))
 
     @contextmanager
     def _training(self) -> Iterator[Weights]:
@@ -157,6 +178,8 @@ class _Run:
     def _step(self, state: State, batch: list[Example]) -> dict[str, Any]:
         options, comm, weights, optimizer = self.options, self.comm, state.weights, state.optimizer
         start, done = time.perf_counter(), len(state.losses)
+        if not weights.model.training:  # `on_step` may have generated
+            weights.model.train()
         own = packing.own_batches(batch, options.batch_size, comm)
         counts = [(example.trained, len(example.ids)) for part in own for example in part]
         trained, tokens = summed(comm, *map(sum, zip((0, 0), *counts, strict=True)))
@@ -180,8 +203,10 @@ class _Run:
             trained_tokens=int(trained),
         )
         with interrupt_deferred():
+            self.torn = True
             optimizer.step(grads, found_inf, lr)
             state.losses.append(metrics["loss"])
+            self.torn = False
             metrics["tokens_per_second"] = tokens / (time.perf_counter() - start)
             if self.output:
                 self.output.log(metrics)
@@ -210,6 +235,13 @@ class _Run:
         return metrics
 
     def _save(self, state: State) -> None:
+        if len(state.losses) >= _DIVERGED and not any(
+            map(math.isfinite, state.losses[-_DIVERGED:])
+        ):
+            raise FloatingPointError(
+                f"the loss was not finite in the last {_DIVERGED} steps, so they are not saved; "
+                "try a lower lr, or another precision"
+            )
         self._stop_at_trained_ends()
         if self.output:
             self.output.save(state)
@@ -223,16 +255,25 @@ class _Run:
 
     def _settings(self) -> dict[str, Any]:
         kept = "seed", "shuffle", "warmup_steps", "weight_decay", "max_grad_norm"
-        scales = {(a.scale, a.dropout) for a in adapted_layers(self.model).values()}
+        layers = adapted_layers(self.model).values()
+        shapes = {(len(a.lora_A), a.scale * len(a.lora_A), a.dropout) for a in layers}
+        frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
+        values = [sample.bfloat16().tolist() for sample in samples_of(frozen).values()]
         return {
             "max_length": self.examples.encoder.max_length,
             "data fingerprint": self.fingerprint,
             "batch_size * grad_accum * ranks": self.step_size,
             "lr": self.lr,
-            "use of fp16": self.dtype == torch.float16,
-            "adapter scale and dropout": sorted(map(list, scales)),
+            "precision": self.plan.precision,
+            "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
+            "base model's fingerprint": hashlib.sha256(str(values).encode()).hexdigest()[:16],
             **{name: getattr(self.options, name) for name in kept},
         }
+
+
+def _continuing(options: Options, earlier: Plan) -> Options:
+    steps = options.steps or (None if options.epochs else earlier.steps)
+    return replace(options, steps=steps, precision=options.precision or earlier.precision)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from boostr.training.rows import Columns
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
+_LONG_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in PRECISIONS.items()}
 _LEAST = {"max_length": 2, "seed": 0, "warmup_steps": 0}  # of an integer, where it is not 1
 _MAY_BE_ZERO = ("lr", "weight_decay", "max_grad_norm")
 
@@ -93,6 +94,7 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         require(isinstance(value, bool), "True or False")
     elif kind == str | None:
         require(isinstance(value, str), "a string")
+        value = _LONG_NAMES.get(value, value) if name == "precision" else value
         require(name != "precision" or value in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
     require(name != "template_args" or isinstance(value, Mapping), "a dict")
     require(name != "on_step" or callable(value), "a function")

@@ -2,20 +2,20 @@
 
 import json
 import math
-import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from boostr.checkpoint import saving
-from boostr.checkpoint.adapters import ADAPTER_FILES, write_adapter
+from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
 from boostr.checkpoint.loading import OWN_BASE, Location
 from boostr.errors import CheckpointError
 from boostr.files.atomic import finish_replacing
 from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
-from boostr.models.decoder import Origin
-from boostr.training.state import STATE, State
+from boostr.models.origin import Origin
+from boostr.training.state import STATE, STATE_TENSORS, State
 
 METRICS = "metrics.jsonl"
 
@@ -24,14 +24,17 @@ class Output:
     """Only the rank that `writes` touches it. Nothing is changed before `begin`."""
 
     def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
-        self.folder = Path(os.path.expanduser(path)).absolute()
+        self.folder = saving.folder_at(path).absolute()
         self._model, self._writes = model, writes
         self._is_adapter = bool(adapted_layers(model))
+        self._base = base_of(model) if self._is_adapter else None
 
     def claim(self, resume: bool, overwrite: bool) -> bool:
         """Refuses a folder that the run may not write to. True if it holds a state to resume."""
-        folder, base = self.folder, self._model._origin
-        if self._is_adapter and base and Path(base.name).resolve() == folder.resolve():
+        folder, base = self.folder, self._base
+        if base is None:
+            saving.check_fit(self._model)
+        elif Path(base.name).resolve() == folder.resolve():
             raise CheckpointError(f"{folder} is the adapter's own base; choose another output")
         try:
             finish_replacing(folder)
@@ -41,22 +44,27 @@ class Output:
         names = {name for name in names if not name.startswith(".")}
         if resume and STATE in names:
             return True
-        if resume and names - {METRICS}:  # with only that, a run was killed before its first save
+        if resume and names:
             raise CheckpointError(f"cannot resume from {folder}: it has no {STATE}")
-        if names and not resume and not overwrite:
+        if resume:  # a job that may be restarted asks this from the first
+            warnings.warn(f"there is no run in {folder} to resume, so one starts", stacklevel=2)
+        if names and not overwrite:
             raise CheckpointError(
                 f"{folder} is not empty. Choose another output, resume the run in it (--resume), "
                 "or replace it (--overwrite)"
             )
         return False
 
-    def begin(self, done: int | None) -> None:
-        """Keeps the metrics up to step `done`, if the run is resumed."""
+    def begin(self, state: State) -> None:
+        """Keeps the metrics of the steps that are done. An earlier model stays until a save."""
         if not self._writes:
             return
-        kept = [] if done is None else [line for line in self._metrics() if _step(line) <= done]
-        with saving.writing(self.folder, {STATE} if done is None else set()) as staging:
+        done = len(state.losses)
+        kept = [line for line in self._metrics() if done and _step(line) <= done]
+        with saving.writing(self.folder, set() if done else {STATE_TENSORS}) as staging:
             (staging / METRICS).write_bytes(b"".join(kept))
+            if not done:
+                state.write(staging, None)
 
     def log(self, metrics: dict[str, Any]) -> None:
         if self._writes:
@@ -72,6 +80,8 @@ class Output:
         with state.weights.published():
             if self._writes:
                 earlier = {*saving.earlier_files(self.folder, model), *ADAPTER_FILES}
+                if not self._base or Path(self._base.name) != self.folder / OWN_BASE:
+                    earlier.add(OWN_BASE)
                 if model._load_tokenizer is not None:
                     earlier.update(TOKENIZER_FILES)
                 with saving.writing(self.folder, earlier) as staging:
@@ -79,7 +89,7 @@ class Output:
                     state.write(staging, tensors)
 
     def _write_model(self, staging: Path) -> None:
-        model, base = self._model, self._model._origin
+        model, base = self._model, self._base
         if not self._is_adapter:
             return saving.write_checkpoint(model, staging)
         if base is None:  # it was made or changed in memory, and the adapter is no use without it

@@ -8,7 +8,8 @@ from numbers import Integral
 from typing import Any
 
 from boostr.files.encoding import Message
-from boostr.files.records import Cells
+from boostr.files.records import Cells, PlainText
+from boostr.ops.linear import IGNORED_LABEL
 
 # The columns that make each kind of row. The first that a row has decides.
 _FORMS = (
@@ -20,9 +21,9 @@ _FORMS = (
     ("pair", ("instruction", "output")),
     ("pair", ("instruction", "response")),
     ("pair", ("prompt", "response")),
-    ("pair", ("input", "output")),
     ("text", ("text",)),
 )
+_BESIDE_IDS = ("labels", "attention_mask", "completion_mask", "assistant_masks")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 
@@ -64,11 +65,12 @@ class Columns:
             raise ValueError("name the columns of one kind only: a pair, messages, or text")
 
     def form_of(self, names: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
-        present = set(map(_plain, names))
-        return next((form for form in self._forms() if present.issuperset(form[1])), None)
+        return next(iter(self._fitting(names)), None)
 
     def read(self, row: Any) -> Row:
         row = row.tolist() if hasattr(row, "tolist") else row
+        if isinstance(row, PlainText) and self != Columns():
+            raise ValueError("columns were named, but the file has no header that holds them")
         if isinstance(row, str):
             return row
         if isinstance(row, list | tuple) and row:
@@ -76,7 +78,9 @@ class Columns:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
         values = _by_plain_name(row)
-        if (form := self.form_of(values) or self.form_of(row)) is None:
+        # A table of mixed rows has every column in each, and nulls in those of the other forms.
+        filled = (form for form in self._fitting(row) if values.keys() & form[1])
+        if (form := next(filled, None) or self.form_of(row)) is None:
             known = "; ".join(" and ".join(names) for _, names in self._forms())
             raise ValueError(
                 f"the row has the columns {list(row)!r:.200}, and needs one of: {known}. Or name "
@@ -85,13 +89,18 @@ class Columns:
         kind, names = form
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
-        if isinstance(row, Cells) and kind in ("ids", "chat"):
-            values |= _decoded(values, (*names, "labels", "attention_mask", "tools"))
+        if isinstance(row, Cells):
+            lists = {"ids": (*names, *_BESIDE_IDS), "chat": names, "pair": ("history",)}
+            values |= _decoded(values, lists.get(kind, ()))
         if kind == "pair":
-            return _pair(values, names[0], names[1])
+            return _pair(values, names[0], names[-1])
         if kind == "text":
             return _text(values, names[0])
         return (_ids if kind == "ids" else _chat)(values[names[0]], values)
+
+    def _fitting(self, names: Collection[str]) -> list[tuple[str, tuple[str, ...]]]:
+        present = set(map(_plain, names))
+        return [form for form in self._forms() if present.issuperset(form[1])]
 
     def _forms(self) -> Sequence[tuple[str, tuple[str, ...]]]:
         if self.messages or self.text:
@@ -99,7 +108,7 @@ class Columns:
         if not (self.prompt or self.completion):
             return _FORMS
         pairs = (names for kind, names in _FORMS if kind == "pair")
-        named = ((_plain(self.prompt or a), _plain(self.completion or b)) for a, b in pairs)
+        named = ((_plain(self.prompt or p[0]), _plain(self.completion or p[-1])) for p in pairs)
         return [("pair", names) for names in dict.fromkeys(named)]
 
 
@@ -136,17 +145,22 @@ def _text(values: Mapping[str, Any], name: str) -> str:
 def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
     if isinstance(values[asked], list) and isinstance(values[answered], list):
         return _chat(values[asked] + values[answered], values, len(values[asked]))
-    parts = (asked, "input", "context") if asked == "instruction" else (asked,)
+    parts = [name for name in dict.fromkeys((asked, "input", "context")) if name != answered]
     prompt = "\n\n".join(text for name in parts if (text := _text(values, name)).strip())
     pair = Pair(prompt, _text(values, answered), _text(values, "system"))
     if not pair.prompt or not pair.answer.strip():
         raise ValueError(f"the row's {answered if pair.prompt else asked} is empty")
-    return pair
+    if not (history := values.get("history")):
+        return pair
+    if not isinstance(history, list) or any(type(t) is not list or len(t) != 2 for t in history):
+        raise ValueError(f"the row's history must be [prompt, answer] lists, not {history!r:.80}")
+    texts = itertools.chain(*history, (pair.prompt, pair.answer))
+    turns = zip(itertools.cycle(("user", "assistant")), texts)
+    return _chat([{"role": role, "content": text} for role, text in turns], values)
 
 
 def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
-    given = {"input_ids": ids, "labels": values.get("labels") or ids}
-    given["attention_mask"] = values.get("attention_mask") or ids
+    given = {"input_ids": ids} | {name: values[name] for name in _BESIDE_IDS if values.get(name)}
     for name, numbers in given.items():
         if not isinstance(numbers, list | tuple) or not all(
             isinstance(n, Integral) for n in numbers
@@ -154,8 +168,10 @@ def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
             raise ValueError(f"the row's {name} must be a list of integers, not {numbers!r:.80}")
         if len(numbers) != len(ids):
             raise ValueError(f"the row has {len(ids)} input_ids, but {len(numbers)} in {name}")
-    real = values.get("attention_mask") or [1] * len(ids)
-    return Ids(list(itertools.compress(ids, real)), list(itertools.compress(given["labels"], real)))
+    labels, real = given.get("labels", ids), given.get("attention_mask", [1] * len(ids))
+    for name in given.keys() & {"completion_mask", "assistant_masks"}:  # as TRL writes them
+        labels = [n if on else IGNORED_LABEL for n, on in zip(labels, given[name], strict=True)]
+    return Ids(list(itertools.compress(ids, real)), list(itertools.compress(labels, real)))
 
 
 def _chat(turns: Any, values: Mapping[str, Any], context: int = 0) -> Chat:

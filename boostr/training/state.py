@@ -3,7 +3,9 @@
 The order of the data and every random draw follow from the seed and the step, and are not stored.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +17,36 @@ from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
 from boostr.models.config import Reader
 from boostr.training.optimizer import Optimizer
+from boostr.training.options import PRECISIONS
 from boostr.training.weights import Weights
 
 STATE, STATE_TENSORS = "training_state.json", "training_state.safetensors"
 VERSION = 1
 
 
+@dataclass(frozen=True)
+class Plan:
+    """What a run settles at its start, and a resumed one takes over unless it is told otherwise."""
+
+    steps: int
+    precision: str
+    started: int  # in Unix seconds; a chat template that writes the date must write the same again
+
+    @classmethod
+    def read(cls, folder: Path) -> "Plan":
+        keys = Reader(read_object(folder / STATE))
+        with _resuming(folder):
+            if keys.size("version") > VERSION:
+                raise CheckpointError(f"{STATE} is from a later version of boostr; upgrade it")
+            precision = keys.choice("precision", "", PRECISIONS)
+            return cls(keys.size("steps"), precision, int(keys.number("started")))
+
+
 @dataclass
 class State:
     weights: Weights
     optimizer: Optimizer
+    plan: Plan
     settings: dict[str, Any]  # those on which the losses depend
     losses: list[float] = field(default_factory=list)  # one for each step so far
     eval_losses: dict[int, float] = field(default_factory=dict)  # by the steps before each
@@ -41,18 +63,21 @@ class State:
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
         return tensors
 
-    def write(self, folder: Path, tensors: dict[str, Tensor]) -> None:
-        write_safetensors(folder / STATE_TENSORS, tensors)
+    def write(self, folder: Path, tensors: dict[str, Tensor] | None) -> None:
+        """Before the first step there is no need of `tensors`."""
+        if tensors is not None:
+            write_safetensors(folder / STATE_TENSORS, tensors)
         counts = "updates", "loss_scale", "growth_tracker"
         values = {name: getattr(self.optimizer, name) for name in counts}
         values |= {"version": VERSION, "step": len(self.losses), "settings": self.settings}
-        write_object(folder / STATE, values)
+        write_object(folder / STATE, values | asdict(self.plan))
 
     def read(self, folder: Path, shapes: dict[str, torch.Size]) -> None:
         """`shapes` are those of the whole parameters. The weights change only if all of it fits."""
         values = read_object(folder / STATE)
-        try:
-            step = self._read_counts(Reader(values))
+        with _resuming(folder):
+            if not (step := self._read_counts(Reader(values))):
+                return
             stored = list_safetensors(folder / STATE_TENSORS)
             expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
             evaluations = stored["eval_losses"].count // 2 if "eval_losses" in stored else 0
@@ -72,13 +97,9 @@ class State:
             self.eval_losses = {int(at): loss for at, loss in tensor("eval_losses").tolist()}
             for key, name, part in self._parts():
                 part.copy_(self.weights.own_part(name, tensor(key, part.dtype)))
-        except (CheckpointError, OSError) as error:
-            raise CheckpointError(f"cannot resume from {folder}: {error}") from None
         self.weights.refresh()
 
     def _read_counts(self, keys: Reader) -> int:
-        if keys.size("version") > VERSION:
-            raise CheckpointError(f"{STATE} is from a later version of boostr; upgrade it")
         if not isinstance(earlier := keys.values.get("settings"), dict):
             raise keys.refuse("settings", "an object")
         for name, value in self.settings.items():
@@ -100,3 +121,11 @@ class State:
             "exp_avg_sq": self.optimizer.squares,
         }
         return [(f"{kind}/{n}", n, t) for kind, parts in kinds.items() for n, t in parts.items()]
+
+
+@contextmanager
+def _resuming(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (CheckpointError, OSError) as error:
+        raise CheckpointError(f"cannot resume from {folder}: {error}") from None

@@ -1,16 +1,13 @@
-import io
 import json
 import signal
 import subprocess
 import sys
-import warnings
 
 import pytest
 import torch
 
 import boostr
 import tiny
-from boostr import cli
 from boostr.evaluation.speed import Ceilings
 
 BOOSTR = [sys.executable, "-m", "boostr"]
@@ -20,19 +17,6 @@ BOOSTR = [sys.executable, "-m", "boostr"]
 def folder(tmp_path):
     boostr.save(tiny.talker("mamba2"), tmp_path)
     return tmp_path
-
-
-@pytest.fixture
-def run(monkeypatch, capsys, threads):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["boostr", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), encoding="utf-8"))
-        capsys.readouterr()
-        with warnings.catch_warnings(), pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def always_saying(folder, piece):

@@ -173,6 +173,49 @@ def test_plain_text_and_lists_in_cells(talker, tmp_path):
     assert shown(talker, tmp_path / "a.csv") == shown(talker, [[USER, ANSWER]])
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My story\nIt was plain\ntext,thing\na,b",
+        "text, and more\na, b",
+        "| Question | Answer |\n|a|b|",
+    ],
+)
+def test_prose_is_not_taken_for_a_table(talker, tmp_path, text):
+    (tmp_path / "a.md").write_text(text)
+    assert shown(talker, tmp_path / "a.md") == shown(talker, [text])
+    with pytest.raises(boostr.DataError, match="columns were named"):
+        read(talker, tmp_path / "a.md", prompt_column="source")
+    with pytest.warns(UserWarning, match="read as one text"):
+        read(talker, (tmp_path / "a.md").rename(tmp_path / "a.yaml"))
+
+
+def test_lines_may_be_lists(talker, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps([USER, ANSWER]) + "\n[5, 6]\n")
+    assert shown(talker, tmp_path / "a.jsonl") == shown(talker, [[USER, ANSWER], [5, 6]])
+
+
+def test_no_column_of_a_known_form_is_lost(talker):
+    row = {"question": "Q", "context": "C", "answer": "A", "history": [["Hi", "Yo"]]}
+    [(text, learnt)] = shown(talker, [row])
+    assert text.endswith("[user]Q\n\nC</s> [assistant]A</s>") and learnt == "Yo</s>A</s>"
+    [(text, _)] = shown(talker, [{"question": "Q", "context": "C"}], completion_column="context")
+    assert text.count("C") == 1
+    [example] = read(talker, [{"input_ids": [5, 6, 7], "completion_mask": [0, 0, 1]}])
+    assert example.labels.tolist() == [-100, -100, 7]
+
+
+def test_a_template_that_opens_a_thought(talker):
+    def last(answer):
+        rows = [{"prompt": "Hi", "completion": answer}]
+        [(text, learnt)] = shown(talker, rows, template_args={"opening": "<think>\n"})
+        return text.count("<think>"), learnt
+
+    assert last("<think>\nHm</think>Yo") == (1, "Hm</think>Yo</s>")
+    with pytest.warns(UserWarning, match="never close it"):
+        assert last("s") == (1, "s</s>")  # which the end token spells too
+
+
 def test_the_locale_plays_no_part(tmp_path):
     (tmp_path / "a.jsonl").write_text(JSONL, "utf-8-sig", newline="\r\n")
     code = (
@@ -212,6 +255,8 @@ def test_the_locale_plays_no_part(tmp_path):
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.csv", table() + "a,b,c\n", "line 6: 3 cells stand under 2 columns"),
         ("a.csv", table() + 'a,"b\nc,d\n', "line 6: unexpected end"),
+        ("a.csv", "sentence,label\nwhat,that\nhi,text\na,b\n", "no header"),
+        ("a.jsonl", '{"prompt": "x", "completion": null, "text": "y"}', "completion is null"),
         ("a.csv", "x,y\n1,2\n", "no header"),
         ("a.parquet", b"PAR1\x15\0\x15", "not UTF-8"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),

@@ -97,6 +97,14 @@ def each_rank(folder):
     with pytest.raises(boostr.DataError, match="different data"):
         boostr.finetune(model_of("llama", False), ROWS[rank:], None)
 
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        model_of("llama", True).train(), static_graph=True
+    )
+    ids = torch.tensor([ROWS[rank]["input_ids"]])
+    wrapped(ids, labels=ids).loss.backward()
+    notes["ddp"] = wrapped.module.layers[0].mlp.up_proj.lora_B.grad.tolist()
+    boostr.save_adapter(wrapped, folder / f"ddp-{rank}")
+
     manager = GradientBucketManager(
         [(i, 2, torch.float32) for i in range(3)], ProcessGroupCommunicator(), 8
     )
@@ -147,6 +155,14 @@ class TestEitherWay:
 
     def test_the_kernels_run(self, ranks, shard):
         assert ranks[1][f"backends-{shard}"] == ["cpu"]
+
+
+def test_torchs_own_data_parallel_wrapper_works(ranks):
+    model = model_of("llama", True).train()
+    for row in ROWS[:2]:
+        ids = torch.tensor([row["input_ids"]])
+        (model(ids, labels=ids).loss / 2).backward()
+    tiny.assert_matches(torch.tensor(ranks[1]["ddp"]), model.layers[0].mlp.up_proj.lora_B.grad)
 
 
 def test_a_gradient_missing_on_one_rank_counts_as_zero(ranks):

@@ -2,6 +2,8 @@ import copy
 import itertools
 import json
 import math
+import shutil
+import time
 
 import pytest
 import torch
@@ -120,8 +122,9 @@ def test_an_overflowing_step_changes_nothing(tmp_path, precision):
 def test_gradients_that_are_never_finite_end_the_run():
     model = tiny.model("llama")
     model.norm.weight.data.fill_(math.nan)
-    with pytest.raises(FloatingPointError, match="not finite"):
-        boostr.finetune(model, ROWS[:1], None, steps=100)
+    for steps, message in (100, "gradients were not finite"), (5, "loss was not finite"):
+        with pytest.raises(FloatingPointError, match=message):
+            boostr.finetune(model, ROWS[:1], None, steps=steps)
 
 
 @pytest.mark.parametrize("step", [3, 4])
@@ -140,7 +143,7 @@ def test_a_resumed_run_is_the_unbroken_one_to_the_bit(tmp_path, kind, step):
         run("broken", 0, on_step=stop_at(step))
     for seed in 1, 2:  # the second finds nothing left to do
         got, resumed = run("broken", seed, resume=True)
-        assert got == want and len(got.eval_losses) == 4
+        assert got == want and got.eval_steps == [0, 3, 6, 8]
         tiny.assert_matches(resumed, weights, 0)
     timeless = [
         [m | {"tokens_per_second": 0} for m in metrics(tmp_path / n)]
@@ -153,14 +156,13 @@ def test_a_resumed_run_is_the_unbroken_one_to_the_bit(tmp_path, kind, step):
 def test_the_schedule_and_the_loss_scale_are_resumed(tmp_path):
     options = dict(steps=5, warmup_steps=4, precision="fp16", save_every=3)
     boostr.finetune(overflowing(tiny.model("llama"), 2), ROWS, tmp_path / "a", **options)
-    with pytest.raises(ZeroDivisionError):  # at step 4, which is then lost
-        crash = lambda metrics: 1 / (metrics["step"] - 4)  # noqa: E731
-        boostr.finetune(
-            overflowing(tiny.model("llama"), 2), ROWS, tmp_path / "b", on_step=crash, **options
-        )
+    with pytest.raises(KeyboardInterrupt):
+        model = overflowing(tiny.model("llama"), 2)
+        boostr.finetune(model, ROWS, tmp_path / "b", on_step=stop_at(3), **options)
     boostr.finetune(tiny.model("llama"), ROWS, tmp_path / "b", resume=True, **options)
     a, b = (json.loads((tmp_path / name / "training_state.json").read_text()) for name in "ab")
-    assert a == b and (a["version"], a["loss_scale"], a["growth_tracker"]) == (1, 512, 3)
+    assert a == b | {"started": a["started"]}
+    assert (a["version"], a["loss_scale"], a["growth_tracker"]) == (1, 512, 3)
     a, b = ([(m["lr"], m["loss"]) for m in metrics(tmp_path / name)] for name in "ab")
     assert a == b
 
@@ -171,6 +173,7 @@ def test_a_run_that_differs_is_not_resumed(tmp_path):
         (tiny.model("llama"), ROWS[1:], {}, "data fingerprint"),
         (tiny.model("llama"), ROWS, {"seed": 1}, "seed was 0"),
         (tiny.model("llama"), ROWS, {"batch_size": 2}, "batch_size"),
+        (tiny.model("llama"), ROWS, {"precision": "float16"}, "precision"),
         (tiny.model("mamba2"), ROWS, {"max_length": 512}, "differ in"),
     ]:
         with pytest.raises(boostr.CheckpointError, match=message):
@@ -198,13 +201,68 @@ def test_an_output_is_replaced_only_when_asked(tmp_path, no_grad):
     assert (out / "notes.txt").read_text() == "mine" and len(metrics(out)) == 2
 
 
-def test_an_adapter_on_changed_weights_takes_its_base_along(tmp_path, no_grad):
+@pytest.mark.parametrize("change", ["merged", "edited"])
+def test_an_adapter_on_changed_weights_takes_its_base_along(tmp_path, no_grad, change):
     tiny.saved(tmp_path / "first", "llama")
     model, ids = boostr.add_lora(boostr.load(tmp_path / "first")), tiny.ids(1, 9)
-    boostr.add_lora(boostr.merge_lora(tiny.randomise_adapter(model)))
+    if change == "merged":
+        boostr.add_lora(boostr.merge_lora(tiny.randomise_adapter(model)))
+    else:
+        model.layers[1].mlp.up_proj.weight.data += 0.01
+        with pytest.warns(UserWarning, match="have changed"):
+            boostr.save_adapter(model, tmp_path / "alone")
     boostr.finetune(model, ROWS, tmp_path / "out", lr=0.01)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     tiny.assert_matches(boostr.load(moved)(ids).logits, model(ids).logits, 0)
+    boostr.finetune(boostr.load(moved), ROWS, moved, overwrite=True)
+    assert boostr.load(moved)
+    cast = boostr.add_lora(boostr.load(tmp_path / "first").bfloat16())
+    boostr.finetune(cast, ROWS, moved, overwrite=True)
+    assert not [path for path in moved.iterdir() if path.is_dir()]
+
+
+def test_a_resumed_run_keeps_its_length_its_date_and_its_base(tmp_path, monkeypatch):
+    def run(name, **options):
+        torch.manual_seed(0)
+        model = boostr.add_lora(tiny.talker(template="{{ strftime_now('%j') }}" + tiny.TEMPLATE))
+        model.norm.weight.data += options.pop("nudge", 0)
+        return boostr.finetune(
+            model, [{"prompt": "a", "completion": "b"}], tmp_path / name, **options
+        )
+
+    want = run("straight", epochs=5, precision="fp16")
+    with pytest.raises(ZeroDivisionError):  # any error saves the steps so far
+        run("broken", epochs=5, precision="fp16", on_step=lambda m: 1 / (m["step"] - 2))
+    assert json.loads((tmp_path / "broken/training_state.json").read_text())["step"] == 2
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 86400)
+    with pytest.raises(boostr.CheckpointError, match="base model's fingerprint"):
+        run("broken", resume=True, nudge=0.1)
+    assert run("broken", resume=True) == want != run("tomorrow", epochs=5, precision="fp16")
+
+
+def test_a_run_killed_before_its_first_save_starts_again(tmp_path):
+    with pytest.warns(UserWarning, match="no run in"):
+        boostr.finetune(tiny.model("llama"), ROWS, tmp_path / "out", resume=True)
+    snapshot = lambda _: shutil.copytree(tmp_path / "out", tmp_path / "killed", dirs_exist_ok=True)  # noqa: E731
+    options = dict(steps=3, on_step=lambda m: m["step"] == 2 and snapshot(m), overwrite=True)
+    want = boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path / "out", **options)
+    assert boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path / "killed", resume=True) == want
+    assert len(metrics(tmp_path / "killed")) == 3
+
+
+def test_a_model_that_could_not_be_saved_is_refused_before_training(tmp_path):
+    model = tiny.model("llama")
+    model.extra = torch.nn.Linear(2, 2)
+    with pytest.raises(boostr.CheckpointError, match="no longer fits"):
+        boostr.finetune(model, ROWS, tmp_path, on_step=pytest.fail)
+
+
+def test_a_callback_may_leave_the_model_in_eval_mode():
+    def losses(on_step):
+        model = tiny.model("llama", attention_dropout=0.5)
+        return boostr.finetune(model, ROWS, None, steps=3, on_step=lambda _: on_step(model)).losses
+
+    assert losses(torch.nn.Module.eval) == losses(id)
 
 
 def test_generation_stops_at_the_token_that_ended_the_answers(tmp_path):

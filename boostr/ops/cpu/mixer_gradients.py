@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients
+from boostr.ops.cpu.autograd import Function, Gradients, first_order
 from boostr.ops.cpu.launch import empty, launch
 
 _LANES = 16  # of the widest vector
@@ -84,7 +83,7 @@ class _Attention(Function):
         return forward.attention(q, k, v, spans=spans, scale=scale)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         q, k, v, spans = ctx.saved_tensors
         batch, groups, keys, width = k.shape
@@ -114,7 +113,7 @@ class _Conv(Function):
         )
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, weight, bias, mask, seq_idx = ctx.saved_tensors
         d_x, sums = empty(x.shape, x.dtype), None
@@ -143,7 +142,7 @@ class _Scan(Function):
         )  # fmt: skip
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_y: Tensor | None, d_final: Tensor | None) -> Gradients:
         tensors = ctx.saved_tensors
         x, dt, _, b, _, d, dt_bias, _, initial, _ = tensors

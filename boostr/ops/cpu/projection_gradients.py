@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients
+from boostr.ops.cpu.autograd import Function, Gradients, first_order
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.recipes import recipe_of
 from boostr.ops.linear import IGNORED_LABEL
@@ -31,8 +30,17 @@ def lora_linear(
     return _Linear.run(x, weight, bias, down, up, scale)
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, bias: Tensor | None) -> Tensor:
-    return _CrossEntropy.run(x, weight, bias, labels, torch.is_grad_enabled())
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None,
+    *,
+    narrow: Tensor | None,
+    up: Tensor | None,
+) -> Tensor:
+    factors = (x, weight) if narrow is None else (x, weight, narrow, up)
+    return _CrossEntropy.run(labels, torch.is_grad_enabled(), bias, *factors)
 
 
 def _product(
@@ -80,7 +88,7 @@ class _Linear(Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, down, up, narrow, *inputs = ctx.saved_tensors
         needs, d_out = ctx.needs_input_grad, _rows(grad)
@@ -117,41 +125,45 @@ class _CrossEntropy(Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, trains: bool
+        ctx: Any, labels: Tensor, trains: bool, bias: Tensor | None, *factors: Tensor
     ) -> Tensor:
-        d_x, d_weight, d_bias = (
-            allocate([(tensor.shape, torch.float32)])[0]
-            if trains and needed and tensor is not None
-            else None
-            for tensor, needed in zip((x, weight, bias), ctx.needs_input_grad, strict=False)
+        """The logits are the sum of the products of `factors`: pairs of inputs and a weight."""
+        needs = [trains and needed for needed in ctx.needs_input_grad[2:]]
+        d_bias, *d_factors = (
+            allocate([(tensor.shape, torch.float32)])[0] if needed and tensor is not None else None
+            for tensor, needed in zip((bias, *factors), needs, strict=True)
         )
-        differentiates = trains and any(ctx.needs_input_grad)
+        xs, weights = [_rows(x) for x in factors[::2]], factors[1::2]
+        width, ctx.dtype = len(weights[0]), weights[0].dtype
         labelled = (labels.flatten() != IGNORED_LABEL).nonzero()[:, 0]
-        most = max(_LOGITS_BYTES // (len(weight) * x.itemsize), _LEAST_ROWS)
+        most = max(_LOGITS_BYTES // (width * ctx.dtype.itemsize), _LEAST_ROWS)
         chunks = labelled.tensor_split(-(-len(labelled) // most)) if len(labelled) else ()
-        [room] = allocate([((len(chunks[0]) if chunks else 0, len(weight)), x.dtype)])
-        total = x.new_zeros((), dtype=torch.float64)
+        [room] = allocate([((len(chunks[0]) if chunks else 0, width), ctx.dtype)])
+        total = labels.new_zeros((), dtype=torch.float64)
         for rows in chunks:
-            inputs, losses = _rows(x)[rows], empty(rows.shape, torch.float32)
-            logits = _product(room[: len(rows)], inputs, weight.t(), bias=bias)
-            launch("cross_entropy", (losses, logits, labels.flatten()[rows]), (differentiates,))
+            inputs, losses = [x[rows] for x in xs], empty(rows.shape, torch.float32)
+            logits = _product(room[: len(rows)], inputs[0], weights[0].t(), bias=bias)
+            for x, weight in zip(inputs[1:], weights[1:], strict=True):
+                _product(logits, x, weight.t(), adds=True)
+            launch("cross_entropy", (losses, logits, labels.flatten()[rows]), (any(needs),))
             total += losses.sum(dtype=torch.float64)
-            if d_x is not None:
-                _rows(d_x)[rows] = _product(empty(inputs.shape, torch.float32), logits, weight)
-            if d_weight is not None:
-                _product(d_weight, logits.t(), inputs, adds=True)
+            terms = zip(inputs, weights, d_factors[::2], d_factors[1::2], strict=True)
+            for x, weight, d_x, d_weight in terms:
+                if d_x is not None:
+                    _rows(d_x)[rows] = _product(empty(x.shape, torch.float32), logits, weight)
+                if d_weight is not None:
+                    _product(d_weight, logits.t(), x, adds=True)
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
-        ctx.dtype = x.dtype
-        ctx.save_for_backward(d_x, d_weight, d_bias)
+        ctx.save_for_backward(d_bias, *d_factors)
         return total.float()
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         def scaled(sums: Tensor) -> Tensor:
             out = empty(sums.shape, ctx.dtype)
             launch("mul", (out, sums, grad.expand(sums.shape)))
             return out
 
-        return *(None if sums is None else scaled(sums) for sums in ctx.saved_tensors), None, None
+        return None, None, *(None if sums is None else scaled(sums) for sums in ctx.saved_tensors)

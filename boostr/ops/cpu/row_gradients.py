@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients
+from boostr.ops.cpu.autograd import Function, Gradients, first_order
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.recipes import with_recipe
 from boostr.ops.rope import apply_rope, apply_rope_interleaved
@@ -57,7 +56,7 @@ class _Norm(Function):
         return forward.gated_rms_norm(x, gate, weight, eps, groups=groups)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, gate, weight = ctx.saved_tensors
         d_x, d_gate = empty(x.shape, x.dtype), None if gate is None else empty(x.shape, gate.dtype)
@@ -73,7 +72,7 @@ class _Swiglu(Function):
         return forward.swiglu(gate, up)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         gate, up = ctx.saved_tensors
         d_gate, d_up = empty(gate.shape, gate.dtype), empty(up.shape, up.dtype)
@@ -97,7 +96,7 @@ class _Rope(Function):
         return forward.turn(x, cos, sin, positions, interleaved, scale)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         x, cos, sin, positions = ctx.saved_tensors
         d_x = forward.by_token(grad)

@@ -167,3 +167,9 @@ def test_torch_multiplies_where_it_has_a_matrix_unit(monkeypatch):
         want = gradients(op.reference, args, kwargs, dtype=torch.float32)
         for ours, exact in zip(gradients(op, args, kwargs), want, strict=True):
             assert (ours - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_second_derivative_is_refused_and_not_dropped():
+    x = torch.randn(3, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match="reference"):
+        torch.autograd.grad(ops.swiglu(x, x).sum(), x, create_graph=True)
