@@ -47,14 +47,6 @@ def allocate(specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]
     return tensors
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of activations, where it would return it and fault it in again.
-
-    Freeing one mapped block raises both of its thresholds to that block's size, up to 32 MiB.
-    """
-    torch.empty(16 << 20, dtype=torch.uint8, device="cpu")
-
-
 def _release(mapping: mmap.mmap, start: int, end: int) -> None:
     start, end = _round_up(start, mmap.PAGESIZE), end - end % mmap.PAGESIZE
     if start < end:

@@ -21,6 +21,7 @@ from boostr.interrupts import interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.origin import Origin, samples_of
+from boostr.ops import heap
 from boostr.ops.precision import fastest_dtype
 from boostr.training import packing, progress
 from boostr.training.communicators import Communicator, NoOpCommunicator, joined, summed
@@ -149,6 +150,7 @@ class _Run:
         with ExitStack() as undo:
             undo.callback(setattr, model, "recompute", model.recompute)
             undo.callback(model.eval)
+            undo.callback(heap.end_training)
             if self.options.recompute is not None:
                 model.recompute = self.options.recompute
             with interrupt_deferred():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.ops import heap
+
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -28,5 +30,6 @@ def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
 class Function(torch.autograd.Function):
     @classmethod
     def run(cls, *args: Any) -> Tensor:
+        heap.begin_training()
         out: Tensor = cls.apply(*args)  # type: ignore[no-untyped-call]
         return out

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from boostr.ops import context
+from boostr.ops import context, heap
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.library import DTYPES, MAX_DIMS
 from boostr.ops.cpu.tape import Tape
@@ -32,7 +32,7 @@ def readable(*values: object, float64: bool = False) -> bool:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An output. The kernel must write all of it."""
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    tensor = heap.activation(shape, dtype)
     if isinstance(tape := context.recording.get(), Tape):
         tape.add_temporary(tensor)
     return tensor
