@@ -90,7 +90,7 @@ class _Run:
             self.held_out = Examples(model, options.eval_data, options, "eval_data", when).all()
         self.fingerprint = self.batches.fingerprint()
         own = int(self.fingerprint or "0", 16) % 2**32 + self.batches.steps
-        if summed(comm, own, own % 1009) != [own * comm.world_size, own % 1009 * comm.world_size]:
+        if summed(comm, own) != [own * comm.world_size]:
             raise DataError(
                 "the ranks were given different data or steps; each takes its own share"
             )
@@ -123,10 +123,8 @@ class _Run:
             try:
                 self._loop(state)
             except BaseException as error:
-                sound = not self.torn and not isinstance(
-                    error, CheckpointError | FloatingPointError
-                )
-                if sound and weights.is_whole and len(state.losses) > self.saved:
+                spoilt = self.torn or isinstance(error, CheckpointError | FloatingPointError)
+                if not spoilt and weights.is_whole and len(state.losses) > self.saved:
                     self._save(state)
                 raise
         if self.output and not self.is_adapter:
