@@ -52,7 +52,7 @@ def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     block = np.empty(size + _ALIGNMENT, np.uint8)
     start = -block.__array_interface__["data"][0] % _ALIGNMENT
     storage = torch.from_numpy(block[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(tuple(shape))
 
 
 @functools.cache
