@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find boostr tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-builds lint format
+.PHONY: run test test-builds test-emulated test-sanitized lint format
 
 run: $(VENV)/installed
 	$(BIN)/boostr generate "$(PROMPT)"
@@ -16,7 +16,13 @@ test: $(VENV)/installed
 
 # NEON and older x86 under QEMU, the AVX-512 tiling emulated, and the sanitizers.
 test-builds: $(VENV)/installed
-	$(BIN)/python -m pytest -q -m toolchain
+	OMP_NUM_THREADS=1 $(MAKE) -j2 test-emulated test-sanitized
+
+test-emulated: $(VENV)/installed
+	$(BIN)/python -m pytest -q -m toolchain -k 'not sanitizers'
+
+test-sanitized: $(VENV)/installed
+	$(BIN)/python -m pytest -q -m toolchain -k sanitizers
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .

@@ -20,7 +20,6 @@ class CrossEntropy {
   Index cycles() const { return logits_.rows() * width_ * 2; }
 
   void run(Team& team) {
-    FlushSubnormals flush;
     const Range mine = team.share(logits_.rows());
     for (Index m = mine.begin; m < mine.end; ++m) {
       const Index label = labels_.at().integer(m);
