@@ -22,23 +22,25 @@ find_package(Threads REQUIRED)
 
 set(flags_avx2 -mavx2 -mfma -mf16c -mtune=skylake)
 set(flags_avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake-avx512)
-set(flags_avx512bf16 ${flags_avx512} -mavx512bf16)
+set(flags_avx512vnni ${flags_avx512} -mavx512vnni)
+set(flags_avx512bf16 ${flags_avx512vnni} -mavx512bf16)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(flags_neon -fno-schedule-insns)  # it hoists loads until a tile's sums spill to memory
 endif()
-# AVX-512's width, tiles and bf16 products in plain C++, to test them on any processor.
+set(flags_neondot ${flags_neon} -march=armv8.2-a+dotprod)
+# AVX-512's width, tiles, and bf16 and byte products in plain C++, to test them on any processor.
 set(flags_emulated -Wno-psabi -O1)
 
 if(NOT BOOSTR_ISAS)
   set(BOOSTR_ISAS portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    list(APPEND BOOSTR_ISAS avx2 avx512)
+    list(APPEND BOOSTR_ISAS avx2 avx512 avx512vnni)
     check_cxx_compiler_flag(-mavx512bf16 has_bf16)
     if(has_bf16)
       list(APPEND BOOSTR_ISAS avx512bf16)
     endif()
   elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-    list(APPEND BOOSTR_ISAS neon)
+    list(APPEND BOOSTR_ISAS neon neondot)
   endif()
 endif()
 

@@ -16,6 +16,8 @@ __all__ = [
     "load",
     "merge_lora",
     "ops",
+    "perplexity",
+    "quantize",
     "save",
     "save_adapter",
     "stream",
@@ -26,8 +28,10 @@ __all__ = [
 if TYPE_CHECKING:
     from boostr import ops
     from boostr.checkpoint import from_config, load, save, save_adapter
+    from boostr.evaluation.fidelity import perplexity
     from boostr.generation import generate, generate_batch, stream
     from boostr.lora import add_lora, merge_lora
+    from boostr.quant import quantize
     from boostr.training import finetune
 else:
     _HOMES = {
@@ -35,6 +39,8 @@ else:
         **dict.fromkeys(("generate", "generate_batch", "stream"), "generation"),
         **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
         "finetune": "training",
+        "perplexity": "evaluation.fidelity",
+        "quantize": "quant",
     }
 
     def __getattr__(name: str) -> object:

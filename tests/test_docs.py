@@ -21,6 +21,6 @@ def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
 
 
 def test_every_op_is_listed():
-    exported = [name for name in ops.__all__ if isinstance(getattr(ops, name), registry.Op)]
-    assert len(exported) == len(registry.all_ops)
-    assert [name for name in exported if f"`{name}" not in PAGE] == []
+    names = {op.name for op in registry.all_ops.values()}
+    assert names - set(ops.__all__) == {"int_linear", "int_embedding", "fp8_embedding"}
+    assert [name for name in names if f"`{name}" not in PAGE] == []

@@ -1,5 +1,6 @@
 """Tiny random models, built by transformers, which is the oracle."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import transformers
 from safetensors.torch import load_file
 
 from boostr.models.families import find_family
+from boostr.quant.surgery import dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 97
+QUANTS = "fp8", "int8", "int4"
 ROOT = Path(__file__).parents[1]
 
 CONFIGS = {
@@ -73,6 +76,11 @@ def hybrid():
     mixed = model("llama", hidden_size=32)
     mixed.layers[0] = model("mamba2").layers[0]
     return mixed
+
+
+def dequantised(model):
+    dequantize(floats := copy.deepcopy(model))
+    return floats
 
 
 def saved(folder, model_type, *, max_shard_size="1GB", **changes):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, config_values
 from boostr.checkpoint.matching import FLOATS, HEAD
-from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
+from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata, write_safetensors
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
 from boostr.errors import CheckpointError
@@ -18,10 +18,16 @@ from boostr.lora import surgery
 from boostr.models import Decoder
 from boostr.models.families import find_family
 from boostr.models.origin import Origin
+from boostr.quant.layers import TABLES
+from boostr.quant.schemes import FORMATS, Recipe
+from boostr.quant.surgery import dequantize, quantized_layers
 
 ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
 _PREFIX = "base_model.model."
+_BASE_QUANT = (
+    "boostr_base_quant"  # in the weights' metadata; peft warns of unknown keys in a config
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class AdapterFiles:
     source: Source
     config: AdapterConfig
     tensors: dict[str, Stored]
+    base_recipe: Recipe | None = None  # by which its base was rounded for training
 
 
 def open_adapter(source: Source) -> AdapterFiles:
@@ -39,12 +46,14 @@ def open_adapter(source: Source) -> AdapterFiles:
         config = AdapterConfig.read(values)
     except CheckpointError as error:
         raise CheckpointError(f"{ADAPTER_CONFIG} in {source.name}: {error}") from None
-    for name, lister in (
-        (ADAPTER_WEIGHTS, list_safetensors),
-        (TORCH_ADAPTER_WEIGHTS, list_torch_file),
-    ):
-        if path := source.find(name):
-            return AdapterFiles(source, config, lister(path))
+    if path := source.find(ADAPTER_WEIGHTS):
+        if (quant := read_metadata(path).get(_BASE_QUANT)) not in (None, *FORMATS):
+            raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
+        return AdapterFiles(
+            source, config, list_safetensors(path), Recipe(quant) if quant else None
+        )
+    if path := source.find(TORCH_ADAPTER_WEIGHTS):
+        return AdapterFiles(source, config, list_torch_file(path))
     raise CheckpointError(f"{source.name} has no {ADAPTER_WEIGHTS}; fetch the adapter again")
 
 
@@ -96,7 +105,10 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
     others = [on_disk(path) for path in surgery.adaptable_layers(model)]
     by_path = {on_disk(path): layer for path, layer in layers.items()}
     write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
-    write_safetensors(folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()})
+    metadata = {_BASE_QUANT: base.quant} if base and base.quant else {}
+    write_safetensors(
+        folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()}, **metadata
+    )
 
 
 def base_of(model: Decoder) -> Origin | None:
@@ -114,7 +126,7 @@ def _goes_with_adapter(model: Decoder, name: str, parameter: Tensor) -> bool:
 
 
 def _factor_names(path: str, layer: nn.Module) -> list[str]:
-    form = "{}.lora_embedding_{}" if isinstance(layer, nn.Embedding) else "{}.lora_{}.weight"
+    form = "{}.lora_embedding_{}" if isinstance(layer, TABLES) else "{}.lora_{}.weight"
     return [form.format(path, factor) for factor in "AB"]
 
 
@@ -125,6 +137,9 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterCon
     def is_whole(name: str) -> bool:
         return any(f".{module}." in f".{on_disk(name)}" for module in config.whole_modules)
 
+    for path, layer in quantized_layers(model).items():
+        if on_disk(f"{path}.weight") in left or is_whole(f"{path}.weight"):
+            dequantize(model, layer.weight)
     if is_whole(HEAD) or is_whole("embed_tokens.weight"):
         surgery.untie(model)
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from boostr.checkpoint import matching, state_spaces
+from boostr.checkpoint import matching, quantization_config, quantized, state_spaces
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
 from boostr.checkpoint.adapters import AdapterFiles, attach, open_adapter
 from boostr.checkpoint.shards import list_tensors
+from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object
 from boostr.files.source import Source, open_source
@@ -24,6 +25,9 @@ from boostr.models.families import find_family
 from boostr.models.generation_config import GENERATION_KEYS
 from boostr.models.origin import Origin, samples_of
 from boostr.ops.memory import allocate
+from boostr.quant import surgery
+from boostr.quant.schemes import Recipe
+from boostr.quant.weights import QuantizedWeight, give_memory
 
 Location = str | os.PathLike[str]
 OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
@@ -37,6 +41,7 @@ def load(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | int | None = None,
+    quant: str | None = None,
     adapter: Location | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
@@ -45,8 +50,25 @@ def load(
 
     `source` may be an adapter, whose config then names the base. With an adapter, only that is
     trainable. `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto"
-    prefers CUDA. `tokenizer` is another folder or hub name to take it from, or a tokenizer.
+    prefers CUDA. `quant` is "fp8", "int8" or "int4", to round the weights as they are read.
+    `tokenizer` is another folder or hub name to take it from, or a tokenizer.
     """
+    recipe = None if quant is None else Recipe(quant)
+    return load_as(recipe, source, dtype, device, adapter, revision, tokenizer, as_trained=True)
+
+
+def load_as(
+    recipe: Recipe | None,
+    source: Location,
+    dtype: torch.dtype | str | None,
+    device: torch.device | str | int | None,
+    adapter: Location | None,
+    revision: str | None,
+    tokenizer: Any,
+    *,
+    as_trained: bool = False,
+) -> Decoder:
+    """`load` by any recipe. With none, and `as_trained`, an adapter's base is rounded as it was."""
     dtype, device = asked_dtype(dtype), asked_device(device)
     opened = open_source(source, revision)
     try:
@@ -61,14 +83,16 @@ def load(
             else:
                 lora = open_adapter(opened)
                 opened, revision = _open_base(lora)
+                recipe = recipe or (lora.base_recipe if as_trained else None)
         config = _read_config(opened)
         # Small files first: then a download that got as far as the weights is whole.
         homes = [opened] if lora is None else [lora.source, opened]
         defaults = next(filter(None, (home.find("generation_config.json") for home in homes)), None)
         generation = read_object(defaults) if defaults else _generation_keys(config)
         own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
-        model = _with_weights(opened, config, dtype, device)
-        model._origin = Origin(opened.address, revision, samples_of(model.state_dict().items()))
+        model = _with_weights(opened, config, dtype, device, recipe)
+        samples = samples_of(model.state_dict().items())
+        model._origin = Origin(opened.address, revision, samples, recipe.format if recipe else None)
         if lora is not None:
             attach(model, lora)
     except OSError as error:
@@ -95,6 +119,8 @@ def from_config(
         raise TypeError(
             f"config must be a dict or a path, not a {type(config).__name__}; try .to_dict()"
         )
+    if config.source.get(quantization_config.KEY):
+        raise Reader(config.source).refuse(quantization_config.KEY, "absent, for fresh weights")
     model = skeleton(config)
     _materialise(model, dtype or _stated_dtype(config) or torch.get_default_dtype(), device)
     if device.type != "meta":
@@ -128,22 +154,48 @@ def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
 
 
 def _with_weights(
-    opened: Source, config: Config, dtype: torch.dtype | None, device: torch.device
+    opened: Source,
+    config: Config,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    recipe: Recipe | None,
 ) -> Decoder:
-    family = find_family(config.model_type)
-    tensors = matching.respelled(list_tensors(opened))
+    family, groups = find_family(config.model_type), quantization_config.read_groups(config.source)
+    kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
+    config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
+    tables = [family.checkpoint_name("embed_tokens")]
+    tensors = quantized.gathered(matching.respelled(list_tensors(opened)), groups, tables)
     if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
         config = dataclasses.replace(config, tie_word_embeddings=False)
     if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
         raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
     model = skeleton(config)
     stored = matching.matched(model, family, tensors, opened.name)
-    largest = max(stored, key=lambda tensor: tensor.count)
-    _materialise(model, dtype or _stated_dtype(config) or largest.dtype, device)
-    for tensor, parameter in zip(stored, model.parameters(), strict=True):
-        if not parameter.is_meta:
-            tensor.read_into(parameter.detach())
+    floats = (tensor for tensor in stored.values() if tensor.dtype in matching.FLOATS)
+    dtype = dtype or _stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
+    weights = _quantized_weights(model, stored, recipe, opened.name)
+    surgery.swap_in(model, weights)
+    give_memory(weights.values(), dtype, device)
+    parameters = _materialise(model, dtype, device)
+    for shell, tensor in () if device.type == "meta" else stored.items():
+        if shell in parameters:
+            tensor.read_into(parameters[shell].detach())
+        elif isinstance(tensor, quantized.StoredCodes):
+            tensor.read_weight(weights[shell])
+        else:
+            quantized.round_into(weights[shell], tensor)
     return model
+
+
+def _quantized_weights(
+    model: Decoder, stored: Mapping[Tensor, Stored], recipe: Recipe | None, where: str
+) -> dict[Tensor, QuantizedWeight]:
+    """Empty ones for the parameters that are stored quantised, or else that the recipe covers."""
+    coded = {p: t.empty_weight() for p, t in stored.items() if isinstance(t, quantized.StoredCodes)}
+    held = surgery.format_of(nn.ModuleList(coded.values()))
+    if recipe and held and (held != recipe.format or recipe != Recipe(held)):
+        raise CheckpointError(f"{where} {surgery.already(held)}")
+    return coded or (surgery.planned(model, recipe) if recipe else {})
 
 
 def _read_config(source: Source) -> Config:
@@ -157,8 +209,7 @@ def _parsed(values: dict[str, Any], where: str) -> Config:
         if state_spaces.is_original(values):
             values = state_spaces.translated(values)
         family = find_family(values.get("model_type"))
-        if values.get("quantization_config"):
-            raise Reader(values).refuse("quantization_config", "absent: use unquantised weights")
+        quantization_config.read_groups(values)  # before any weights are fetched
         config = family.config.from_dict(values)
         _stated_dtype(config)
     except CheckpointError as error:
@@ -166,17 +217,19 @@ def _parsed(values: dict[str, Any], where: str) -> Config:
     return config
 
 
-def _materialise(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
-    """Give every parameter memory. Tied ones stay tied."""
+def _materialise(
+    model: Decoder, dtype: torch.dtype, device: torch.device
+) -> dict[Tensor, nn.Parameter]:
+    """Replace every parameter by one that has memory. Tied ones stay tied."""
     shells = list(model.parameters())
-    if device.type == "cpu":
-        tensors = allocate([(shell.shape, dtype) for shell in shells])
-    else:
-        tensors = [torch.empty(shell.shape, dtype=dtype, device=device) for shell in shells]
-    real = {shell: nn.Parameter(tensor) for shell, tensor in zip(shells, tensors, strict=True)}
+    tensors = allocate([(shell.shape, dtype) for shell in shells], device)
+    real: dict[Tensor, nn.Parameter] = {
+        shell: nn.Parameter(tensor) for shell, tensor in zip(shells, tensors, strict=True)
+    }
     for module in model.modules():
         for name, shell in list(module.named_parameters(recurse=False)):
             setattr(module, name, real[shell])
+    return real
 
 
 def _finished(

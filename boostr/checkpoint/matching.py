@@ -3,11 +3,14 @@
 import re
 
 import torch
+from torch import Tensor
 
+from boostr.checkpoint.quantized import StoredCodes
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.families import Family
+from boostr.quant.surgery import float_layers
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -43,8 +46,10 @@ def merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
     return True
 
 
-def matched(model: Decoder, family: Family, tensors: dict[str, Stored], where: str) -> list[Stored]:
-    """The stored tensor for each of `model.parameters()`."""
+def matched(
+    model: Decoder, family: Family, tensors: dict[str, Stored], where: str
+) -> dict[Tensor, Stored]:
+    """The stored tensor for each of the model's parameters."""
     wanted = {family.checkpoint_name(name): tensor for name, tensor in model.named_parameters()}
     faults = []
     if missing := [name for name in wanted if name not in tensors]:
@@ -56,6 +61,7 @@ def matched(model: Decoder, family: Family, tensors: dict[str, Stored], where: s
             f"{where} {' and '.join(faults)}. Check that config.json belongs to these weights, "
             "and that they were saved and downloaded whole"
         )
+    projections = {layer.weight for layer in float_layers(model).values()}
     for name, parameter in wanted.items():
         stored = tensors[name]
         if stored.shape != parameter.shape:
@@ -63,12 +69,13 @@ def matched(model: Decoder, family: Family, tensors: dict[str, Stored], where: s
                 f"{stored.path}: the tensor {stored.name} has shape {list(stored.shape)}, but the "
                 f"config implies {list(parameter.shape)}. Check that the two belong together"
             )
-        if stored.dtype not in FLOATS:
+        may_be_coded = isinstance(stored, StoredCodes) and parameter in projections
+        if stored.dtype not in FLOATS and not may_be_coded:
             raise CheckpointError(
-                f"{stored.path}: the tensor {stored.name} is {stored.dtype}. boostr does not open "
-                "quantised checkpoints; use the unquantised one"
+                f"{stored.path}: the tensor {stored.name} is {stored.dtype}, but only projections "
+                "and embeddings can be quantised"
             )
-    return [tensors[name] for name in wanted]
+    return {parameter: tensors[name] for name, parameter in wanted.items()}
 
 
 def _listed(names: list[str]) -> str:

@@ -22,6 +22,7 @@ _DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -31,8 +32,8 @@ _DTYPES = {
 }
 
 
-def list_safetensors(path: Path) -> dict[str, Stored]:
-    size = path.stat().st_size
+def _header(path: Path, size: int) -> tuple[dict[str, Any], int]:
+    """And its length."""
     with path.open("rb") as file:
         start = file.read(64)
         refuse_lfs_pointer(start, str(path))
@@ -44,7 +45,17 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
         if 8 + length > size:
             raise truncated(path, "inside its header")
         file.seek(8)
-        header = parse_object(file.read(length), f"the header of {path}")
+        return parse_object(file.read(length), f"the header of {path}"), length
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    found = _header(path, path.stat().st_size)[0].get("__metadata__")
+    return found if isinstance(found, dict) else {}
+
+
+def list_safetensors(path: Path) -> dict[str, Stored]:
+    size = path.stat().st_size
+    header, length = _header(path, size)
     header.pop("__metadata__", None)
     tensors = [_entry(path, name, entry, 8 + length) for name, entry in header.items()]
 
@@ -60,7 +71,7 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
     seen, separate = set(), {}
     for name, tensor in tensors.items():
         if tensor.is_meta:
@@ -70,7 +81,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         seen.add(storage)
     path.touch()
     mode = path.stat().st_mode  # the library ignores the umask
-    save_file(separate, path, metadata={"format": "pt"})
+    save_file(separate, path, metadata={"format": "pt", **metadata})
     path.chmod(mode)
 
 

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from torch import Tensor
+from torch import Tensor, nn
 
+from boostr.checkpoint import quantization_config, quantized
 from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
 from boostr.checkpoint.loading import Location, skeleton
 from boostr.checkpoint.matching import HEAD
@@ -22,10 +23,13 @@ from boostr.errors import CheckpointError
 from boostr.files.atomic import replacing
 from boostr.files.json_file import read_object, write_object
 from boostr.files.tokenizer import TOKENIZER_FILES
-from boostr.lora.surgery import adapted_layers, is_tied, plain_state
+from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.families import find_family
+from boostr.models.layers import Mamba2Mixer
+from boostr.quant.layers import PROJECTIONS, TABLES
+from boostr.quant.weights import QuantizedWeight
 
 # Keys that described the files that the model came from, and not those being written.
 _OUTDATED = ("auto_map", "_name_or_path", "transformers_version", "transformers_weights")
@@ -103,8 +107,9 @@ def write_checkpoint(model: Decoder, folder: Path, *, merged: bool = True) -> No
     """Unless `merged`, an adapter is left out."""
     parted = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = dataclasses.replace(model.config, tie_word_embeddings=is_tied(model) and not parted)
-    write_safetensors(folder / WEIGHTS, _on_disk(plain_state(model, merged=merged), config))
-    write_object(folder / "config.json", _config_values(model, config))
+    held = plain_state(model, merged=merged)
+    write_safetensors(folder / WEIGHTS, _on_disk(held, config))
+    write_object(folder / "config.json", _config_values(model, config) | _quantization(model, held))
     write_text_settings(model, folder)
 
 
@@ -141,11 +146,40 @@ def earlier_files(folder: Path, model: Decoder) -> set[str]:
     return names
 
 
-def _on_disk(held: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
-    if config.tie_word_embeddings:
-        del held[HEAD]
-    family = find_family(config.model_type)
-    return {family.checkpoint_name(name): tensor for name, tensor in held.items()}
+def _on_disk(held: State, config: Config) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for own, value in held.items():
+        if own != HEAD or not config.tie_word_embeddings:
+            name = find_family(config.model_type).checkpoint_name(own)
+            tensors |= (
+                {name: value} if isinstance(value, Tensor) else quantized.tensors_of(name, value)
+            )
+    return tensors
+
+
+def _quantization(model: Decoder, held: State) -> dict[str, Any]:
+    """The config's key for it, if any weight is quantised."""
+
+    def schemes(kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
+        names = (
+            plain_name(f"{p}.weight") for p, m in model.named_modules() if isinstance(m, kinds)
+        )
+        on_disk = find_family(model.config.model_type).checkpoint_name
+        return {
+            on_disk(name).removesuffix(".weight"): getattr(held[name], "scheme", None)
+            for name in names
+        }
+
+    if not any(isinstance(value, QuantizedWeight) for value in held.values()):
+        return {}
+    linears, tables = schemes(PROJECTIONS), schemes(TABLES)
+    has_mamba = any(isinstance(module, Mamba2Mixer) for module in model.modules())
+    is_standard = not (has_mamba or any(tables.values()))
+    return {
+        quantization_config.KEY: quantization_config.config_values(
+            linears, tables, is_standard=is_standard
+        )
+    }
 
 
 def _config_values(model: Decoder, config: Config) -> dict[str, Any]:

@@ -37,9 +37,22 @@ class Stored:
         for part, piece in zip(flat.split(_PIECE), self._pieces(), strict=True):
             part.copy_(piece)
 
+    def read(self, rows: slice | None = None) -> Tensor:
+        """In its own dtype, on the CPU: all of it, or a matrix's rows from start to stop."""
+        if self.loaded is not None:
+            return self.loaded if rows is None else self.loaded[rows]
+        shape, skipped = self.shape, 0
+        if rows is not None:
+            shape, skipped = (rows.stop - rows.start, shape[1]), rows.start * shape[1]
+        values = torch.empty(shape, dtype=self.dtype, device="cpu")
+        with self._open(skipped) as file:
+            self._fill(file, values.view(-1))
+        return values
+
     def equals(self, other: "Stored") -> bool:
         pairs = zip(self._pieces(), other._pieces(), strict=True)
-        return self.shape == other.shape and all(bool((a == b).all()) for a, b in pairs)
+        same_kind = type(self) is type(other) and self.shape == other.shape
+        return same_kind and all(bool((a == b).all()) for a, b in pairs)
 
     def _pieces(self) -> Iterator[Tensor]:
         """Each is valid only until the next."""
@@ -51,9 +64,9 @@ class Stored:
             for start in range(0, self.count, _PIECE):
                 yield self._fill(file, buffer[: self.count - start])
 
-    def _open(self) -> FileIO:
+    def _open(self, skipped: int = 0) -> FileIO:
         file = self.path.open("rb", buffering=0)
-        file.seek(self.offset)
+        file.seek(self.offset + skipped * self.dtype.itemsize)
         return file
 
     def _fill(self, file: FileIO, flat: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from boostr.cli.export import export
 from boostr.cli.finetune import finetune
 from boostr.cli.generate import generate
 from boostr.cli.info import info
+from boostr.cli.quantize import quantize
 
 app = typer.Typer(
     help="Llama-style and Mamba2 language models, on fast kernels.",
@@ -16,5 +17,5 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in generate, chat, finetune, evaluate, export, info, bench:
+for command in generate, chat, finetune, quantize, evaluate, export, info, bench:
     app.command("eval" if command is evaluate else None)(command)

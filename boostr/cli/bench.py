@@ -17,6 +17,7 @@ def bench(
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
+    quant: flags.Quant = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     threads: flags.Threads = None,

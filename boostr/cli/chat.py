@@ -15,6 +15,7 @@ def chat(
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
+    quant: flags.Quant = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,

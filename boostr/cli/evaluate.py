@@ -1,19 +1,27 @@
 """`boostr eval`."""
 
-import math
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context
+from typer import Context, Option
 
 from boostr.cli import flags, terminal
+
+if TYPE_CHECKING:
+    from boostr.models import Decoder
+    from boostr.training.examples import Example
 
 
 def evaluate(
     context: Context,
     data: flags.Data,
+    reference: Annotated[
+        str | None, Option(help="A model to compare with; with --quant, by default the same one.")
+    ] = None,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
+    quant: flags.Quant = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
@@ -27,20 +35,79 @@ def evaluate(
     messages_column: flags.MessagesColumn = None,
     text_column: flags.TextColumn = None,
 ) -> None:
-    """Give the mean loss on a file of examples, as finetune gives it for --eval-data."""
+    """Give the mean loss on a file of examples, as finetune gives it for --eval-data.
+
+    With --quant or --reference, also give how far the model lies from the unquantised one.
+    """
+    from boostr.evaluation.fidelity import perplexity_of
     from boostr.training.communicators import NoOpCommunicator
     from boostr.training.data import Examples
     from boostr.training.options import resolve
     from boostr.training.packing import held_out_loss
 
-    options = resolve(flags.training_options(context.params))
-    loaded = flags.load_model(context.params)
+    given = context.params
+    options = resolve(flags.training_options(given))
+    loaded = flags.load_model(given)
     examples = Examples(loaded, data, options).all()
     counts = flags.counts(examples)
     terminal.note("{examples} examples, {tokens} tokens, {trained_tokens} scored".format(**counts))
-    loss = held_out_loss(loaded, examples, loaded.device, options.batch_size, NoOpCommunicator())
-    perplexity = math.inf if loss > 700 else math.exp(loss)
-    if as_json:
-        terminal.show_json({"loss": loss, "perplexity": perplexity, **counts})
+    if quant or reference:
+        found = _compared(loaded, _reference(given), examples)
     else:
-        terminal.show(f"loss {loss:.4f}, perplexity {perplexity:.2f}")
+        comm = NoOpCommunicator()
+        loss = held_out_loss(loaded, examples, loaded.device, options.batch_size, comm)
+        found = {"loss": loss, "perplexity": perplexity_of(loss)}
+    if as_json:
+        terminal.show_json(found | counts)
+    elif "reference" in found:
+        _show_comparison(found)
+    else:
+        terminal.show("loss {loss:.4f}, perplexity {perplexity:.2f}".format(**found))
+
+
+def _reference(given: dict[str, Any]) -> "Decoder":
+    from boostr.quant.surgery import format_of
+
+    if given["reference"]:
+        other = {"model": given["reference"], "adapter": None, "revision": None}
+        return flags.load_model_as(None, given | other)
+    model = flags.load_model_as(None, given)
+    if held := format_of(model):
+        raise ValueError(
+            f"{given['model']} is stored in {held}; name the float one with --reference"
+        )
+    return model
+
+
+def _compared(model: "Decoder", reference: "Decoder", examples: "list[Example]") -> dict[str, Any]:
+    from boostr.evaluation.fidelity import compare, perplexity_of
+    from boostr.evaluation.report import weight_bytes
+
+    def own(which: "Decoder", loss: float) -> dict[str, Any]:
+        return {
+            "loss": loss,
+            "perplexity": perplexity_of(loss),
+            "weight_bytes": weight_bytes(which),
+        }
+
+    found = compare(model, reference, ((e.ids.tolist(), e.labels.tolist()) for e in examples))
+    return {
+        **own(model, found.loss),
+        "kl_divergence": found.kl_divergence,
+        "top_token_agreement": found.top_token_agreement,
+        "reference": own(reference, found.reference_loss),
+    }
+
+
+def _show_comparison(found: dict[str, Any]) -> None:
+    both = found, found["reference"]
+    terminal.show_table(
+        [
+            ("", "model", "reference"),
+            ("loss", *(f"{one['loss']:.4f}" for one in both)),
+            ("perplexity", *(f"{one['perplexity']:.2f}" for one in both)),
+            ("size", *(f"{one['weight_bytes'] / 1e6:,.1f} MB" for one in both)),
+            ("KL divergence", f"{found['kl_divergence']:.5f}", ""),
+            ("top-token agreement", f"{found['top_token_agreement']:.1%}", ""),
+        ]
+    )

@@ -39,6 +39,7 @@ def finetune(
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
+    quant: flags.Quant = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
@@ -61,7 +62,9 @@ def finetune(
     seed: Annotated[int, _run("Of the adapter, the order and the dropout.")] = 0,
     shuffle: Annotated[bool, _run("A new order for each epoch.")] = True,
     packing: Annotated[bool, _run("Join a batch into one row, or pad it.")] = True,
-    precision: Annotated[str | None, _run("fp32, bf16 or fp16; by default the fastest.")] = None,
+    precision: Annotated[
+        str | None, _run("fp32, bf16, fp16 or fp8; by default the fastest.")
+    ] = None,
     recompute: Annotated[bool, _run("Less memory, for more time.", "--recompute")] = False,
     shard: Annotated[bool, _run("Share the model out among torchrun's ranks.", "--shard")] = False,
     eval_data: Annotated[str | None, _run("A file of held-out examples.")] = None,
@@ -128,7 +131,10 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     import torch
 
     from boostr.lora.surgery import adapted_layers, add_lora, merge_lora
+    from boostr.quant.surgery import format_of
 
+    if given["full"] and (held := format_of(model)):
+        raise ValueError(f"{held} weights do not train; leave out --full, or use a float model")
     lora = {name: given[name] for name in _LORA if given[name] not in (None, (), [])}
     if lora and (given["full"] or adapted_layers(model)):
         reason = "--full" if given["full"] else "a model that has an adapter already"

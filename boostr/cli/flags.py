@@ -7,8 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from boostr.errors import CheckpointError
+
 if TYPE_CHECKING:
     from boostr.models import Decoder
+    from boostr.quant.schemes import Recipe
     from boostr.training.examples import Example
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,11 +32,13 @@ def _data_flag(help: str) -> Any:
 Model = Annotated[str | None, _model_flag("A hub name or a folder, of a model or an adapter.")]
 Adapter = Annotated[str | None, _model_flag("A LoRA adapter to put on the model.")]
 Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16; by default as stored.")]
+Quant = Annotated[str | None, _model_flag("fp8, int8 or int4: round the weights as they load.")]
 Device = Annotated[str, _model_flag("A torch device; auto prefers CUDA.")]
 Revision = Annotated[str | None, _model_flag("A branch, tag or commit on the hub.")]
 Tokenizer = Annotated[str | None, _model_flag("Another source for the tokenizer.")]
 Threads = Annotated[int | None, _model_flag("By default, the cores allowed.", min=1, max=1024)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Output = Annotated[str, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output holds.")]
 
 Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV or plain text.")]
@@ -77,11 +82,38 @@ def set_threads(threads: int | None) -> None:
 def load_model(flags: Mapping[str, Any]) -> "Decoder":
     from boostr.checkpoint import load
 
+    return load(flags["model"], quant=flags.get("quant"), **_loading(flags))
+
+
+def load_model_as(recipe: "Recipe | None", flags: Mapping[str, Any]) -> "Decoder":
+    """With no recipe, as it is stored, whatever --quant or an adapter says."""
+    from boostr.checkpoint.loading import load_as
+
+    return load_as(recipe, flags["model"], **_loading(flags))
+
+
+def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Also sets the threads."""
     if flags["device"] == "meta":
         raise ValueError("a model cannot run on the meta device, which holds no values")
     set_threads(flags["threads"])
-    names = "dtype", "device", "adapter", "revision", "tokenizer"
-    return load(flags["model"], **{name: flags.get(name) for name in names})
+    return {
+        name: flags.get(name) for name in ("dtype", "device", "adapter", "revision", "tokenizer")
+    }
+
+
+def check_output(output: str, overwrite: bool) -> None:
+    """Refuses a folder that a checkpoint should not be written to."""
+    from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+    from boostr.checkpoint.saving import folder_at
+
+    folder = folder_at(output)
+    if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it a second time
+        raise CheckpointError(f"{output} holds an adapter; choose another output")
+    if folder.exists() and not folder.is_dir():
+        raise CheckpointError(f"{output} is a file; give a folder as the output")
+    if not overwrite and folder.is_dir() and any(folder.glob("[!.]*")):
+        raise CheckpointError(f"{output} is not empty; choose another output, or pass --overwrite")
 
 
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:

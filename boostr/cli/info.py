@@ -13,6 +13,7 @@ def info(
     model: flags.Model = None,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
+    quant: flags.Quant = None,
     device: flags.Device = "auto",
     revision: flags.Revision = None,
     threads: flags.Threads = None,
@@ -58,13 +59,14 @@ def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
     shape = "{model_type}, {layers} layers of width {hidden_size}, vocabulary {vocab_size}"
     sizes = {"a token": model["cache_bytes_per_token"], "a row": model["cache_bytes_per_row"]}
     obstacle = model["replay_obstacle"]
+    held = " and ".join(filter(None, (model["quant"], model["dtype"])))
     return [
         ("shape", shape.format(**model)),
         ("context", f"{model['context_length'] or 'any number of'} tokens"),
         ("parameters", f"{model['parameters']:,}"),
         (
             "weights",
-            f"{model['weight_bytes'] / 1e6:,.1f} MB in {model['dtype']} on {model['device']}",
+            f"{model['weight_bytes'] / 1e6:,.1f} MB in {held} on {model['device']}",
         ),
         (
             "cache",

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from boostr.evaluation.machine import processor_name
 from boostr.models import Decoder
@@ -10,6 +11,8 @@ from boostr.models.cache import State
 from boostr.ops.checking import explain
 from boostr.ops.cpu import isa
 from boostr.ops.registry import all_ops
+from boostr.quant.surgery import format_of, quantized_weights
+from boostr.quant.weights import QuantizedWeight
 
 
 def machine_report() -> dict[str, Any]:
@@ -43,14 +46,23 @@ def model_report(model: Decoder) -> dict[str, Any]:
         "hidden_size": model.config.hidden_size,
         "vocab_size": model.config.vocab_size,
         "context_length": model.config.context_length,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "parameters": sum(weight.shape.numel() for weight in _weights(model)),
         "dtype": str(model.dtype).removeprefix("torch."),
+        "quant": format_of(model),
         "device": str(model.device),
-        "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
+        "weight_bytes": weight_bytes(model),
         "cache_bytes_per_token": used_bytes(cache.layers, 1) - used_bytes(cache.layers, 0),
         "cache_bytes_per_row": used_bytes(cache.layers, 0),
         "replay_obstacle": cache.replay.obstacle,
     }
+
+
+def weight_bytes(part: nn.Module) -> int:
+    return sum(weight.nbytes for weight in _weights(part))
+
+
+def _weights(part: nn.Module) -> list[nn.Parameter | QuantizedWeight]:
+    return [*part.parameters(), *quantized_weights(part)]
 
 
 def used_bytes(states: tuple[State, ...], length: int) -> int:

@@ -6,13 +6,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from boostr.evaluation.report import used_bytes
 from boostr.generation import generate, generate_batch
 from boostr.models import Decoder
 from boostr.models.layers import Attention
 from boostr.ops.context import profile
+from boostr.quant.layers import PROJECTIONS
+from boostr.quant.weights import QuantizedWeight
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
 
@@ -110,12 +112,17 @@ class Ceilings:
         """Tokens a second, by the bytes that a step must read or by its arithmetic."""
         weights = _weights(model.layers) + _weights(model.lm_head)
         cache = used_bytes(model.new_cache(batch, depth + 1).layers, depth)
-        by_memory = self.bytes_per_second / (weights * model.dtype.itemsize + cache)
+        read = sum(weight.nbytes for weight in _projections(model))
+        by_memory = self.bytes_per_second / (read + cache)
         return min(batch * by_memory, self.flops / (2 * weights))
 
 
 def _weights(part: nn.Module) -> int:
-    return sum(module.weight.numel() for module in part.modules() if isinstance(module, nn.Linear))
+    return sum(weight.shape.numel() for weight in _projections(part))
+
+
+def _projections(part: nn.Module) -> list[Tensor | QuantizedWeight]:
+    return [module.weight for module in part.modules() if isinstance(module, PROJECTIONS)]
 
 
 def speed_report(model: Decoder, prompt: int, tokens: int, by_op: bool) -> dict[str, Any]:

@@ -13,7 +13,9 @@ from boostr.models.layers.linear import loss_forwards
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.linear import summed_cross_entropy
 from boostr.ops.watch import runs_as
+from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer, loss_in_chunks
 
+Base = nn.Linear | nn.Embedding | QuantizedLayer
 _PLAIN = Linear.forward, Head.forward
 _OF_THE_BASE = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
 
@@ -24,15 +26,13 @@ class Adapted(nn.Module):
     They are fp32 whatever the base is, so that any optimiser can train them.
     """
 
-    def __init__(
-        self, base: nn.Linear | nn.Embedding, rank: int, scale: float, dropout: float = 0.0
-    ) -> None:
+    def __init__(self, base: Base, rank: int, scale: float, dropout: float = 0.0) -> None:
         super().__init__()
         self.base_layer, self.scale, self.dropout = base, scale, dropout
-        outputs, inputs = base.weight.shape[:: 1 if isinstance(base, nn.Linear) else -1]
-        dtype = wide_dtype(base.weight)
-        self.lora_A = nn.Parameter(base.weight.new_zeros(rank, inputs, dtype=dtype))
-        self.lora_B = nn.Parameter(base.weight.new_zeros(outputs, rank, dtype=dtype))
+        outputs, inputs = base.weight.shape[:: -1 if isinstance(base, TABLES) else 1]
+        dtype, device = torch.promote_types(base.weight.dtype, torch.float32), base.weight.device
+        self.lora_A = nn.Parameter(torch.zeros(rank, inputs, dtype=dtype, device=device))
+        self.lora_B = nn.Parameter(torch.zeros(outputs, rank, dtype=dtype, device=device))
         self.training = base.training
 
     def __getattr__(self, name: str) -> Any:
@@ -54,9 +54,11 @@ class Adapted(nn.Module):
 
     @torch.no_grad()
     def merged_weight(self) -> Tensor:
+        """In float even for a quantised base, since rounding would take most of the update away."""
         weight = self.base_layer.weight
+        values = weight if isinstance(weight, Tensor) else weight.dequantize(torch.float32)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            return (weight + self.update()).to(weight.dtype).contiguous()
+            return (values + self.update()).to(weight.dtype).contiguous()
 
 
 class AdaptedLinear(Adapted):
@@ -69,6 +71,8 @@ class AdaptedLinear(Adapted):
         if labels is not None and self._base_is_plain():
             narrow, up = self._narrowed(x).to(x.dtype), self.lora_B.to(x.dtype)
             return ops.linear_cross_entropy(x, base.weight, labels, base.bias, narrow=narrow, up=up)
+        if labels is not None and runs_as(base, QuantizedHead.forward):
+            return loss_in_chunks(self.forward, x, labels, base.out_features)
         if self._base_is_plain() and not (self.training and self.dropout):
             out = ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
         else:

@@ -7,8 +7,13 @@ from numbers import Integral, Real
 
 from torch import Tensor, nn
 
-from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear
+from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, Base
 from boostr.models import Decoder
+from boostr.quant.layers import TABLES, QuantizedLayer
+from boostr.quant.surgery import quantized_layers
+from boostr.quant.weights import QuantizedWeight
+
+State = dict[str, Tensor | QuantizedWeight]
 
 
 def add_lora(
@@ -39,15 +44,21 @@ def add_lora(
 
 
 def merge_lora(model: Decoder) -> Decoder:
-    """Add the adapter's updates to the weights, in place, and make every parameter trainable."""
+    """Add the adapter's updates to the weights, in place, and make every parameter trainable.
+
+    A quantised layer that has an update becomes a float one.
+    """
     if not (layers := adapted_layers(model)):
         raise ValueError("this model has no adapter to merge")
     if {"embed_tokens", "lm_head"} & layers.keys():
         untie(model)
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
     for path, layer in layers.items():
-        layer.base_layer.weight.detach().copy_(layer.merged_weight())
-        model.set_submodule(path, layer.base_layer)
+        if isinstance(base := layer.base_layer, QuantizedLayer):
+            model.set_submodule(path, base.as_float(nn.Parameter(layer.merged_weight())))
+        else:
+            base.weight.detach().copy_(layer.merged_weight())
+            model.set_submodule(path, base)
     model._origin, model._adapter_extras = None, set()
     return model.requires_grad_()
 
@@ -56,15 +67,15 @@ def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {path: layer for path, layer in model.named_modules() if isinstance(layer, Adapted)}
 
 
-def adaptable_layers(model: Decoder) -> dict[str, nn.Linear | nn.Embedding]:
+def adaptable_layers(model: Decoder) -> dict[str, Base]:
     modules = model.named_modules()
-    return {path: layer for path, layer in modules if isinstance(layer, nn.Linear | nn.Embedding)}
+    return {path: layer for path, layer in modules if isinstance(layer, Base)}
 
 
 def adapt(model: Decoder, path: str, rank: int, scale: float, dropout: float) -> Adapted:
     base = model.get_submodule(path)
-    assert isinstance(base, nn.Linear | nn.Embedding)
-    kind = AdaptedLinear if isinstance(base, nn.Linear) else AdaptedEmbedding
+    assert isinstance(base, Base)
+    kind = AdaptedEmbedding if isinstance(base, TABLES) else AdaptedLinear
     model.set_submodule(path, layer := kind(base, rank, scale, dropout))
     return layer
 
@@ -74,15 +85,22 @@ def is_tied(model: Decoder) -> bool:
 
 
 def untie(model: Decoder) -> None:
-    """Give the head a copy of the table, if the two share one."""
-    if is_tied(model):
+    """Give the head a copy of the table, if the two share one that can change."""
+    if is_tied(model) and isinstance(model.lm_head.weight, Tensor):
         head = getattr(model.lm_head, "base_layer", model.lm_head)
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
 
 
-def plain_state(model: Decoder, *, merged: bool) -> dict[str, Tensor]:
-    """The `state_dict` of the model without its adapter, or with it merged."""
-    state = model.state_dict()
+def plain_state(model: Decoder, *, merged: bool) -> State:
+    """The `state_dict` of the model without its adapter, or with it merged.
+
+    A quantised weight is one entry.
+    """
+    state: State = model.state_dict()
+    for path, coded in quantized_layers(model).items():
+        for name in coded.weight.state_dict():
+            del state[f"{path}.weight.{name}"]
+        state[f"{path}.weight"] = coded.weight
     for path, layer in adapted_layers(model).items():
         del state[f"{path}.lora_A"], state[f"{path}.lora_B"]
         if merged:

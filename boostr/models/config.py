@@ -15,7 +15,7 @@ class Reader:
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
         self.values = values
-        self._prefix = prefix
+        self.prefix = prefix
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -23,7 +23,7 @@ class Reader:
     def refuse(self, key: str, expected: str) -> CheckpointError:
         found = f"is {self.values[key]!r:.200}" if key in self.values else "is missing"
         return CheckpointError(
-            f"the config key '{self._prefix}{key}' {found}; it must be {expected}"
+            f"the config key '{self.prefix}{key}' {found}; it must be {expected}"
         )
 
     def size(self, key: str, default: int | None = None) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from boostr.errors import CheckpointError
+from boostr.labels import IGNORED_LABEL
 from boostr.models import inputs
 from boostr.models.cache import Cache
 from boostr.models.config import Config
@@ -21,7 +22,7 @@ from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
 from boostr.ops.arguments import check_count, has_values, wide_dtype
 from boostr.ops.context import same_backend
-from boostr.ops.linear import IGNORED_LABEL, summed_cross_entropy
+from boostr.ops.linear import summed_cross_entropy
 
 
 class Decoder(nn.Module):

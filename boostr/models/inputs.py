@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from boostr.labels import IGNORED_LABEL
 from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import Dims, check_range, has_values
-from boostr.ops.linear import IGNORED_LABEL
 
 
 def checked_tokens(

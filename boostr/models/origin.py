@@ -15,6 +15,7 @@ class Origin:
     revision: str | None = None
     # Values, since a fused optimiser changes weights without counting a version.
     samples: Mapping[str, Tensor] = field(default_factory=dict)
+    quant: str | None = None  # the format that its weights were then rounded to
 
     def holds(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
         """Whether these look as they did when they were loaded, a cast aside."""

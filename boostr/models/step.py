@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.linear import IGNORED_LABEL
+from boostr.labels import IGNORED_LABEL
 
 T = TypeVar("T")
 

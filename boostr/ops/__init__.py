@@ -7,6 +7,7 @@ from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import check
 from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
+from boostr.ops.fp8 import fp8_dequantize, fp8_linear, fp8_quantize
 from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
@@ -33,6 +34,9 @@ __all__ = [
     "causal_conv1d",
     "check",
     "dynamic_loss_scale_update",
+    "fp8_dequantize",
+    "fp8_linear",
+    "fp8_quantize",
     "fused_grad_unscale_clip",
     "gated_rms_norm",
     "linear",

@@ -40,6 +40,11 @@ class Dims(dict[str, int]):
         if tensor.dtype not in (torch.int64, torch.int32):
             raise InvalidArgument(arg, "an int64 or int32 tensor", tensor.dtype)
 
+    def ids(self, arg: str, tensor: Tensor, rows: int) -> None:
+        """Require indices into a table of this many rows, in any shape."""
+        self.integers(arg, tensor.flatten() if isinstance(tensor, Tensor) else tensor, "I")
+        check_range(arg, tensor, 0, rows - 1)
+
     def optional_integers(self, arg: str, tensor: Tensor | None, letters: str) -> None:
         if tensor is not None:
             self.integers(arg, tensor, letters)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from boostr.labels import IGNORED_LABEL
 from boostr.ops.arguments import (
     Dims,
     InvalidArgument,
@@ -16,8 +17,6 @@ from boostr.ops.arguments import (
 )
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
-
-IGNORED_LABEL = -100
 
 
 def _validate(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

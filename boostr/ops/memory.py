@@ -14,19 +14,22 @@ from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
+_CPU = torch.device("cpu")
 _CAN_MAP = hasattr(mmap, "MAP_ANONYMOUS")
 
 
-def allocate(specs: Sequence[tuple[Sequence[int], torch.dtype]]) -> list[Tensor]:
-    """A zero CPU tensor for each (shape, dtype), side by side in one mapping.
+def allocate(
+    specs: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device = _CPU
+) -> list[Tensor]:
+    """A zero tensor for each (shape, dtype). On the CPU they lie side by side in one mapping.
 
     Most weights are smaller than a huge page, so they must share pages to get any. Each tensor
     still has a storage of its own, and gives its pages back when that is freed.
     """
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
     total = sum(_round_up(size, _CACHE_LINE) for size in sizes)
-    if not _CAN_MAP or total < _HUGE_PAGE // 8:
-        return [torch.zeros(tuple(shape), dtype=dtype, device="cpu") for shape, dtype in specs]
+    if device.type != "cpu" or not _CAN_MAP or total < _HUGE_PAGE // 8:
+        return [torch.zeros(tuple(shape), dtype=dtype, device=device) for shape, dtype in specs]
     try:
         mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:

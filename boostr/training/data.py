@@ -7,13 +7,12 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from boostr.errors import DataError
-from boostr.files.records import read_records
+from boostr.files.rows import placed_rows
 from boostr.models import Decoder
 from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
@@ -55,7 +54,7 @@ class Examples:
 
     def __iter__(self) -> Iterator[Example]:
         fruitless = 0
-        for place, row in self._placed_rows():
+        for place, row in placed_rows(self._data, self._columns):
             try:
                 examples, cut = self.encoder.encode(self._columns.read(row))
             except ValueError as error:
@@ -89,25 +88,6 @@ class Examples:
             f"{self.name}: max_length={self.encoder.max_length} leaves no answer token in any "
             "row, so there is nothing to learn; raise it"
         )
-
-    def _placed_rows(self) -> Iterator[tuple[str, Any]]:
-        if not self._is_file:
-            yield from ((f"row {number}", row) for number, row in enumerate(self._data, 1))
-            return
-        path = Path(os.path.expanduser(self._data))
-        for line, row in read_records(path, lambda names: bool(self._columns.form_of(names))):
-            if (inner := self._wrapped_rows(row)) is None:
-                yield f"line {line}", row
-            else:
-                yield from ((f"row {number}", row) for number, row in enumerate(inner, 1))
-
-    def _wrapped_rows(self, row: Any) -> list[Any] | None:
-        """Those of a JSON object such as {"data": [...]}."""
-        if not isinstance(row, dict) or self._columns.form_of(row):
-            return None
-        lists = [value for value in row.values() if isinstance(value, list) and value]
-        fits = len(lists) == 1 and isinstance(lists[0][0], dict)
-        return lists[0] if fits and self._columns.form_of(lists[0][0]) else None
 
 
 class Batches:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from boostr.files import encoding
 from boostr.files.encoding import Message, encode_sequel, encode_text
+from boostr.files.rows import Chat, Ids, Pair, Row
+from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
-from boostr.ops.linear import IGNORED_LABEL
-from boostr.training.rows import Chat, Ids, Pair, Row
 
 _PIECE = 1 << 16  # characters encoded at a time; a tokenizer needs a hundred times their bytes
 _MARK = "\ufdd1"  # a noncharacter, which no template holds
@@ -54,11 +54,9 @@ class Encoder:
         if isinstance(row, str):
             return list(self._chunks(row)), False
         if isinstance(row, Pair) and encoding.is_chat(self._tokenizer, self._chat):
-            turns = ("system", row.system), ("user", row.prompt), ("assistant", row.answer)
-            row = Chat([{"role": role, "content": text} for role, text in turns if text])
+            row = row.as_chat()
         if isinstance(row, Pair):
-            text = f"{row.system}\n\n{row.prompt}" if row.system else row.prompt
-            prompt = encode_text(self._tokenizer, text, start=True)
+            prompt = encode_text(self._tokenizer, row.opening, start=True)
             answer = self._closed(encode_sequel(self._tokenizer, row.answer))
             wholes = [Ids(prompt + answer, [IGNORED_LABEL] * len(prompt) + answer)]
         else:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,12 @@ from boostr.models import Decoder
 from boostr.models.origin import Origin, samples_of
 from boostr.ops import heap
 from boostr.ops.precision import fastest_dtype
+from boostr.quant.surgery import format_of, quantized_weights
 from boostr.training import packing, progress
 from boostr.training.communicators import Communicator, NoOpCommunicator, joined, summed
 from boostr.training.data import Batches, Data, Examples
 from boostr.training.examples import Example, stop_tokens
+from boostr.training.fp8 import projecting_in_fp8
 from boostr.training.optimizer import Optimizer, learning_rate
 from boostr.training.options import PRECISIONS, Options, resolve
 from boostr.training.output import Output
@@ -54,6 +57,10 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
     settings, model = resolve(options), unwrapped(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("no parameter requires a gradient; call add_lora, or requires_grad_()")
+    if (held := format_of(model)) and not adapted_layers(model):
+        warnings.warn(
+            f"{held} weights do not train, so only the rest will; call add_lora", stacklevel=2
+        )
     if settings.resume and output is None:
         raise ValueError("resume needs the output folder of the earlier run")
     with joined(model.device) as comm:
@@ -97,7 +104,7 @@ class _Run:
         device = comm.device if options.shard else model.device
         self.dtype = PRECISIONS.get(options.precision or "") or fastest_dtype(device, model.dtype)
         precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
-        self.plan = Plan(self.batches.steps, precision, started)
+        self.plan = Plan(self.batches.steps, options.precision or precision, started)
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
         shown = sys.stderr and sys.stderr.isatty() if options.progress is None else options.progress
@@ -110,7 +117,7 @@ class _Run:
         shapes = {name: parameter.shape for name, parameter in self.model.named_parameters()}
         settings = self._settings()
         with self._training() as weights, ExitStack() as stack:
-            optimizer = Optimizer(weights, self.options, self.dtype)
+            optimizer = Optimizer(weights, self.options, self.plan.precision)
             state = State(weights, optimizer, self.plan, settings)
             if self.output:
                 if self.resumes:
@@ -151,6 +158,8 @@ class _Run:
             undo.callback(heap.end_training)
             if self.options.recompute is not None:
                 model.recompute = self.options.recompute
+            if self.plan.precision == "fp8":
+                undo.enter_context(projecting_in_fp8(model))
             with interrupt_deferred():
                 weights = kind(model.train(), self.dtype, self.comm)
                 undo.callback(weights.close)
@@ -258,7 +267,10 @@ class _Run:
         layers = adapted_layers(self.model).values()
         shapes = {(len(a.lora_A), a.scale * len(a.lora_A), a.dropout) for a in layers}
         frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
-        values = [sample.bfloat16().tolist() for sample in samples_of(frozen).values()]
+        codes = ((str(i), weight.codes) for i, weight in enumerate(quantized_weights(self.model)))
+        values = [
+            sample.bfloat16().tolist() for sample in samples_of(chain(frozen, codes)).values()
+        ]
         return {
             "max_length": self.examples.encoder.max_length,
             "data fingerprint": self.fingerprint,

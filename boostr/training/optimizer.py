@@ -16,8 +16,9 @@ _GROWTH_INTERVAL = 200
 
 
 class Optimizer:
-    def __init__(self, weights: Weights, options: Options, dtype: torch.dtype) -> None:
-        self._weights, self._options, self._scales = weights, options, dtype == torch.float16
+    def __init__(self, weights: Weights, options: Options, precision: str) -> None:
+        self._weights, self._options = weights, options
+        self._scales = precision in ("fp16", "fp8")
         self.means = {name: torch.zeros_like(master) for name, master in weights.masters.items()}
         self.squares = {name: torch.zeros_like(master) for name, master in weights.masters.items()}
         self.updates = 0  # steps that were not skipped

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from boostr.training.rows import Columns
+from boostr.files.rows import Columns
 
-PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {**_PLAIN, "fp8": torch.bfloat16}  # the dtype that each computes in
 
-_LONG_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in PRECISIONS.items()}
+_LONG_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in _PLAIN.items()}
 _LEAST = {"max_length": 2, "seed": 0, "warmup_steps": 0}  # of an integer, where it is not 1
 _MAY_BE_ZERO = ("lr", "weight_decay", "max_grad_norm")
 

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from boostr.ops.linear import IGNORED_LABEL
+from boostr.labels import IGNORED_LABEL
+from boostr.models.modes import evaluating
 from boostr.training.communicators import Communicator, summed
 from boostr.training.examples import Example
 
@@ -30,7 +31,6 @@ def summed_loss(
     return cast(Tensor, model(**given, num_items_in_batch=1, logits_to_keep=1).loss)
 
 
-@torch.no_grad()
 def held_out_loss(
     model: nn.Module,
     examples: Sequence[Example],
@@ -39,13 +39,9 @@ def held_out_loss(
     comm: Communicator,
 ) -> float:
     """The mean over all labelled tokens, in eval mode."""
-    training = model.training
-    model.eval()
-    try:
+    with evaluating(model):
         batches = own_batches(examples, batch_size, comm)
         total = sum(float(summed_loss(model, batch, device, packing=True)) for batch in batches)
-    finally:
-        model.train(training)
     return summed(comm, total)[0] / sum(example.trained for example in examples)
 
 

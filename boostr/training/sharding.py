@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from boostr import ops
 from boostr.models import Decoder
+from boostr.quant.surgery import quantized_weights
 from boostr.training.communicators import Communicator, summed
 
 
@@ -26,6 +27,9 @@ class Sharded:
         self._target, self._comm, self.device = model, comm, comm.device
         shared: dict[int, Any] = {id(model._load_tokenizer): None}
         shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
+        for weight in quantized_weights(model):  # which every rank holds whole
+            shared |= {id(buffer): buffer.data for buffer in weight.buffers()}
+            shared[id(weight.like)] = weight.like.to(dtype, copy=True)
         twin = copy.deepcopy(model, shared)
         mesh = init_device_mesh(self.device.type, (comm.world_size,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)

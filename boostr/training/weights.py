@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models import Decoder
 from boostr.ops.arguments import wide_dtype
+from boostr.quant.surgery import quantized_weights
 from boostr.training.buckets import GradientBucketManager
 from boostr.training.communicators import Communicator
 
@@ -54,10 +55,11 @@ class Replicated:
         self.model: nn.Module = model
         self.device = model.device
         self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._originals = {parameter: parameter.data for parameter in model.parameters()}
+        floats = [*model.parameters(), *(weight.like for weight in quantized_weights(model))]
+        self._originals = {tensor: tensor.data for tensor in floats}
         # Each of these is the original itself wherever that has the right dtype.
         self.masters = {name: p.data.to(wide_dtype(p)) for name, p in self._trained.items()}
-        self._computed = {parameter: parameter.data.to(dtype) for parameter in model.parameters()}
+        self._computed = {tensor: tensor.data.to(dtype) for tensor in floats}
         for name, parameter in self._trained.items():
             if self.masters[name].dtype == dtype:
                 self._computed[parameter] = self.masters[name]
@@ -120,7 +122,7 @@ class Replicated:
         self._copy_masters(self._originals)
         _swap_in(self._originals)
 
-    def _copy_masters(self, targets: dict[nn.Parameter, Tensor]) -> None:
+    def _copy_masters(self, targets: dict[Tensor, Tensor]) -> None:
         for name, parameter in self._trained.items():
             parameter.grad = None
             if targets[parameter].data_ptr() != self.masters[name].data_ptr():
@@ -138,6 +140,6 @@ class Replicated:
             self._buckets.mark_grad_ready(name, self._sums.pop(name))
 
 
-def _swap_in(tensors: dict[nn.Parameter, Tensor]) -> None:
+def _swap_in(tensors: dict[Tensor, Tensor]) -> None:
     for parameter, tensor in tensors.items():
         parameter.data = tensor

@@ -40,7 +40,8 @@ int main(int, char** argv) {
       reinterpret_cast<const char* (*)(std::int64_t)>(dlsym(library, "boostr_kernel_name"));
   const auto run = reinterpret_cast<const char* (*)(const void*, std::int64_t, std::int64_t)>(
       dlsym(library, "boostr_run"));
-  for (const char* isa : {"portable", "avx2", "avx512", "avx512bf16", "neon"}) {
+  for (const char* isa :
+       {"portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon", "neondot"}) {
     if (supports(isa)) std::printf("%s ", isa);
   }
   std::puts("");

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import boostr
 import tiny
 from boostr import ops
 from boostr.ops.cpu import isa, selftest
@@ -91,17 +92,20 @@ def check_kernels_and_models(library, monkeypatch):
         theirs, ids = tiny.oracle(family), tiny.ids(2, 20)
         with torch.no_grad():
             tiny.assert_matches(tiny.twin(theirs)(ids).logits, theirs(ids).logits)
+            model = boostr.quantize(tiny.twin(theirs), "int4")
+            want = tiny.dequantised(model)(ids).logits
+            assert (model(ids).logits - want).norm() < 2e-2 * want.norm()
 
 
 @on_x86
 def test_neon_under_qemu(tmp_path, monkeypatch):
     compiler = "aarch64-linux-gnu-g++"
     target = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
-    library = build(tmp_path, "neon", f"-DCMAKE_CXX_COMPILER={compiler}", *target)
+    library = build(tmp_path, "neondot", f"-DCMAKE_CXX_COMPILER={compiler}", *target)
     with emulated(
         ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"], compiler, library, tmp_path
     ) as remote:
-        assert remote.supported == ["portable", "neon"]
+        assert remote.supported == ["portable", "neon", "neondot"]
         check_kernels_and_models(remote, monkeypatch)
 
 

@@ -15,7 +15,7 @@ _PARTS = 64  # of each tensor; fixed, so that the norm does not depend on the th
 
 def applies(grad: Tensor | Sequence[Tensor], *_: float) -> bool:
     firsts = (t[(0,) * t.dim()][None] if t.layout is torch.strided else t for t in _filled(grad))
-    return readable(*firsts, float64=True)
+    return readable(*firsts, rare=True)
 
 
 def unscale_clip(

@@ -15,10 +15,10 @@ from boostr.ops.cpu.selftest import disagreement
 
 # What each value of BOOSTR_CPU_ISA allows, the best first.
 _ALLOWED = {
-    "": ("avx512bf16", "avx512", "avx2", "neon"),
-    "avx512": ("avx512bf16", "avx512", "avx2"),
+    "": ("avx512bf16", "avx512vnni", "avx512", "avx2", "neondot", "neon"),
+    "avx512": ("avx512bf16", "avx512vnni", "avx512", "avx2"),
     "avx2": ("avx2",),
-    "neon": ("neon",),
+    "neon": ("neondot", "neon"),
     "portable": (),
 }
 

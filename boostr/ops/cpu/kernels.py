@@ -9,8 +9,17 @@ from torch import Tensor
 from boostr.ops.activation import swiglu
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.conv import causal_conv1d
-from boostr.ops.cpu import clipping, forward, mixer_gradients, projection_gradients, row_gradients
+from boostr.ops.cpu import (
+    clipping,
+    forward,
+    mixer_gradients,
+    projection_gradients,
+    quantized,
+    row_gradients,
+)
 from boostr.ops.cpu.launch import readable
+from boostr.ops.fp8 import fp8_embedding, fp8_linear
+from boostr.ops.integer import int_embedding, int_linear
 from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
@@ -28,11 +37,12 @@ def _attach(
     differentiable: Function | None = None,
     *,
     also: Callable[..., bool] | None = None,
+    reads: Callable[..., bool] = readable,
 ) -> None:
     """The plain kernel is attached last, so the other runs only where a gradient is needed."""
 
     def applies(*args: Any, **kwargs: Any) -> bool:
-        return readable(*args, *kwargs.values()) and (also is None or also(*args, **kwargs))
+        return reads(*args, *kwargs.values()) and (also is None or also(*args, **kwargs))
 
     if differentiable is not None:
         op.kernel("cpu", when=applies, differentiable=True)(differentiable)
@@ -61,6 +71,19 @@ def _state_fits(*args: Tensor, **_: object) -> bool:
     return state.dtype == torch.float32 and _dense(state) and _writable(state)
 
 
+def _reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:
+    scale = scale if scale.dim() else scale[None]
+    return readable(first, scale, *others) and readable(q, rare=True) and _dense(q)
+
+
+def _tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **__: object) -> bool:
+    return codes.is_contiguous() and scales.is_contiguous()
+
+
+def _looks_up(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> bool:
+    return ids.dim() <= 2 and dtype != torch.float64
+
+
 _attach(linear, forward.linear, projection_gradients.linear, also=lambda x, w, bias: _dense(w))
 _attach(
     lora_linear,
@@ -69,6 +92,14 @@ _attach(
     also=lambda x, weight, bias, down, up, scale: _dense(weight, down, up),
 )
 _attach(linear_cross_entropy, None, projection_gradients.linear_cross_entropy)
+_attach(int_linear, quantized.int_linear, quantized.trained_int_linear, also=_tiles_fit)
+_attach(fp8_linear, quantized.fp8_linear, quantized.trained_fp8_linear, reads=_reads_fp8)
+_attach(
+    int_embedding,
+    quantized.int_embedding,
+    also=lambda *args, **kwargs: _tiles_fit(*args) and _looks_up(*args, **kwargs),
+)
+_attach(fp8_embedding, quantized.fp8_embedding, also=_looks_up, reads=_reads_fp8)
 _attach(rms_norm, forward.rms_norm, row_gradients.rms_norm)
 _attach(gated_rms_norm, forward.gated_rms_norm, row_gradients.gated_rms_norm)
 _attach(swiglu, forward.swiglu, row_gradients.swiglu)

@@ -7,17 +7,17 @@ from torch import Tensor
 
 from boostr.ops import context, heap
 from boostr.ops.cpu import isa
-from boostr.ops.cpu.library import DTYPES, MAX_DIMS
+from boostr.ops.cpu.library import DTYPES, MAX_DIMS, RARE_DTYPES
 from boostr.ops.cpu.tape import Tape
 
 
-def readable(*values: object, float64: bool = False) -> bool:
+def readable(*values: object, rare: bool = False) -> bool:
     """Whether the native library is there, and can read every tensor among `values`."""
     for value in values:
         if isinstance(value, Tensor) and not (
             value.is_cpu
             and value.dtype in DTYPES
-            and (float64 or value.dtype is not torch.float64)
+            and (rare or value.dtype not in RARE_DTYPES)
             and value.layout is torch.strided
             and not value.is_nested
             and 0 < value.dim() <= MAX_DIMS

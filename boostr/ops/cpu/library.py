@@ -20,8 +20,11 @@ DTYPES = {
     torch.int64: 3,
     torch.int32: 4,
     torch.bool: 5,
-    torch.float64: 6,  # only for the norm of gradients
+    torch.float64: 6,
+    torch.float8_e4m3fn: 7,
+    torch.float8_e5m2: 7,
 }
+RARE_DTYPES = torch.float64, torch.float8_e4m3fn, torch.float8_e5m2  # few kernels take these
 MAX_DIMS = 5
 
 _SIGNATURES = {

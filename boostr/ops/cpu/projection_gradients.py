@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.labels import IGNORED_LABEL
 from boostr.ops.cpu import forward
 from boostr.ops.cpu.autograd import Function, Gradients, first_order
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.recipes import recipe_of
-from boostr.ops.linear import IGNORED_LABEL
 from boostr.ops.memory import allocate
 
 _DEPTH = 4096  # terms of a sum at a time, which bounds a product's scratch
@@ -43,7 +43,7 @@ def linear_cross_entropy(
     return _CrossEntropy.run(labels, torch.is_grad_enabled(), bias, *factors)
 
 
-def _product(
+def product(
     out: Tensor, a: Tensor, b: Tensor, *, bias: Tensor | None = None, adds: bool = False
 ) -> Tensor:
     """out = a @ b + bias, or that added to out. Any of the matrices may lie transposed."""
@@ -56,7 +56,7 @@ def _product(
     sums = out.float() if adds or out.dtype == torch.float32 else empty(out.shape, torch.float32)
     for first in range(0, len(b), _DEPTH):
         terms = slice(first, first + _DEPTH)
-        _product(sums, a[:, terms], b[terms], bias=None if first else bias, adds=adds or first > 0)
+        product(sums, a[:, terms], b[terms], bias=None if first else bias, adds=adds or first > 0)
     return out if sums is out else out.copy_(sums)
 
 
@@ -99,20 +99,20 @@ class _Linear(Function):
             )
         elif needs[0]:
             d_x = empty((*grad.shape[:-1], weight.shape[1]), grad.dtype)
-            _product(_rows(d_x), d_out, weight)
+            product(_rows(d_x), d_out, weight)
         if needs[3] and not needs[0]:
             d_narrow = empty((len(d_out), len(down)), grad.dtype)
-            _product(d_narrow, d_out, up.to(grad.dtype)).mul_(ctx.scale)
+            product(d_narrow, d_out, up.to(grad.dtype)).mul_(ctx.scale)
         if inputs:
             x = _rows(ctx.make_x(*inputs))
         if needs[1]:
-            d_weight = _product(empty(weight.shape, weight.dtype), d_out.t(), x)
+            d_weight = product(empty(weight.shape, weight.dtype), d_out.t(), x)
         if needs[2]:
             d_bias = d_out.sum(0, dtype=torch.float32)
         if needs[3]:
-            d_down = _product(empty(down.shape, down.dtype), _rows(d_narrow).t(), x)
+            d_down = product(empty(down.shape, down.dtype), _rows(d_narrow).t(), x)
         if needs[4]:
-            d_up = _product(empty(up.shape, up.dtype).t(), _rows(narrow).t(), d_out).t()
+            d_up = product(empty(up.shape, up.dtype).t(), _rows(narrow).t(), d_out).t()
         return d_x, d_weight, d_bias, d_down, d_up, None
 
 
@@ -142,17 +142,17 @@ class _CrossEntropy(Function):
         total = labels.new_zeros((), dtype=torch.float64)
         for rows in chunks:
             inputs, losses = [x[rows] for x in xs], empty(rows.shape, torch.float32)
-            logits = _product(room[: len(rows)], inputs[0], weights[0].t(), bias=bias)
+            logits = product(room[: len(rows)], inputs[0], weights[0].t(), bias=bias)
             for x, weight in zip(inputs[1:], weights[1:], strict=True):
-                _product(logits, x, weight.t(), adds=True)
+                product(logits, x, weight.t(), adds=True)
             launch("cross_entropy", (losses, logits, labels.flatten()[rows]), (any(needs),))
             total += losses.sum(dtype=torch.float64)
             terms = zip(inputs, weights, d_factors[::2], d_factors[1::2], strict=True)
             for x, weight, d_x, d_weight in terms:
                 if d_x is not None:
-                    _rows(d_x)[rows] = _product(empty(x.shape, torch.float32), logits, weight)
+                    _rows(d_x)[rows] = product(empty(x.shape, torch.float32), logits, weight)
                 if d_weight is not None:
-                    _product(d_weight, logits.t(), x, adds=True)
+                    product(d_weight, logits.t(), x, adds=True)
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
         ctx.save_for_backward(d_bias, *d_factors)

@@ -13,7 +13,8 @@ Call = tuple[str, tuple[int, ...], tuple[Any, ...], tuple[float, ...]]
 def disagreement(library: Library, trusted: Library) -> str | None:
     """The name of a kernel on which the two differ, if there is one."""
     for kernel, shape, tensors, scalars in _calls():
-        got, want = tensors[0].new_zeros(shape), tensors[0].new_zeros(shape)
+        dtype = tensors[0].dtype if tensors[0].itemsize > 1 else torch.float32
+        got, want = torch.zeros(2, *shape, dtype=dtype, device="cpu")
         library.run(library.encode(kernel, (got, *tensors), scalars))
         trusted.run(trusted.encode(kernel, (want, *tensors), scalars))
         tolerance = max(2 * torch.finfo(want.dtype).eps, 1e-4)
@@ -26,12 +27,20 @@ def _calls() -> Iterator[Call]:
     """Between them, these use every instruction-specific function of the vector type."""
     generator = torch.Generator().manual_seed(0)  # the user's own random stream stays untouched
     values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
+    one = values.new_ones(1, 1)
+    whole = values[:896].sign().view(14, 64)  # libraries may round other values differently
+    for bits, precise in (4, False), (8, False), (8, True):
+        codes = values[: 96 * bits].view(torch.int32).view(3, 2, bits, 16)
+        scales = values[:96].half().view(3, 2, 16)
+        yield "int_linear", (14, 48), (whole, codes, scales, None), (32, precise)
     for dtype in torch.bfloat16, torch.float16, torch.float32:
         typed = values.to(dtype)
         x, weight = typed[:980].view(14, 70), typed[1000:5900].view(70, 70)
         yield "linear_few", (14, 70), (x, weight, typed[:70]), ()
         yield "linear_many", (14, 70), (x, weight, None), ()
         yield "product", (70, 70), (weight.t(), weight.t(), *[None] * 4), (0, False)
+        yield "fp8_linear_few", (14, 70), (x, weight.to(torch.float8_e4m3fn), None, one), (70, 70)
+        yield "fp8_rows", (14, 70), (x.to(torch.float8_e4m3fn), one, None), (70, 70, False)
         yield "swiglu", (14, 70), (x, weight[:14]), ()
         q, k, v = (typed[i : i + 2880].view(1, 2, 20, 72) for i in (0, 2000, 4000))
         yield "attention_tiled", (1, 2, 20, 72), (q, k, v, None), (0.1,)

@@ -3,6 +3,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 extern "C" __attribute__((visibility("default"))) bool boostr_supports(const char* isa) {
@@ -21,9 +23,16 @@ extern "C" __attribute__((visibility("default"))) bool boostr_supports(const cha
                       __builtin_cpu_supports("avx512vl");
   if (name == "avx2") return avx2;
   if (name == "avx512") return avx512;
-  if (name == "avx512bf16") return avx512 && has(7, 1, 0, 5);
+  const bool vnni = avx512 && has(7, 0, 2, 11);
+  if (name == "avx512vnni") return vnni;
+  if (name == "avx512bf16") return vnni && has(7, 1, 0, 5);
 #elif defined(__aarch64__)
   if (name == "neon") return true;
+#if defined(__linux__)
+  if (name == "neondot") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__APPLE__)
+  if (name == "neondot") return true;  // every Mac with an Arm processor
+#endif
 #endif
   return name == "portable" || name == "emulated";
 }

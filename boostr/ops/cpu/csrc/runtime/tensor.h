@@ -16,11 +16,12 @@ enum DType : std::int32_t {
   kInt32,
   kBool,
   kFloat64,
+  kByte,
   kDTypes
 };
 
 constexpr Index size_of(DType dtype) {
-  constexpr Index kSizes[kDTypes] = {4, 2, 2, 8, 4, 1, 8};
+  constexpr Index kSizes[kDTypes] = {4, 2, 2, 8, 4, 1, 8, 1};
   return kSizes[dtype];
 }
 

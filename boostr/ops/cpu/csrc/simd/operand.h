@@ -71,6 +71,6 @@ BOOSTR_INLINE Vec madd_words(Vec a, Vec b, Vec c) {
 }
 
 // The most words that `count` elements of any type can take.
-constexpr Index max_words(Index count) { return round_up(count, 2 * kLanes); }
+constexpr Index max_words(Index count) { return round_up(count, 4 * kLanes); }
 
 }  // namespace boostr

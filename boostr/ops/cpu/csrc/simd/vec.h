@@ -1,4 +1,4 @@
-// The vector type, and the only file that names an instruction. Arithmetic, comparisons and
+// The vector type. Only this file and integers.h name instructions. Arithmetic, comparisons and
 // shuffles come from the vector extensions of GCC and Clang, and so are the same for every width.
 #pragma once
 
@@ -9,7 +9,12 @@
 #include "runtime/tensor.h"
 
 #if defined(BOOSTR_AVX512BF16)
+#define BOOSTR_AVX512VNNI
+#endif
+#if defined(BOOSTR_AVX512VNNI)
 #define BOOSTR_AVX512
+#elif defined(BOOSTR_NEONDOT)
+#define BOOSTR_NEON
 #endif
 #if defined(__x86_64__)
 #include <immintrin.h>

@@ -1,15 +1,17 @@
-"""Recognises what a row of training data holds. A bad row raises ValueError."""
+"""Recognises what a row of training or calibration data holds. A bad row raises ValueError."""
 
 import itertools
 import json
-from collections.abc import Collection, Mapping, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from boostr.files.encoding import Message
-from boostr.files.records import Cells, PlainText
-from boostr.ops.linear import IGNORED_LABEL
+from boostr.files.records import Cells, PlainText, read_records
+from boostr.labels import IGNORED_LABEL
 
 # The columns that make each kind of row. The first that a row has decides.
 _FORMS = (
@@ -39,6 +41,15 @@ class Pair:
     prompt: str
     answer: str
     system: str
+
+    @property
+    def opening(self) -> str:
+        """What comes before the answer, as raw text."""
+        return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
+
+    def as_chat(self) -> "Chat":
+        turns = ("system", self.system), ("user", self.prompt), ("assistant", self.answer)
+        return Chat([{"role": role, "content": text} for role, text in turns if text])
 
 
 @dataclass(frozen=True)
@@ -110,6 +121,28 @@ class Columns:
         pairs = (names for kind, names in _FORMS if kind == "pair")
         named = ((_plain(self.prompt or p[0]), _plain(self.completion or p[-1])) for p in pairs)
         return [("pair", names) for names in dict.fromkeys(named)]
+
+
+def placed_rows(data: Any, columns: Columns) -> Iterator[tuple[str, Any]]:
+    """The rows of a file or an iterable, unread, each after words that say where it stands."""
+    if not isinstance(data, str | os.PathLike):
+        yield from ((f"row {number}", row) for number, row in enumerate(data, 1))
+        return
+    path = Path(os.path.expanduser(data))
+    for line, row in read_records(path, lambda names: bool(columns.form_of(names))):
+        if (inner := _wrapped_rows(row, columns)) is None:
+            yield f"line {line}", row
+        else:
+            yield from placed_rows(inner, columns)
+
+
+def _wrapped_rows(row: Any, columns: Columns) -> list[Any] | None:
+    """Those of a JSON object such as {"data": [...]}."""
+    if not isinstance(row, dict) or columns.form_of(row):
+        return None
+    lists = [value for value in row.values() if isinstance(value, list) and value]
+    fits = len(lists) == 1 and isinstance(lists[0][0], dict)
+    return lists[0] if fits and columns.form_of(lists[0][0]) else None
 
 
 def _plain(name: object) -> str:

@@ -1,0 +1,157 @@
+"""Quantised weights on disk: the several tensors of each, and their reading and writing."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from boostr.checkpoint.quantization_config import KEY, Group
+from boostr.checkpoint.stored import Stored
+from boostr.errors import CheckpointError
+from boostr.ops.integer import packed
+from boostr.quant.schemes import FP8, Scheme
+from boostr.quant.weights import QuantizedWeight, new_weight
+
+# Static scales for activations and the cache, which stay in float here.
+_UNUSED = re.compile(r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point))$")
+_SCALE_DTYPES = torch.float32, torch.bfloat16, torch.float16
+_EXPONENTS = torch.uint8, torch.float8_e8m0fnu  # scales of 2 ** (byte - 127)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredCodes(Stored):
+    """A quantised weight, under the name and shape of the float one."""
+
+    codes: Stored
+    scales: Stored
+    scheme: Scheme
+
+    def equals(self, other: Stored) -> bool:
+        same = isinstance(other, StoredCodes) and self.scheme == other.scheme
+        return same and self.codes.equals(other.codes) and self.scales.equals(other.scales)  # type: ignore[attr-defined]
+
+    def empty_weight(self) -> QuantizedWeight:
+        scheme = self.scheme
+        if scheme.format != "fp8" and scheme.granularity == "tensor":
+            scheme = dataclasses.replace(scheme, granularity="row")
+        wide = self.scales.dtype not in _SCALE_DTYPES
+        return new_weight(self.shape, scheme, torch.float32 if wide else self.scales.dtype)
+
+    def read_weight(self, weight: QuantizedWeight) -> None:
+        scales = self.scales.read()
+        if scales.dtype in _EXPONENTS:
+            scales = scales.view(torch.float8_e8m0fnu).float()
+        if not scales.isfinite().all():
+            raise _damaged(self.scales, "a scale that is not finite")
+        grid = weight.scheme.grid(self.shape)
+        scales = scales.view(self.scheme.grid(self.shape)).expand(grid)
+        weight.write_scales(slice(0, grid[0]), scales)
+        for rows in weight.bands():
+            weight.write_codes(rows, self._checked(self.codes.read(rows)))
+
+    def _checked(self, codes: Tensor) -> Tensor:
+        if codes.dtype == FP8 and (codes.view(torch.uint8) & 0x7F).max() == 0x7F:
+            raise _damaged(self.codes, "NaN")
+        if codes.dtype != torch.int8:
+            return codes
+        half = 1 << self.scheme.bits - 1
+        if not -half <= int(codes.min()) <= int(codes.max()) < half:
+            raise _damaged(self.codes, f"a code of more than {self.scheme.bits} bits")
+        return packed(codes, self.scheme.bits)
+
+
+def gathered(
+    tensors: dict[str, Stored], groups: list[Group], tables: Collection[str]
+) -> dict[str, Stored]:
+    """With each quantised weight's tensors as one. `tables` are the names of embeddings."""
+    left = dict(tensors)
+    for name, codes in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        is_coded = not codes.dtype.is_floating_point or codes.dtype.itemsize == 1
+        if leaf == "weight_packed" or (leaf == "weight" and is_coded):
+            if leaf != "weight" and f"{module}.weight" in tensors:
+                raise CheckpointError(f"{codes.path} holds both {name} and {module}.weight")
+            ranked = sorted(groups, key=lambda group: -group.claim(module, module in tables))
+            left[f"{module}.weight"] = _taken(module, left.pop(name), left, ranked)
+    if any(isinstance(stored, StoredCodes) for stored in left.values()):
+        return {name: stored for name, stored in left.items() if not _UNUSED.search(name)}
+    return left
+
+
+def round_into(weight: QuantizedWeight, stored: Stored) -> None:
+    """From floats, of which it holds only a band at a time."""
+    try:
+        for rows in weight.bands():
+            weight.round_rows(rows, stored.read(rows).to(weight.device))
+    except ValueError as error:
+        raise CheckpointError(f"{stored.path}: cannot quantise {stored.name}: {error}") from None
+
+
+def tensors_of(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
+    """As compressed-tensors stores the weight of this name."""
+    codes, scales = weight.stored()
+    if weight.scheme.format == "fp8":
+        scales = scales.view(1) if weight.scheme.granularity == "tensor" else scales
+        return {name: codes, f"{name}_scale": scales}
+    shape = torch.tensor(weight.shape, device="cpu")
+    return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": shape}
+
+
+def _taken(module: str, codes: Stored, left: dict[str, Stored], groups: list[Group]) -> StoredCodes:
+    """Removes the weight's other tensors from `left`. The first group that fits them is its own."""
+
+    def take(*leaves: str) -> Stored:
+        for leaf in leaves:
+            if found := left.pop(f"{module}.{leaf}", None):
+                return found
+        names = " or ".join(f"{module}.{leaf}" for leaf in leaves)
+        raise CheckpointError(
+            f"{codes.path}: the tensor {codes.name} is {codes.dtype}, but its {names} is missing. "
+            "Check that the checkpoint was saved and downloaded whole"
+        )
+
+    is_packed = codes.name.endswith("_packed")
+    if codes.dtype not in ((torch.int32,) if is_packed else (FP8, torch.int8)):
+        raise CheckpointError(
+            f"{codes.path}: the tensor {codes.name} is {codes.dtype}, which boostr does not read. "
+            "It opens e4m3 weights, and compressed-tensors' int8 and int4"
+        )
+    scales = take("weight_scale", *(["weight_scale_inv"] if codes.dtype == FP8 else []))
+    if scales.dtype not in (*_SCALE_DTYPES, *_EXPONENTS):
+        raise _damaged(scales, f"{scales.dtype}, which is no dtype for scales")
+    if (zeros := left.pop(f"{module}.weight_zero_point", None)) and zeros.read().float().any():
+        raise _damaged(zeros, "zero points, and boostr does not read asymmetric schemes")
+    shape = codes.shape
+    if is_packed:
+        sizes = take("weight_shape")
+        shape = (
+            tuple(int(size) for size in sizes.read().nan_to_num()) if sizes.shape == (2,) else ()
+        )
+    if len(shape) != 2 or min(shape) < 1:
+        raise _damaged(codes, "no matrix")
+    for group in groups:
+        if _fits(group.scheme, shape, codes, scales):
+            parts = {"codes": codes, "scales": scales, "scheme": group.scheme}
+            return StoredCodes(f"{module}.weight", codes.path, shape, codes.dtype, **parts)  # type: ignore[arg-type]
+    raise CheckpointError(
+        f"{codes.path}: {codes.name}, {codes.dtype} of shape {list(codes.shape)}, and its scales, "
+        f"of shape {list(scales.shape)}, fit no scheme in the config's {KEY}. Check that "
+        "config.json belongs to these weights"
+    )
+
+
+def _fits(scheme: Scheme, shape: tuple[int, ...], codes: Stored, scales: Stored) -> bool:
+    grid, words = scheme.grid(shape), -(-shape[1] * scheme.bits // 32)
+    flat = grid[1] == 1 and len(scales.shape) < 2 and scales.count == grid[0]
+    return (
+        (scheme.format == "fp8") == (codes.dtype == FP8)
+        and (codes.dtype != torch.int32 or codes.shape == (shape[0], words))
+        and (scales.shape == grid or flat)
+    )
+
+
+def _damaged(stored: Stored, what: str) -> CheckpointError:
+    return CheckpointError(f"{stored.path}: the tensor {stored.name} holds {what}")

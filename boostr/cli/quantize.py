@@ -1,0 +1,67 @@
+"""`boostr quantize`."""
+
+from typing import Annotated, Any
+
+from typer import Context, Option
+
+from boostr.cli import flags, terminal
+
+
+def quantize(
+    context: Context,
+    quant: Annotated[str, Option(help="fp8, int8 or int4.")],
+    output: flags.Output,
+    calibration: Annotated[
+        str | None,
+        Option(help="A file of text or examples. For int4, by default the model writes its own."),
+    ] = None,
+    no_calibration: Annotated[
+        bool, Option("--no-calibration", help="Round to nearest, which takes seconds.")
+    ] = False,
+    group_size: Annotated[int, Option(help="Integer weights that share a scale.")] = 32,
+    embeddings: Annotated[bool, Option(help="Also hold the embedding and head in 8 bits.")] = True,
+    progress: Annotated[bool, Option(help="Show calibration on standard error.")] = True,
+    overwrite: flags.Overwrite = False,
+    as_json: flags.Json = False,
+    model: flags.Model = flags.DEFAULT_MODEL,
+    adapter: flags.Adapter = None,
+    dtype: flags.Dtype = None,
+    device: flags.Device = "auto",
+    revision: flags.Revision = None,
+    tokenizer: flags.Tokenizer = None,
+    threads: flags.Threads = None,
+) -> None:
+    """Write a quantised checkpoint, with any adapter merged into it first."""
+    from boostr.checkpoint import save
+    from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+    from boostr.evaluation.report import weight_bytes
+    from boostr.files.source import open_source
+    from boostr.lora.surgery import adapted_layers, merge_lora
+    from boostr.quant import quantize as quantize_model
+    from boostr.quant.schemes import Recipe
+    from boostr.quant.surgery import refuse_quantized
+
+    if calibration is not None and no_calibration:
+        raise ValueError("give --calibration or --no-calibration, not both")
+    recipe = Recipe(quant, group_size, embeddings)
+    text = calibration if calibration is not None else quant == "int4" and not no_calibration
+    flags.check_output(output, overwrite)
+    needs_floats = (
+        text is not False or adapter or open_source(str(model), revision).find(ADAPTER_CONFIG)
+    )
+    loaded = flags.load_model_as(None if needs_floats else recipe, context.params)
+    if needs_floats:
+        refuse_quantized(loaded)  # before merging hides it
+        options: dict[str, Any] = {
+            "group_size": group_size,
+            "embeddings": embeddings,
+            "progress": progress,
+        }
+        loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
+        quantize_model(loaded, quant, calibration=text, **options)
+    size = weight_bytes(loaded)
+    save(loaded, output)
+    if as_json:
+        terminal.show_json({"output": output, "quant": quant, "weight_bytes": size})
+    else:
+        terminal.show(f"wrote {output}: {size / 1e6:,.1f} MB in {quant}")

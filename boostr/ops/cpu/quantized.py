@@ -1,0 +1,171 @@
+"""The Python side of the kernels of quantised weights. K input width, N output width.
+
+The forward functions keep to the rule of `forward.py`. Where no kernel multiplies from the codes,
+as in a backward pass, a band of the weight's rows at a time is dequantised for a float product.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops.cpu import forward
+from boostr.ops.cpu.autograd import Function, Gradients, first_order
+from boostr.ops.cpu.launch import empty, launch
+from boostr.ops.cpu.projection_gradients import product
+from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
+from boostr.ops.integer import CHUNK, TILE
+
+Bands = Iterator[
+    tuple[slice, Tensor]
+]  # outputs, and their rows of the weight; each outdates the last
+
+_BAND = 1 << 22  # weights
+
+
+def int_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    precise: bool,
+) -> Tensor:
+    out = empty((*x.shape[:-1], shape[0]), x.dtype)
+    if group_size % CHUNK == 0 or group_size >= shape[1]:
+        launch("int_linear", (out, x, codes, scales, bias), (group_size, precise))
+    else:
+        _multiply(out, x, _int_bands(codes, scales, shape, group_size, x.dtype), bias)
+    return out
+
+
+def fp8_linear(
+    x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
+) -> Tensor:
+    out = empty((*x.shape[:-1], len(q)), x.dtype)
+    scale, block = _as_grid(q, scale, granularity)
+    few = forward.linear_kernel_name(math.prod(x.shape[:-1])) == "linear_few"
+    if few and q.dtype == torch.float8_e4m3fn:
+        launch("fp8_linear_few", (out, x, q, bias, scale), block)
+    else:
+        _multiply(out, x, _fp8_bands(q, scale, block, x.dtype), bias)
+    return out
+
+
+def int_embedding(
+    ids: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    out = empty((*ids.shape, shape[1]), dtype)
+    launch("int_rows", (out, codes, scales, torch.atleast_2d(ids)), (group_size, shape[0]))
+    return out
+
+
+def fp8_embedding(
+    ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
+) -> Tensor:
+    out = empty((*ids.shape, q.shape[1]), dtype)
+    scale, block = _as_grid(q, scale, granularity)
+    launch("fp8_rows", (out, q, scale, torch.atleast_2d(ids)), _fp8_scalars(q, block))
+    return out
+
+
+def trained_int_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
+) -> Tensor:
+    run = partial(int_linear, x, codes, scales, bias, **options)
+    bands = partial(_int_bands, codes, scales, options["shape"], options["group_size"])
+    return _Frozen.run(x, bias, run, bands)
+
+
+def trained_fp8_linear(
+    x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
+) -> Tensor:
+    run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
+    return _Frozen.run(x, bias, run, partial(_fp8_bands, q, *_as_grid(q, scale, granularity)))
+
+
+class _Frozen(Function):
+    """A projection by a weight that takes no gradient, so that nothing of x is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        run: Callable[[], Tensor],
+        bands: Callable[[torch.dtype], Bands],
+    ) -> Tensor:
+        ctx.bands, ctx.shape = bands, x.shape
+        return run()
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        d_out, d_x, d_bias = grad.reshape(-1, grad.shape[-1]), None, None
+        if ctx.needs_input_grad[0]:
+            for outputs, weight in ctx.bands(grad.dtype):
+                if d_x is None:  # several bands add up in fp32
+                    whole = len(weight) == grad.shape[-1]
+                    d_x = empty(ctx.shape, grad.dtype if whole else torch.float32)
+                product(d_x.view(len(d_out), -1), d_out[:, outputs], weight, adds=outputs.start > 0)
+        if ctx.needs_input_grad[1]:
+            d_bias = d_out.sum(0, dtype=torch.float32)
+        return d_x, d_bias, None, None
+
+
+def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None:
+    for outputs, weight in bands:
+        target, own = out[..., outputs], None if bias is None else bias[outputs]
+        if forward.torch_is_faster(x.dtype):
+            target.copy_(torch.nn.functional.linear(x, weight, own))
+        else:
+            launch("product", (target, x, weight, own, None, None, None), (0, False))
+
+
+def _cuts(shape: tuple[int, ...], unit: int) -> list[slice]:
+    height = max(_BAND // shape[1] // unit, 1) * unit
+    return [slice(first, min(first + height, shape[0])) for first in range(0, shape[0], height)]
+
+
+def _int_bands(
+    codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype
+) -> Bands:
+    cuts = _cuts(shape, TILE)
+    room = empty((shape[1], cuts[0].stop), dtype)
+    for rows in cuts:
+        tiles = slice(rows.start // TILE, -(-rows.stop // TILE))
+        band = room[:, : rows.stop - rows.start]
+        launch("int_transposed", (band, codes[tiles], scales[tiles]), (group_size,))
+        yield rows, band.t()
+
+
+def _fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Bands:
+    cuts = _cuts(q.shape, block[0])
+    room = empty((cuts[0].stop, q.shape[1]), dtype)
+    for rows in cuts:
+        band = room[: rows.stop - rows.start]
+        own = scale[rows.start // block[0] : -(-rows.stop // block[0])]
+        launch("fp8_rows", (band, q[rows], own, None), _fp8_scalars(q, block))
+        yield rows, band
+
+
+def _as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[Tensor, Block]:
+    """fp32 scales [down, across] and their block, with a single scale given to each row."""
+    block = block_of(q.shape, scale.shape, granularity)
+    scale = forward.cast(scale.view(grid_of(q.shape, block)), torch.float32)
+    return (scale.expand(len(q), 1), (1, block[1])) if scale.numel() == 1 else (scale, block)
+
+
+def _fp8_scalars(q: Tensor, block: Block) -> tuple[float, ...]:
+    return *block, q.dtype == torch.float8_e5m2

@@ -1,0 +1,249 @@
+"""FP8 values, each of which stands for itself times its block's scale.
+
+K input width, N output width.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops.arguments import (
+    Dims,
+    InvalidArgument,
+    check_choice,
+    check_dtype,
+    has_values,
+    wide_dtype,
+)
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+Granularity = str | Sequence[int]
+Block = tuple[int, int]
+
+
+def block_of(shape: Sequence[int], scale: Sequence[int], granularity: Granularity | None) -> Block:
+    """The height and width that share a scale, in a tensor seen as a matrix [rows, last]."""
+    rows, width = _as_matrix(shape)
+    if granularity is not None:
+        return _block(shape, granularity)
+    if math.prod(scale) == 1:
+        return max(rows, 1), max(width, 1)
+    if tuple(scale) in ((*shape[:-1], 1), tuple(shape[:-1])):
+        return 1, max(width, 1)
+    if len(shape) == len(scale) == 2 and all(scale) and not (rows % scale[0] or width % scale[1]):
+        return rows // scale[0], width // scale[1]
+    raise InvalidArgument(
+        "granularity",
+        f"the block shape, since scales {list(scale)} do not cut {list(shape)} into whole blocks",
+        None,
+    )
+
+
+def grid_of(shape: Sequence[int], block: Block) -> Block:
+    """How many blocks there are, down and across."""
+    rows, width = _as_matrix(shape)
+    return -(-rows // block[0]), -(-width // block[1])
+
+
+def _as_matrix(shape: Sequence[int]) -> Block:
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def _block(shape: Sequence[int], granularity: Granularity) -> Block:
+    rows, width = (max(size, 1) for size in _as_matrix(shape))
+    match granularity:
+        case "tensor":
+            return rows, width
+        case "row":
+            return 1, width
+        case [int(down), int(across)] if down > 0 and across > 0:
+            if len(shape) != 2:
+                raise InvalidArgument("granularity", "a block only for a matrix", list(shape))
+            return min(down, rows), min(across, width)
+    raise InvalidArgument("granularity", "'tensor', 'row' or a block's shape", repr(granularity))
+
+
+def _spread(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
+    """So that it broadcasts over the tensor as a matrix."""
+    if not math.prod(shape):
+        return scale.new_ones(())
+    scale = scale.reshape(grid_of(shape, block))
+    for dim, size in enumerate(_as_matrix(shape)):
+        if scale.shape[dim] not in (1, size):
+            scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, size)
+    return scale
+
+
+def _check_scale(like: Tensor, scale: Tensor, granularity: Granularity | None) -> None:
+    if not isinstance(scale, Tensor) or not scale.is_floating_point():
+        raise InvalidArgument("scale", "a floating-point tensor", getattr(scale, "dtype", scale))
+    if scale.device != like.device:
+        raise InvalidArgument("scale", f"a tensor on {like.device}", f"one on {scale.device}")
+    grid = grid_of(like.shape, block_of(like.shape, scale.shape, granularity))
+    fits = scale.shape == grid if min(grid) > 1 else scale.numel() == math.prod(grid)
+    if like.numel() and not fits:
+        raise InvalidArgument("scale", f"one for each of {list(grid)} blocks", list(scale.shape))
+
+
+def _is_single(scale: object) -> bool:
+    return isinstance(scale, Tensor) and scale.numel() == 1
+
+
+def _validate_quantize(
+    x: Tensor, *, format: str, granularity: Granularity, scale: Tensor | float | None
+) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise InvalidArgument("x", "a floating-point tensor", getattr(x, "dtype", type(x).__name__))
+    check_choice("format", format, tuple(FORMATS))
+    _block(x.shape, granularity)
+    if isinstance(scale, int | float):
+        if not 0 < scale < math.inf:
+            raise InvalidArgument("scale", "a finite number above 0", scale)
+    elif scale is not None:
+        _check_scale(
+            x, scale, None if granularity == "tensor" or _is_single(scale) else granularity
+        )
+        if scale.is_cpu and has_values(scale) and not (scale > 0).all():
+            raise InvalidArgument("scale", "values above 0", float(scale.min()))
+
+
+def _validate_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> None:
+    if getattr(q, "dtype", None) not in FORMATS.values():
+        raise InvalidArgument("q", "an e4m3 or e5m2 tensor", getattr(q, "dtype", type(q).__name__))
+    _check_scale(q, scale, granularity)
+
+
+def _validate_linear(
+    x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
+) -> None:
+    _validate_dequantize(q, scale, granularity=granularity)
+    dims = Dims()
+    dims.floats("q", q, "NK")
+    dims.floats("x", x, "*K")
+    dims.optional_floats("bias", bias, "N")
+    check_dtype("bias", bias, x.dtype)
+    if x.dtype in FORMATS.values():
+        raise InvalidArgument("x", "a dtype of 16 bits or more", x.dtype)
+
+
+def _validate_embedding(ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity) -> None:
+    _validate_dequantize(q, scale, granularity=granularity)
+    dims = Dims()
+    dims.floats("q", q, "NK")
+    dims.ids("ids", ids, len(q))
+    if not q.numel():
+        raise InvalidArgument("q", "a table that is not empty", list(q.shape))
+
+
+def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granularity]]:
+    weight = torch.randn(outputs, width) * (0.5 + torch.rand(outputs, 1)) * width**-0.5
+    kinds: list[tuple[str, Granularity]] = [
+        ("e4m3", "row"),
+        ("e4m3", "tensor"),
+        ("e4m3", (16, 24)),
+        ("e5m2", "row"),
+    ]
+    for format, granularity in kinds:
+        yield *fp8_quantize.reference(weight, format=format, granularity=granularity), granularity
+
+
+def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    sizes = (1, 576, 193), (1, 1, 1), (2, 33, 7), (3, 64, 50), (8, 200, 67), (37, 301, 101)
+    for rows, width, outputs in sizes:
+        for q, scale, granularity in _weights(outputs, width):
+            bias = normal(dtype, outputs) if granularity != "tensor" else None
+            yield Sample(sliced(dtype, 1, rows, width), q, scale, bias, granularity=granularity)
+
+
+def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for q, scale, granularity in _weights(37, 75):
+        yield Sample(torch.randint(37, (2, 9)), q, scale, granularity=granularity, dtype=dtype)
+
+
+def _samples(dtype: torch.dtype) -> Iterator[Sample]:
+    yield Sample(sliced(dtype, 2, 3, 17), granularity="row")
+    yield Sample(normal(dtype, 37, 75), format="e5m2", granularity=(16, 24))
+
+
+def _dequantize_samples() -> Iterator[Sample]:
+    for q, scale, granularity in _weights(37, 75):
+        yield Sample(q, scale, granularity=granularity)
+
+
+@op(samples=_samples, validate=_validate_quantize)
+def fp8_quantize(
+    x: Tensor,
+    *,
+    format: str = "e4m3",
+    granularity: Granularity = "tensor",
+    scale: Tensor | float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """(q, scale), with x close to q * scale. Rounds to nearest even, and saturates.
+
+    Unless given, the scale is the largest magnitude over the largest code, or 1 for zeros: an fp32
+    scalar for "tensor", [..., 1] for "row", or [down, across] for a matrix's blocks, of which the
+    last may be partial. An infinity or a NaN makes such a scale one too, so an overflow shows.
+    """
+    largest = torch.finfo(FORMATS[format]).max
+    wide = x.detach().to(wide_dtype(x)).reshape(_as_matrix(x.shape))
+    block = _block(x.shape, granularity)
+    if scale is None:
+        shapes = {"tensor": (), "row": (*x.shape[:-1], 1)}
+        shape = shapes[granularity] if isinstance(granularity, str) else grid_of(x.shape, block)
+        sizes = _largest(wide, block).view(shape) if x.numel() else wide.new_zeros(shape)
+        scale = (sizes / largest).float().clamp(min=torch.finfo(torch.float32).tiny)
+        scale = scale.masked_fill(sizes == 0, 1)
+    else:
+        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+        if granularity == "tensor" or _is_single(scale):
+            block = block_of(x.shape, scale.shape, None)
+    codes = (wide / _spread(scale.detach(), x.shape, block)).clamp_(-largest, largest)
+    return codes.to(FORMATS[format]).view(x.shape), scale
+
+
+def _largest(matrix: Tensor, block: Block) -> Tensor:
+    down, across = grid_of(matrix.shape, block)
+    margins = 0, across * block[1] - matrix.shape[1], 0, down * block[0] - len(matrix)
+    sizes = F.pad(matrix.abs(), margins) if any(margins) else matrix.abs()
+    return sizes.reshape(down, block[0], across, block[1]).amax((1, 3))
+
+
+@op(samples=_dequantize_samples, validate=_validate_dequantize)
+def fp8_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None = None) -> Tensor:
+    """q * scale, in fp32. The scale's shape tells the granularity, unless blocks are partial."""
+    scales = _spread(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
+    return (q.float().reshape(_as_matrix(q.shape)) * scales).view(q.shape)
+
+
+@op(samples=_linear_samples, validate=_validate_linear)
+def fp8_linear(
+    x: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    granularity: Granularity | None = None,
+) -> Tensor:
+    """`linear` with the weight `fp8_dequantize(q [N, K], scale)`, which takes no gradient.
+
+    q must be finite: a kernel may take the code of NaN for a number.
+    """
+    weight = fp8_dequantize.reference(q.detach(), scale.detach(), granularity=granularity)
+    return F.linear(x, weight.to(x.dtype), bias)
+
+
+@op(samples=_embedding_samples, validate=_validate_embedding)
+def fp8_embedding(
+    ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
+) -> Tensor:
+    """Rows of `fp8_dequantize(q [N, K], scale)`."""
+    height, width = _block(q.shape, granularity)
+    scale = scale.reshape(grid_of(q.shape, (height, width)))
+    codes = F.embedding(ids.flatten(), q.view(torch.uint8)).view(q.dtype)
+    rows = fp8_dequantize.reference(codes, scale[ids.flatten() // height], granularity=(1, width))
+    return rows.to(dtype).view(*ids.shape, q.shape[1])

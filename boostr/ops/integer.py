@@ -1,0 +1,150 @@
+"""int8 and int4 weights [N, K], with a scale for each group of a row. The layout is private.
+
+A row's codes, each plus half their range, fill int32 words from the low bits up, as they do on
+disk. Then tiles of 16 rows are transposed, so that a vector holds the same word of each:
+
+    codes [N / 16, K / 32, bits, 16]    scales [N / 16, K / group_size, 16]
+
+All counts round up. What lies past the weight's edges is finite, and otherwise of no account.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops.arguments import Dims, check_count, check_dtype
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
+
+
+def packed(codes: Tensor, bits: int) -> Tensor:
+    """Signed codes [N, K] as int32 words [N, K * bits / 32]."""
+    stored = codes.to(torch.int8).view(torch.uint8) + (1 << bits - 1)
+    stored = F.pad(stored, (0, -codes.shape[1] % (32 // bits)))
+    if bits == 4:
+        stored = torch.add(stored[:, ::2], stored[:, 1::2], alpha=16)
+    return stored.contiguous().view(torch.int32)
+
+
+def tiled(rows: Tensor, multiple: int = 1) -> Tensor:
+    """[N, W] as [N / 16, W, 16], with W rounded up to a multiple."""
+    rows = F.pad(rows, (0, -rows.shape[1] % multiple, 0, -len(rows) % TILE))
+    return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
+
+
+def untiled(tiles: Tensor) -> Tensor:
+    return tiles.flatten(1, -2).transpose(1, 2).flatten(0, 1)
+
+
+def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width: int) -> Tensor:
+    """Rows of words and of scales, as fp32 [rows, width]."""
+    stored = words.contiguous().view(-1).view(torch.uint8).view(len(words), 4 * words.shape[1])
+    if bits == 4:
+        stored = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
+    spread = scales.detach().float().repeat_interleave(min(group_size, width), 1)
+    return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
+
+
+def _checked_weight(codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int) -> Dims:
+    check_count("group_size", group_size)
+    outputs, width = shape
+    counts = {"T": -(-outputs // TILE), "C": -(-width // CHUNK), "G": -(-width // group_size)}
+    dims = Dims(N=outputs, K=width, L=TILE, **counts)
+    dims.integers("codes", codes, "TCWL")
+    dims.floats("scales", scales, "TGL")
+    return dims
+
+
+def _validate_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+) -> None:
+    dims = _checked_weight(codes, scales, shape, group_size)
+    dims.floats("x", x, "*K")
+    dims.optional_floats("bias", bias, "N")
+    check_dtype("bias", bias, x.dtype)
+
+
+def _validate_embedding(
+    ids: Tensor, codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
+) -> None:
+    _checked_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
+
+
+def _weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
+    codes = torch.randint(-(1 << bits - 1), 1 << bits - 1, (outputs, width))
+    scales = torch.randn(outputs, -(-width // group_size)) * 2 ** (2 - bits) * width**-0.5
+    words = tiled(packed(codes, bits), bits).unflatten(1, (-1, bits))
+    return words.contiguous(), tiled(scales.half() if width % 2 else scales).contiguous()
+
+
+def _roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
+    """Values that a kernel's rounding keeps as they are, so that the usual tolerance holds."""
+    codes = torch.randint(-127, 128, (1, rows, -(-width // CHUNK), CHUNK))
+    codes[..., 0] = 127
+    values = codes * 2.0 ** torch.randint(-8, -5, (*codes.shape[:-1], 1))
+    return sliced(dtype, 1, rows, width).copy_(values.flatten(2)[..., :width])
+
+
+def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    sizes = [(1, 576, 193, 32), (1, 1, 1, 32), (2, 33, 7, 32), (3, 101, 150, 64), (5, 200, 67, 999)]
+    sizes += [(8, 96, 35, 32), (13, 95, 16, 32), (4, 50, 40, 12), (37, 301, 291, 128)]
+    for rows, width, outputs, group_size in sizes:
+        for bits in 4, 8:
+            bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
+            x, weight = _roundable(dtype, rows, width), _weight(outputs, width, bits, group_size)
+            layout = {"shape": (outputs, width), "group_size": group_size}
+            yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
+
+
+def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for bits, group_size in (8, 32), (4, 20):
+        ids, table = torch.randint(37, (2, 9)), _weight(37, 75, bits, group_size)
+        yield Sample(ids, *table, shape=(37, 75), group_size=group_size, dtype=dtype)
+
+
+@op(samples=_linear_samples, validate=_validate_linear)
+def int_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    precise: bool = False,
+) -> Tensor:
+    """`linear` with the weight codes * scales, which takes no gradient.
+
+    A kernel may first round each 32 values of x to multiples of their largest magnitude over 127.
+    For int8 weights, `precise` asks for 16 bits of x or more.
+    """
+    words, rows = untiled(codes)[: shape[0]], untiled(scales)[: shape[0]]
+    weight = dequantized(words, rows, codes.shape[2], group_size, shape[1])
+    return F.linear(x, weight.to(x.dtype), bias)
+
+
+@op(samples=_embedding_samples, validate=_validate_embedding)
+def int_embedding(
+    ids: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Rows of codes * scales."""
+    tiles, lanes = ids.flatten() // TILE, ids.flatten() % TILE
+    words, rows = codes.flatten(1, 2)[tiles, :, lanes], scales[tiles, :, lanes]
+    values = dequantized(words, rows, codes.shape[2], group_size, shape[1])
+    return values.to(dtype).view(*ids.shape, shape[1])

@@ -1,0 +1,5 @@
+"""FP8, int8 and int4 weights: their layers, and the rounding of a finished model into them."""
+
+from boostr.quant.quantizing import quantize
+
+__all__ = ["quantize"]

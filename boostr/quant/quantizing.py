@@ -1,0 +1,71 @@
+"""`quantize`."""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from boostr.models import Decoder
+from boostr.models.modes import evaluating
+from boostr.quant import surgery
+from boostr.quant.calibration import calibrate
+from boostr.quant.calibration_text import Calibration, documents_of
+from boostr.quant.schemes import GROUP_SIZE, Recipe
+from boostr.quant.weights import give_memory
+
+
+def quantize(
+    model: Decoder,
+    quant: str,
+    *,
+    calibration: Calibration | None = None,
+    group_size: int = GROUP_SIZE,
+    embeddings: bool = True,
+    progress: bool | None = None,
+) -> Decoder:
+    """Hold the projections as "fp8", "int8" or "int4", in place.
+
+    Weights round to nearest, unless `calibration` gives texts, a file, or True for the model to
+    write its own; then each one's error is offset in the others. The embedding and head are fp8 or
+    int8, or stay in float without `embeddings`. On any error the model stays as it was.
+    """
+    recipe = Recipe(quant, group_size, embeddings)
+    if not isinstance(model, Decoder):
+        raise TypeError(f"expected a model from boostr.load, not a {type(model).__name__}")
+    surgery.refuse_quantized(model)
+    weights = surgery.planned(model, recipe)
+    names: dict[Tensor, str] = {
+        tensor: name for name, tensor in model.named_parameters() if tensor in weights
+    }
+    origin = model._origin
+    is_as_loaded = origin and origin.holds((name, tensor) for tensor, name in names.items())
+    give_memory(weights.values(), model.dtype, model.device)
+    with evaluating(model), _undone_on_error(model):
+        documents = (
+            None if model.device.type == "meta" else documents_of(model, calibration, progress)
+        )
+        for tensor, weight in weights.items():  # first, to find bad values before the long work
+            try:
+                for rows in () if tensor.is_meta else weight.bands():
+                    weight.round_rows(rows, tensor[rows])
+            except ValueError as error:
+                raise ValueError(f"cannot quantise {names[tensor]}: {error}") from None
+        if documents:
+            calibrate(model, weights, documents, progress)
+        surgery.swap_in(model, weights)
+    # An adapter can name its base only if `load(quant=)` makes the same one again.
+    repeatable = is_as_loaded and not documents and recipe == Recipe(quant)
+    model._origin = dataclasses.replace(origin, quant=quant) if origin and repeatable else None
+    return model
+
+
+@contextmanager
+def _undone_on_error(model: Decoder) -> Iterator[None]:
+    layers = surgery.float_layers(model)
+    try:
+        yield
+    except BaseException:
+        for path, layer in layers.items():
+            model.set_submodule(path, layer)
+        raise

@@ -1,0 +1,87 @@
+"""Swaps a model's layers for quantised ones, and back."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+from boostr.models.layers import Embedding, Head, Linear
+from boostr.quant.layers import QuantizedEmbedding, QuantizedHead, QuantizedLayer, QuantizedLinear
+from boostr.quant.schemes import Recipe
+from boostr.quant.weights import QuantizedWeight, new_weight
+
+FloatLayer = nn.Linear | nn.Embedding
+
+_PLAIN = Linear.forward, Head.forward, nn.Linear.forward, Embedding.forward
+
+
+def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
+    """Those that a quantised layer can replace: not one with a `forward` of someone else's."""
+    return {
+        path: layer
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if isinstance(layer, FloatLayer) and getattr(layer.forward, "__func__", None) in _PLAIN
+    }
+
+
+def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {path: layer for path, layer in modules if isinstance(layer, QuantizedLayer)}
+
+
+def quantized_weights(model: nn.Module) -> list[QuantizedWeight]:
+    """A tied one counts once."""
+    return [module for module in model.modules() if isinstance(module, QuantizedWeight)]
+
+
+def format_of(model: nn.Module) -> str | None:
+    """The narrowest among its weights; None for a float model."""
+    schemes = [weight.scheme for weight in quantized_weights(model)]
+    return min(schemes, key=lambda scheme: scheme.bits).format if schemes else None
+
+
+def refuse_quantized(model: nn.Module) -> None:
+    if held := format_of(model):
+        raise ValueError(f"the model {already(held)}")
+
+
+def already(held: str) -> str:
+    return (
+        f"is already {held}, and rounding it again would add the two errors. Use it as it is, or "
+        "start from a float checkpoint; boostr export writes one"
+    )
+
+
+def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
+    """For each float weight that the recipe covers, an empty one to take its place."""
+    return {
+        layer.weight: new_weight(layer.weight.shape, scheme)
+        for path, layer in float_layers(model).items()
+        if (scheme := recipe.scheme_for(path))
+    }
+
+
+def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None:
+    """Replace each layer whose weight is a key. Tied layers stay tied."""
+    for path, layer in float_layers(model).items():
+        if (weight := weights.get(layer.weight)) is None:
+            continue
+        new: QuantizedLayer
+        if isinstance(layer, nn.Embedding):
+            new = QuantizedEmbedding(weight)
+        else:
+            new = (QuantizedHead if isinstance(layer, Head) else QuantizedLinear)(
+                weight, layer.bias
+            )
+        model.set_submodule(path, new.train(layer.training))
+
+
+def dequantize(model: nn.Module, only: QuantizedWeight | None = None) -> None:
+    """Make float layers of all the quantised ones, or of those with this weight, in place."""
+    floats: dict[int, nn.Parameter] = {}
+    layers = quantized_layers(model)
+    for path in list(layers):
+        layer = layers.pop(path)  # so that its codes are freed as the floats come
+        if only in (None, layer.weight):
+            if id(layer.weight) not in floats:
+                floats[id(layer.weight)] = nn.Parameter(layer.weight.dequantize(), False)
+            model.set_submodule(path, layer.as_float(floats[id(layer.weight)]))

@@ -1,0 +1,201 @@
+"""Quantised weights [N, K].
+
+Codes and scales are buffers of integers that hold their bits, so that `.to(dtype)` passes them by.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from boostr import ops
+from boostr.ops import fp8, integer
+from boostr.ops.memory import allocate
+from boostr.quant.schemes import FP8, Scheme, inverse_of
+
+_BAND = 1 << 18  # values that are converted at a time, which stay in cache
+_HOLDERS = {2: torch.int16, 4: torch.int32}
+
+
+class QuantizedWeight(nn.Module):
+    """It stands where a layer's `weight` would. It has no memory until `give_memory`.
+
+    Rows are read and written as on disk: FP8 values or packed words, and a grid of scales.
+    """
+
+    codes: Tensor
+    like: Tensor  # one float, whose dtype follows `.to()` as a parameter's would
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        scheme: Scheme,
+        scale_dtype: torch.dtype,
+        codes: Tensor,
+        scale_shape: tuple[int, ...],
+    ) -> None:
+        super().__init__()
+        self.shape, self.scheme, self._scale_dtype = torch.Size(shape), scheme, scale_dtype
+        # With the dtype in the name, a state_dict cannot pass bf16 bits off as fp16.
+        self._scales_name = f"{str(scale_dtype).removeprefix('torch.')}_scales"
+        scales = codes.new_empty(scale_shape, dtype=_HOLDERS[scale_dtype.itemsize])
+        self.register_buffer("codes", codes)
+        self.register_buffer(self._scales_name, scales)
+        self.register_buffer("like", torch.empty(1, device="meta"), persistent=False)
+
+    @property
+    def scales(self) -> Tensor:
+        bits: Tensor = getattr(self, self._scales_name)
+        return bits.view(self._scale_dtype)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the floats that it stands for."""
+        return self.like.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def extra_repr(self) -> str:
+        return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"
+
+    def bands(self) -> Iterator[slice]:
+        height = max(_BAND // self.shape[1] // integer.TILE, 1) * integer.TILE
+        for first in range(0, self.shape[0], height):
+            yield slice(first, min(first + height, self.shape[0]))
+
+    @torch.no_grad()
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or self.dtype
+        [values] = allocate([(self.shape, dtype)], self.device)
+        for rows in self.bands():
+            values[rows] = self.look_up(
+                torch.arange(rows.start, rows.stop, device=self.device), dtype
+            )
+        return values
+
+    def round_rows(self, rows: slice, values: Tensor) -> None:
+        """Fill a band with the nearest codes. Raises ValueError if no scale reaches a value."""
+        groups = self.scheme.grouped(values.float())
+        scales = self.scheme.scales_for(groups)
+        codes = self.scheme.nearest_(groups * inverse_of(scales))
+        self.set_rows(rows, codes.flatten(1)[:, : self.shape[1]], scales[..., 0])
+
+    def set_rows(self, rows: slice, codes: Tensor, scales: Tensor) -> None:
+        """From codes as plain numbers, and a row of scales for each row."""
+        if not scales.to(self._scale_dtype).isfinite().all():
+            raise ValueError("it holds NaN, an infinity, or a value too large for the scales")
+        is_fp8 = self.scheme.format == "fp8"
+        self.write_codes(rows, codes.to(FP8) if is_fp8 else integer.packed(codes, self.scheme.bits))
+        self.write_scales(rows, scales)
+
+    def write_codes(self, rows: slice, stored: Tensor) -> None:
+        raise NotImplementedError
+
+    def write_scales(self, rows: slice, scales: Tensor) -> None:
+        """`rows` are those of the grid."""
+        raise NotImplementedError
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        """All the codes and scales."""
+        raise NotImplementedError
+
+    def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+        raise NotImplementedError
+
+    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+
+class Fp8Weight(QuantizedWeight):
+    def __init__(self, shape: tuple[int, ...], scheme: Scheme) -> None:
+        codes = torch.empty(shape, dtype=torch.uint8, device="meta")
+        super().__init__(shape, scheme, torch.float32, codes, scheme.grid(shape))
+
+    def write_codes(self, rows: slice, stored: Tensor) -> None:
+        self.codes[rows] = stored.view(torch.uint8)
+
+    def write_scales(self, rows: slice, scales: Tensor) -> None:
+        self.scales[rows] = scales
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        return self.codes.view(FP8), self.scales
+
+    def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+        return ops.fp8_linear(x, *self.stored(), bias, granularity=self.scheme.granularity)
+
+    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        granularity = self.scheme.granularity
+        return fp8.fp8_embedding(ids, *self.stored(), granularity=granularity, dtype=dtype)
+
+
+class IntWeight(QuantizedWeight):
+    """In the tiles that `ops/integer.py` describes."""
+
+    def __init__(self, shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype) -> None:
+        tiles, chunks = -(-shape[0] // integer.TILE), -(-shape[1] // integer.CHUNK)
+        codes = torch.empty(
+            tiles, chunks, scheme.bits, integer.TILE, dtype=torch.int32, device="meta"
+        )
+        super().__init__(
+            shape, scheme, scale_dtype, codes, (tiles, scheme.grid(shape)[1], integer.TILE)
+        )
+        self._shape, self._group_size = (shape[0], shape[1]), scheme.block(shape)[1]
+
+    def write_codes(self, rows: slice, stored: Tensor) -> None:
+        self.codes.flatten(1, 2)[_tiles(rows)] = integer.tiled(stored, self.scheme.bits)
+
+    def write_scales(self, rows: slice, scales: Tensor) -> None:
+        self.scales[_tiles(rows)] = integer.tiled(scales)
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        rows, words = self.shape[0], -(-self.shape[1] * self.scheme.bits // 32)
+        return integer.untiled(self.codes)[:rows, :words], integer.untiled(self.scales)[:rows]
+
+    def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+        return integer.int_linear(
+            x,
+            self.codes,
+            self.scales,
+            bias,
+            shape=self._shape,
+            group_size=self._group_size,
+            precise=precise,
+        )
+
+    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return integer.int_embedding(
+            ids,
+            self.codes,
+            self.scales,
+            shape=self._shape,
+            group_size=self._group_size,
+            dtype=dtype,
+        )
+
+
+def new_weight(
+    shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype | None = None
+) -> QuantizedWeight:
+    if scheme.format == "fp8":
+        return Fp8Weight(shape, scheme)
+    return IntWeight(shape, scheme, scale_dtype or scheme.scale_dtype)
+
+
+def give_memory(
+    weights: Iterable[QuantizedWeight], dtype: torch.dtype, device: torch.device
+) -> None:
+    """All at once, so that they share huge pages. Those take no room until they are written."""
+    places = [(weight, *named) for weight in weights for named in weight.named_buffers()]
+    specs = [(shell.shape, dtype if name == "like" else shell.dtype) for _, name, shell in places]
+    for (weight, name, _), tensor in zip(places, allocate(specs, device), strict=True):
+        setattr(weight, name, tensor)
+
+
+def _tiles(rows: slice) -> slice:
+    return slice(rows.start // integer.TILE, -(-rows.stop // integer.TILE))

@@ -1,0 +1,91 @@
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors import safe_open
+
+import boostr
+import tiny
+from boostr.quant import calibration_text
+from boostr.quant.surgery import format_of
+
+VERSE = tiny.ROOT / "weights/tiny-llama"
+TEXT = "ROMEO:\nBut soft, what light through yonder window breaks?\n" * 8
+IDS = torch.arange(30)[None]
+
+
+@pytest.fixture(autouse=True)
+def _beside_a_text(tmp_path, monkeypatch, no_grad):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(calibration_text, "WINDOW", 64)
+    (tmp_path / "text.txt").write_text(TEXT)
+
+
+def test_quantize_evaluate_and_export(run):
+    def divergence(*flags):
+        return json.loads(run("eval", "--data", "text.txt", "--json", *flags)[1])["kl_divergence"]
+
+    command = "quantize", "--model", VERSE, "--quant", "int4", "--output"
+    code, out, err = run(*command, "own")
+    assert code == 0 and "in int4" in out and "sampling text" in err and "calibrating" in err
+    assert run(*command, "plain", "--no-calibration")[::2] == (0, "")
+    assert run(*command, "given", "--calibration", "text.txt", "--no-embeddings")[0] == 0
+    rounded = divergence("--model", VERSE, "--quant", "int4")
+    assert divergence("--model", "plain", "--reference", VERSE) == rounded
+    for calibrated in "own", "given":
+        assert 0 < divergence("--model", calibrated, "--reference", VERSE) < 0.8 * rounded
+    table = run("eval", "--model", VERSE, "--quant", "int8", "--data", "text.txt")[1]
+    assert all(row in table for row in ("perplexity", "size", "KL divergence", "top-token"))
+    assert "int4" in run("info", "--model", "own")[1]
+    assert (
+        run("generate", "ROMEO:", "--model", VERSE, "--quant", "fp8", "--max-new-tokens", 3)[0] == 0
+    )
+
+    assert run("export", "--model", "own", "--output", "float", "--dtype", "float32")[0] == 0
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("float")
+    assert not hasattr(theirs.config, "quantization_config")
+    want = tiny.dequantised(boostr.load("own", dtype="float32"))(IDS).logits
+    tiny.assert_matches(theirs(IDS).logits, want)
+
+
+def test_an_adapter_trains_over_int4_and_can_be_quantised_with_its_base(run):
+    train = "finetune", "--model", VERSE, "--quant", "int4", "--data", "text.txt", "--output", "out"
+    code, _, err = run(*train, "--full")
+    assert code == 1 and "do not train" in err
+    with torch.enable_grad():
+        losses = json.loads(run(*train, "--steps", 5, "--lr", 3e-3, "--json")[1])["losses"]
+    assert losses[-1] < losses[0] and format_of(boostr.load("out")) == "int4"
+    assert run("quantize", "--model", "out", "--quant", "int8", "--output", "merged")[0] == 0
+    want = boostr.quantize(boostr.merge_lora(boostr.load(VERSE, adapter="out")), "int8")
+    assert torch.equal(boostr.load("merged")(IDS).logits, want(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("quantize --quant int5 --output new", "one of fp8, int8, int4"),
+        ("quantize --quant int4 --output int8", "not empty"),
+        ("quantize --quant int4 --output text.txt", "is a file"),
+        ("quantize --quant int4 --output new --calibration none.txt", "none.txt"),
+        ("quantize --quant int4 --output new --calibration text.txt --no-calibration", "not both"),
+        ("quantize --quant int4 --output new --model int8", "already int8"),
+        ("eval --quant int8 --data text.txt --model int8", "--reference"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(run, arguments, message, tmp_path):
+    boostr.save(boostr.load(VERSE, quant="int8"), "int8")
+    command, *flags = arguments.split()
+    code, out, err = run(command, "--model", VERSE, *flags)
+    assert code == 1 and not out and message in err and "Traceback" not in err
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("quant", tiny.QUANTS)
+def test_smollm2_is_saved_with_its_table_once(run, quant):
+    assert run("quantize", "--quant", quant, "--output", "out", "--no-calibration")[0] == 0
+    want = boostr.load(tiny.SMOL, quant=quant)(IDS).logits
+    assert torch.equal(boostr.load("out")(IDS).logits, want)
+    with safe_open("out/model.safetensors", "pt") as file:
+        assert not [name for name in file.keys() if "lm_head" in name]  # noqa: SIM118

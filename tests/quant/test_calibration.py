@@ -1,0 +1,113 @@
+import json
+
+import pytest
+import torch
+
+import boostr
+import tiny
+from boostr.evaluation.fidelity import compare
+from boostr.quant import calibration_text, gptq
+from boostr.quant.schemes import Scheme
+from boostr.quant.surgery import quantized_layers
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*several thousand")
+
+
+@pytest.fixture(autouse=True)
+def _short_samples(monkeypatch):
+    monkeypatch.setattr(calibration_text, "WINDOW", 96)
+
+
+@pytest.mark.parametrize("name", ["tiny-llama", "tiny-mamba2"])
+def test_its_own_text_brings_a_model_nearer_to_the_float_one(name, monkeypatch):
+    monkeypatch.undo()
+    folder = tiny.ROOT / "weights" / name
+    exact = boostr.load(folder, dtype="float32")
+    options = dict(max_new_tokens=90, temperature=1.0, seed=5, ignore_eos=True)
+    texts = [
+        d.prompt_tokens + d.tokens for d in boostr.generate_batch(exact, ["\n"] * 8, **options)
+    ]
+    state = torch.get_rng_state()
+    rounded, calibrated = (
+        compare(
+            boostr.quantize(boostr.load(folder), "int4", calibration=own),
+            exact,
+            zip(texts, texts, strict=True),
+        )
+        for own in (None, True)
+    )
+    assert calibrated.kl_divergence < 0.6 * rounded.kl_divergence
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("format", tiny.QUANTS)
+@pytest.mark.parametrize("width", [101, 300])
+def test_error_feedback_lowers_the_error_of_the_outputs(format, width):
+    scheme = Scheme(format, "row" if format == "fp8" else (1, 32))
+    x = torch.randn(2000, width) @ (
+        torch.randn(width, width) * torch.logspace(0, -2, width)[:, None]
+    )
+    x[:, 5] = 0
+    weight = torch.randn(20, width)
+
+    def error(seen):
+        inputs = gptq.Inputs(width, x.device)
+        inputs.add(seen, seen)
+        codes, scales = gptq.rounded(weight, inputs, scheme)
+        back = (scheme.grouped(codes) * scales[..., None]).flatten(1)[:, :width]
+        return (x @ (back - weight).T).square().sum()
+
+    assert error(x) < 0.5 * error(torch.eye(width))
+    assert error(torch.zeros(width, width)) < 1.2 * error(torch.eye(width))
+
+
+def test_texts_rows_and_files_give_the_same_model(tmp_path):
+    texts = ["To be, or not to be. " * 9, "日本語", "  ", "Who goes there?"]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
+    (tmp_path / "one.txt").write_text(texts[0], encoding="utf-8-sig")
+
+    def codes(calibration):
+        model = boostr.quantize(tiny.talker(), "int4", calibration=calibration)
+        return model.layers[1].mlp.down_proj.weight.codes
+
+    want = codes(texts)
+    assert torch.equal(codes(str(tmp_path / "rows.jsonl")), want)
+    assert torch.equal(codes(iter(texts)), want)
+    assert torch.equal(codes(tmp_path / "one.txt"), codes(texts[:1]))
+    for other in None, texts[:1], [{"question": "Why?", "answer": "So."}], [[5, 6, 7]]:
+        assert not torch.equal(codes(other), want)
+
+
+def test_long_data_is_sampled_evenly_and_an_endless_stream_ends(monkeypatch):
+    monkeypatch.setattr(calibration_text, "_MOST_READ", 3 * 16 * 96)
+    rows = ([n % 97] * 96 for n in range(10**12))
+    documents = calibration_text.documents_of(tiny.model("llama"), rows, False)
+    assert [document[0] for document in documents] == list(range(0, 48, 3))
+
+
+@pytest.mark.parametrize(
+    ("calibration", "error", "message"),
+    [
+        ([], boostr.DataError, "holds no text"),
+        ("not a file, but a sentence", boostr.DataError, "cannot read"),
+        (["fine", {"colour": "red"}], boostr.DataError, "row 2"),
+        ([[1, 10**6]], boostr.DataError, "outside"),
+        (7, TypeError, "texts, a file or True"),
+    ],
+)
+def test_bad_calibration_is_refused(calibration, error, message):
+    with pytest.raises(error, match=message):
+        boostr.quantize(tiny.talker(), "int4", calibration=calibration)
+
+
+def test_an_interruption_leaves_the_float_model():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, ids = tiny.model("llama").train(), tiny.ids(1, 9)
+    want = model(ids).logits
+    with model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        boostr.quantize(model, "int4", calibration=ids.tolist())
+    assert not quantized_layers(model) and all(module.training for module in model.modules())
+    assert torch.equal(model(ids).logits, want)
+    assert not any(module._forward_pre_hooks for module in model.modules())
