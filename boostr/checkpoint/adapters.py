@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, config_values
 from boostr.checkpoint.matching import FLOATS, HEAD
+from boostr.checkpoint.quantized import rounds_to
 from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata, write_safetensors
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
@@ -20,7 +21,7 @@ from boostr.models.families import find_family
 from boostr.models.origin import Origin
 from boostr.quant.layers import TABLES
 from boostr.quant.schemes import FORMATS, Recipe
-from boostr.quant.surgery import dequantize, quantized_layers
+from boostr.quant.surgery import dequantize, named_codes, quantized_layers
 
 ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
@@ -114,9 +115,9 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
 def base_of(model: Decoder) -> Origin | None:
     """Unless weights that an adapter would not carry have changed since they were loaded."""
     kept = (
-        (surgery.plain_name(name), parameter)
-        for name, parameter in model.named_parameters()
-        if not _goes_with_adapter(model, name, parameter)
+        (surgery.plain_name(name), tensor)
+        for name, tensor in (*model.named_parameters(), *named_codes(model))
+        if not _goes_with_adapter(model, name, tensor)
     )
     return model._origin if model._origin and model._origin.holds(kept) else None
 
@@ -138,7 +139,10 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterCon
         return any(f".{module}." in f".{on_disk(name)}" for module in config.whole_modules)
 
     for path, layer in quantized_layers(model).items():
-        if on_disk(f"{path}.weight") in left or is_whole(f"{path}.weight"):
+        key, whole = on_disk(f"{path}.weight"), is_whole(f"{path}.weight")
+        if key in left and not whole and rounds_to(left[key], layer.weight):
+            del left[key]
+        elif key in left or whole:
             dequantize(model, layer.weight)
     if is_whole(HEAD) or is_whole("embed_tokens.weight"):
         surgery.untie(model)

@@ -120,7 +120,10 @@ def from_config(
             f"config must be a dict or a path, not a {type(config).__name__}; try .to_dict()"
         )
     if config.source.get(quantization_config.KEY):
-        raise Reader(config.source).refuse(quantization_config.KEY, "absent, for fresh weights")
+        raise CheckpointError(
+            f"fresh weights are floats, so remove {quantization_config.KEY} from the config; to "
+            "open a quantised checkpoint, use load"
+        )
     model = skeleton(config)
     _materialise(model, dtype or _stated_dtype(config) or torch.get_default_dtype(), device)
     if device.type != "meta":
@@ -192,10 +195,14 @@ def _quantized_weights(
 ) -> dict[Tensor, QuantizedWeight]:
     """Empty ones for the parameters that are stored quantised, or else that the recipe covers."""
     coded = {p: t.empty_weight() for p, t in stored.items() if isinstance(t, quantized.StoredCodes)}
-    held = surgery.format_of(nn.ModuleList(coded.values()))
-    if recipe and held and (held != recipe.format or recipe != Recipe(held)):
+    if recipe is None:
+        return coded
+    in_blocks = nn.ModuleList(coded[p] for p in model.layers.parameters() if p in coded)
+    if (held := surgery.format_of(in_blocks)) and recipe != Recipe(
+        held, embeddings=recipe.embeddings
+    ):
         raise CheckpointError(f"{where} {surgery.already(held)}")
-    return coded or (surgery.planned(model, recipe) if recipe else {})
+    return surgery.planned(model, recipe) | coded
 
 
 def _read_config(source: Source) -> Config:

@@ -13,7 +13,7 @@ from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.ops.integer import packed
 from boostr.quant.schemes import FP8, Scheme
-from boostr.quant.weights import QuantizedWeight, new_weight
+from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
 # Static scales for activations and the cache, which stay in float here.
 _UNUSED = re.compile(r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point))$")
@@ -88,6 +88,16 @@ def round_into(weight: QuantizedWeight, stored: Stored) -> None:
             weight.round_rows(rows, stored.read(rows).to(weight.device))
     except ValueError as error:
         raise CheckpointError(f"{stored.path}: cannot quantise {stored.name}: {error}") from None
+
+
+def rounds_to(stored: Stored, weight: QuantizedWeight) -> bool:
+    """Whether these are the floats that `load(quant=)` made the weight from."""
+    ours = weight.scheme.block(weight.shape)[0] == 1 and weight.device.type != "meta"
+    if not (ours and stored.shape == weight.shape and stored.dtype.is_floating_point):
+        return False
+    give_memory([again := new_weight(stored.shape, weight.scheme)], weight.dtype, weight.device)
+    round_into(again, stored)
+    return torch.equal(again.codes, weight.codes) and torch.equal(again.scales, weight.scales)
 
 
 def tensors_of(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:

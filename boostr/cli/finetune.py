@@ -133,7 +133,7 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     from boostr.lora.surgery import adapted_layers, add_lora, merge_lora
     from boostr.quant.surgery import format_of
 
-    if given["full"] and (held := format_of(model)):
+    if given["full"] and (held := format_of(model.layers)):
         raise ValueError(f"{held} weights do not train; leave out --full, or use a float model")
     lora = {name: given[name] for name in _LORA if given[name] not in (None, (), [])}
     if lora and (given["full"] or adapted_layers(model)):

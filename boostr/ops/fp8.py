@@ -4,6 +4,7 @@ K input width, N output width.
 """
 
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -101,21 +102,38 @@ def _validate_quantize(
         raise InvalidArgument("x", "a floating-point tensor", getattr(x, "dtype", type(x).__name__))
     check_choice("format", format, tuple(FORMATS))
     _block(x.shape, granularity)
+    if scale is None:
+        return
     if isinstance(scale, int | float):
-        if not 0 < scale < math.inf:
-            raise InvalidArgument("scale", "a finite number above 0", scale)
-    elif scale is not None:
+        scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
+    else:
         _check_scale(
             x, scale, None if granularity == "tensor" or _is_single(scale) else granularity
         )
-        if scale.is_cpu and has_values(scale) and not (scale > 0).all():
-            raise InvalidArgument("scale", "values above 0", float(scale.min()))
+    if scale.is_cpu and has_values(scale):
+        held = scale.detach().float().flatten()
+        if len(bad := held[~(held.isfinite() & (held > 0))]):
+            raise InvalidArgument("scale", "finite fp32 values above 0", float(bad[0]))
 
 
 def _validate_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> None:
     if getattr(q, "dtype", None) not in FORMATS.values():
         raise InvalidArgument("q", "an e4m3 or e5m2 tensor", getattr(q, "dtype", type(q).__name__))
     _check_scale(q, scale, granularity)
+    if granularity is None and q.dim() == scale.dim() == 2:
+        _warn_if_partial(q.shape, scale.shape)
+
+
+def _warn_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
+    """Eight scales across 960 values may be for blocks of 120, but more likely for ones of 128."""
+    for size, count in zip(shape, grid, strict=True):
+        usual = 1 << (size // max(count, 1) - 1).bit_length()
+        if count > 1 and usual >= 16 and size % usual and -(-size // usual) == count:
+            warnings.warn(
+                f"taking {size} values for {count} whole blocks of {size // count}; if the "
+                f"blocks are of {usual}, or to be rid of this warning, pass granularity",
+                stacklevel=2,
+            )
 
 
 def _validate_linear(
@@ -231,7 +249,8 @@ def fp8_linear(
 ) -> Tensor:
     """`linear` with the weight `fp8_dequantize(q [N, K], scale)`, which takes no gradient.
 
-    q must be finite: a kernel may take the code of NaN for a number.
+    q must be finite: a kernel may take the code of NaN for a number. It may also overflow where
+    x passes 1e19.
     """
     weight = fp8_dequantize.reference(q.detach(), scale.detach(), granularity=granularity)
     return F.linear(x, weight.to(x.dtype), bias)

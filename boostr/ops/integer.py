@@ -8,7 +8,7 @@ disk. Then tiles of 16 rows are transposed, so that a vector holds the same word
 All counts round up. What lies past the weight's edges is finite, and otherwise of no account.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,6 +19,17 @@ from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
 TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
+
+
+def bands(shape: Sequence[int], size: int, unit: int = TILE) -> list[slice]:
+    """Runs of a matrix's rows, of about `size` values, that start at multiples of `unit`."""
+    height = max(size // shape[1] // unit, 1) * unit
+    return [slice(first, min(first + height, shape[0])) for first in range(0, shape[0], height)]
+
+
+def covering(rows: slice, unit: int = TILE) -> slice:
+    """The tiles, or other units, that a band lies in."""
+    return slice(rows.start // unit, -(-rows.stop // unit))
 
 
 def packed(codes: Tensor, bits: int) -> Tensor:

@@ -31,7 +31,7 @@ def calibrate(
     progress: bool | None,
 ) -> None:
     """Fills the blocks' `weights` again, and swaps them in."""
-    rows = [_entering(model, row) for row in (*_packed(documents), _openings(documents))]
+    rows = [_entering(model, row) for row in _packed(documents)]
     for block in tracked(list(model.layers), "calibrating blocks", progress):
         seen: dict[Readers, gptq.Inputs] = {}
         for row in rows:
@@ -75,17 +75,6 @@ def _packed(documents: list[list[int]]) -> Iterator[list[list[int]]]:
             row = []
         row.append(document)
     yield row
-
-
-def _openings(documents: list[list[int]]) -> list[list[int]]:
-    """A row of documents of one token each.
-
-    Attention rests on a text's first token, which takes a path of its own through the blocks. An
-    error there reaches every later token, and a few long texts hold too few examples of it.
-    """
-    tokens = [token for document in documents for token in document]
-    firsts = [documents[n * len(documents) // 64][0] for n in range(64)]
-    return [[token] for token in firsts + tokens[:: len(tokens) // (WINDOW - 64) + 1]]
 
 
 class _Reached(Exception):

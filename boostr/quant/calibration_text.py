@@ -39,6 +39,12 @@ def documents_of(
         is_file or isinstance(calibration, Iterable)
     ):
         raise TypeError(f"calibration must be texts, a file or True, not {calibration!r:.80}")
+    if isinstance(calibration, str) and not os.path.exists(os.path.expanduser(calibration)):
+        raise DataError(
+            f"cannot read {calibration!r:.200}: there is no such file. Texts go in a list"
+        )
+    if isinstance(calibration, list) and calibration and isinstance(calibration[0], int):
+        calibration = [calibration]
     name = str(calibration) if is_file else "the calibration"
     documents, count = [], 0
     for ids in _encoded(model, calibration, name):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
+from boostr.models.origin import samples_of
 from boostr.quant import surgery
 from boostr.quant.calibration import calibrate
 from boostr.quant.calibration_text import Calibration, documents_of
@@ -39,7 +40,7 @@ def quantize(
         tensor: name for name, tensor in model.named_parameters() if tensor in weights
     }
     origin = model._origin
-    is_as_loaded = origin and origin.holds((name, tensor) for tensor, name in names.items())
+    as_loaded = origin and not origin.quant and origin.holds((n, t) for t, n in names.items())
     give_memory(weights.values(), model.dtype, model.device)
     with evaluating(model), _undone_on_error(model):
         documents = (
@@ -55,8 +56,10 @@ def quantize(
             calibrate(model, weights, documents, progress)
         surgery.swap_in(model, weights)
     # An adapter can name its base only if `load(quant=)` makes the same one again.
-    repeatable = is_as_loaded and not documents and recipe == Recipe(quant)
-    model._origin = dataclasses.replace(origin, quant=quant) if origin and repeatable else None
+    model._origin = None
+    if origin and as_loaded and not documents and recipe == Recipe(quant):
+        samples = {**origin.samples, **samples_of(surgery.named_codes(model))}
+        model._origin = dataclasses.replace(origin, samples=samples, quant=quant)
     return model
 
 

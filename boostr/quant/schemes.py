@@ -42,7 +42,7 @@ class Scheme:
         return torch.unflatten(F.pad(rows, (0, margin)) if margin else rows, 1, (-1, size))
 
     def scales_for(self, groups: Tensor) -> Tensor:
-        """[N, groups, 1] in fp32, with values that `scale_dtype` holds. They clip nothing."""
+        """[N, groups, 1] in fp32, from each group's extreme, rounded to `scale_dtype`."""
         if self.format == "fp8":
             return ops.fp8_quantize(groups, granularity="row")[1]
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)

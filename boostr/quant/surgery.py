@@ -1,9 +1,11 @@
 """Swaps a model's layers for quantised ones, and back."""
 
+import warnings
 from collections.abc import Mapping
 
 from torch import Tensor, nn
 
+from boostr.models import Decoder
 from boostr.models.layers import Embedding, Head, Linear
 from boostr.quant.layers import QuantizedEmbedding, QuantizedHead, QuantizedLayer, QuantizedLinear
 from boostr.quant.schemes import Recipe
@@ -19,7 +21,9 @@ def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
     return {
         path: layer
         for path, layer in model.named_modules(remove_duplicate=False)
-        if isinstance(layer, FloatLayer) and getattr(layer.forward, "__func__", None) in _PLAIN
+        if isinstance(layer, FloatLayer)
+        and "weight" in layer._parameters
+        and getattr(layer.forward, "__func__", None) in _PLAIN
     }
 
 
@@ -33,29 +37,42 @@ def quantized_weights(model: nn.Module) -> list[QuantizedWeight]:
     return [module for module in model.modules() if isinstance(module, QuantizedWeight)]
 
 
+def named_codes(model: nn.Module) -> list[tuple[str, Tensor]]:
+    """Under their names in the `state_dict`."""
+    return [
+        (f"{p}.weight.codes", layer.weight.codes) for p, layer in quantized_layers(model).items()
+    ]
+
+
 def format_of(model: nn.Module) -> str | None:
     """The narrowest among its weights; None for a float model."""
     schemes = [weight.scheme for weight in quantized_weights(model)]
     return min(schemes, key=lambda scheme: scheme.bits).format if schemes else None
 
 
-def refuse_quantized(model: nn.Module) -> None:
-    if held := format_of(model):
+def refuse_quantized(model: Decoder) -> None:
+    """A table that is quantised is no obstacle: merging an adapter leaves one."""
+    if held := format_of(model.layers):
         raise ValueError(f"the model {already(held)}")
 
 
 def already(held: str) -> str:
     return (
         f"is already {held}, and rounding it again would add the two errors. Use it as it is, or "
-        "start from a float checkpoint; boostr export writes one"
+        "name its float checkpoint as the model, with any adapter beside it"
     )
 
 
 def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
     """For each float weight that the recipe covers, an empty one to take its place."""
+    layers = float_layers(model)
+    foreign = [p for p, m in model.named_modules() if isinstance(m, FloatLayer) and p not in layers]
+    if skipped := list(filter(recipe.scheme_for, foreign)):
+        names = ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3)
+        warnings.warn(f"layers with code of their own stay in float: {names}", stacklevel=3)
     return {
         layer.weight: new_weight(layer.weight.shape, scheme)
-        for path, layer in float_layers(model).items()
+        for path, layer in layers.items()
         if (scheme := recipe.scheme_for(path))
     }
 

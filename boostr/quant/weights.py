@@ -3,7 +3,8 @@
 Codes and scales are buffers of integers that hold their bits, so that `.to(dtype)` passes them by.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,10 +65,12 @@ class QuantizedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"
 
-    def bands(self) -> Iterator[slice]:
-        height = max(_BAND // self.shape[1] // integer.TILE, 1) * integer.TILE
-        for first in range(0, self.shape[0], height):
-            yield slice(first, min(first + height, self.shape[0]))
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        self.like = torch.empty_like(self.like, device=self.device)  # `assign` may move the codes
+
+    def bands(self) -> list[slice]:
+        return integer.bands(self.shape, _BAND)
 
     @torch.no_grad()
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -148,10 +151,10 @@ class IntWeight(QuantizedWeight):
         self._shape, self._group_size = (shape[0], shape[1]), scheme.block(shape)[1]
 
     def write_codes(self, rows: slice, stored: Tensor) -> None:
-        self.codes.flatten(1, 2)[_tiles(rows)] = integer.tiled(stored, self.scheme.bits)
+        self.codes.flatten(1, 2)[integer.covering(rows)] = integer.tiled(stored, self.scheme.bits)
 
     def write_scales(self, rows: slice, scales: Tensor) -> None:
-        self.scales[_tiles(rows)] = integer.tiled(scales)
+        self.scales[integer.covering(rows)] = integer.tiled(scales)
 
     def stored(self) -> tuple[Tensor, Tensor]:
         rows, words = self.shape[0], -(-self.shape[1] * self.scheme.bits // 32)
@@ -195,7 +198,3 @@ def give_memory(
     specs = [(shell.shape, dtype if name == "like" else shell.dtype) for _, name, shell in places]
     for (weight, name, _), tensor in zip(places, allocate(specs, device), strict=True):
         setattr(weight, name, tensor)
-
-
-def _tiles(rows: slice) -> slice:
-    return slice(rows.start // integer.TILE, -(-rows.stop // integer.TILE))

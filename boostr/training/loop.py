@@ -24,7 +24,7 @@ from boostr.models import Decoder
 from boostr.models.origin import Origin, samples_of
 from boostr.ops import heap
 from boostr.ops.precision import fastest_dtype
-from boostr.quant.surgery import format_of, quantized_weights
+from boostr.quant.surgery import format_of, named_codes
 from boostr.training import packing, progress
 from boostr.training.communicators import Communicator, NoOpCommunicator, joined, summed
 from boostr.training.data import Batches, Data, Examples
@@ -57,7 +57,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
     settings, model = resolve(options), unwrapped(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("no parameter requires a gradient; call add_lora, or requires_grad_()")
-    if (held := format_of(model)) and not adapted_layers(model):
+    if (held := format_of(model.layers)) and not adapted_layers(model):
         warnings.warn(
             f"{held} weights do not train, so only the rest will; call add_lora", stacklevel=2
         )
@@ -267,10 +267,8 @@ class _Run:
         layers = adapted_layers(self.model).values()
         shapes = {(len(a.lora_A), a.scale * len(a.lora_A), a.dropout) for a in layers}
         frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
-        codes = ((str(i), weight.codes) for i, weight in enumerate(quantized_weights(self.model)))
-        values = [
-            sample.bfloat16().tolist() for sample in samples_of(chain(frozen, codes)).values()
-        ]
+        held = chain(frozen, named_codes(self.model))
+        values = [sample.bfloat16().tolist() for sample in samples_of(held).values()]
         return {
             "max_length": self.examples.encoder.max_length,
             "data fingerprint": self.fingerprint,

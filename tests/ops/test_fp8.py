@@ -82,7 +82,8 @@ def test_zeros_stay_zeros_and_an_overflow_shows():
         (lambda x, q: ops.fp8_quantize(x, granularity=(0, 4)), "granularity"),
         (lambda x, q: ops.fp8_quantize(x[None], granularity=(2, 2)), "granularity"),
         (lambda x, q: ops.fp8_quantize(x.long()), "x"),
-        (lambda x, q: ops.fp8_quantize(x, scale=0.0), "scale"),
+        (lambda x, q: ops.fp8_quantize(x, scale=1e-50), "scale"),
+        (lambda x, q: ops.fp8_quantize(x, scale=torch.tensor(torch.inf)), "scale"),
         (lambda x, q: ops.fp8_quantize(x, scale=torch.zeros(())), "scale"),
         (lambda x, q: ops.fp8_quantize(x, granularity="row", scale=torch.ones(7)), "scale"),
         (lambda x, q: ops.fp8_dequantize(x, torch.ones(())), "q"),
@@ -117,3 +118,18 @@ def test_linear_at_any_size(rows, width, outputs, side):
     x = torch.randn(rows, width)
     want = x @ ops.fp8_dequantize(q, scale, granularity=block).T
     assert_close(ops.fp8_linear(x, q, scale, granularity=block), want, "fp8_linear")
+
+
+def test_scales_that_may_be_for_partial_blocks_get_a_warning():
+    with pytest.warns(UserWarning, match="blocks are of 128"):
+        ops.fp8_dequantize(*ops.fp8_quantize(torch.randn(256, 960), granularity=(128, 128)))
+
+
+def test_subnormal_codes_count_when_torch_flushes_subnormals():
+    q = torch.full((2, 64), 2.0**-9).to(torch.float8_e4m3fn)
+    torch.set_flush_denormal(True)
+    try:
+        assert ops.fp8_linear(torch.ones(64), q, torch.ones(())).tolist() == [0.125] * 2
+        assert torch.tensor(1e-38) / 100 == 0
+    finally:
+        torch.set_flush_denormal(False)

@@ -164,3 +164,18 @@ def test_smollm2_with_a_group_that_does_not_divide_its_width(smol):
     assert (
         "Paris" in boostr.generate(model, "What is the capital of France?", max_new_tokens=12).text
     )
+
+
+def test_a_layer_with_code_of_its_own_is_left_with_a_warning():
+    model = tiny.model("llama")
+    normed = nn.utils.parametrizations.weight_norm(model.layers[1].mlp.up_proj)
+    with pytest.warns(UserWarning, match=r"stay in float: layers\.1\.mlp\.up_proj"):
+        boostr.quantize(model, "int8")
+    assert model.layers[1].mlp.up_proj is normed
+
+
+def test_weights_can_be_assigned_to_a_model_on_the_meta_device():
+    real, ids = boostr.quantize(tiny.model("llama"), "int4"), tiny.ids(1, 5)
+    shell = boostr.quantize(tiny.model("llama").to("meta"), "int4")
+    shell.load_state_dict(real.state_dict(), assign=True)
+    assert torch.equal(shell.to("cpu")(ids).logits, real(ids).logits)

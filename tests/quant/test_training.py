@@ -96,6 +96,7 @@ def test_merging_keeps_an_update_of_a_tenth_of_a_step(targets, tmp_path, no_grad
     assert isinstance(model.layers[0].self_attn.q_proj, torch.nn.Linear)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_with_a_whole_head_goes_on_a_quantised_base(tmp_path, no_grad):
     import peft
 
@@ -174,3 +175,36 @@ def test_an_fp8_run_with_an_adapter_skips_an_overflow(quant):
         (True, 1024),
         (False, 512),
     ]
+
+
+@every_format
+def test_a_merged_model_can_be_quantised_again(quant, tmp_path):
+    merged = boostr.merge_lora(boostr.add_lora(boostr.quantize(tiny.model("llama"), "int4")))
+    boostr.save(merged, tmp_path)
+    for model in boostr.load(tmp_path, quant=quant), boostr.quantize(merged, quant):
+        assert (format_of(model.layers), format_of(model.lm_head)) == (quant, "int8")
+        assert len(quantized_layers(model)) == 16
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_the_table_that_peft_stores_beside_an_adapted_head_stays_quantised(tmp_path):
+    import peft
+
+    theirs = tiny.saved(tmp_path / "base", "llama")
+    peft.get_peft_model(theirs, peft.LoraConfig(target_modules=["lm_head"])).save_pretrained(
+        tmp_path / "adapter"
+    )
+    assert (
+        format_of(
+            boostr.load(tmp_path / "base", quant="int8", adapter=tmp_path / "adapter").lm_head
+        )
+        == "int8"
+    )
+
+
+def test_an_adapter_names_no_base_once_the_codes_have_changed(tmp_path):
+    tiny.saved(tmp_path / "base", "llama")
+    model = boostr.add_lora(boostr.load(tmp_path / "base", quant="int8"))
+    model.layers[0].mlp.up_proj.weight.codes.zero_()
+    with pytest.warns(UserWarning, match="names no base"):
+        boostr.save_adapter(model, tmp_path / "adapter")

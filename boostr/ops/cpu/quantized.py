@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.ops import integer
 from boostr.ops.cpu import forward
 from boostr.ops.cpu.autograd import Function, Gradients, first_order
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projection_gradients import product
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
-from boostr.ops.integer import CHUNK, TILE
 
 Bands = Iterator[
     tuple[slice, Tensor]
@@ -37,7 +37,7 @@ def int_linear(
     precise: bool,
 ) -> Tensor:
     out = empty((*x.shape[:-1], shape[0]), x.dtype)
-    if group_size % CHUNK == 0 or group_size >= shape[1]:
+    if group_size % integer.CHUNK == 0 or group_size >= shape[1]:
         launch("int_linear", (out, x, codes, scales, bias), (group_size, precise))
     else:
         _multiply(out, x, _int_bands(codes, scales, shape, group_size, x.dtype), bias)
@@ -133,29 +133,24 @@ def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None
             launch("product", (target, x, weight, own, None, None, None), (0, False))
 
 
-def _cuts(shape: tuple[int, ...], unit: int) -> list[slice]:
-    height = max(_BAND // shape[1] // unit, 1) * unit
-    return [slice(first, min(first + height, shape[0])) for first in range(0, shape[0], height)]
-
-
 def _int_bands(
     codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype
 ) -> Bands:
-    cuts = _cuts(shape, TILE)
+    cuts = integer.bands(shape, _BAND)
     room = empty((shape[1], cuts[0].stop), dtype)
     for rows in cuts:
-        tiles = slice(rows.start // TILE, -(-rows.stop // TILE))
+        tiles = integer.covering(rows)
         band = room[:, : rows.stop - rows.start]
         launch("int_transposed", (band, codes[tiles], scales[tiles]), (group_size,))
         yield rows, band.t()
 
 
 def _fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Bands:
-    cuts = _cuts(q.shape, block[0])
+    cuts = integer.bands(q.shape, _BAND, block[0])
     room = empty((cuts[0].stop, q.shape[1]), dtype)
     for rows in cuts:
         band = room[: rows.stop - rows.start]
-        own = scale[rows.start // block[0] : -(-rows.stop // block[0])]
+        own = scale[integer.covering(rows, block[0])]
         launch("fp8_rows", (band, q[rows], own, None), _fp8_scalars(q, block))
         yield rows, band
 

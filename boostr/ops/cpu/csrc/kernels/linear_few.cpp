@@ -115,6 +115,7 @@ struct Fp8LinearFew : FewRows {
 
   void run(Team& team) {
     const Range mine = team.share(out_.width(), 12);
+    const KeepSubnormals keep;
     const Index band = factors_.data ? out_.width() : scales_.height;
     for (Index n = mine.begin / band * band; n < mine.end; n += band) {
       const Range part{std::max(n, mine.begin), std::min(n + band, mine.end)};

@@ -209,4 +209,35 @@ class FlushSubnormals {
 #endif
 };
 
+// The opposite, whatever the caller has set.
+class KeepSubnormals {
+ public:
+  KeepSubnormals() : saved_(mode()) {
+    if (saved_ & kFlushes) set_mode(saved_ & ~kFlushes);
+  }
+  ~KeepSubnormals() {
+    if (saved_ & kFlushes) set_mode(saved_);
+  }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr std::uint64_t kFlushes = 0x8040;
+  static std::uint64_t mode() { return _mm_getcsr(); }
+  static void set_mode(std::uint64_t bits) { _mm_setcsr(bits); }
+#elif defined(__aarch64__)
+  static constexpr std::uint64_t kFlushes = 1 << 24;
+  static std::uint64_t mode() {
+    std::uint64_t bits;
+    asm volatile("mrs %0, fpcr" : "=r"(bits));
+    return bits;
+  }
+  static void set_mode(std::uint64_t bits) { asm volatile("msr fpcr, %0" ::"r"(bits) : "memory"); }
+#else
+  static constexpr std::uint64_t kFlushes = 0;
+  static std::uint64_t mode() { return 0; }
+  static void set_mode(std::uint64_t) {}
+#endif
+  const std::uint64_t saved_;
+};
+
 }  // namespace boostr
