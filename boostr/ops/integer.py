@@ -100,8 +100,8 @@ def _weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tenso
 
 def _roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
     """Values that a kernel's rounding keeps as they are, so that the usual tolerance holds."""
-    codes = torch.randint(-127, 128, (1, rows, -(-width // CHUNK), CHUNK))
-    codes[..., 0] = 127
+    codes = torch.randint(-63, 64, (1, rows, -(-width // CHUNK), CHUNK))
+    codes[..., 0], codes[..., 1] = 127, -codes[..., 1].abs()
     values = codes * 2.0 ** torch.randint(-8, -5, (*codes.shape[:-1], 1))
     return sliced(dtype, 1, rows, width).copy_(values.flatten(2)[..., :width])
 
@@ -136,8 +136,9 @@ def int_linear(
 ) -> Tensor:
     """`linear` with the weight codes * scales, which takes no gradient.
 
-    A kernel may first round each 32 values of x to multiples of their largest magnitude over 127.
-    For int8 weights, `precise` asks for 16 bits of x or more.
+    A kernel may first round each 32 values of x to 8 bits. The step is their largest magnitude over
+    127, where the sum of values 2i and 2i + 1 may count as one. For int8 weights, `precise` asks
+    for 16 bits or more.
     """
     words, rows = untiled(codes)[: shape[0]], untiled(scales)[: shape[0]]
     weight = dequantized(words, rows, codes.shape[2], group_size, shape[1])

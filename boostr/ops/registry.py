@@ -90,7 +90,7 @@ class Op(Generic[P, R]):
         parameters = self._signature.parameters.values()
         self._positional = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        self._all_have_defaults = inspect.Parameter.empty not in self._keywords.values()
+        self._required = {n for n, v in self._keywords.items() if v is inspect.Parameter.empty}
 
     def __repr__(self) -> str:
         return f"<op {self.name}{self._signature}>"
@@ -146,7 +146,7 @@ class Op(Generic[P, R]):
 
     def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Every argument with its default filled in, and positional unless it is keyword-only."""
-        if len(args) == self._positional and self._all_have_defaults:
+        if len(args) == self._positional and self._required <= kwargs.keys():
             filled = self._keywords | kwargs
             if len(filled) == len(self._keywords):
                 return args, filled

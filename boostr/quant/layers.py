@@ -37,12 +37,12 @@ class QuantizedLayer(nn.Module):
 
 class QuantizedLinear(QuantizedLayer):
     _kind: type[Linear] = Linear
-    _precise = False
     bias: nn.Parameter | None
 
-    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None, precise: bool) -> None:
         super().__init__(weight)
         self.out_features, self.in_features = weight.shape
+        self._precise = precise
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -57,7 +57,6 @@ class QuantizedLinear(QuantizedLayer):
 
 class QuantizedHead(QuantizedLinear):
     _kind = Head
-    _precise = True  # rounding its input to 8 bits would be a fifth of int8's whole divergence
 
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
         """The logits or, given `labels`, their summed cross-entropy."""

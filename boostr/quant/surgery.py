@@ -14,6 +14,8 @@ from boostr.quant.weights import QuantizedWeight, new_weight
 FloatLayer = nn.Linear | nn.Embedding
 
 _PLAIN = Linear.forward, Head.forward, nn.Linear.forward, Embedding.forward
+# These cost a prompt little, and 8-bit inputs to them would add a third to int8's divergence.
+_PRECISE = frozenset({"k_proj", "v_proj", "lm_head"})
 
 
 def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
@@ -86,9 +88,8 @@ def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None
         if isinstance(layer, nn.Embedding):
             new = QuantizedEmbedding(weight)
         else:
-            new = (QuantizedHead if isinstance(layer, Head) else QuantizedLinear)(
-                weight, layer.bias
-            )
+            kind = QuantizedHead if isinstance(layer, Head) else QuantizedLinear
+            new = kind(weight, layer.bias, precise=not _PRECISE.isdisjoint(path.split(".")))
         model.set_submodule(path, new.train(layer.training))
 
 

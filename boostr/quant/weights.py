@@ -24,6 +24,7 @@ class QuantizedWeight(nn.Module):
     Rows are read and written as on disk: FP8 values or packed words, and a grid of scales.
     """
 
+    _unwatched = ("shape", "scheme")  # they never change
     codes: Tensor
     like: Tensor  # one float, whose dtype follows `.to()` as a parameter's would
 

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -26,16 +27,24 @@ def with_first_weight(values, quant, **options):
 
 
 @every_format
-def test_it_matches_its_dequantised_copy(model, quant, backend):
+def test_each_layer_matches_its_dequantised_copy_within_the_stated_tolerance(model, quant, backend):
     ids = tiny.ids(2, 40)
     assert boostr.quantize(model, quant) is model
     assert not [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)]
+    floats, exact = tiny.dequantised(model), backend == "reference" or quant == "fp8"
+
+    def check(path, layer, args, out):
+        want = floats.get_submodule(path)(*args)
+        assert (out - want).norm() <= (1e-6 if exact else 1e-2) * want.norm()
+
+    for path, layer in quantized_layers(model).items():
+        layer.register_forward_hook(partial(check, path))
     with ops.trace() as calls:
         got = model(ids).logits
-    assert calls["fp8_linear" if quant == "fp8" else "int_linear", backend]
-    exact = backend == "reference" or quant == "fp8"
-    want = tiny.dequantised(model)(ids).logits
-    assert (got - want).norm() < (1e-5 if exact else 2e-2) * want.norm()
+    name = "fp8_linear" if quant == "fp8" else "int_linear"
+    assert calls[name, backend] == len(quantized_layers(model)) - 1
+    if exact:
+        tiny.assert_matches(got, floats(ids).logits)
 
 
 @every_format

@@ -28,7 +28,8 @@ def _calls() -> Iterator[Call]:
     generator = torch.Generator().manual_seed(0)  # the user's own random stream stays untouched
     values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
     one = values.new_ones(1, 1)
-    whole = values[:896].sign().view(14, 64)  # libraries may round other values differently
+    # Values that no library's rounding changes.
+    whole = values[:448].sign().view(14, 32, 1).mul(values.new_tensor([1, -1])).view(14, 64)
     for bits, precise in (4, False), (8, False), (8, True):
         codes = values[: 96 * bits].view(torch.int32).view(3, 2, bits, 16)
         scales = values[:96].half().view(3, 2, 16)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,8 +34,12 @@ def weight_of(values, format, group_size=32):
 def test_the_error_is_within_that_of_rounding_x(rows, width, outputs, format, group_size, precise):
     weight = weight_of(torch.randn(outputs, width), format, group_size)
     x, values = torch.randn(rows, width) ** 3, weight.dequantize().double()
-    steps = torch.cat([c.abs().amax(1, True).expand_as(c) for c in x.double().split(32, 1)], 1)
-    steps /= 127 * (256 if precise and format == "int8" else 1)
+    groups = F.pad(x.double(), (0, -width % 32)).view(rows, -1, 32)
+    sizes = groups.abs().amax(2)
+    if format == "int8":
+        pairs = (groups[..., ::2] + groups[..., 1::2]).abs().amax(2)
+        sizes = sizes / 256 if precise else sizes.maximum(pairs)
+    steps = sizes.repeat_interleave(32, 1)[:, :width] / 127
     with ops.trace() as calls:
         error = weight.project(x, None, precise=precise) - x.double() @ values.T
     assert calls == {("int_linear", "cpu"): 1}
@@ -50,7 +55,11 @@ def test_the_largest_sums_do_not_overflow(format, precise):
         slice(0, 2), torch.tensor([[-half], [half - 1]]).expand(2, 64), torch.ones(2, 2)
     )
     x = torch.tensor([[1.0] * 64, [-1.0] * 64, [1.0, 1.0, -1.0, -1.0] * 16, [1.0, -1.0] * 32])
-    assert_close(weight.project(x, None, precise=precise), x @ weight.dequantize().T, format)
+    want = x @ weight.dequantize().T
+    # Two equal values of a pair may both round from 63.5 to 64.
+    torch.testing.assert_close(
+        weight.project(x, None, precise=precise), want, rtol=1 / 126, atol=1e-3
+    )
 
 
 @given(st.integers(1, 50), formats)

@@ -21,7 +21,10 @@ template <int CodeBits, bool AsBytes>
 struct Codes {
   static constexpr int kBits = CodeBits;
   static constexpr bool kAsBytes = AsBytes;
-  static constexpr bool kShortSums = kAsBytes && kByteProducts == ByteProducts::kPairs;
+  static constexpr bool kByPairs = kAsBytes && kByteProducts == ByteProducts::kPairs;
+  // 16 bits hold a whole chunk's sum for int4. For int8 they hold one pair's, and that only if two
+  // values of x of the same sign add up to 128 at most.
+  static constexpr bool kShortSums = kByPairs && kBits == 4, kBoundsPairs = kByPairs && kBits == 8;
   static constexpr bool kSigned =
       kAsBytes && kBits == 8 && kByteProducts == ByteProducts::kSignedQuads;
   static constexpr int kSlotBits = kAsBytes ? 8 : 16, kSlots = 32 / kSlotBits;
@@ -44,11 +47,13 @@ struct Codes {
   }
 
   static BOOSTR_INLINE Bits madd(Bits codes, Bits x, Bits sums) {
+    if constexpr (kBoundsPairs)
+      return settled(madd_shorts(madd_bytes(codes, x, Bits{}), ones(), sums));
     return settled(kAsBytes ? madd_bytes(codes, x, sums) : madd_shorts(codes, x, sums));
   }
 
   static BOOSTR_INLINE Vec total(Bits sums) {
-    if constexpr (kShortSums) sums = madd_shorts(sums, Bits{} + 0x00010001u, Bits{});
+    if constexpr (kShortSums) sums = madd_shorts(sums, ones(), Bits{});
     return __builtin_convertvector((Ints)sums, Vec);
   }
 
@@ -69,6 +74,10 @@ struct Codes {
     each<kVectors>([&](int v) {
       x[v] = load(from + v * kLanes);
       sizes = larger(sizes, (Ints)x[v] & 0x7fffffff);
+      if constexpr (kBoundsPairs) {
+        const Vec pairs = x[v] + shuffle<Neighbours>(x[v], x[v]);
+        sizes = larger(sizes, (Ints)pairs & 0x7fffffff);
+      }
     });
     to.scale = std::max(((Vec)spread_largest(sizes))[0], 1e-30f) * (1 / kLargest);
     const Vec inverse = splat(1 / to.scale), magic = splat(0x1.8p23f);  // leaves it in the low bits
@@ -88,6 +97,12 @@ struct Codes {
   }
 
  private:
+  struct Neighbours {
+    static constexpr int lane(int i) { return i ^ 1; }
+  };
+
+  static BOOSTR_INLINE Bits ones() { return Bits{} + 0x00010001u; }
+
   static BOOSTR_INLINE Ints larger(Ints a, Ints b) { return a > b ? a : b; }
 
   template <int Size = 1>
@@ -100,9 +115,8 @@ struct Codes {
   }
 };
 
-// The sum of two whole bytes' products can overflow 16 bits, so for int8 only quads will do.
 using Int4 = Codes<4, kByteProducts != ByteProducts::kNone>;
-using Int8 = Codes<8, kByteProducts >= ByteProducts::kQuads>;
+using Int8 = Codes<8, kByteProducts != ByteProducts::kNone>;
 using PreciseInt8 = Codes<8, false>;
 
 // Tiles of one weight. Each has scales [chunks, kTileOutputs], in fp16 or in fp32.
