@@ -16,13 +16,13 @@ test: $(VENV)/installed
 
 # NEON and older x86 under QEMU, the AVX-512 tiling emulated, and the sanitizers.
 test-builds: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(MAKE) -j2 test-emulated test-sanitized
+	$(MAKE) -j2 test-emulated test-sanitized
 
 test-emulated: $(VENV)/installed
-	$(BIN)/python -m pytest -q -m toolchain -k 'not sanitizers'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k 'not sanitizers'
 
 test-sanitized: $(VENV)/installed
-	$(BIN)/python -m pytest -q -m toolchain -k sanitizers
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k sanitizers
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .

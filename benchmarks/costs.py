@@ -19,7 +19,7 @@ import torch
 
 import boostr
 from boostr.evaluation import speed
-from boostr.evaluation.report import used_bytes
+from boostr.evaluation.report import used_bytes, weight_bytes
 from boostr.generation import passes, sampler
 from boostr.generation.completion import Draft
 from boostr.generation.options import resolve
@@ -42,18 +42,19 @@ def peak_bytes() -> int:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
-def _load(folder: Path, dtype: str | None) -> float:
+def _load(folder: Path, options: dict[str, Any]) -> float:
     load, before = boostr.load, peak_bytes()
-    model = load(folder, dtype=dtype)
-    return (peak_bytes() - before) / sum(parameter.nbytes for parameter in model.parameters())
+    model = load(folder, **options)
+    return (peak_bytes() - before) / weight_bytes(model)
 
 
 def loading(folder: Path, args: Any) -> None:
-    for dtype in None, "float16":
-        share = in_fresh_process(_load, folder, dtype)
-        print(
-            f"loading as {dtype or 'stored'}: peaks at {share:.1%} of the weights, over the imports"
+    for options in {}, {"dtype": "float16"}, {"quant": "int4"}:
+        share, form = (
+            in_fresh_process(_load, folder, options),
+            next(iter(options.values()), "stored"),
         )
+        print(f"loading as {form}: peaks at {share:.1%} of the weights, over the imports")
 
 
 def _read(folder: Path, length: int) -> tuple[float, int, int]:

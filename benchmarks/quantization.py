@@ -81,8 +81,9 @@ def their_fidelity(rows: Rows, ggufs: dict[str, Path], base: Path, args: Any) ->
 
 def speeds(rows: Rows, models: dict[str, Decoder], ggufs: dict[str, Path], args: Any) -> None:
     for key in "prefill", "decode":
-        measure, ceilings = MEASURES[key], speed.Ceilings.measure(torch.device("cpu"))
+        measure, ceilings = MEASURES[key], []
         for _ in range(args.rounds):
+            ceilings.append(speed.Ceilings.measure(torch.device("cpu")))
             found = [(name, time_boostr(model, measure)) for name, model in models.items()]
             for name, gguf in ggufs.items():
                 found += [
@@ -92,7 +93,8 @@ def speeds(rows: Rows, models: dict[str, Decoder], ggufs: dict[str, Path], args:
             for name, rate in found:
                 rows[name][key] = max(rows[name].get(key, 0), rate)
         for name, model in models.items():
-            rows[name][f"{key} share"] = rows[name][key] / ceiling(ceilings, model, measure)
+            highest = max(ceiling(one, model, measure) for one in ceilings)
+            rows[name][f"{key} share"] = rows[name][key] / highest
 
 
 def measured(folder: Path, args: Any, scratch: Path) -> Rows:

@@ -26,9 +26,8 @@ from boostr.quant.surgery import dequantize, named_codes, quantized_layers
 ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
 _PREFIX = "base_model.model."
-_BASE_QUANT = (
-    "boostr_base_quant"  # in the weights' metadata; peft warns of unknown keys in a config
-)
+# A key in the weights' metadata, since peft warns of unknown ones in a config.
+_BASE_QUANT = "boostr_base_quant"
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from boostr.models.generation_config import GENERATION_KEYS
 from boostr.models.origin import Origin, samples_of
 from boostr.ops.memory import allocate
 from boostr.quant import surgery
-from boostr.quant.schemes import Recipe
+from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
 
 Location = str | os.PathLike[str]
@@ -198,9 +198,8 @@ def _quantized_weights(
     if recipe is None:
         return coded
     in_blocks = nn.ModuleList(coded[p] for p in model.layers.parameters() if p in coded)
-    if (held := surgery.format_of(in_blocks)) and recipe != Recipe(
-        held, embeddings=recipe.embeddings
-    ):
+    held = surgery.format_of(in_blocks)
+    if held and (recipe.format, recipe.group_size) != (held, GROUP_SIZE):
         raise CheckpointError(f"{where} {surgery.already(held)}")
     return surgery.planned(model, recipe) | coded
 

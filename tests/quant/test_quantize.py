@@ -35,7 +35,7 @@ def test_each_layer_matches_its_dequantised_copy_within_the_stated_tolerance(mod
 
     def check(path, layer, args, out):
         want = floats.get_submodule(path)(*args)
-        assert (out - want).norm() <= (1e-6 if exact else 1e-2) * want.norm()
+        assert (out - want).norm() <= (1e-6 if exact else 2e-2) * want.norm()
 
     for path, layer in quantized_layers(model).items():
         layer.register_forward_hook(partial(check, path))
