@@ -16,12 +16,18 @@ TRAINED = [op for op in all_ops.values() if any(kernel.differentiable for kernel
 every_op = pytest.mark.parametrize("op", TRAINED, ids=lambda op: op.name)
 
 
+def trainable(op, args, kwargs):
+    """The float inputs, but for a quantised weight's codes and scales."""
+    frozen = {id(t) for t in args[1:3]} if op.name in ("int_linear", "fp8_linear") else ()
+    return [t for t in tensors_in([args, kwargs]) if t.is_floating_point() and id(t) not in frozen]
+
+
 def gradients(op, args, kwargs, *, dtype=None, seed=torch.randn_like, trained=None):
     """Of the float inputs whose numbers are in `trained`; by default, of all."""
-    leaves = []
+    leaves, floats = [], set(map(id, trainable(op, args, kwargs)))
 
     def leaf(tensor):
-        if tensor.is_floating_point():
+        if id(tensor) in floats:
             wanted = trained is None or len(leaves) in trained
             leaves.append(
                 tensor := tensor.detach().to(dtype or tensor.dtype).requires_grad_(wanted)
@@ -68,7 +74,7 @@ def test_an_incoming_gradient_may_lie_any_way(op, seed):
 @every_op
 def test_each_input_may_be_the_only_one_trained(op):
     args, kwargs = stateless_samples(op)[-1]
-    for number in range(sum(t.is_floating_point() for t in tensors_in([args, kwargs]))):
+    for number in range(len(trainable(op, args, kwargs))):
         assert_like_float64(op, *args, options={"trained": [number]}, **kwargs)
 
 
