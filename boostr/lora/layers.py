@@ -69,7 +69,7 @@ class AdaptedLinear(Adapted):
         """With `labels`, as `Head` takes them."""
         base: Any = self.base_layer
         if labels is not None and self._base_is_plain():
-            narrow, up = self._narrowed(x).to(x.dtype), self.lora_B.to(x.dtype)
+            narrow, up = self._narrowed(x, self.lora_A.dtype).to(x.dtype), self.lora_B.to(x.dtype)
             return ops.linear_cross_entropy(x, base.weight, labels, base.bias, narrow=narrow, up=up)
         if labels is not None and runs_as(base, QuantizedHead.forward):
             return loss_in_chunks(self.forward, x, labels, base.out_features)
@@ -77,15 +77,18 @@ class AdaptedLinear(Adapted):
             out = ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
         else:
             out = base(x)
-            out = (out + ops.linear(self._narrowed(x), self.lora_B)).to(out.dtype)
+            # As the fused kernel does. An fp32 copy of each x would outweigh what the codes save.
+            trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
+            dtype = x.dtype if trains_on_codes else self.lora_A.dtype
+            out = (out + ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))).to(out.dtype)
         return out if labels is None else summed_cross_entropy(out, labels)
 
     def _base_is_plain(self) -> bool:
         return any(runs_as(self.base_layer, forward) for forward in _PLAIN)
 
-    def _narrowed(self, x: Tensor) -> Tensor:
+    def _narrowed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         kept = F.dropout(x, self.dropout) if self.training and self.dropout else x
-        return ops.linear(kept.to(self.lora_A.dtype), self.lora_A) * self.scale
+        return ops.linear(kept.to(dtype), self.lora_A.to(dtype)) * self.scale
 
 
 loss_forwards.add(AdaptedLinear.forward)
