@@ -80,7 +80,9 @@ class AdaptedLinear(Adapted):
             # As the fused kernel does. An fp32 copy of each x would outweigh what the codes save.
             trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
             dtype = x.dtype if trains_on_codes else self.lora_A.dtype
-            out = (out + ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))).to(out.dtype)
+            update = ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))
+            # In place where it can be, since torch's own outputs leave holes in the heap.
+            out = update.add_(out) if update.dtype == out.dtype else (out + update).to(out.dtype)
         return out if labels is None else summed_cross_entropy(out, labels)
 
     def _base_is_plain(self) -> bool:

@@ -15,8 +15,8 @@ from boostr.ops.context import same_backend
 from boostr.ops.linear import summed_cross_entropy
 from boostr.quant.weights import QuantizedWeight
 
-_LOGITS = 1 << 23  # that a loss holds at a time
-_LEAST_ROWS = 128  # of them; with fewer, dequantising the head for its gradient would show
+_LOGITS = 1 << 21  # that a loss holds at a time
+_LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show
 
 
 class QuantizedLayer(nn.Module):
