@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -26,9 +27,16 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it on import
     if path := config.getoption("--kernels"):
         choice = isa.Choice(Library(path.stem.removeprefix("libboostr_"), path), "--kernels")
         isa.chosen = lambda: choice
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

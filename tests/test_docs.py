@@ -22,5 +22,10 @@ def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
 
 def test_every_op_is_listed():
     names = {op.name for op in registry.all_ops.values()}
-    assert names - set(ops.__all__) == {"int_linear", "int_embedding", "fp8_embedding"}
+    assert names - set(ops.__all__) == {
+        "int_linear",
+        "int_embedding",
+        "fp8_embedding",
+        "fp8_matmul",
+    }
     assert [name for name in names if f"`{name}" not in PAGE] == []

@@ -51,6 +51,7 @@ def machine_rows(found: dict[str, Any]) -> list[tuple[str, object]]:
             f"{found['instruction_set'] or 'none'}: {found['instruction_set_reason']}",
         ),
         ("threads", f"{found['threads']}{pool}"),
+        *((f"cuda:{number}", name) for number, name in enumerate(found["gpus"])),
         ("torch", found["torch"]),
     ]
 

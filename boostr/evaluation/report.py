@@ -23,6 +23,7 @@ def machine_report() -> dict[str, Any]:
         "instruction_set": choice.library.isa if choice.library else None,
         "instruction_set_reason": choice.reason,
         "thread_pool": choice.library.threading if choice.library else None,
+        "gpus": [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())],
         "torch": str(torch.__version__),
     }
 

@@ -80,7 +80,10 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: torch.device) -> "Ceilings":
-        """By summing 1 GiB, and by torch's best product of 2048 x 2048 matrices."""
+        """By summing 1 GiB, and by torch's best product of 2048 x 2048 matrices.
+
+        A GPU gets matrices of 8192, since waiting for the smaller product takes as long as it does.
+        """
         values = torch.ones(1 << 28, dtype=torch.float32, device=device)
         bandwidth = values.nbytes / best_seconds(lambda: values.sum().item(), 8)
 
@@ -91,7 +94,7 @@ class Ceilings:
         flops = product_flops(torch.float32, 2048, 5)
         # Without bf16 instructions the large product would take minutes, so try a small one first.
         if 4 * product_flops(torch.bfloat16, 256, 3) > product_flops(torch.float32, 256, 3):
-            flops = max(flops, product_flops(torch.bfloat16, 2048, 5))
+            flops = max(flops, product_flops(torch.bfloat16, 8192 if values.is_cuda else 2048, 5))
         return cls(bandwidth, flops)
 
     def prefill(self, model: Decoder, length: int, *, attention: bool = False) -> float:

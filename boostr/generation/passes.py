@@ -5,17 +5,39 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from boostr.models import Cache, Decoder
+from boostr.models import Cache, Decoder, spare
 from boostr.ops.watch import runs_as
 
 # Tokens a pass. Long enough for full-speed matrix products, and it bounds the activations' memory.
-_SLICE = 512
+_SLICE, _GPU_SLICE = 512, 4096
+_GPU_ROOM = 256  # a cache's room on a GPU is a multiple of this, so that later answers can reuse it
 _FIRST_ROOM = 4096  # tokens after the prompt; a cache of our own grows if an answer needs more
 _FORWARD = Decoder.forward
 
 
 def room(prompt: int, budget: int) -> int:
     return prompt + min(budget, _FIRST_ROOM)
+
+
+def unobserved(model: Decoder) -> bool:
+    """Whether no hook or override on the model itself sees its passes, and their cache."""
+    return runs_as(model, _FORWARD)
+
+
+def prefill_own(model: Decoder, tokens: Sequence[int], length: int) -> tuple[Cache, Tensor]:
+    """`prefill` into a cache with room for `length` tokens, which is for `release` at the end."""
+    length += 0 if model.device.type == "cpu" else -length % _GPU_ROOM
+    reused = spare.take(model, length) if unobserved(model) else None
+    cache = reused or model.new_cache(1, length)
+    cache.replay.trusted = reused is not None  # taking it has just looked the model over
+    logits = prefill(model, tokens, cache)
+    cache.replay.trusted = False
+    return cache, logits
+
+
+def release(model: Decoder, cache: Cache) -> None:
+    if unobserved(model):
+        spare.keep(model, cache)
 
 
 def with_room(cache: Cache, length: int) -> Cache:
@@ -29,22 +51,25 @@ def with_room(cache: Cache, length: int) -> Cache:
 def prefill(model: Decoder, tokens: Sequence[int], cache: Cache) -> Tensor:
     """Read a prompt into a cache of one row, and give the logits [1, V] that follow it."""
     ids = torch.tensor([tokens], device=cache.device)
+    size = _SLICE if ids.is_cpu else _GPU_SLICE
     with cache._expecting([cache._lengths[0] + len(tokens)]):
-        for part in ids.tensor_split(-(-len(tokens) // _SLICE), 1):
+        for part in ids.tensor_split(-(-len(tokens) // size), 1):
             logits: Tensor = model(part, cache=cache, logits_to_keep=1).logits
     return logits[:, -1]
 
 
 @torch.no_grad()
-def decode(model: Decoder, tokens: Sequence[int], cache: Cache, *, undisturbed: bool) -> Tensor:
+def decode(
+    model: Decoder, tokens: Sequence[int] | Tensor, cache: Cache, *, undisturbed: bool
+) -> Tensor:
     """Read one token into each row, and give the logits [B, V] that follow.
 
     `undisturbed` says that none of the caller's code has run since this cache's last step. Unless
     the pass itself runs some, the model is then as it was, and looking it over would cost a
     twentieth of a small model's step.
     """
-    ids = torch.tensor([[token] for token in tokens], device=cache.device)
-    cache.replay.trusted = undisturbed and runs_as(model, _FORWARD)
+    ids = torch.as_tensor(tokens, device=cache.device).view(-1, 1)
+    cache.replay.trusted = undisturbed and unobserved(model)
     try:
         logits: Tensor = model(ids, cache=cache).logits
     finally:

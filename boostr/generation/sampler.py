@@ -15,6 +15,46 @@ from boostr.ops.sampling import penalized
 
 def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
     """Add a token to each draft, from its row of logits [B, V]."""
+    Choice(drafts, logits, options).add()
+
+
+class Choice:
+    """The next token of each draft. A GPU may be given more work before they are read."""
+
+    def __init__(self, drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
+        self._drafts = drafts
+        self._chosen = _chosen(drafts, logits, options)
+        logprobs = None
+        if options.logprobs:
+            logprobs = logits.float().log_softmax(-1).gather(1, self.ids[:, None])[:, 0]
+        self._tokens, self._logprobs = (
+            t if t is None else t.to("cpu", non_blocking=t.is_cuda)
+            for t in (self._chosen, logprobs)
+        )
+        self._arrival = None
+        if logits.is_cuda:
+            self._arrival = torch.cuda.current_stream(logits.device).record_event()
+
+    @property
+    def ids(self) -> Tensor:
+        """[B], on the device. They are valid ids even where `add` will raise."""
+        return self._chosen.clamp(min=0)
+
+    def add(self) -> None:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        assert self._tokens is not None
+        if -1 in (tokens := self._tokens.tolist()):
+            raise FloatingPointError(
+                "no token can be chosen: the logits are NaN, or all -inf. Check the weights and "
+                "any logits_processor; float16 can overflow where bfloat16 does not"
+            )
+        logprobs = [0.0] * len(tokens) if self._logprobs is None else self._logprobs.tolist()
+        for draft, token, logprob in zip(self._drafts, tokens, logprobs, strict=True):
+            draft.add(token, logprob)
+
+
+def _chosen(drafts: Sequence[Draft], logits: Tensor, options: Options) -> Tensor:
     scores = logits
     settings: dict[str, Any] = {}
     if options.logits_processor:  # they come after the penalty, as in transformers
@@ -30,18 +70,7 @@ def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
         uniform = _tensor(array("f", [draft.random.random() for draft in drafts]), logits.device)
         settings.update(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         settings.update(top_k=min(options.top_k, logits.shape[1]))
-    chosen = ops.sample_token(scores, uniform, **settings)
-    tokens = chosen.tolist()
-    if -1 in tokens:
-        raise FloatingPointError(
-            "no token can be chosen: the logits are NaN, or all -inf. Check the weights and any "
-            "logits_processor; float16 can overflow where bfloat16 does not"
-        )
-    logprobs = [0.0] * len(drafts)
-    if options.logprobs:
-        logprobs = logits.float().log_softmax(-1).gather(1, chosen[:, None])[:, 0].tolist()
-    for draft, token, logprob in zip(drafts, tokens, logprobs, strict=True):
-        draft.add(token, logprob)
+    return ops.sample_token(scores, uniform, **settings)
 
 
 def _seen(drafts: Sequence[Draft], device: torch.device) -> Tensor:
@@ -55,7 +84,7 @@ def _seen(drafts: Sequence[Draft], device: torch.device) -> Tensor:
 def _tensor(values: "array[Any]", device: torch.device) -> Tensor:
     """Takes the array's memory, where `torch.tensor` would convert each item."""
     dtype = torch.int64 if values.typecode == "q" else torch.float32
-    return torch.frombuffer(values, dtype=dtype).to(device)
+    return torch.frombuffer(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
 def _processed(logits: Tensor, draft: Draft, options: Options) -> Tensor:

@@ -42,19 +42,32 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
 
     `shared` says that whoever takes the text might change the model in between.
     """
-    cache = options.cache or model.new_cache(1, passes.room(len(draft.prompt), draft.budget))
-    logits = passes.prefill(model, draft.unread, cache)
+    if options.cache is None:
+        room = passes.room(len(draft.prompt), draft.budget)
+        cache, logits = passes.prefill_own(model, draft.unread, room)
+    else:
+        cache, logits = options.cache, passes.prefill(model, draft.unread, options.cache)
+    private = not (shared or options.logits_processor)  # none of the caller's code runs meanwhile
     while draft.finish_reason is None:
         count, given = len(draft.tokens), len(draft.pieces)
-        sampler.extend([draft], logits, options)
+        choice = sampler.Choice([draft], logits, options)
+        # A GPU starts on the next step before the token is read, and so never waits for Python.
+        ahead = private and options.cache is None and cache.replay.asynchronous
+        if ahead := ahead and count + 1 < draft.budget and passes.unobserved(model):
+            cache = passes.with_room(cache, cache._lengths[0] + 1)
+            logits = passes.decode(model, choice.ids, cache, undisturbed=count > 0)
+        choice.add()
         piece = "".join(draft.pieces[given:])
         # A caller's cache must hold every token that has been given out, even if the stream is
         # dropped there. With a cache of our own the text can go first, and the last token unread.
         if options.cache is None:
             yield piece
-        if len(draft.tokens) > count and (draft.finish_reason is None or options.cache):
+        unread = len(draft.tokens) > count and not ahead
+        if unread and (draft.finish_reason is None or options.cache):
             cache = passes.with_room(cache, cache._lengths[0] + 1)
-            undisturbed = count > 0 and not shared and not options.logits_processor
+            undisturbed = count > 0 and private
             logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=undisturbed)
         if options.cache is not None:
             yield piece
+    if options.cache is None:
+        passes.release(model, cache)

@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from torch import Tensor, nn
 
 from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, Base
-from boostr.models import Decoder
+from boostr.models import Decoder, spare
 from boostr.quant.layers import TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
@@ -50,6 +50,7 @@ def merge_lora(model: Decoder) -> Decoder:
     """
     if not (layers := adapted_layers(model)):
         raise ValueError("this model has no adapter to merge")
+    spare.drop(model)
     if {"embed_tokens", "lm_head"} & layers.keys():
         untie(model)
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from boostr.errors import CheckpointError
 from boostr.labels import IGNORED_LABEL
-from boostr.models import inputs
+from boostr.models import inputs, spare
 from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.models.layers import Block, Embedding, Head
@@ -82,6 +82,10 @@ class Decoder(nn.Module):
         for module in reversed(list(self.modules())):  # a layer may redo its own projections
             if draw := getattr(module, "initialize_weights", None):
                 draw(self.config.initializer_range)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        spare.drop(self)
+        return cast(Self, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
 
     def new_cache(self, batch: int, max_length: int) -> Cache:
         """An empty cache for `batch` rows of up to `max_length` tokens."""

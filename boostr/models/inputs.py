@@ -17,7 +17,7 @@ def checked_tokens(
     if input_ids is not None and inputs_embeds is None:
         arg, tokens = "input_ids", input_ids
         Dims().integers(arg, tokens, "BS")
-        check_range(arg, tokens, 0, vocabulary - 1)
+        check_range(arg, tokens, 0, vocabulary - 1, wait=tokens.shape[1] > 1)  # not when decoding
     elif inputs_embeds is not None and input_ids is None:
         arg, tokens = "inputs_embeds", inputs_embeds
         Dims(D=hidden).floats(arg, tokens, "BSD")
@@ -68,7 +68,8 @@ def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Te
     if labels is None:
         return None
     Dims(B=tokens.shape[0], S=tokens.shape[1]).integers("labels", labels, "BS")
-    check_range("labels", labels.masked_fill(labels == IGNORED_LABEL, 0), 0, vocabulary - 1)
+    counted = labels.masked_fill(labels == IGNORED_LABEL, 0)
+    check_range("labels", counted, 0, vocabulary - 1, wait=True)
     return labels.to(tokens.device, torch.int64)
 
 
@@ -77,7 +78,7 @@ def checked_kept(kept: int | Tensor, tokens: Tensor) -> slice | Tensor | None:
     length = tokens.shape[1]
     if isinstance(kept, Tensor):
         Dims().integers("logits_to_keep", kept, "K")
-        check_range("logits_to_keep", kept, -length, length - 1)
+        check_range("logits_to_keep", kept, -length, length - 1, wait=True)
         return kept
     if not isinstance(kept, int) or kept < 0:
         raise InvalidArgument("logits_to_keep", "a count, or a tensor of positions", repr(kept))

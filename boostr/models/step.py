@@ -96,7 +96,8 @@ def cached_table(
     """
     if length == 1 and mask is None and positions is None and horizon is None:
         rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
-        return torch.tensor(rows, device=device)  # the usual decode step, in a single torch call
+        # The usual decode step, in few torch calls, and none that waits for a GPU.
+        return torch.tensor(rows, device="cpu").to(device, non_blocking=True)
     batch = len(lengths)
     real = torch.ones(batch, length, dtype=torch.bool, device=device) if mask is None else mask
     ends = real.cumsum(1) + torch.tensor(lengths, device=device)[:, None]

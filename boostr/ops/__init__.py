@@ -1,6 +1,7 @@
 """Named ops. Each is a PyTorch reference, and runs on the fastest kernel that applies."""
 
 from boostr.ops import cpu as _cpu  # noqa: F401  (attaches the kernels)
+from boostr.ops import cuda as _cuda  # noqa: F401
 from boostr.ops.activation import swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache

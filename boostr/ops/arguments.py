@@ -5,6 +5,7 @@ from numbers import Real
 
 import torch
 from torch import Tensor
+from torch.cuda import is_current_stream_capturing
 
 
 class InvalidArgument(ValueError):
@@ -81,9 +82,13 @@ def has_values(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is not Tensor)
 
 
-def check_range(arg: str, indices: Tensor | None, low: int, high: int) -> None:
-    """Require low <= index <= high. Only on the CPU: elsewhere the look would stall the device."""
-    if indices is None or not indices.is_cpu or not has_values(indices) or not indices.numel():
+def check_range(
+    arg: str, indices: Tensor | None, low: int, high: int, *, wait: bool = False
+) -> None:
+    """Require low <= index <= high. On a GPU the look stalls it, so there only with `wait`."""
+    if indices is None or not has_values(indices) or not indices.numel():
+        return
+    if not indices.is_cpu and (not wait or (indices.is_cuda and is_current_stream_capturing())):
         return
     least, most = (int(bound) for bound in indices.aminmax())
     if least < low or most > high:

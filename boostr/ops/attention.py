@@ -14,6 +14,7 @@ from boostr.ops.arguments import (
     check_range,
     has_values,
 )
+from boostr.ops.attention_runs import aligned, in_runs, unshared
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, padding, sliced
 
@@ -84,6 +85,10 @@ def attention(
     with the last query at the last key. Scores are multiplied by `scale`, by default D ** -0.5.
     """
     queries, keys = q.shape[2], k.shape[2]
+    if q.is_cuda and q.numel() and has_values(q) and (spans is None or has_values(spans)):
+        if (mixed := in_runs(q, k, v, spans, scale, dropout)) is not None:
+            return mixed
+        q, (k, v) = aligned(q), unshared(q, k, v)
     if spans is None and queries == keys:
         return F.scaled_dot_product_attention(
             q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True

@@ -2,16 +2,17 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from boostr.ops import context
-from boostr.ops.registry import Args, Kernel, Kwargs, Op, all_ops, tensors_in
+from boostr.ops.registry import Args, Kernel, Kwargs, Op, all_ops, load, tensors_in
 from boostr.ops.samples import Sample
 
+T = TypeVar("T")
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 # Relative to a value's size plus its tensor's RMS. For 16-bit floats this is a few roundings,
@@ -23,8 +24,10 @@ def check(backend: str) -> None:
     """Compare each kernel of `backend` with its op's reference, on the op's samples.
 
     Outputs, inputs after the call and, for differentiable kernels, gradients must agree. Raises
-    AssertionError if they do not, or if a kernel applies to no sample.
+    AssertionError if they do not, or if a kernel applies to no sample. A sample that a kernel does
+    not take on the CPU is offered to it on the GPU, if there is one.
     """
+    load(backend)
     kernels = [(op, k) for op in all_ops.values() for k in op.kernels if k.backend == backend]
     if not kernels:
         raise ValueError(f"no kernel is attached for the backend {backend!r}")
@@ -36,26 +39,55 @@ def check(backend: str) -> None:
 def check_kernel(op: Op[..., Any], kernel: Kernel, dtype: torch.dtype) -> int:
     """Check one kernel on the samples of one dtype, and return how many it applied to."""
     checked = 0
-    with torch.random.fork_rng(devices=[]), context.use_backend(context.REFERENCE):
+    devices = [None, torch.device("cuda")] if torch.cuda.is_available() else [None]
+    with torch.random.fork_rng(devices=[]), context.use_backend(kernel.backend):
         torch.default_generator.manual_seed(0)
-        for number, (args, kwargs) in enumerate(sample_calls(op, dtype)):
-            if not kernel.applies(args, kwargs):
-                continue
-            want = _expected(op, args, kwargs, kernel.differentiable)
-            got = _observe(kernel.run, args, kwargs, kernel.differentiable)
+        for number, call in enumerate(sample_calls(op, dtype)):
             where = f"the {kernel.backend!r} kernel of {op.name}, on sample {number} in {dtype}"
-            if got.keys() != want.keys():
-                raise AssertionError(f"{where}: expected {list(want)}, got {list(got)}")
-            for name in want:
-                assert_close(got[name], want[name], f"{where}, {name}")
-            checked += 1
+            for device in devices:
+                if kernel.applies(*moved(call, device) if device else call):
+                    compare(op, kernel.run, call, device, kernel.differentiable, where)
+                    checked += 1
+                    break
     return checked
+
+
+def compare(
+    op: Op[..., Any],
+    run: Callable[[Args, Kwargs], Any],
+    call: tuple[Args, Kwargs],
+    device: torch.device | None,
+    differentiate: bool,
+    where: str,
+    least: float = 0.0,
+) -> None:
+    """Require of `run`, on a device, what the reference does. `least` is a floor for tolerances."""
+    with context.use_backend(context.REFERENCE):
+        want = _expected(op, *call, differentiate)
+    got = _observe(run, *moved(call, device), differentiate)
+    if got.keys() != want.keys():
+        raise AssertionError(f"{where}: expected {list(want)}, got {list(got)}")
+    for name in want:
+        assert_close(got[name].to(want[name].device), want[name], f"{where}, {name}", least)
+
+
+def moved(values: T, device: torch.device | str | None = None) -> T:
+    """With a copy of each tensor on a device, in the same layout and with the same neighbours."""
+
+    def copied(tensor: Tensor) -> Tensor:
+        held = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        storage = held.to(device or held.device, copy=True).untyped_storage()
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return tensor.new_empty(0, device=storage.device).set_(storage, *place)
+
+    return cast(T, tree_map_only(Tensor, copied, values))
 
 
 def explain(op: Op[..., Any], dtype: torch.dtype, device: torch.device) -> tuple[str, str]:
     """The backend that takes the op's first sample when no gradient is needed, and why."""
     requested = context.requested_backend()
-    if not op.kernels:
+    load(requested or device.type)
+    if all(kernel.backend == "cuda" != (requested or device.type) for kernel in op.kernels):
         return context.REFERENCE, "it has no kernel"
     with torch.random.fork_rng(devices=[]):
         call = next(sample_calls(op, dtype), None) or next(sample_calls(op, torch.float32), None)
@@ -85,8 +117,8 @@ def sample_calls(op: Op[..., Any], dtype: torch.dtype) -> Iterator[tuple[Args, K
         yield op.bind(sample.args, sample.kwargs)
 
 
-def assert_close(got: Tensor, want: Tensor, where: str) -> None:
-    tolerance = TOLERANCE.get(want.dtype, 0.0)
+def assert_close(got: Tensor, want: Tensor, where: str, least: float = 0.0) -> None:
+    tolerance = max(TOLERANCE[want.dtype], least) if want.dtype in TOLERANCE else 0.0
     rms = float(want.double().nan_to_num(0, 0, 0).square().mean().sqrt()) if want.numel() else 0.0
     torch.testing.assert_close(
         got,
@@ -119,7 +151,7 @@ def _observe(
     run: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs, differentiate: bool
 ) -> dict[str, Tensor]:
     """All that a call does, by name, when it is made on copies of the inputs."""
-    args, kwargs = tree_map_only(Tensor, _copy_with_layout, (args, kwargs))
+    args, kwargs = moved((args, kwargs))
     inputs = tensors_in((*args, *kwargs.values()))
     floats = {i: t for i, t in enumerate(inputs) if differentiate and t.is_floating_point()}
     for tensor in floats.values():
@@ -139,8 +171,3 @@ def _observe(
             grads = torch.autograd.grad(roots, [*floats.values()], seeds, materialize_grads=True)
             seen |= {f"gradient of input {i}": g for i, g in zip(floats, grads, strict=True)}
     return {name: tensor.detach() for name, tensor in seen.items()}
-
-
-def _copy_with_layout(tensor: Tensor) -> Tensor:
-    storage = tensor.untyped_storage().clone()
-    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

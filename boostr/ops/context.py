@@ -2,32 +2,23 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+if TYPE_CHECKING:
+    from boostr.ops.recording import Recording
+
 REFERENCE = "reference"
 known_backends = {REFERENCE, "cpu", "cuda"}
 
-T = TypeVar("T")
 Calls = Counter[tuple[str, str]]
 
-
-class Recording(Protocol):
-    """A decode step that is being written down for replay."""
-
-    def run_op(self, name: str, run: Callable[[], T]) -> T:
-        """Run an op without watching torch: its own kernel reports what it launches."""
-
-    def give_up(self, obstacle: str) -> None:
-        """Let the step finish op by op, and remember why."""
-
-
-recording: ContextVar[Recording | None] = ContextVar("boostr.recording", default=None)
+recording: ContextVar["Recording | None"] = ContextVar("boostr.recording", default=None)
 profiling: ContextVar[defaultdict[str, float] | None] = ContextVar("boostr.profile", default=None)
 _backend: ContextVar[str | None] = ContextVar("boostr.backend", default=None)
 _traces: ContextVar[tuple[Calls, ...]] = ContextVar("boostr.traces", default=())

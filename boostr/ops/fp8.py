@@ -19,6 +19,7 @@ from boostr.ops.arguments import (
     has_values,
     wide_dtype,
 )
+from boostr.ops.linear import linear
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
@@ -158,6 +159,13 @@ def _validate_embedding(ids: Tensor, q: Tensor, scale: Tensor, *, granularity: G
         raise InvalidArgument("q", "a table that is not empty", list(q.shape))
 
 
+def _validate_matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    dims = Dims()
+    for arg, q, scale, letters in ("a", a, a_scale, "MK"), ("b", b, b_scale, "NK"):
+        dims.floats(arg, q, letters)
+        _validate_dequantize(q, scale, granularity="tensor")
+
+
 def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granularity]]:
     weight = torch.randn(outputs, width) * (0.5 + torch.rand(outputs, 1)) * width**-0.5
     kinds: list[tuple[str, Granularity]] = [
@@ -172,7 +180,7 @@ def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granula
 
 def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
     sizes = (1, 576, 193), (1, 1, 1), (2, 33, 7), (3, 64, 50), (8, 200, 67), (37, 301, 101)
-    for rows, width, outputs in sizes:
+    for rows, width, outputs in *sizes, (70, 48, 21):
         for q, scale, granularity in _weights(outputs, width):
             bias = normal(dtype, outputs) if granularity != "tensor" else None
             yield Sample(sliced(dtype, 1, rows, width), q, scale, bias, granularity=granularity)
@@ -186,6 +194,16 @@ def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(sliced(dtype, 2, 3, 17), granularity="row")
     yield Sample(normal(dtype, 37, 75), format="e5m2", granularity=(16, 24))
+    yield Sample(normal(dtype, 9, 1100) * 2.0 ** -torch.arange(1100).remainder(23).to(dtype))
+    yield Sample(normal(dtype, 5, 40, scale=200), granularity="row", scale=torch.rand(5, 1) + 0.1)
+
+
+def _matmul_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for (rows, width, outputs), format in ((32, 64, 48), "e4m3"), ((5, 33, 7), "e5m2"):
+        # Small whole numbers, whose sums are exact even in the tensor cores' short accumulators.
+        a, b = (torch.randint(-4, 5, (width, count)).t() for count in (rows, outputs))
+        a, b = a.to(FORMATS[format]), b.to(FORMATS["e4m3"])
+        yield Sample(a, torch.tensor([0.5]), b, torch.tensor([0.125]), dtype=dtype)
 
 
 def _dequantize_samples() -> Iterator[Sample]:
@@ -209,19 +227,31 @@ def fp8_quantize(
     """
     largest = torch.finfo(FORMATS[format]).max
     wide = x.detach().to(wide_dtype(x)).reshape(_as_matrix(x.shape))
-    block = _block(x.shape, granularity)
+    scale, block = scale_and_block(x, granularity, scale)
     if scale is None:
-        shapes = {"tensor": (), "row": (*x.shape[:-1], 1)}
-        shape = shapes[granularity] if isinstance(granularity, str) else grid_of(x.shape, block)
+        shape = scale_shape(x.shape, granularity)
         sizes = _largest(wide, block).view(shape) if x.numel() else wide.new_zeros(shape)
         scale = (sizes / largest).float().clamp(min=torch.finfo(torch.float32).tiny)
         scale = scale.masked_fill(sizes == 0, 1)
-    else:
-        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
-        if granularity == "tensor" or _is_single(scale):
-            block = block_of(x.shape, scale.shape, None)
     codes = (wide / _spread(scale.detach(), x.shape, block)).clamp_(-largest, largest)
     return codes.to(FORMATS[format]).view(x.shape), scale
+
+
+def scale_and_block(
+    x: Tensor, granularity: Granularity, scale: Tensor | float | None
+) -> tuple[Tensor | None, Block]:
+    """A given scale in fp32, and the block that it or the granularity stands for."""
+    if scale is None:
+        return None, _block(x.shape, granularity)
+    scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+    inferred = granularity == "tensor" or _is_single(scale)
+    return scale, block_of(x.shape, scale.shape, None if inferred else granularity)
+
+
+def scale_shape(shape: Sequence[int], granularity: Granularity) -> tuple[int, ...]:
+    if isinstance(granularity, str):
+        return () if granularity == "tensor" else (*shape[:-1], 1)
+    return grid_of(shape, _block(shape, granularity))
 
 
 def _largest(matrix: Tensor, block: Block) -> Tensor:
@@ -254,6 +284,15 @@ def fp8_linear(
     """
     weight = fp8_dequantize.reference(q.detach(), scale.detach(), granularity=granularity)
     return F.linear(x, weight.to(x.dtype), bias)
+
+
+@op(samples=_matmul_samples, validate=_validate_matmul)
+def fp8_matmul(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: torch.dtype
+) -> Tensor:
+    """a [M, K] times the transpose of b [N, K], both FP8 with one scale each."""
+    left, right = (fp8_dequantize(*pair).to(dtype) for pair in ((a, a_scale), (b, b_scale)))
+    return linear(left, right)
 
 
 @op(samples=_embedding_samples, validate=_validate_embedding)

@@ -91,7 +91,7 @@ def _validate_embedding(
     _checked_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
 
 
-def _weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
+def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
     codes = torch.randint(-(1 << bits - 1), 1 << bits - 1, (outputs, width))
     scales = torch.randn(outputs, -(-width // group_size)) * 2 ** (2 - bits) * width**-0.5
     words = tiled(packed(codes, bits), bits).unflatten(1, (-1, bits))
@@ -109,17 +109,21 @@ def _roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
 def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
     sizes = [(1, 576, 193, 32), (1, 1, 1, 32), (2, 33, 7, 32), (3, 101, 150, 64), (5, 200, 67, 999)]
     sizes += [(8, 96, 35, 32), (13, 95, 16, 32), (4, 50, 40, 12), (37, 301, 291, 128)]
+    sizes += [(70, 64, 21, 32)]
     for rows, width, outputs, group_size in sizes:
         for bits in 4, 8:
             bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
-            x, weight = _roundable(dtype, rows, width), _weight(outputs, width, bits, group_size)
+            x, weight = (
+                _roundable(dtype, rows, width),
+                random_weight(outputs, width, bits, group_size),
+            )
             layout = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
 
 
 def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for bits, group_size in (8, 32), (4, 20):
-        ids, table = torch.randint(37, (2, 9)), _weight(37, 75, bits, group_size)
+        ids, table = torch.randint(37, (2, 9)), random_weight(37, 75, bits, group_size)
         yield Sample(ids, *table, shape=(37, 75), group_size=group_size, dtype=dtype)
 
 

@@ -95,7 +95,7 @@ def _lora_samples(dtype: torch.dtype) -> Iterator[Sample]:
         x, weight = sliced(dtype, 1, rows, width), normal(dtype, outputs, width, scale=width**-0.5)
         down, up = normal(dtype, rank, width, scale=width**-0.5), sliced(dtype, outputs, rank)
         yield Sample(x, weight, None, down, up, 0.25)
-        yield Sample(x, weight, normal(dtype, outputs), down, up, 2)
+        yield Sample(x, weight, normal(dtype, outputs), down, up.contiguous(), 2)
 
 
 def _loss_samples(dtype: torch.dtype) -> Iterator[Sample]:

@@ -1,4 +1,4 @@
-"""Which dtype a device computes fastest in."""
+"""Which dtypes a device computes fast in."""
 
 import torch
 
@@ -17,3 +17,9 @@ def fastest_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     else:
         native = False
     return torch.bfloat16 if native else torch.float32
+
+
+def multiplies_fp8(device: torch.device) -> bool:
+    """Whether it has FP8 tensor cores, as NVIDIA's cards have since Ada and Hopper."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 9)

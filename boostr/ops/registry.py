@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -23,7 +24,11 @@ Kwargs = dict[str, Any]
 
 all_ops: dict[str, "Op[..., Any]"] = {}
 replayable_kernels: set[Callable[..., Any]] = set()  # those that report to a recording
+# Attach a backend's kernels, each when the backend, or a device of that type, is first used.
+loaders: dict[str, Callable[[], None]] = {}
 revision = 0  # counts changes to the kernels, which outdate recorded steps
+_loading = threading.Lock()
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
@@ -142,7 +147,7 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         if recording is None:
             return self._under_autocast(self._dispatch, *bound)
-        return recording.run_op(self.name, lambda: self._under_autocast(self._dispatch, *bound))
+        return recording.run_op(self, *bound, lambda: self._under_autocast(self._dispatch, *bound))
 
     def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         """Every argument with its default filled in, and positional unless it is keyword-only."""
@@ -180,6 +185,8 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         kernel = None
         if _are_plain(tensors, own_modes=recording is not None):
+            if loaders:
+                load(requested or ("cuda" if tensors and tensors[0].is_cuda else None))
             kernel = self.choose(args, kwargs, requested, needs_grad)
         backend = REFERENCE if kernel is None else kernel.backend
         context.count(self.name, backend)
@@ -241,12 +248,27 @@ def op(
     return define if reference is None else define(reference)
 
 
+def load(backend: str | None) -> None:
+    """Have a backend's kernels attached, beneath those that were attached meanwhile."""
+    if backend not in loaders:
+        return
+    with _loading:
+        if backend in loaders:
+            earlier = [(op, len(op.kernels)) for op in all_ops.values()]
+            loaders[backend]()
+            for op, count in earlier:
+                op.kernels = op.kernels[count:] + op.kernels[:count]
+            del loaders[backend]
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
+        if type(value) in _SCALARS:  # most arguments; this is faster than finding it no tensor
+            continue
         if isinstance(value, Tensor):
             found.append(value)
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
         elif isinstance(value, dict):
             found += tensors_in(value.values())

@@ -15,15 +15,18 @@ StepFunction = Callable[..., Tensors]  # from tensors to tensors
 
 
 class Plan(Protocol):
+    asynchronous: bool  # whether a call returns while a device still works on the step
+
     def __call__(self, inputs: Tensors) -> Tensors: ...
 
     def moved(self) -> bool:
         """Whether memory that the plan points at is no longer where it was."""
 
 
-# By device type. A recorder runs the step once, and returns its outputs with a plan that repeats
+# By backend. A recorder runs the step once, and returns its outputs with a plan that repeats
 # it on new inputs, or else with the reason why there can be none.
 recorders: dict[str, Callable[[StepFunction, Tensors], tuple[Tensors, Plan | str]]] = {}
+_DEVICES = "cpu", "cuda"  # each names its own backend
 
 
 class Replay:
@@ -45,6 +48,10 @@ class Replay:
     def __reduce__(self) -> tuple[Any, ...]:
         return Replay, ()
 
+    @property
+    def asynchronous(self) -> bool:
+        return self._plan is not None and self._plan.asynchronous
+
     def forget(self, obstacle: str | None = None) -> None:
         self._plan, self._watch, self.obstacle = None, None, obstacle
 
@@ -55,17 +62,20 @@ class Replay:
         if registry.torch_is_intercepted() or context.recording.get() is not None:
             self.forget("torch ops are being traced")
             return step(*inputs)
+        requested = context.requested_backend()
+        backend = requested if requested in _DEVICES else inputs[0].device.type
+        registry.load(backend)
         setting = (
             id(model),
-            context.requested_backend(),
+            requested,
             registry.revision,
             torch._C._is_any_autocast_enabled(),
             torch.is_inference_mode_enabled(),
             [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         )
-        if setting != self._setting or self._stale():
+        if setting != self._setting or self.outdated():
             self._setting = setting
-            return self._record(step, inputs, model, states)
+            return self._record(backend, step, inputs, model, states)
         if self._plan is None:
             return step(*inputs)
         outputs = self._plan(inputs)
@@ -73,7 +83,8 @@ class Replay:
         self.steps += 1
         return outputs
 
-    def _stale(self) -> bool:
+    def outdated(self) -> bool:
+        """Whether the model or the cache has changed since the step was recorded."""
         if self._watch is None:
             return True
         if self.trusted:
@@ -81,17 +92,22 @@ class Replay:
         return self._watch.changed() or (self._plan is not None and self._plan.moved())
 
     def _record(
-        self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
+        self,
+        backend: str,
+        step: StepFunction,
+        inputs: Tensors,
+        model: nn.Module,
+        states: Iterable[object],
     ) -> Tensors:
         self.forget()
         watch = Watch(model, states)
-        recorder = recorders.get(inputs[0].device.type)
+        recorder = recorders.get(backend)
         outcome: Plan | str | None = watch.obstacle
         if torch._C._is_any_autocast_enabled():
             outcome = "autocast is on"
         if outcome or recorder is None:
             outputs = step(*inputs)
-            outcome = outcome or f"no backend replays steps on {inputs[0].device.type}"
+            outcome = outcome or f"no backend replays steps on {backend}"
         else:
             with context.trace() as self._calls:
                 outputs, outcome = recorder(step, inputs)

@@ -3,6 +3,7 @@
 import enum
 import operator
 import types
+import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
@@ -40,7 +41,7 @@ class Watch:
 
     def __init__(self, model: nn.Module, others: Iterable[object]) -> None:
         self.obstacle: str | None = None  # why the model's Python must run on every step
-        self._model = model
+        self._model = weakref.ref(model)  # so that a cache kept for a model does not keep it
         self._containers: list[Collection[Any]] = [*_GLOBAL_HOOKS]
         self._views: list[Iterable[Any]] = []  # live views of the containers that hold anything
         self._owners: list[object] = []
@@ -67,7 +68,8 @@ class Watch:
 
     def _current(self) -> Iterator[Any]:
         attributes = map(operator.getitem, self._dicts, self._names)
-        return chain(attributes, map(type, self._owners), chain.from_iterable(self._views))
+        kinds = map(type, chain([self._model()], self._owners))
+        return chain(attributes, kinds, chain.from_iterable(self._views))
 
     def _walk(self, pending: list[Any]) -> None:
         seen: set[int] = set()
@@ -95,7 +97,8 @@ class Watch:
                 pending += self._attributes(value, seen)
 
     def _attributes(self, owner: object, seen: set[int]) -> list[Any]:
-        self._owners.append(owner)
+        if owner is not self._model():
+            self._owners.append(owner)
         names = vars(owner).keys() - getattr(type(owner), "_unwatched", ())
         places: list[tuple[Mapping[str, Any], Collection[str]]] = [(vars(owner), names)]
         if isinstance(owner, nn.Module):
@@ -115,11 +118,13 @@ class Watch:
 
     def _note_obstacle(self, module: nn.Module) -> None:
         # Hooks on the model itself run outside the step.
-        hooked = module is not self._model and (module._forward_hooks or module._forward_pre_hooks)
+        model = self._model()
+        assert model is not None
+        hooked = module is not model and (module._forward_hooks or module._forward_pre_hooks)
         if self.obstacle is None and (
             hooked or not vars(module).get("replayable", getattr(type(module), "replayable", True))
         ):
-            names = (name for name, other in self._model.named_modules() if other is module)
+            names = (name for name, other in model.named_modules() if other is module)
             reason = "has a hook" if hooked else "sets replayable = False"
             self.obstacle = f"{next(names, '') or type(module).__name__} {reason}"
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from boostr.models import Decoder
+from boostr.models import Decoder, spare
 from boostr.models.modes import evaluating
 from boostr.models.origin import samples_of
 from boostr.quant import surgery
@@ -55,6 +55,7 @@ def quantize(
         if documents:
             calibrate(model, weights, documents, progress)
         surgery.swap_in(model, weights)
+    spare.drop(model)
     # An adapter can name its base only if `load(quant=)` makes the same one again.
     model._origin = None
     if origin and as_loaded and not documents and recipe == Recipe(quant):

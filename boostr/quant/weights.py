@@ -15,6 +15,7 @@ from boostr.ops.memory import allocate
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 
 _BAND = 1 << 18  # values that are converted at a time, which stay in cache
+_GPU_BAND = 1 << 23  # where launches cost more than cache misses
 _HOLDERS = {2: torch.int16, 4: torch.int32}
 
 
@@ -71,7 +72,7 @@ class QuantizedWeight(nn.Module):
         self.like = torch.empty_like(self.like, device=self.device)  # `assign` may move the codes
 
     def bands(self) -> list[slice]:
-        return integer.bands(self.shape, _BAND)
+        return integer.bands(self.shape, _GPU_BAND if self.codes.is_cuda else _BAND)
 
     @torch.no_grad()
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

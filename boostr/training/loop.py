@@ -20,7 +20,7 @@ from boostr.checkpoint.saving import unwrapped
 from boostr.errors import CheckpointError, DataError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.surgery import adapted_layers
-from boostr.models import Decoder
+from boostr.models import Decoder, spare
 from boostr.models.origin import Origin, samples_of
 from boostr.ops import heap
 from boostr.ops.precision import fastest_dtype
@@ -63,6 +63,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
         )
     if settings.resume and output is None:
         raise ValueError("resume needs the output folder of the earlier run")
+    spare.drop(model)
     with joined(model.device) as comm:
         return _Run(model, data, output, settings, comm).finish()
 

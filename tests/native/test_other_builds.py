@@ -35,6 +35,7 @@ def build(folder, name, *options):
 
 def run_op_tests(library, **environment):
     command = [sys.executable, "-m", "pytest", "-qx", "tests/ops", f"--kernels={library}"]
+    command.append("--ignore=tests/ops/cuda")
     return subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=False).returncode
 
 

@@ -13,7 +13,6 @@ from boostr.ops.cpu.forward import linear_kernel_name
 from boostr.ops.cpu.launch import readable
 from boostr.ops.cpu.tape import Tape
 
-aten = torch.ops.aten
 Operand = Tensor | float
 
 
@@ -31,11 +30,6 @@ def lower(tape: Tape, func: Any, args: Any, kwargs: Any, out: Any) -> None:
     if not name.endswith("_"):
         tape.add_temporary(out)
     rule(tape, out, *args, **kwargs)
-
-
-def is_view(func: Any) -> bool:
-    # `lift_fresh` is how `torch.tensor(...)` arrives: its values come from Python.
-    return (func.is_view and func is not aten.lift_fresh.default) or func in _UNDECLARED_VIEWS
 
 
 def _emit(tape: Tape, kernel: str, *tensors: Tensor | None) -> None:
@@ -124,8 +118,6 @@ def _batched_product(tape: Tape, out: Tensor, x: Tensor, right: Tensor) -> None:
 def _embedding(tape: Tape, out: Tensor, table: Tensor, ids: Tensor, *_: object) -> None:
     _emit(tape, "embedding", out, table, torch.atleast_2d(ids))
 
-
-_UNDECLARED_VIEWS = (aten._unsafe_view.default,)
 
 _RULES: dict[str, Callable[..., None]] = {
     **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "cos", "sin", "silu")},

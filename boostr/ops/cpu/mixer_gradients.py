@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients, first_order
+from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
+from boostr.ops.gradients import Gradients, first_order
 
 _LANES = 16  # of the widest vector
 _CHUNK = 48  # kChunk in csrc/kernels/ssd.h

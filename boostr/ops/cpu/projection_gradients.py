@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.labels import IGNORED_LABEL
+from boostr.ops import heap
+from boostr.ops.chunked_loss import Steps, chunked_loss
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients, first_order
+from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.cpu.recipes import recipe_of
-from boostr.ops.memory import allocate
+from boostr.ops.gradients import Gradients, as_rows, first_order
+from boostr.ops.recipes import recipe_of
 
 _DEPTH = 4096  # terms of a sum at a time, which bounds a product's scratch
 _LOGITS_BYTES = 64 << 20
-_LEAST_ROWS = 256  # of logits at a time; with fewer, packing the weight would show
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,8 +39,9 @@ def linear_cross_entropy(
     narrow: Tensor | None,
     up: Tensor | None,
 ) -> Tensor:
-    factors = (x, weight) if narrow is None else (x, weight, narrow, up)
-    return _CrossEntropy.run(labels, torch.is_grad_enabled(), bias, *factors)
+    heap.begin_training()
+    steps = Steps(_LOGITS_BYTES, empty, product, _losses, lambda *tensors: launch("mul", tensors))
+    return chunked_loss(steps, x, weight, labels, bias, narrow, up)
 
 
 def product(
@@ -60,8 +61,10 @@ def product(
     return out if sums is out else out.copy_(sums)
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+def _losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
+    losses = empty(labels.shape, torch.float32)
+    launch("cross_entropy", (losses, logits, labels), (differentiate,))
+    return losses
 
 
 class _Linear(Function):
@@ -91,7 +94,7 @@ class _Linear(Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         weight, down, up, narrow, *inputs = ctx.saved_tensors
-        needs, d_out = ctx.needs_input_grad, _rows(grad)
+        needs, d_out = ctx.needs_input_grad, as_rows(grad)
         d_x = d_weight = d_bias = d_down = d_up = None
         if down is not None and needs[0]:  # the same form as the forward pass, transposed
             d_x, d_narrow = forward.adapted_product(
@@ -99,71 +102,18 @@ class _Linear(Function):
             )
         elif needs[0]:
             d_x = empty((*grad.shape[:-1], weight.shape[1]), grad.dtype)
-            product(_rows(d_x), d_out, weight)
+            product(as_rows(d_x), d_out, weight)
         if needs[3] and not needs[0]:
             d_narrow = empty((len(d_out), len(down)), grad.dtype)
             product(d_narrow, d_out, up.to(grad.dtype)).mul_(ctx.scale)
         if inputs:
-            x = _rows(ctx.make_x(*inputs))
+            x = as_rows(ctx.make_x(*inputs))
         if needs[1]:
             d_weight = product(empty(weight.shape, weight.dtype), d_out.t(), x)
         if needs[2]:
             d_bias = d_out.sum(0, dtype=torch.float32)
         if needs[3]:
-            d_down = product(empty(down.shape, down.dtype), _rows(d_narrow).t(), x)
+            d_down = product(empty(down.shape, down.dtype), as_rows(d_narrow).t(), x)
         if needs[4]:
-            d_up = product(empty(up.shape, up.dtype).t(), _rows(narrow).t(), d_out).t()
+            d_up = product(empty(up.shape, up.dtype).t(), as_rows(narrow).t(), d_out).t()
         return d_x, d_weight, d_bias, d_down, d_up, None
-
-
-class _CrossEntropy(Function):
-    """Takes the labelled rows a chunk at a time, and their gradients while the logits are at hand.
-
-    Those are of the plain sum and stay in fp32 until the backward pass scales them, so that in fp16
-    neither the mean nor the loss scale pushes them out of range.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, labels: Tensor, trains: bool, bias: Tensor | None, *factors: Tensor
-    ) -> Tensor:
-        """The logits are the sum of the products of `factors`: pairs of inputs and a weight."""
-        needs = [trains and needed for needed in ctx.needs_input_grad[2:]]
-        d_bias, *d_factors = (
-            allocate([(tensor.shape, torch.float32)])[0] if needed and tensor is not None else None
-            for tensor, needed in zip((bias, *factors), needs, strict=True)
-        )
-        xs, weights = [_rows(x) for x in factors[::2]], factors[1::2]
-        width, ctx.dtype = len(weights[0]), weights[0].dtype
-        labelled = (labels.flatten() != IGNORED_LABEL).nonzero()[:, 0]
-        most = max(_LOGITS_BYTES // (width * ctx.dtype.itemsize), _LEAST_ROWS)
-        chunks = labelled.tensor_split(-(-len(labelled) // most)) if len(labelled) else ()
-        [room] = allocate([((len(chunks[0]) if chunks else 0, width), ctx.dtype)])
-        total = labels.new_zeros((), dtype=torch.float64)
-        for rows in chunks:
-            inputs, losses = [x[rows] for x in xs], empty(rows.shape, torch.float32)
-            logits = product(room[: len(rows)], inputs[0], weights[0].t(), bias=bias)
-            for x, weight in zip(inputs[1:], weights[1:], strict=True):
-                product(logits, x, weight.t(), adds=True)
-            launch("cross_entropy", (losses, logits, labels.flatten()[rows]), (any(needs),))
-            total += losses.sum(dtype=torch.float64)
-            terms = zip(inputs, weights, d_factors[::2], d_factors[1::2], strict=True)
-            for x, weight, d_x, d_weight in terms:
-                if d_x is not None:
-                    _rows(d_x)[rows] = product(empty(x.shape, torch.float32), logits, weight)
-                if d_weight is not None:
-                    product(d_weight, logits.t(), x, adds=True)
-            if d_bias is not None:
-                d_bias += logits.sum(0, dtype=torch.float32)
-        ctx.save_for_backward(d_bias, *d_factors)
-        return total.float()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        def scaled(sums: Tensor) -> Tensor:
-            out = empty(sums.shape, ctx.dtype)
-            launch("mul", (out, sums, grad.expand(sums.shape)))
-            return out
-
-        return None, None, *(None if sums is None else scaled(sums) for sums in ctx.saved_tensors)

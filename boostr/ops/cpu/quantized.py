@@ -14,10 +14,11 @@ from torch import Tensor
 
 from boostr.ops import integer
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients, first_order
+from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projection_gradients import product
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
+from boostr.ops.gradients import Gradients, first_order
 
 Bands = Iterator[
     tuple[slice, Tensor]

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function, Gradients, first_order
+from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.cpu.recipes import with_recipe
+from boostr.ops.gradients import Gradients, first_order
+from boostr.ops.recipes import with_recipe
 from boostr.ops.rope import apply_rope, apply_rope_interleaved
 
 _PARTS = 32  # of the rows, each summed by one thread

@@ -2,24 +2,24 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from boostr.ops import context
 from boostr.ops.cpu.library import Library, NativePlan
+from boostr.ops.recording import Recording
 from boostr.ops.replay import Tensors
 
 T = TypeVar("T")
 
 
-class Tape:
-    """Collects a step as it runs. This is the registry's `Recording` on the CPU."""
+class Tape(Recording):
+    """Collects a step as it runs."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
-        self.obstacle: str | None = None
         self.label = ""  # of the op being run, for profiles
         self._calls: list[bytes] = []
         self._labels: list[str] = []
@@ -28,13 +28,9 @@ class Tape:
         self._storages: dict[int, torch.UntypedStorage] = {}
         self._temporaries: dict[int, torch.UntypedStorage] = {}
 
-    def run_op(self, name: str, run: Callable[[], T]) -> T:
-        self.label = name
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            return run()
-
-    def give_up(self, obstacle: str) -> None:
-        self.obstacle = self.obstacle or obstacle
+    def run_op(self, op: Any, args: Any, kwargs: Any, run: Callable[[], T]) -> T:
+        self.label = op.name
+        return super().run_op(op, args, kwargs, run)
 
     def add_call(self, call: bytes, tensors: Sequence[Tensor | None]) -> None:
         self._calls.append(call)
@@ -59,6 +55,8 @@ class Tape:
 
 class Plan:
     """Repeats a step on new inputs, in one native call."""
+
+    asynchronous = False
 
     def __init__(
         self,

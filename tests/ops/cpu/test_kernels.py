@@ -14,6 +14,7 @@ KERNELS = [
     pytest.param(op, k, id=f"{op.name}-{k.backend}{'-backward' * k.differentiable}")
     for op in all_ops.values()
     for k in op.kernels
+    if k.backend == "cpu"
 ]
 dtypes = st.sampled_from(DTYPES)
 

@@ -1,0 +1,27 @@
+"""The CUDA backend: Triton kernels, and decode steps as CUDA graphs.
+
+Triton is imported only when an op meets a CUDA tensor, or this backend is asked for.
+"""
+
+import warnings
+
+from boostr.ops import registry, replay
+
+
+class KernelWarning(RuntimeWarning):
+    """A kernel cannot be used here, and its op's reference runs instead."""
+
+
+def _load() -> None:
+    try:
+        import triton  # noqa: F401
+    except ImportError as error:
+        message = f"the CUDA kernels need the triton package, so the references run ({error})"
+        warnings.warn(message, KernelWarning, stacklevel=1)
+        return
+    from boostr.ops.cuda import kernels, recorder  # noqa: F401  (attaches the kernels)
+
+    replay.recorders["cuda"] = recorder.record
+
+
+registry.loaders["cuda"] = _load

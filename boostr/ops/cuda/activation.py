@@ -1,0 +1,65 @@
+"""SwiGLU."""
+
+from collections.abc import Collection
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops.cuda.language import at, read, silu, silu_slope
+from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.gradients import as_rows
+
+_COLUMNS = 2048
+
+
+def forward(gate: Tensor, up: Tensor) -> Tensor:
+    out = gate.new_empty(gate.shape, dtype=torch.result_type(gate, up))
+    _over_rows(_swiglu, out, gate, up)
+    return out
+
+
+def backward(grad: Tensor, needs: Collection[str], gate: Tensor, up: Tensor) -> dict[str, Tensor]:
+    d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    _over_rows(_gradients, d_gate, d_up, grad, gate, up)
+    return {"gate": d_gate, "up": d_up}
+
+
+def _over_rows(kernel: object, *tensors: Tensor) -> None:
+    width = tensors[0].shape[-1]
+    grid = (tensors[0].numel() // width * blocks(width, _COLUMNS),)
+    launch(kernel, grid, *(view(as_rows(t)) for t in tensors), width, COLUMNS=_COLUMNS)
+
+
+@triton.jit
+def _own_part(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
+    parts = (width + COLUMNS - 1) // COLUMNS
+    column = tl.program_id(0) % parts * COLUMNS + tl.arange(0, COLUMNS)
+    return tl.program_id(0) // parts, column
+
+
+@triton.jit
+def _swiglu(
+    out: tl.tuple, gate: tl.tuple, up: tl.tuple, width: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    place = _own_part(width, COLUMNS)
+    live = place[1] < width
+    tl.store(at(out, place), silu(read(gate, place, live)) * read(up, place, live), live)
+
+
+@triton.jit
+def _gradients(
+    d_gate: tl.tuple,
+    d_up: tl.tuple,
+    grad: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    place = _own_part(width, COLUMNS)
+    live = place[1] < width
+    d_out, gates, ups = read(grad, place, live), read(gate, place, live), read(up, place, live)
+    tl.store(at(d_gate, place), d_out * ups * silu_slope(gates), live)
+    tl.store(at(d_up, place), d_out * silu(gates), live)

@@ -1,0 +1,216 @@
+"""The cache, and attention of one query over it. `ops/attention.py` gives the letters."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops.cuda.language import at, dot, read, wait
+from boostr.ops.cuda.launch import block_for, blocks, launch, modified, view
+from boostr.ops.cuda.rope import angles
+
+MOST_WIDTH, MOST_SHARING = 256, 32
+_PROGRAMS = 256  # that keep a large card busy
+_MOST_SPLITS = 64
+_UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
+
+
+def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
+    batch, groups, length, width = new.shape
+    launch(
+        _write, (batch * length, blocks(groups, 8), blocks(width, 128)),
+        *map(view, (modified(cache), new, slots)),
+        groups, length, cache.shape[2], width, DIMS=128,
+    )  # fmt: skip
+    return cache
+
+
+def decode(
+    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, dropout: float
+) -> Tensor:
+    return _attention(q, k, v, spans, scale, (None,) * 6, 0)
+
+
+def step(
+    q: Tensor,
+    new_k: Tensor,
+    new_v: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    spans: Tensor,
+    scale: float | None,
+    rope: tuple[Tensor, Tensor, Tensor] | None,
+) -> Tensor:
+    rows = min(len(rope[0]), len(rope[1])) if rope else 0
+    extras = new_k, new_v, slots, *(rope or (None,) * 3)
+    return _attention(q, modified(k), modified(v), spans, scale, extras, rows)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    spans: Tensor | None,
+    scale: float | None,
+    extras: tuple[Tensor | None, ...],
+    rows: int,
+) -> Tensor:
+    """The split depends on the cache's room alone, so a replay serves every length."""
+    (batch, heads, _, width), (_, groups, keys, _) = q.shape, k.shape
+    dims = block_for(width, 64)
+    block = min(8192 // dims, 64) if q.itemsize == 2 else 16  # keys that fit in shared memory
+    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MOST_SPLITS)
+    splits = 1 if keys <= _UNSPLIT else splits
+    out = parts = q.new_empty(q.shape)
+    weights = None
+    if splits > 1:
+        parts = q.new_empty(batch, heads, splits, width, dtype=torch.float32)
+        weights = parts.new_empty(batch, heads, splits)
+    launch(
+        _attend, (batch * groups, splits), *map(view, (parts, weights, q, k, v, spans, *extras)),
+        groups, heads // groups, keys, width, rows, float(width**-0.5 if scale is None else scale),
+        HEADS=16 if heads <= 16 * groups else MOST_SHARING, DIMS=dims, KEYS=block,
+        num_stages=3 if q.itemsize == 2 else 1,
+    )  # fmt: skip
+    if splits > 1:
+        launch(
+            _join, (batch * heads, blocks(width, 64)), *map(view, (out, parts, weights)),
+            heads, splits, width, SPLITS=_MOST_SPLITS, DIMS=64,
+        )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["groups", "length", "keys"])
+def _write(
+    cache: tl.tuple,
+    new: tl.tuple,
+    slots: tl.tuple,
+    groups: tl.tensor,
+    length: tl.tensor,
+    keys: tl.tensor,
+    width: tl.tensor,
+    DIMS: tl.constexpr,
+) -> None:
+    batch, token = tl.program_id(0) // length, tl.program_id(0) % length
+    group = tl.program_id(1) * 8 + tl.arange(0, 8)[:, None]
+    dim = tl.program_id(2) * DIMS + tl.arange(0, DIMS)[None, :]
+    slot = tl.load(at(slots, (batch, token)))
+    live = (group < groups) & (dim < width) & (slot >= 0) & (slot < keys)
+    tl.store(
+        at(cache, (batch, group, slot, dim)), read(new, (batch, group, token, dim), live), live
+    )
+
+
+@triton.jit
+def _turned(
+    x: tl.tuple,
+    batch: tl.tensor,
+    head: tl.tensor,
+    dim: tl.tensor,
+    live: tl.tensor,
+    width: tl.tensor,
+    rope: tl.tuple,
+) -> tl.tensor:
+    """The one token of x, after `apply_rope` if there are tables."""
+    values = read(x, (batch, head, 0, dim), live)
+    if rope[0] is not None:
+        low, half = dim < width // 2, width // 2
+        row, pair = tl.load(at(rope[2], (batch, 0))), tl.where(low, dim, dim - half)
+        cos, sin = angles(rope[0], rope[1], row, rope[3], pair, dim < width, x[0].dtype.element_ty)
+        partners = read(x, (batch, head, 0, tl.where(low, dim + half, pair)), live)
+        values = values * cos + partners * tl.where(low, -sin, sin)
+    return values.to(x[0].dtype.element_ty)
+
+
+@triton.jit(do_not_specialize=["groups", "keys", "rows"])
+def _attend(
+    parts: tl.tuple,
+    weights: tl.tuple,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    spans: tl.tuple,
+    new_k: tl.tuple,
+    new_v: tl.tuple,
+    slots: tl.tuple,
+    cos: tl.tuple,
+    sin: tl.tuple,
+    positions: tl.tuple,
+    groups: tl.tensor,
+    sharing: tl.tensor,
+    keys: tl.tensor,
+    width: tl.tensor,
+    rows: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    DIMS: tl.constexpr,
+    KEYS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """The heads of one group over one part of their span, and the log of its softmax's sum."""
+    wait(HOPPER)
+    batch, group = tl.program_id(0) // groups, tl.program_id(0) % groups
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    own, dim = tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
+    head, live = group * sharing + own, (own < sharing) & (dim < width)
+    start, end = 0, keys
+    if spans is not None:
+        start = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 0))), 0), keys).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 1))), 0), keys).to(tl.int32)
+    share = tl.maximum((end - start + splits * KEYS - 1) // (splits * KEYS), 1) * KEYS
+    rope = (cos, sin, positions, rows)
+    query = _turned(q, batch, head, dim, live, width, rope)
+    if slots is not None:  # the one program that may read the new token stores it
+        slot = tl.load(at(slots, (batch, 0)))
+        new_key = _turned(new_k, batch, group, dim, dim < width, width, rope)
+        new_value = read(new_v, (batch, group, 0, dim), dim < width)
+        owner = tl.minimum(tl.maximum(slot - start, 0) // share, splits - 1)
+        stored = (dim < width) & (owner == split) & (slot >= 0) & (slot < keys)
+        tl.store(at(k, (batch, group, slot, dim)), new_key, stored)
+        tl.store(at(v, (batch, group, slot, dim)), new_value, stored)
+        tl.debug_barrier()
+
+    best, total = tl.full([HEADS, 1], float("-inf"), tl.float32), tl.zeros([HEADS, 1], tl.float32)
+    mixed = tl.zeros([HEADS, DIMS], tl.float32)
+    end = tl.minimum(end, start + split * share + share)
+    for first in range(start + split * share, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        place, there = (batch, group, key[:, None], dim), (key[:, None] < end) & (dim < width)
+        block = tl.trans(tl.load(at(k, place), there, other=0.0))
+        scores = dot(query, block, tl.zeros([HEADS, KEYS], tl.float32)) * scale
+        scores = tl.where(key[None, :] < end, scores, float("-inf"))
+        higher = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
+        shares, fading = tl.exp(scores - higher), tl.exp(best - higher)
+        values = tl.load(at(v, place), there, other=0.0)
+        mixed = dot(shares.to(values.dtype), values, mixed * fading)
+        best, total = higher, total * fading + tl.sum(shares, 1, keep_dims=True)
+    total = tl.where(total == 0, 1.0, total)
+    tl.store(at(parts, (batch, head, split, dim)), mixed / total, live)
+    if weights is not None:
+        tl.store(at(weights, (batch, head, split)), best + tl.log(total), own < sharing)
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _join(
+    out: tl.tuple,
+    parts: tl.tuple,
+    weights: tl.tuple,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    width: tl.tensor,
+    SPLITS: tl.constexpr,
+    DIMS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    wait(HOPPER)
+    batch, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    split, dim = tl.arange(0, SPLITS)[:, None], tl.program_id(1) * DIMS + tl.arange(0, DIMS)
+    logs = tl.load(at(weights, (batch, head, split)), split < splits, other=float("-inf"))
+    inside = (split < splits) & (dim[None, :] < width)
+    values = read(parts, (batch, head, split, dim[None, :]), inside)
+    best = tl.max(logs)
+    shares = tl.exp(logs - tl.where(best == float("-inf"), 0.0, best))
+    total = tl.sum(shares)
+    mixed = tl.sum(values * shares, 0) / tl.where(total == 0, 1.0, total)
+    tl.store(at(out, (batch, head, 0, dim)), mixed, dim < width)

@@ -1,0 +1,125 @@
+"""Ops that stand for several of a decode step's, so that it takes fewer launches.
+
+Only `fusion` calls them, and they are in no list of ops. B batch, K input width, N output width.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops import fp8, integer, ssd, ssd_samples
+from boostr.ops.activation import swiglu
+from boostr.ops.attention import attention, write_cache
+from boostr.ops.cuda.weights import Weight, of_floats, of_fp8, of_integers
+from boostr.ops.norm import gated_rms_norm, rms_norm
+from boostr.ops.registry import Op
+from boostr.ops.rope import apply_rope
+from boostr.ops.samples import Sample, normal, sliced
+
+
+def _project_row(
+    x: Tensor,
+    weights: Sequence[Weight],
+    *,
+    dtype: torch.dtype,
+    gate: Tensor | None = None,
+    gain: Tensor | None = None,
+    eps: float = 0.0,
+    paired: bool = False,
+    residual: Tensor | None = None,
+) -> list[Tensor]:
+    """The one row of x in `dtype`, times each of up to three weights.
+
+    With a `gain` the row is normed first, with any `gate`. Two `paired` products give their SwiGLU.
+    A `residual` is added to a single result.
+    """
+    x = x.to(dtype)
+    if gain is not None and gate is not None:
+        x = gated_rms_norm.reference(x, gate, gain, eps)
+    elif gain is not None:
+        x = rms_norm.reference(x, gain, eps)
+    outs = [weight.by_reference(x) for weight in weights]
+    outs = [swiglu.reference(*outs)] if paired else outs
+    return outs if residual is None else [outs[0] + residual]
+
+
+def _attend_step(
+    q: Tensor,
+    new_k: Tensor,
+    new_v: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    spans: Tensor,
+    scale: float | None,
+    rope: tuple[Tensor, Tensor, Tensor] | None,
+) -> Tensor:
+    """Turn one token's query and key by (cos, sin, positions), store the token, and attend."""
+    if rope is not None:
+        q, new_k = (apply_rope.reference(t, *rope[:2], positions=rope[2]) for t in (q, new_k))
+    k, v = write_cache.reference(k, new_k, slots), write_cache.reference(v, new_v, slots)
+    return attention.reference(q, k, v, spans=spans, scale=scale)
+
+
+def _ssd_step_from_logarithm(
+    x: Tensor, dt: Tensor, a_log: Tensor, b: Tensor, c: Tensor, state: Tensor, options: Any
+) -> Tensor:
+    """`ssd_step` with a = -exp(a_log), and a dict of its keywords."""
+    return ssd.ssd_step.reference(x, dt, -a_log.float().exp(), b, c, state, **options)
+
+
+def _weights(
+    format: str, dtype: torch.dtype, counts: Sequence[int], width: int, biased: bool
+) -> list[Weight]:
+    def one(outputs: int) -> Weight:
+        bias, floats = normal(dtype, outputs) if biased else None, torch.randn(outputs, width)
+        if format == "float":
+            return of_floats((floats * width**-0.5).to(dtype), bias)
+        if format in fp8.FORMATS:
+            granularity = (16, 24) if biased else "row"
+            codes = fp8.fp8_quantize.reference(
+                floats * width**-0.5, format=format, granularity=granularity
+            )
+            return of_fp8(*codes, bias, granularity=granularity)
+        size = 64 if biased else 32
+        tiles = integer.random_weight(outputs, width, int(format[-1]), size)
+        return of_integers(*tiles, bias, shape=(outputs, width), group_size=size)
+
+    return list(map(one, counts))
+
+
+def _row_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for format in "float", "e4m3", "int8", "int4":
+        x, norm = normal(dtype, 1, 1, 101), {"gain": normal(dtype, 101), "eps": 0.1, "dtype": dtype}
+        yield Sample(x.float(), _weights(format, dtype, (33, 7, 18), 101, True), **norm)
+        yield Sample(x, _weights(format, dtype, (19, 19), 101, False), **norm, paired=True)
+        x, gate, gain = normal(dtype, 3, 2112)
+        yield Sample(
+            x, _weights(format, dtype, (21,), 2112, False),
+            dtype=dtype, gate=gate, gain=gain, eps=1e-5, residual=normal(dtype, 21),
+        )  # fmt: skip
+
+
+def _attention_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for heads, groups, keys, width in (4, 2, 9, 24), (4, 1, 400, 64):
+        q, new_k, new_v = (sliced(dtype, 3, count, 1, width) for count in (heads, groups, groups))
+        k, v = normal(dtype, 2, 3, groups, keys, width)
+        slots = torch.tensor([[keys - 1], [keys // 2], [-1]])
+        spans = torch.stack([torch.tensor([[2], [0], [0]]), slots + 1], -1)
+        angles = normal(torch.float32, 5, width // 2, scale=3)
+        rope = angles.cos(), angles.sin(), torch.tensor([[4], [0], [2]])
+        yield Sample(q, new_k, new_v, k, v, slots, spans, 0.3, None)
+        yield Sample(q, new_k, new_v, k, v, slots, spans, None, rope)
+
+
+def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for sample in ssd_samples.step(dtype):
+        (x, dt, a, *others), options = ssd.ssd_step.bind(sample.args, sample.kwargs)
+        yield Sample(x, dt, (-a).log().to(dtype), *others, options)
+
+
+project_row = Op(_project_row, _row_samples, None, False)
+attend_step = Op(_attend_step, _attention_samples, None, False)
+ssd_step_from_logarithm = Op(_ssd_step_from_logarithm, _ssd_samples, None, False)

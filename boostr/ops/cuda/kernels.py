@@ -1,0 +1,177 @@
+"""Attaches the Triton kernels to their ops, as the "cuda" backend."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops import fp8 as fp8_ops
+from boostr.ops import ssd as ssd_ops
+from boostr.ops.activation import swiglu
+from boostr.ops.attention import attention as attention_op
+from boostr.ops.attention import write_cache
+from boostr.ops.conv import causal_conv1d
+from boostr.ops.cuda import (
+    activation,
+    attention,
+    clipping,
+    conv,
+    fp8,
+    fused,
+    loss,
+    norm,
+    one_row,
+    projections,
+    quantized,
+    rope,
+    ssd,
+    ssd_gradients,
+    ssd_step,
+    weights,
+)
+from boostr.ops.cuda.guard import Guarded, always, filled
+from boostr.ops.cuda.launch import FLOATS, readable
+from boostr.ops.integer import int_embedding, int_linear
+from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
+from boostr.ops.loss_scaling import fused_grad_unscale_clip
+from boostr.ops.norm import gated_rms_norm, rms_norm
+from boostr.ops.precision import multiplies_fp8
+from boostr.ops.registry import Op, replayable_kernels, tensors_in
+from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+
+_FP8 = tuple(fp8_ops.FORMATS.values())
+
+
+def _on_torch(op: Op[..., Any], kernel: Callable[..., Any]) -> None:
+    """One that only arranges torch's own kernels, and so needs no trial."""
+
+    def applies(*args: Any, **kwargs: Any) -> bool:
+        return readable(tensors_in((args, kwargs))) and filled(*args, **kwargs)
+
+    replayable_kernels.add(op.kernel("cuda", when=applies, differentiable=True)(kernel))
+
+
+def _writable(*tensors: Tensor | None) -> bool:
+    """False for an expanded tensor, which torch also refuses to write to."""
+    return all(t is None or not t.numel() or 0 not in t.stride() for t in tensors)
+
+
+def _quantized(op: Op[..., Any], lookup: Op[..., Any], held: Callable[..., weights.Weight]) -> None:
+    def variant(x: Tensor, *args: Any, **kwargs: Any) -> Hashable:
+        weight = held(*args, **kwargs)
+        return weight.format, quantized.path(x, weight)
+
+    def project(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return quantized.linear(x, held(*args, **kwargs))
+
+    def look_up(ids: Tensor, *args: Any, dtype: torch.dtype, **kwargs: Any) -> Tensor:
+        return weights.look_up(held(*args, None, **kwargs), ids, dtype)
+
+    Guarded(op, project, variant=variant, dtypes=_FP8, differentiable=True)
+    Guarded(
+        lookup,
+        look_up,
+        when=_makes_floats,
+        variant=lambda ids, *args, dtype, **kwargs: held(*args, None, **kwargs).format,
+        dtypes=_FP8,
+    )
+
+
+def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:
+    return dtype in FLOATS
+
+
+def _dequantize(q: Tensor, scale: Tensor, *, granularity: fp8_ops.Granularity | None) -> Tensor:
+    weight = weights.of_fp8(q, scale, None, granularity=granularity)
+    return weights.look_up(weight, None, torch.float32).view(q.shape)
+
+
+def _has_rows(x: Tensor, *_: object, **__: object) -> bool:
+    return x.dim() > 0 and x.numel() < 2**31 * x.shape[-1]
+
+
+def _decodes(q: Tensor, k: Tensor, *_: object, dropout: float = 0.0, **__: object) -> bool:
+    fits = q.shape[3] <= attention.MOST_WIDTH and q.shape[1] <= k.shape[1] * attention.MOST_SHARING
+    return q.shape[2] == 1 and fits and not dropout
+
+
+def _convolves(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:
+    return weight.shape[1] <= conv.TOKENS and _writable(state)
+
+
+def _steps(*args: Any, **_: object) -> bool:
+    return bool(args[5].shape[3] <= ssd_step.MOST_DEPTH) and _writable(args[5])
+
+
+def _row_fits(x: Tensor, given: Sequence[weights.Weight], **_: object) -> bool:
+    return all(map(one_row.takes, given))
+
+
+_on_torch(linear, projections.linear)
+_on_torch(lora_linear, projections.lora_linear)
+Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
+Guarded(
+    lora_linear,
+    projections.lora_linear_of_row,
+    when=lambda x, *others: projections.is_one_row(x, *others[:4]),
+)
+Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)
+_quantized(int_linear, int_embedding, weights.of_integers)
+_quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
+Guarded(fp8_ops.fp8_quantize, fp8.quantize, when=_has_rows)
+Guarded(fp8_ops.fp8_dequantize, _dequantize, when=_has_rows, dtypes=_FP8)
+# Elsewhere it would apply to no sample, which `ops.check` takes for a fault.
+if any(multiplies_fp8(torch.device("cuda", card)) for card in range(torch.cuda.device_count())):
+    Guarded(
+        fp8_ops.fp8_matmul,
+        fp8.matmul,
+        when=lambda *args, **kwargs: fp8.multiplies(*args) and _makes_floats(**kwargs),
+        dtypes=_FP8,
+    )
+Guarded(rms_norm, norm.forward, norm.backward, cheap=True)
+Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, cheap=True)
+Guarded(swiglu, activation.forward, activation.backward, cheap=True)
+Guarded(apply_rope, rope.halves, differentiable=True)
+Guarded(apply_rope_interleaved, rope.interleaved, differentiable=True)
+Guarded(apply_rope_yarn, rope.halves, differentiable=True)
+Guarded(write_cache, attention.write_cache, when=lambda cache, *_: _writable(cache))
+Guarded(attention_op, attention.decode, when=_decodes)
+Guarded(
+    causal_conv1d,
+    conv.forward,
+    conv.backward,
+    when=lambda *args, state, **_: state is None and _convolves(*args, state=None),
+)
+Guarded(causal_conv1d, conv.forward, when=_convolves, sized=lambda x, *_, **__: filled(x))
+Guarded(ssd_ops.ssd_chunk_cumsum, ssd.cumsum)
+Guarded(ssd_ops.ssd_chunk_state, ssd.chunk_state)
+Guarded(ssd_ops.ssd_state_passing, ssd.state_passing)
+Guarded(ssd_ops.ssd_chunk_scan, ssd.chunk_scan)
+Guarded(ssd_ops.ssd_scan, ssd.scan, ssd_gradients.backward, copied=("initial_state",))
+Guarded(ssd_ops.ssd_step, ssd_step.step, when=_steps)
+Guarded(
+    fused_grad_unscale_clip,
+    clipping.unscale_clip,
+    when=clipping.applies,
+    sized=always,
+    dtypes=(torch.float64,),
+)
+
+Guarded(
+    fused.project_row,
+    one_row.project,
+    when=_row_fits,
+    variant=lambda x, given, *, paired, **_: (given[0].format, paired),
+    dtypes=_FP8,
+)
+Guarded(
+    fused.attend_step,
+    attention.step,
+    when=lambda q, _, __, k, v, *others: _decodes(q, k) and _writable(k, v),
+)
+Guarded(
+    fused.ssd_step_from_logarithm,
+    lambda *args: ssd_step.step(*args[:6], **args[6], logarithm=True),
+    when=_steps,
+)

@@ -1,0 +1,82 @@
+"""Triton functions that the kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def at(view: tl.tuple, indices: tl.tuple) -> tl.tensor:
+    """Pointers into a `launch.view`. Offsets are 64-bit."""
+    pointers = view[0]
+    for dim in tl.static_range(len(indices)):
+        pointers = pointers + tl.cast(indices[dim], tl.int64) * view[dim + 1]
+    return pointers
+
+
+@triton.jit
+def read(view: tl.tuple, indices: tl.tuple, live: tl.tensor) -> tl.tensor:
+    """In fp32, with zeros where not `live`."""
+    return tl.load(at(view, indices), live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def silu(x: tl.tensor) -> tl.tensor:
+    return x / (1 + tl.exp(-x))
+
+
+@triton.jit
+def silu_slope(x: tl.tensor) -> tl.tensor:
+    share = sigmoid(x)
+    return share * (1 + x * (1 - share))
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """sums + a @ b on tensor cores, to about fp32's accuracy whatever the two dtypes are.
+
+    An fp32 factor that meets a bf16 one is split into two bf16 terms, at a third of the cost of
+    the general case.
+    """
+    if a.dtype == b.dtype and a.dtype != tl.float32:
+        sums = tl.dot(a, b, sums)
+    elif a.dtype == tl.float32 and b.dtype == tl.bfloat16:
+        high = a.to(tl.bfloat16)
+        sums = tl.dot(high, b, tl.dot((a - high).to(tl.bfloat16), b, sums))
+    elif a.dtype == tl.bfloat16 and b.dtype == tl.float32:
+        high = b.to(tl.bfloat16)
+        sums = tl.dot(a, high, tl.dot(a, (b - high).to(tl.bfloat16), sums))
+    else:
+        sums = tl.dot(a.to(tl.float32), b.to(tl.float32), sums, input_precision="tf32x3")
+    return sums
+
+
+@triton.jit
+def wait(HOPPER: tl.constexpr) -> None:
+    """Let the next kernel start, and wait until the earlier ones have ended."""
+    if HOPPER:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, count: tl.tensor, HOPPER: tl.constexpr) -> None:
+    """Have values brought into the L2 cache. That is coherent, so this may come before `wait`."""
+    if HOPPER:
+        first = start.to(tl.int64)
+        end = (start + count).to(tl.int64) & -16  # the instruction takes whole 16-byte pieces
+        first = (first + 15) & -16
+        tl.inline_asm_elementwise(
+            """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
+                 setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+            "=&r,l,r",
+            [first, (end - first).to(tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

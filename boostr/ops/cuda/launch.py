@@ -1,0 +1,87 @@
+"""What a kernel's Python side uses."""
+
+import functools
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from boostr.ops import context
+from boostr.ops.cuda.tape import Tape
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+# The interpreter rounds to bf16 wrongly, and cannot multiply matrices of it.
+FLOATS = (torch.float32, torch.float16, *([] if INTERPRETED else [torch.bfloat16]))
+_OTHERS = (torch.int64, torch.int32, torch.bool)
+
+
+class LaunchError(RuntimeError):
+    """A kernel did not compile, or the card would not start it."""
+
+
+def readable(tensors: list[Tensor], also: tuple[torch.dtype, ...] = ()) -> bool:
+    """Whether the kernels can reach these. Interpreted ones run only where they are asked for."""
+    dtypes = FLOATS + _OTHERS + also
+    on_cpu = INTERPRETED and context.requested_backend() == "cuda"
+    return bool(tensors) and all(
+        (tensor.is_cuda or (on_cpu and tensor.is_cpu))
+        and tensor.dtype in dtypes
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        for tensor in tensors
+    )
+
+
+@functools.cache
+def capability(device: torch.device) -> int:
+    """90 for Hopper, and 0 for anything but an NVIDIA card."""
+    if INTERPRETED or device.type != "cuda" or torch.version.hip:
+        return 0
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def view(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """A tensor with its strides, as `language.at` takes it."""
+    return None if tensor is None else (tensor, *tensor.stride())
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def block_for(size: int, least: int) -> int:
+    """The power of two that covers a size."""
+    return max(1 << (size - 1).bit_length(), least)
+
+
+def modified(tensor: Tensor) -> Tensor:
+    """Tell autograd, and any recording, of a write that they cannot see."""
+    torch.autograd.graph.increment_version(tensor)
+    if isinstance(tape := context.recording.get(), Tape):
+        tape.add_write(tensor)
+    return tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    """On the current stream of the first argument's device. Only `grid[0]` may pass 65,535.
+
+    A kernel with the parameter HOPPER may start before the one ahead of it has ended, and so must
+    call `language.wait` before it loads or stores anything.
+    """
+    device = (args[0][0] if isinstance(args[0], tuple) else args[0]).device
+    if "HOPPER" in kernel.arg_names:
+        options["HOPPER"] = capability(device) >= 90
+        if options["HOPPER"]:
+            options["launch_pdl"] = True
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            kernel[grid](*args, **options)
+    except Exception as error:  # Triton's failures share no class
+        raise LaunchError(f"{type(error).__name__}: {error}") from error

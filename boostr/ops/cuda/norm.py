@@ -1,0 +1,167 @@
+"""RMSNorm and its gated form. M rows, G groups, D a group's width."""
+
+from collections.abc import Collection
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops.cuda.language import at, read, silu, silu_slope
+from boostr.ops.cuda.launch import blocks, launch, view
+
+_SUMMED_ROWS = 128  # that one program adds up for the weight's gradient
+
+
+def forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return gated_forward(x, None, weight, eps, groups=1)
+
+
+def backward(
+    grad: Tensor, needs: Collection[str], x: Tensor, weight: Tensor, eps: float
+) -> dict[str, Tensor | None]:
+    return gated_backward(grad, needs, x, None, weight, eps, groups=1)
+
+
+def gated_forward(
+    x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, *, groups: int
+) -> Tensor:
+    out = x.new_empty(x.shape, dtype=torch.result_type(x, weight))
+    width = x.shape[-1] // groups
+    launch(
+        _normalize, (x.numel() // width,), *_grouped(groups, out, x, gate, weight),
+        groups, width, float(eps), **_tiling(width),
+    )  # fmt: skip
+    return out
+
+
+def gated_backward(
+    grad: Tensor,
+    needs: Collection[str],
+    x: Tensor,
+    gate: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    *,
+    groups: int,
+) -> dict[str, Tensor | None]:
+    rows, width = x.numel() // x.shape[-1], x.shape[-1] // groups
+    d_x, d_gate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
+    factors = x.new_empty(rows * groups, dtype=torch.float32)
+    inputs = _grouped(groups, grad, x, gate, weight)
+    launch(
+        _input_gradients, (rows * groups,), factors, *_grouped(groups, d_x, d_gate), *inputs,
+        groups, width, float(eps), **_tiling(width),
+    )  # fmt: skip
+    found = {"x": d_x, "gate": d_gate}
+    if "weight" in needs:
+        parts = factors.new_empty(blocks(rows, _SUMMED_ROWS), groups, width)
+        launch(
+            _weight_gradient, (len(parts) * groups, blocks(width, 128)), view(parts), factors,
+            *inputs[:3], rows, groups, width, ROWS=_SUMMED_ROWS, COLUMNS=128,
+        )  # fmt: skip
+        found["weight"] = parts.sum(0).flatten()
+    return found
+
+
+def _grouped(groups: int, *tensors: Tensor | None) -> list[object]:
+    """Each as [M, G, D]."""
+    return [t if t is None else view(t.reshape(-1, groups, t.shape[-1] // groups)) for t in tensors]
+
+
+def _tiling(width: int) -> dict[str, int]:
+    return {"COLUMNS": 1024, "num_warps": 4} if width <= 2048 else {"COLUMNS": 4096, "num_warps": 8}
+
+
+@triton.jit
+def _gated(x: tl.tuple, gate: tl.tuple, place: tl.tuple, live: tl.tensor) -> tl.tensor:
+    values = read(x, place, live)
+    if gate is not None:
+        values *= silu(read(gate, place, live))
+    return values
+
+
+@triton.jit
+def _normalize(
+    out: tl.tuple,
+    x: tl.tuple,
+    gate: tl.tuple,
+    weight: tl.tuple,
+    groups: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, group = tl.program_id(0) // groups, tl.program_id(0) % groups
+    squares = tl.zeros([COLUMNS], tl.float32)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        values = _gated(x, gate, (row, group, column), column < width)
+        squares += values * values
+    factor = tl.rsqrt(tl.sum(squares) / width + eps)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        place, live = (row, group, column), column < width
+        unit = (_gated(x, gate, place, live) * factor).to(x[0].dtype.element_ty)
+        tl.store(at(out, place), unit * read(weight, (0, group, column), live), live)
+
+
+@triton.jit
+def _input_gradients(
+    factors: tl.tensor,
+    d_x: tl.tuple,
+    d_gate: tl.tuple,
+    grad: tl.tuple,
+    x: tl.tuple,
+    gate: tl.tuple,
+    weight: tl.tuple,
+    groups: tl.tensor,
+    width: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, group = tl.program_id(0) // groups, tl.program_id(0) % groups
+    squares, products = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        place, live = (row, group, column), column < width
+        values = _gated(x, gate, place, live)
+        squares += values * values
+        products += values * read(grad, place, live) * read(weight, (0, group, column), live)
+    factor = tl.rsqrt(tl.sum(squares) / width + eps)
+    along = tl.sum(products) * factor * factor / width  # the part that only lengthens the row
+    tl.store(factors + tl.program_id(0), factor)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        place, live = (row, group, column), column < width
+        d_unit = read(grad, place, live) * read(weight, (0, group, column), live)
+        d_values = (d_unit - _gated(x, gate, place, live) * along) * factor
+        if gate is not None:
+            gates = read(gate, place, live)
+            tl.store(at(d_gate, place), d_values * read(x, place, live) * silu_slope(gates), live)
+            d_values *= silu(gates)
+        tl.store(at(d_x, place), d_values, live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _weight_gradient(
+    parts: tl.tuple,
+    factors: tl.tensor,
+    grad: tl.tuple,
+    x: tl.tuple,
+    gate: tl.tuple,
+    rows: tl.tensor,
+    groups: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    part, group = tl.program_id(0) // groups, tl.program_id(0) % groups
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    sums = tl.zeros([32, COLUMNS], tl.float32)
+    for first in range(part * ROWS, tl.minimum(part * ROWS + ROWS, rows), 32):
+        row = first + tl.arange(0, 32)[:, None]
+        place, live = (row, group, column[None, :]), (row < rows) & (column[None, :] < width)
+        factor = tl.load(factors + row * groups + group, row < rows, other=0.0)
+        sums += read(grad, place, live) * _gated(x, gate, place, live) * factor
+    tl.store(at(parts, (part, group, column)), tl.sum(sums, 0), column < width)

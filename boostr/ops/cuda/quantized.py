@@ -1,0 +1,125 @@
+"""Products with quantised weights. M rows, K input width, N output width.
+
+One row has its own kernel. A few meet tiles that are decoded on the way to the tensor cores. For
+many, and for gradients, bands of the weight are decoded once and cuBLAS multiplies them.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops.cuda import one_row
+from boostr.ops.cuda.language import at, dot, read
+from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.cuda.projections import product
+from boostr.ops.cuda.weights import Weight, dequantized
+from boostr.ops.gradients import Gradients, as_rows, first_order
+from boostr.ops.integer import bands
+
+FEW = 64
+_BAND = 1 << 26  # values
+
+
+def path(x: Tensor, weight: Weight) -> Callable[[Tensor, Weight], Tensor]:
+    rows = x.numel() // x.shape[-1]
+    if rows == 1 and one_row.takes(weight):
+        return _one
+    return _few if rows <= FEW else _many
+
+
+def linear(x: Tensor, weight: Weight) -> Tensor:
+    wanted = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
+    if wanted and torch.is_grad_enabled():
+        return _Linear.apply(x, weight.bias, weight)  # type: ignore[no-untyped-call,no-any-return]
+    with torch.no_grad():
+        return path(x, weight)(x, weight)
+
+
+def _one(x: Tensor, weight: Weight) -> Tensor:
+    return one_row.project(x, [weight], dtype=x.dtype)[0]
+
+
+def _few(x: Tensor, weight: Weight) -> Tensor:
+    out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
+    launch(
+        _few_rows, (blocks(weight.shape[0], 32),), *map(view, (as_rows(out), rows, weight.bias)),
+        weight.stored, weight.scales, len(rows), *weight.shape, weight.block[0],
+        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=256 if x.itemsize == 2 else 64,
+        num_stages=3 if len(rows) <= 16 else 2, **weight.constants(),
+    )  # fmt: skip
+    return out
+
+
+def _many(x: Tensor, weight: Weight) -> Tensor:
+    out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
+    for band, floats in _bands(weight, x.dtype):
+        bias = None if weight.bias is None else weight.bias[band]
+        product(as_rows(out)[:, band], rows, floats.t(), bias=bias)
+    return out
+
+
+def _bands(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+    for band in bands(weight.shape, _BAND):
+        ids = torch.arange(band.start, band.stop, device=weight.values.device)
+        yield band, weight.rows(ids, dtype)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Weight) -> Tensor:
+        ctx.save_for_backward(weight.values, weight.scales)
+        ctx.layout = weight.shape, weight.block
+        return path(x, weight)(x, weight)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (values, scales), (shape, block) = ctx.saved_tensors, ctx.layout
+        d_out, d_x, d_bias = as_rows(grad).contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            whole = len(bands(shape, _BAND)) == 1
+            dtype = grad.dtype if whole else torch.float32
+            d_x = grad.new_empty(*grad.shape[:-1], shape[1], dtype=dtype)
+            for band, floats in _bands(Weight(values, scales, None, shape, block), grad.dtype):
+                product(as_rows(d_x), d_out[:, band], floats, adds=band.start > 0)
+        if ctx.needs_input_grad[1]:
+            d_bias = d_out.sum(0, dtype=torch.float32)
+        return d_x, d_bias, None
+
+
+@triton.jit(do_not_specialize=["rows", "height"])
+def _few_rows(
+    out: tl.tuple,
+    x: tl.tuple,
+    bias: tl.tuple,
+    values: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    output = tl.program_id(0) * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+    row = tl.arange(0, ROWS)[None, :]
+    sums = tl.zeros([OUTPUTS, ROWS], tl.float32)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)[:, None]
+        inputs = tl.load(at(x, (row, column)), (row < rows) & (column < width), other=0.0)
+        tile = dequantized(
+            values, scales, output, output < outputs, first, width, height,
+            COLUMNS, FORMAT, SPAN, NATIVE,
+        )  # fmt: skip
+        sums = dot(tile.to(inputs.dtype), inputs, sums)
+    if bias is not None:
+        sums += read(bias, (output,), output < outputs)
+    tl.store(at(out, (row, output)), sums, (row < rows) & (output < outputs))

@@ -1,0 +1,133 @@
+"""Turns a decode step into a CUDA graph: it is recorded, fused, and then captured."""
+
+import contextvars
+import functools
+import gc
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.interrupts import interrupt_deferred
+from boostr.ops import context
+from boostr.ops.cuda import fusion
+from boostr.ops.cuda.tape import Call, Tape, key, mapped, new_results
+from boostr.ops.registry import tensors_in
+from boostr.ops.replay import StepFunction, Tensors
+
+_capturing = threading.Lock()
+
+
+def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "Plan | str"]:
+    inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
+    tape = Tape(inputs[0].device)
+    outputs = tape.listen(step, inputs)
+    if tape.obstacle:
+        return outputs, tape.obstacle
+    try:
+        return outputs, _untraced(Plan, tape, inputs, outputs)
+    except RuntimeError as error:
+        return outputs, f"the step cannot be captured ({str(error).splitlines()[0]})"
+
+
+class Plan:
+    """Repeats a step on new inputs. In the interpreter it makes the same calls one by one."""
+
+    asynchronous = True
+
+    def __init__(self, tape: Tape, inputs: Tensors, outputs: Tensors) -> None:
+        calls = fusion.fused(tape.calls, outputs)
+        self.targets = [call.target for call in calls]
+        self._inputs = inputs
+        made = {name for call in calls for name in call.makes}
+        held = {key(t): t.untyped_storage() for call in calls for t in call.inputs}
+        self._storages = [storage for name, storage in held.items() if name not in made]
+        self._host_tensors = tape.host_tensors
+        self._places = self._current_places()
+        run = functools.partial(_execute, calls, tuple(output.detach() for output in outputs))
+        self._run = _captured(run, inputs[0].device) if inputs[0].is_cuda else run
+
+    def moved(self) -> bool:
+        return self._current_places() != self._places
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        for fixed, given in zip(self._inputs, inputs, strict=True):
+            fixed.copy_(given)
+        return tuple(output.clone() for output in _untraced(self._run))
+
+    def _current_places(self) -> list[int]:
+        versions = [
+            0 if tensor.is_inference() else tensor._version for tensor in self._host_tensors
+        ]
+        return [*map(torch.UntypedStorage.data_ptr, self._storages), *versions]
+
+
+def _untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """A trace counts a replay as the ops that were recorded, whatever they were fused into."""
+
+    def run() -> Any:
+        with context.use_backend("cuda"):
+            return function(*args)
+
+    return contextvars.Context().run(run)
+
+
+def _execute(calls: Sequence[Call], outputs: Tensors) -> Tensors:
+    """Make the calls again. Each new result stands in for the recorded one, in all of its views."""
+    fresh: dict[int, Tensor] = {}
+    kept = set(map(key, outputs))
+    last_use = {name: call for call in calls for name in call.reads if name not in kept}
+
+    def current(old: Tensor) -> Tensor:
+        if (new := fresh.get(key(old))) is None:
+            return old
+        place = old.storage_offset(), old.shape, old.stride()
+        return old.new_empty(0).set_(new.untyped_storage(), *place)
+
+    for call in calls:
+        args, kwargs = mapped(current, (call.args, call.kwargs))
+        results = new_results(call.target(*args, **kwargs), tensors_in((args, kwargs)))
+        for old, new in zip(call.results, results, strict=True):
+            fresh[key(old)] = _laid_out_as(old, new)
+        for name in call.reads:
+            if last_use.get(name) is call:
+                fresh.pop(name, None)
+    return tuple(map(current, outputs))
+
+
+def _laid_out_as(old: Tensor, new: Tensor) -> Tensor:
+    dense = old.is_contiguous() and new.is_contiguous()
+    if (dense or old.stride() == new.stride()) and old.storage_offset() == new.storage_offset():
+        return new
+    room = old.new_empty(old.untyped_storage().nbytes() // old.itemsize)
+    return room.as_strided(old.shape, old.stride(), old.storage_offset()).copy_(new)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
+    return torch.cuda.Stream(device)
+
+
+def _captured(run: Callable[[], Tensors], device: torch.device) -> Callable[[], Tensors]:
+    """`torch.cuda.graph` would also wait for the device and empty its cache, which takes long."""
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    with _capturing, interrupt_deferred(), torch.cuda.stream(_side_stream(device)):
+        gc.disable()  # freeing an old graph would spoil the capture
+        try:
+            with torch.inference_mode(False):  # it makes tensors that all later graphs share
+                graph.capture_begin(capture_error_mode="relaxed")
+            outputs = run()
+        finally:
+            if collects:
+                gc.enable()
+            graph.capture_end()
+
+    def replay() -> Tensors:
+        with torch.cuda.device(device):
+            graph.replay()
+        return outputs
+
+    return replay

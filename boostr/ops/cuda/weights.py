@@ -1,0 +1,204 @@
+"""A projection's weight [N, K] in any format, and the decoding of quantised ones."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops import fp8, integer
+from boostr.ops.cuda.language import at
+from boostr.ops.cuda.launch import blocks, capability, launch, view
+from boostr.ops.linear import linear
+
+_NATIVE_E4M3 = 89  # the capability from which a card converts it by itself
+
+
+class Weight(NamedTuple):
+    values: Tensor  # floats or FP8 [N, K], or the tiles of `ops/integer.py`
+    scales: Tensor | None  # a contiguous grid for FP8, or tiles
+    bias: Tensor | None
+    shape: tuple[int, int]
+    block: tuple[int, int]  # the height and width that share a scale
+
+    @property
+    def format(self) -> str:
+        if self.scales is None:
+            return "float"
+        if self.values.dtype == torch.int32:
+            return f"int{self.values.shape[2]}"
+        return "e4m3" if self.values.dtype == torch.float8_e4m3fn else "e5m2"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.values.dtype == torch.int32
+
+    @property
+    def stored(self) -> Tensor:
+        """FP8 as bytes, since older cards have no such type."""
+        return self.values.view(torch.uint8) if self.values.itemsize == 1 else self.values
+
+    def constants(self) -> dict[str, Any]:
+        """SPAN is the width that shares a scale, or 0 for a whole row."""
+        return {
+            "FORMAT": self.format,
+            "SPAN": self.block[1] if self.block[1] < self.shape[1] else 0,
+            "NATIVE": self.format == "e4m3" and capability(self.values.device) >= _NATIVE_E4M3,
+        }
+
+    def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        """Of a quantised weight, through the op that looks them up."""
+        assert self.scales is not None
+        if self.is_integer:
+            return integer.int_embedding(
+                ids, self.values, self.scales,
+                shape=self.shape, group_size=self.block[1], dtype=dtype,
+            )  # fmt: skip
+        return fp8.fp8_embedding(ids, self.values, self.scales, granularity=self.block, dtype=dtype)
+
+    def by_reference(self, x: Tensor) -> Tensor:
+        if self.scales is None:
+            return linear.reference(x, self.values, self.bias)
+        args = x, self.values, self.scales, self.bias
+        if self.is_integer:
+            return integer.int_linear.reference(*args, shape=self.shape, group_size=self.block[1])
+        return fp8.fp8_linear.reference(*args, granularity=self.block)
+
+
+# Each takes the arguments of its format's linear op, after x.
+
+
+def of_floats(weight: Tensor, bias: Tensor | None) -> Weight:
+    outputs, width = weight.shape
+    return Weight(weight, None, bias, (outputs, width), (outputs, width))
+
+
+def of_fp8(
+    q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: fp8.Granularity | None
+) -> Weight:
+    block = fp8.block_of(q.shape, scale.shape, granularity)
+    grid = scale.reshape(fp8.grid_of(q.shape, block)).contiguous()
+    matrix = q.reshape(-1, q.shape[-1]).contiguous()
+    return Weight(matrix, grid, bias, (len(matrix), q.shape[-1]), block)
+
+
+def of_integers(
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    precise: bool = False,
+) -> Weight:
+    return Weight(codes.contiguous(), scales.contiguous(), bias, shape, (1, group_size))
+
+
+def look_up(weight: Weight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Those rows, or all. An id that is out of range gives NaN."""
+    outputs, width = weight.shape
+    out = weight.values.new_empty(
+        (outputs, width) if ids is None else (*ids.shape, width), dtype=dtype
+    )
+    count = out.numel() // width
+    launch(
+        _look_up, (blocks(count, 16) * blocks(width, 256),), view(out.view(count, width)),
+        view(ids if ids is None else ids.flatten()), weight.stored, weight.scales,
+        count, outputs, width, weight.block[0], ROWS=16, COLUMNS=256, **weight.constants(),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def decoded(stored: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
+    """Floats or FP8 bytes as fp32. Without NATIVE, e4m3's NaN is 480."""
+    if FORMAT == "float":
+        values = stored.to(tl.float32)
+    elif NATIVE:
+        values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif FORMAT == "e5m2":  # the upper byte of an fp16
+        values = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    else:  # the same fields one bit lower, where fp16's larger bias takes 2 ** 8 off
+        bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
+    return values
+
+
+@triton.jit
+def dequantized(
+    values: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> tl.tensor:
+    """Rows [R, 1] from the column `first` on, in fp32. Past the edges they are merely finite."""
+    row = row.to(tl.int64)
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    inside = live & (column < width)
+    across = (width + SPAN - 1) // SPAN if SPAN else 1
+    if FORMAT == "int4" or FORMAT == "int8":
+        BITS: tl.constexpr = 4 if FORMAT == "int4" else 8
+        EACH: tl.constexpr = 32 // BITS  # codes in a word
+        word = first // EACH + tl.arange(0, COLUMNS // EACH)[None, :]
+        there = live & (word * EACH < width)
+        values += row // 16 * ((width + 31) // 32 * BITS * 16) + row % 16
+        scales += row // 16 * across * 16 + row % 16
+        words = tl.load(values + word * 16, there, other=0)
+        codes = (words[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]) & (2**BITS - 1)
+        # The low bits of 2 ** 23 count units, which is cheaper than a conversion.
+        numbers = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (BITS - 1))
+        if SPAN % EACH == 0:
+            group = word * EACH // SPAN if SPAN else word * 0
+            numbers *= tl.load(scales + group * 16, there, other=0.0).to(tl.float32)[:, :, None]
+        out = tl.reshape(numbers, [row.shape[0], COLUMNS])
+        if SPAN % EACH != 0:
+            out *= tl.load(scales + column // SPAN * 16, inside, other=0.0).to(tl.float32)
+    else:
+        out = decoded(tl.load(values + row * width + column, inside, other=0), FORMAT, NATIVE)
+        scales += row // height * across
+        if SPAN:
+            out *= tl.load(scales + column // SPAN, inside, other=0.0).to(tl.float32)
+        else:
+            out *= tl.load(scales, live, other=0.0).to(tl.float32)
+    return out
+
+
+@triton.jit(do_not_specialize=["height"])
+def _look_up(
+    out: tl.tuple,
+    ids: tl.tuple,
+    values: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    parts = (width + COLUMNS - 1) // COLUMNS
+    index = tl.program_id(0) // parts * ROWS + tl.arange(0, ROWS)[:, None]
+    first = tl.program_id(0) % parts * COLUMNS
+    row = index if ids is None else tl.load(at(ids, (index,)), index < count, other=-1)
+    known = (row >= 0) & (row < outputs)
+    tile = dequantized(
+        values, scales, row, known, first, width, height, COLUMNS, FORMAT, SPAN, NATIVE
+    )
+    column = first + tl.arange(0, COLUMNS)[None, :]
+    if FORMAT == "e4m3" and not NATIVE:
+        live = known & (column < width)
+        codes = tl.load(values + row.to(tl.int64) * width + column, live, other=0)
+        known &= (codes & 127) != 127
+    tile = tl.where(known, tile, float("nan"))
+    tl.store(at(out, (index, column)), tile, (index < count) & (column < width))

@@ -1,0 +1,52 @@
+"""On a GPU these tests use it. Elsewhere the kernels run on CPU tensors, in the interpreter."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from boostr import ops
+
+
+@pytest.fixture(autouse=True)
+def _cuda_backend(monkeypatch, request):
+    if not torch.cuda.is_available():
+        speed_up_the_interpreter(monkeypatch)
+        if request.path.stem in ("test_kernels", "test_models"):  # which compare more strictly
+            monkeypatch.setattr("boostr.ops.cuda.guard.Guarded._try", lambda *trial: None)
+    with ops.use_backend("cuda"), np.errstate(all="ignore"):
+        yield
+
+
+def speed_up_the_interpreter(monkeypatch):
+    """It rebuilds a table and patches the language on every call, and makes unread checks."""
+    from triton.runtime import interpreter
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
+
+    look_up, known = interpreter._get_np_dtype, {}
+
+    def numpy_dtype(dtype):
+        if (name := str(dtype.scalar)) not in known:
+            known[name] = look_up(dtype)
+        return known[name]
+
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+
+    options = dataclasses.replace(interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter_builder, "options", options)
+
+    run, call, patched = InterpretedFunction.run, InterpretedFunction.__call__, set()
+
+    def launch(kernel, *args, **kwargs):
+        patched.clear()
+        return run(kernel, *args, **kwargs)
+
+    def helper(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return call(function, *args, **kwargs)
+
+    monkeypatch.setattr(InterpretedFunction, "run", launch)
+    monkeypatch.setattr(InterpretedFunction, "__call__", helper)

@@ -1,0 +1,214 @@
+"""Every Triton kernel against its reference."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
+
+import card
+from boostr import ops
+from boostr.ops import attention_runs, chunked_loss, fp8, integer
+from boostr.ops.checking import assert_close, check_kernel, sample_calls
+from boostr.ops.cuda import fused, loss, quantized
+from boostr.ops.precision import multiplies_fp8
+from boostr.ops.registry import all_ops, tensors_in
+from boostr.ops.samples import documents, normal, padding
+from card import DEVICE, assert_like_reference
+
+OPS = [*all_ops.values(), fused.project_row, fused.attend_step, fused.ssd_step_from_logarithm]
+KERNELS = [
+    pytest.param(op, k, id=f"{op.name}{'-backward' * k.differentiable}")
+    for op in OPS
+    for k in op.kernels
+    if k.backend == "cuda"
+]
+TRAINED = [op for op in OPS if any(k.backend == "cuda" and k.differentiable for k in op.kernels)]
+dtypes = st.sampled_from(card.DTYPES)
+few = settings(max_examples=6)  # on a card, most examples take a compilation
+
+
+@card.every_dtype
+@pytest.mark.parametrize(("op", "kernel"), KERNELS)
+def test_it_matches_the_reference_on_its_samples(op, kernel, dtype):
+    assert check_kernel(op, kernel, dtype) or not list(sample_calls(op, dtype))
+
+
+def test_only_these_ops_have_no_kernel():
+    lacking = {op.name for op in OPS if all(k.backend != "cuda" for k in op.kernels)}
+    assert ("fp8_matmul" in lacking) != multiplies_fp8(DEVICE)
+    assert lacking - {"fp8_matmul"} == {"sample_token", "dynamic_loss_scale_update"}
+
+
+def stepped(tensor):
+    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
+
+
+def transposed(tensor):
+    order = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+def expanded(tensor):
+    return tensor[..., :1].expand(tensor.shape) if tensor.dim() else tensor
+
+
+@pytest.mark.parametrize("layout", [stepped, transposed, expanded])
+@pytest.mark.parametrize("op", TRAINED, ids=lambda op: op.name)
+def test_inputs_and_gradients_may_have_any_strides(op, layout):
+    calls = [c for c in sample_calls(op, torch.float32) if c[1].get("state") is None]
+    calls = [c for c in calls if min(c[0][0].shape[-2:]) > 1 and c[0][0].numel() > 20]
+    call = min(reversed(calls), key=lambda call: call[0][0].numel())
+    frozen = call[0][1:3] if op in (integer.int_linear, ops.fp8_linear) else ()
+
+    def results(device):
+        leaves = []
+
+        def laid_out(tensor):
+            if not tensor.is_floating_point() or any(tensor is other for other in frozen):
+                return tensor.to(device)
+            varies = layout is not expanded or not leaves  # else the gradients would be degenerate
+            leaves.append((layout if varies else torch.clone)(tensor.to(device)).requires_grad_())
+            return leaves[-1]
+
+        args, kwargs = tree_map_only(torch.Tensor, laid_out, call)
+        outputs = tensors_in([op(*args, **kwargs)])
+        torch.manual_seed(1)
+        seeds = [layout(torch.randn(out.shape).to(device)) for out in outputs]
+        grads = torch.autograd.grad(outputs, leaves, seeds)
+        return [tensor.detach().cpu() for tensor in (*outputs, *grads, *leaves, *seeds)]
+
+    with ops.trace() as calls:
+        got = results(DEVICE)
+    assert calls[op.name, "cuda"] and not calls[op.name, "reference"]
+    with ops.use_backend("reference"):
+        want = results("cpu")
+    for number, pair in enumerate(zip(got, want, strict=True)):
+        assert_close(*pair, f"tensor {number}")
+
+
+@pytest.mark.parametrize("width", [8, 24, 80, 96])
+def test_heads_of_any_width(width):
+    q, (k, v) = torch.randn(2, 4, 3, width), torch.randn(2, 2, 2, 300, width)
+    angles = torch.randn(3, width // 2)
+    assert_like_reference(ops.apply_rope, q, angles.cos(), angles.sin(), trains=True)
+    assert_like_reference(ops.attention, q[:, :, :1], k, v)
+
+
+@few
+@given(st.integers(1, 1500), st.integers(1, 20), st.integers(1, 256), dtypes)
+def test_decode_attention_at_any_size(keys, sharing, width, dtype):
+    q, (k, v) = normal(dtype, 1, 2 * sharing, 1, width), normal(dtype, 2, 1, 2, keys, width)
+    assert_like_reference(ops.attention, q, k, v)
+
+
+def test_decode_attention_never_reads_past_its_span():
+    q, (k, v) = torch.randn(1, 2, 1, 16), torch.randn(2, 1, 1, 700, 16)
+    for unused in slice(7), slice(450, None):
+        k[:, :, unused] = v[:, :, unused] = torch.nan
+    q, k, v, spans = card.on_card((q, k, v, torch.tensor([[[7, 450]]])))
+    assert ops.attention(q, k, v, spans=spans).isfinite().all()
+
+
+@few
+@given(st.integers(1, 150), st.integers(1, 2), st.integers(2, 80), st.integers(2, 80), dtypes)
+def test_the_scan_at_any_size(length, sharing, width, size, dtype):
+    x, dt = normal(dtype, 1, length, sharing, width), normal(dtype, 1, length, sharing)
+    (b, c), a = normal(dtype, 2, 1, length, 1, size), -torch.rand(sharing) / 4
+    assert_like_reference(ops.ssd_scan, x, dt, a, b, c, chunk_size=8)
+
+
+def test_the_scans_gradients_cross_chunks_and_tiles():
+    x, dt, (b, c) = (
+        torch.randn(1, 150, 2, 70),
+        torch.randn(1, 150, 2),
+        torch.randn(2, 1, 150, 1, 70),
+    )
+    starts = torch.isin(torch.arange(150), torch.tensor([128, 140])).cumsum(0)[None]
+    options = {"initial_state": torch.randn(1, 2, 70, 70), "d": torch.randn(2), "chunk_size": 8}
+    for seq_idx in None, starts:
+        a = torch.tensor([-0.01, -0.3])
+        assert_like_reference(ops.ssd_scan, x, dt, a, b, c, seq_idx=seq_idx, trains=True, **options)
+
+
+def test_the_pieces_take_chunks_longer_than_a_tile():
+    x, dt, (b, c) = torch.randn(1, 230, 2, 8), torch.randn(1, 230, 2), torch.randn(2, 1, 230, 1, 5)
+    first = dt, -torch.rand(2) / 20, None, 150, True
+    assert_like_reference(ops.ssd_chunk_cumsum, *first)
+    steps, seq_idx = ops.ssd_chunk_cumsum.reference(*first), (torch.arange(230)[None] > 30).long()
+    assert_like_reference(ops.ssd_chunk_state, x, b, *steps, seq_idx=seq_idx)
+    entering = torch.randn(1, 2, 2, 8, 5)
+    assert_like_reference(ops.ssd_chunk_scan, x, b, c, *steps, entering, seq_idx=seq_idx)
+
+
+@few
+@given(
+    st.sampled_from([1, 1, 9]), st.integers(1, 4500), st.integers(1, 40), st.sampled_from([4, 8])
+)
+def test_integer_products_at_any_size(rows, width, outputs, bits):
+    weight, x = integer.random_weight(outputs, width, bits, 32), torch.randn(rows, width)
+    layout = {"shape": (outputs, width), "group_size": 32}
+    assert_like_reference(integer.int_linear, x, *weight, torch.randn(outputs), **layout)
+
+
+@card.every_dtype
+def test_a_quantised_weight_is_decoded_in_bands(dtype, monkeypatch):
+    monkeypatch.setattr(quantized, "_BAND", 1)
+    weight, x, bias = integer.random_weight(40, 64, 4, 32), normal(dtype, 70, 64), normal(dtype, 40)
+    layout = {"shape": (40, 64), "group_size": 32}
+    assert_like_reference(integer.int_linear, x, *weight, bias, **layout, trains=True)
+
+
+@pytest.mark.parametrize("format", fp8.FORMATS)
+def test_fp8_codes_are_torchs_to_the_bit(format):
+    every = torch.arange(256).to(torch.uint8).view(fp8.FORMATS[format])
+    assert_like_reference(ops.fp8_dequantize, every, torch.tensor(1.0))
+    values = every.float()
+    ties = (values[1:] + values[:-1]) / 2
+    x = torch.cat([values, ties, ties.nextafter(-ties), ties.nextafter(2 * ties), values * 1e9])
+    assert_like_reference(ops.fp8_quantize, x, format=format, scale=1.0)
+    for odd in 0.0, 1e-42, torch.inf, torch.nan:
+        x = torch.tensor([[odd, odd], [1.0, odd]])
+        assert_like_reference(ops.fp8_quantize, x, format=format, granularity="row")
+
+
+def test_the_loss_in_several_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "_LOGITS_BYTES", 1)
+    monkeypatch.setattr(chunked_loss, "_LEAST_ROWS", 3)
+    x, weight, labels = torch.randn(8, 16), torch.randn(9000, 16) / 4, torch.randint(9000, (8,))
+    assert_like_reference(ops.linear_cross_entropy, x, weight, labels, trains=True)
+
+
+@given(st.integers(1, 12), st.integers(0, 5), st.sampled_from(["packed", "padded", "cached"]))
+def test_attention_in_causal_runs(length, earlier, kind):
+    ends = torch.arange(1, length + 1).expand(3, length)
+    starts = torch.zeros_like(ends)
+    if kind == "packed":
+        opens = documents(3, length).diff(prepend=starts[:, :1]).bool()
+        starts = torch.where(opens, ends - 1, 0).cummax(1).values
+    elif kind == "padded":
+        mask = padding(3, length)
+        mask[0] = True
+        ends = (mask.cumsum(1) + earlier) * mask
+    else:
+        ends = ends + earlier
+    keys = length if kind == "packed" else length + 7
+    inputs = torch.randn(3, 4, length, 8), *torch.randn(2, 3, 2, keys, 8)
+    spans, seed = torch.stack([starts, ends], -1), torch.randn(3, 4, length, 8)
+
+    def results(attend, device):
+        leaves = [tensor.clone().to(device).requires_grad_() for tensor in inputs]
+        out = attend(*leaves, spans.to(device))
+        return [t.cpu() for t in (out, *torch.autograd.grad(out, leaves, seed.to(device)))]
+
+    with torch._C.DisableTorchFunction():  # as it is while a step is recorded
+        got = results(lambda *args: attention_runs.in_runs(*args, 0.3, 0.0), DEVICE)
+    want = results(lambda *args: ops.attention(*args[:3], spans=args[3], scale=0.3), "cpu")
+    torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
+
+
+def test_runs_are_found_again_when_the_spans_change():
+    q, spans = card.on_card((torch.randn(1, 1, 2, 8), torch.tensor([[[0, 1], [0, 2]]])))
+    attention_runs.in_runs(q, q, q, spans, None, 0.0)
+    spans[0, 1, 0] = 1  # each token now sees only itself
+    torch.testing.assert_close(attention_runs.in_runs(q, q, q, spans, None, 0.0), q)
