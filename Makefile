@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find boostr tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: run test test-builds test-emulated test-sanitized lint format
+.PHONY: run test test-builds test-emulated test-sanitized test-triton lint format
 
 run: $(VENV)/installed
 	$(BIN)/boostr generate "$(PROMPT)"
@@ -14,15 +14,18 @@ run: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -q
 
-# NEON and older x86 under QEMU, the AVX-512 tiling emulated, and the sanitizers.
+# NEON and older x86 under QEMU, the AVX-512 tiling emulated, the sanitizers, and GPU builds.
 test-builds: $(VENV)/installed
-	$(MAKE) -j2 test-emulated test-sanitized
+	$(MAKE) -j2 test-emulated test-sanitized test-triton
 
 test-emulated: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k 'not sanitizers'
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k 'not sanitizers and not triton'
 
 test-sanitized: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k sanitizers
+
+test-triton: $(VENV)/installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain -k triton
 
 lint: $(VENV)/linters
 	$(BIN)/ruff check .
