@@ -29,6 +29,7 @@ def launched_kernels():
 def test_triton_compiles_every_kernel(capability, shared_bytes, tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    environment["TRITON_DISABLE_LINE_INFO"] = "1"  # which only takes time
     command = [sys.executable, Path(__file__).with_name("ahead_of_time.py"), str(capability)]
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     builds = json.loads(done.stdout)
