@@ -5,7 +5,6 @@ from numbers import Real
 
 import torch
 from torch import Tensor
-from torch.cuda import is_current_stream_capturing
 
 
 class InvalidArgument(ValueError):
@@ -82,13 +81,23 @@ def has_values(tensor: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is not Tensor)
 
 
+def capturing(tensor: Tensor) -> bool:
+    """Whether work on it is going into a CUDA graph, so that nothing may wait for its values."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def writable(*tensors: Tensor | None) -> bool:
+    """False for an expanded tensor, which torch also refuses to write to."""
+    return all(t is None or not t.numel() or 0 not in t.stride() for t in tensors)
+
+
 def check_range(
     arg: str, indices: Tensor | None, low: int, high: int, *, wait: bool = False
 ) -> None:
     """Require low <= index <= high. On a GPU the look stalls it, so there only with `wait`."""
     if indices is None or not has_values(indices) or not indices.numel():
         return
-    if not indices.is_cpu and (not wait or (indices.is_cuda and is_current_stream_capturing())):
+    if not indices.is_cpu and (not wait or capturing(indices)):
         return
     least, most = (int(bound) for bound in indices.aminmax())
     if least < low or most > high:

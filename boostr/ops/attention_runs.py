@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from boostr.ops.arguments import capturing
+
 _MOST_RUNS = 64
 _known = WeakTensorKeyDictionary()  # a pass gives every layer the same spans, so it waits once
 
@@ -94,7 +96,7 @@ def _causal(tensors: list[Tensor], scale: float | None, dropout: float) -> Tenso
 
 def _runs(spans: Tensor, keys: int) -> list[list[_Run]] | None:
     """Those of each row, or of one if all are alike. None if a mask would serve better."""
-    if spans.is_cuda and torch.cuda.is_current_stream_capturing():
+    if capturing(spans):
         return None
     if spans.is_inference():  # which has no version to tell a change by
         return _find_runs(spans, keys)

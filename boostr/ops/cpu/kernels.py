@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.activation import swiglu
+from boostr.ops.arguments import writable
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.cpu import (
@@ -54,21 +55,16 @@ def _dense(*tensors: Tensor) -> bool:
     return all(tensor.stride(-1) == 1 or tensor.shape[-1] == 1 for tensor in tensors)
 
 
-def _writable(tensor: Tensor | None) -> bool:
-    """False for an expanded tensor, which torch also refuses to write to."""
-    return tensor is None or 0 not in tensor.stride()
-
-
 def _conv_applies(
     x: Tensor, weight: Tensor, bias: Tensor | None, *, state: Tensor | None, **others: Any
 ) -> bool:
     state = state if weight.shape[1] > 1 else None  # one tap has an empty state
-    return readable(x, weight, bias, state, *others.values()) and _writable(state)
+    return readable(x, weight, bias, state, *others.values()) and writable(state)
 
 
 def _state_fits(*args: Tensor, **_: object) -> bool:
     state = args[-1]
-    return state.dtype == torch.float32 and _dense(state) and _writable(state)
+    return state.dtype == torch.float32 and _dense(state) and writable(state)
 
 
 def _reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:
@@ -106,7 +102,7 @@ _attach(swiglu, forward.swiglu, row_gradients.swiglu)
 _attach(apply_rope, forward.rope, row_gradients.rope)
 _attach(apply_rope_interleaved, forward.rope_interleaved, row_gradients.rope_interleaved)
 _attach(apply_rope_yarn, forward.rope_yarn, row_gradients.rope_yarn)
-_attach(write_cache, forward.write_cache, also=lambda cache, new, slots: _writable(cache))
+_attach(write_cache, forward.write_cache, also=lambda cache, new, slots: writable(cache))
 _attach(
     attention, forward.attention, mixer_gradients.attention, also=lambda q, k, v, **_: _dense(k, v)
 )

@@ -9,6 +9,7 @@ from torch import Tensor
 from boostr.ops import fp8 as fp8_ops
 from boostr.ops import ssd as ssd_ops
 from boostr.ops.activation import swiglu
+from boostr.ops.arguments import writable
 from boostr.ops.attention import attention as attention_op
 from boostr.ops.attention import write_cache
 from boostr.ops.conv import causal_conv1d
@@ -52,11 +53,6 @@ def _on_torch(op: Op[..., Any], kernel: Callable[..., Any]) -> None:
     replayable_kernels.add(op.kernel("cuda", when=applies, differentiable=True)(kernel))
 
 
-def _writable(*tensors: Tensor | None) -> bool:
-    """False for an expanded tensor, which torch also refuses to write to."""
-    return all(t is None or not t.numel() or 0 not in t.stride() for t in tensors)
-
-
 def _quantized(op: Op[..., Any], lookup: Op[..., Any], held: Callable[..., weights.Weight]) -> None:
     def variant(x: Tensor, *args: Any, **kwargs: Any) -> Hashable:
         weight = held(*args, **kwargs)
@@ -97,11 +93,11 @@ def _decodes(q: Tensor, k: Tensor, *_: object, dropout: float = 0.0, **__: objec
 
 
 def _convolves(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:
-    return weight.shape[1] <= conv.TOKENS and _writable(state)
+    return weight.shape[1] <= conv.TOKENS and writable(state)
 
 
 def _steps(*args: Any, **_: object) -> bool:
-    return bool(args[5].shape[3] <= ssd_step.MOST_DEPTH) and _writable(args[5])
+    return bool(args[5].shape[3] <= ssd_step.MOST_DEPTH) and writable(args[5])
 
 
 def _row_fits(x: Tensor, given: Sequence[weights.Weight], **_: object) -> bool:
@@ -135,7 +131,7 @@ Guarded(swiglu, activation.forward, activation.backward, cheap=True)
 Guarded(apply_rope, rope.halves, differentiable=True)
 Guarded(apply_rope_interleaved, rope.interleaved, differentiable=True)
 Guarded(apply_rope_yarn, rope.halves, differentiable=True)
-Guarded(write_cache, attention.write_cache, when=lambda cache, *_: _writable(cache))
+Guarded(write_cache, attention.write_cache, when=lambda cache, *_: writable(cache))
 Guarded(attention_op, attention.decode, when=_decodes)
 Guarded(
     causal_conv1d,
@@ -168,7 +164,7 @@ Guarded(
 Guarded(
     fused.attend_step,
     attention.step,
-    when=lambda q, _, __, k, v, *others: _decodes(q, k) and _writable(k, v),
+    when=lambda q, _, __, k, v, *others: _decodes(q, k) and writable(k, v),
 )
 Guarded(
     fused.ssd_step_from_logarithm,

@@ -43,10 +43,6 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def capturing(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def view(tensor: Tensor | None) -> tuple[Any, ...] | None:
     """A tensor with its strides, as `language.at` takes it."""
     return None if tensor is None else (tensor, *tensor.stride())

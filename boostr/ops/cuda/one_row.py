@@ -68,7 +68,7 @@ def project(
 
 
 def _tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
-    """Rows and warps to a program, the fastest of those timed on an H200.
+    """Rows and warps to a program, chosen from timings on an H200.
 
     With no norm a product usually ends a block, and has few outputs, so its programs are larger.
     """
