@@ -1,6 +1,9 @@
 """How gradients travel between ranks."""
 
+import atexit
+import functools
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -40,6 +43,7 @@ class ProcessGroupCommunicator:
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        _linger_at_exit()
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         work: Any = dist.all_reduce(tensor, group=self.group, async_op=True)
@@ -66,6 +70,16 @@ def summed(comm: Communicator, *numbers: float) -> list[float]:
     tensor = torch.tensor(numbers, dtype=torch.float64, device=comm.device)
     comm.all_reduce(tensor)()
     return tensor.tolist()
+
+
+@functools.cache
+def _linger_at_exit() -> None:
+    """A gloo thread frees its tensors after the wait for them has ended, and needs the GIL to.
+
+    If Python is shutting down by then, the process aborts. Destroying the group does not join the
+    threads while a device mesh still holds it, and torch has no other way to wait for them.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 def _is_initialized() -> bool:

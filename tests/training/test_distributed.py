@@ -119,7 +119,10 @@ def each_rank(folder):
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)}
-    subprocess.run([*TORCHRUN, __file__, folder], env=environment, check=True, timeout=300)
+    command = [*TORCHRUN, __file__, folder]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    if done.returncode:  # every test repeats this, so it is the ranks' own words and no more
+        pytest.fail(done.stderr[-4000:], pytrace=False)
     first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
     assert first == second
     return folder, first
