@@ -1,7 +1,8 @@
 """Times boostr, llama.cpp and transformers on the same weights, in one run.
 
-Each model is a checkpoint folder, with its GGUF file beside it as FOLDER-bf16.gguf. The contestants
-take turns, and each figure is the best of its rounds. docs/performance.md gives the method.
+Each model is a checkpoint folder, with its GGUF file beside it as FOLDER-bf16.gguf, or for
+--quant as FOLDER-Q8_0.gguf or FOLDER-Q4_0.gguf. The contestants take turns, and each figure is the
+best of its rounds. docs/performance.md gives the method.
 """
 
 import argparse
@@ -29,6 +30,7 @@ class Measure:
     batch: int = 1
 
 
+PEER_FORMATS = {None: "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 MEASURES = {
     "prefill": Measure(prompt=512),
     "decode": Measure(new=128),
@@ -89,7 +91,10 @@ def load_transformers(folder: Path, dtype: str) -> Callable[[Measure], float]:
 
 
 def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> dict[str, Any]:
-    measure, gguf = MEASURES[name], folder.with_name(f"{folder.name}-bf16.gguf")
+    measure, gguf = (
+        MEASURES[name],
+        folder.with_name(f"{folder.name}-{PEER_FORMATS[args.quant]}.gguf"),
+    )
     contestants: list[tuple[str, Callable[[], float]]] = [
         ("boostr", lambda: time_boostr(model, measure))
     ]
@@ -120,9 +125,9 @@ def table(rows: list[dict[str, Any]]) -> str:
     lines = ["| model | measure | boostr | llama.cpp | ratio | of ceiling | transformers |"]
     lines.append("|---|---|--:|--:|--:|--:|--:|")
     for row in rows:
-        ours, peer, slow = (row.get(who) for who in ("boostr", "llama.cpp", "transformers"))
-        cells = [row["model"], row["measure"], f"{ours:.0f}"]
-        cells += [f"{peer:.0f}", f"{ours / peer:.2f}x"] if peer else ["", ""]
+        ours, peer, slow = row["boostr"], row.get("llama.cpp"), row.get("transformers")
+        cells = [row["model"], row["measure"], f"{ours:.{int(ours < 100)}f}"]
+        cells += [f"{peer:.{int(peer < 100)}f}", f"{ours / peer:.2f}x"] if peer else ["", ""]
         cells += [f"{ours / row['ceiling']:.0%}", f"{slow:.0f}" if slow else ""]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -134,6 +139,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="its folder of programs")
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["prefill", "decode"])
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--quant", choices=["int8", "int4"])
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-transformers", action="store_true")
@@ -145,8 +151,10 @@ def main() -> None:
 
     rows = []
     for folder in args.models:
-        model = boostr.load(folder, dtype=args.dtype)
-        theirs = None if args.no_transformers else load_transformers(folder, args.dtype)
+        model = boostr.load(folder, dtype=args.dtype, quant=args.quant)
+        theirs = (
+            None if args.no_transformers or args.quant else load_transformers(folder, args.dtype)
+        )
         speed.prefill_speed(model, 512, repeats=1)  # warms up
         for name in args.measures:
             print(f"{folder.name}: {name}", file=sys.stderr)

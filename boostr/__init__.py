@@ -1,4 +1,4 @@
-"""Llama-style and Mamba2 language models in PyTorch, on fast kernels."""
+"""Llama-style, Mamba2 and hybrid language models in PyTorch, on fast kernels."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -9,6 +9,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "add_lora",
+    "family",
     "finetune",
     "from_config",
     "generate",
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from boostr.evaluation.fidelity import perplexity
     from boostr.generation import generate, generate_batch, stream
     from boostr.lora import add_lora, merge_lora
+    from boostr.models.registry import family
     from boostr.quant import quantize
     from boostr.training import finetune
 else:
@@ -38,6 +40,7 @@ else:
         **dict.fromkeys(("from_config", "load", "save", "save_adapter"), "checkpoint"),
         **dict.fromkeys(("generate", "generate_batch", "stream"), "generation"),
         **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
+        "family": "models.registry",
         "finetune": "training",
         "perplexity": "evaluation.fidelity",
         "quantize": "quant",

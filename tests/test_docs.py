@@ -27,5 +27,7 @@ def test_every_op_is_listed():
         "int_embedding",
         "fp8_embedding",
         "fp8_matmul",
+        "int_expert_linear",
+        "fp8_expert_linear",
     }
     assert [name for name in names if f"`{name}" not in PAGE] == []

@@ -9,6 +9,7 @@ import transformers
 
 import boostr
 import tiny
+from boostr.models import registry
 
 # The opening of Shakespeare's Sonnet 18, which is not in the training text.
 SONNET = """Shall I compare thee to a summer's day?
@@ -61,3 +62,11 @@ def test_the_plain_loop(family, example):
     folder = tiny.ROOT / f"weights/tiny-{family}"
     example("plain_loop.py", folder, "sonnet.txt", "out", "--steps", 10)
     assert loss_on_the_sonnet(boostr.load("out")) < loss_on_the_sonnet(boostr.load(folder)) - 0.3
+
+
+def test_the_new_hybrid_trains_reloads_and_is_replayed(example, capsys, monkeypatch):
+    monkeypatch.setattr(registry, "_families", dict(registry._families))
+    example("new_hybrid.py", "out")
+    lines = "A wrong answer is worth nothing at any speed.", "37 steps were replayed"
+    assert tuple(capsys.readouterr().out.splitlines()) == lines
+    assert len((tiny.ROOT / "examples/new_hybrid.py").read_text().splitlines()) < 50

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from boostr.models.families import find_family
+from boostr.models.registry import find_family
 from boostr.quant.surgery import dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,11 +42,16 @@ CONFIGS = {
 def oracle(model_type, **changes):
     """A seeded transformers model in fp32, with norms and biases moved off their defaults."""
     config = transformers.AutoConfig.for_model(model_type, **CONFIGS[model_type] | changes)
+    return randomised(config)
+
+
+def randomised(config):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        biases = [t for name, t in model.named_buffers() if name.endswith("correction_bias")]
+        for tensor in *model.parameters(), *biases:
+            tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model.eval()
 
 
@@ -76,6 +81,13 @@ def hybrid():
     mixed = model("llama", hidden_size=32)
     mixed.layers[0] = model("mamba2").layers[0]
     return mixed
+
+
+def frozen(op, args, kwargs):
+    """The float tensors of a call that take no gradient."""
+    if op.__name__.startswith(("int_", "fp8_")):
+        return args[2:4] if "expert" in op.__name__ else args[1:3]
+    return [kwargs["bias"]] if op.__name__ == "route" else []
 
 
 def dequantised(model):

@@ -9,8 +9,8 @@ from typing import Any
 
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
-from boostr.models.config import Reader
 from boostr.models.origin import Origin
+from boostr.models.reader import Reader
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -80,7 +80,9 @@ def config_values(
     layers: Mapping[str, Adapted], others: list[str], whole_modules: list[str], base: Origin | None
 ) -> dict[str, Any]:
     """For `layers` by their paths in transformers. `others` are the paths that have no adapter."""
-    ranks = {path: len(layer.lora_A) for path, layer in layers.items()}
+    # peft matches the ends of paths, and what comes before the blocks can differ from the disk's.
+    layers = {re.sub(r"^\w+\.(?=layers\.)", "", path): layer for path, layer in layers.items()}
+    ranks = {path: layer.rank for path, layer in layers.items()}
     alphas = {path: _tidy(layer.scale * ranks[path]) for path, layer in layers.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, config_values
-from boostr.checkpoint.matching import FLOATS, HEAD
+from boostr.checkpoint.matching import FLOATS, HEAD, respelled
 from boostr.checkpoint.quantized import rounds_to
 from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata, write_safetensors
 from boostr.checkpoint.stored import Stored
@@ -16,10 +16,11 @@ from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
 from boostr.files.source import Source
 from boostr.lora import surgery
+from boostr.lora.layers import Adapted, Base
 from boostr.models import Decoder
-from boostr.models.families import find_family
 from boostr.models.origin import Origin
-from boostr.quant.layers import TABLES
+from boostr.models.registry import by_expert, find_family
+from boostr.quant.layers import STACKS, TABLES
 from boostr.quant.schemes import FORMATS, Recipe
 from boostr.quant.surgery import dequantize, named_codes, quantized_layers
 
@@ -60,23 +61,27 @@ def open_adapter(source: Source) -> AdapterFiles:
 @torch.no_grad()
 def attach(model: Decoder, adapter: AdapterFiles) -> None:
     """Leaves only the adapter trainable."""
-    on_disk = find_family(model.config.model_type).checkpoint_name
-    left = {name.removeprefix(_PREFIX): stored for name, stored in adapter.tensors.items()}
+    given = {name.removeprefix(_PREFIX): stored for name, stored in adapter.tensors.items()}
+    left = respelled(given, find_family(model.config.model_type))
     model.requires_grad_(False)
     for path, layer in surgery.adaptable_layers(model).items():
-        theirs = on_disk(path)
-        names = _factor_names(theirs, layer)
+        paths = _their_paths(model, path, layer)
+        names = [name for theirs in paths for name in _factor_names(theirs, layer)]
         if missing := [name for name in names if name not in left]:
-            if len(missing) == 1:
+            if len(missing) < len(names):
                 raise CheckpointError(f"{adapter.source.name} is missing the tensor {missing[0]}")
             continue
-        rank, scale = adapter.config.rank_and_scale(theirs)
         factors = [left.pop(name) for name in names]
-        if factors[0].shape[:1] != (rank,):  # before the config's rank sizes any memory
+        # As the file spells them, since that is what the config's patterns are for.
+        spelled = (stored.name.removeprefix(_PREFIX).rpartition(".lora_")[0] for stored in factors)
+        (rank, scale), *others = set(map(adapter.config.rank_and_scale, spelled))
+        if others:
+            raise _misfit(factors[0], "a layer's experts must all have one rank and alpha")
+        if factors[0].shape[-2:-1] != (rank,):  # before the config's rank sizes any memory
             raise _misfit(factors[0], f"the config gives it rank {rank}")
         adapted = surgery.adapt(model, path, rank, scale, adapter.config.dropout)
-        for stored, parameter in zip(factors, (adapted.lora_A, adapted.lora_B), strict=True):
-            parameter.copy_(_values(stored, parameter))
+        for stored, factor in zip(factors, _factors(adapted, len(paths)), strict=True):
+            factor.copy_(_values(stored, factor))
     _replace_weights(model, left, adapter.config)
     if left:
         raise CheckpointError(
@@ -92,9 +97,12 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
     on_disk = find_family(model.config.model_type).checkpoint_name
     layers = surgery.adapted_layers(model)
     tensors: dict[str, Tensor] = {}
+    by_path: dict[str, Adapted] = {}
     for path, layer in layers.items():
-        names = _factor_names(on_disk(path), layer.base_layer)
-        tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
+        paths = _their_paths(model, path, layer.base_layer)
+        names = [name for theirs in paths for name in _factor_names(theirs, layer.base_layer)]
+        tensors |= dict(zip(names, _factors(layer, len(paths)), strict=True))
+        by_path |= dict.fromkeys(paths, layer)
     for name, parameter in model.named_parameters():
         if ".lora_" not in name and _goes_with_adapter(model, name, parameter):
             tensors[on_disk(name)] = parameter
@@ -103,7 +111,6 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
     tables = [on_disk(path) for path in ("embed_tokens", "lm_head") if parted]
     whole = [path for path in tables if f"{path}.weight" in tensors]
     others = [on_disk(path) for path in surgery.adaptable_layers(model)]
-    by_path = {on_disk(path): layer for path, layer in layers.items()}
     write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
     metadata = {_BASE_QUANT: base.quant} if base and base.quant else {}
     write_safetensors(
@@ -123,6 +130,17 @@ def base_of(model: Decoder) -> Origin | None:
 
 def _goes_with_adapter(model: Decoder, name: str, parameter: Tensor) -> bool:
     return ".lora_" in name or parameter.requires_grad or name in model._adapter_extras
+
+
+def _their_paths(model: Decoder, path: str, layer: Base) -> list[str]:
+    theirs = find_family(model.config.model_type).checkpoint_name(path)
+    return by_expert(theirs, layer.weight.shape[0]) if isinstance(layer, STACKS) else [theirs]
+
+
+def _factors(layer: Adapted, paths: int) -> list[Tensor]:
+    """A and then B, for each of its paths."""
+    factors = layer.lora_A, layer.lora_B
+    return list(factors) if paths == 1 else [f for pair in zip(*factors, strict=True) for f in pair]
 
 
 def _factor_names(path: str, layer: nn.Module) -> list[str]:

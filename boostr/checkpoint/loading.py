@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import matching, quantization_config, quantized, state_spaces
+from boostr.checkpoint import matching, placing, quantization_config, quantized, state_spaces
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
 from boostr.checkpoint.adapters import AdapterFiles, attach, open_adapter
 from boostr.checkpoint.shards import list_tensors
@@ -20,14 +20,14 @@ from boostr.files.json_file import read_object
 from boostr.files.source import Source, open_source
 from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
-from boostr.models.config import Config, Reader
-from boostr.models.families import find_family
+from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS
 from boostr.models.origin import Origin, samples_of
-from boostr.ops.memory import allocate
+from boostr.models.reader import Reader
+from boostr.models.registry import find_family
 from boostr.quant import surgery
 from boostr.quant.schemes import GROUP_SIZE, Recipe
-from boostr.quant.weights import QuantizedWeight, give_memory
+from boostr.quant.weights import QuantizedWeight
 
 Location = str | os.PathLike[str]
 OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
@@ -124,20 +124,12 @@ def from_config(
             f"fresh weights are floats, so remove {quantization_config.KEY} from the config; to "
             "open a quantised checkpoint, use load"
         )
-    model = skeleton(config)
-    _materialise(model, dtype or _stated_dtype(config) or torch.get_default_dtype(), device)
+    model = placing.skeleton(config)
+    dtype = dtype or _stated_dtype(config) or torch.get_default_dtype()
+    placing.materialise(model, {}, dtype, device, may_round=False)
     if device.type != "meta":
-        model.initialize()
+        placing.initialise(model)
     return _finished(model, _generation_keys(config), None, tokenizer)
-
-
-def skeleton(config: Config) -> Decoder:
-    """The model on the meta device, where its weights take no memory."""
-    try:
-        with torch.device("meta"):
-            return find_family(config.model_type).build(config)
-    except (RuntimeError, OverflowError, TypeError) as error:
-        raise CheckpointError(f"the config's sizes cannot make a model: {error}") from error
 
 
 def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
@@ -167,34 +159,38 @@ def _with_weights(
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
     tables = [family.checkpoint_name("embed_tokens")]
-    tensors = quantized.gathered(matching.respelled(list_tensors(opened)), groups, tables)
+    tensors = quantized.gathered(matching.respelled(list_tensors(opened), family), groups, tables)
     if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
         config = dataclasses.replace(config, tie_word_embeddings=False)
     if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
         raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
-    model = skeleton(config)
+    model = placing.skeleton(config)
+    placing.require_values(model)
     stored = matching.matched(model, family, tensors, opened.name)
-    floats = (tensor for tensor in stored.values() if tensor.dtype in matching.FLOATS)
+    floats = (part for parts in stored.values() for part in parts if part.dtype in matching.FLOATS)
     dtype = dtype or _stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
     weights = _quantized_weights(model, stored, recipe, opened.name)
-    surgery.swap_in(model, weights)
-    give_memory(weights.values(), dtype, device)
-    parameters = _materialise(model, dtype, device)
-    for shell, tensor in () if device.type == "meta" else stored.items():
-        if shell in parameters:
-            tensor.read_into(parameters[shell].detach())
-        elif isinstance(tensor, quantized.StoredCodes):
-            tensor.read_weight(weights[shell])
+    is_coded = any(isinstance(tensor, quantized.StoredCodes) for tensor in tensors.values())
+    real = placing.materialise(model, weights, dtype, device, may_round=not is_coded)
+    for shell, parts in () if device.type == "meta" else stored.items():
+        if shell in real:
+            for part, target in zip(parts, real[shell].detach().view(len(parts), -1), strict=True):
+                part.read_into(target)
         else:
-            quantized.round_into(weights[shell], tensor)
+            for part, weight in zip(parts, weights[shell].matrices(), strict=True):
+                quantized.read_into(weight, part)
     return model
 
 
 def _quantized_weights(
-    model: Decoder, stored: Mapping[Tensor, Stored], recipe: Recipe | None, where: str
+    model: Decoder, stored: Mapping[Tensor, list[Stored]], recipe: Recipe | None, where: str
 ) -> dict[Tensor, QuantizedWeight]:
     """Empty ones for the parameters that are stored quantised, or else that the recipe covers."""
-    coded = {p: t.empty_weight() for p, t in stored.items() if isinstance(t, quantized.StoredCodes)}
+    coded = {
+        shell: first.empty_weight(shell.shape)
+        for shell, (first, *_) in stored.items()
+        if isinstance(first, quantized.StoredCodes)
+    }
     if recipe is None:
         return coded
     in_blocks = nn.ModuleList(coded[p] for p in model.layers.parameters() if p in coded)
@@ -221,21 +217,6 @@ def _parsed(values: dict[str, Any], where: str) -> Config:
     except CheckpointError as error:
         raise CheckpointError(f"{where}: {error}") from None
     return config
-
-
-def _materialise(
-    model: Decoder, dtype: torch.dtype, device: torch.device
-) -> dict[Tensor, nn.Parameter]:
-    """Replace every parameter by one that has memory. Tied ones stay tied."""
-    shells = list(model.parameters())
-    tensors = allocate([(shell.shape, dtype) for shell in shells], device)
-    real: dict[Tensor, nn.Parameter] = {
-        shell: nn.Parameter(tensor) for shell, tensor in zip(shells, tensors, strict=True)
-    }
-    for module in model.modules():
-        for name, shell in list(module.named_parameters(recurse=False)):
-            setattr(module, name, real[shell])
-    return real
 
 
 def _finished(

@@ -1,6 +1,4 @@
-"""Pairs a model's parameters with a checkpoint's tensors, and refuses any that do not fit."""
-
-import re
+"""Pairs a model's tensors with a checkpoint's, and refuses any that do not fit."""
 
 import torch
 from torch import Tensor
@@ -9,30 +7,25 @@ from boostr.checkpoint.quantized import StoredCodes
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
-from boostr.models.families import Family
+from boostr.models.layers.linear import StackedLinear
+from boostr.models.registry import Family, by_expert
 from boostr.quant.surgery import float_layers
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
-_OLD_SPELLINGS = (
-    (re.compile(r"^model\.(?=backbone\.|lm_head\.)"), ""),  # some Codestral files
-    (re.compile(r"^backbone\.embedding\."), "backbone.embeddings."),  # state-spaces
-)
 
-
-def respelled(tensors: dict[str, Stored]) -> dict[str, Stored]:
-    """Under today's names, and without the RoPE buffers that old versions saved."""
+def respelled(tensors: dict[str, Stored], family: Family) -> dict[str, Stored]:
+    """Under the names that the family writes, and without those that it does not read."""
     current: dict[str, Stored] = {}
-    for name, stored in tensors.items():
-        for pattern, replacement in _OLD_SPELLINGS:
-            name = pattern.sub(replacement, name)
+    for given, stored in tensors.items():
+        if (name := family.respelled(given)) is None:
+            continue
         if name in current:
             raise CheckpointError(
                 f"{stored.path} holds both {stored.name} and {current[name].name}"
             )
-        if not name.endswith("rotary_emb.inv_freq"):
-            current[name] = stored
+        current[name] = stored
     return current
 
 
@@ -48,9 +41,37 @@ def merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
 
 def matched(
     model: Decoder, family: Family, tensors: dict[str, Stored], where: str
-) -> dict[Tensor, Stored]:
-    """The stored tensor for each of the model's parameters."""
-    wanted = {family.checkpoint_name(name): tensor for name, tensor in model.named_parameters()}
+) -> dict[Tensor, list[Stored]]:
+    """What is stored for each parameter and buffer: a tensor, or for a stack each expert's."""
+    stacks = {layer.weight for layer in model.modules() if isinstance(layer, StackedLinear)}
+    wanted: dict[Tensor, list[str]] = {}
+    for own, shell in model.state_dict(keep_vars=True).items():
+        name = family.checkpoint_name(own)
+        if shell in stacks and len(shell) > len(tensors) + 1000 and by_expert(name, 1) != [name]:
+            raise CheckpointError(
+                f"{where} has too few tensors for the config's {len(shell)} experts"
+            )
+        wanted.setdefault(shell, by_expert(name, len(shell)) if shell in stacks else [name])
+    _check_names({name: None for names in wanted.values() for name in names}, tensors, where)
+    projections = {layer.weight for layer in float_layers(model).values()}
+    found = {}
+    for shell, names in wanted.items():
+        parts = [tensors[name] for name in names]
+        whole = shell not in stacks or (len(parts[0].shape) == 3 and len(parts) == 1)
+        for stored in parts:
+            _check_fit(
+                stored, shell.shape if whole else shell.shape[1:], shell, shell in projections
+            )
+            if _held_as(stored) != _held_as(parts[0]):
+                raise CheckpointError(
+                    f"{stored.path}: {stored.name} is not quantised as {parts[0].name} is, but a "
+                    "layer's experts must all be alike"
+                )
+        found[shell] = parts[0].unstacked() if whole and shell in stacks else parts
+    return found
+
+
+def _check_names(wanted: dict[str, None], tensors: dict[str, Stored], where: str) -> None:
     faults = []
     if missing := [name for name in wanted if name not in tensors]:
         faults.append(f"is missing the tensors {_listed(missing)}")
@@ -61,21 +82,24 @@ def matched(
             f"{where} {' and '.join(faults)}. Check that config.json belongs to these weights, "
             "and that they were saved and downloaded whole"
         )
-    projections = {layer.weight for layer in float_layers(model).values()}
-    for name, parameter in wanted.items():
-        stored = tensors[name]
-        if stored.shape != parameter.shape:
-            raise CheckpointError(
-                f"{stored.path}: the tensor {stored.name} has shape {list(stored.shape)}, but the "
-                f"config implies {list(parameter.shape)}. Check that the two belong together"
-            )
-        may_be_coded = isinstance(stored, StoredCodes) and parameter in projections
-        if stored.dtype not in FLOATS and not may_be_coded:
-            raise CheckpointError(
-                f"{stored.path}: the tensor {stored.name} is {stored.dtype}, but only projections "
-                "and embeddings can be quantised"
-            )
-    return {parameter: tensors[name] for name, parameter in wanted.items()}
+
+
+def _check_fit(stored: Stored, shape: torch.Size, shell: Tensor, is_projection: bool) -> None:
+    if stored.shape != shape:
+        raise CheckpointError(
+            f"{stored.path}: the tensor {stored.name} has shape {list(stored.shape)}, but the "
+            f"config implies {list(shape)}. Check that the two belong together"
+        )
+    may_be_coded = isinstance(stored, StoredCodes) and is_projection
+    if stored.dtype not in (*FLOATS, shell.dtype) and not may_be_coded:
+        raise CheckpointError(
+            f"{stored.path}: the tensor {stored.name} is {stored.dtype}, but only projections "
+            "and embeddings can be quantised"
+        )
+
+
+def _held_as(stored: Stored) -> object:
+    return (stored.scheme, stored.scales.dtype) if isinstance(stored, StoredCodes) else None
 
 
 def _listed(names: list[str]) -> str:

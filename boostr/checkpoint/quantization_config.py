@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from boostr.errors import CheckpointError
-from boostr.models.config import Reader
+from boostr.models.reader import Reader
 from boostr.quant.schemes import Scheme
 
 KEY = "quantization_config"
@@ -35,16 +35,16 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
     """The schemes that the checkpoint's tensors may have. Refuses any that boostr lacks."""
     if not config.get(KEY):
         return _fp8_groups(_FP8_BLOCK)  # FP8 tensors with scales speak for themselves
-    keys = _inside(Reader(config), KEY)
+    keys = Reader(config).inside(KEY)
     if keys.choice("quant_method", "", ("compressed-tensors", "fp8")) == "fp8":
         return _fp8_groups(_block(keys, "weight_block_size", _FP8_BLOCK))
     keys.choice("format", "", (*_LAYOUTS, "mixed-precision"))
     if keys.values.get("transform_config"):
         raise keys.refuse("transform_config", "empty, since boostr does not rotate activations")
     if keys.values.get("sparsity_config"):
-        _inside(keys, "sparsity_config").choice("format", "dense", ("dense",))
-    groups = _inside(keys, "config_groups")
-    return [_group(_inside(groups, name)) for name in groups.values]
+        keys.inside("sparsity_config").choice("format", "dense", ("dense",))
+    groups = keys.inside("config_groups")
+    return [_group(groups.inside(name)) for name in groups.values]
 
 
 def config_values(
@@ -60,6 +60,8 @@ def config_values(
     for name, scheme in (*linears.items(), *tables.items()):
         if scheme and (name in tables or scheme != usual[0][0]):
             targets.setdefault(scheme, []).append(name)
+    if len(kinds := set(tables.values())) == 1 and (shared := kinds.pop()):
+        targets[shared].append("Embedding")  # transformers may know the table by another name
     groups = [_group_values(scheme, names) for scheme, names in targets.items()]
     layouts = {group["format"] for group in groups}
     return {
@@ -95,7 +97,7 @@ def _fp8_groups(block: tuple[int, int]) -> list[Group]:
 
 def _group(group: Reader) -> Group:
     group.choice("format", _LAYOUTS[0], _LAYOUTS)
-    keys = _inside(group, "weights")
+    keys = group.inside("weights")
     is_float = keys.choice("type", "int", ("int", "float")) == "float"
     if (bits := keys.size("num_bits", 8)) not in ((8,) if is_float else (4, 8)):
         raise keys.refuse("num_bits", "8 for floats, and 4 or 8 for integers")
@@ -136,9 +138,3 @@ def _targets(group: Reader) -> tuple[str, ...]:
         except re.error as error:
             raise CheckpointError(f"{KEY} has the broken pattern {target!r}: {error}") from None
     return tuple(targets)
-
-
-def _inside(keys: Reader, key: str) -> Reader:
-    if not isinstance(values := keys.values.get(key), dict):
-        raise keys.refuse(key, "an object")
-    return Reader(values, f"{keys.prefix}{key}.")

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -33,12 +34,20 @@ class StoredCodes(Stored):
         same = isinstance(other, StoredCodes) and self.scheme == other.scheme
         return same and self.codes.equals(other.codes) and self.scales.equals(other.scales)  # type: ignore[attr-defined]
 
-    def empty_weight(self) -> QuantizedWeight:
+    def unstacked(self) -> list[Self]:
+        pairs = zip(self.codes.unstacked(), self.scales.unstacked(), strict=True)
+        return [
+            dataclasses.replace(self, shape=self.shape[1:], codes=codes, scales=scales)
+            for codes, scales in pairs
+        ]
+
+    def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
+        """Of its own shape, or that of a stack of its like."""
         scheme = self.scheme
         if scheme.format != "fp8" and scheme.granularity == "tensor":
             scheme = dataclasses.replace(scheme, granularity="row")
         wide = self.scales.dtype not in _SCALE_DTYPES
-        return new_weight(self.shape, scheme, torch.float32 if wide else self.scales.dtype)
+        return new_weight(shape, scheme, torch.float32 if wide else self.scales.dtype)
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         scales = self.scales.read()
@@ -81,6 +90,13 @@ def gathered(
     return left
 
 
+def read_into(weight: QuantizedWeight, stored: Stored) -> None:
+    if isinstance(stored, StoredCodes):
+        stored.read_weight(weight)
+    else:
+        round_into(weight, stored)
+
+
 def round_into(weight: QuantizedWeight, stored: Stored) -> None:
     """From floats, of which it holds only a band at a time."""
     try:
@@ -92,7 +108,8 @@ def round_into(weight: QuantizedWeight, stored: Stored) -> None:
 
 def rounds_to(stored: Stored, weight: QuantizedWeight) -> bool:
     """Whether these are the floats that `load(quant=)` made the weight from."""
-    ours = weight.scheme.block(weight.shape)[0] == 1 and weight.device.type != "meta"
+    ours = len(weight.shape) == 2 and weight.scheme.block(weight.shape)[0] == 1
+    ours &= weight.device.type != "meta"
     if not (ours and stored.shape == weight.shape and stored.dtype.is_floating_point):
         return False
     give_memory([again := new_weight(stored.shape, weight.scheme)], weight.dtype, weight.device)
@@ -104,7 +121,9 @@ def tensors_of(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
     """As compressed-tensors stores the weight of this name."""
     codes, scales = weight.stored()
     if weight.scheme.format == "fp8":
-        scales = scales.view(1) if weight.scheme.granularity == "tensor" else scales
+        scales = (
+            scales.view(*weight.shape[:-2], 1) if weight.scheme.granularity == "tensor" else scales
+        )
         return {name: codes, f"{name}_scale": scales}
     shape = torch.tensor(weight.shape, device="cpu")
     return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": shape}
@@ -137,10 +156,9 @@ def _taken(module: str, codes: Stored, left: dict[str, Stored], groups: list[Gro
     shape = codes.shape
     if is_packed:
         sizes = take("weight_shape")
-        shape = (
-            tuple(int(size) for size in sizes.read().nan_to_num()) if sizes.shape == (2,) else ()
-        )
-    if len(shape) != 2 or min(shape) < 1:
+        listed = sizes.shape == (len(shape),)
+        shape = tuple(int(size) for size in sizes.read().nan_to_num()) if listed else ()
+    if len(shape) not in (2, 3) or min(shape) < 1:
         raise _damaged(codes, "no matrix")
     for group in groups:
         if _fits(group.scheme, shape, codes, scales):
@@ -154,6 +172,10 @@ def _taken(module: str, codes: Stored, left: dict[str, Stored], groups: list[Gro
 
 
 def _fits(scheme: Scheme, shape: tuple[int, ...], codes: Stored, scales: Stored) -> bool:
+    if len(shape) == 3:  # a stack of experts
+        alike = shape[:1] == codes.shape[:1] == scales.shape[:1]
+        parts = (dataclasses.replace(t, shape=t.shape[1:]) for t in (codes, scales))
+        return alike and _fits(scheme, shape[1:], *parts)
     grid, words = scheme.grid(shape), -(-shape[1] * scheme.bits // 32)
     flat = grid[1] == 1 and len(scales.shape) < 2 and scales.count == grid[0]
     return (

@@ -72,13 +72,16 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    seen, separate = set(), {}
+    ends: dict[int, int] = {}  # by storage, of the bytes that are taken
+    separate = {}
     for name, tensor in tensors.items():
         if tensor.is_meta:
             raise CheckpointError(f"cannot save {name}: on the meta device it has no values")
-        storage = tensor.untyped_storage().data_ptr()  # the format cannot express sharing
-        separate[name] = (tensor.clone() if storage in seen else tensor).detach().contiguous()
-        seen.add(storage)
+        tensor = tensor.detach().contiguous()
+        storage, start = tensor.untyped_storage().data_ptr(), tensor.data_ptr()
+        # The format cannot express sharing, but the experts of a stack need no copies.
+        separate[name] = tensor.clone() if start < ends.get(storage, 0) else tensor
+        ends[storage] = max(start + tensor.nbytes, ends.get(storage, 0))
     path.touch()
     mode = path.stat().st_mode  # the library ignores the umask
     save_file(separate, path, metadata={"format": "pt", **metadata})

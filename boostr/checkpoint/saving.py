@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from boostr.checkpoint import quantization_config, quantized
 from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
-from boostr.checkpoint.loading import Location, skeleton
+from boostr.checkpoint.loading import Location
 from boostr.checkpoint.matching import HEAD
+from boostr.checkpoint.placing import skeleton
 from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, read_index
 from boostr.checkpoint.state_spaces import is_original
@@ -26,9 +27,9 @@ from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.families import find_family
-from boostr.models.layers import Mamba2Mixer
-from boostr.quant.layers import PROJECTIONS, TABLES
+from boostr.models.layers import Mamba2Mixer, Router
+from boostr.models.registry import by_expert, find_family
+from boostr.quant.layers import PROJECTIONS, STACKS, TABLES
 from boostr.quant.weights import QuantizedWeight
 
 # Keys that described the files that the model came from, and not those being written.
@@ -108,7 +109,8 @@ def write_checkpoint(model: Decoder, folder: Path, *, merged: bool = True) -> No
     parted = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = dataclasses.replace(model.config, tie_word_embeddings=is_tied(model) and not parted)
     held = plain_state(model, merged=merged)
-    write_safetensors(folder / WEIGHTS, _on_disk(held, config))
+    once = {name: w for name, w in held.items() if name != HEAD or not config.tie_word_embeddings}
+    write_safetensors(folder / WEIGHTS, _tensors(_on_disk(model, once)))
     write_object(folder / "config.json", _config_values(model, config) | _quantization(model, held))
     write_text_settings(model, folder)
 
@@ -146,33 +148,48 @@ def earlier_files(folder: Path, model: Decoder) -> set[str]:
     return names
 
 
-def _on_disk(held: State, config: Config) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
+def _on_disk(model: Decoder, held: State) -> State:
+    """By the checkpoint's names, with stacks taken apart where it has a tensor for each expert."""
+    family, stacks = find_family(model.config.model_type), _weight_names(model, STACKS)
+    named: State = {}
     for own, value in held.items():
-        if own != HEAD or not config.tie_word_embeddings:
-            name = find_family(config.model_type).checkpoint_name(own)
-            tensors |= (
-                {name: value} if isinstance(value, Tensor) else quantized.tensors_of(name, value)
-            )
+        name = family.checkpoint_name(own)
+        if own in stacks and (names := by_expert(name, value.shape[0])) != [name]:
+            parts = value.unbind() if isinstance(value, Tensor) else value.matrices()
+            named |= dict(zip(names, parts, strict=True))
+        else:
+            named[name] = value
+    return named
+
+
+def _weight_names(model: Decoder, kinds: tuple[type[nn.Module], ...]) -> list[str]:
+    modules = model.named_modules()
+    return [plain_name(f"{path}.weight") for path, layer in modules if isinstance(layer, kinds)]
+
+
+def _tensors(named: State) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, value in named.items():
+        tensors |= {name: value} if isinstance(value, Tensor) else quantized.tensors_of(name, value)
     return tensors
 
 
 def _quantization(model: Decoder, held: State) -> dict[str, Any]:
     """The config's key for it, if any weight is quantised."""
 
-    def schemes(kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
-        names = (
-            plain_name(f"{p}.weight") for p, m in model.named_modules() if isinstance(m, kinds)
-        )
-        on_disk = find_family(model.config.model_type).checkpoint_name
-        return {
-            on_disk(name).removesuffix(".weight"): getattr(held[name], "scheme", None)
-            for name in names
-        }
+    def schemes(*kinds: type[nn.Module]) -> dict[str, Any]:
+        named = _on_disk(model, {name: held[name] for name in _weight_names(model, kinds)})
+        return {n.removesuffix(".weight"): getattr(w, "scheme", None) for n, w in named.items()}
 
     if not any(isinstance(value, QuantizedWeight) for value in held.values()):
         return {}
-    linears, tables = schemes(PROJECTIONS), schemes(TABLES)
+    linears, tables = schemes(*PROJECTIONS, *STACKS, Router), schemes(*TABLES)
+    if any(scheme and by_expert(name, 1) == [name] for name, scheme in schemes(*STACKS).items()):
+        warnings.warn(
+            "this family keeps a layer's experts in one tensor, and transformers misreads those "
+            "when they are quantised. For use there, export the model in bfloat16",
+            stacklevel=2,
+        )
     has_mamba = any(isinstance(module, Mamba2Mixer) for module in model.modules())
     is_standard = not (has_mamba or any(tables.values()))
     return {
@@ -187,4 +204,4 @@ def _config_values(model: Decoder, config: Config) -> dict[str, Any]:
     dtype = str(model.dtype).removeprefix("torch.")
     architecture = find_family(config.model_type).architecture
     values.pop("torch_dtype", None)
-    return {**values, "dtype": dtype, "architectures": [architecture]}
+    return values | {"dtype": dtype} | ({"architectures": [architecture]} if architecture else {})

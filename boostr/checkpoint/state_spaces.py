@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from boostr.models.config import Reader
+from boostr.models.reader import Reader
 
 
 def is_original(config: dict[str, Any]) -> bool:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -26,6 +27,19 @@ class Stored:
     @property
     def count(self) -> int:
         return math.prod(self.shape)
+
+    def unstacked(self) -> list[Self]:
+        """Its slices along the first dimension."""
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return [
+            replace(
+                self,
+                shape=self.shape[1:],
+                offset=self.offset + i * size,
+                loaded=None if self.loaded is None else self.loaded[i],
+            )
+            for i in range(self.shape[0])
+        ]
 
     def read_into(self, target: Tensor) -> None:
         """Fill a contiguous tensor of any dtype, on any device."""

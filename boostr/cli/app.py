@@ -12,7 +12,7 @@ from boostr.cli.info import info
 from boostr.cli.quantize import quantize
 
 app = typer.Typer(
-    help="Llama-style and Mamba2 language models, on fast kernels.",
+    help="Llama-style, Mamba2 and hybrid language models, on fast kernels.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

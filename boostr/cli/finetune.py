@@ -146,7 +146,8 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     torch.manual_seed(given["seed"])
     if given["full"]:
         return model
-    if any(path.endswith(".out_proj") for path in adapted_layers(add_lora(model, **lora))):
+    has_out_proj = any(p.endswith(".out_proj") for p in adapted_layers(add_lora(model, **lora)))
+    if has_out_proj and model.config.model_type in ("mamba2", "falcon_h1", "nemotron_h"):
         warnings.warn(
             "peft refuses adapters on out_proj. To use the result there, pass --targets in_proj, "
             "or merge it with boostr export",

@@ -71,11 +71,14 @@ _GENERATION = (
 )
 
 
-def set_threads(threads: int | None) -> None:
+def start(threads: int | None) -> None:
+    """What every command does before it runs an op."""
     import torch
 
+    from boostr import plugins
     from boostr.evaluation.machine import default_threads
 
+    plugins.load()
     torch.set_num_threads(threads or default_threads())
 
 
@@ -93,10 +96,10 @@ def load_model_as(recipe: "Recipe | None", flags: Mapping[str, Any]) -> "Decoder
 
 
 def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Also sets the threads."""
+    """Also calls `start`."""
     if flags["device"] == "meta":
         raise ValueError("a model cannot run on the meta device, which holds no values")
-    set_threads(flags["threads"])
+    start(flags["threads"])
     return {
         name: flags.get(name) for name in ("dtype", "device", "adapter", "revision", "tokenizer")
     }

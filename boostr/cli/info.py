@@ -22,7 +22,7 @@ def info(
     from boostr.checkpoint.loading import asked_device, asked_dtype
     from boostr.evaluation import report
 
-    flags.set_threads(threads)
+    flags.start(threads)
     loaded = None if model is None else flags.load_model(context.params)
     found = report.machine_report()
     if loaded is None:

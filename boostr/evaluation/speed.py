@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from boostr.evaluation.report import used_bytes
 from boostr.generation import generate, generate_batch
 from boostr.models import Decoder
-from boostr.models.layers import Attention
+from boostr.models.layers import Attention, MixtureOfExperts, Router
 from boostr.ops.context import profile
-from boostr.quant.layers import PROJECTIONS
+from boostr.quant.layers import PROJECTIONS, STACKS
 from boostr.quant.weights import QuantizedWeight
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
@@ -102,7 +102,8 @@ class Ceilings:
         flops = 2 * _weights(model.layers)
         if attention:  # two products with each earlier token, of which there are length / 2
             mixers = [module for module in model.modules() if isinstance(module, Attention)]
-            flops += 2 * length * sum(mixer.q_proj.out_features for mixer in mixers)
+            for mixer in mixers:
+                flops += 4 * min(length // 2, mixer.window or length) * mixer.heads * mixer.head_dim
         return self.flops / flops
 
     def training(self, model: Decoder, full: bool) -> float:
@@ -115,17 +116,26 @@ class Ceilings:
         """Tokens a second, by the bytes that a step must read or by its arithmetic."""
         weights = _weights(model.layers) + _weights(model.lm_head)
         cache = used_bytes(model.new_cache(batch, depth + 1).layers, depth)
-        read = sum(weight.nbytes for weight in _projections(model))
+        read = sum(weight.nbytes * share for weight, share in _projections(model, batch))
         by_memory = self.bytes_per_second / (read + cache)
         return min(batch * by_memory, self.flops / (2 * weights))
 
 
-def _weights(part: nn.Module) -> int:
-    return sum(weight.shape.numel() for weight in _projections(part))
+def _weights(part: nn.Module) -> float:
+    """That a token meets."""
+    return sum(weight.shape.numel() * share for weight, share in _projections(part))
 
 
-def _projections(part: nn.Module) -> list[Tensor | QuantizedWeight]:
-    return [module.weight for module in part.modules() if isinstance(module, PROJECTIONS)]
+def _projections(part: nn.Module, tokens: int = 1) -> list[tuple[Tensor | QuantizedWeight, float]]:
+    """Each weight, and the share of it that so many tokens can be expected to meet."""
+    found: list[tuple[Tensor | QuantizedWeight, float]] = []
+    for module in part.modules():
+        if isinstance(module, (*PROJECTIONS, Router)):
+            found.append((module.weight, 1.0))
+        elif isinstance(module, MixtureOfExperts):
+            share = 1 - (1 - module.gate.top_k / len(module.gate.weight)) ** tokens
+            found += [(m.weight, share) for m in module.modules() if isinstance(m, STACKS)]
+    return found
 
 
 def speed_report(model: Decoder, prompt: int, tokens: int, by_op: bool) -> dict[str, Any]:

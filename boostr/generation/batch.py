@@ -88,8 +88,10 @@ class _Rows:
             self._drafts = dict(enumerate(self._drafts.values()))
         tokens = [0] * len(self._cache._lengths)
         for row in range(len(tokens)):
-            if row in self._drafts:
-                tokens[row] = self._drafts[row].tokens[-1]
+            if draft := self._drafts.get(row):
+                tokens[row] = draft.tokens[-1]
+                if passes.goes_stale(self._model, self._cache, row, 1):
+                    passes.refresh(self._model, self._cache, row, draft.prompt + draft.tokens, 1)
             else:
                 self._cache._lengths[row] = 0  # a vacant row idles at its first position
         self._cache = passes.with_room(self._cache, max(self._cache._lengths) + 1)

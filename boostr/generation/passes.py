@@ -47,12 +47,28 @@ def with_room(cache: Cache, length: int) -> Cache:
     return cache.fork(max_length=max(length, 2 * cache.max_length))
 
 
+def goes_stale(model: Decoder, cache: Cache, row: int, new: int) -> bool:
+    """Whether so many more tokens take a row past the length up to which its keys are right."""
+    limit, held = model.config._stale_after, cache._lengths[row]
+    return limit is not None and 0 < held <= limit < held + new
+
+
+def refresh(model: Decoder, cache: Cache, row: int, tokens: Sequence[int], new: int) -> None:
+    """Before that, read the row again. `tokens` start with those in it."""
+    own = model.new_cache(1, held := cache._lengths[row])
+    prefill(model, tokens[:held], own, more=new)
+    cache._put(row, own)
+
+
 @torch.no_grad()
-def prefill(model: Decoder, tokens: Sequence[int], cache: Cache) -> Tensor:
-    """Read a prompt into a cache of one row, and give the logits [1, V] that follow it."""
+def prefill(model: Decoder, tokens: Sequence[int], cache: Cache, *, more: int = 0) -> Tensor:
+    """Read a prompt into a cache of one row, and give the logits [1, V] that follow it.
+
+    RoPE's scaling goes by the length that the row will have with `more` tokens after these.
+    """
     ids = torch.tensor([tokens], device=cache.device)
     size = _SLICE if ids.is_cpu else _GPU_SLICE
-    with cache._expecting([cache._lengths[0] + len(tokens)]):
+    with cache._expecting([cache._lengths[0] + len(tokens) + more]):
         for part in ids.tensor_split(-(-len(tokens) // size), 1):
             logits: Tensor = model(part, cache=cache, logits_to_keep=1).logits
     return logits[:, -1]

@@ -7,7 +7,7 @@ from boostr.generation import passes, sampler
 from boostr.generation.completion import Completion, Draft
 from boostr.generation.options import Options, resolve
 from boostr.generation.prompts import Prompt, encode
-from boostr.models import Decoder
+from boostr.models import Cache, Decoder
 
 
 def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
@@ -42,11 +42,20 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
 
     `shared` says that whoever takes the text might change the model in between.
     """
+    cached = len(draft.prompt) - len(draft.unread)
+    knows_all = options.cache is None or options.cache._lengths == [cached]
+
+    def ready(cache: Cache, new: int) -> Cache:
+        if knows_all and passes.goes_stale(model, cache, 0, new):
+            passes.refresh(model, cache, 0, draft.prompt + draft.tokens, new)
+        return passes.with_room(cache, cache._lengths[0] + new)
+
     if options.cache is None:
         room = passes.room(len(draft.prompt), draft.budget)
         cache, logits = passes.prefill_own(model, draft.unread, room)
     else:
-        cache, logits = options.cache, passes.prefill(model, draft.unread, options.cache)
+        cache = ready(options.cache, len(draft.unread))
+        logits = passes.prefill(model, draft.unread, cache)
     private = not (shared or options.logits_processor)  # none of the caller's code runs meanwhile
     while draft.finish_reason is None:
         count, given = len(draft.tokens), len(draft.pieces)
@@ -54,7 +63,7 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
         # A GPU starts on the next step before the token is read, and so never waits for Python.
         ahead = private and options.cache is None and cache.replay.asynchronous
         if ahead := ahead and count + 1 < draft.budget and passes.unobserved(model):
-            cache = passes.with_room(cache, cache._lengths[0] + 1)
+            cache = ready(cache, 1)
             logits = passes.decode(model, choice.ids, cache, undisturbed=count > 0)
         choice.add()
         piece = "".join(draft.pieces[given:])
@@ -64,7 +73,7 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
             yield piece
         unread = len(draft.tokens) > count and not ahead
         if unread and (draft.finish_reason is None or options.cache):
-            cache = passes.with_room(cache, cache._lengths[0] + 1)
+            cache = ready(cache, 1)
             undisturbed = count > 0 and private
             logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=undisturbed)
         if options.cache is not None:

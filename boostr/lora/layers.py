@@ -8,14 +8,20 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.models.layers import Head, Linear
-from boostr.models.layers.linear import loss_forwards
+from boostr.models.layers import Linear
+from boostr.models.layers.linear import (
+    Head,
+    StackedLinear,
+    amplified,
+    loss_forwards,
+    loss_in_chunks,
+)
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.linear import summed_cross_entropy
 from boostr.ops.watch import runs_as
-from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer, loss_in_chunks
+from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
-Base = nn.Linear | nn.Embedding | QuantizedLayer
+Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
 _PLAIN = Linear.forward, Head.forward
 _OF_THE_BASE = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
 
@@ -29,10 +35,10 @@ class Adapted(nn.Module):
     def __init__(self, base: Base, rank: int, scale: float, dropout: float = 0.0) -> None:
         super().__init__()
         self.base_layer, self.scale, self.dropout = base, scale, dropout
-        outputs, inputs = base.weight.shape[:: -1 if isinstance(base, TABLES) else 1]
+        *stack, outputs, inputs = base.weight.shape[:: -1 if isinstance(base, TABLES) else 1]
         dtype, device = torch.promote_types(base.weight.dtype, torch.float32), base.weight.device
-        self.lora_A = nn.Parameter(torch.zeros(rank, inputs, dtype=dtype, device=device))
-        self.lora_B = nn.Parameter(torch.zeros(outputs, rank, dtype=dtype, device=device))
+        self.lora_A = nn.Parameter(torch.zeros(*stack, rank, inputs, dtype=dtype, device=device))
+        self.lora_B = nn.Parameter(torch.zeros(*stack, outputs, rank, dtype=dtype, device=device))
         self.training = base.training
 
     def __getattr__(self, name: str) -> Any:
@@ -40,12 +46,19 @@ class Adapted(nn.Module):
             return getattr(self.base_layer, name)
         return super().__getattr__(name)
 
+    @property
+    def rank(self) -> int:
+        return self.lora_A.shape[-2]
+
     def extra_repr(self) -> str:
-        return f"rank={len(self.lora_A)}, scale={self.scale:g}, dropout={self.dropout:g}"
+        return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}"
 
     def draw(self) -> None:
         """As peft does: one factor random and the other zero, so that the update starts at 0."""
-        raise NotImplementedError
+        nn.init.kaiming_uniform_(self.lora_A.detach().flatten(0, -2), math.sqrt(5))
+
+    def _dropped(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout) if self.training and self.dropout else x
 
     def update(self) -> Tensor:
         """In the layout of the base's weight."""
@@ -62,9 +75,6 @@ class Adapted(nn.Module):
 
 
 class AdaptedLinear(Adapted):
-    def draw(self) -> None:
-        nn.init.kaiming_uniform_(self.lora_A, math.sqrt(5))
-
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
         """With `labels`, as `Head` takes them."""
         base: Any = self.base_layer
@@ -89,11 +99,19 @@ class AdaptedLinear(Adapted):
         return any(runs_as(self.base_layer, forward) for forward in _PLAIN)
 
     def _narrowed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        kept = F.dropout(x, self.dropout) if self.training and self.dropout else x
-        return ops.linear(kept.to(dtype), self.lora_A.to(dtype)) * self.scale
+        return ops.linear(self._dropped(x).to(dtype), self.lora_A.to(dtype)) * self.scale
 
 
 loss_forwards.add(AdaptedLinear.forward)
+
+
+class AdaptedStack(Adapted):
+    """Each expert has factors of its own, along a first dimension."""
+
+    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
+        out: Tensor = self.base_layer(x, experts)
+        narrow = ops.expert_linear(self._dropped(x).to(self.lora_A.dtype), experts, self.lora_A)
+        return (out + ops.expert_linear(narrow * self.scale, experts, self.lora_B)).to(out.dtype)
 
 
 class AdaptedEmbedding(Adapted):
@@ -106,6 +124,8 @@ class AdaptedEmbedding(Adapted):
         return super().update().t()
 
     def forward(self, ids: Tensor) -> Tensor:
-        out: Tensor = self.base_layer(ids)
-        narrow = F.embedding(ids, self.lora_A.t()) * self.scale
+        base: Any = self.base_layer
+        out: Tensor = base(ids)
+        narrow = F.embedding(ids, self.lora_A.t(), base.padding_idx) * self.scale
+        narrow = amplified(narrow, getattr(base, "gain", 1.0))
         return (out + ops.linear(narrow, self.lora_B)).to(out.dtype)

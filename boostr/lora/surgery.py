@@ -7,9 +7,9 @@ from numbers import Integral, Real
 
 from torch import Tensor, nn
 
-from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, Base
+from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
 from boostr.models import Decoder, spare
-from boostr.quant.layers import TABLES, QuantizedLayer
+from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
 
@@ -26,7 +26,8 @@ def add_lora(
 ) -> Decoder:
     """Give projections an update of alpha / rank * B @ A, in place, and freeze everything else.
 
-    `targets` are leaf names, such as "q_proj" or "lm_head"; by default, all in the blocks.
+    `targets` are leaf names, such as "q_proj" or "lm_head"; by default, all in the blocks but the
+    experts'.
     """
     if not isinstance(rank, Integral) or rank < 1:
         raise ValueError(f"rank must be a positive integer, not {rank!r}")
@@ -76,7 +77,8 @@ def adaptable_layers(model: Decoder) -> dict[str, Base]:
 def adapt(model: Decoder, path: str, rank: int, scale: float, dropout: float) -> Adapted:
     base = model.get_submodule(path)
     assert isinstance(base, Base)
-    kind = AdaptedEmbedding if isinstance(base, TABLES) else AdaptedLinear
+    other = AdaptedStack if isinstance(base, STACKS) else AdaptedLinear
+    kind = AdaptedEmbedding if isinstance(base, TABLES) else other
     model.set_submodule(path, layer := kind(base, rank, scale, dropout))
     return layer
 
@@ -116,7 +118,8 @@ def plain_name(name: str) -> str:
 def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
     layers = adaptable_layers(model)
     if targets is None:
-        return [path for path in layers if path.startswith("layers.")]
+        plain = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
+        return [path for path in plain if path.startswith("layers.")]
     names = [targets] if isinstance(targets, str) else list(targets)
     matches = {name: [p for p in layers if f".{p}".endswith(f".{name}")] for name in names}
     if unknown := [name for name in names if not matches[name]] or not names:

@@ -1,8 +1,10 @@
-"""The decoder, its cache, and one file for each family."""
+"""The decoder, its cache, and one file for each family. `layers` has the parts."""
 
-from boostr.models import llama, mamba2
-from boostr.models.cache import Cache
+from boostr.models import families as _families  # noqa: F401  (registers them)
+from boostr.models.cache import Cache, State
+from boostr.models.config import Config
 from boostr.models.decoder import Decoder
 from boostr.models.output import Output
+from boostr.models.step import Step
 
-__all__ = ["Cache", "Decoder", "Output", "llama", "mamba2"]
+__all__ = ["Cache", "Config", "Decoder", "Output", "State", "Step"]

@@ -1,7 +1,8 @@
 """What a model remembers of the tokens it has read."""
 
+import bisect
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,19 +13,19 @@ from torch import Tensor
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count
-from boostr.ops.memory import allocate
+from boostr.ops.memory import allocate, require_room
 from boostr.ops.replay import Replay
 
 
 @dataclass(eq=False)
 class State:
-    """One layer's part of a cache. A subclass's fields are tensors, with the batch first."""
+    """One layer's part of a cache. A subclass is a dataclass. Its tensors have the batch first."""
 
     def tensors(self) -> list[Tensor]:
-        return [getattr(self, field.name) for field in dataclasses.fields(self)]
+        return list(self._named().values())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(*map(change, self.tensors()))
+        return dataclasses.replace(self, **{n: change(t) for n, t in self._named().items()})
 
     def resized(self, batch: int, max_length: int) -> Self:
         """A state of the same kind that holds nothing. Its tensors may be on any device."""
@@ -33,6 +34,42 @@ class State:
     def used(self, length: int) -> Self:
         """Views of the parts that hold anything after `length` tokens."""
         return self
+
+    def _windows(self) -> set[int]:
+        """The sizes of the rings in it, for which a pass must work out slots."""
+        return set()
+
+    def _named(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
+
+
+@dataclass(eq=False)
+class JointState(State):
+    """Of a block with several mixers. It has the attributes of all its parts."""
+
+    parts: tuple[State, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        for part in vars(self).get("parts", ()):
+            if name in vars(part):
+                return getattr(part, name)
+        raise AttributeError(f"no part of this layer's state has {name!r}")
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors()]
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(tuple(part.map(change) for part in self.parts))
+
+    def resized(self, batch: int, max_length: int) -> Self:
+        return type(self)(tuple(part.resized(batch, max_length) for part in self.parts))
+
+    def used(self, length: int) -> Self:
+        return type(self)(tuple(part.used(length) for part in self.parts))
+
+    def _windows(self) -> set[int]:
+        return {window for part in self.parts for window in part._windows()}
 
 
 class Cache:
@@ -50,12 +87,17 @@ class Cache:
         device: torch.device,
     ) -> None:
         """`layers` give only shapes and dtypes; the memory is allocated here."""
+        what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
+        require_room(
+            what, _bytes(layers), device, lambda free: _cure(layers, batch, max_length, free)
+        )
         self.layers = _zeroed(layers, device)
         self.max_length = max_length
         self.device = device
         self.replay = Replay()
         self._config = config  # of the model that it is for
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
+        self._windows = sorted({window for state in layers for window in state._windows()})
         self._horizon: Sequence[int] | None = None
         self._in_graph = False  # whether a backward pass may still need the tensors as they are
         self._torn = False  # whether a pass stopped with only some layers advanced
@@ -145,6 +187,20 @@ class Cache:
                 "this cache was left half advanced by a forward pass that failed or was "
                 "interrupted; start from a new one, or from an earlier fork"
             )
+
+
+def _bytes(layers: Iterable[State]) -> int:
+    return sum(tensor.nbytes for state in layers for tensor in state.tensors())
+
+
+def _cure(layers: Sequence[State], batch: int, max_length: int, free: int) -> str:
+    def size(rows: int, length: int) -> int:
+        return _bytes(state.resized(rows, length) for state in layers)
+
+    length = bisect.bisect_right(range(1, max_length), free, key=lambda n: size(batch, n))
+    rows = free // size(1, max_length)
+    cures = [f"max_length={length}"] * (length > 0) + [f"a batch of {rows}"] * (rows > 0)
+    return f"{' or '.join(cures)} would fit" if cures else "use fewer rows, and shorter ones"
 
 
 def _zeroed(layers: Sequence[State], device: torch.device) -> tuple[State, ...]:

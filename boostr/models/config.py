@@ -1,106 +1,91 @@
-"""What every family's config has, and the reading of config.json's values."""
+"""What every family's config has."""
 
 import copy
 import dataclasses
-import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, ClassVar, Self, dataclass_transform, get_type_hints
 
-from boostr.errors import CheckpointError
+from boostr.models.reader import Reader, is_readable
 
-
-class Reader:
-    """Typed access to a config's keys. A key that is absent or null takes the default, if any."""
-
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values = values
-        self.prefix = prefix
-
-    def has(self, key: str) -> bool:
-        return self.values.get(key) is not None
-
-    def refuse(self, key: str, expected: str) -> CheckpointError:
-        found = f"is {self.values[key]!r:.200}" if key in self.values else "is missing"
-        return CheckpointError(
-            f"the config key '{self.prefix}{key}' {found}; it must be {expected}"
-        )
-
-    def size(self, key: str, default: int | None = None) -> int:
-        value = self._get(key, default)
-        if not _is_number(value) or not 1 <= value < 2**53 or value != int(value):
-            raise self.refuse(key, "a positive integer")
-        return int(value)
-
-    def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
-        value = self._get(key, default)
-        if not _is_number(value) or not 0 <= value < 1e300 or (positive and not value):
-            raise self.refuse(key, "a number above 0" if positive else "a number, 0 or more")
-        return float(value)
-
-    def numbers(
-        self, key: str, count: int, default: tuple[float, ...] | None = None
-    ) -> tuple[float, ...]:
-        value = self._get(key, default)
-        if isinstance(value, list | tuple) and len(value) == count:
-            numbers = [_decode_float(item) for item in value]
-            if all(_is_number(number) and number >= 0 for number in numbers):
-                return tuple(map(float, numbers))
-        raise self.refuse(key, f"a list of {count} numbers, each 0 or more")
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if value not in (True, False):
-            raise self.refuse(key, "true or false")
-        return bool(value)
-
-    def choice(self, key: str, default: str, choices: Collection[str]) -> str:
-        value = self._get(key, default)
-        if not isinstance(value, str) or value not in choices:
-            raise self.refuse(key, f"one that boostr implements: {', '.join(choices)}")
-        return value
-
-    def _get(self, key: str, default: Any) -> Any:
-        return self.values[key] if self.has(key) else default
+IMPLIED: Any = object()  # as a field's default: unless the key is there, `_read` works it out
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Fields have the names that transformers gives them."""
+    """A subclass is a frozen dataclass, whose fields are read from the keys of their names.
+
+    That takes numbers (an int must be positive), bools, strings, Literals, tuples of one of those,
+    and any of them with None. A default serves where the key is absent.
+    """
 
     model_type: str
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
-    tie_word_embeddings: bool
-    initializer_range: float
+    tie_word_embeddings: bool = False
+    initializer_range: float = 0.02
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    _default_pad: ClassVar[int | None] = None
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Read the contents of a config.json. Raises CheckpointError for a value it cannot use."""
-        source = copy.deepcopy(dict(values))
-        return cls(model_type=source["model_type"], source=source, **cls.read(Reader(source)))
+        keys = Reader(copy.deepcopy(dict(values)))
+        config = cls(source=keys.values, **cls._read(keys))
+        config._check(keys)
+        return config
 
     @classmethod
-    def read(cls, keys: Reader) -> dict[str, Any]:
-        """The family's fields."""
-        raise NotImplementedError
+    def _read(cls, keys: Reader) -> dict[str, Any]:
+        fields = {}
+        for name, kind in _key_types(cls).items():
+            default = getattr(cls, name, None)
+            if default is not IMPLIED or keys.has(name):
+                fields[name] = keys.typed(name, kind, default)
+        return fields
+
+    def _check(self, keys: Reader) -> None:
+        """Refuses values that do not fit together."""
+
+    def _check_each_layer(self, keys: Reader, name: str) -> None:
+        if (values := getattr(self, name)) is not None and len(values) < self.num_hidden_layers:
+            raise keys.refuse(
+                name, f"a list with an entry for each of {self.num_hidden_layers} layers"
+            )
 
     def to_dict(self) -> dict[str, Any]:
-        """The keys it was read from, with every field spelled out over them."""
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(self)}
-        return copy.deepcopy({**fields.pop("source"), **fields})
+        """The keys it was read from, with every field that has a value spelled out over them."""
+        fields = {name: getattr(self, name) for name in _key_types(type(self))}
+        given = {key: value for key, value in fields.items() if value is not None}
+        return copy.deepcopy({**self.source, **given})
 
     @property
     def context_length(self) -> int | None:
         """How many tokens the model is meant to read, or None if there is no limit."""
         return None
 
+    @property
+    def _padding_idx(self) -> int | None:
+        """The embedding's row that look-ups give no gradient."""
+        pad = self.source.get("pad_token_id", self._default_pad)
+        return pad if type(pad) is int and -self.vocab_size <= pad < self.vocab_size else None
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+    @property
+    def _stale_after(self) -> int | None:
+        """A length past which `generate` reads the earlier tokens again."""
+        return None
+
+    @property
+    def _balancing(self) -> tuple[float, bool]:
+        """The weight of the routers' balancing loss, and whether a forward pass adds it."""
+        return 0.0, False
 
 
-def _decode_float(value: object) -> Any:
-    return math.inf if value == {"__float__": "Infinity"} else value
+def _key_types(config: type[Config]) -> dict[str, Any]:
+    hints = get_type_hints(config, include_extras=True)
+    return {f.name: hints[f.name] for f in dataclasses.fields(config) if is_readable(hints[f.name])}

@@ -1,7 +1,8 @@
 """The model that every family builds: an embedding, blocks, a norm and a head."""
 
 import functools
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Self, cast
@@ -15,8 +16,9 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models import inputs, spare
 from boostr.models.cache import Cache
 from boostr.models.config import Config
-from boostr.models.layers import Block, Embedding, Head
-from boostr.models.layers.linear import gives_loss
+from boostr.models.layers import Block
+from boostr.models.layers.experts import balancing_loss
+from boostr.models.layers.linear import Embedding, Head, gives_loss, loss_in_chunks, times
 from boostr.models.origin import Origin
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
@@ -33,16 +35,26 @@ class Decoder(nn.Module):
     def __init__(
         self,
         config: Config,
-        blocks: Sequence[Block],
+        blocks: Iterable[Block],
         norm: nn.Module,
         *,
+        embedding_scale: float = 1.0,
+        input_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        logit_cap: float | None = None,
         fp32_residual: bool = False,
         fp32_logits: bool = False,
     ) -> None:
+        """`embedding_scale` is part of the embedding, and `input_scale` takes `inputs_embeds` too.
+
+        A `logit_cap` c makes logits c * tanh(logits / c).
+        """
         super().__init__()
         self.config = config
         self.generation_config: dict[str, Any] = {}  # the checkpoint's defaults for `generate`
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.embed_tokens = Embedding(
+            config.vocab_size, config.hidden_size, config._padding_idx, gain=embedding_scale
+        )
         self.layers = nn.ModuleList(blocks)
         self.norm = norm
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
@@ -51,6 +63,7 @@ class Decoder(nn.Module):
         self.recompute = False  # keep only each block's input, and run it again for its gradients
         self._origin: Origin | None = None
         self._adapter_extras: set[str] = set()  # the base's weights that an adapter replaced
+        self._input_scale, self._logit_scale, self._logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
         self._fp32_logits = fp32_logits
         self._load_tokenizer: Callable[[], Any] | None = None  # must keep what it returns
@@ -129,13 +142,22 @@ class Decoder(nn.Module):
         kept = inputs.checked_kept(logits_to_keep, tokens)
         batch, length = tokens.shape[:2]
         seen: list[Tensor] | None = [] if output_hidden_states else None
+        routes: list[tuple[Tensor, Tensor]] = []
+        note_route = None if labels is None else routes.append
 
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
+            step._note_route = note_route
             hidden = self._hidden(tokens, step, None, seen)
         else:
             table = cached_table(
-                cache._lengths, length, mask, positions, cache._horizon, tokens.device
+                cache._lengths,
+                length,
+                mask,
+                positions,
+                cache._horizon,
+                cache._windows,
+                tokens.device,
             )
             counts = (
                 mask.sum(1).tolist() if mask is not None and has_values(mask) else [length] * batch
@@ -145,8 +167,11 @@ class Decoder(nn.Module):
                 plain = labels is None and seen is None and kept is None
                 if length == 1 and plain and not builds_graph:
                     return self._decode(tokens, table, mask, cache)
-                step = Step.cached(table, mask)
+                longest = max(map(operator.add, cache._lengths, counts))
+                step = Step.cached(table, mask, cache._windows, longest)
+                step._note_route = note_route
                 hidden = self._hidden(tokens, step, cache, seen)
+        step._note_route = None  # a block that is run again for its gradients must add none
 
         out = Output(hidden, hidden_states=None if seen is None else (*seen, hidden))
         if labels is None or keep_logits or not self.training:
@@ -154,12 +179,17 @@ class Decoder(nn.Module):
         if labels is not None:
             whole = out._logits if kept is None else None
             out.loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
+            out._token_loss, (weight, added) = out.loss, self.config._balancing
+            if routes:
+                out.aux_loss = balancing_loss(routes, mask)
+                out.loss = out.loss + weight * out.aux_loss if added else out.loss
         return out
 
     def _hidden(
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
     ) -> Tensor:
         x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        x = times(x, self._input_scale)
         for index, block in enumerate(self.layers):
             if seen is not None:
                 seen.append(x)
@@ -172,26 +202,30 @@ class Decoder(nn.Module):
         return cast(Tensor, self.norm(x))
 
     def _logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.lm_head(hidden)
+        logits = times(self.lm_head(hidden), self._logit_scale)
+        if self._logit_cap is not None:
+            logits = (logits / self._logit_cap).tanh() * self._logit_cap
         return logits.to(wide_dtype(logits)) if self._fp32_logits else logits
 
     def _loss(
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
     ) -> Tensor:
         total: Tensor
-        if logits is None and gives_loss(self.lm_head):
-            total = self.lm_head(hidden, labels=targets)
-        else:
+        if logits is not None or not gives_loss(self.lm_head):
             total = summed_cross_entropy(
                 self._logits(hidden) if logits is None else logits, targets
             )
+        elif self._logit_cap is None:  # the head is linear, so its input can take the scale
+            total = self.lm_head(times(hidden, self._logit_scale), labels=targets)
+        else:
+            total = loss_in_chunks(self._logits, hidden, targets, self.config.vocab_size)
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
 
     def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
         """One token for each row: the step that is recorded once and then replayed."""
 
         def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-            hidden = self._hidden(tokens, Step.cached(table, mask), cache, None)
+            hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
             return hidden, self._logits(hidden)
 
         given = (tokens, table) if mask is None else (tokens, table, mask)

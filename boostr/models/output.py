@@ -14,6 +14,8 @@ class Output:
     loss: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None  # the input of each block, then the last
     _logits: Tensor | None = None
+    aux_loss: Tensor | None = None  # with labels and experts: the routers' balancing loss
+    _token_loss: Tensor | None = None  # `loss` without any of that
 
     @property
     def logits(self) -> Tensor:

@@ -27,6 +27,12 @@ class Step:
     spans: Tensor | None = None  # [B, S, 2]: the slots that a token sees; None for plain causal
     mask: Tensor | None = None  # [B, S]: false for a pad
     seq_idx: Tensor | None = None  # [B, S]: the number of the packed document
+    # With a cache: the longest row after a pass of several tokens, or for one token and by window,
+    # its slot and span in a ring of that size.
+    _longest: int | None = None
+    _rings: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    # Takes a router's logits and choices, if they are wanted. FSDP2 would hand on a copy of a list.
+    _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
 
     @classmethod
@@ -59,9 +65,16 @@ class Step:
         )
 
     @classmethod
-    def cached(cls, table: Tensor, mask: Tensor | None) -> "Step":
+    def cached(
+        cls, table: Tensor, mask: Tensor | None, windows: Sequence[int], longest: int | None = None
+    ) -> "Step":
         """Views into a `cached_table`."""
-        return cls(table[..., 0], table[..., 1], table[..., 2], table[..., 3], table[..., 4:], mask)
+        whole, *rings = (
+            (table[..., i], table[..., i + 1 : i + 3]) for i in range(3, table.shape[2], 3)
+        )
+        step = cls(table[..., 0], table[..., 1], table[..., 2], *whole, mask)
+        step._longest, step._rings = longest, dict(zip(windows, rings, strict=True))
+        return step
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """A value that the layers of this pass share, computed by the first to ask."""
@@ -88,14 +101,19 @@ def cached_table(
     mask: Tensor | None,
     positions: Tensor | None,
     horizon: Sequence[int] | None,
+    windows: Sequence[int],
     device: torch.device,
 ) -> Tensor:
-    """[B, S, 6]: position, extent, token number, slot and span, after rows of these `lengths`.
+    """[B, S, 6 or more]: position, extent, token number, slot and span, after rows of `lengths`.
 
-    One tensor, so that a replayed step has one small input to refresh.
+    Then come a slot and a span for each window's ring. It is one tensor, so that a replayed step
+    has one small input to refresh.
     """
     if length == 1 and mask is None and positions is None and horizon is None:
         rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
+        for window in windows:
+            for [row], at in zip(rows, lengths, strict=True):
+                row += at % window, 0, min(at + 1, window)
         # The usual decode step, in few torch calls, and none that waits for a GPU.
         return torch.tensor(rows, device="cpu").to(device, non_blocking=True)
     batch = len(lengths)
@@ -107,5 +125,8 @@ def cached_table(
     if horizon is not None:
         extents = extents.maximum(torch.tensor(horizon, device=device)[:, None])
     tokens = torch.arange(batch * length, device=device).view(batch, length)
-    columns = positions, extents.expand_as(ends), tokens, slots, torch.zeros_like(ends), ends * real
+    zeros, ends = torch.zeros_like(ends), ends * real
+    columns = [positions, extents.expand_as(ends), tokens, slots, zeros, ends]
+    for window in windows:
+        columns += torch.where(real, slots % window, -1), zeros, ends.clamp(max=window)
     return torch.stack(columns, -1)

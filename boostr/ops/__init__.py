@@ -2,18 +2,20 @@
 
 from boostr.ops import cpu as _cpu  # noqa: F401  (attaches the kernels)
 from boostr.ops import cuda as _cuda  # noqa: F401
-from boostr.ops.activation import swiglu
+from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import check
 from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
+from boostr.ops.experts import expert_linear
 from boostr.ops.fp8 import fp8_dequantize, fp8_linear, fp8_quantize
 from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import op
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.routing import combine_experts, route
 from boostr.ops.samples import Sample
 from boostr.ops.sampling import sample_token
 from boostr.ops.ssd import (
@@ -34,17 +36,21 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "check",
+    "combine_experts",
     "dynamic_loss_scale_update",
+    "expert_linear",
     "fp8_dequantize",
     "fp8_linear",
     "fp8_quantize",
     "fused_grad_unscale_clip",
     "gated_rms_norm",
+    "geglu",
     "linear",
     "linear_cross_entropy",
     "lora_linear",
     "op",
     "rms_norm",
+    "route",
     "sample_token",
     "ssd_chunk_cumsum",
     "ssd_chunk_scan",

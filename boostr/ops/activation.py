@@ -29,3 +29,9 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
     return F.silu(gate) * up
+
+
+@op(samples=_samples, validate=_validate)
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gelu(gate) * up, with GELU in its tanh form."""
+    return F.gelu(gate, approximate="tanh") * up

@@ -60,13 +60,15 @@ def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width
     return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
 
 
-def _checked_weight(codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int) -> Dims:
+def checked_weight(
+    codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, stack: str = ""
+) -> Dims:
     check_count("group_size", group_size)
     outputs, width = shape
     counts = {"T": -(-outputs // TILE), "C": -(-width // CHUNK), "G": -(-width // group_size)}
     dims = Dims(N=outputs, K=width, L=TILE, **counts)
-    dims.integers("codes", codes, "TCWL")
-    dims.floats("scales", scales, "TGL")
+    dims.integers("codes", codes, stack + "TCWL")
+    dims.floats("scales", scales, stack + "TGL")
     return dims
 
 
@@ -79,7 +81,7 @@ def _validate_linear(
     shape: tuple[int, int],
     group_size: int,
 ) -> None:
-    dims = _checked_weight(codes, scales, shape, group_size)
+    dims = checked_weight(codes, scales, shape, group_size)
     dims.floats("x", x, "*K")
     dims.optional_floats("bias", bias, "N")
     check_dtype("bias", bias, x.dtype)
@@ -88,7 +90,7 @@ def _validate_linear(
 def _validate_embedding(
     ids: Tensor, codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
 ) -> None:
-    _checked_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
+    checked_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
 
 
 def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
@@ -98,7 +100,7 @@ def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple
     return words.contiguous(), tiled(scales.half() if width % 2 else scales).contiguous()
 
 
-def _roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
+def roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
     """Values that a kernel's rounding keeps as they are, so that the usual tolerance holds."""
     codes = torch.randint(-63, 64, (1, rows, -(-width // CHUNK), CHUNK))
     codes[..., 0], codes[..., 1] = 127, -codes[..., 1].abs()
@@ -114,7 +116,7 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
         for bits in 4, 8:
             bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
             x, weight = (
-                _roundable(dtype, rows, width),
+                roundable(dtype, rows, width),
                 random_weight(outputs, width, bits, group_size),
             )
             layout = {"shape": (outputs, width), "group_size": group_size}

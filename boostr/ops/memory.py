@@ -7,15 +7,41 @@ import contextlib
 import math
 import mmap
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from boostr import host
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64
 _CPU = torch.device("cpu")
 _CAN_MAP = hasattr(mmap, "MAP_ANONYMOUS")
+_SURELY_FITS = 64 << 20  # bytes; not worth asking the system about
+
+
+def require_room(what: str, size: int, device: torch.device, cure: Callable[[int], str]) -> None:
+    """Raises MemoryError, with the `cure` for the bytes that are free, unless `size` bytes fit.
+
+    Linux would grant them anyway, and kill the process when it came to use them.
+    """
+    if size > _SURELY_FITS and (free := free_memory(device)) is not None and size > free:
+        raise MemoryError(
+            f"{what} needs {in_units(size)}, but {device} has {in_units(free)} free; {cure(free)}"
+        )
+
+
+def free_memory(device: torch.device) -> int | None:
+    """In bytes, if it is known."""
+    if device.type == "cuda" and torch.cuda.is_available():
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    return host.free_memory() if device.type == "cpu" else None
+
+
+def in_units(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
 def allocate(

@@ -11,11 +11,12 @@ from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
 
 
-def _validate(x: Tensor, weight: Tensor, eps: float) -> None:
+def _validate(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> None:
     dims = Dims()
     dims.floats("x", x, "*D")
     dims.floats("weight", weight, "D")
     check_number("eps", eps)
+    check_number("offset", offset)
 
 
 def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> None:
@@ -37,6 +38,7 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(normal(dtype, 2, 40, scale=1000), normal(dtype, 40), 1e-6)  # squares overflow fp16
     yield Sample(sliced(dtype, 5, 3, 33).transpose(0, 1), sliced(dtype, 33, step=2), 0.1)
     yield Sample(torch.zeros(2, 9, dtype=dtype), normal(dtype, 9), 1e-6)
+    yield Sample(normal(dtype, 3, 50), normal(dtype, 50), 1e-6, offset=1.0)
 
 
 def _gated_samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -50,9 +52,13 @@ def _unit_rms(wide: Tensor, eps: float) -> Tensor:
 
 
 @op(samples=_samples, validate=_validate)
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Scale the rows of x [..., D] to unit RMS, then by weight [D]."""
-    return _unit_rms(x.to(wide_dtype(x)), eps).to(x.dtype) * weight
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> Tensor:
+    """Scale the rows of x [..., D] to unit RMS, then by `offset` + weight [D], a sum in fp32."""
+    unit = _unit_rms(x.to(wide_dtype(x)), eps)
+    if offset:
+        scaled = unit * (offset + weight.to(wide_dtype(weight)))
+        return scaled.to(torch.promote_types(x.dtype, weight.dtype))
+    return unit.to(x.dtype) * weight
 
 
 @op(samples=_gated_samples, validate=_validate_gated)

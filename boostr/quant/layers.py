@@ -1,22 +1,18 @@
 """Projections and embeddings over quantised weights. They are called as the float ones are."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
-
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from boostr.labels import IGNORED_LABEL
-from boostr.models.layers import Embedding, Head, Linear
-from boostr.models.layers.linear import loss_forwards
-from boostr.ops.arguments import has_values
-from boostr.ops.context import same_backend
-from boostr.ops.linear import summed_cross_entropy
-from boostr.quant.weights import QuantizedWeight
-
-_LOGITS = 1 << 21  # that a loss holds at a time
-_LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show
+from boostr.models.layers.linear import (
+    Embedding,
+    Head,
+    Linear,
+    StackedLinear,
+    amplified,
+    loss_forwards,
+    loss_in_chunks,
+)
+from boostr.quant.weights import QuantizedWeight, StackedWeight
 
 
 class QuantizedLayer(nn.Module):
@@ -68,40 +64,30 @@ class QuantizedHead(QuantizedLinear):
 loss_forwards.add(QuantizedHead.forward)
 
 
+class QuantizedStack(QuantizedLayer):
+    weight: StackedWeight
+
+    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
+        return self.weight.project_chosen(x, experts)
+
+    def _float_layer(self) -> nn.Module:
+        count, outputs, inputs = self.weight.shape
+        return StackedLinear(count, inputs, outputs)
+
+
 class QuantizedEmbedding(QuantizedLayer):
-    def __init__(self, weight: QuantizedWeight) -> None:
+    def __init__(self, weight: QuantizedWeight, padding_idx: int | None, gain: float) -> None:
         super().__init__(weight)
+        self.padding_idx, self.gain = padding_idx, gain
         self.num_embeddings, self.embedding_dim = weight.shape
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.look_up(ids, self.weight.dtype)
+        return amplified(self.weight.look_up(ids, self.weight.dtype), self.gain)
 
     def _float_layer(self) -> nn.Module:
-        return Embedding(self.num_embeddings, self.embedding_dim)
+        return Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, gain=self.gain)
 
 
 # Whether quantised or not.
 PROJECTIONS, TABLES = (nn.Linear, QuantizedLinear), (nn.Embedding, QuantizedEmbedding)
-
-
-def loss_in_chunks(
-    head: Callable[[Tensor], Tensor], x: Tensor, labels: Tensor, vocabulary: int
-) -> Tensor:
-    """The summed cross-entropy of head(x). The backward pass makes each chunk's logits again."""
-    x, labels = x.flatten(0, -2), labels.flatten()
-    if has_values(labels):
-        x, labels = x[labelled := labels != IGNORED_LABEL], labels[labelled]
-
-    def loss(rows: Tensor, targets: Tensor) -> Tensor:
-        return summed_cross_entropy(head(rows), targets)
-
-    size = max(_LOGITS // vocabulary, _LEAST_ROWS)
-    losses = [
-        checkpoint(
-            loss, *chunk, use_reentrant=False, context_fn=lambda: (nullcontext(), same_backend())
-        )
-        if torch.is_grad_enabled()
-        else loss(*chunk)
-        for chunk in zip(x.split(size), labels.split(size), strict=True)
-    ]
-    return torch.stack(losses).sum()
+STACKS = StackedLinear, QuantizedStack

@@ -9,11 +9,12 @@ from torch import Tensor
 from boostr.models import Decoder, spare
 from boostr.models.modes import evaluating
 from boostr.models.origin import samples_of
+from boostr.ops.memory import require_room
 from boostr.quant import surgery
 from boostr.quant.calibration import calibrate
 from boostr.quant.calibration_text import Calibration, documents_of
 from boostr.quant.schemes import GROUP_SIZE, Recipe
-from boostr.quant.weights import give_memory
+from boostr.quant.weights import QuantizedWeight, give_memory, matrices
 
 
 def quantize(
@@ -41,6 +42,9 @@ def quantize(
     }
     origin = model._origin
     as_loaded = origin and not origin.quant and origin.holds((n, t) for t, n in names.items())
+    size = sum(weight.nbytes for weight in weights.values())
+    cure = f"load(..., quant={quant!r}) does not hold the floats as well"
+    require_room(f"the model in {quant}", size, model.device, lambda free: cure)
     give_memory(weights.values(), model.dtype, model.device)
     with evaluating(model), _undone_on_error(model):
         documents = (
@@ -48,8 +52,7 @@ def quantize(
         )
         for tensor, weight in weights.items():  # first, to find bad values before the long work
             try:
-                for rows in () if tensor.is_meta else weight.bands():
-                    weight.round_rows(rows, tensor[rows])
+                _round(weight, tensor)
             except ValueError as error:
                 raise ValueError(f"cannot quantise {names[tensor]}: {error}") from None
         if documents:
@@ -62,6 +65,14 @@ def quantize(
         samples = {**origin.samples, **samples_of(surgery.named_codes(model))}
         model._origin = dataclasses.replace(origin, samples=samples, quant=quant)
     return model
+
+
+def _round(weight: QuantizedWeight, floats: Tensor) -> None:
+    for part, values in (
+        () if floats.is_meta else zip(weight.matrices(), matrices(floats), strict=True)
+    ):
+        for rows in part.bands():
+            part.round_rows(rows, values[rows])
 
 
 @contextmanager

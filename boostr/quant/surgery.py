@@ -6,16 +6,23 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from boostr.models import Decoder
-from boostr.models.layers import Embedding, Head, Linear
-from boostr.quant.layers import QuantizedEmbedding, QuantizedHead, QuantizedLayer, QuantizedLinear
+from boostr.models.layers import Linear
+from boostr.models.layers.linear import Embedding, Head, StackedLinear
+from boostr.quant.layers import (
+    QuantizedEmbedding,
+    QuantizedHead,
+    QuantizedLayer,
+    QuantizedLinear,
+    QuantizedStack,
+)
 from boostr.quant.schemes import Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
 
-FloatLayer = nn.Linear | nn.Embedding
+FloatLayer = nn.Linear | nn.Embedding | StackedLinear
 
-_PLAIN = Linear.forward, Head.forward, nn.Linear.forward, Embedding.forward
+_PLAIN = Linear.forward, Head.forward, nn.Linear.forward, Embedding.forward, StackedLinear.forward
 # These cost a prompt little, and 8-bit inputs to them would add a third to int8's divergence.
-_PRECISE = frozenset({"k_proj", "v_proj", "lm_head"})
+_PRECISE = frozenset({"k_proj", "v_proj", "qkv_proj", "lm_head"})
 
 
 def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
@@ -86,7 +93,9 @@ def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None
             continue
         new: QuantizedLayer
         if isinstance(layer, nn.Embedding):
-            new = QuantizedEmbedding(weight)
+            new = QuantizedEmbedding(weight, layer.padding_idx, getattr(layer, "gain", 1.0))
+        elif isinstance(layer, StackedLinear):
+            new = QuantizedStack(weight)
         else:
             kind = QuantizedHead if isinstance(layer, Head) else QuantizedLinear
             new = kind(weight, layer.bias, precise=not _PRECISE.isdisjoint(path.split(".")))

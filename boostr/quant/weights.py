@@ -1,16 +1,16 @@
-"""Quantised weights [N, K].
+"""Quantised weights [N, K], and stacks [E, N, K] of them for experts.
 
 Codes and scales are buffers of integers that hold their bits, so that `.to(dtype)` passes them by.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.ops import fp8, integer
+from boostr.ops import experts, fp8, integer
 from boostr.ops.memory import allocate
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 
@@ -71,6 +71,10 @@ class QuantizedWeight(nn.Module):
         super()._load_from_state_dict(*args)
         self.like = torch.empty_like(self.like, device=self.device)  # `assign` may move the codes
 
+    def matrices(self) -> list["QuantizedWeight"]:
+        """The weights [N, K] that it is made of, over the same memory."""
+        return [self]
+
     def bands(self) -> list[slice]:
         return integer.bands(self.shape, _GPU_BAND if self.codes.is_cuda else _BAND)
 
@@ -78,10 +82,10 @@ class QuantizedWeight(nn.Module):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or self.dtype
         [values] = allocate([(self.shape, dtype)], self.device)
-        for rows in self.bands():
-            values[rows] = self.look_up(
-                torch.arange(rows.start, rows.stop, device=self.device), dtype
-            )
+        for weight, target in zip(self.matrices(), matrices(values), strict=True):
+            for rows in weight.bands():
+                ids = torch.arange(rows.start, rows.stop, device=self.device)
+                target[rows] = weight.look_up(ids, dtype)
         return values
 
     def round_rows(self, rows: slice, values: Tensor) -> None:
@@ -184,9 +188,47 @@ class IntWeight(QuantizedWeight):
         )
 
 
+class StackedWeight(QuantizedWeight):
+    """Each buffer is that of a single weight, for one expert after another."""
+
+    def __init__(self, count: int, one: QuantizedWeight) -> None:
+        codes, scales = one.codes.new_empty(count, *one.codes.shape), (count, *one.scales.shape)
+        super().__init__((count, *one.shape), one.scheme, one._scale_dtype, codes, scales)
+
+    def matrices(self) -> list[QuantizedWeight]:
+        parts = [
+            new_weight(self.shape[1:], self.scheme, self._scale_dtype) for _ in range(self.shape[0])
+        ]
+        for expert, part in enumerate(parts):
+            for name, buffer in self.named_buffers():
+                setattr(part, name, buffer if name == "like" else buffer[expert])
+        return parts
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        codes, scales = zip(*(part.stored() for part in self.matrices()), strict=True)
+        return torch.stack(codes), torch.stack(scales)
+
+    def project_chosen(self, x: Tensor, chosen: Tensor) -> Tensor:
+        shape = self.shape[1], self.shape[2]
+        if self.scheme.format == "fp8":
+            held = self.codes.view(FP8), self.scales
+            return experts.fp8_expert_linear(x, chosen, *held, granularity=self.scheme.granularity)
+        size = self.scheme.block(shape)[1]
+        return experts.int_expert_linear(
+            x, chosen, self.codes, self.scales, shape=shape, group_size=size
+        )
+
+
+def matrices(floats: Tensor) -> Sequence[Tensor]:
+    """As `QuantizedWeight.matrices`."""
+    return floats.unbind() if floats.dim() == 3 else [floats]
+
+
 def new_weight(
     shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype | None = None
 ) -> QuantizedWeight:
+    if len(shape) == 3:
+        return StackedWeight(shape[0], new_weight(shape[1:], scheme, scale_dtype))
     if scheme.format == "fp8":
         return Fp8Weight(shape, scheme)
     return IntWeight(shape, scheme, scale_dtype or scheme.scale_dtype)

@@ -21,6 +21,7 @@ from boostr.errors import CheckpointError, DataError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder, spare
+from boostr.models.layers import Router
 from boostr.models.origin import Origin, samples_of
 from boostr.ops import heap
 from boostr.ops.precision import fastest_dtype
@@ -106,6 +107,9 @@ class _Run:
         self.dtype = PRECISIONS.get(options.precision or "") or fastest_dtype(device, model.dtype)
         precision = next(name for name, dtype in PRECISIONS.items() if dtype == self.dtype)
         self.plan = Plan(self.batches.steps, options.precision or precision, started)
+        routers = (module for module in model.modules() if isinstance(module, Router))
+        trains_routers = any(router.weight.requires_grad for router in routers)
+        self.balancing = model.config._balancing[0] if trains_routers else 0.0
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
         shown = sys.stderr and sys.stderr.isatty() if options.progress is None else options.progress
@@ -197,8 +201,10 @@ class _Run:
         weight, total = optimizer.loss_scale * comm.world_size / trained, 0.0
         with _seeded(weights.device, options.seed, done, comm.rank), torch.enable_grad():
             for part in own:
-                loss = packing.summed_loss(weights.model, part, weights.device, options.packing)
-                weights.backward(loss * weight, last=part is own[-1])
+                loss, aim = packing.summed_losses(
+                    weights.model, part, weights.device, options.packing, self.balancing
+                )
+                weights.backward(aim * weight, last=part is own[-1])
                 total += loss.item()
         grads, norm, found_inf = weights.gradients(options.max_grad_norm, optimizer.loss_scale)
         lr = learning_rate(self.lr, done, self.batches.steps, options.warmup_steps)
@@ -266,7 +272,7 @@ class _Run:
     def _settings(self) -> dict[str, Any]:
         kept = "seed", "shuffle", "warmup_steps", "weight_decay", "max_grad_norm"
         layers = adapted_layers(self.model).values()
-        shapes = {(len(a.lora_A), a.scale * len(a.lora_A), a.dropout) for a in layers}
+        shapes = {(a.rank, a.scale * a.rank, a.dropout) for a in layers}
         frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
         held = chain(frozen, named_codes(self.model))
         values = [sample.bfloat16().tolist() for sample in samples_of(held).values()]

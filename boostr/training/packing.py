@@ -1,7 +1,7 @@
 """Makes model inputs of examples, and takes their loss."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,13 +22,22 @@ def own_batches(examples: Sequence[Example], size: int, comm: Communicator) -> l
     return [list(examples[start : start + size]) for start in starts]
 
 
-def summed_loss(
-    model: nn.Module, examples: Sequence[Example], device: torch.device, packing: bool
-) -> Tensor:
-    """Over their labelled tokens."""
-    inputs = _packed(examples or [_FILLER]) if packing else _padded(examples or [_FILLER])
-    given = {name: torch.from_numpy(rows).to(device, torch.int64) for name, rows in inputs}
-    return cast(Tensor, model(**given, num_items_in_batch=1, logits_to_keep=1).loss)
+def summed_losses(
+    model: nn.Module,
+    examples: Sequence[Example],
+    device: torch.device,
+    packing: bool,
+    balancing: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """Over their labelled tokens; and that with `balancing` times the routers' loss for each."""
+    rows = examples or [_FILLER]
+    inputs = _packed(rows) if packing else _padded(rows, masked=balancing > 0)
+    given = {name: torch.from_numpy(ids).to(device, torch.int64) for name, ids in inputs}
+    out = model(**given, num_items_in_batch=1, logits_to_keep=1)
+    if out.aux_loss is None:
+        return out.loss, out.loss
+    weight = balancing * sum(example.trained for example in examples)
+    return out._token_loss, out._token_loss + weight * out.aux_loss
 
 
 def held_out_loss(
@@ -41,7 +50,7 @@ def held_out_loss(
     """The mean over all labelled tokens, in eval mode."""
     with evaluating(model):
         batches = own_batches(examples, batch_size, comm)
-        total = sum(float(summed_loss(model, batch, device, packing=True)) for batch in batches)
+        total = sum(float(summed_losses(model, batch, device, True)[0]) for batch in batches)
     return summed(comm, total)[0] / sum(example.trained for example in examples)
 
 
@@ -52,9 +61,11 @@ def _packed(examples: Sequence[Example]) -> Iterator[tuple[str, Any]]:
         yield "position_ids", np.concatenate([np.arange(len(e.ids)) for e in examples])[None]
 
 
-def _padded(examples: Sequence[Example]) -> Iterator[tuple[str, Any]]:
-    """On the right, where no real token sees a pad, so there is no need of a mask."""
+def _padded(examples: Sequence[Example], masked: bool) -> Iterator[tuple[str, Any]]:
+    """On the right, where no real token sees a pad, so only the routers' loss needs a mask."""
     longest = max(len(example.ids) for example in examples)
+    if masked:
+        yield "attention_mask", np.stack([np.arange(longest) < len(e.ids) for e in examples])
     for name, rows, pad in (
         ("input_ids", [example.ids for example in examples], 0),
         ("labels", [example.labels for example in examples], IGNORED_LABEL),

@@ -15,7 +15,7 @@ from torch import Tensor
 from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
-from boostr.models.config import Reader
+from boostr.models.reader import Reader
 from boostr.training.optimizer import Optimizer
 from boostr.training.options import PRECISIONS
 from boostr.training.weights import Weights

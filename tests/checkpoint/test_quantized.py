@@ -11,7 +11,7 @@ import boostr
 import tiny
 from boostr import ops
 from boostr.checkpoint.stored import Stored
-from boostr.models.families import find_family
+from boostr.models.registry import find_family
 from boostr.quant import weights
 from boostr.quant.surgery import format_of, quantized_layers
 

@@ -4,7 +4,7 @@ import torch
 import boostr
 import tiny
 from boostr import ops
-from boostr.models.families import find_family
+from boostr.models.registry import find_family
 
 SHORT, LONG = [1.0, 1.1, 1.2, 1.4, 1.7, 2.0], [1.0, 1.5, 2.5, 4.0, 6.0, 8.0]
 ORIGINAL = {"original_max_position_embeddings": 16}

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import boostr
 import tiny
+import zoo
 from boostr import ops
 from boostr.training import GradientBucketManager, ProcessGroupCommunicator, weights
 
@@ -30,13 +31,19 @@ CASES = {
         "sharded": dict(batch_size=1, grad_accum=2, shard=True, recompute=lora, eval_every=1),
     }.items()
 }
+for shard in False, True:  # one example at a time, as the routers' loss depends on the batch
+    CASES[f"mixtral-{shard}"] = (
+        "mixtral",
+        False,
+        dict(batch_size=1, grad_accum=2, shard=shard, recompute=shard),
+    )
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
 
 
 def model_of(family, lora, seed=0):
     torch.manual_seed(seed)
-    model = tiny.model(family, tie_word_embeddings=True)
+    model = (zoo if family == "mixtral" else tiny).model(family, tie_word_embeddings=True)
     return boostr.add_lora(model, rank=3) if lora else model
 
 
@@ -132,8 +139,9 @@ def ranks(tmp_path_factory):
 def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(ranks, name):
     (folder, notes), (family, lora, options) = ranks, CASES[name]
     model = model_of(family, lora)
+    joint = dict(batch_size=1, grad_accum=4) if family == "mixtral" else dict(batch_size=4)
     want = boostr.finetune(
-        model, ROWS, None, batch_size=4, eval_every=options.get("eval_every"), **COMMON
+        model, ROWS, None, eval_every=options.get("eval_every"), **joint, **COMMON
     )
     tiny.assert_matches(notes[name], vars(want), 1e-5)
     first, second = (load_file(folder / f"{name}-{rank}.safetensors") for rank in range(2))

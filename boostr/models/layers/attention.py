@@ -1,70 +1,87 @@
-"""Grouped-query attention. B batch, S new tokens, G key heads, T cache slots, D head width."""
+"""Grouped-query attention. B batch, S new tokens, D head width."""
 
-from dataclasses import dataclass
-from typing import Self, cast
+from collections.abc import Sequence
+from typing import cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from boostr import ops
-from boostr.models.cache import State
 from boostr.models.layers.block import Mixer
+from boostr.models.layers.keys import AttentionState, visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
 from boostr.models.step import Step
 
 
-@dataclass(eq=False)
-class AttentionState(State):
-    keys: Tensor  # [B, G, T, D], after RoPE; a row's tokens lie at the front
-    values: Tensor  # [B, G, T, D]
-
-    def resized(self, batch: int, max_length: int) -> Self:
-        _, heads, _, width = self.keys.shape
-        return self.map(lambda t: t.new_empty(batch, heads, max_length, width, device="meta"))
-
-    def used(self, length: int) -> Self:
-        return self.map(lambda tensor: tensor[:, :, :length])
-
-
 class Attention(Mixer):
+    """`bias` is for every projection, unless `out_bias` says otherwise for the last.
+
+    Scores are multiplied by `scale`, by default D ** -0.5. The `norms` of queries and keys come
+    before RoPE. Each takes a head at a time, or the whole projection if it is that wide.
+    """
+
     def __init__(
         self,
         dim: int,
         heads: int,
         kv_heads: int,
         head_dim: int,
-        rope: Rope | None,
+        rope: Rope | None = None,
         *,
+        window: int | None = None,
+        scale: float | None = None,
+        norms: tuple[nn.Module, nn.Module] | None = None,
         bias: bool = False,
+        out_bias: bool | None = None,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        self.kv_heads, self.head_dim, self.dropout = kv_heads, head_dim, dropout
-        self.q_proj = Linear(dim, heads * head_dim, bias)
-        self.k_proj = Linear(dim, kv_heads * head_dim, bias)
-        self.v_proj = Linear(dim, kv_heads * head_dim, bias)
-        self.o_proj = Linear(heads * head_dim, dim, bias)
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.window, self.scale, self.dropout = window, scale, dropout
+        self._widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
+        self._add_projections(dim, bias)
+        self.o_proj = Linear(heads * head_dim, dim, bias if out_bias is None else out_bias)
+        self.q_norm, self.k_norm = (norms[i] if norms else None for i in range(2))
         self.rope = rope
 
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        self.q_proj, self.k_proj, self.v_proj = (Linear(dim, width, bias) for width in self._widths)
+
+    def _projected(self, x: Tensor) -> Sequence[Tensor]:
+        return self.q_proj(x), self.k_proj(x), self.v_proj(x)
+
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> AttentionState:
-        shape = (batch, self.kv_heads, max_length, self.head_dim)
-        return AttentionState(torch.empty(shape, dtype=dtype), torch.empty(shape, dtype=dtype))
+        shape = (batch, self.kv_heads, min(max_length, self.window or max_length), self.head_dim)
+        keys, values = (torch.empty(shape, dtype=dtype) for _ in range(2))
+        return AttentionState(keys, values, self.window)
 
     def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
         batch, length, _ = x.shape
-        q, k, v = (
-            projection(x).view(batch, length, -1, self.head_dim).transpose(1, 2)
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
+        q, k, v = self._projected(x)
+        q, k, v = self._by_head(q, self.q_norm), self._by_head(k, self.k_norm), self._by_head(v)
         if self.rope is not None:
             q, k = self.rope(q, k, step)
-        if step.slots is not None:  # into the cache or, without one, together past the pads
-            state = state or AttentionState(torch.zeros_like(k), torch.zeros_like(v))
-            k = ops.write_cache(state.keys, k, step.slots)
-            v = ops.write_cache(state.values, v, step.slots)
+        k, v, spans = visible(k, v, step, state, self.window)
         dropout = self.dropout if self.training else 0.0
         if k.dtype != q.dtype:  # the model was cast after the cache was made
             k, v = k.to(q.dtype), v.to(q.dtype)
-        mixed = ops.attention(q, k, v, spans=step.spans, dropout=dropout)
+        mixed = ops.attention(q, k, v, spans=spans, scale=self.scale, dropout=dropout)
         return cast(Tensor, self.o_proj(mixed.transpose(1, 2).reshape(batch, length, -1)))
+
+    def _by_head(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        """[B, heads, S, D]."""
+        tokens = x.shape[:2]
+        if norm is not None:
+            x = norm(x.view(*tokens, -1, len(cast(Tensor, norm.weight)))).to(x.dtype)
+        return x.view(*tokens, -1, self.head_dim).transpose(1, 2)
+
+
+class FusedAttention(Attention):
+    """One projection gives the queries, then the keys, then the values."""
+
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        self.qkv_proj = Linear(dim, sum(self._widths), bias)
+
+    def _projected(self, x: Tensor) -> Sequence[Tensor]:
+        return cast(Sequence[Tensor], self.qkv_proj(x).split(self._widths, -1))

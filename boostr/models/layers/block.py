@@ -1,16 +1,18 @@
 """The residual block that every family uses."""
 
-from typing import cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from boostr.models.cache import State
+from boostr.models.cache import JointState, State
+from boostr.models.layers.experts import MixtureOfExperts
+from boostr.models.layers.linear import times
 from boostr.models.step import Step
 
 
 class Mixer(nn.Module):
-    """A layer through which tokens see each other.
+    """A layer through which tokens see each other. Any module with a `new_state` is taken for one.
 
     `forward(x, step, state)` takes x [B, S, hidden], and advances `state` in place unless it is
     None.
@@ -21,26 +23,52 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
 
+class Branch:
+    """Layers that run in turn, under their names in the checkpoint."""
+
+    def __init__(self, **layers: nn.Module) -> None:
+        self._stages = [{name: layer} for name, layer in layers.items()]
+
+    def beside(self, **layers: nn.Module) -> "Branch":
+        """With more layers that take the last one's input, and add to its output."""
+        branch = Branch()
+        branch._stages = [*self._stages[:-1], self._stages[-1] | layers]
+        return branch
+
+
 class Block(nn.Module):
-    """x + mixer(norm(x)), then x + layer(norm(x)) for each further pair.
+    """x + scale * branch(x), for each branch in turn. Their layers become its children."""
 
-    The parts are given in that order, each norm first, under their names in the checkpoint.
-    """
-
-    def __init__(self, **parts: nn.Module) -> None:
+    def __init__(self, *branches: Branch, scale: float = 1.0) -> None:
         super().__init__()
-        for name, part in parts.items():
-            self.add_module(name, part)
-        names = tuple(parts)
-        self._branches = tuple(zip(names[::2], names[1::2], strict=True))
+        for stage in (stage for branch in branches for stage in branch._stages):
+            for name, layer in stage.items():
+                if name in self._modules:
+                    raise ValueError(f"a block has two layers named {name}")
+                self.add_module(name, layer)
+        self.scale = scale
+        self._branches = tuple(tuple(map(tuple, branch._stages)) for branch in branches)
+        layers = self._modules.items()
+        self._mixers = tuple(name for name, layer in layers if hasattr(layer, "new_state"))
+        self._routed = tuple(name for name, layer in layers if isinstance(layer, MixtureOfExperts))
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> State:
-        return cast(Mixer, getattr(self, self._branches[0][1])).new_state(batch, max_length, dtype)
+        parts = [getattr(self, name).new_state(batch, max_length, dtype) for name in self._mixers]
+        return parts[0] if len(parts) == 1 else JointState(tuple(parts))
 
     def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
-        (norm, mixer), *others = self._branches
-        mixed: Tensor = getattr(self, mixer)(getattr(self, norm)(x), step, state)
-        x = x + mixed
-        for norm, layer in others:
-            x = x + getattr(self, layer)(getattr(self, norm)(x))
+        for branch in self._branches:
+            y = x
+            for stage in branch:
+                first, *others = [self._run(name, y, step, state) for name in stage]
+                y = sum(others, first)
+            x = x + times(y, self.scale)
         return x
+
+    def _run(self, name: str, x: Tensor, step: Step, state: Any) -> Any:
+        layer = getattr(self, name)
+        if name not in self._mixers:
+            return layer(x, step) if name in self._routed else layer(x)
+        if state is not None and len(self._mixers) > 1:
+            state = state.parts[self._mixers.index(name)]
+        return layer(x, step, state)

@@ -1,11 +1,22 @@
 """Projections and the embedding table."""
 
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from boostr import ops
+from boostr.labels import IGNORED_LABEL
 from boostr.ops.arguments import has_values
+from boostr.ops.context import same_backend
+from boostr.ops.linear import summed_cross_entropy
 from boostr.ops.watch import hooks_of
+
+_LOGITS = 1 << 21  # that a loss holds at a time
+_LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show
 
 
 class Linear(nn.Linear):
@@ -20,6 +31,24 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
+
+
+class StackedLinear(nn.Module):
+    """A projection for each expert, with no bias. Its weight is [experts, outputs, inputs]."""
+
+    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(experts, out_features, in_features))
+
+    def extra_repr(self) -> str:
+        return "experts={0}, in_features={2}, out_features={1}".format(*self.weight.shape)
+
+    def initialize_weights(self, std: float) -> None:
+        self.weight.normal_(0, std)
+
+    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
+        """As `ops.expert_linear` takes them."""
+        return ops.expert_linear(x, experts, self.weight)
 
 
 class Head(Linear):
@@ -45,8 +74,50 @@ def gives_loss(head: nn.Module) -> bool:
     return only_sharded and getattr(head.forward, "__func__", None) in loss_forwards
 
 
+def loss_in_chunks(
+    head: Callable[[Tensor], Tensor], x: Tensor, labels: Tensor, vocabulary: int
+) -> Tensor:
+    """The summed cross-entropy of head(x). The backward pass makes each chunk's logits again."""
+    x, labels = x.flatten(0, -2), labels.flatten()
+    if has_values(labels):
+        x, labels = x[labelled := labels != IGNORED_LABEL], labels[labelled]
+
+    def loss(rows: Tensor, targets: Tensor) -> Tensor:
+        return summed_cross_entropy(head(rows), targets)
+
+    size = max(_LOGITS // vocabulary, _LEAST_ROWS)
+    losses = [
+        checkpoint(
+            loss, *chunk, use_reentrant=False, context_fn=lambda: (nullcontext(), same_backend())
+        )
+        if torch.is_grad_enabled()
+        else loss(*chunk)
+        for chunk in zip(x.split(size), labels.split(size), strict=True)
+    ]
+    return torch.stack(losses).sum()
+
+
+def times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def amplified(rows: Tensor, gain: float) -> Tensor:
+    """By an embedding's gain, which is first rounded to their dtype, as Gemma was trained."""
+    step = 2.0 ** (math.frexp(gain)[1] - 1) * torch.finfo(rows.dtype).eps
+    return times(rows, round(gain / step) * step)
+
+
 class Embedding(nn.Embedding):
+    def __init__(
+        self, rows: int, dim: int, padding_idx: int | None = None, *, gain: float = 1.0
+    ) -> None:
+        super().__init__(rows, dim, padding_idx)
+        self.gain = gain
+
     def forward(self, ids: Tensor) -> Tensor:
+        return amplified(self._looked_up(ids), self.gain)
+
+    def _looked_up(self, ids: Tensor) -> Tensor:
         table = self.weight
         trains = table.requires_grad and torch.is_grad_enabled()
         if trains and table.is_cpu and table.itemsize == 2 and has_values(ids):

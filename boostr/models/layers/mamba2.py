@@ -77,7 +77,7 @@ class Mamba2Mixer(Mixer):
         self.dt_bias = nn.Parameter(torch.zeros(heads))
         self.A_log = nn.Parameter(torch.zeros(heads))
         self.D = nn.Parameter(torch.ones(heads))
-        self.norm = GatedRMSNorm(self.inner, eps, groups)
+        self.norm: nn.Module = GatedRMSNorm(self.inner, eps, groups)
         self.out_proj = Linear(self.inner, dim, bias)
 
     def initialize_weights(self, std: float) -> None:
@@ -94,10 +94,13 @@ class Mamba2Mixer(Mixer):
         shape = (batch, self.heads, self.head_dim, self.state_size)
         return Mamba2State(conv, torch.empty(shape, dtype=wide_dtype(conv)))
 
+    def _projected(self, x: Tensor, step: Step) -> Tensor:
+        return cast(Tensor, self.in_proj(x))
+
     def forward(self, x: Tensor, step: Step, state: Mamba2State | None) -> Tensor:
         batch, length, _ = x.shape
         a = -self.A_log.to(wide_dtype(self.A_log)).exp()
-        gate, xbc, dt = self.in_proj(x).split([self.inner, self.channels, self.heads], -1)
+        gate, xbc, dt = self._projected(x, step).split([self.inner, self.channels, self.heads], -1)
         xbc = self.conv1d(xbc, step, None if state is None else state.conv)
         x, b, c = xbc.split([self.inner, *[self.groups * self.state_size] * 2], -1)
 

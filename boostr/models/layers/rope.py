@@ -25,12 +25,17 @@ class Rope(nn.Module):
         return f"{self.config.rope_type}, theta={self.config.rope_theta:g}"
 
     def forward(self, q: Tensor, k: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """Turn queries and keys [B, heads, S, D]."""
+        """Turn queries and keys [B, heads, S, D or more] in their first D channels."""
         cos, sin = step.once(self, lambda: self.cos_sin(step.positions, step.extents))
-        return (
-            ops.apply_rope(q, cos, sin, positions=step.tokens),
-            ops.apply_rope(k, cos, sin, positions=step.tokens),
-        )
+        width = self.config.head_dim
+
+        def turned(x: Tensor) -> Tensor:
+            if x.shape[-1] <= width:
+                return ops.apply_rope(x, cos, sin, positions=step.tokens)
+            front = ops.apply_rope(x[..., :width], cos, sin, positions=step.tokens)
+            return torch.cat([front, x[..., width:]], -1)
+
+        return turned(q), turned(k)
 
     def cos_sin(self, positions: Tensor, extents: Tensor) -> tuple[Tensor, Tensor]:
         """Each [B * S, D/2] in fp32, for positions [B, S] in sequences of length `extents`."""

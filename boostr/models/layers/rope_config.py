@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from boostr.models.config import Reader
+from boostr.models.reader import Reader
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
@@ -15,7 +15,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 @dataclass(frozen=True, kw_only=True)
 class RopeConfig:
-    head_dim: int
+    head_dim: int  # the channels of each head that turn
     rope_type: str = "default"
     rope_theta: float = 10000.0
     max_position_embeddings: int = 2048
@@ -32,12 +32,24 @@ class RopeConfig:
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def read(cls, config: Reader, head_dim: int, positions: int) -> "RopeConfig":
+    def read(
+        cls,
+        config: Reader,
+        head_dim: int,
+        positions: int,
+        *,
+        theta: float = 10000.0,
+        partial: bool = False,
+    ) -> "RopeConfig":
+        """From a whole config. `partial` allows a `partial_rotary_factor`."""
         keys = _gathered(config)
-        if head_dim % 2:
-            raise config.refuse("head_dim", f"even for RoPE, not {head_dim}")
-        if keys.number("partial_rotary_factor", 1.0) != 1:
+        share = keys.number("partial_rotary_factor", 1.0)
+        if share != 1 and not partial:
             raise keys.refuse("partial_rotary_factor", "1: this family turns whole heads")
+        if share > 1 or not int(head_dim * share):
+            raise keys.refuse("partial_rotary_factor", "a share of the head, up to 1")
+        if (head_dim := int(head_dim * share)) % 2:
+            raise config.refuse("head_dim", f"such that RoPE turns an even number, not {head_dim}")
         kind = keys.choice("rope_type", "default", _TYPES)
         original = keys.size(_ORIGINAL, positions)
         implied = {"default": 1.0, "yarn": positions / original, "longrope": positions / original}
@@ -45,7 +57,7 @@ class RopeConfig:
         rope = cls(
             head_dim=head_dim,
             rope_type=kind,
-            rope_theta=keys.number("rope_theta", 10000.0, positive=True),
+            rope_theta=keys.number("rope_theta", theta, positive=True),
             max_position_embeddings=positions,
             original_max_position_embeddings=original,
             factor=1.0 if kind == "default" else factor,

@@ -5,6 +5,7 @@ sees only those.
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -73,22 +74,25 @@ def adapted_product(
     return out, narrow
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> Tensor:
     out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
-    launch("rms_norm", (out, x, weight, None), (eps, 1))
+    launch("rms_norm", (out, x, weight, None), (eps, 1, offset))
     return out
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> Tensor:
     out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
-    launch("rms_norm", (out, x, weight, gate), (eps, groups))
+    launch("rms_norm", (out, x, weight, gate), (eps, groups, 0))
     return out
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+def gated(kernel: str, gate: Tensor, up: Tensor) -> Tensor:
     out = empty(gate.shape, torch.promote_types(gate.dtype, up.dtype))
-    launch("swiglu", (out, gate, up))
+    launch(kernel, (out, gate, up))
     return out
+
+
+swiglu, geglu = partial(gated, "swiglu"), partial(gated, "geglu")
 
 
 def turn(

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops.activation import swiglu
+from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import writable
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.cpu import (
     clipping,
+    experts,
     forward,
     mixer_gradients,
     projection_gradients,
@@ -19,13 +20,15 @@ from boostr.ops.cpu import (
     row_gradients,
 )
 from boostr.ops.cpu.launch import readable
+from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
 from boostr.ops.fp8 import fp8_embedding, fp8_linear
-from boostr.ops.integer import int_embedding, int_linear
+from boostr.ops.integer import CHUNK, int_embedding, int_linear
 from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import Op, replayable_kernels
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.routing import combine_experts, route
 from boostr.ops.sampling import sample_token
 from boostr.ops.ssd import ssd_scan, ssd_step
 
@@ -76,6 +79,10 @@ def _tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **__: o
     return codes.is_contiguous() and scales.is_contiguous()
 
 
+def _stack_fits(x: Tensor, *others: Tensor, group_size: int, **_: object) -> bool:
+    return _tiles_fit(*others) and (group_size % CHUNK == 0 or group_size >= x.shape[-1])
+
+
 def _looks_up(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> bool:
     return ids.dim() <= 2 and dtype != torch.float64
 
@@ -96,9 +103,20 @@ _attach(
     also=lambda *args, **kwargs: _tiles_fit(*args) and _looks_up(*args, **kwargs),
 )
 _attach(fp8_embedding, quantized.fp8_embedding, also=_looks_up, reads=_reads_fp8)
+_attach(route, experts.route, experts.trained_route)
+_attach(combine_experts, experts.combine, experts.trained_combine)
+_attach(expert_linear, experts.linear, experts.trained_linear, also=lambda x, ids, w: _dense(w))
+_attach(int_expert_linear, experts.int_linear, experts.trained_int_linear, also=_stack_fits)
+_attach(
+    fp8_expert_linear,
+    experts.fp8_linear,
+    experts.trained_fp8_linear,
+    reads=lambda x, *others: readable(x) and _reads_fp8(*others),
+)
 _attach(rms_norm, forward.rms_norm, row_gradients.rms_norm)
 _attach(gated_rms_norm, forward.gated_rms_norm, row_gradients.gated_rms_norm)
 _attach(swiglu, forward.swiglu, row_gradients.swiglu)
+_attach(geglu, forward.geglu, row_gradients.geglu)
 _attach(apply_rope, forward.rope, row_gradients.rope)
 _attach(apply_rope_interleaved, forward.rope_interleaved, row_gradients.rope_interleaved)
 _attach(apply_rope_yarn, forward.rope_yarn, row_gradients.rope_yarn)

@@ -115,12 +115,18 @@ def _batched_product(tape: Tape, out: Tensor, x: Tensor, right: Tensor) -> None:
         _product(tape, *matrices)
 
 
+def _joined(tape: Tape, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
+    parts = [part for part in parts if part.numel()]
+    for place, part in zip(out.split([p.shape[dim] for p in parts], dim), parts, strict=True):
+        _map(tape, "cast", place, part)
+
+
 def _embedding(tape: Tape, out: Tensor, table: Tensor, ids: Tensor, *_: object) -> None:
     _emit(tape, "embedding", out, table, torch.atleast_2d(ids))
 
 
 _RULES: dict[str, Callable[..., None]] = {
-    **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "cos", "sin", "silu")},
+    **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "cos", "sin", "silu", "tanh")},
     "add": _sum("add"),
     "sub": _sum("sub"),
     "rsub": _sum("sub", swapped=True),
@@ -131,6 +137,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "_to_copy": lambda tape, out, x, **_: _map(tape, "cast", out, x),
     "clone": lambda tape, out, x, **_: _map(tape, "cast", out, x),
     "copy": lambda tape, out, target, source, *_: _map(tape, "cast", out, source),
+    "cat": _joined,
     "mm": _product,
     "bmm": _batched_product,
     "addmm": _biased_product,

@@ -41,7 +41,7 @@ def int_linear(
     if group_size % integer.CHUNK == 0 or group_size >= shape[1]:
         launch("int_linear", (out, x, codes, scales, bias), (group_size, precise))
     else:
-        _multiply(out, x, _int_bands(codes, scales, shape, group_size, x.dtype), bias)
+        _multiply(out, x, int_bands(codes, scales, shape, group_size, x.dtype), bias)
     return out
 
 
@@ -49,12 +49,12 @@ def fp8_linear(
     x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
 ) -> Tensor:
     out = empty((*x.shape[:-1], len(q)), x.dtype)
-    scale, block = _as_grid(q, scale, granularity)
+    scale, block = as_grid(q, scale, granularity)
     few = forward.linear_kernel_name(math.prod(x.shape[:-1])) == "linear_few"
     if few and q.dtype == torch.float8_e4m3fn:
         launch("fp8_linear_few", (out, x, q, bias, scale), block)
     else:
-        _multiply(out, x, _fp8_bands(q, scale, block, x.dtype), bias)
+        _multiply(out, x, fp8_bands(q, scale, block, x.dtype), bias)
     return out
 
 
@@ -76,7 +76,7 @@ def fp8_embedding(
     ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
 ) -> Tensor:
     out = empty((*ids.shape, q.shape[1]), dtype)
-    scale, block = _as_grid(q, scale, granularity)
+    scale, block = as_grid(q, scale, granularity)
     launch("fp8_rows", (out, q, scale, torch.atleast_2d(ids)), _fp8_scalars(q, block))
     return out
 
@@ -85,7 +85,7 @@ def trained_int_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
     run = partial(int_linear, x, codes, scales, bias, **options)
-    bands = partial(_int_bands, codes, scales, options["shape"], options["group_size"])
+    bands = partial(int_bands, codes, scales, options["shape"], options["group_size"])
     return _Frozen.run(x, bias, run, bands)
 
 
@@ -93,7 +93,7 @@ def trained_fp8_linear(
     x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
 ) -> Tensor:
     run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
-    return _Frozen.run(x, bias, run, partial(_fp8_bands, q, *_as_grid(q, scale, granularity)))
+    return _Frozen.run(x, bias, run, partial(fp8_bands, q, *as_grid(q, scale, granularity)))
 
 
 class _Frozen(Function):
@@ -134,7 +134,7 @@ def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None
             launch("product", (target, x, weight, own, None, None, None), (0, False))
 
 
-def _int_bands(
+def int_bands(
     codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype
 ) -> Bands:
     cuts = integer.bands(shape, _BAND)
@@ -146,7 +146,7 @@ def _int_bands(
         yield rows, band.t()
 
 
-def _fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Bands:
+def fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Bands:
     cuts = integer.bands(q.shape, _BAND, block[0])
     room = empty((cuts[0].stop, q.shape[1]), dtype)
     for rows in cuts:
@@ -156,7 +156,7 @@ def _fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Ba
         yield rows, band
 
 
-def _as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[Tensor, Block]:
+def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[Tensor, Block]:
     """fp32 scales [down, across] and their block, with a single scale given to each row."""
     block = block_of(q.shape, scale.shape, granularity)
     scale = forward.cast(scale.view(grid_of(q.shape, block)), torch.float32)

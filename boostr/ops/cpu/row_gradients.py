@@ -1,4 +1,4 @@
-"""The differentiable kernels that take each token alone: norms, SwiGLU and RoPE."""
+"""The differentiable kernels that take each token alone: norms, gated activations, RoPE."""
 
 from functools import partial
 from typing import Any
@@ -16,19 +16,23 @@ from boostr.ops.rope import apply_rope, apply_rope_interleaved
 _PARTS = 32  # of the rows, each summed by one thread
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    out = _Norm.run(x, None, weight, eps, 1)
-    return with_recipe(out, partial(forward.rms_norm, eps=eps), x, weight)
+def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> Tensor:
+    out = _Norm.run(x, None, weight, eps, 1, offset)
+    return with_recipe(out, partial(forward.rms_norm, eps=eps, offset=offset), x, weight)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> Tensor:
-    out = _Norm.run(x, gate, weight, eps, groups)
+    out = _Norm.run(x, gate, weight, eps, groups, 0)
     make = partial(forward.gated_rms_norm, eps=eps, groups=groups)
     return with_recipe(out, make, x, gate, weight)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return with_recipe(_Swiglu.run(gate, up), forward.swiglu, gate, up)
+    return with_recipe(_Gated.run("swiglu", gate, up), forward.swiglu, gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return with_recipe(_Gated.run("geglu", gate, up), forward.geglu, gate, up)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
@@ -48,12 +52,18 @@ def rope_yarn(
 class _Norm(Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, groups: int
+        ctx: Any,
+        x: Tensor,
+        gate: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        groups: int,
+        offset: float,
     ) -> Tensor:
-        ctx.scalars = eps, groups
+        ctx.scalars = eps, groups, offset
         ctx.save_for_backward(x, gate, weight)
         if gate is None:
-            return forward.rms_norm(x, weight, eps)
+            return forward.rms_norm(x, weight, eps, offset=offset)
         return forward.gated_rms_norm(x, gate, weight, eps, groups=groups)
 
     @staticmethod
@@ -63,22 +73,23 @@ class _Norm(Function):
         d_x, d_gate = empty(x.shape, x.dtype), None if gate is None else empty(x.shape, gate.dtype)
         sums = empty((_PARTS, len(weight)), torch.float32)
         launch("rms_norm_backward", (d_x, x, weight, gate, grad, d_gate, sums), ctx.scalars)
-        return d_x, d_gate, sums.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        return d_x, d_gate, sums.sum(0) if ctx.needs_input_grad[2] else None, None, None, None
 
 
-class _Swiglu(Function):
+class _Gated(Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, kernel: str, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.kernel = kernel
         ctx.save_for_backward(gate, up)
-        return forward.swiglu(gate, up)
+        return forward.gated(kernel, gate, up)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         gate, up = ctx.saved_tensors
         d_gate, d_up = empty(gate.shape, gate.dtype), empty(up.shape, up.dtype)
-        launch("swiglu_backward", (d_gate, d_up, gate, up, grad))
-        return d_gate, d_up
+        launch(f"{ctx.kernel}_backward", (d_gate, d_up, gate, up, grad))
+        return None, d_gate, d_up
 
 
 class _Rope(Function):

@@ -1,4 +1,4 @@
-"""SwiGLU."""
+"""SwiGLU and GEGLU."""
 
 from collections.abc import Collection
 
@@ -7,29 +7,31 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.cuda.language import at, read, silu, silu_slope
+from boostr.ops.cuda.language import at, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.gradients import as_rows
 
 _COLUMNS = 2048
 
 
-def forward(gate: Tensor, up: Tensor) -> Tensor:
+def forward(gate: Tensor, up: Tensor, *, gelu: bool = False) -> Tensor:
     out = gate.new_empty(gate.shape, dtype=torch.result_type(gate, up))
-    _over_rows(_swiglu, out, gate, up)
+    _over_rows(_gated, gelu, out, gate, up)
     return out
 
 
-def backward(grad: Tensor, needs: Collection[str], gate: Tensor, up: Tensor) -> dict[str, Tensor]:
+def backward(
+    grad: Tensor, needs: Collection[str], gate: Tensor, up: Tensor, *, gelu: bool = False
+) -> dict[str, Tensor]:
     d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-    _over_rows(_gradients, d_gate, d_up, grad, gate, up)
+    _over_rows(_gradients, gelu, d_gate, d_up, grad, gate, up)
     return {"gate": d_gate, "up": d_up}
 
 
-def _over_rows(kernel: object, *tensors: Tensor) -> None:
+def _over_rows(kernel: object, gelu: bool, *tensors: Tensor) -> None:
     width = tensors[0].shape[-1]
     grid = (tensors[0].numel() // width * blocks(width, _COLUMNS),)
-    launch(kernel, grid, *(view(as_rows(t)) for t in tensors), width, COLUMNS=_COLUMNS)
+    launch(kernel, grid, *(view(as_rows(t)) for t in tensors), width, COLUMNS=_COLUMNS, GELU=gelu)
 
 
 @triton.jit
@@ -40,12 +42,26 @@ def _own_part(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _swiglu(
-    out: tl.tuple, gate: tl.tuple, up: tl.tuple, width: tl.tensor, COLUMNS: tl.constexpr
+def _activated(x: tl.tensor, GELU: tl.constexpr) -> tl.tuple:
+    """x * sigmoid(u) and its slope. For SiLU u is x, and for GELU's tanh form a cubic."""
+    cubic, linear = (x * x * 0.071354816, 1.5957691) if GELU else (0.0, 1.0)
+    share = sigmoid(x * (cubic + linear))
+    return x * share, share * (1 + x * (1 - share) * (3 * cubic + linear))
+
+
+@triton.jit
+def _gated(
+    out: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     place = _own_part(width, COLUMNS)
     live = place[1] < width
-    tl.store(at(out, place), silu(read(gate, place, live)) * read(up, place, live), live)
+    values, _ = _activated(read(gate, place, live), GELU)
+    tl.store(at(out, place), values * read(up, place, live), live)
 
 
 @triton.jit
@@ -57,9 +73,11 @@ def _gradients(
     up: tl.tuple,
     width: tl.tensor,
     COLUMNS: tl.constexpr,
+    GELU: tl.constexpr,
 ) -> None:
     place = _own_part(width, COLUMNS)
     live = place[1] < width
     d_out, gates, ups = read(grad, place, live), read(gate, place, live), read(up, place, live)
-    tl.store(at(d_gate, place), d_out * ups * silu_slope(gates), live)
-    tl.store(at(d_up, place), d_out * silu(gates), live)
+    values, slopes = _activated(gates, GELU)
+    tl.store(at(d_gate, place), d_out * ups * slopes, live)
+    tl.store(at(d_up, place), d_out * values, live)

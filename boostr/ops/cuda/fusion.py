@@ -113,7 +113,7 @@ def _projection(step: _Step, call: Call) -> None:
 
 def _norm_before(step: _Step, call: Call) -> None:
     norm = call.target is project_row and step.maker(call.args[0], rms_norm, gated_rms_norm)
-    if not norm or norm.kwargs.get("groups", 1) != 1:
+    if not norm or norm.kwargs.get("groups", 1) != 1 or norm.kwargs.get("offset"):
         return
     x, *gate, gain, eps = norm.args
     if x.shape != call.args[0].shape or x.dtype != call.args[0].dtype:

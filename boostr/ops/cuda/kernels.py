@@ -1,6 +1,7 @@
 """Attaches the Triton kernels to their ops, as the "cuda" backend."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from boostr.ops import fp8 as fp8_ops
 from boostr.ops import ssd as ssd_ops
-from boostr.ops.activation import swiglu
+from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import writable
 from boostr.ops.attention import attention as attention_op
 from boostr.ops.attention import write_cache
@@ -18,6 +19,7 @@ from boostr.ops.cuda import (
     attention,
     clipping,
     conv,
+    experts,
     fp8,
     fused,
     loss,
@@ -26,6 +28,7 @@ from boostr.ops.cuda import (
     projections,
     quantized,
     rope,
+    routing,
     ssd,
     ssd_gradients,
     ssd_step,
@@ -33,6 +36,7 @@ from boostr.ops.cuda import (
 )
 from boostr.ops.cuda.guard import Guarded, always, filled
 from boostr.ops.cuda.launch import FLOATS, readable
+from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
 from boostr.ops.integer import int_embedding, int_linear
 from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
@@ -40,6 +44,7 @@ from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.precision import multiplies_fp8
 from boostr.ops.registry import Op, replayable_kernels, tensors_in
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.routing import combine_experts, route
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
 
@@ -72,6 +77,22 @@ def _quantized(op: Op[..., Any], lookup: Op[..., Any], held: Callable[..., weigh
         variant=lambda ids, *args, dtype, **kwargs: held(*args, None, **kwargs).format,
         dtypes=_FP8,
     )
+
+
+def _stacked(op: Op[..., Any], held: Callable[..., weights.Weight]) -> None:
+    def variant(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Hashable:
+        stack = held(*args, **kwargs)
+        return stack.format, experts.path(ids, stack)
+
+    def forward(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        stack = held(*args, **kwargs)
+        return experts.path(ids, stack)(x, ids, stack)
+
+    def backward(*args: Any, **kwargs: Any) -> dict[str, Tensor | None]:
+        grad, needs, x, ids, *parts = args
+        return experts.gradients(grad, needs, x, ids, held(*parts, **kwargs))
+
+    Guarded(op, forward, backward, variant=variant, dtypes=_FP8)
 
 
 def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:
@@ -115,6 +136,17 @@ Guarded(
 Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)
 _quantized(int_linear, int_embedding, weights.of_integers)
 _quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
+_stacked(expert_linear, experts.of_floats)
+_stacked(int_expert_linear, experts.of_integers)
+_stacked(fp8_expert_linear, experts.of_fp8)
+Guarded(
+    route,
+    routing.route,
+    when=lambda logits, *_, **__: logits.shape[1] <= routing.MOST_EXPERTS,
+    variant=lambda *_, scoring, **__: scoring,
+    differentiable=True,
+)
+Guarded(combine_experts, routing.combine, routing.combine_backward)
 Guarded(fp8_ops.fp8_quantize, fp8.quantize, when=_has_rows)
 Guarded(fp8_ops.fp8_dequantize, _dequantize, when=_has_rows, dtypes=_FP8)
 # Elsewhere it would apply to no sample, which `ops.check` takes for a fault.
@@ -128,6 +160,12 @@ if any(multiplies_fp8(torch.device("cuda", card)) for card in range(torch.cuda.d
 Guarded(rms_norm, norm.forward, norm.backward, cheap=True)
 Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, cheap=True)
 Guarded(swiglu, activation.forward, activation.backward, cheap=True)
+Guarded(
+    geglu,
+    partial(activation.forward, gelu=True),
+    partial(activation.backward, gelu=True),
+    cheap=True,
+)
 Guarded(apply_rope, rope.halves, differentiable=True)
 Guarded(apply_rope_interleaved, rope.interleaved, differentiable=True)
 Guarded(apply_rope_yarn, rope.halves, differentiable=True)

@@ -13,24 +13,24 @@ from boostr.ops.cuda.launch import blocks, launch, view
 _SUMMED_ROWS = 128  # that one program adds up for the weight's gradient
 
 
-def forward(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return gated_forward(x, None, weight, eps, groups=1)
+def forward(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> Tensor:
+    return gated_forward(x, None, weight, eps, groups=1, offset=offset)
 
 
 def backward(
-    grad: Tensor, needs: Collection[str], x: Tensor, weight: Tensor, eps: float
+    grad: Tensor, needs: Collection[str], x: Tensor, weight: Tensor, eps: float, *, offset: float
 ) -> dict[str, Tensor | None]:
-    return gated_backward(grad, needs, x, None, weight, eps, groups=1)
+    return gated_backward(grad, needs, x, None, weight, eps, groups=1, offset=offset)
 
 
 def gated_forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, *, groups: int
+    x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, *, groups: int, offset: float = 0.0
 ) -> Tensor:
     out = x.new_empty(x.shape, dtype=torch.result_type(x, weight))
     width = x.shape[-1] // groups
     launch(
         _normalize, (x.numel() // width,), *_grouped(groups, out, x, gate, weight),
-        groups, width, float(eps), **_tiling(width),
+        groups, width, float(eps), float(offset), **_tiling(width),
     )  # fmt: skip
     return out
 
@@ -44,6 +44,7 @@ def gated_backward(
     eps: float,
     *,
     groups: int,
+    offset: float = 0.0,
 ) -> dict[str, Tensor | None]:
     rows, width = x.numel() // x.shape[-1], x.shape[-1] // groups
     d_x, d_gate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
@@ -51,7 +52,7 @@ def gated_backward(
     inputs = _grouped(groups, grad, x, gate, weight)
     launch(
         _input_gradients, (rows * groups,), factors, *_grouped(groups, d_x, d_gate), *inputs,
-        groups, width, float(eps), **_tiling(width),
+        groups, width, float(eps), float(offset), **_tiling(width),
     )  # fmt: skip
     found = {"x": d_x, "gate": d_gate}
     if "weight" in needs:
@@ -90,6 +91,7 @@ def _normalize(
     groups: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, group = tl.program_id(0) // groups, tl.program_id(0) % groups
@@ -102,8 +104,11 @@ def _normalize(
     for first in range(0, width, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
         place, live = (row, group, column), column < width
-        unit = (_gated(x, gate, place, live) * factor).to(x[0].dtype.element_ty)
-        tl.store(at(out, place), unit * read(weight, (0, group, column), live), live)
+        unit = _gated(x, gate, place, live) * factor
+        unit = tl.where(
+            offset == 0, unit.to(x[0].dtype.element_ty), unit
+        )  # as the reference rounds
+        tl.store(at(out, place), unit * (read(weight, (0, group, column), live) + offset), live)
 
 
 @triton.jit
@@ -118,6 +123,7 @@ def _input_gradients(
     groups: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, group = tl.program_id(0) // groups, tl.program_id(0) % groups
@@ -127,14 +133,15 @@ def _input_gradients(
         place, live = (row, group, column), column < width
         values = _gated(x, gate, place, live)
         squares += values * values
-        products += values * read(grad, place, live) * read(weight, (0, group, column), live)
+        gains = read(weight, (0, group, column), live) + offset
+        products += values * read(grad, place, live) * gains
     factor = tl.rsqrt(tl.sum(squares) / width + eps)
     along = tl.sum(products) * factor * factor / width  # the part that only lengthens the row
     tl.store(factors + tl.program_id(0), factor)
     for first in range(0, width, COLUMNS):
         column = first + tl.arange(0, COLUMNS)
         place, live = (row, group, column), column < width
-        d_unit = read(grad, place, live) * read(weight, (0, group, column), live)
+        d_unit = read(grad, place, live) * (read(weight, (0, group, column), live) + offset)
         d_values = (d_unit - _gated(x, gate, place, live) * along) * factor
         if gate is not None:
             gates = read(gate, place, live)

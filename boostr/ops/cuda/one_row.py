@@ -53,7 +53,7 @@ def project(
     result = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     made = weights[:1] if paired else weights
     outs = [x.new_empty(*x.shape[:-1], weight.shape[0], dtype=result) for weight in made]
-    rows, warps = _tiling(first, paired, normed=gain is not None)
+    rows, warps = tiling(first, paired, normed=gain is not None)
     # The kernel always takes three, and a pair's second has the first's output.
     given = [*zip(weights, outs * 2, strict=False)]
     given += given[:1] * (MOST_WEIGHTS - len(given))
@@ -67,7 +67,7 @@ def project(
     return outs
 
 
-def _tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
+def tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
     """Rows and warps to a program, chosen from timings on an H200.
 
     With no norm a product usually ends a block, and has few outputs, so its programs are larger.
@@ -112,7 +112,7 @@ def _float_terms(
 
 
 @triton.jit
-def _float_sums(
+def float_sums(
     source: tl.tuple,
     weight: tl.tuple,
     other: tl.tuple,
@@ -180,7 +180,7 @@ def _add_word(
 
 
 @triton.jit
-def _integer_sums(
+def integer_sums(
     source: tl.tuple,
     weight: tl.tuple,
     other: tl.tuple,
@@ -257,7 +257,7 @@ def _prefetch_rows(
 
 
 @triton.jit
-def _row_terms(
+def row_terms(
     weight: tl.tuple, row: tl.tensor, BY_ROW: tl.constexpr, BIASED: tl.constexpr
 ) -> tl.tuple:
     """The scale and the bias of each row."""
@@ -302,15 +302,15 @@ def _project(
     wait(HOPPER)
 
     row, source = first + tl.arange(0, ROWS), (x, gate, gain)
-    scales, bias = _row_terms(weight, row, BY_ROW, one[2] is not None)
+    scales, bias = row_terms(weight, row, BY_ROW, one[2] is not None)
     if residual is not None:
         kept = tl.load(residual + row, row < weight[4], other=0.0).to(tl.float32)
     if BITS:
-        sums, others, squares = _integer_sums(
+        sums, others, squares = integer_sums(
             source, weight, two, first, width, DTYPE, PAIRED, THREADS, BITS, SPAN
         )
     else:
-        sums, others, squares = _float_sums(
+        sums, others, squares = float_sums(
             source,
             weight,
             two,
@@ -327,7 +327,7 @@ def _project(
     factor = 1.0 if gain is None else tl.rsqrt(squares / width + eps)
     out = (sums * scales * factor + bias).to(DTYPE).to(tl.float32)
     if PAIRED:
-        scales, bias = _row_terms(two, row, BY_ROW, one[2] is not None)
+        scales, bias = row_terms(two, row, BY_ROW, one[2] is not None)
         out = silu(out) * (others * scales * factor + bias).to(DTYPE).to(tl.float32)
     if residual is not None:
         out += kept

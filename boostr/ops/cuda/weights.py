@@ -27,7 +27,7 @@ class Weight(NamedTuple):
         if self.scales is None:
             return "float"
         if self.values.dtype == torch.int32:
-            return f"int{self.values.shape[2]}"
+            return f"int{self.values.shape[-2]}"
         return "e4m3" if self.values.dtype == torch.float8_e4m3fn else "e5m2"
 
     @property

@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
+import tiny
 from boostr import ops
 from boostr.ops import chunked_loss
 from boostr.ops.checking import assert_close, sample_calls
 from boostr.ops.cpu import isa, projection_gradients
-from boostr.ops.integer import int_linear
 from boostr.ops.registry import all_ops, tensors_in
 from boostr.ops.samples import documents, padding
 
@@ -23,8 +23,7 @@ every_op = pytest.mark.parametrize("op", TRAINED, ids=lambda op: op.name)
 
 
 def trainable(op, args, kwargs):
-    """The float inputs, but for a quantised weight's codes and scales."""
-    frozen = {id(t) for t in args[1:3]} if op in (int_linear, ops.fp8_linear) else ()
+    frozen = set(map(id, tiny.frozen(op, args, kwargs)))
     return [t for t in tensors_in([args, kwargs]) if t.is_floating_point() and id(t) not in frozen]
 
 

@@ -140,7 +140,7 @@ def counting(layer, x, y):
         (lambda layer, x, y: torch.from_numpy(y.numpy() * 2), "numpy"),
         (lambda layer, x, y: y * len(str(y[0, 0, 0] * 1e-9)), "__repr__"),
         (lambda layer, x, y: torch.tensor([0.5]).add_(y[0, 0, :1]) * y, "lift_fresh"),
-        (lambda layer, x, y: y.tanh(), "aten.tanh"),
+        (lambda layer, x, y: y.erf(), "aten.erf"),
         (lambda layer, x, y: (y.double() * 2).float(), "aten._to_copy"),
         (lambda layer, x, y: y.div(0.01, rounding_mode="floor") * 0, "aten.div"),
         (counting, "changes its own attributes"),
@@ -304,7 +304,7 @@ def test_a_cast_between_two_steps_takes_effect(model, dtype, tolerance):
 def test_a_replaced_state_tensor_takes_effect(model):
     cache = model.new_cache(1, 20)
     decode(model, cache)
-    for name, tensor in vars(cache.layers[0]).items():
+    for name, tensor in cache.layers[0]._named().items():
         setattr(cache.layers[0], name, tensor * 0.5)
     assert decode(model, cache).steps == 6
 

@@ -25,12 +25,14 @@ from boostr.ops.cuda import (  # noqa: E402
     attention,
     clipping,
     conv,
+    experts,
     fp8,
     loss,
     norm,
     one_row,
     quantized,
     rope,
+    routing,
     ssd,
     ssd_gradients,
     ssd_step,
@@ -69,8 +71,9 @@ def rows():
         gate = x if width == 1024 else None
         norm.gated_forward(x, gate, weight, 1e-5, groups=1)
         norm.gated_backward(x, ["weight"], x, gate, weight, 1e-5, groups=1)
-    activation.forward(x, x)
-    activation.backward(x, [], x, x)
+    for gelu in False, True:
+        activation.forward(x, x, gelu=gelu)
+        activation.backward(x, [], x, x, gelu=gelu)
     heads, table = floats(2, 32, 64, 128), wide(128, 64)
     rope.halves(heads, table, table, positions=integers(2, 64))
     rope.interleaved(heads, table, table, positions=None)
@@ -142,12 +145,27 @@ def projecting(formats=("float", "e4m3", "e5m2", "int8", "int4")):
                 quantized.linear(floats(count, 4096), weight)
 
 
+def choosing():
+    options = dict(scoring="softmax", normalize=True, scale=1.0, bias=None, groups=1, top_groups=1)
+    routing.route(floats(64, 128), 8, **options)
+    routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
+    routing.combine(floats(64, 8, 2048), wide(64, 8))
+    for format in "float", "e4m3", "int8", "int4":
+        one = weight_in(format, 2048)
+        values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
+        stack = one._replace(values=values, scales=scales)
+        for tokens in 1, 64:
+            x, chosen = floats(tokens, 2048), integers(tokens, 2)
+            out = experts.path(chosen, stack)(x, chosen, stack)
+        experts.gradients(out, ["x", "weight"] if format == "float" else ["x"], x, chosen, stack)
+
+
 if __name__ == "__main__":
     JITFunction.run = build
     torch.set_default_device("meta")
     for dtype in torch.bfloat16, torch.float16, torch.float32:
         torch.set_default_dtype(dtype)
-        for calls in rows, attending, scanning, projecting:
+        for calls in rows, attending, scanning, projecting, choosing:
             calls()
     report = {
         name: [[str(dtype), built.metadata.shared] for built, dtype in each.values()]

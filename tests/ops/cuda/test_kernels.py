@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
 import card
+import tiny
 from boostr import ops
 from boostr.ops import attention_runs, chunked_loss, fp8, integer
 from boostr.ops.checking import assert_close, check_kernel, sample_calls
@@ -59,7 +60,7 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
     calls = [c for c in sample_calls(op, torch.float32) if c[1].get("state") is None]
     calls = [c for c in calls if min(c[0][0].shape[-2:]) > 1 and c[0][0].numel() > 20]
     call = min(reversed(calls), key=lambda call: call[0][0].numel())
-    frozen = call[0][1:3] if op in (integer.int_linear, ops.fp8_linear) else ()
+    frozen = tiny.frozen(op, *call)
 
     def results(device):
         leaves = []
@@ -72,7 +73,7 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
             return leaves[-1]
 
         args, kwargs = tree_map_only(torch.Tensor, laid_out, call)
-        outputs = tensors_in([op(*args, **kwargs)])
+        outputs = [out for out in tensors_in([op(*args, **kwargs)]) if out.is_floating_point()]
         torch.manual_seed(1)
         seeds = [layout(torch.randn(out.shape).to(device)) for out in outputs]
         grads = torch.autograd.grad(outputs, leaves, seeds)

@@ -8,6 +8,7 @@ import torch
 import boostr
 import card
 import tiny
+import zoo
 from boostr import ops
 from boostr.training import fp8
 from card import DEVICE
@@ -49,6 +50,21 @@ def test_logits_and_gradients_are_the_references(family, kind):
             tiny.assert_matches(got, model(**inputs).logits)
     assert {name for name, backend in calls if backend != "cuda"} <= {"attention"}  # torch's SDPA
     assert assert_trains_alike(model, inputs) <= {"attention", "write_cache"}
+
+
+@pytest.mark.parametrize("name", zoo.FAMILIES[2:])
+def test_each_other_family_trains_decodes_and_is_replayed(name):
+    """On the CPU the references are held to transformers, at more depth and length."""
+    model, ids = zoo.model(name, **zoo.shallow(name)), tiny.ids(1, zoo.WINDOW + 2)
+    assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention"}
+    ours = card.copy_of(model.eval())
+    with torch.no_grad():
+        cache = ours.new_cache(*ids.shape)
+        parts = ids.to(DEVICE).split([zoo.WINDOW, 1, 1], 1)
+        got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
+        with ops.use_backend("reference"):
+            tiny.assert_matches(got.cpu(), model(ids).logits)
+    assert (cache.replay.steps, cache.replay.obstacle) == (1, None)
 
 
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
@@ -161,11 +177,22 @@ def test_a_step_under_autocast(model):
     )
 
 
-@pytest.mark.parametrize("quant", [None, "int4", "fp8"])
-@pytest.mark.parametrize("name", ["tiny-llama", "tiny-mamba2"])
+@pytest.mark.parametrize(
+    ("name", "quant"),
+    [
+        *((name, quant) for name in tiny.CONFIGS for quant in ("int4", "fp8")),
+        *((name, None) for name in ("llama", "mamba2", "gemma3_text", "falcon_h1", "nemotron_h")),
+        ("mixtral", "int4"),
+    ],
+)
 def test_nothing_strays_from_the_models_device(name, quant):
     """On the meta device, meeting a CPU tensor is an error, as it is on a GPU."""
-    model = boostr.add_lora(boostr.load(WEIGHTS / name, device="meta", quant=quant))
+    if name in tiny.CONFIGS:
+        model = boostr.load(WEIGHTS / f"tiny-{name}", device="meta", quant=quant)
+    else:
+        model = boostr.from_config(zoo.values(name), device="meta")
+        model = boostr.quantize(model, quant) if quant else model
+    boostr.add_lora(model)
     ids = torch.ones(2, 5, dtype=torch.int64, device="meta")
     with torch.no_grad():
         cache = model.new_cache(2, 9)

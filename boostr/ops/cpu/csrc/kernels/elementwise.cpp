@@ -87,6 +87,17 @@ void swiglu(float* gate, const float* up, Index count) {
   by_vector<times>(gate, up, count);
 }
 
+void geglu(float* gate, const float* up, Index count) {
+  map_gelu(gate, count, [=](Vec value, Vec, Index i) { return value * load(up + i); });
+}
+
+// Exact to 1e-7, though not in proportion near 0, so there the series takes over.
+Vec tanh_of(Vec a, Vec) {
+  const Vec square = a * a;
+  const Vec series = a + a * square * (square * (2.0f / 15 - square * (17.0f / 315)) - 1.0f / 3);
+  return square < 0.04f ? series : 1.0f - 2.0f / (exp(a + a) + 1.0f);
+}
+
 const bool kElementwise[] = {
     define_elementwise<same>("cast"),
     define_elementwise<by_vector<add>>("add"),
@@ -97,6 +108,8 @@ const bool kElementwise[] = {
     define_elementwise<by_vector<minimum>>("min"),
     define_elementwise<silu_of, 16>("silu"),
     define_elementwise<swiglu, 16>("swiglu"),
+    define_elementwise<geglu, 20>("geglu"),
+    define_elementwise<by_vector<tanh_of>, 24>("tanh"),
     define_elementwise<by_element<power>, 300>("pow"),
     define_elementwise<by_element<exp_of>, 150>("exp"),
     define_elementwise<by_element<cos_of>, 200>("cos"),

@@ -6,15 +6,6 @@
 namespace boostr {
 namespace {
 
-void move_row(Row from, Row to, Index count, float* staged) {
-  if (from.dtype == to.dtype && from.stride == 1 && to.stride == 1) {
-    std::memmove(to.data, from.data, count * size_of(from.dtype));
-  } else {
-    read(from, count, staged);
-    write(to, count, staged);
-  }
-}
-
 class Embedding {
  public:
   explicit Embedding(Arguments& a)

@@ -17,7 +17,7 @@ class NormArguments {
   explicit NormArguments(Arguments& a)
       : out_(a.tensors[0]), x_(a.tensors[1]), weight_(a.tensors[2]), gate_(a.tensors[3]) {
     require(a.scalars[1] >= 1 && a.scalars[1] <= x_.width(), "groups out of range");
-    eps_ = a.scalars[0];
+    eps_ = a.scalars[0], offset_ = a.scalars[2];
     const Index groups = a.scalars[1];
     width_ = x_.width() / groups;
     require(width_ * groups == x_.width(), "groups do not divide the channels");
@@ -26,8 +26,13 @@ class NormArguments {
 
   float inverse_rms() const { return 1 / std::sqrt(dot(xs_, xs_, width_) / width_ + eps_); }
 
+  void read_weights(Index first) const {
+    read(weight_.at().from(first), width_, weights_);
+    if (offset_ != 0) map(weights_, width_, [this](Vec w) { return w + offset_; }, weights_);
+  }
+
   const Tensor &out_, &x_, &weight_, &gate_;
-  float eps_;
+  float eps_, offset_;
   Index width_;  // of a group
   float *xs_, *gates_, *weights_;
 };
@@ -39,7 +44,7 @@ class RmsNorm : public NormArguments {
   void run(Team& team) {
     const Range mine = team.share(x_.rows());
     for (Index first = 0; first < x_.width() && mine.begin < mine.end; first += width_) {
-      read(weight_.at().from(first), width_, weights_);
+      read_weights(first);
       for (Index row = mine.begin; row < mine.end; ++row) normalize(row, first);
     }
   }
@@ -72,7 +77,7 @@ class RmsNormBackward : public NormArguments {
     team.for_each(parts, [&](Index part) {
       const Range rows = cut(x_.rows(), part, parts);
       for (Index first = 0; first < x_.width(); first += width_) {
-        read(weight_.at().from(first), width_, weights_);
+        read_weights(first);
         std::fill_n(sums_, padded(width_), 0.0f);
         for (Index row = rows.begin; row < rows.end; ++row) differentiate(row, first);
         write(d_weight_.at(part).from(first), width_, sums_);
@@ -118,7 +123,7 @@ const bool kRmsNorm = define_kernel<RmsNorm>("rms_norm",
                                               {"x", "*D", kFloats},
                                               {"weight", "D", kFloats},
                                               {"gate", "*D", kFloats | kOptional}},
-                                             2);
+                                             3);
 
 const bool kRmsNormBackward =
     define_kernel<RmsNormBackward>("rms_norm_backward",
@@ -129,7 +134,7 @@ const bool kRmsNormBackward =
                                     {"d_out", "*D", kFloats},
                                     {"d_gate", "*D", kFloats | kWritten | kOptional},
                                     {"d_weight", "PD", kFloats | kWritten}},
-                                   2);
+                                   3);
 
 }  // namespace
 }  // namespace boostr

@@ -24,7 +24,7 @@ void Plan::run(int threads, double* seconds) const {
 
   auto body = [&](int rank, int size) {
     using Clock = std::chrono::steady_clock;
-    Team team(shared, rank, size), alone(shared, 0, 1);
+    Team team(shared, rank, size), alone = team.alone();
     char* const local = scratch + shared_bytes_ + rank * local_bytes_;
     const bool timed = seconds && rank == 0;
     Clock::time_point mark = timed ? Clock::now() : Clock::time_point();

@@ -74,6 +74,9 @@ class Team {
     barrier();
   }
 
+  // A team of this thread only, for work that it does within a task.
+  Team alone() const { return Team(shared_, 0, 1); }
+
   // Reports bad data. The kernel must skip it, and still reach every barrier.
   void fail(const char* message) { shared_.error.store(message, std::memory_order_relaxed); }
 

@@ -114,6 +114,16 @@ inline void write(Row row, Index count, const float* from) {
   });
 }
 
+// `staged` is a padded scratch row.
+inline void move_row(Row from, Row to, Index count, float* staged) {
+  if (from.dtype == to.dtype && from.stride == 1 && to.stride == 1) {
+    std::memmove(to.data, from.data, count * size_of(from.dtype));
+  } else {
+    read(from, count, staged);
+    write(to, count, staged);
+  }
+}
+
 // For a row that is needed soon, in a walk whose strides the processor's prefetcher cannot follow.
 inline void prefetch(Row row, Index count) {
   const auto start = reinterpret_cast<std::uintptr_t>(row.data);
@@ -162,6 +172,21 @@ BOOSTR_INLINE void map_silu(float* x, Index count, Use use) {
       [=](Vec power, Index i) {
         const Vec sigmoid = 1.0f / (1.0f + power), value = load(x + i) * sigmoid;
         return use(value, madd(value, 1.0f - sigmoid, sigmoid), i);
+      });
+}
+
+// GELU in its tanh form is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 1.5957691f, kGeluCubic = 0.044715f * kGeluLinear;
+
+// As `map_silu`.
+template <class Use>
+BOOSTR_INLINE void map_gelu(float* x, Index count, Use use) {
+  const auto cubic = [=](Index i) { return load(x + i) * load(x + i) * kGeluCubic; };
+  map_exp(
+      x, count, [=](Index i) { return -load(x + i) * (cubic(i) + kGeluLinear); },
+      [=](Vec power, Index i) {
+        const Vec sigmoid = 1.0f / (1.0f + power), value = load(x + i) * sigmoid;
+        return use(value, value * (1.0f - sigmoid) * (cubic(i) * 3.0f + kGeluLinear) + sigmoid, i);
       });
 }
 

@@ -1,13 +1,14 @@
-// The gradients of silu(gate) * up.
+// The gradients of silu(gate) * up, and of gelu(gate) * up.
 #include "runtime/kernel.h"
 #include "simd/rows.h"
 
 namespace boostr {
 namespace {
 
-class SwigluBackward {
+template <bool Gelu>
+class GatedBackward {
  public:
-  explicit SwigluBackward(Arguments& a)
+  explicit GatedBackward(Arguments& a)
       : d_gate_(a.tensors[0]),
         d_up_(a.tensors[1]),
         gate_(a.tensors[2]),
@@ -26,11 +27,12 @@ class SwigluBackward {
         read(gate_.row(row).from(first), count, gates);
         read(up_.row(row).from(first), count, ups);
         read(d_out_.row(row).from(first), count, ds);
-        map_silu(gates, count, [=](Vec value, Vec slope, Index i) {
+        const auto use = [=](Vec value, Vec slope, Index i) {
           const Vec d = load(ds + i), up = load(ups + i);
           store(ups + i, d * value);
           return d * up * slope;
-        });
+        };
+        Gelu ? map_gelu(gates, count, use) : map_silu(gates, count, use);
         write(d_gate_.row(row).from(first), count, gates);
         write(d_up_.row(row).from(first), count, ups);
       }
@@ -44,12 +46,17 @@ class SwigluBackward {
   const Matrix work_;
 };
 
-const bool kSwigluBackward =
-    define_kernel<SwigluBackward>("swiglu_backward", {{"d_gate", "*D", kFloats | kWritten},
-                                                      {"d_up", "*D", kFloats | kWritten},
-                                                      {"gate", "*D", kFloats},
-                                                      {"up", "*D", kFloats},
-                                                      {"d_out", "*D", kFloats}});
+template <bool Gelu>
+bool define_gated_backward(const char* name) {
+  return define_kernel<GatedBackward<Gelu>>(name, {{"d_gate", "*D", kFloats | kWritten},
+                                                   {"d_up", "*D", kFloats | kWritten},
+                                                   {"gate", "*D", kFloats},
+                                                   {"up", "*D", kFloats},
+                                                   {"d_out", "*D", kFloats}});
+}
+
+const bool kGatedBackward[] = {define_gated_backward<false>("swiglu_backward"),
+                               define_gated_backward<true>("geglu_backward")};
 
 }  // namespace
 }  // namespace boostr

@@ -1,0 +1,112 @@
+"""Gemma 3: norms on both sides of each layer, GELU, and mostly windows, which have their own RoPE.
+
+Of a multimodal checkpoint, only the text model is read.
+"""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from boostr import ops
+from boostr.models.config import IMPLIED
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import WindowsConfig
+from boostr.models.layers import Block, Branch, GatedMLP, OffsetRMSNorm, Rope, RopeConfig
+from boostr.models.reader import Positive, Reader
+from boostr.models.registry import family
+
+_KINDS = "full_attention", "sliding_attention"
+# A multimodal config's keys that go for its text model too.
+_OUTER = "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "eos_token_id"
+
+
+class Gemma3Config(WindowsConfig):
+    vocab_size: int = 262208
+    hidden_size: int = 2304
+    num_hidden_layers: int = 26
+    intermediate_size: int = 9216
+    num_attention_heads: int = 8
+    num_key_value_heads: int = 4
+    head_dim: int = 256
+    max_position_embeddings: int = 131072
+    tie_word_embeddings: bool = True
+    rms_norm_eps: float = 1e-6
+    hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+    attention_bias: bool = False
+    query_pre_attn_scalar: int = 256
+    final_logit_softcapping: Positive | None = (
+        None  # transformers never applies the attention's cap
+    )
+    sliding_window_pattern: int | None = None
+    ropes: tuple[RopeConfig, RopeConfig] = IMPLIED  # for the global layers, and for the others
+    _default_pad = 0
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        if values["model_type"] == "gemma3":
+            outer = {key: values[key] for key in _OUTER if values.get(key) is not None}
+            text = Reader(values).inside("text_config").values
+            values = {**text, **outer, "model_type": "gemma3_text"}
+        return super().from_dict(values)
+
+    @classmethod
+    def _read(cls, keys: Reader) -> dict[str, Any]:
+        fields = super()._read(keys)
+        if keys.flag("use_bidirectional_attention", False):
+            raise keys.refuse(
+                "use_bidirectional_attention", "false, since boostr's models are causal"
+            )
+        each = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
+        if each.values.keys() - _KINDS:
+            raise keys.refuse("rope_parameters", f"settings under {' and '.join(_KINDS)}")
+        whole, local = (dict(each.inside(k).values) if each.has(k) else {} for k in _KINDS)
+        if keys.has("rope_scaling"):  # transformers 4 has only this, and the two thetas
+            whole |= keys.inside("rope_scaling").values
+        sizes = fields["head_dim"], fields["max_position_embeddings"]
+        fields["ropes"] = tuple(
+            RopeConfig.read(
+                Reader({"rope_parameters": own}),
+                *sizes,
+                theta=keys.number(key, theta, positive=True),
+            )
+            for own, key, theta in (
+                (whole, "rope_theta", 1e6),
+                (local, "rope_local_base_freq", 1e4),
+            )
+        )
+        return fields
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return (layer + 1) % (self.sliding_window_pattern or 6) > 0
+
+
+_MULTIMODAL = {
+    r"^(model\.)?(vision_tower|multi_modal_projector)\.": None,
+    r"^(model\.)?language_model\.(?=lm_head\.)": "",
+    r"^(model\.)?language_model\.(model\.)?": "model.",
+}
+
+
+@family("gemma3")
+@family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=_MULTIMODAL)
+def gemma3(config: Gemma3Config) -> Decoder:
+    dim, ropes = config.hidden_size, [Rope(rope) for rope in config.ropes]
+
+    def norm(width: int = dim) -> OffsetRMSNorm:
+        return OffsetRMSNorm(width, config.rms_norm_eps)
+
+    def block(layer: int) -> Block:
+        attention = config._attention(
+            ropes[config._slides(layer)],
+            window=config._window(layer),
+            scale=config.query_pre_attn_scalar**-0.5,
+            norms=(norm(config.head_dim), norm(config.head_dim)),
+            bias=config.attention_bias,
+        )
+        mlp = GatedMLP(dim, config.intermediate_size, activation=ops.geglu)
+        return Block(
+            Branch(input_layernorm=norm(), self_attn=attention, post_attention_layernorm=norm()),
+            Branch(pre_feedforward_layernorm=norm(), mlp=mlp, post_feedforward_layernorm=norm()),
+        )
+
+    blocks, cap = map(block, range(config.num_hidden_layers)), config.final_logit_softcapping
+    return Decoder(config, blocks, norm(), embedding_scale=dim**0.5, logit_cap=cap)

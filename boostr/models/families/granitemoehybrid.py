@@ -1,0 +1,63 @@
+"""Granite 4: Mamba2 or attention in each layer, then a shared MLP beside any experts."""
+
+from typing import Literal
+
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import ExpertsConfig
+from boostr.models.families.granite import MultipliersConfig
+from boostr.models.families.hybrid import HybridConfig
+from boostr.models.layers import Block, Branch, FusedGatedMLP, MixtureOfExperts, Rope, Router
+from boostr.models.reader import Count, Reader
+from boostr.models.registry import family
+
+Kind = Literal["linear_attention", "mamba", "full_attention", "attention"]
+_PROJECTIONS = "input_linear", "output_linear"
+
+
+class GraniteHybridConfig(HybridConfig, MultipliersConfig, ExpertsConfig):
+    layer_types: tuple[Kind, ...] | None = None
+    position_embedding_type: Literal["rope", "nope"] | None = None
+    shared_intermediate_size: int = 1024
+    num_local_experts: Count = 8
+    num_experts_per_tok: Count = 2
+
+    def _check(self, keys: Reader) -> None:
+        super()._check(keys)
+        self._check_each_layer(keys, "layer_types")
+        if self.num_local_experts:
+            keys.size("num_experts_per_tok", self.num_experts_per_tok)
+
+
+@family(
+    "granitemoehybrid",
+    architecture="GraniteMoeHybridForCausalLM",
+    names={
+        ".block_sparse_moe.gate": ".block_sparse_moe.router.layer",
+        ".block_sparse_moe.experts": ".block_sparse_moe",
+    },
+)
+def granitemoehybrid(config: GraniteHybridConfig) -> Decoder:
+    dim, count = config.hidden_size, config.num_local_experts
+    rope = Rope(config.rope_parameters) if config.position_embedding_type == "rope" else None
+
+    def mixing(layer: int) -> Branch:
+        if config.layer_types and config.layer_types[layer] in ("full_attention", "attention"):
+            attention = config._attention(
+                rope, scale=config.attention_multiplier, bias=config.attention_bias
+            )
+            return Branch(input_layernorm=config._norm(), self_attn=attention)
+        return Branch(input_layernorm=config._norm(), mamba=config._mamba())
+
+    def feeding() -> Branch:
+        shared = FusedGatedMLP(dim, config.shared_intermediate_size, names=_PROJECTIONS)
+        branch = Branch(post_attention_layernorm=config._norm(), shared_mlp=shared)
+        if not count:
+            return branch
+        experts = FusedGatedMLP(dim, config.intermediate_size, names=_PROJECTIONS, experts=count)
+        router = Router(dim, count, config.num_experts_per_tok)
+        return branch.beside(block_sparse_moe=MixtureOfExperts(router, experts))
+
+    return config._decoder(
+        Block(mixing(layer), feeding(), scale=config.residual_multiplier)
+        for layer in range(config.num_hidden_layers)
+    )

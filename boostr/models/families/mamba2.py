@@ -1,0 +1,93 @@
+"""Mamba2: a stack of state-space mixers, with no MLP."""
+
+import math
+
+from boostr.models.config import Config
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import Silu
+from boostr.models.families.hybrid import check_mamba
+from boostr.models.layers import Block, Branch, Mamba2Mixer, RMSNorm
+from boostr.models.reader import Positive, Reader
+from boostr.models.registry import family
+
+NAMES = {
+    "embed_tokens": "backbone.embeddings",
+    "layers": "backbone.layers",
+    "norm": "backbone.norm_f",
+}
+_SPELLINGS = {
+    r"^model\.(?=backbone\.|lm_head\.)": "",  # some Codestral files
+    r"^backbone\.embedding\.": "backbone.embeddings.",  # state-spaces
+}
+
+
+class MixerConfig(Config):
+    """The keys that nemotron_h has too."""
+
+    n_groups: int = 8
+    conv_kernel: int = 4
+    chunk_size: int = 256
+    use_bias: bool = False
+    use_conv_bias: bool = True
+    layer_norm_epsilon: float = 1e-5
+    time_step_limit: tuple[float, float] = (0.0, math.inf)
+    time_step_min: Positive = 0.001  # this and the next three shape fresh weights only
+    time_step_max: Positive = 0.1
+    time_step_floor: float = 1e-4
+    rescale_prenorm_residual: bool = False
+
+    def _norm(self) -> RMSNorm:
+        return RMSNorm(self.hidden_size, self.layer_norm_epsilon)
+
+    def _mamba(self, heads: int, head_dim: int, state_size: int) -> Mamba2Mixer:
+        return Mamba2Mixer(
+            self.hidden_size,
+            heads,
+            head_dim,
+            groups=self.n_groups,
+            state_size=state_size,
+            taps=self.conv_kernel,
+            chunk_size=self.chunk_size,
+            bias=self.use_bias,
+            conv_bias=self.use_conv_bias,
+            eps=self.layer_norm_epsilon,
+            dt_limit=self.time_step_limit,
+            dt_init=(self.time_step_min, self.time_step_max, self.time_step_floor),
+            out_init_scale=self.num_hidden_layers**-0.5 if self.rescale_prenorm_residual else 1.0,
+        )
+
+    @property
+    def _padding_idx(self) -> None:
+        return None
+
+
+class Mamba2Config(MixerConfig):
+    vocab_size: int = 32768
+    hidden_size: int = 4096
+    num_hidden_layers: int = 64
+    initializer_range: float = 0.1
+    hidden_act: Silu = "silu"
+    num_heads: int = 128
+    head_dim: int = 64
+    state_size: int = 128
+    residual_in_fp32: bool = True
+
+    def _check(self, keys: Reader) -> None:
+        inner = int(keys.number("expand", 2) * self.hidden_size)
+        if self.num_heads * self.head_dim != inner:
+            raise keys.refuse(
+                "num_heads", f"expand * hidden_size / head_dim = {inner / self.head_dim:g}"
+            )
+        check_mamba(keys, "n_groups", self.num_heads, self.n_groups, self.time_step_limit)
+
+
+@family("mamba2", architecture="Mamba2ForCausalLM", names=NAMES, spellings=_SPELLINGS)
+def mamba2(config: Mamba2Config) -> Decoder:
+    sizes = config.num_heads, config.head_dim, config.state_size
+    blocks = [
+        Block(Branch(norm=config._norm(), mixer=config._mamba(*sizes)))
+        for _ in range(config.num_hidden_layers)
+    ]
+    return Decoder(
+        config, blocks, config._norm(), fp32_residual=config.residual_in_fp32, fp32_logits=True
+    )

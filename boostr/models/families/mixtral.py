@@ -1,0 +1,35 @@
+"""Mixtral: Mistral with experts for its MLP."""
+
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import ExpertsConfig, LlamaStyleConfig
+from boostr.models.layers import Block, Branch, MixtureOfExperts, Rope, Router
+from boostr.models.registry import family
+
+
+class MixtralConfig(LlamaStyleConfig, ExpertsConfig):
+    intermediate_size: int = 14336
+    num_key_value_heads: int = 8
+    max_position_embeddings: int = 131072
+    rms_norm_eps: float = 1e-5
+    sliding_window: int | None = None
+    router_jitter_noise: float = 0.0
+    _default_theta = 1e6
+
+
+@family("mixtral", architecture="MixtralForCausalLM")
+def mixtral(config: MixtralConfig) -> Decoder:
+    count, rope = config.num_local_experts, Rope(config.rope_parameters)
+
+    def block() -> Block:
+        attention = config._attention(rope, window=config.sliding_window)
+        experts = MixtureOfExperts(
+            Router(config.hidden_size, count, config.num_experts_per_tok),
+            config._mlp(names=("w1", "w3", "w2"), experts=count),
+            jitter=config.router_jitter_noise,
+        )
+        return Block(
+            Branch(input_layernorm=config._norm(), self_attn=attention),
+            Branch(post_attention_layernorm=config._norm(), block_sparse_moe=experts),
+        )
+
+    return config._decoder(block() for _ in range(config.num_hidden_layers))

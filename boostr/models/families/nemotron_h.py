@@ -1,0 +1,118 @@
+"""Nemotron-H: each layer is Mamba2, attention with no RoPE, a squared-ReLU MLP, or experts."""
+
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from boostr.models.config import IMPLIED
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import AttentionConfig, Silu
+from boostr.models.families.hybrid import check_mamba
+from boostr.models.families.mamba2 import NAMES, MixerConfig
+from boostr.models.layers import Block, Branch, Linear, MixtureOfExperts, SquaredReluMLP
+from boostr.models.layers.experts import SigmoidRouter
+from boostr.models.reader import Reader
+from boostr.models.registry import family
+
+Kind = Literal["linear_attention", "mamba", "full_attention", "attention", "mlp", "moe"]
+_LETTERS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
+_ALIASES = {  # which win
+    "mamba_n_groups": "n_groups",
+    "mamba_d_conv": "conv_kernel",
+    "mamba_conv_bias": "use_conv_bias",
+    "mamba_chunk_size": "chunk_size",
+    "mamba_dt_limit": "time_step_limit",
+    "layer_types": "layers_block_type",
+}
+
+
+class NemotronHConfig(MixerConfig, AttentionConfig):
+    vocab_size: int = 131072
+    intermediate_size: int = 21504
+    num_key_value_heads: int = 8
+    head_dim: int = 128
+    max_position_embeddings: int = 4096
+    layers_block_type: tuple[Kind, ...] = IMPLIED
+    mlp_hidden_act: Literal["relu2"] = "relu2"
+    mlp_bias: bool = False
+    mamba_hidden_act: Silu = "silu"
+    mamba_num_heads: int = 128
+    mamba_head_dim: int = 64
+    ssm_state_size: int = 128
+    chunk_size: int = 128
+    rescale_prenorm_residual: bool = True
+    n_routed_experts: int = 8
+    num_experts_per_tok: int = 2
+    moe_intermediate_size: int = 7688
+    moe_shared_expert_intermediate_size: int = 7688
+    moe_latent_size: int | None = None
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: int = 1
+    topk_group: int = 1
+
+    @classmethod
+    def _read(cls, keys: Reader) -> dict[str, Any]:
+        aliased = {name: keys.values[alias] for alias, name in _ALIASES.items() if keys.has(alias)}
+        fields = super()._read(Reader({**keys.values, **aliased}))
+        if not fields.get("layers_block_type"):
+            pattern = keys.typed("hybrid_override_pattern", str, "ME*-")
+            if not pattern or set(pattern) - _LETTERS.keys():
+                raise keys.refuse("hybrid_override_pattern", f"made of {' '.join(_LETTERS)}")
+            fields["layers_block_type"] = tuple(map(_LETTERS.get, pattern))
+        return fields | {"num_hidden_layers": len(fields["layers_block_type"])}
+
+    def _check(self, keys: Reader) -> None:
+        check_mamba(keys, "n_groups", self.mamba_num_heads, self.n_groups, self.time_step_limit)
+        size, rest = divmod(self.n_routed_experts, self.n_group)
+        if rest or self.topk_group > self.n_group or (size < 2 <= self.n_group):
+            raise keys.refuse(
+                "n_group", "at least topk_group, and make equal groups of two or more"
+            )
+        if self.num_experts_per_tok > size * self.topk_group:
+            raise keys.refuse("num_experts_per_tok", f"at most {size * self.topk_group}")
+
+
+class _Experts(MixtureOfExperts):
+    """The routed ones may work at a narrower width, between two projections."""
+
+    def __init__(self, config: NemotronHConfig) -> None:
+        dim, count, latent = config.hidden_size, config.n_routed_experts, config.moe_latent_size
+        router = SigmoidRouter(
+            dim, count, config.num_experts_per_tok, normalize=config.norm_topk_prob,
+            scale=config.routed_scaling_factor, groups=config.n_group, top_groups=config.topk_group,
+        )  # fmt: skip
+        super().__init__(
+            router, SquaredReluMLP(latent or dim, config.moe_intermediate_size, experts=count)
+        )
+        width, bias = config.moe_shared_expert_intermediate_size, config.mlp_bias
+        self.shared_experts = SquaredReluMLP(dim, width, bias=bias)
+        self.fc1_latent_proj = Linear(dim, latent, bias) if latent else nn.Identity()
+        self.fc2_latent_proj = Linear(latent, dim, bias) if latent else nn.Identity()
+
+    def _mixed(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        routed = super()._mixed(self.fc1_latent_proj(x), weights, chosen)
+        out: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
+        return out
+
+
+@family(
+    "nemotron_h",
+    architecture="NemotronHForCausalLM",
+    names=NAMES,
+    spellings={r"^mtp\.": None, r"^model\.": "backbone."},  # transformers says model. in memory
+)
+def nemotron_h(config: NemotronHConfig) -> Decoder:
+    def mixer(kind: Kind) -> nn.Module:
+        if kind == "mlp":
+            return SquaredReluMLP(
+                config.hidden_size, config.intermediate_size, bias=config.mlp_bias
+            )
+        if kind in ("linear_attention", "mamba"):
+            return config._mamba(
+                config.mamba_num_heads, config.mamba_head_dim, config.ssm_state_size
+            )
+        return _Experts(config) if kind == "moe" else config._attention()
+
+    blocks = [Block(Branch(norm=config._norm(), mixer=mixer(k))) for k in config.layers_block_type]
+    return Decoder(config, blocks, config._norm(), fp32_logits=True)

@@ -1,0 +1,31 @@
+"""OLMo 2: norms after each layer and not before, and over the whole of the queries and keys."""
+
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import LlamaStyleConfig
+from boostr.models.layers import Block, Branch, Rope
+from boostr.models.registry import family
+
+
+class Olmo2Config(LlamaStyleConfig):
+    vocab_size: int = 50304
+    rms_norm_eps: float = 1e-5
+    attention_bias: bool = False
+    _default_pad = 1
+
+
+@family("olmo2", architecture="Olmo2ForCausalLM")
+def olmo2(config: Olmo2Config) -> Decoder:
+    rope, heads = (
+        Rope(config.rope_parameters),
+        (config.num_attention_heads, config.num_key_value_heads),
+    )
+
+    def block() -> Block:
+        norms = tuple(config._norm(count * config.head_dim) for count in heads)
+        attention = config._attention(rope, norms=norms, bias=config.attention_bias)
+        return Block(
+            Branch(self_attn=attention, post_attention_layernorm=config._norm()),
+            Branch(mlp=config._mlp(), post_feedforward_layernorm=config._norm()),
+        )
+
+    return config._decoder(block() for _ in range(config.num_hidden_layers))

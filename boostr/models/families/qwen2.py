@@ -1,0 +1,34 @@
+"""Qwen2 and Qwen2.5: biases on q, k and v, and a window for the later layers if asked."""
+
+from boostr.models.decoder import Decoder
+from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
+from boostr.models.layers import Rope
+from boostr.models.reader import Count
+from boostr.models.registry import family
+
+
+class Qwen2Config(LlamaStyleConfig, WindowsConfig):
+    vocab_size: int = 151936
+    intermediate_size: int = 22016
+    num_key_value_heads: int = 32
+    max_position_embeddings: int = 32768
+    use_sliding_window: bool = False
+    max_window_layers: Count = 28
+
+    def _slides(self, layer: int) -> bool:
+        return self.use_sliding_window and super()._slides(layer)
+
+    def _slides_by_default(self, layer: int) -> bool:
+        return layer >= self.max_window_layers
+
+
+@family("qwen2", architecture="Qwen2ForCausalLM")
+def qwen2(config: Qwen2Config) -> Decoder:
+    rope = Rope(config.rope_parameters)
+    return config._decoder(
+        config._block(
+            config._attention(rope, window=config._window(layer), bias=True, out_bias=False),
+            config._mlp(),
+        )
+        for layer in range(config.num_hidden_layers)
+    )

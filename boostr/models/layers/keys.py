@@ -1,0 +1,93 @@
+"""Where attention keeps its keys and values, and which of them each query sees.
+
+B batch, S new tokens, G key heads, T cache slots, D head width. A window W lets a query see W keys,
+its own among them.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from boostr import ops
+from boostr.models.cache import State
+from boostr.models.step import Step
+
+Visible = tuple[Tensor, Tensor, Tensor | None]  # keys, values and spans, for `ops.attention`
+
+
+@dataclass(eq=False)
+class AttentionState(State):
+    keys: Tensor  # [B, G, T, D], after RoPE; a row's tokens lie at the front
+    values: Tensor  # [B, G, T, D]
+    window: int | None = None  # if any, T is at most that, and token t lies in slot t % window
+
+    def resized(self, batch: int, max_length: int) -> Self:
+        _, heads, _, width = self.keys.shape
+        slots = min(max_length, self.window or max_length)
+        return self.map(lambda t: t.new_empty(batch, heads, slots, width, device="meta"))
+
+    def used(self, length: int) -> Self:
+        return self.map(lambda tensor: tensor[:, :, :length])
+
+    def _windows(self) -> set[int]:
+        return set() if self.window is None else {self.window}
+
+    def _written(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.write_cache(self.keys, k, slots), ops.write_cache(self.values, v, slots)
+
+
+def visible(
+    k: Tensor, v: Tensor, step: Step, state: AttentionState | None, window: int | None
+) -> Visible:
+    """Store the new keys and values [B, G, S, D], and give all that the new queries attend to."""
+    if state is None:
+        if step.slots is not None:  # together, past the pads
+            k, v = AttentionState(torch.zeros_like(k), torch.zeros_like(v))._written(
+                k, v, step.slots
+            )
+        if window is None or k.shape[2] <= window:
+            return k, v, step.spans
+        return k, v, step.once(("spans", window), lambda: _narrowed(step, window))
+    if window != state.window:
+        raise ops.InvalidArgument(
+            "cache", f"one for a window of {window}", f"one for {state.window}"
+        )
+    assert step.slots is not None
+    if window is None or (step._longest is not None and step._longest <= window):
+        return *state._written(k, v, step.slots), step.spans
+    if k.shape[2] == 1:  # attention does not care in what order the keys lie
+        slots, spans = step._rings[window]
+        return *state._written(k, v, slots), spans
+    # The later tokens would overwrite keys that the earlier ones see, so all meet in a wider row.
+    old, new, kept, spans = step.once(("ring", window), lambda: _unrolled(step, window))
+    wide = state.map(lambda t: t.new_zeros(*t.shape[:2], window + k.shape[2], t.shape[3]))
+    wide._written(state.keys, state.values, old)
+    state._written(k, v, kept)
+    return *wide._written(k, v, new), spans
+
+
+def _narrowed(step: Step, window: int) -> Tensor:
+    if step.spans is None:
+        starts, ends = torch.zeros_like(step.positions), step.positions + 1
+    else:
+        starts, ends = step.spans.unbind(-1)
+    return torch.stack([starts.maximum(ends - window), ends], -1)
+
+
+def _unrolled(step: Step, window: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """In the wider row, the slots of the ring's tokens and of the new ones. Then the new ones'
+    slots in the ring, where they stay, and their spans in the wider row.
+    """
+    assert step.slots is not None
+    slots, real = step.slots, step.slots >= 0
+    after = slots.amax(1, keepdim=True) + 1  # both 0 for a row of pads, which needs no keys
+    before = after - real.sum(1, keepdim=True)
+    first, ring = (before - window).clamp(min=0), torch.arange(window, device=slots.device)
+    return (
+        torch.where(ring < before, (ring - first) % window, -1),
+        torch.where(real, slots - first, -1),
+        torch.where(real & (slots >= after - window), slots % window, -1),
+        (_narrowed(step, window) - first[..., None]).clamp(min=0),
+    )

@@ -1,0 +1,230 @@
+"""Projections by stacks of weights, in any format. `ops/experts.py` gives the letters.
+
+A pair is a token and one of its choices. A few pairs are each a product of one row. Many are sorted
+by expert and meet tiles on the tensor cores. Nothing waits for the host. An expert that is out of
+range gives NaN.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from boostr.ops import fp8
+from boostr.ops.cuda import one_row
+from boostr.ops.cuda.language import at, dot
+from boostr.ops.cuda.launch import block_for, blocks, launch, view
+from boostr.ops.cuda.one_row import float_sums, integer_sums, row_terms
+from boostr.ops.cuda.weights import Weight, dequantized
+from boostr.ops.experts import by_choice
+
+_TILE = 64
+
+# Each takes the arguments of its format's op, after x and the experts. `shape` is one expert's.
+
+
+def of_floats(weight: Tensor) -> Weight:
+    _, outputs, width = weight.shape
+    return Weight(weight.contiguous(), None, None, (outputs, width), (outputs, width))
+
+
+def of_fp8(q: Tensor, scale: Tensor, *, granularity: fp8.Granularity) -> Weight:
+    block = fp8.block_of(q.shape[1:], (), granularity)
+    return Weight(q.contiguous(), scale.contiguous(), None, (q.shape[1], q.shape[2]), block)
+
+
+def of_integers(
+    codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
+) -> Weight:
+    return Weight(codes.contiguous(), scales.contiguous(), None, shape, (1, group_size))
+
+
+def path(experts: Tensor, stack: Weight) -> Callable[[Tensor, Tensor, Weight], Tensor]:
+    """Up to as many pairs as there are experts, few share one."""
+    return _by_pair if experts.numel() <= len(stack.values) and one_row.takes(stack) else _by_expert
+
+
+def gradients(
+    grad: Tensor, needs: Collection[str], x: Tensor, experts: Tensor, stack: Weight
+) -> dict[str, Tensor | None]:
+    found: dict[str, Tensor | None] = dict.fromkeys(needs)
+    if "x" in needs:
+        d_x = _by_expert(grad, experts, stack, backward=True)
+        found["x"] = d_x if x.dim() == 3 else d_x.sum(1)
+    if "weight" in needs:
+        found["weight"] = d_weight = torch.empty_like(stack.values)
+        grid = len(d_weight), *(blocks(size, _TILE) for size in stack.shape)
+        launch(
+            _weight_gradient, grid, *map(view, (d_weight, grad, by_choice(x, experts))),
+            *_sorted(experts, len(d_weight)), experts.shape[1], *stack.shape, TILE=_TILE,
+        )  # fmt: skip
+    return found
+
+
+def _held(stack: Weight) -> tuple[Any, ...]:
+    """Values and scales, and the step of each from one expert to the next."""
+    scales = stack.values if stack.scales is None else stack.scales
+    return stack.stored, stack.scales, stack.values[0].numel(), scales[0].numel()
+
+
+def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
+    out = x.new_empty(*experts.shape, stack.shape[0])
+    rows, warps = one_row.tiling(stack, paired=False, normed=True)
+    launch(
+        _project_pair, (experts.numel() * blocks(stack.shape[0], rows),), out,
+        view(by_choice(x.contiguous(), experts)), view(experts), _held(stack),
+        len(stack.values), experts.shape[1], *stack.shape, stack.block[0],
+        ROWS=rows, THREADS=32 * warps, num_warps=warps, **stack.constants(),
+    )  # fmt: skip
+    return out
+
+
+def _sorted(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The pairs in order of expert, and where each expert's start, with the end after those."""
+    chosen, pairs = experts.flatten().clamp(0, count - 1).sort(stable=True)
+    edges = torch.arange(count + 1, dtype=chosen.dtype, device=chosen.device)
+    return pairs, torch.searchsorted(chosen, edges)
+
+
+def _by_expert(x: Tensor, experts: Tensor, stack: Weight, *, backward: bool = False) -> Tensor:
+    """If `backward`, x is as wide as the outputs, and meets each weight untransposed."""
+    count, out = len(stack.values), x.new_empty(*experts.shape, stack.shape[backward])
+    grid = experts.numel() // _TILE + min(count, experts.numel()), blocks(out.shape[2], _TILE)
+    launch(
+        _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _held(stack),
+        *_sorted(experts, count), count, experts.shape[1], *stack.shape, stack.block[0],
+        BACKWARD=backward, TILE=_TILE, EXPERTS=block_for(count, 32), **stack.constants(),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _of_expert(stack: tl.tuple, expert: tl.tensor) -> tl.tuple:
+    expert = expert.to(tl.int64)
+    values = stack[0] + expert * stack[2]
+    return values, values if stack[1] is None else stack[1] + expert * stack[3]
+
+
+@triton.jit
+def _project_pair(
+    out: tl.tensor,
+    x: tl.tuple,
+    experts: tl.tuple,
+    stack: tl.tuple,
+    count: tl.tensor,
+    choices: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    parts = (outputs + ROWS - 1) // ROWS
+    pair, first = tl.program_id(0) // parts, tl.program_id(0) % parts * ROWS
+    place, row = (pair // choices, pair % choices), first + tl.arange(0, ROWS)
+    expert = tl.load(at(experts, place))
+    known = (expert >= 0) & (expert < count)
+    values, scales = _of_expert(stack, tl.where(known, expert, 0))
+    weight, source = (values, scales, None, out, outputs, height), (at(x, place), None, None)
+    if BITS:
+        sums, _, _ = integer_sums(
+            source, weight, weight, first, width, DTYPE, False, THREADS, BITS, SPAN
+        )
+    else:
+        sums, _, _ = float_sums(
+            source, weight, weight, first, width, DTYPE, False, ROWS, 8 * THREADS,
+            FORMAT, SPAN, NATIVE,
+        )  # fmt: skip
+    factors, _bias = row_terms(weight, row, FORMAT != "float" and BITS == 0 and SPAN == 0, False)
+    sums = tl.where(known, sums * factors, float("nan"))
+    tl.store(out + pair.to(tl.int64) * outputs + row, sums, row < outputs)
+
+
+@triton.jit
+def _project_sorted(
+    out: tl.tuple,
+    x: tl.tuple,
+    experts: tl.tuple,
+    stack: tl.tuple,
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    count: tl.tensor,
+    choices: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    height: tl.tensor,
+    BACKWARD: tl.constexpr,
+    TILE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+) -> None:
+    """A program takes up to TILE pairs of one expert. Those past the last expert's have none."""
+    index, lane = tl.arange(0, EXPERTS), tl.arange(0, TILE)
+    sizes = tl.load(starts + index + 1, index < count, other=0)
+    programs = (sizes - tl.load(starts + index, index < count, other=0) + TILE - 1) // TILE
+    passed = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert = tl.sum(passed.to(tl.int32))
+    if expert < count:
+        turn = tl.program_id(0) - tl.sum(tl.where(passed, programs, 0))
+        place = tl.load(starts + expert) + turn * TILE + lane[:, None]
+        live = place < tl.load(starts + expert + 1)
+        pair = tl.load(pairs + place, live, other=0)
+        token, choice, own = pair // choices, pair % choices, tl.program_id(1) * TILE
+        values, scales = _of_expert(stack, expert)
+        depth, made = (outputs, width) if BACKWARD else (width, outputs)
+        sums = tl.zeros([TILE, TILE], tl.float32)
+        for first in range(0, depth, TILE):
+            k = first + lane[None, :]
+            inputs = tl.load(at(x, (token, choice, k)), live & (k < depth), other=0.0)
+            row, left = (first if BACKWARD else own) + lane[:, None], own if BACKWARD else first
+            if FORMAT == "float":
+                inside = (row < outputs) & (left + lane[None, :] < width)
+                tile = tl.load(
+                    values + row.to(tl.int64) * width + left + lane[None, :], inside, other=0.0
+                )
+            else:
+                tile = dequantized(
+                    values, scales, row, row < outputs, left, width, height,
+                    TILE, FORMAT, SPAN, NATIVE,
+                ).to(inputs.dtype)  # fmt: skip
+            sums = dot(inputs, tile if BACKWARD else tl.trans(tile), sums)
+        known = tl.load(at(experts, (token, choice)), live, other=0) == expert
+        column = own + lane[None, :]
+        sums = tl.where(known, sums, float("nan"))
+        tl.store(at(out, (token, choice, column)), sums, live & (column < made))
+
+
+@triton.jit
+def _weight_gradient(
+    d_weight: tl.tuple,
+    grad: tl.tuple,
+    x: tl.tuple,
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    choices: tl.tensor,
+    outputs: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    expert, lane = tl.program_id(0), tl.arange(0, TILE)
+    row, column = tl.program_id(1) * TILE + lane, tl.program_id(2) * TILE + lane[None, :]
+    sums, end = tl.zeros([TILE, TILE], tl.float32), tl.load(starts + expert + 1)
+    for first in range(tl.load(starts + expert), end, TILE):
+        live = first + lane[:, None] < end
+        pair = tl.load(pairs + first + lane[:, None], live, other=0)
+        token, choice, output = pair // choices, pair % choices, row[None, :]
+        d_out = tl.load(at(grad, (token, choice, output)), live & (output < outputs), other=0.0)
+        inputs = tl.load(at(x, (token, choice, column)), live & (column < width), other=0.0)
+        sums = dot(tl.trans(d_out), inputs, sums)
+    inside = (row[:, None] < outputs) & (column < width)
+    tl.store(at(d_weight, (expert, row[:, None], column)), sums, inside)

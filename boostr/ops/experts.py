@@ -1,0 +1,160 @@
+"""Projections by stacks of weights, of which each token meets a few.
+
+T tokens, J choices, E experts, K input width, N output width. A quantised stack is its experts'
+tensors, each laid out as for a single weight, along a new first dimension.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from boostr.ops import fp8, integer
+from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, has_values
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+
+def _check_inputs(dims: Dims, x: Tensor, experts: Tensor) -> None:
+    """`dims` has E and K. Letters of its own, since the stacks' layouts use T."""
+    dims.integers("experts", experts, "SJ")
+    dims.floats("x", x, "SJK" if isinstance(x, Tensor) and x.dim() == 3 else "SK")
+    check_range("experts", experts, 0, dims["E"] - 1)
+
+
+def _validate(x: Tensor, experts: Tensor, weight: Tensor) -> None:
+    dims = Dims()
+    dims.floats("weight", weight, "ENK")
+    _check_inputs(dims, x, experts)
+    check_dtype("x", x, weight.dtype)
+
+
+def _validate_int(
+    x: Tensor,
+    experts: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+) -> None:
+    _check_inputs(integer.checked_weight(codes, scales, shape, group_size, "E"), x, experts)
+
+
+def _validate_fp8(
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+) -> None:
+    dims = Dims()
+    dims.floats("q", q, "ENK")
+    check_dtype("q", q, torch.float8_e4m3fn)
+    dims.floats("scale", scale, "ERC")
+    grid = fp8.grid_of(q.shape[1:], fp8.block_of(q.shape[1:], (), granularity))
+    if scale.shape[1:] != grid:
+        raise InvalidArgument("scale", f"{list(grid)} for each expert", list(scale.shape))
+    _check_inputs(dims, x, experts)
+
+
+def _choices(values: Callable[[int, int], Tensor]) -> Iterator[tuple[Tensor, Tensor, int, int]]:
+    """x, experts, E and N: decode steps, and prompts that leave some experts few rows, or none."""
+    sizes = (1, 3, 5, 96, 70), (2, 1, 2, 1, 1), (9, 2, 4, 33, 21), (45, 2, 3, 70, 35)
+    for tokens, choices, count, width, outputs in sizes:
+        experts = (torch.rand(tokens, choices) ** 2 * (count - 1)).long() + 1
+        x = values(tokens * choices, width).view(tokens, choices, width)
+        yield x[:, 0] if tokens % 3 == 1 or tokens == 9 else x, experts, count, outputs
+
+
+def _samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for x, experts, count, outputs in _choices(lambda *shape: sliced(dtype, *shape)):
+        width = x.shape[-1]
+        yield Sample(x, experts, normal(dtype, count, outputs, width, scale=width**-0.5))
+
+
+def _int_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for x, experts, count, outputs in _choices(lambda *shape: integer.roundable(dtype, *shape)):
+        shape = outputs, x.shape[-1]
+        for bits, size in (4, 32), (8, 64):
+            each = zip(
+                *(integer.random_weight(*shape, bits, size) for _ in range(count)), strict=True
+            )
+            yield Sample(x, experts, *map(torch.stack, each), shape=shape, group_size=size)
+
+
+def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    kinds: Any = "row", "tensor", (16, 24), (8, 32)
+    choices = _choices(lambda *shape: sliced(dtype, *shape))
+    for (x, experts, count, outputs), granularity in zip(choices, kinds, strict=True):
+        shape = outputs, x.shape[-1]
+        q = torch.randn(count, *shape).to(torch.float8_e4m3fn)
+        scale = torch.rand(count, *fp8.grid_of(shape, fp8.block_of(shape, (), granularity)))
+        yield Sample(x, experts, q, (scale + 1) * shape[1] ** -0.5, granularity=granularity)
+
+
+def by_choice(x: Tensor, experts: Tensor) -> Tensor:
+    """[T, J, K], as a view."""
+    return x if x.dim() == 3 else x[:, None].expand(*experts.shape, x.shape[1])
+
+
+def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor, list[int]]:
+    """The token and the choice of each pair, in order of expert, and how many each expert has."""
+    order = experts.flatten().argsort(stable=True)
+    sizes = experts.flatten().bincount(minlength=count).tolist()
+    return order // experts.shape[1], order % experts.shape[1], sizes
+
+
+def _projected(
+    x: Tensor, experts: Tensor, count: int, outputs: int, project: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    out, x = x.new_zeros(*experts.shape, outputs), by_choice(x, experts)
+    if not (has_values(experts) and experts.numel()):  # then no shape may depend on the choices
+        for expert in range(count):
+            out = torch.where(experts[..., None] == expert, project(x, expert), out)
+        return out
+    tokens, choices, sizes = sorted_choices(experts, count)
+    parts = enumerate(x[tokens, choices].split(sizes))
+    results = [project(rows, expert) for expert, rows in parts if len(rows)]
+    return out.index_put((tokens, choices), torch.cat(results))
+
+
+@op(samples=_samples, validate=_validate, autocast=True)
+def expert_linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+    """[T, J, N]: x times the transpose of each weight [E, N, K] that `experts` [T, J] names.
+
+    x is [T, K], or [T, J, K] to give each choice a row of its own.
+    """
+    each = weight.unbind()  # indexing would make a whole stack's gradient for each expert
+    return _projected(
+        x, experts, len(each), weight.shape[1], lambda rows, e: F.linear(rows, each[e])
+    )
+
+
+@op(samples=_int_samples, validate=_validate_int)
+def int_expert_linear(
+    x: Tensor,
+    experts: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+) -> Tensor:
+    """`expert_linear` with each product as in `int_linear`."""
+
+    def project(rows: Tensor, e: int) -> Tensor:
+        weight = codes[e], scales[e], None
+        return integer.int_linear.reference(rows, *weight, shape=shape, group_size=group_size)
+
+    return _projected(x, experts, len(codes), shape[0], project)
+
+
+@op(samples=_fp8_samples, validate=_validate_fp8)
+def fp8_expert_linear(
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+) -> Tensor:
+    """`expert_linear` with each product as in `fp8_linear`."""
+
+    def project(rows: Tensor, e: int) -> Tensor:
+        return fp8.fp8_linear.reference(rows, q[e], scale[e], granularity=granularity)
+
+    return _projected(x, experts, len(q), q.shape[1], project)

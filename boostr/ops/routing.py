@@ -1,0 +1,127 @@
+"""Sends tokens to experts, and joins the answers. T tokens, E experts, J choices, N width."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops.arguments import (
+    Dims,
+    InvalidArgument,
+    check_choice,
+    check_count,
+    check_number,
+    wide_dtype,
+)
+from boostr.ops.registry import op
+from boostr.ops.samples import Sample, normal, sliced
+
+TINY = 1e-20  # keeps a sum of scores above 0; the same as in csrc/kernels/routing.cpp
+
+
+def _validate(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str,
+    scale: float,
+    bias: Tensor | None,
+    groups: int,
+    top_groups: int,
+) -> None:
+    dims = Dims()
+    dims.floats("logits", logits, "TE")
+    dims.optional_floats("bias", bias, "E")
+    check_choice("scoring", scoring, ("softmax", "sigmoid"))
+    check_number("scale", scale)
+    for arg, count in ("top_k", top_k), ("groups", groups), ("top_groups", top_groups):
+        check_count(arg, count)
+    if groups > 1 and (dims["E"] % groups or dims["E"] < 2 * groups):
+        raise InvalidArgument("groups", f"a divisor of E={dims['E']}, at most half of it", groups)
+    if top_groups > groups:
+        raise InvalidArgument("top_groups", f"at most the {groups} groups", top_groups)
+    if top_k > (eligible := dims["E"] // groups * top_groups):
+        raise InvalidArgument("top_k", f"at most the {eligible} experts to choose from", top_k)
+
+
+def _validate_combine(outputs: Tensor, weights: Tensor) -> None:
+    dims = Dims()
+    dims.floats("outputs", outputs, "TJN")
+    dims.floats("weights", weights, "TJ")
+
+
+def _samples(dtype: torch.dtype) -> Iterator[Sample]:
+    yield Sample(normal(dtype, 1, 128), 8)
+    yield Sample(sliced(dtype, 9, 5), 5, normalize=False)
+    yield Sample(normal(dtype, 7, 70, scale=2).round(), 6, normalize=False)  # with many ties
+    yield Sample(sliced(dtype, 5, 9, step=2), 2, scoring="sigmoid", normalize=False, scale=2.5)
+    grouped = {"bias": normal(torch.float32, 12, scale=0.2), "groups": 4, "top_groups": 2}
+    yield Sample(normal(dtype, 11, 12), 3, scoring="sigmoid", **grouped)
+
+
+def _combine_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for tokens, choices, width in (1, 8, 2100), (3, 1, 5), (19, 3, 33):
+        yield Sample(sliced(dtype, tokens, choices, width), torch.rand(tokens, choices))
+
+
+def _scores(logits: Tensor, scoring: str) -> Tensor:
+    wide = logits.to(wide_dtype(logits))
+    return wide.softmax(-1) if scoring == "softmax" else wide.sigmoid()
+
+
+def _highest(values: Tensor, count: int) -> Tensor:
+    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def weights_of(
+    logits: Tensor, experts: Tensor, *, scoring: str, normalize: bool, scale: float, **_: Any
+) -> Tensor:
+    """All of `route` that has a gradient."""
+    chosen = _scores(logits, scoring).gather(1, experts)
+    return (chosen / (chosen.sum(1, keepdim=True) + TINY) if normalize else chosen) * scale
+
+
+@op(samples=_samples, validate=_validate)
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    scoring: str = "softmax",
+    normalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    top_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """From logits [T, E], each token's `top_k` weights (fp32) and experts (int64), the best first.
+
+    A weight is the expert's score, over the sum of the chosen ones if `normalize`, times `scale`.
+    Experts are ranked by score plus `bias` [E], and of equals the first wins. With `groups`, they
+    come only from the `top_groups` runs of experts whose best two rank highest together.
+    """
+    ranks = logits.detach()
+    if bias is not None or groups > 1:
+        ranks = _scores(ranks, scoring) + (0 if bias is None else bias.detach())
+    if groups > 1:
+        runs = torch.unflatten(ranks, 1, (groups, ranks.shape[1] // groups))
+        best = _highest(runs.topk(2).values.sum(-1), top_groups)
+        barred = torch.ones_like(runs[..., 0], dtype=torch.bool).scatter(1, best, False)
+        ranks = runs.masked_fill(barred[..., None], -torch.inf).flatten(1)
+    experts = _highest(ranks, top_k).contiguous()
+    return weights_of(logits, experts, scoring=scoring, normalize=normalize, scale=scale), experts
+
+
+@op(samples=_combine_samples, validate=_validate_combine)
+def combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
+    """The sum of each token's outputs [T, J, N] by its weights [T, J], in the outputs' dtype."""
+    return (outputs * weights.to(wide_dtype(outputs))[..., None]).sum(1).to(outputs.dtype)
+
+
+def combine_gradients(grad: Tensor, outputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """A choice at a time, so that the outputs are never whole in fp32."""
+    wide, d_outputs, sums = grad.float(), outputs.new_empty(outputs.shape), []
+    for choice in range(outputs.shape[1]):
+        d_outputs[:, choice] = wide * weights[:, choice, None]
+        sums.append((wide * outputs[:, choice]).sum(1))
+    return d_outputs, torch.stack(sums, 1)
