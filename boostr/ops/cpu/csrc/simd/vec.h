@@ -23,7 +23,11 @@
 #endif
 
 #define BOOSTR_INLINE inline __attribute__((always_inline))
+#if defined(BOOSTR_EMULATED) || defined(__SANITIZE_ADDRESS__)
+#define BOOSTR_UNROLL  // in these builds for tests, unrolled loops take minutes to compile
+#else
 #define BOOSTR_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace boostr {
 
