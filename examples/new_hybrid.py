@@ -10,6 +10,7 @@ class TandemConfig(Config):  # beside the sizes that every config has
     heads: int = 4
     window: int = 16
     experts: int = 4
+    router_aux_loss_coef: float = 0.01
 
 
 @boostr.family("tandem")

@@ -103,7 +103,7 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
         names = [name for theirs in paths for name in _factor_names(theirs, layer.base_layer)]
         tensors |= dict(zip(names, _factors(layer, len(paths)), strict=True))
         by_path |= dict.fromkeys(paths, layer)
-    for name, parameter in model.named_parameters():
+    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
         if ".lora_" not in name and _goes_with_adapter(model, name, parameter):
             tensors[on_disk(name)] = parameter
     # peft writes other weights into the base's own, which would leave these two tied.
@@ -113,9 +113,9 @@ def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
     others = [on_disk(path) for path in surgery.adaptable_layers(model)]
     write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
     metadata = {_BASE_QUANT: base.quant} if base and base.quant else {}
-    write_safetensors(
-        folder / ADAPTER_WEIGHTS, {_PREFIX + n: t for n, t in tensors.items()}, **metadata
-    )
+    theirs = find_family((base and base.model_type) or model.config.model_type).adapter_name
+    named = {_PREFIX + theirs(name): tensor for name, tensor in tensors.items()}
+    write_safetensors(folder / ADAPTER_WEIGHTS, named, **metadata)
 
 
 def base_of(model: Decoder) -> Origin | None:
@@ -171,6 +171,10 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterCon
         values = _values(stored, parameter)
         if is_whole(name) or parameter.is_meta or not torch.equal(parameter, values):
             parameter.copy_(values).requires_grad_()
+            model._adapter_extras.add(name)
+    for name, buffer in model.named_buffers():
+        if stored := left.pop(on_disk(name), None):
+            buffer.copy_(_values(stored, buffer))
             model._adapter_extras.add(name)
 
 

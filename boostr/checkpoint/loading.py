@@ -84,7 +84,7 @@ def load_as(
                 lora = open_adapter(opened)
                 opened, revision = _open_base(lora)
                 recipe = recipe or (lora.base_recipe if as_trained else None)
-        config = _read_config(opened)
+        config, stated_type = _read_config(opened)
         # Small files first: then a download that got as far as the weights is whole.
         homes = [opened] if lora is None else [lora.source, opened]
         defaults = next(filter(None, (home.find("generation_config.json") for home in homes)), None)
@@ -92,7 +92,8 @@ def load_as(
         own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
         model = _with_weights(opened, config, dtype, device, recipe)
         samples = samples_of(model.state_dict().items())
-        model._origin = Origin(opened.address, revision, samples, recipe.format if recipe else None)
+        quant = recipe.format if recipe else None
+        model._origin = Origin(opened.address, revision, samples, quant, stated_type)
         if lora is not None:
             attach(model, lora)
     except OSError as error:
@@ -200,10 +201,12 @@ def _quantized_weights(
     return surgery.planned(model, recipe) | coded
 
 
-def _read_config(source: Source) -> Config:
+def _read_config(source: Source) -> tuple[Config, str | None]:
+    """And the `model_type` in the file."""
     if (path := source.find("config.json")) is None:
         raise CheckpointError(f"{source.name} has no config.json; give a checkpoint's own folder")
-    return _parsed(read_object(path), f"config.json in {source.name}")
+    values = read_object(path)
+    return _parsed(values, f"config.json in {source.name}"), values.get("model_type")
 
 
 def _parsed(values: dict[str, Any], where: str) -> Config:

@@ -23,6 +23,8 @@ def skeleton(config: Config) -> Decoder:
         with torch.device("meta"):
             return find_family(config.model_type).build(config)
     except (RuntimeError, OverflowError, TypeError) as error:
+        if isinstance(error, TypeError) and "overflow" not in str(error).lower():
+            raise  # a fault in the family's code
         raise CheckpointError(f"the config's sizes cannot make a model: {error}") from error
 
 
@@ -64,16 +66,16 @@ def require_values(model: Decoder) -> None:
 
 @torch.no_grad()
 def initialise(model: Decoder) -> None:
-    """A layer with no `initialize_weights` gets the values that its constructor gives it."""
-    plain = {
+    """Someone else's layer starts from its constructor's values. Ours draw all theirs."""
+    foreign = {
         path: layer
         for path, layer in model.named_modules()
-        if (layer._parameters or layer._buffers) and not hasattr(layer, "initialize_weights")
+        if _own_tensors(layer) and not type(layer).__module__.startswith("boostr.")
     }
-    if plain:
+    if foreign:
         with torch.device("cpu"):
             built = find_family(model.config.model_type).build(model.config)
-        for path, layer in plain.items():
+        for path, layer in foreign.items():
             for name, tensor in _own_tensors(layer):
                 tensor.copy_(getattr(built.get_submodule(path), name))
     model.initialize()

@@ -59,6 +59,8 @@ def machine_rows(found: dict[str, Any]) -> list[tuple[str, object]]:
 def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
     shape = "{model_type}, {layers} layers of width {hidden_size}, vocabulary {vocab_size}"
     sizes = {"a token": model["cache_bytes_per_token"], "a row": model["cache_bytes_per_row"]}
+    cache = " and ".join(f"{size / 1e3:,.1f} kB {per}" for per, size in sizes.items() if size)
+    most = model["cache_bytes_at_context"]
     obstacle = model["replay_obstacle"]
     held = " and ".join(filter(None, (model["quant"], model["dtype"])))
     return [
@@ -69,9 +71,6 @@ def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
             "weights",
             f"{model['weight_bytes'] / 1e6:,.1f} MB in {held} on {model['device']}",
         ),
-        (
-            "cache",
-            " and ".join(f"{size / 1e3:,.1f} kB {per}" for per, size in sizes.items() if size),
-        ),
+        ("cache", cache + (f"; {most / 1e6:,.1f} MB a row at the most" if most else "")),
         ("decode step", f"op by op: {obstacle}" if obstacle else "replayed"),
     ]

@@ -41,6 +41,8 @@ def model_report(model: Decoder) -> dict[str, Any]:
     cache = model.new_cache(1, 2)
     with torch.no_grad():
         model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), cache=cache)
+    limit = model.config.context_length
+    longest = limit and used_bytes(tuple(state.resized(1, limit) for state in cache.layers), limit)
     return {
         "model_type": model.config.model_type,
         "layers": len(model.layers),
@@ -54,6 +56,7 @@ def model_report(model: Decoder) -> dict[str, Any]:
         "weight_bytes": weight_bytes(model),
         "cache_bytes_per_token": used_bytes(cache.layers, 1) - used_bytes(cache.layers, 0),
         "cache_bytes_per_row": used_bytes(cache.layers, 0),
+        "cache_bytes_at_context": longest,  # less than those imply, where there are windows
         "replay_obstacle": cache.replay.obstacle,
     }
 

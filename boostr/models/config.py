@@ -16,8 +16,8 @@ IMPLIED: Any = object()  # as a field's default: unless the key is there, `_read
 class Config:
     """A subclass is a frozen dataclass, whose fields are read from the keys of their names.
 
-    That takes numbers (an int must be positive), bools, strings, Literals, tuples of one of those,
-    and any of them with None. A default serves where the key is absent.
+    That takes numbers, bools, strings, Literals of strings, tuples of one of those, and any of them
+    with None. A default serves where the key is absent. An int must be positive unless that is 0.
     """
 
     model_type: str
@@ -28,6 +28,7 @@ class Config:
     initializer_range: float = 0.02
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _default_pad: ClassVar[int | None] = None
+    _aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # (key, field): another key, which wins
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
@@ -42,8 +43,9 @@ class Config:
 
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
-        fields = {}
-        for name, kind in _key_types(cls).items():
+        aliased = {name: keys.values[key] for key, name in cls._aliases if keys.has(key)}
+        fields, keys = {}, Reader({**keys.values, **aliased})
+        for name, kind in key_types(cls).items():
             default = getattr(cls, name, None)
             if default is not IMPLIED or keys.has(name):
                 fields[name] = keys.typed(name, kind, default)
@@ -60,7 +62,7 @@ class Config:
 
     def to_dict(self) -> dict[str, Any]:
         """The keys it was read from, with every field that has a value spelled out over them."""
-        fields = {name: getattr(self, name) for name in _key_types(type(self))}
+        fields = {name: getattr(self, name) for name in key_types(type(self))}
         given = {key: value for key, value in fields.items() if value is not None}
         return copy.deepcopy({**self.source, **given})
 
@@ -83,9 +85,20 @@ class Config:
     @property
     def _balancing(self) -> tuple[float, bool]:
         """The weight of the routers' balancing loss, and whether a forward pass adds it."""
-        return 0.0, False
+        weight = getattr(self, "router_aux_loss_coef", 0.0)
+        return weight, getattr(self, "output_router_logits", False)
 
 
-def _key_types(config: type[Config]) -> dict[str, Any]:
-    hints = get_type_hints(config, include_extras=True)
-    return {f.name: hints[f.name] for f in dataclasses.fields(config) if is_readable(hints[f.name])}
+def key_types(config: type[Config]) -> dict[str, Any]:
+    """Of the fields that are read from keys. Raises TypeError for one that would be passed over."""
+    hints, found = get_type_hints(config, include_extras=True), {}
+    for own in dataclasses.fields(config):
+        if is_readable(hints[own.name]) and own.default_factory is dataclasses.MISSING:
+            found[own.name] = hints[own.name]
+        elif own.name != "source" and own.default is not IMPLIED:
+            raise TypeError(
+                f"cannot read {config.__name__}.{own.name} from a config.json. A field must be an "
+                "int, float, bool, str, Literal of strings or tuple of one of those, with or "
+                "without None, and have no default_factory"
+            )
+    return found

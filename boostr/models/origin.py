@@ -16,6 +16,7 @@ class Origin:
     # Values, since a fused optimiser changes weights without counting a version.
     samples: Mapping[str, Tensor] = field(default_factory=dict)
     quant: str | None = None  # the format that its weights were then rounded to
+    model_type: str | None = None  # as its config.json has it, which may be a multimodal model's
 
     def holds(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
         """Whether these look as they did when they were loaded, a cast aside."""

@@ -50,7 +50,7 @@ class Reader:
         if origin is Literal:
             return self.choice(key, default, parts)
         if kind in (int, Count):
-            return self.size(key, default, least=int(kind is int))
+            return self.size(key, default, least=int(kind is int and default != 0))
         if kind is str:
             if not isinstance(text := self._get(key, default), str):
                 raise self.refuse(key, "a string")
@@ -110,7 +110,9 @@ def is_readable(kind: Any) -> bool:
     if get_origin(kind) in (tuple, Union, types.UnionType):
         parts = [part for part in get_args(kind) if part not in (..., type(None))]
         return len(set(parts)) == 1 and is_readable(parts[0])
-    return kind in _SCALARS or get_origin(kind) is Literal
+    if get_origin(kind) is Literal:
+        return all(isinstance(choice, str) for choice in get_args(kind))
+    return kind in _SCALARS
 
 
 def _is_number(value: object) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from boostr import plugins
 from boostr.errors import CheckpointError
-from boostr.models.config import Config
+from boostr.models.config import Config, key_types
 from boostr.models.decoder import Decoder
 
 Build = TypeVar("Build", bound=Callable[[Any], Decoder])
@@ -28,6 +28,7 @@ class Family:
     architecture: str | None
     names: Mapping[str, str]
     spellings: Mapping[str, str | None]
+    adapter_names: Mapping[str, str]
 
     def checkpoint_name(self, name: str) -> str:
         """The name on disk of a module, or of an entry in the decoder's `state_dict`."""
@@ -36,6 +37,12 @@ class Family:
             if own.startswith("."):
                 rest = f"{rest}.".replace(f"{own}.", f"{theirs}.")[:-1]
         return self.names.get(child, child) + dot + rest
+
+    def adapter_name(self, name: str) -> str:
+        """From a name on disk, the one that peft knows: transformers' in memory."""
+        for pattern, replacement in self.adapter_names.items():
+            name = re.sub(pattern, replacement, name, count=1)
+        return name
 
     def respelled(self, name: str) -> str | None:
         """A stored tensor's name as `checkpoint_name` gives it, or None if it is not read."""
@@ -63,6 +70,7 @@ def family(
     architecture: str | None = None,
     names: Mapping[str, str] | None = None,
     spellings: Mapping[str, str | None] | None = None,
+    adapter_names: Mapping[str, str] | None = None,
 ) -> Callable[[Build], Build]:
     """Register a function that builds a Decoder from a config. The latest for a type wins.
 
@@ -70,6 +78,7 @@ def family(
     class in transformers. `names` gives the checkpoint's name for a child of the decoder where that
     is not Llama's or, if both start with a dot, for a path inside the blocks. `spellings` maps
     patterns in stored names to replacements, or to None for tensors that are not read.
+    `adapter_names` does so for the names in an adapter that is written.
     """
     if not isinstance(model_type, str):
         raise TypeError('family takes the model_type first: @boostr.family("my_model")')
@@ -78,8 +87,11 @@ def family(
         kind = config or _annotated_config(build)
         if not (isinstance(kind, type) and issubclass(kind, Config)):
             raise TypeError(f"a family's config must be a subclass of Config, not {kind!r}")
+        key_types(kind)
         every = {**_LLAMA_NAMES, **(names or {})}
-        _families[model_type] = Family(kind, build, architecture, every, dict(spellings or {}))
+        _families[model_type] = Family(
+            kind, build, architecture, every, dict(spellings or {}), dict(adapter_names or {})
+        )
         return build
 
     return register

@@ -75,10 +75,34 @@ def test_an_adapter_on_the_experts_trains_reopens_and_merges(name, quant, tmp_pa
         want = model(ids).logits
         assert_matches(boostr.load(tmp_path / "out")(ids).logits, want, 0)
         assert_matches(boostr.merge_lora(model)(ids).logits, want)
-        if name == "mixtral" and not quant:
+        if name in ("mixtral", "qwen3_moe") and not quant:
             assert_matches(
                 peft.PeftModel.from_pretrained(theirs, tmp_path / "out")(ids).logits, want
             )
+
+
+@pytest.mark.parametrize("name", zoo.EXPERTS)
+def test_routers_that_train_beside_an_adapter_go_to_peft_and_back(name, tmp_path, no_grad):
+    theirs, ids = zoo.saved(tmp_path / "base", name), tiny.ids(1, 9)
+    model = boostr.add_lora(boostr.load(tmp_path / "base"), targets=["q_proj"])
+    for path, parameter in model.named_parameters():
+        if path.endswith("gate.weight"):
+            parameter.normal_().requires_grad_()
+    boostr.save_adapter(model, tmp_path / "ours")
+    adapted = peft.PeftModel.from_pretrained(copy.deepcopy(theirs), tmp_path / "ours")
+    assert_matches(adapted(ids).logits, model(ids).logits)
+
+    router = "router" if name == "granitemoehybrid" else "gate"
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[router])
+    adapted = peft.get_peft_model(theirs, config).eval()
+    for path, tensor in adapted.state_dict().items():
+        if "lora_" in path or "modules_to_save" in path:
+            tensor.normal_(0, 0.3)
+    adapted.save_pretrained(tmp_path / "theirs")
+    boostr.save_adapter(
+        boostr.load(tmp_path / "base", adapter=tmp_path / "theirs"), tmp_path / "again"
+    )
+    assert_matches(boostr.load(tmp_path / "again")(ids).logits, adapted(ids).logits)
 
 
 def test_the_default_adapter_leaves_the_experts_and_routers():

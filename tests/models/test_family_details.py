@@ -2,6 +2,7 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
@@ -21,7 +22,8 @@ from tiny import assert_matches
             "phi3",
             {"rope_scaling": {"type": "su", "short_factor": [1, 2, 3], "long_factor": [4, 5, 6]}},
         ),
-        ("qwen2", {"use_sliding_window": False}),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 0}),
+        ("mixtral", {"num_experts": 3}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": True}),
         ("smollm3", {"no_rope_layers": [0, 1]}),
         ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
@@ -78,7 +80,7 @@ def test_a_value_that_cannot_be_followed_is_refused_by_name(name, key, value):
 def test_the_text_half_of_a_multimodal_gemma_opens(prefix, tmp_path, no_grad):
     vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     config = transformers.Gemma3Config(
-        text_config=zoo.values("gemma3_text", final_logit_softcapping=None),
+        text_config=zoo.values("gemma3_text"),
         vision_config=dict(vision, image_size=8, patch_size=4),
         mm_tokens_per_image=4,
     )
@@ -91,6 +93,10 @@ def test_the_text_half_of_a_multimodal_gemma_opens(prefix, tmp_path, no_grad):
     assert_matches(model(ids).logits, theirs(input_ids=ids).logits)
     boostr.save(model, tmp_path / "text")
     assert_matches(zoo.reopened(tmp_path / "text")(ids).logits, model(ids).logits)
+    boostr.save_adapter(tiny.randomise_adapter(boostr.add_lora(model)), tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+    for other in adapted, boostr.load(tmp_path / "adapter"):
+        assert_matches(other(input_ids=ids).logits, model(ids).logits)
 
 
 def test_gemmas_embedding_scale_is_rounded_as_in_transformers(tmp_path):

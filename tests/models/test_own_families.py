@@ -38,6 +38,9 @@ class Shift(nn.Module):
         self.share = nn.Parameter(torch.full((dim,), 0.5))
         self.register_buffer("gain", torch.full((dim,), 2.0, device=device), persistent=persistent)
 
+    def initialize_weights(self, std):
+        self.out.bias.zero_()
+
     def new_state(self, batch, max_length, dtype):
         return Previous(torch.empty(batch, 1, len(self.share), dtype=dtype))
 
@@ -104,6 +107,45 @@ def test_a_configs_fields_are_read_by_their_types():
     for values, key in ({}, "'width' is missing"), ({"width": 1, "kinds": ["c"]}, r"kinds\[0\]"):
         with pytest.raises(boostr.CheckpointError, match=key):
             read(**values)
+
+
+@pytest.mark.parametrize(
+    "kind", [list[int], int | float, tuple[int, str], Literal[2, 4], dict], ids=str
+)
+def test_a_field_that_would_be_passed_over_is_refused(kind):
+    config = type("Odd", (Config,), {"__annotations__": {"odd": kind}, "odd": None})
+    with pytest.raises(TypeError, match=r"cannot read Odd\.odd"):
+        boostr.family("odd", config=config)(lambda config: None)
+
+
+class Wrapped(nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.inner = layers.MixtureOfExperts(
+            layers.Router(dim, 4, 2), layers.GatedMLP(dim, 8, experts=4)
+        )
+
+    def forward(self, x, step):
+        return 2 * self.inner(x, step)
+
+
+def test_experts_inside_a_layer_of_ones_own_are_balanced():
+    class Balanced(Config):
+        router_aux_loss_coef: float = 0
+        output_router_logits: bool = True
+
+    @boostr.family("wrapped")
+    def wrapped(config: Balanced):
+        return Decoder(
+            config, [layers.Block(layers.Branch(mlp=Wrapped(16)))], layers.RMSNorm(16, 1e-5)
+        )
+
+    ids = tiny.ids(1, 9)
+    model = boostr.from_config({"model_type": "wrapped", "router_aux_loss_coef": 3, **SIZES})
+    out = model(ids, labels=ids)
+    plain = nn.functional.cross_entropy(out.logits[0, :-1], ids[0, 1:])
+    assert out.aux_loss > 1
+    tiny.assert_matches(out.loss, plain + 3 * out.aux_loss)
 
 
 def test_an_unknown_model_type_lists_the_known_ones():

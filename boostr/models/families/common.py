@@ -132,7 +132,3 @@ class ExpertsConfig(Config):
             raise keys.refuse(
                 "num_experts_per_tok", f"at most the {self.num_local_experts} experts"
             )
-
-    @property
-    def _balancing(self) -> tuple[float, bool]:
-        return self.router_aux_loss_coef, self.output_router_logits

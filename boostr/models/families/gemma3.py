@@ -46,6 +46,8 @@ class Gemma3Config(WindowsConfig):
             outer = {key: values[key] for key in _OUTER if values.get(key) is not None}
             text = Reader(values).inside("text_config").values
             values = {**text, **outer, "model_type": "gemma3_text"}
+            # transformers applies that cap only in its text-only class.
+            values = {**values, "final_logit_softcapping": None}
         return super().from_dict(values)
 
     @classmethod
@@ -86,7 +88,7 @@ _MULTIMODAL = {
 }
 
 
-@family("gemma3")
+@family("gemma3", adapter_names={r"^model\.": "model.language_model."})
 @family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=_MULTIMODAL)
 def gemma3(config: Gemma3Config) -> Decoder:
     dim, ropes = config.hidden_size, [Rope(rope) for rope in config.ropes]

@@ -20,6 +20,7 @@ class GraniteHybridConfig(HybridConfig, MultipliersConfig, ExpertsConfig):
     shared_intermediate_size: int = 1024
     num_local_experts: Count = 8
     num_experts_per_tok: Count = 2
+    _aliases = (("layers_block_type", "layer_types"),)
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
@@ -35,6 +36,8 @@ class GraniteHybridConfig(HybridConfig, MultipliersConfig, ExpertsConfig):
         ".block_sparse_moe.gate": ".block_sparse_moe.router.layer",
         ".block_sparse_moe.experts": ".block_sparse_moe",
     },
+    spellings={r"\.router\.weight$": ".router.layer.weight"},
+    adapter_names={r"\.router\.layer\.": ".router."},
 )
 def granitemoehybrid(config: GraniteHybridConfig) -> Decoder:
     dim, count = config.hidden_size, config.num_local_experts

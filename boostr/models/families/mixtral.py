@@ -14,9 +14,15 @@ class MixtralConfig(LlamaStyleConfig, ExpertsConfig):
     sliding_window: int | None = None
     router_jitter_noise: float = 0.0
     _default_theta = 1e6
+    _aliases = (("num_experts", "num_local_experts"),)
 
 
-@family("mixtral", architecture="MixtralForCausalLM")
+@family(
+    "mixtral",
+    architecture="MixtralForCausalLM",
+    spellings={r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
+    adapter_names={r"\.block_sparse_moe\.gate\.": ".mlp.gate."},
+)
 def mixtral(config: MixtralConfig) -> Decoder:
     count, rope = config.num_local_experts, Rope(config.rope_parameters)
 

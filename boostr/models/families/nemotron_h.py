@@ -11,19 +11,11 @@ from boostr.models.families.hybrid import check_mamba
 from boostr.models.families.mamba2 import NAMES, MixerConfig
 from boostr.models.layers import Block, Branch, Linear, MixtureOfExperts, SquaredReluMLP
 from boostr.models.layers.experts import SigmoidRouter
-from boostr.models.reader import Reader
+from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
 Kind = Literal["linear_attention", "mamba", "full_attention", "attention", "mlp", "moe"]
 _LETTERS = {"M": "linear_attention", "*": "full_attention", "-": "mlp", "E": "moe"}
-_ALIASES = {  # which win
-    "mamba_n_groups": "n_groups",
-    "mamba_d_conv": "conv_kernel",
-    "mamba_conv_bias": "use_conv_bias",
-    "mamba_chunk_size": "chunk_size",
-    "mamba_dt_limit": "time_step_limit",
-    "layer_types": "layers_block_type",
-}
 
 
 class NemotronHConfig(MixerConfig, AttentionConfig):
@@ -41,7 +33,7 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
     ssm_state_size: int = 128
     chunk_size: int = 128
     rescale_prenorm_residual: bool = True
-    n_routed_experts: int = 8
+    n_routed_experts: Count = 8
     num_experts_per_tok: int = 2
     moe_intermediate_size: int = 7688
     moe_shared_expert_intermediate_size: int = 7688
@@ -50,11 +42,19 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
     routed_scaling_factor: float = 1.0
     n_group: int = 1
     topk_group: int = 1
+    _aliases = (
+        ("mamba_n_groups", "n_groups"),
+        ("mamba_d_conv", "conv_kernel"),
+        ("mamba_conv_bias", "use_conv_bias"),
+        ("mamba_chunk_size", "chunk_size"),
+        ("mamba_dt_limit", "time_step_limit"),
+        ("layer_types", "layers_block_type"),
+        ("num_local_experts", "n_routed_experts"),
+    )
 
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
-        aliased = {name: keys.values[alias] for alias, name in _ALIASES.items() if keys.has(alias)}
-        fields = super()._read(Reader({**keys.values, **aliased}))
+        fields = super()._read(keys)
         if not fields.get("layers_block_type"):
             pattern = keys.typed("hybrid_override_pattern", str, "ME*-")
             if not pattern or set(pattern) - _LETTERS.keys():
@@ -64,6 +64,8 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
 
     def _check(self, keys: Reader) -> None:
         check_mamba(keys, "n_groups", self.mamba_num_heads, self.n_groups, self.time_step_limit)
+        if "moe" not in self.layers_block_type:
+            return
         size, rest = divmod(self.n_routed_experts, self.n_group)
         if rest or self.topk_group > self.n_group or (size < 2 <= self.n_group):
             raise keys.refuse(
@@ -100,7 +102,8 @@ class _Experts(MixtureOfExperts):
     "nemotron_h",
     architecture="NemotronHForCausalLM",
     names=NAMES,
-    spellings={r"^mtp\.": None, r"^model\.": "backbone."},  # transformers says model. in memory
+    spellings={r"^mtp\.": None, r"^model\.": "backbone."},
+    adapter_names={r"^backbone\.": "model."},
 )
 def nemotron_h(config: NemotronHConfig) -> Decoder:
     def mixer(kind: Kind) -> nn.Module:

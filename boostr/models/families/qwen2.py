@@ -3,7 +3,7 @@
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
 from boostr.models.layers import Rope
-from boostr.models.reader import Count
+from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
 
@@ -13,7 +13,13 @@ class Qwen2Config(LlamaStyleConfig, WindowsConfig):
     num_key_value_heads: int = 32
     max_position_embeddings: int = 32768
     use_sliding_window: bool = False
+    sliding_window: Count | None = 4096
     max_window_layers: Count = 28
+
+    def _check(self, keys: Reader) -> None:
+        super()._check(keys)
+        if self.use_sliding_window and self.sliding_window == 0:
+            raise keys.refuse("sliding_window", "a positive integer, or null")
 
     def _slides(self, layer: int) -> bool:
         return self.use_sliding_window and super()._slides(layer)

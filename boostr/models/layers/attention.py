@@ -12,6 +12,7 @@ from boostr.models.layers.keys import AttentionState, visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
 from boostr.models.step import Step
+from boostr.ops.arguments import check_count
 
 
 class Attention(Mixer):
@@ -37,6 +38,7 @@ class Attention(Mixer):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
+        check_count("window", 1 if window is None else window)
         self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
         self.window, self.scale, self.dropout = window, scale, dropout
         self._widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim

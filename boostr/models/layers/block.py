@@ -1,12 +1,12 @@
 """The residual block that every family uses."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from boostr.models.cache import JointState, State
-from boostr.models.layers.experts import MixtureOfExperts
 from boostr.models.layers.linear import times
 from boostr.models.step import Step
 
@@ -37,7 +37,10 @@ class Branch:
 
 
 class Block(nn.Module):
-    """x + scale * branch(x), for each branch in turn. Their layers become its children."""
+    """x + scale * branch(x), for each branch in turn. Their layers become its children.
+
+    A layer is called with x, and with the `Step` too if its `forward` has a parameter `step`.
+    """
 
     def __init__(self, *branches: Branch, scale: float = 1.0) -> None:
         super().__init__()
@@ -50,7 +53,7 @@ class Block(nn.Module):
         self._branches = tuple(tuple(map(tuple, branch._stages)) for branch in branches)
         layers = self._modules.items()
         self._mixers = tuple(name for name, layer in layers if hasattr(layer, "new_state"))
-        self._routed = tuple(name for name, layer in layers if isinstance(layer, MixtureOfExperts))
+        self._stepped = tuple(name for name, layer in layers if _takes_step(layer))
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> State:
         parts = [getattr(self, name).new_state(batch, max_length, dtype) for name in self._mixers]
@@ -68,7 +71,11 @@ class Block(nn.Module):
     def _run(self, name: str, x: Tensor, step: Step, state: Any) -> Any:
         layer = getattr(self, name)
         if name not in self._mixers:
-            return layer(x, step) if name in self._routed else layer(x)
+            return layer(x, step) if name in self._stepped else layer(x)
         if state is not None and len(self._mixers) > 1:
             state = state.parts[self._mixers.index(name)]
         return layer(x, step, state)
+
+
+def _takes_step(layer: Any) -> bool:
+    return "step" in inspect.signature(layer.forward).parameters

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boostr.models.reader import Reader
+from boostr.ops.arguments import check_choice
 
 _TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
@@ -30,6 +31,9 @@ class RopeConfig:
     short_factor: tuple[float, ...] = ()  # longrope
     long_factor: tuple[float, ...] = ()
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_choice("rope_type", self.rope_type, _TYPES)
 
     @classmethod
     def read(
