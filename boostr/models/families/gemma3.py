@@ -33,9 +33,7 @@ class Gemma3Config(WindowsConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     attention_bias: bool = False
     query_pre_attn_scalar: int = 256
-    final_logit_softcapping: Positive | None = (
-        None  # transformers never applies the attention's cap
-    )
+    final_logit_softcapping: Positive | None = None  # transformers ignores the cap on scores
     sliding_window_pattern: int | None = None
     ropes: tuple[RopeConfig, RopeConfig] = IMPLIED  # for the global layers, and for the others
     _default_pad = 0
@@ -45,9 +43,8 @@ class Gemma3Config(WindowsConfig):
         if values["model_type"] == "gemma3":
             outer = {key: values[key] for key in _OUTER if values.get(key) is not None}
             text = Reader(values).inside("text_config").values
-            values = {**text, **outer, "model_type": "gemma3_text"}
-            # transformers applies that cap only in its text-only class.
-            values = {**values, "final_logit_softcapping": None}
+            uncapped = {"final_logit_softcapping": None}  # as transformers' multimodal class is
+            values = {**text, **outer, **uncapped, "model_type": "gemma3_text"}
         return super().from_dict(values)
 
     @classmethod
@@ -64,18 +61,13 @@ class Gemma3Config(WindowsConfig):
         if keys.has("rope_scaling"):  # transformers 4 has only this, and the two thetas
             whole |= keys.inside("rope_scaling").values
         sizes = fields["head_dim"], fields["max_position_embeddings"]
-        fields["ropes"] = tuple(
-            RopeConfig.read(
-                Reader({"rope_parameters": own}),
-                *sizes,
-                theta=keys.number(key, theta, positive=True),
-            )
-            for own, key, theta in (
-                (whole, "rope_theta", 1e6),
-                (local, "rope_local_base_freq", 1e4),
-            )
-        )
-        return fields
+
+        def rope(own: dict[str, Any], key: str, default: float) -> RopeConfig:
+            theta = keys.number(key, default, positive=True)
+            return RopeConfig.read(Reader({"rope_parameters": own}), *sizes, theta=theta)
+
+        ropes = rope(whole, "rope_theta", 1e6), rope(local, "rope_local_base_freq", 1e4)
+        return fields | {"ropes": ropes}
 
     def _slides_by_default(self, layer: int) -> bool:
         return (layer + 1) % (self.sliding_window_pattern or 6) > 0

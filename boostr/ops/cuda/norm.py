@@ -105,9 +105,8 @@ def _normalize(
         column = first + tl.arange(0, COLUMNS)
         place, live = (row, group, column), column < width
         unit = _gated(x, gate, place, live) * factor
-        unit = tl.where(
-            offset == 0, unit.to(x[0].dtype.element_ty), unit
-        )  # as the reference rounds
+        rounded = unit.to(x[0].dtype.element_ty)  # as the reference does, without an offset
+        unit = tl.where(offset == 0, rounded, unit)
         tl.store(at(out, place), unit * (read(weight, (0, group, column), live) + offset), live)
 
 
