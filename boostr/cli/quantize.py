@@ -49,7 +49,13 @@ def quantize(
     needs_floats = (
         text is not False or adapter or open_source(str(model), revision).find(ADAPTER_CONFIG)
     )
-    loaded = flags.load_model_as(None if needs_floats else recipe, context.params)
+    try:
+        loaded = flags.load_model_as(None if needs_floats else recipe, context.params)
+    except MemoryError as error:
+        if not needs_floats:
+            raise
+        cure = "Calibrating and merging need it in float; with no adapter, pass --no-calibration"
+        raise MemoryError(f"{error}. {cure}") from None
     if needs_floats:
         refuse_quantized(loaded)  # before merging hides it
         options: dict[str, Any] = {

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from boostr.models import Decoder
 from boostr.models.layers import Linear
 from boostr.models.layers.linear import Embedding, Head, StackedLinear
+from boostr.ops.memory import require_room
 from boostr.quant.layers import (
     QuantizedEmbedding,
     QuantizedHead,
@@ -106,6 +107,11 @@ def dequantize(model: nn.Module, only: QuantizedWeight | None = None) -> None:
     """Make float layers of all the quantised ones, or of those with this weight, in place."""
     floats: dict[int, nn.Parameter] = {}
     layers = quantized_layers(model)
+    if only is None and (held := quantized_weights(model)):
+        more = sum(w.shape.numel() * w.dtype.itemsize - w.nbytes for w in held)
+        cure = "keep it quantised, or use a 16-bit dtype"
+        require_room("dequantising the model", more, held[0].device, lambda free: cure)
+        del held  # which would keep all the codes alive
     for path in list(layers):
         layer = layers.pop(path)  # so that its codes are freed as the floats come
         if only in (None, layer.weight):

@@ -8,6 +8,7 @@ import boostr
 import zoo
 from boostr import host
 from boostr.ops import memory
+from boostr.quant.surgery import dequantize
 
 
 @pytest.fixture
@@ -42,6 +43,9 @@ def test_the_option_that_is_offered_fits(free, tmp_path):
         boostr.load(tmp_path)
     with pytest.raises(MemoryError, match=r"in int8 needs 4 MB.*load\("):
         boostr.quantize(model, "int8")
+    free(size // 2)
+    with pytest.raises(MemoryError, match="dequantising the model needs 11 MB"):
+        dequantize(boostr.load(tmp_path, quant="int8"))
     assert boostr.load(tmp_path, device="meta").device.type == "meta"
 
 
