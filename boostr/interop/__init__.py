@@ -1,0 +1,1 @@
+"""boostr inside other tools. Each module imports its tool, so none is imported here."""
