@@ -81,7 +81,7 @@ def _predictions(
     hidden = model(tokens[None], logits_to_keep=1).last_hidden_state[0, :-1]
     scored, size = targets != IGNORED_LABEL, max(_LOGITS // model.config.vocab_size, 64)
     for rows, wanted in zip(hidden[scored].split(size), targets[scored].split(size), strict=True):
-        yield model.lm_head(rows).float().log_softmax(1), wanted
+        yield model._logits(rows).float().log_softmax(1), wanted
 
 
 def _loss(predicted: Tensor, targets: Tensor) -> float:

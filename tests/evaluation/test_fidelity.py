@@ -5,6 +5,7 @@ import torch
 
 import boostr
 import tiny
+import zoo
 from boostr.evaluation import fidelity
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -20,6 +21,13 @@ def test_perplexity_is_transformers_over_separate_windows(family, length):
     ours = tiny.twin(theirs).train()
     assert boostr.perplexity(ours, ids.tolist(), window=32) == pytest.approx(want, rel=1e-4)
     assert ours.training
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "granite", "falcon_h1"])
+def test_perplexity_is_of_the_logits_as_scaled_and_capped(family):
+    model, ids = zoo.model(family), tiny.ids(1, 20)
+    want = math.exp(model(ids, labels=ids).loss)
+    assert boostr.perplexity(model, ids[0], window=32) == pytest.approx(want, rel=1e-4)
 
 
 def test_a_text_is_raw_and_starts_as_the_tokenizer_starts_one():
