@@ -89,7 +89,7 @@ class Cache:
         """`layers` give only shapes and dtypes; the memory is allocated here."""
         what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
         require_room(
-            what, _bytes(layers), device, lambda free: _cure(layers, batch, max_length, free)
+            what, bytes_of(layers), device, lambda free: _cure(layers, batch, max_length, free)
         )
         self.layers = _zeroed(layers, device)
         self.max_length = max_length
@@ -189,13 +189,13 @@ class Cache:
             )
 
 
-def _bytes(layers: Iterable[State]) -> int:
+def bytes_of(layers: Iterable[State]) -> int:
     return sum(tensor.nbytes for state in layers for tensor in state.tensors())
 
 
 def _cure(layers: Sequence[State], batch: int, max_length: int, free: int) -> str:
     def size(rows: int, length: int) -> int:
-        return _bytes(state.resized(rows, length) for state in layers)
+        return bytes_of(state.resized(rows, length) for state in layers)
 
     length = bisect.bisect_right(range(1, max_length), free, key=lambda n: size(batch, n))
     rows = free // size(1, max_length)

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from boostr.errors import CheckpointError
 from boostr.labels import IGNORED_LABEL
 from boostr.models import inputs, spare
-from boostr.models.cache import Cache
+from boostr.models.cache import Cache, State
 from boostr.models.config import Config
 from boostr.models.layers import Block
 from boostr.models.layers.experts import balancing_loss
@@ -104,12 +104,13 @@ class Decoder(nn.Module):
         """An empty cache for `batch` rows of up to `max_length` tokens."""
         check_count("batch", batch)
         check_count("max_length", max_length)
+        return Cache(self.config, self._states(batch, max_length), batch, max_length, self.device)
+
+    def _states(self, batch: int, max_length: int) -> list[State]:
+        """The shapes of a cache, with no memory."""
         dtype = self.dtype
         with torch.device("meta"):
-            states = [
-                cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers
-            ]
-        return Cache(self.config, states, batch, max_length, self.device)
+            return [cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers]
 
     def forward(
         self,

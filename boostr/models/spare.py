@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from boostr.models.cache import Cache
+from boostr.models.cache import Cache, bytes_of
 
 _MOST_BYTES = 1 << 30
 _spares: WeakKeyDictionary[nn.Module, tuple[Cache, object]] = WeakKeyDictionary()
@@ -17,8 +17,7 @@ _spares: WeakKeyDictionary[nn.Module, tuple[Cache, object]] = WeakKeyDictionary(
 
 def keep(model: nn.Module, cache: Cache) -> None:
     """Nobody else may hold the cache."""
-    size = sum(tensor.nbytes for state in cache.layers for tensor in state.tensors())
-    if cache.replay.asynchronous and size <= _MOST_BYTES:
+    if cache.replay.asynchronous and bytes_of(cache.layers) <= _MOST_BYTES:
         _spares[model] = cache, _stream(cache.device)
 
 

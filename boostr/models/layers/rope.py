@@ -47,6 +47,13 @@ class Rope(nn.Module):
             else (angles.cos() * scale, angles.sin() * scale)
         )
 
+    def _regime(self, length: int) -> int:
+        """The same for two lengths of sequence only if their tokens turn alike."""
+        config = self.config
+        if config.rope_type == "longrope":
+            return length > config.original_max_position_embeddings
+        return max(length, config.max_position_embeddings) if config.rope_type == "dynamic" else 0
+
     def _frequencies_at(self, extents: Tensor) -> Tensor:
         """Arithmetic rather than branches, so that a replayed step can cross a threshold."""
         config, frequencies = self.config, self._frequencies.to(extents.device)
