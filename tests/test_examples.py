@@ -27,7 +27,7 @@ def example(monkeypatch, tmp_path):
 
     def example(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(tiny.ROOT / "examples" / name, run_name="__main__")
+        runpy.run_path(str(tiny.ROOT / "examples" / name), run_name="__main__")
 
     return example
 
@@ -70,3 +70,27 @@ def test_the_new_hybrid_trains_reloads_and_is_replayed(example, capsys, monkeypa
     lines = "A wrong answer is worth nothing at any speed.", "37 steps were replayed"
     assert tuple(capsys.readouterr().out.splitlines()) == lines
     assert len((tiny.ROOT / "examples/new_hybrid.py").read_text().splitlines()) < 50
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("with_trainer.py", []), ("with_trl.py", []), ("with_peft.py", ["--quant", "int8"])],
+)
+def test_training_with_other_tools(name, options, example):
+    folder = tiny.ROOT / "weights/tiny-llama"
+    example(name, folder, "sonnet.txt", "out", "--steps", 3, *options)
+    assert loss_on_the_sonnet(boostr.load("out")) < loss_on_the_sonnet(boostr.load(folder)) - 0.1
+
+
+def test_the_pipeline(example, capsys):
+    folder = tiny.ROOT / "weights/tiny-mamba2"
+    example("with_pipeline.py", folder, "ROMEO:")
+    done = boostr.generate(boostr.load(folder, dtype="float32"), "ROMEO:", max_new_tokens=40)
+    assert capsys.readouterr().out == f"ROMEO:{done.text}\n"
+
+
+def test_compiling(example, capsys):
+    boostr.save(tiny.talker(num_hidden_layers=1), "small")  # tracing takes seconds a layer
+    example("with_compile.py", "small", "--backend", "aot_eager")
+    logits, gradients = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
+    assert logits < 1e-4 and gradients < 1e-4

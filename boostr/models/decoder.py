@@ -77,6 +77,11 @@ class Decoder(nn.Module):
         return next(chain(self.norm.parameters(), self.parameters())).dtype
 
     @property
+    def _vocabulary(self) -> int:
+        """The number of ids, which is not the config's if the embedding has been replaced."""
+        return getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
+
+    @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer, loaded on first use."""
         if self._load_tokenizer is None:
@@ -131,7 +136,7 @@ class Decoder(nn.Module):
         Arguments mean what they mean in transformers. Without a cache, `position_ids` that
         restart at 0 mark packed documents, which see nothing of each other.
         """
-        vocabulary = getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
+        vocabulary = self._vocabulary
         tokens = inputs.checked_tokens(
             input_ids, inputs_embeds, vocabulary, self.config.hidden_size
         )
@@ -144,11 +149,10 @@ class Decoder(nn.Module):
         batch, length = tokens.shape[:2]
         seen: list[Tensor] | None = [] if output_hidden_states else None
         routes: list[tuple[Tensor, Tensor]] = []
-        note_route = None if labels is None else routes.append
 
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
-            step._note_route = note_route
+            step._note_route = routes.append
             hidden = self._hidden(tokens, step, None, seen)
         else:
             table = cached_table(
@@ -170,11 +174,12 @@ class Decoder(nn.Module):
                     return self._decode(tokens, table, mask, cache)
                 longest = max(map(operator.add, cache._lengths, counts))
                 step = Step.cached(table, mask, cache._windows, longest)
-                step._note_route = note_route
+                step._note_route = routes.append
                 hidden = self._hidden(tokens, step, cache, seen)
         step._note_route = None  # a block that is run again for its gradients must add none
 
         out = Output(hidden, hidden_states=None if seen is None else (*seen, hidden))
+        out._routes = tuple(routes)
         if labels is None or keep_logits or not self.training:
             out._logits = self._logits(hidden if kept is None else hidden[:, kept])
         if labels is not None:

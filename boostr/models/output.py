@@ -16,6 +16,7 @@ class Output:
     _logits: Tensor | None = None
     aux_loss: Tensor | None = None  # with labels and experts: the routers' balancing loss
     _token_loss: Tensor | None = None  # `loss` without any of that
+    _routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
 
     @property
     def logits(self) -> Tensor:

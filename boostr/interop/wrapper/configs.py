@@ -1,0 +1,59 @@
+"""A decoder's settings as transformers' config objects, and back."""
+
+import copy
+import json
+from typing import Any
+
+from huggingface_hub.errors import StrictDataclassError
+from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+
+from boostr.models import Decoder
+from boostr.models.config import Config
+
+_NOT_SETTINGS = "_name_or_path", "transformers_version", "dtype", "torch_dtype"
+
+
+def model_config(decoder: Decoder) -> PreTrainedConfig:
+    """Of the family's own class, unless transformers has none that takes these values."""
+    values = json.loads(json.dumps(decoder.config.to_dict()), object_hook=_untagged)  # no tuples
+    for key in (*_NOT_SETTINGS, "auto_map"):
+        values.pop(key, None)
+    try:
+        config = CONFIG_MAPPING[decoder.config.model_type].from_dict(copy.deepcopy(values))
+    except (KeyError, TypeError, ValueError, StrictDataclassError):
+        config = PreTrainedConfig()
+        vars(config).update({"use_cache": True, **values})
+    config.dtype = decoder.dtype
+    config.name_or_path = decoder._origin.name if decoder._origin else ""
+    # TRL makes the logits itself, and looks for these two in the config.
+    if decoder._logit_scale != 1 or hasattr(config, "logit_scale"):
+        config.logit_scale = decoder._logit_scale
+    if decoder._logit_cap is not None or hasattr(config, "final_logit_softcapping"):
+        config.final_logit_softcapping = decoder._logit_cap
+    return config
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """transformers writes an infinity as an object."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def settings(config: PreTrainedConfig) -> dict[str, Any]:
+    return {key: value for key, value in config.to_dict().items() if key not in _NOT_SETTINGS}
+
+
+def edited(ours: Config, theirs: PreTrainedConfig, before: dict[str, Any]) -> Config:
+    """With the settings that have changed since `before`, such as the pad that Trainer sets."""
+    changes = {k: v for k, v in settings(theirs).items() if k not in before or v != before[k]}
+    return type(ours).from_dict(ours.to_dict() | changes) if changes else ours
+
+
+def generation_config(decoder: Decoder) -> GenerationConfig:
+    config = GenerationConfig.from_dict(copy.deepcopy(decoder.generation_config))
+    config._from_model_config = None  # or transformers would look for newer values in the config
+    return config
+
+
+def generation_values(config: GenerationConfig) -> dict[str, Any]:
+    values: dict[str, Any] = config.to_diff_dict()
+    return {key: v for key, v in values.items() if key not in (*_NOT_SETTINGS, "compile_config")}

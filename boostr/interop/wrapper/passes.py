@@ -1,0 +1,111 @@
+"""A forward pass from transformers' arguments. B batch, S tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.interop.wrapper.caches import GrowingCache, checked_cache
+from boostr.models import Decoder, Output, inputs
+from boostr.ops import InvalidArgument
+from boostr.ops.arguments import has_values
+
+# What transformers' causal models take and make no use of, or can tell from other arguments.
+_REDUNDANT = "token_type_ids", "cache_position", "max_length_q", "max_length_k", "cu_seq_lens_k"
+_REFUSED = {
+    "output_attentions": "attention weights are never formed",
+    "shift_labels": "labels are shifted inside, and a sequence cannot be split among devices",
+}
+
+
+def run(
+    decoder: Decoder,
+    input_ids: Tensor | None,
+    attention_mask: Tensor | None,
+    position_ids: Tensor | None,
+    inputs_embeds: Tensor | None,
+    cache: Any,
+    use_cache: bool | None,
+    others: dict[str, Any],
+    *,
+    caches_by_default: bool,
+    frozen_row: int | None,
+    **options: Any,
+) -> tuple[Output, GrowingCache | None]:
+    """`others` are the arguments with no name in `forward`, and `options` go to the decoder.
+
+    Look-ups of the embedding's `frozen_row` give it no gradient.
+    """
+    vocabulary = getattr(decoder.embed_tokens, "num_embeddings", decoder.config.vocab_size)
+    if input_ids is None or inputs_embeds is not None or getattr(input_ids, "ndim", 0) != 2:
+        inputs.checked_tokens(input_ids, inputs_embeds, vocabulary, decoder.config.hidden_size)
+    tokens = inputs_embeds if input_ids is None else input_ids
+    assert tokens is not None
+    others = {name: value for name, value in others.items() if value is not None}
+    older = others.pop("cache_params", None)
+    cache = checked_cache(older if cache is None else cache)
+    starts = _starts(tokens, others.pop("seq_idx", None), others.pop("cu_seq_lens_q", None))
+    _check_unused(others)
+    if starts is not None:
+        position_ids = _packed_positions(starts, inputs.checked_positions(position_ids, tokens))
+
+    if cache is not None or use_cache or (use_cache is None and caches_by_default):
+        if not _is_packed(position_ids, attention_mask):
+            cache = GrowingCache() if cache is None else cache
+        elif cache is not None or use_cache:
+            raise InvalidArgument("position_ids", "one document a row, with a cache", "several")
+    if frozen_row is not None and input_ids is not None and _trains(decoder.embed_tokens):
+        inputs.checked_tokens(input_ids, None, vocabulary, decoder.config.hidden_size)
+        rows = decoder.embed_tokens(input_ids)
+        frozen = (input_ids == frozen_row % vocabulary)[..., None]
+        input_ids, inputs_embeds = None, torch.where(frozen, rows.detach(), rows)
+
+    own = None if cache is None else cache._making_room(decoder, *tokens.shape[:2])
+    options.update(position_ids=position_ids, inputs_embeds=inputs_embeds, cache=own)
+    out = decoder(input_ids, attention_mask, **options)
+    if cache is not None:
+        cache._columns += tokens.shape[1]
+    return out, cache
+
+
+def _trains(module: torch.nn.Module) -> bool:
+    return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+
+
+def _check_unused(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if name in _REDUNDANT or (name == "is_causal" and value is True):
+            continue
+        if name not in _REFUSED:
+            raise TypeError(f"a boostr model does not take {name}={value!r:.40}")
+        if value is not False:
+            raise ValueError(f"a boostr model does not take {name}: {_REFUSED[name]}")
+
+
+def _starts(tokens: Tensor, seq_idx: Tensor | None, bounds: Tensor | None) -> Tensor | None:
+    """[B, S]: true where a packed document starts, past the first column."""
+    batch, length = tokens.shape[:2]
+    if seq_idx is not None:
+        return (seq_idx.diff(dim=1, prepend=seq_idx[:, :1]) != 0).to(tokens.device)
+    if bounds is None:
+        return None
+    flat = torch.zeros(batch * length + 1, dtype=torch.bool, device=tokens.device)
+    starts = flat.index_fill(0, bounds.to(flat.device, torch.int64), True)[:-1].view(batch, length)
+    return starts & (torch.arange(length, device=flat.device) > 0)
+
+
+def _packed_positions(starts: Tensor, given: Tensor | None) -> Tensor:
+    """The decoder knows of documents only by positions that restart."""
+    if given is None:
+        columns = torch.arange(starts.shape[1], device=starts.device)
+        return columns - torch.where(starts, columns, 0).cummax(1).values
+    if has_values(given) and (starts & (given != 0)).any():
+        raise InvalidArgument("position_ids", "0 where each packed document starts", "other values")
+    return given
+
+
+def _is_packed(positions: Tensor | None, mask: Tensor | None) -> bool:
+    """As in transformers, a row with a mask is one document."""
+    if mask is not None or positions is None or positions.shape[-1] == 1:
+        return False
+    return bool((positions[..., 1:] == 0).any())

@@ -1,0 +1,114 @@
+"""peft over the wrapper."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+import boostr
+import tiny
+import zoo
+from boostr.interop.wrapper.caches import CACHE
+from tiny import assert_matches
+
+
+def lora(model, **options):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, **options)
+    return tiny.randomise_adapter(peft.get_peft_model(model, config)).eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", dict(target_modules="all-linear", modules_to_save=["lm_head", "norm"])),
+        ("gemma3_text", dict(target_modules=["q_proj", "embed_tokens"])),
+        ("mamba2", dict(target_modules=["in_proj", "embeddings", "lm_head"])),
+        ("mixtral", dict(target_modules=["q_proj", "o_proj"])),
+        ("granitemoehybrid", dict(target_modules="all-linear")),
+        ("nemotron_h", dict(target_modules=r"model\.layers\.\d\.mixer\.(in|q|up)_proj")),
+    ],
+)
+def test_an_adapter_opens_everywhere(name, options, pair, saved, tmp_path):
+    ours, theirs = pair(name)
+    ids, ours = tiny.ids(2, 7), lora(ours, **options)
+    ours.save_pretrained(tmp_path)
+    theirs = peft.PeftModel.from_pretrained(theirs, tmp_path, is_trainable=True)
+
+    def gradients(model):
+        model.train()(ids, labels=ids).loss.backward()
+        return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+    assert_matches(gradients(ours), gradients(theirs))
+    want = theirs.eval()(ids).logits
+    assert_matches(boostr.load(tmp_path)(ids).logits, want)
+    assert_matches(peft.PeftModel.from_pretrained(pair(name)[0], tmp_path)(ids).logits, want)
+
+
+def test_generating_disabling_and_merging(pair, tmp_path):
+    base, theirs = pair("llama", eos_token_id=None)
+    ours, ids = lora(base, target_modules=["v_proj", "lm_head"]), tiny.ids(1, 5)
+    done = ours.generate(input_ids=ids, max_new_tokens=6, return_dict_in_generate=True)
+    logits = ours(done.sequences).logits
+    assert logits[0, 4:-1].argmax(-1).tolist() == done.sequences[0, 5:].tolist()
+    assert done[CACHE].own.replay.steps == 4
+    with ours.disable_adapter():
+        assert_matches(ours(ids).logits, theirs(ids).logits)
+    with pytest.raises(boostr.CheckpointError, match="merge_and_unload"):
+        base.save_pretrained(tmp_path)
+    ours.merge_and_unload().save_pretrained(tmp_path)
+    assert_matches(zoo.reopened(tmp_path)(done.sequences).logits, logits)
+
+
+def test_an_adapter_on_a_quantised_model(saved, tmp_path):
+    model, ids = boostr.load(saved("llama"), quant="int4"), tiny.ids(2, 7)
+    ours = lora(boostr.as_transformers(model), target_modules="all-linear")
+    ours.save_pretrained(tmp_path)
+    own = boostr.load(tmp_path, quant="int4")
+    losses = [m.train()(ids, labels=ids).loss for m in (ours, own)]
+    assert_matches(*losses)
+    sum(losses).backward()
+    got, want = ([p.grad for p in m.parameters() if p.requires_grad] for m in (ours, own))
+    assert len(got) == 2 * 2 * 7
+    assert_matches(got, want)
+
+
+def test_prompt_tuning_and_transformers_own_add_adapter(pair, tmp_path):
+    config, ids = (
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+        tiny.ids(1, 5),
+    )
+    answers = []
+    for model in pair("llama"):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(model, config).eval()
+        answers.append((tuned(ids).logits, tuned.generate(input_ids=ids, max_new_tokens=4)))
+    assert_matches(*answers)
+
+    ours, _ = pair("llama")
+    ours.add_adapter(peft.LoraConfig(init_lora_weights=False))
+    ours.save_pretrained(tmp_path)
+    reopened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_matches(reopened(ids).logits, ours(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("mixtral", dict(target_modules="all-linear"), "experts or routers"),
+        ("qwen3_moe", dict(target_modules="all-linear"), "experts or routers"),
+        ("mixtral", dict(target_modules=["q_proj"], modules_to_save=["gate"]), "moe.gate"),
+        ("qwen3_moe", dict(target_modules=["q_proj"], modules_to_save=["experts"]), "mlp.experts"),
+    ],
+)
+def test_what_would_differ_is_refused_and_taken_off(name, options, message):
+    model = zoo.model(name)
+    wrapper, names = boostr.as_transformers(model), list(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        peft.get_peft_model(wrapper, peft.LoraConfig(**options))
+    assert list(model.state_dict()) == names
+
+
+def test_a_boostr_adapter_must_be_merged_first():
+    wrapper = boostr.as_transformers(boostr.add_lora(tiny.model("llama")))
+    with pytest.raises(ValueError, match="merge_lora"):
+        lora(wrapper, target_modules="all-linear")
