@@ -40,6 +40,8 @@ class AdapterFiles:
 
 
 def open_adapter(source: Source) -> AdapterFiles:
+    if source.gguf:
+        raise CheckpointError(f"{source.name} is a GGUF file; give an adapter in peft's format")
     if (path := source.find(ADAPTER_CONFIG)) is None:
         raise CheckpointError(f"{source.name} has no {ADAPTER_CONFIG}; give an adapter's folder")
     values = read_object(path)

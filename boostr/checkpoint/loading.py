@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +24,13 @@ from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS
 from boostr.models.origin import Origin, samples_of
 from boostr.models.reader import Reader
-from boostr.models.registry import find_family
+from boostr.models.registry import Family, find_family
 from boostr.quant import surgery
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight
+
+if TYPE_CHECKING:
+    from boostr.checkpoint.gguf.reading import Contents
 
 Location = str | os.PathLike[str]
 OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
@@ -46,12 +49,12 @@ def load(
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Decoder:
-    """Open the checkpoint in a folder or on the hub, in eval mode.
+    """Open a checkpoint's folder or a GGUF file, here or on the hub, in eval mode.
 
     `source` may be an adapter, whose config then names the base. With an adapter, only that is
     trainable. `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto"
     prefers CUDA. `quant` is "fp8", "int8" or "int4", to round the weights as they are read.
-    `tokenizer` is another folder or hub name to take it from, or a tokenizer.
+    `tokenizer` is another such source to take it from, or a tokenizer.
     """
     recipe = None if quant is None else Recipe(quant)
     return load_as(recipe, source, dtype, device, adapter, revision, tokenizer, as_trained=True)
@@ -84,13 +87,18 @@ def load_as(
                 lora = open_adapter(opened)
                 opened, revision = _open_base(lora)
                 recipe = recipe or (lora.base_recipe if as_trained else None)
-        config, stated_type = _read_config(opened)
+        gguf = _read_gguf(opened) if opened.gguf else None
+        config, stated_type = (gguf.config, None) if gguf else _read_config(opened)
         # Small files first: then a download that got as far as the weights is whole.
         homes = [opened] if lora is None else [lora.source, opened]
         defaults = next(filter(None, (home.find("generation_config.json") for home in homes)), None)
-        generation = read_object(defaults) if defaults else _generation_keys(config)
+        implied = _generation_keys(config) | (gguf.sampling if gguf else {})
+        generation = read_object(defaults) if defaults else implied
         own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
-        model = _with_weights(opened, config, dtype, device, recipe)
+        family, tensors = (gguf.family, gguf.tensors) if gguf else _list_weights(opened, config)
+        model = _with_weights(opened.name, config, family, tensors, dtype, device, recipe)
+        if gguf and gguf.conversions:
+            warnings.warn(gguf.conversions, stacklevel=3)
         samples = samples_of(model.state_dict().items())
         quant = recipe.format if recipe else None
         model._origin = Origin(opened.address, revision, samples, quant, stated_type)
@@ -98,7 +106,7 @@ def load_as(
             attach(model, lora)
     except OSError as error:
         raise CheckpointError(f"cannot read the weights of {opened.name}: {error}") from error
-    return _finished(model, generation, own, tokenizer)
+    return _finished(model, generation, own or (gguf.tokenizer if gguf else None), tokenizer)
 
 
 def from_config(
@@ -149,29 +157,42 @@ def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
         ) from None
 
 
+def _read_gguf(source: Source) -> "Contents":
+    from boostr.checkpoint.gguf.reading import read_gguf
+
+    return read_gguf(source)
+
+
+def _list_weights(source: Source, config: Config) -> tuple[Family, dict[str, Stored]]:
+    """By the names that the family writes."""
+    family, groups = find_family(config.model_type), quantization_config.read_groups(config.source)
+    tensors = matching.respelled(list_tensors(source), family)
+    return family, quantized.gathered(tensors, groups, [family.checkpoint_name("embed_tokens")])
+
+
 def _with_weights(
-    opened: Source,
+    where: str,
     config: Config,
+    family: Family,
+    tensors: dict[str, Stored],
     dtype: torch.dtype | None,
     device: torch.device,
     recipe: Recipe | None,
 ) -> Decoder:
-    family, groups = find_family(config.model_type), quantization_config.read_groups(config.source)
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
-    tables = [family.checkpoint_name("embed_tokens")]
-    tensors = quantized.gathered(matching.respelled(list_tensors(opened), family), groups, tables)
     if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
         config = dataclasses.replace(config, tie_word_embeddings=False)
     if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
-        raise Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
+        error = Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
+        raise CheckpointError(f"{where}: {error}")
     model = placing.skeleton(config)
     placing.require_values(model)
-    stored = matching.matched(model, family, tensors, opened.name)
+    stored = matching.matched(model, family, tensors, where)
     floats = (part for parts in stored.values() for part in parts if part.dtype in matching.FLOATS)
     dtype = dtype or _stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
-    weights = _quantized_weights(model, stored, recipe, opened.name)
-    is_coded = any(isinstance(tensor, quantized.StoredCodes) for tensor in tensors.values())
+    weights = _quantized_weights(model, stored, recipe, where)
+    is_coded = any(isinstance(tensor, quantized.Coded) for tensor in tensors.values())
     real = placing.materialise(model, weights, dtype, device, may_round=not is_coded)
     for shell, parts in () if device.type == "meta" else stored.items():
         if shell in real:
@@ -190,7 +211,7 @@ def _quantized_weights(
     coded = {
         shell: first.empty_weight(shell.shape)
         for shell, (first, *_) in stored.items()
-        if isinstance(first, quantized.StoredCodes)
+        if isinstance(first, quantized.Coded)
     }
     if recipe is None:
         return coded
@@ -204,6 +225,7 @@ def _quantized_weights(
 def _read_config(source: Source) -> tuple[Config, str | None]:
     """And the `model_type` in the file."""
     if (path := source.find("config.json")) is None:
+        source.refuse_ggufs()
         raise CheckpointError(f"{source.name} has no config.json; give a checkpoint's own folder")
     values = read_object(path)
     return _parsed(values, f"config.json in {source.name}"), values.get("model_type")
@@ -227,12 +249,20 @@ def _finished(
 ) -> Decoder:
     model.generation_config, model._load_tokenizer = generation, own
     if isinstance(tokenizer, str | os.PathLike):
-        model._load_tokenizer = find_tokenizer(open_source(tokenizer))
+        model._load_tokenizer = _tokenizer_of(open_source(tokenizer))
         if model._load_tokenizer is None:
             raise CheckpointError(f"{tokenizer} has no tokenizer.json or other vocabulary file")
     elif tokenizer is not None:
         model.tokenizer = tokenizer
     return model.eval()
+
+
+def _tokenizer_of(source: Source) -> Callable[[], Any] | None:
+    if not source.gguf:
+        return find_tokenizer(source)
+    from boostr.checkpoint.gguf.reading import read_gguf_tokenizer
+
+    return read_gguf_tokenizer(source)
 
 
 def _generation_keys(config: Config) -> dict[str, Any]:

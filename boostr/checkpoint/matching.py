@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from boostr.checkpoint.quantized import StoredCodes
+from boostr.checkpoint.quantized import Coded, StoredCodes
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
@@ -79,7 +79,7 @@ def _check_names(wanted: dict[str, None], tensors: dict[str, Stored], where: str
         faults.append(f"has the unexpected tensors {_listed(unexpected)}")
     if faults:
         raise CheckpointError(
-            f"{where} {' and '.join(faults)}. Check that config.json belongs to these weights, "
+            f"{where} {' and '.join(faults)}. Check that the config belongs to these weights, "
             "and that they were saved and downloaded whole"
         )
 
@@ -90,7 +90,7 @@ def _check_fit(stored: Stored, shape: torch.Size, shell: Tensor, is_projection: 
             f"{stored.path}: the tensor {stored.name} has shape {list(stored.shape)}, but the "
             f"config implies {list(shape)}. Check that the two belong together"
         )
-    may_be_coded = isinstance(stored, StoredCodes) and is_projection
+    may_be_coded = isinstance(stored, Coded) and is_projection
     if stored.dtype not in (*FLOATS, shell.dtype) and not may_be_coded:
         raise CheckpointError(
             f"{stored.path}: the tensor {stored.name} is {stored.dtype}, but only projections "

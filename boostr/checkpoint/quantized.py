@@ -23,12 +23,25 @@ _EXPONENTS = torch.uint8, torch.float8_e8m0fnu  # scales of 2 ** (byte - 127)
 
 
 @dataclass(frozen=True, kw_only=True)
-class StoredCodes(Stored):
+class Coded(Stored):
     """A quantised weight, under the name and shape of the float one."""
+
+    scheme: Scheme
+
+    def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
+        """Of its own shape, or that of a stack of its like."""
+        return new_weight(shape, self.scheme)
+
+    def read_weight(self, weight: QuantizedWeight) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredCodes(Coded):
+    """With its codes and scales in tensors of their own."""
 
     codes: Stored
     scales: Stored
-    scheme: Scheme
 
     def equals(self, other: Stored) -> bool:
         same = isinstance(other, StoredCodes) and self.scheme == other.scheme
@@ -42,7 +55,6 @@ class StoredCodes(Stored):
         ]
 
     def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
-        """Of its own shape, or that of a stack of its like."""
         scheme = self.scheme
         if scheme.format != "fp8" and scheme.granularity == "tensor":
             scheme = dataclasses.replace(scheme, granularity="row")
@@ -91,7 +103,7 @@ def gathered(
 
 
 def read_into(weight: QuantizedWeight, stored: Stored) -> None:
-    if isinstance(stored, StoredCodes):
+    if isinstance(stored, Coded):
         stored.read_weight(weight)
     else:
         round_into(weight, stored)

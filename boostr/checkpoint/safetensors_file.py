@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from boostr.checkpoint.stored import Stored, truncated
+from boostr.checkpoint.stored import Stored, damaged, truncated
 from boostr.errors import CheckpointError
 from boostr.files.json_file import MAX_BYTES, parse_object, refuse_lfs_pointer
 
@@ -41,7 +41,7 @@ def _header(path: Path, size: int) -> tuple[dict[str, Any], int]:
             raise truncated(path, "before its header" if size else "at once: the file is empty")
         length = int.from_bytes(start[:8], "little")
         if length > MAX_BYTES or not start[8:].lstrip().startswith(b"{"):
-            raise _damaged(path, "it does not start with a safetensors header")
+            raise damaged(path, "it does not start with a safetensors header")
         if 8 + length > size:
             raise truncated(path, "inside its header")
         file.seek(8)
@@ -62,12 +62,12 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
     end = 8 + length
     for tensor in sorted(tensors, key=lambda stored: (stored.offset, stored.count)):
         if tensor.offset != end:
-            raise _damaged(path, f"the tensor {tensor.name} does not follow the one before it")
+            raise damaged(path, f"the tensor {tensor.name} does not follow the one before it")
         end += tensor.count * tensor.dtype.itemsize
         if end > size:
             raise truncated(path, f"inside the tensor {tensor.name}")
     if end < size:
-        raise _damaged(path, f"{size - end} stray bytes follow its last tensor")
+        raise damaged(path, f"{size - end} stray bytes follow its last tensor")
     return {tensor.name: tensor for tensor in tensors}
 
 
@@ -98,8 +98,4 @@ def _entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:
             stored = Stored(name, path, tuple(shape), _DTYPES[dtype], data_start + begin)
             if end - begin == stored.count * stored.dtype.itemsize:
                 return stored
-    raise _damaged(path, f"its header gives no valid shape and place for the tensor {name}")
-
-
-def _damaged(path: Path, how: str) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {how}. Delete the file and fetch it again")
+    raise damaged(path, f"its header gives no valid shape and place for the tensor {name}")

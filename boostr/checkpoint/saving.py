@@ -23,6 +23,7 @@ from boostr.checkpoint.state_spaces import is_original
 from boostr.errors import CheckpointError
 from boostr.files.atomic import replacing
 from boostr.files.json_file import read_object, write_object
+from boostr.files.source import is_gguf
 from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
@@ -37,13 +38,17 @@ _OUTDATED = ("auto_map", "_name_or_path", "transformers_version", "transformers_
 
 
 def save(model: Decoder, path: Location) -> None:
-    """Write a folder that transformers also opens, with the tokenizer if there is one.
+    """Write a folder that transformers also opens or, by its name, a GGUF file for llama.cpp.
 
-    An adapter is merged into what is written. A checkpoint already there is replaced only once the
-    new one is whole. No other file is touched.
+    The tokenizer goes with it, and an adapter is merged into what is written. A checkpoint already
+    there is replaced only once the new one is whole. No other file is touched.
     """
-    folder, model = folder_at(path), unwrapped(model)
-    check_fit(model)
+    check_fit(model := unwrapped(model))
+    if is_gguf(path):
+        from boostr.checkpoint.gguf.writing import write_gguf
+
+        return write_gguf(model, Path(os.path.expanduser(path)))
+    folder = folder_at(path)
     with writing(folder, earlier_files(folder, model)) as staging:
         write_checkpoint(model, staging)
 
@@ -74,8 +79,10 @@ def unwrapped(model: Decoder) -> Decoder:
 
 def folder_at(path: Location) -> Path:
     folder = Path(os.path.expanduser(path))
-    if folder.suffix == ".gguf":
-        raise CheckpointError(f"cannot write {folder}: boostr saves folders, not GGUF files")
+    if is_gguf(folder):
+        raise CheckpointError(
+            f"cannot write {folder}: give a folder, from which `boostr export` can make a GGUF file"
+        )
     return folder
 
 

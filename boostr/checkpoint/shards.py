@@ -21,6 +21,7 @@ def list_tensors(source: Source) -> dict[str, Stored]:
             return lister(path)
         if index := source.find(name + INDEX_SUFFIX):
             return _list_shards(source, index, lister)
+    source.refuse_ggufs()
     raise CheckpointError(
         f"{source.name} has no weights: expected {WEIGHTS}, {WEIGHTS}{INDEX_SUFFIX} or "
         f"{TORCH_WEIGHTS}. If a download was cut short, fetch it again"

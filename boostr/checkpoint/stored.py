@@ -93,6 +93,10 @@ class Stored:
         return flat
 
 
+def damaged(path: Path, how: str) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {how}. Delete the file and fetch it again")
+
+
 def truncated(path: Path, where: str) -> CheckpointError:
     return CheckpointError(
         f"{path} is truncated: it ends {where}. A download or copy was probably cut short; "

@@ -1,13 +1,19 @@
 """`boostr export`."""
 
-from typer import Context
+from pathlib import Path
+from typing import Annotated
+
+from typer import Context, Option
 
 from boostr.cli import flags, terminal
+from boostr.errors import CheckpointError
+
+Output = Annotated[str, Option(help="The folder to write, or a file whose name ends in .gguf.")]
 
 
 def export(
     context: Context,
-    output: flags.Output,
+    output: Output,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
@@ -17,16 +23,36 @@ def export(
     tokenizer: flags.Tokenizer = None,
     threads: flags.Threads = None,
 ) -> None:
-    """Write a float checkpoint that transformers opens, with any adapter merged into it."""
+    """Write a float checkpoint for transformers, or a GGUF file, with any adapter merged into it.
+
+    A GGUF file keeps quantised weights as they are, unless --dtype asks for floats.
+    """
     from boostr.checkpoint import save
     from boostr.lora.surgery import adapted_layers, merge_lora
     from boostr.quant.surgery import dequantize
 
-    flags.check_output(output, overwrite)
+    gguf = checked_gguf(output, overwrite)
     loaded = flags.load_model({**context.params, "device": "cpu"})
-    dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)  # with no second copy
+    if gguf is None or dtype not in (None, "auto"):
+        dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)  # with no second copy
     save(loaded, output)
     if as_json:
         terminal.show_json({"output": output})
     else:
         terminal.show(f"wrote {output}")
+
+
+def checked_gguf(output: str, overwrite: bool) -> Path | None:
+    """Refuses an output that should not be written to. Gives its path if it is a GGUF file."""
+    from boostr.files.source import is_gguf
+
+    if not is_gguf(output):
+        flags.check_output(output, overwrite)
+        return None
+    import boostr.checkpoint.gguf  # noqa: F401  (a missing extra should show before the work)
+
+    if (path := Path(output).expanduser()).is_dir():
+        raise CheckpointError(f"{output} is a folder; choose another output")
+    if path.exists() and not overwrite:
+        raise CheckpointError(f"{output} exists; choose another output, or pass --overwrite")
+    return path

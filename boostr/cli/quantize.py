@@ -5,12 +5,13 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from boostr.cli import flags, terminal
+from boostr.cli.export import Output, checked_gguf
 
 
 def quantize(
     context: Context,
     quant: Annotated[str, Option(help="fp8, int8 or int4.")],
-    output: flags.Output,
+    output: Output,
     calibration: Annotated[
         str | None,
         Option(help="A file of text or examples. For int4, by default the model writes its own."),
@@ -31,7 +32,7 @@ def quantize(
     tokenizer: flags.Tokenizer = None,
     threads: flags.Threads = None,
 ) -> None:
-    """Write a quantised checkpoint, with any adapter merged into it first."""
+    """Write a quantised checkpoint or GGUF file, with any adapter merged into it first."""
     from boostr.checkpoint import save
     from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
     from boostr.evaluation.report import weight_bytes
@@ -45,7 +46,8 @@ def quantize(
         raise ValueError("give --calibration or --no-calibration, not both")
     recipe = Recipe(quant, group_size, embeddings)
     text = calibration if calibration is not None else quant == "int4" and not no_calibration
-    flags.check_output(output, overwrite)
+    if (gguf := checked_gguf(output, overwrite)) and (quant == "fp8" or group_size % 32):
+        raise ValueError("a GGUF file holds int8 and int4, in groups of 32 or a multiple of that")
     needs_floats = (
         text is not False or adapter or open_source(str(model), revision).find(ADAPTER_CONFIG)
     )
@@ -58,6 +60,10 @@ def quantize(
         raise MemoryError(f"{error}. {cure}") from None
     if needs_floats:
         refuse_quantized(loaded)  # before merging hides it
+        if gguf:
+            from boostr.checkpoint.gguf.writing import described
+
+            described(loaded, gguf)  # a refusal should not wait for the calibration
         options: dict[str, Any] = {
             "group_size": group_size,
             "embeddings": embeddings,

@@ -1,4 +1,4 @@
-"""Replaces several files of a folder as one change.
+"""Replaces a file, or several files of a folder, as one change.
 
 The files are written in a hidden folder, which one rename then marks as complete. Only after that
 are they moved into place, and if the process dies meanwhile, the next reader or writer finishes.
@@ -32,6 +32,24 @@ def replacing(folder: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(staging, ignore_errors=True)
             _move_in(folder)
+
+
+@contextlib.contextmanager
+def replacing_file(path: Path) -> Iterator[Path]:
+    """Gives a path to write. If the block raises, the file at `path` is left as it was."""
+    if path.is_dir():
+        raise IsADirectoryError("it is a folder")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    staging = path.with_name(f"{_STAGING}-file")  # one name, so that a kill leaves one at most
+    with _locked(path.parent):
+        try:
+            staging.unlink(missing_ok=True)
+            yield staging
+            _flush(staging)
+            staging.replace(path)
+            _flush(path.parent)
+        finally:
+            staging.unlink(missing_ok=True)
 
 
 def finish_replacing(folder: Path) -> None:

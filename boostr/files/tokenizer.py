@@ -2,7 +2,7 @@
 
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,20 @@ class LazyTokenizer:
                 Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, name).write_bytes(content)
             yield Path(folder)
+
+
+class DeferredTokenizer:
+    """As `LazyTokenizer`, for one that a function builds."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self._build: Callable[[], Any] | None = build
+        self._tokenizer: Any = None
+
+    def __call__(self) -> Any:
+        with _loading:
+            if self._build is not None:
+                self._tokenizer, self._build = self._build(), None
+        return self._tokenizer
 
 
 def find_tokenizer(source: Source) -> LazyTokenizer | None:

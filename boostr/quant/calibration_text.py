@@ -10,7 +10,8 @@ import torch
 from boostr import ops
 from boostr.errors import DataError
 from boostr.files import encoding
-from boostr.files.rows import Chat, Columns, Ids, Pair, placed_rows
+from boostr.files.fields import Chat
+from boostr.files.rows import Columns, Ids, Pair, placed_rows
 from boostr.models import Decoder
 from boostr.quant.progress import tracked
 

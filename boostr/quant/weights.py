@@ -162,9 +162,12 @@ class IntWeight(QuantizedWeight):
     def write_scales(self, rows: slice, scales: Tensor) -> None:
         self.scales[integer.covering(rows)] = integer.tiled(scales)
 
-    def stored(self) -> tuple[Tensor, Tensor]:
-        rows, words = self.shape[0], -(-self.shape[1] * self.scheme.bits // 32)
-        return integer.untiled(self.codes)[:rows, :words], integer.untiled(self.scales)[:rows]
+    def stored(self, rows: slice | None = None) -> tuple[Tensor, Tensor]:
+        """All the codes and scales, or a band's."""
+        rows = rows or slice(0, self.shape[0])
+        count, words = rows.stop - rows.start, -(-self.shape[1] * self.scheme.bits // 32)
+        codes, scales = (t[integer.covering(rows)] for t in (self.codes, self.scales))
+        return integer.untiled(codes)[:count, :words], integer.untiled(scales)[:count]
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return integer.int_linear(

@@ -122,7 +122,7 @@ def test_an_untied_head_is_saved_as_such(tmp_path):
 def test_what_could_not_be_loaded_again_is_not_written(tmp_path):
     model = tiny.model("llama")
     with pytest.raises(CheckpointError, match="GGUF"):
-        boostr.save(model, tmp_path / "model.gguf")
+        boostr.save_adapter(boostr.add_lora(tiny.model("llama")), tmp_path / "model.gguf")
     del model.layers[1]
     with pytest.raises(CheckpointError, match=r"layers\.1"):
         boostr.save(model, tmp_path)

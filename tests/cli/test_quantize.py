@@ -6,6 +6,7 @@ import transformers
 from safetensors import safe_open
 
 import boostr
+import ggufs
 import tiny
 from boostr.quant import calibration_text
 from boostr.quant.surgery import format_of
@@ -71,6 +72,30 @@ def test_an_adapter_trains_over_int4_and_can_be_quantised_with_its_base(run):
     assert torch.equal(boostr.load("merged")(IDS).logits, want(IDS).logits)
 
 
+def test_both_commands_write_gguf_files(run):
+    assert (
+        run(
+            "quantize",
+            "--model",
+            VERSE,
+            "--quant",
+            "int4",
+            "--output",
+            "a.gguf",
+            "--calibration",
+            "text.txt",
+        )[0]
+        == 0
+    )
+    want = boostr.quantize(boostr.load(VERSE), "int4", calibration="text.txt")(IDS).logits
+    assert run("export", "--model", "a.gguf", "--output", "b.gguf") == (0, "wrote b.gguf\n", "")
+    assert torch.equal(boostr.load("b.gguf")(IDS).logits, want)
+    assert "int4" in run("info", "--model", "b.gguf")[1]
+    floats = "export", "--model", "a.gguf", "--output", "b.gguf", "--dtype", "float16"
+    assert "pass --overwrite" in run(*floats)[2] and run(*floats, "--overwrite")[0] == 0
+    assert set(ggufs.types("b.gguf").values()) == {"F16", "F32"}
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -80,6 +105,8 @@ def test_an_adapter_trains_over_int4_and_can_be_quantised_with_its_base(run):
         ("quantize --quant int4 --output new --calibration none.txt", "none.txt"),
         ("quantize --quant int4 --output new --calibration text.txt --no-calibration", "not both"),
         ("quantize --quant int4 --output new --model int8", "already int8"),
+        ("quantize --quant fp8 --output new/x.gguf", "holds int8 and int4"),
+        ("quantize --quant int4 --group-size 16 --output new/x.gguf", "groups of 32"),
         ("eval --quant int8 --data text.txt --model int8", "--reference"),
     ],
 )

@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 import boostr
+import ggufs
 import tiny
 
 COMMIT = "a" * 40
@@ -29,7 +30,8 @@ for line in sys.stdin:
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        files, name = self.server.files, self.path.rpartition("/")[2]
+        files = self.server.ggufs if "/us/packed" in self.path else self.server.files
+        name = self.path.partition("/resolve/")[2].partition("/")[2]
         if self.server.down:
             self.close_connection = True
         elif "/absent" in self.path:
@@ -66,6 +68,8 @@ def hub(tmp_path_factory):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {path.name: path.read_bytes() for path in (folder / "model").iterdir()}
         server.files |= {"pytorch_model.bin": b"a second copy", "model.onnx": b"a third"}
+        packed = ggufs.saved(tiny.talker(), folder).read_bytes()
+        server.ggufs = {"q/tiny.gguf": packed, "other.gguf": b"a second copy", "README.md": b""}
         server.asked, server.down = set(), False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
@@ -87,7 +91,15 @@ def hub(tmp_path_factory):
         server.shutdown()
 
 
+def test_a_gguf_file_is_downloaded_alone_and_then_loads_offline(hub):
+    hub.asked.clear()
+    want = "ok {'bos_token_id': 1, 'eos_token_id': 2} True\n"
+    assert hub.load(name := "us/packed/q/tiny.gguf") == hub.load(name, down=True) == want
+    assert hub.asked == {"q/tiny.gguf"}
+
+
 def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
+    hub.asked.clear()
     assert hub.load("us/tiny") == hub.load("us/tiny", down=True) == "ok {'eos_token_id': 2} True\n"
     assert hub.asked == hub.files.keys() - {"pytorch_model.bin", "model.onnx"}
 
@@ -97,6 +109,8 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
     [
         ("us/gated", False, ["us/gated is gated", "hf auth login"]),
         ("us/absent", False, ["us/absent", "check the name"]),
+        ("us/packed", False, ["other.gguf, q/tiny.gguf", "as in us/packed/other.gguf"]),
+        ("us/packed/x.gguf", False, ["us/packed has no x.gguf", "other.gguf, q/tiny.gguf"]),
         ("us/tiny v9", False, ["no revision 'v9'"]),
         ("us/new", True, ["cannot reach the hub for us/new", "connection"]),
     ],

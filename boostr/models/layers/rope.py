@@ -72,6 +72,13 @@ class Rope(nn.Module):
         return frequencies
 
 
+def divisors_of(config: RopeConfig) -> Tensor:
+    """What scaling divides each frequency by, in a short sequence. [D/2], on the CPU."""
+    rope = Rope(config)
+    scaled = rope._frequencies.view(-1, len(rope._exponents))[0]
+    return (config.rope_theta**rope._exponents).reciprocal() / scaled
+
+
 def _frequencies(config: RopeConfig, periods: Tensor) -> Tensor:
     """Radians a token [D/2], from tokens a radian. For longrope, short and long [2, D/2]."""
     plain, original = 1 / periods, config.original_max_position_embeddings

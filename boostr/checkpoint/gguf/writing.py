@@ -1,0 +1,192 @@
+"""Writes a model as one GGUF file, a band of rows at a time."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
+from torch import Tensor
+
+from boostr.checkpoint.gguf import layout
+from boostr.checkpoint.gguf.blocks import BLOCK, BY_BITS, FLOATS, to_blocks
+from boostr.checkpoint.gguf.config import written_config
+from boostr.checkpoint.gguf.decoding import written_decoding
+from boostr.checkpoint.gguf.header import Metadata, size_of
+from boostr.checkpoint.gguf.tokenizer_reading import PREFIX
+from boostr.checkpoint.gguf.tokenizer_writing import written_tokenizer
+from boostr.checkpoint.matching import HEAD
+from boostr.errors import CheckpointError
+from boostr.files.atomic import replacing_file
+from boostr.lora.layers import Adapted
+from boostr.lora.surgery import adapted_layers, is_tied, plain_state
+from boostr.models import Decoder
+from boostr.models.config import Config
+from boostr.models.families.mamba2 import Mamba2Config
+from boostr.ops import integer
+from boostr.quant.schemes import Scheme, inverse_of
+from boostr.quant.weights import IntWeight, QuantizedWeight
+
+_BAND = 1 << 19  # values
+_INT8 = Scheme("int8", (1, BLOCK))
+_FLOAT_TYPES = {dtype: kind for kind, dtype in FLOATS.items()}
+
+Held = Tensor | QuantizedWeight | Adapted  # the last is merged only when its turn comes
+
+
+@dataclass(frozen=True)
+class _Planned:
+    name: str
+    held: Held
+    shape: tuple[int, ...]
+    type: Type
+    head: int | None  # as `layout.interleaved_head` gives it
+    change: str | None = None  # how its values differ from the model's
+
+
+def write_gguf(model: Decoder, path: Path) -> None:
+    metadata, divisors, notes = described(model, path)
+    plan = [_planned(name, held, model.config) for name, held in _weights(model, divisors).items()]
+    try:
+        with replacing_file(path) as staging:
+            _write_header(staging, metadata, plan)
+            with staging.open("ab") as file:
+                for tensor in plan:
+                    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                    for band in _bands(tensor):
+                        file.write(band.cpu().reshape(-1).view(torch.uint8).numpy().data)
+                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+    except OSError as error:
+        raise CheckpointError(f"cannot save to {path}: {error}") from error
+    changes = Counter(tensor.change for tensor in plan if tensor.change)
+    for note in *notes, *(f"{count} tensors {change}" for change, count in changes.items()):
+        warnings.warn(f"{path}: {note}", stacklevel=3)
+
+
+def described(model: Decoder, path: Path) -> tuple[Metadata, Tensor | None, list[str]]:
+    """Its metadata, RoPE's divisors, and what those leave out. Refuses a model that has none."""
+    notes: list[str] = []
+    try:
+        if model.device.type == "meta":
+            raise CheckpointError("on the meta device it has no values")
+        metadata, divisors = written_config(model.config)
+        if model._load_tokenizer is None:
+            text: Metadata = {f"{PREFIX}model": "none"}
+            notes.append("the model has no tokenizer, so llama.cpp cannot give it text")
+        else:
+            text = written_tokenizer(model.tokenizer, model.config.vocab_size, notes)
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot write this model to {path}: {error}") from None
+    return metadata | text | written_decoding(model.generation_config, text, notes), divisors, notes
+
+
+def _weights(model: Decoder, divisors: Tensor | None) -> dict[str, Held]:
+    """By their names in the file."""
+    config, adapted = model.config, adapted_layers(model)
+    held: dict[str, Held] = dict(plain_state(model, merged=False))
+    held |= {f"{path}.weight": layer for path, layer in adapted.items()}
+    if is_tied(model) and not {"embed_tokens", "lm_head"} & adapted.keys():
+        del held[HEAD]
+    if isinstance(config, Mamba2Config) and not config.use_conv_bias:  # llama.cpp needs one
+        for name, weight in model.named_parameters():
+            if name.endswith(".conv1d.weight"):
+                held[name.removesuffix("weight") + "bias"] = weight.new_zeros(len(weight))
+    on_disk = layout.family_of(config).checkpoint_name
+    extra: dict[str, Held] = {} if divisors is None else {layout.ROPE_DIVISORS: divisors}
+    return extra | {on_disk(name): value for name, value in held.items()}
+
+
+def _planned(name: str, held: Held, config: Config) -> _Planned:
+    weight = held.base_layer.weight if isinstance(held, Adapted) else held
+    shape, head = tuple(weight.shape), layout.interleaved_head(name, config)
+    if (shapes := layout.reshaped(name, config)) or len(shape) == 1:
+        return _Planned(name, held, shapes[1] if shapes else shape, Type.F32, head)
+    kind, change = _FLOAT_TYPES.get(weight.dtype, Type.F32), None
+    if isinstance(held, QuantizedWeight):
+        kind, change = _type_for(held, kind)
+    elif weight.dtype not in _FLOAT_TYPES:
+        change = f"in {weight.dtype} were rounded to F32"
+    return _Planned(name, held, shape, kind, head, change)
+
+
+def _type_for(weight: QuantizedWeight, floats: Type) -> tuple[Type, str | None]:
+    """And how that changes its values."""
+    scheme = weight.scheme
+    if weight.shape[1] % BLOCK:
+        why = f"since a block is {BLOCK} values of a row"
+        return floats, f"in {scheme.format} were written as {floats.name}, {why}"
+    if not _fits_blocks(weight):
+        size = "" if scheme.format == "fp8" else f" groups of {scheme.block(weight.shape)[1]}"
+        return Type.Q8_0, f"in {scheme.format}{size}, which GGUF lacks, were rounded to Q8_0"
+    exact = torch.equal(weight.scales.half().to(weight.scales.dtype), weight.scales)
+    return BY_BITS[scheme.bits], None if exact else "had their scales rounded to fp16"
+
+
+def _fits_blocks(weight: QuantizedWeight) -> bool:
+    size = min(weight.scheme.block(weight.shape)[1], weight.shape[1])
+    return isinstance(weight, IntWeight) and size % BLOCK == 0
+
+
+def _write_header(path: Path, metadata: Metadata, plan: list[_Planned]) -> None:
+    sizes: Counter[Type] = Counter()
+    for tensor in plan:  # the blocks' type is the file's, however large the tables are
+        if tensor.name not in (layout.EMBEDDING, layout.HEAD):
+            sizes[tensor.type] += math.prod(tensor.shape)
+    usual = sizes.most_common(1)[0][0].name
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    writer.add_type("model")
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    for key, value in metadata.items():
+        if key == gguf.Keys.General.SAMPLING_TOP_K:
+            writer.add_sampling_top_k(value)
+        elif key != "general.architecture":
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            inner = GGUFValueType.get_type(value[0]) if isinstance(value, list) else None
+            writer.add_key_value(key, value, kind, inner)
+    for tensor in plan:
+        size = size_of(tensor.shape, tensor.type)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, tensor.type)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+
+
+def _bands(tensor: _Planned) -> Iterator[Tensor]:
+    """Runs of whole heads, as floats or as rows of bytes."""
+    held = tensor.held.merged_weight() if isinstance(tensor.held, Adapted) else tensor.held
+    shape = held.shape[0], math.prod(held.shape[1:])
+    for rows in integer.bands(shape, _BAND, math.lcm(integer.TILE, tensor.head or 1)):
+        if isinstance(held, Tensor):
+            band = held[rows]
+            band = -band.cpu().double().exp() if tensor.name.endswith(layout.DECAY) else band
+            band = band.to(FLOATS[tensor.type])
+        else:
+            band = _quantized_band(held, rows, tensor)
+        yield layout.interleaved(band, tensor.head) if tensor.head else band.contiguous()
+
+
+def _quantized_band(weight: QuantizedWeight, rows: slice, tensor: _Planned) -> Tensor:
+    if isinstance(weight, IntWeight) and tensor.type not in FLOATS and _fits_blocks(weight):
+        (words, scales), bits = weight.stored(rows), weight.scheme.bits
+        starts = torch.arange(0, weight.shape[1], BLOCK, device=weight.device)
+        scales = scales[:, starts // weight.scheme.block(weight.shape)[1]]
+    else:
+        ids = torch.arange(rows.start, rows.stop, device=weight.device)
+        if tensor.type in FLOATS:
+            return weight.look_up(ids, FLOATS[tensor.type])
+        groups = _INT8.grouped(weight.look_up(ids, torch.float32))
+        scales, bits = _INT8.scales_for(groups), 8
+        words = integer.packed(_INT8.nearest_(groups * inverse_of(scales)).flatten(1), bits)
+    if not (scales := scales.flatten(1).half()).isfinite().all():
+        raise CheckpointError(f"cannot write {tensor.name}: its scales are too large for fp16")
+    return to_blocks(words, scales, bits)

@@ -1,0 +1,142 @@
+import gguf
+import pytest
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers
+from tokenizers import pre_tokenizers as cuts
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
+
+import boostr
+import ggufs
+import tiny
+from boostr import CheckpointError
+from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+PRE = "tokenizer.ggml.pre"
+TAGS = "<|stop|> a<think>b</s>c <s> "
+SHUFFLED = "".join(ggufs.TEXT[start * 37 % len(ggufs.TEXT) :][:5] for start in range(150))
+TEXT = f" {ggufs.TEXT}{TAGS}{SHUFFLED}\u00df"
+ORIGINALS = {
+    "gpt-2": ggufs.byte_level,
+    "olmo": lambda: ggufs.byte_level(nfc=True),
+    "qwen2": lambda: ggufs.byte_level(QWEN2, nfc=True),
+    "llama-bpe": lambda: ggufs.byte_level(LLAMA3, whole_words=True, bos=True),
+    "dbrx": lambda: ggufs.byte_level(cuts.Split(Regex(LLAMA3), "removed", invert=True)),
+    "smollm": lambda: ggufs.byte_level(cuts.Digits(individual_digits=True), gpt2=True),
+    "default": ggufs.sentencepiece,
+}
+
+
+def saved_with(tokenizer, folder, **generation):
+    model = ggufs.model(num_hidden_layers=1)
+    model.tokenizer, model.generation_config = tokenizer, generation
+    return ggufs.saved(model, folder)
+
+
+@pytest.fixture(scope="module", params=ORIGINALS)
+def case(request, tmp_path_factory):
+    original = ORIGINALS[request.param]()
+    path = saved_with(original, tmp_path_factory.mktemp("tokenizer"))
+    assert gguf.GGUFReader(path).fields[PRE].contents() == request.param
+    return original, path, boostr.load(path).tokenizer
+
+
+def test_llama_cpp_gives_the_originals_tokens(case):
+    original, path, _ = case
+    assert ggufs.their_tokens(path, TEXT) == original.encode(TEXT)
+
+
+@given(st.lists(st.sampled_from([*TEXT.split(" "), " ", "  ", "e\u0301"]) | st.text(max_size=3)))
+def test_a_loaded_tokenizer_is_the_original(case, parts):
+    (original, _, loaded), text = case, "".join(parts)
+    ids = original.encode(text)
+    assert loaded.encode(text) == ids
+    for skip in True, False:
+        assert loaded.decode(ids, skip) == original.decode(ids, skip)
+
+
+def test_each_known_pre_tokenizer_cuts_as_llama_cpp_does(tmp_path):
+    path, found = saved_with(ggufs.byte_level(), tmp_path), set()
+    for name in {way: name for name, way in PRE_TOKENIZERS.items()}.values():
+        named = ggufs.edited(path, {PRE: name, "tokenizer.ggml.add_bos_token": None})
+        ids = boostr.load(named).tokenizer.encode(TEXT)
+        assert ids == ggufs.their_tokens(named, TEXT), name
+        found.add(tuple(ids))
+    assert len(found) >= 7  # the text tells them apart
+
+
+@pytest.mark.parametrize("keys", [{PRE: "newest"}, {PRE: None}, {"tokenizer.ggml.model": "t5"}])
+def test_an_unknown_tokenizer_is_not_guessed(tmp_path, keys):
+    model = boostr.load(ggufs.edited(saved_with(ggufs.byte_level(), tmp_path), keys))
+    assert len(boostr.generate(model, [5, 6], max_new_tokens=2, ignore_eos=True).tokens) == 2
+    with pytest.raises(CheckpointError, match=f"model.gguf.*{next(iter(keys))}.*tokenizer="):
+        boostr.generate(model, "a")
+
+
+def lowercasing():
+    (tokenizer := ggufs.byte_level()).backend_tokenizer.normalizer = normalizers.Lowercase()
+    return tokenizer
+
+
+def word_level():
+    core = Tokenizer(models.WordLevel({"a": 0}, "a"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: ggufs.byte_level(r"\d\d"), "no name in llama.cpp for its pre-tokenizer"),
+        (lambda: ggufs.byte_level(cuts.Punctuation()), "Punctuation"),
+        (lambda: ggufs.byte_level(cuts.ByteLevel(add_prefix_space=False)), "after ByteLevel"),
+        (lowercasing, "Lowercase"),
+        (word_level, "WordLevel"),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path, make, words):
+    with pytest.raises(CheckpointError, match=words):
+        saved_with(make(), tmp_path)
+
+
+def test_what_gguf_cannot_say_of_a_tokenizer_is_told(tmp_path):
+    original = ggufs.sentencepiece(as_in_transformers=True)
+    with pytest.warns(UserWarning, match="for text that starts with a space and text after a spec"):
+        path = saved_with(original, tmp_path)
+    assert boostr.load(path).tokenizer.encode(ggufs.TEXT) == original.encode(ggufs.TEXT)
+    with pytest.warns(UserWarning, match="one score"):
+        flat = ggufs.edited(path, {"tokenizer.ggml.scores": [-1000.0] * ggufs.VOCAB})
+        assert boostr.load(flat).tokenizer.encode(ggufs.TEXT) == original.encode(ggufs.TEXT)
+    (stripping := ggufs.byte_level()).add_tokens([AddedToken("<end>", rstrip=True)])
+    with pytest.warns(UserWarning, match="strips spaces"):
+        saved_with(stripping, tmp_path)
+
+
+def test_templates_ends_and_sampling_come_back(tmp_path):
+    original, messages = ggufs.byte_level(), [{"role": "user", "content": "the fox"}]
+    original.chat_template = {"default": tiny.TEMPLATE, "tool_use": "tools"}
+    sampling = dict(do_sample=True, temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.1)
+    with pytest.warns(UserWarning, match=r"three end tokens, so \[9\]"):
+        path = saved_with(original, tmp_path, eos_token_id=[2, 7, 1, 8, 9], **sampling)
+    model = boostr.load(path)
+    assert model.generation_config == dict(bos_token_id=0, eos_token_id=[1, 7, 8, 2], **sampling)
+    assert model.tokenizer.chat_template == original.chat_template
+    want = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert boostr.generate(model, messages, max_new_tokens=1).prompt_tokens == want
+    greedy = boostr.load(saved_with(original, tmp_path, temperature=0.7))
+    assert greedy.generation_config.keys() == {"bos_token_id", "eos_token_id"}
+
+
+def test_an_ordinary_token_in_a_special_role_stays_ordinary(tmp_path):
+    original = ggufs.byte_level()
+    keys = {"tokenizer.ggml.padding_token_id": original.convert_tokens_to_ids("e")}
+    model = boostr.load(ggufs.edited(saved_with(original, tmp_path), keys))
+    assert model.tokenizer.encode(TEXT) == original.encode(TEXT)
+
+
+def test_the_tokenizer_is_the_same_after_a_save_as_safetensors(case, tmp_path):
+    original, path, _ = case
+    boostr.save(boostr.load(path), tmp_path)
+    assert boostr.load(tmp_path).tokenizer.encode(TEXT) == original.encode(TEXT)
