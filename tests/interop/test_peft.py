@@ -108,6 +108,19 @@ def test_what_would_differ_is_refused_and_taken_off(name, options, message):
     assert list(model.state_dict()) == names
 
 
+def test_a_later_adapter_is_checked_too():
+    model = lora(boostr.as_transformers(zoo.model("mixtral")), target_modules=["q_proj"])
+    model.add_adapter("later", peft.LoraConfig(target_modules="all-linear"))
+    with pytest.raises(ValueError, match="experts or routers"):
+        model(tiny.ids(1, 3))
+
+
+def test_an_adapter_with_no_task_names_transformers_class(pair, tmp_path):
+    ours, ids = peft.get_peft_model(pair("llama")[0], peft.LoraConfig()), tiny.ids(1, 5)
+    tiny.randomise_adapter(ours).save_pretrained(tmp_path)
+    assert_matches(peft.AutoPeftModel.from_pretrained(tmp_path)(ids).logits, ours(ids).logits)
+
+
 def test_a_boostr_adapter_must_be_merged_first():
     wrapper = boostr.as_transformers(boostr.add_lora(tiny.model("llama")))
     with pytest.raises(ValueError, match="merge_lora"):

@@ -29,6 +29,18 @@ SETTINGS = dict(
     use_cpu=True,
     disable_tqdm=True,
 )
+LLAMA_3 = dict(
+    tie_word_embeddings=True,
+    pad_token_id=tiny.rows(3)[0]["input_ids"][0],  # an input too, as an end token often is
+    rope_parameters=dict(
+        rope_type="llama3",
+        rope_theta=500.0,
+        factor=8.0,
+        low_freq_factor=1.0,
+        high_freq_factor=4.0,
+        original_max_position_embeddings=16,
+    ),
+)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -75,7 +87,7 @@ def on_references(calls):
 @pytest.mark.parametrize(
     ("name", "changes"),
     [
-        ("llama", dict(tie_word_embeddings=True, pad_token_id=tiny.rows(3)[0]["input_ids"][0])),
+        ("llama", LLAMA_3),
         ("mamba2", {}),
         ("qwen3_moe", {}),
         ("nemotron_h", {}),
@@ -94,6 +106,11 @@ def test_trainer_reaches_the_same_losses_saves_and_resumes(name, changes, pair, 
         assert_matches(reopen(tmp_path / "checkpoint-3")(ids).logits, ours.eval()(ids).logits)
     again = trainer(pair(name, **changes)[0], tmp_path)
     assert_matches(history(again, resume_from_checkpoint=tmp_path / "checkpoint-2"), got, 0)
+
+
+def test_a_quantised_model_needs_an_adapter(saved, tmp_path):
+    with pytest.raises(ValueError, match="purely quantized"):
+        trainer(boostr.as_transformers(boostr.load(saved("llama"), quant="int8")), tmp_path)
 
 
 def test_label_smoothing_shifts_the_labels(pair, tmp_path):
@@ -147,7 +164,7 @@ def test_sft_reaches_the_same_losses_and_metrics(name, pair, tmp_path):
     ours, theirs = pair(name)
     with ops.trace() as calls:
         got = history(sft(ours, tmp_path))
-    assert not on_references(calls) - {"write_cache"} and ours.is_gradient_checkpointing
+    assert not on_references(calls) - {"write_cache"} and ours.gradient_checkpointing
     assert_matches(got, history(sft(theirs, tmp_path, pad_to_multiple_of=None)))
 
 

@@ -15,6 +15,7 @@ from boostr.checkpoint.placing import skeleton
 from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.checkpoint.shards import WEIGHTS
 from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object, write_object
 from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.interop.wrapper.adapters import peft_layers
 from boostr.lora.surgery import adapted_layers
@@ -53,6 +54,15 @@ def save(
         earlier = saving.earlier_files(folder, model).difference(TOKENIZER_FILES)
         with saving.writing(folder, earlier) as staging:
             saving.write_checkpoint(model, staging)
+            _respell_rope(staging / "config.json")
+
+
+def _respell_rope(path: Path) -> None:
+    """As transformers 5 writes it. Trainer cannot resume beside the older keys for scaling."""
+    values = read_object(path)
+    if values.get("rope_scaling") and values["rope_scaling"] == values.get("rope_parameters"):
+        older = "rope_scaling", "rope_theta"
+        write_object(path, {key: value for key, value in values.items() if key not in older})
 
 
 def _save_adapter(model: Decoder, paths: Paths, folder: Path) -> None:

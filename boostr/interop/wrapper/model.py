@@ -27,8 +27,8 @@ from boostr.lora.layers import Adapted
 from boostr.models import Config, Decoder, Output, spare
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss
-from boostr.models.registry import find_family
 from boostr.quant.layers import QuantizedLayer
+from boostr.quant.surgery import format_of
 
 
 def as_transformers(model: Decoder) -> Any:
@@ -39,7 +39,12 @@ def as_transformers(model: Decoder) -> Any:
     if isinstance(model, Wrapper):
         return model
     decoder = unwrapped(model)
-    return _named(find_family(decoder.config.model_type).architecture)(decoder)
+    # Pipelines and Trainer's label smoothing know a causal model only by the name of its class.
+    # peft records that with the module's, and imports it to open the adapter's base.
+    kind, origin = decoder.config.model_type, decoder._origin
+    if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get((origin and origin.model_type) or kind):
+        return _named(name, "transformers")(decoder)
+    return _named("LlamaForCausalLM", __name__)(decoder)
 
 
 class Backbone(View):
@@ -84,6 +89,7 @@ class Wrapper(View, PreTrainedModel, Generating):
     supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012  (transformers' own class attribute)
     _head_is_read = False  # by TRL, which multiplies by its weight and never calls it
+    _peft_adapters = 0  # that have been checked
 
     def __init__(self, decoder: Decoder) -> None:
         PreTrainedModel.__init__(self, configs.model_config(decoder))
@@ -101,7 +107,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         self._settings = configs.settings(self.config)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__name__,), vars(self)
+        return _blank, (type(self).__name__, type(self).__module__), vars(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":
@@ -131,6 +137,8 @@ class Wrapper(View, PreTrainedModel, Generating):
     ) -> Any:
         """As transformers' causal models. In training, logits are formed when they are read."""
         decoder, config = self._decoder, self.config
+        if len(peft_config := vars(self).get("peft_config", ())) > self._peft_adapters:
+            self._note_peft(peft_config)  # a later one is added with no notice
 
         def setting(name: str, given: bool | None) -> bool:
             return bool(getattr(config, name, False) if given is None else given)
@@ -185,6 +193,16 @@ class Wrapper(View, PreTrainedModel, Generating):
     @property
     def dtype(self) -> torch.dtype:
         return self._decoder.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        """Only while training would reach no more than the norms, which Trainer then refuses."""
+        trained = [name for name, p in self.named_parameters() if p.requires_grad]
+        is_adapted = "peft_config" in vars(self) or any(".lora_" in name for name in trained)
+        return bool(trained and not is_adapted and format_of(self._decoder.layers))
+
+    def get_decoder(self) -> nn.Module:
+        return self._backbone
 
     def get_input_embeddings(self) -> nn.Module:
         return self._decoder.embed_tokens
@@ -329,6 +347,7 @@ class Wrapper(View, PreTrainedModel, Generating):
             if "peft_config" not in vars(self):  # so that another config can be tried
                 adapters.remove_peft(self._decoder)
             raise
+        self._peft_adapters = len(peft_config)
 
 
 # The defaults of transformers' other options for saving.
@@ -341,12 +360,9 @@ def _extras(out: Output, cache: Any, routes: bool) -> dict[str, Any]:
 
 
 @functools.cache
-def _named(architecture: str | None) -> type[Wrapper]:
-    """Pipelines and Trainer's label smoothing know a causal model only by the name of its class."""
-    known = architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
-    name = architecture if architecture and known else "LlamaForCausalLM"
-    return type(name, (Wrapper,), {"__module__": __name__})
+def _named(name: str, module: str) -> type[Wrapper]:
+    return type(name, (Wrapper,), {"__module__": module})
 
 
-def _blank(architecture: str) -> Wrapper:
-    return object.__new__(_named(architecture))
+def _blank(name: str, module: str) -> Wrapper:
+    return object.__new__(_named(name, module))
