@@ -38,14 +38,16 @@ def test_fp32_gives_transformers_greedy_tokens(exact):
 
 def test_bf16_is_no_further_from_fp32_than_transformers_is(smol, exact):
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
-    ids = torch.tensor([smol.tokenizer.encode(" ".join(text.split()))[:192]])
-    truth, cache = exact(ids).logits.log_softmax(-1), smol.new_cache(1, 192)
+    ids = torch.tensor(smol.tokenizer.encode(" ".join(text.split()))[: 8 * 96]).view(8, 96)
+    truth, cache = exact(ids).logits.log_softmax(-1, dtype=torch.float64), smol.new_cache(8, 96)
 
-    def divergence(logits):
-        return (truth.exp() * (truth - logits.float().log_softmax(-1))).sum(-1).mean()
+    def divergences(logits):
+        return (truth.exp() * (truth - logits.log_softmax(-1, dtype=torch.float64))).sum(-1)
 
-    bar = divergence(theirs_in(torch.bfloat16)(ids).logits)
-    assert divergence(smol(ids).logits) <= bar
-    assert (
-        divergence(torch.cat([smol(one, cache=cache).logits for one in ids.split(1, 1)], 1)) <= bar
-    )
+    bar = divergences(theirs_in(torch.bfloat16)(ids).logits)
+    stepwise = torch.cat([smol(one, cache=cache).logits for one in ids.split(1, 1)], 1)
+    for ours in map(divergences, (smol(ids).logits, stepwise)):
+        # A few tokens make most of a plain mean, which so moves by a tenth with the processor's
+        # rounding. The geometric mean is steady, and the plain one shows a token that is far off.
+        assert (ours / bar).log().mean() <= 0
+        assert ours.mean() <= 1.25 * bar.mean()

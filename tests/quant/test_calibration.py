@@ -24,7 +24,7 @@ def test_its_own_text_brings_a_model_nearer_to_the_float_one(name):
     exact = boostr.load(folder, dtype="float32")
     options = dict(max_new_tokens=90, temperature=1.0, seed=5, ignore_eos=True)
     texts = [
-        d.prompt_tokens + d.tokens for d in boostr.generate_batch(exact, ["\n"] * 8, **options)
+        d.prompt_tokens + d.tokens for d in boostr.generate_batch(exact, ["\n"] * 48, **options)
     ]
     state = torch.get_rng_state()
     rounded, calibrated = (
