@@ -9,6 +9,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "add_lora",
+    "as_transformers",
     "family",
     "finetune",
     "from_config",
@@ -21,6 +22,7 @@ __all__ = [
     "quantize",
     "save",
     "save_adapter",
+    "score",
     "stream",
 ]
 
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
     from boostr import ops
     from boostr.checkpoint import from_config, load, save, save_adapter
     from boostr.evaluation.fidelity import perplexity
-    from boostr.generation import generate, generate_batch, stream
+    from boostr.generation import generate, generate_batch, score, stream
+    from boostr.interop.wrapper import as_transformers
     from boostr.lora import add_lora, merge_lora
     from boostr.models.registry import family
     from boostr.quant import quantize
@@ -38,8 +41,9 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         **dict.fromkeys(("from_config", "load", "save", "save_adapter"), "checkpoint"),
-        **dict.fromkeys(("generate", "generate_batch", "stream"), "generation"),
+        **dict.fromkeys(("generate", "generate_batch", "score", "stream"), "generation"),
         **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
+        "as_transformers": "interop.wrapper",
         "family": "models.registry",
         "finetune": "training",
         "perplexity": "evaluation.fidelity",

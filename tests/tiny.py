@@ -2,10 +2,12 @@
 
 import copy
 import json
+from itertools import chain
 from pathlib import Path
 
 import torch
 import transformers
+from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from boostr.models.registry import find_family
@@ -118,6 +120,24 @@ def script(model, tokens):
 
     model.register_forward_hook(force, with_kwargs=True)
     return model
+
+
+def reading(model):
+    """A list that gains the number of real tokens in each of the model's passes."""
+    counts = []
+
+    def count(_, arguments):
+        ids, mask = (*arguments, None)[:2]
+        counts.append(ids.numel() if mask is None else int(mask.sum()))
+
+    model.register_forward_pre_hook(count)
+    return counts
+
+
+def sentences():
+    """A strategy for lists of ids, which are made of so few phrases that many begin alike."""
+    phrases = st.sampled_from([[*range(17)], [*range(9), *range(30, 41)], [5], [6, 7, 8]])
+    return st.lists(phrases, min_size=1, max_size=4).map(lambda parts: [*chain(*parts)])
 
 
 def tokenizer(*, template=None, pieces=()):

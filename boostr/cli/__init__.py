@@ -23,6 +23,7 @@ def main() -> None:
         DataError,
         ValueError,
         FloatingPointError,
+        ImportError,
         MemoryError,
         OSError,
     ) as error:

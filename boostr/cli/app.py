@@ -9,6 +9,7 @@ from boostr.cli.export import export
 from boostr.cli.finetune import finetune
 from boostr.cli.generate import generate
 from boostr.cli.info import info
+from boostr.cli.lm_eval import SETTINGS, lm_eval
 from boostr.cli.quantize import quantize
 
 app = typer.Typer(
@@ -19,3 +20,4 @@ app = typer.Typer(
 )
 for command in generate, chat, finetune, quantize, evaluate, export, info, bench:
     app.command("eval" if command is evaluate else None)(command)
+app.command("lm-eval", context_settings=SETTINGS)(lm_eval)

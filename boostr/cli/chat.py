@@ -31,6 +31,7 @@ def chat(
     stop_tokens: flags.StopTokens = None,
     ignore_eos: flags.IgnoreEos = False,
     template_args: flags.TemplateArgs = None,
+    json_schema: flags.JsonSchema = None,
 ) -> None:
     """Talk with a model, a line a turn."""
     from boostr.generation.conversation import Conversation

@@ -3,11 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from boostr.errors import CheckpointError
+from boostr.files.json_file import read_object
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
@@ -64,6 +66,7 @@ Stop = Annotated[list[str] | None, _decoding_flag("End before this text. May be 
 StopTokens = Annotated[list[int] | None, _decoding_flag("End at this token id. May be repeated.")]
 IgnoreEos = Annotated[bool, _decoding_flag("Go on past the end tokens.", "--ignore-eos")]
 TemplateArgs = Annotated[str | None, _decoding_flag("A JSON object for the chat template.")]
+JsonSchema = Annotated[str | None, _decoding_flag("A file with a schema that answers must fit.")]
 
 _GENERATION = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
@@ -122,6 +125,8 @@ def check_output(output: str, overwrite: bool) -> None:
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: flags.get(name) for name in _GENERATION}
     options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
+    schema = flags["json_schema"]
+    options["json_schema"] = None if schema is None else read_object(Path(schema).expanduser())
     return {**options, "template_args": _template_args(flags)}
 
 

@@ -3,7 +3,7 @@
 import codecs
 import sys
 import time
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -11,15 +11,26 @@ from boostr.cli import flags, terminal
 from boostr.errors import DataError
 
 
+def _file_flag(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="A file of prompts")
+
+
 def generate(
     context: Context,
-    prompt: Annotated[str, Argument(help="The text to answer; - reads standard input.")],
+    prompt: Annotated[
+        str | None, Argument(help="The text to answer; - reads standard input.")
+    ] = None,
     chat: Annotated[
         bool | None,
         Option(help="A user's message, or raw text. By default a message, if there is a template."),
     ] = None,
-    logprobs: Annotated[bool, Option("--logprobs", help="Add them to --json's output.")] = False,
+    logprobs: Annotated[bool, Option("--logprobs", help="Add them to JSON output.")] = False,
     as_json: flags.Json = False,
+    input: Annotated[str | None, _file_flag("JSONL, JSON, CSV, or a prompt on each line.")] = None,
+    output: Annotated[str | None, _file_flag("The JSONL file to write, or to finish.")] = None,
+    overwrite: Annotated[bool, _file_flag("Replace what the output holds.", "--overwrite")] = False,
+    prompt_column: Annotated[str | None, _file_flag("The column of prompts.")] = None,
+    batch_size: Annotated[int | None, _file_flag("Prompts at a time; by default 8.")] = None,
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
     dtype: flags.Dtype = None,
@@ -39,8 +50,19 @@ def generate(
     stop_tokens: flags.StopTokens = None,
     ignore_eos: flags.IgnoreEos = False,
     template_args: flags.TemplateArgs = None,
+    json_schema: flags.JsonSchema = None,
 ) -> None:
-    """Answer one prompt."""
+    """Answer one prompt, or a file of them."""
+    if (prompt is None) == (input is None):
+        context.fail("give either a PROMPT or --input")
+    if prompt is None:
+        from boostr.cli.answer_file import answer_file
+
+        return answer_file(context.params)
+    for name in "output", "overwrite", "prompt_column", "batch_size":
+        if context.params[name]:
+            context.fail(f"--{name.replace('_', '-')} goes with --input")
+
     from boostr.generation import single
     from boostr.generation.options import resolve
 

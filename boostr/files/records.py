@@ -32,8 +32,8 @@ class PlainText(str):
     """A whole file that has no records."""
 
 
-def read_records(path: Path, is_header: IsHeader) -> Records:
-    """JSON values, `Cells`, or one `PlainText`.
+def read_records(path: Path, is_header: IsHeader, *, lenient: bool = False) -> Records:
+    """JSON values, `Cells`, or one `PlainText`. If `lenient`, a broken JSON line is a `DataError`.
 
     A file whose suffix says neither JSON nor table is taken for one if it starts like one.
     """
@@ -48,7 +48,7 @@ def read_records(path: Path, is_header: IsHeader) -> Records:
             by_line = first.endswith("]") and bool(later)
         else:
             by_line = first.endswith("}") or (suffix != ".json" and first != "{")
-        return _json_lines(path, lines) if by_line else _json(path, "".join(lines))
+        return _json_lines(path, lines, lenient) if by_line else _json(path, "".join(lines))
     if header := _find_header(start, is_header, sure=suffix in _TABLES):
         return _table(path, lines, *header)
     if suffix in _TABLES and first:
@@ -82,13 +82,16 @@ def _lines(path: Path) -> Iterator[str]:
         raise DataError(f"cannot read {path}: {error.strerror}") from error
 
 
-def _json_lines(path: Path, lines: Iterable[str]) -> Records:
+def _json_lines(path: Path, lines: Iterable[str], lenient: bool) -> Records:
     for number, line in enumerate(lines, 1):
         if text := line.strip().removeprefix("\ufeff"):  # joined files keep their marks
             try:
-                yield number, json.loads(text)
+                value = json.loads(text)
             except (ValueError, RecursionError) as error:
-                raise _not_json(path, number, error) from None
+                value = _not_json(path, number, error)
+                if not lenient:
+                    raise value from None
+            yield number, value
 
 
 def _json(path: Path, text: str) -> Records:

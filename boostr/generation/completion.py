@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from boostr.generation.options import Options
+from boostr.generation.schema import Guide
 from boostr.generation.text import Detokenizer, StopFilter
 from boostr.models import Decoder
 
@@ -18,9 +19,10 @@ from boostr.models import Decoder
 class Completion:
     prompt_tokens: list[int]
     tokens: list[int]  # without the end token
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop" or "length"; in a batch that keeps going, also "error"
     logprobs: list[float] | None  # of `tokens`, under the model's own distribution
     _text: str | Callable[[], str] = field(repr=False, compare=False)
+    error: str | None = None
 
     @property
     def text(self) -> str:
@@ -48,6 +50,8 @@ class Draft:
         self.tokens: list[int] = []
         self.budget = _budget(model, len(self.unread), options)
         self.finish_reason = None if self.budget else "length"
+        self.error: Exception | None = None
+        self.guide = Guide(options.json_schema) if options.json_schema else None
         self.pieces: list[str] = []
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
@@ -77,6 +81,10 @@ class Draft:
                 self._logprobs.append(logprob)
             if len(self.tokens) == self.budget:
                 self.finish_reason = "length"
+        if self.guide is not None and self.guide.add(token):
+            self.finish_reason = "stop"
+            if error := self.guide.error:
+                return self.fail(error)
         if self._detokenizer is not None:
             piece = "" if token in self._ends else self._detokenizer.add(token)
             last = self.finish_reason is not None
@@ -87,12 +95,16 @@ class Draft:
             if self._stops.stopped:
                 self.finish_reason = "stop"
 
+    def fail(self, error: Exception) -> None:
+        self.finish_reason, self.error = "error", error
+
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         text: str | Callable[[], str] = "".join(self.pieces)
         if self._detokenizer is None:
             text = functools.partial(_decoded, self._load_tokenizer, [*self.prompt], [*self.tokens])
-        return Completion(self.prompt, self.tokens, self.finish_reason, self._logprobs, text)
+        error = None if self.error is None else str(self.error)
+        return Completion(self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error)
 
 
 def _decoded(load_tokenizer: Callable[[], Any], prompt: list[int], tokens: list[int]) -> str:

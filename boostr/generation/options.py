@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from boostr.errors import CheckpointError
+from boostr.generation.schema import Schema
 from boostr.models import Cache, Decoder
 from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
@@ -30,20 +31,25 @@ class Options:
     ignore_eos: bool = False
     logprobs: bool = False
     logits_processor: tuple[LogitsProcessor, ...] = ()
+    json_schema: Schema | None = None
     chat: bool | None = None
     template_args: Mapping[str, Any] = field(default_factory=dict)
     cache: Cache | None = None
     batch_size: int = 8
+    keep_going: bool = False
 
 
 def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
     """An option that is None counts as unset."""
-    known = [name for name in _RULES if name != ("cache" if batch else "batch_size")]
+    others = ("cache",) if batch else ("batch_size", "keep_going")
+    known = [name for name in _RULES if name not in others]
     for name in given.keys() - known:
         close = difflib.get_close_matches(name, known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
         raise TypeError(f"unknown generation option {name!r}; {hint}")
-    values = {name: _checked(name, value) for name, value in given.items() if value is not None}
+    values = {name: checked(name, value) for name, value in given.items() if value is not None}
+    if "json_schema" in values and values.setdefault("stop", ()):
+        raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}
     samples = stored.get("do_sample") or values.keys() & {"temperature", "top_k", "top_p", "min_p"}
@@ -56,12 +62,18 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     try:
         for key, name in FOLLOWED.items():
             if key in stored and name not in values:
-                values[name] = _checked(name, stored[key], key)
-        ends = _checked("stop_tokens", stored.get("eos_token_id", ()), "eos_token_id")
+                values[name] = checked(name, stored[key], key)
+        ends = checked("stop_tokens", stored.get("eos_token_id", ()), "eos_token_id")
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
     if not values.get("ignore_eos"):
         values["stop_tokens"] = (*values.get("stop_tokens", ()), *ends)
+    if "json_schema" in values:
+        ends = values.get("stop_tokens", ())
+        values["json_schema"] = Schema(
+            values["json_schema"], model.tokenizer, model._vocabulary, ends
+        )
+        values["stop_tokens"] = tuple(values["json_schema"].ends)
     return Options(**values if samples else values | {"temperature": 0.0})
 
 
@@ -73,7 +85,7 @@ class _Rule:
     many: bool = False  # takes one such value, or a list of them
 
 
-def _checked(name: str, value: Any, shown: str | None = None) -> Any:
+def checked(name: str, value: Any, shown: str | None = None) -> Any:
     rule = _RULES[name]
     listed = (
         rule.many and isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
@@ -116,8 +128,14 @@ _RULES = {
     "ignore_eos": _FLAG,
     "logprobs": _FLAG,
     "logits_processor": _Rule("functions of (input_ids, scores)", callable, many=True),
+    "json_schema": _Rule(
+        "a dict, JSON text or a pydantic model",
+        lambda value: isinstance(value, dict | str) or hasattr(value, "model_json_schema"),
+        lambda value: value if isinstance(value, dict | str) else value.model_json_schema(),
+    ),
     "chat": _FLAG,
     "template_args": _Rule("a dict", lambda value: isinstance(value, Mapping), dict),
     "cache": _Rule("a cache from model.new_cache", lambda value: isinstance(value, Cache)),
     "batch_size": _integer("an integer, 1 or more", 1),
+    "keep_going": _FLAG,
 }

@@ -1,11 +1,12 @@
 """The two kinds of forward pass that generation makes."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from boostr.models import Cache, Decoder, spare
+from boostr.models import Cache, Decoder, Output, spare
 from boostr.ops.watch import runs_as
 
 # Tokens a pass. Long enough for full-speed matrix products, and it bounds the activations' memory.
@@ -13,6 +14,10 @@ _SLICE, _GPU_SLICE = 512, 4096
 _GPU_ROOM = 256  # a cache's room on a GPU is a multiple of this, so that later answers can reuse it
 _FIRST_ROOM = 4096  # tokens after the prompt; a cache of our own grows if an answer needs more
 _FORWARD = Decoder.forward
+
+
+def slice_size(device: torch.device) -> int:
+    return _SLICE if device.type == "cpu" else _GPU_SLICE
 
 
 def room(prompt: int, budget: int) -> int:
@@ -66,12 +71,35 @@ def prefill(model: Decoder, tokens: Sequence[int], cache: Cache, *, more: int = 
 
     RoPE's scaling goes by the length that the row will have with `more` tokens after these.
     """
-    ids = torch.tensor([tokens], device=cache.device)
-    size = _SLICE if ids.is_cpu else _GPU_SLICE
-    with cache._expecting([cache._lengths[0] + len(tokens) + more]):
-        for part in ids.tensor_split(-(-len(tokens) // size), 1):
-            logits: Tensor = model(part, cache=cache, logits_to_keep=1).logits
-    return logits[:, -1]
+    return last_logits(read(model, [tokens], cache, [cache._lengths[0] + len(tokens) + more]))
+
+
+def last_logits(outputs: Iterator[Output]) -> Tensor:
+    """[B, V], at the end of a `read`."""
+    return deque(outputs, 1)[0].logits[:, -1]
+
+
+@torch.no_grad()
+def read(
+    model: Decoder,
+    rows: Sequence[Sequence[int]],
+    cache: Cache,
+    lengths: Sequence[int],
+    *,
+    logits: bool = True,
+) -> Iterator[Output]:
+    """Read tokens into each row of a cache, padded on the left, and give each slice's output.
+
+    RoPE's scaling goes by `lengths`. Only last positions have logits, and only if asked.
+    """
+    width, device = max(map(len, rows)), cache.device
+    ids = torch.tensor([[-1] * (width - len(row)) + [*row] for row in rows], device=device)
+    padded = any(len(row) < width for row in rows)
+    kept = 1 if logits else ids.new_empty(0)
+    with cache._expecting(lengths):
+        for part in ids.tensor_split(-(-width // slice_size(device)), 1):
+            mask = part >= 0 if padded else None
+            yield model(part.clamp(min=0), mask, cache=cache, logits_to_keep=kept)
 
 
 @torch.no_grad()

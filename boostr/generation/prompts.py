@@ -33,29 +33,37 @@ def encode(
             ids = encode_sequel(tokenizer, given)
         else:
             ids = encode_text(tokenizer, given, start=True)
-    elif _list_of(given, Integral):
-        ids = [int(token) for token in given]
-    elif _list_of(given, Mapping):
+    elif _list_of(given, Mapping) and given:
         if options.chat is False:
             raise ValueError("chat=False takes a string or token ids, but the prompt is messages")
         ids = _chat(model.tokenizer, given, options, continues)
     else:
+        ids = given
+    if (checked := token_ids(model, ids, "the prompt")) is None:
         raise TypeError(
             f"a prompt is a string, a list of messages or a list of token ids, not {given!r:.80}"
         )
-    if not ids:
+    if not checked:
         raise ValueError("the prompt is empty; the model needs at least one token to follow")
-    vocabulary = getattr(model.embed_tokens, "num_embeddings", model.config.vocab_size)
-    if outside := [token for token in ids if not 0 <= token < vocabulary]:
-        raise ValueError(
-            f"the prompt has token id {outside[0]}, outside the vocabulary of {vocabulary}"
-        )
-    return ids
+    return checked
+
+
+def token_ids(model: Decoder, given: Any, name: str) -> list[int] | None:
+    """A list of the model's ids, or None if these are not integers at all."""
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if not _list_of(given, Integral):
+        return None
+    size = model._vocabulary
+    if outside := [token for token in given if not 0 <= token < size]:
+        raise ValueError(f"{name} has token id {outside[0]}, outside the vocabulary of {size}")
+    return list(map(int, given))
 
 
 def _list_of(value: Any, kind: type) -> bool:
     listed = isinstance(value, Sequence) and not isinstance(value, bytes | bytearray)
-    return listed and all(isinstance(item, kind) and not isinstance(item, bool) for item in value)
+    return listed and all(
+        issubclass(one, kind) and one is not bool for one in set(map(type, value))
+    )
 
 
 def _chat(

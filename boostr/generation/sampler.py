@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,11 @@ from boostr import ops
 from boostr.generation.completion import Draft
 from boostr.generation.options import Options
 from boostr.ops.sampling import penalized
+
+_NO_TOKEN = (
+    "no token can be chosen: the logits are NaN, or all -inf. Check the weights and any "
+    "logits_processor; float16 can overflow where bfloat16 does not"
+)
 
 
 def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
@@ -37,30 +43,30 @@ class Choice:
 
     @property
     def ids(self) -> Tensor:
-        """[B], on the device. They are valid ids even where `add` will raise."""
+        """[B], on the device. They are valid ids even where `add` will fail a draft."""
         return self._chosen.clamp(min=0)
 
     def add(self) -> None:
         if self._arrival is not None:
             self._arrival.synchronize()
         assert self._tokens is not None
-        if -1 in (tokens := self._tokens.tolist()):
-            raise FloatingPointError(
-                "no token can be chosen: the logits are NaN, or all -inf. Check the weights and "
-                "any logits_processor; float16 can overflow where bfloat16 does not"
-            )
+        tokens = self._tokens.tolist()
         logprobs = [0.0] * len(tokens) if self._logprobs is None else self._logprobs.tolist()
         for draft, token, logprob in zip(self._drafts, tokens, logprobs, strict=True):
-            draft.add(token, logprob)
+            if token >= 0:
+                draft.add(token, logprob)
+            else:
+                draft.fail((draft.guide and draft.guide.error) or FloatingPointError(_NO_TOKEN))
 
 
 def _chosen(drafts: Sequence[Draft], logits: Tensor, options: Options) -> Tensor:
-    scores = logits
+    guides = [draft.guide.barred() for draft in drafts if draft.guide]
+    barred = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None
+    scores = _without(logits, barred)
     settings: dict[str, Any] = {}
     if options.logits_processor:  # they come after the penalty, as in transformers
-        scores = torch.cat(
-            [_processed(*pair, options) for pair in zip(logits, drafts, strict=True)]
-        )
+        rows = [_processed(*pair, options) for pair in zip(scores, drafts, strict=True)]
+        scores = _without(torch.cat(rows), barred)  # again, since they may set any score
     elif options.repetition_penalty != 1:
         settings.update(
             seen=_seen(drafts, logits.device), repetition_penalty=options.repetition_penalty
@@ -71,6 +77,10 @@ def _chosen(drafts: Sequence[Draft], logits: Tensor, options: Options) -> Tensor
         settings.update(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         settings.update(top_k=min(options.top_k, logits.shape[1]))
     return ops.sample_token(scores, uniform, **settings)
+
+
+def _without(scores: Tensor, barred: Tensor | None) -> Tensor:
+    return scores if barred is None else scores.masked_fill(barred, -torch.inf)
 
 
 def _seen(drafts: Sequence[Draft], device: torch.device) -> Tensor:

@@ -66,6 +66,8 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
             cache = ready(cache, 1)
             logits = passes.decode(model, choice.ids, cache, undisturbed=count > 0)
         choice.add()
+        if draft.error is not None:
+            raise draft.error
         piece = "".join(draft.pieces[given:])
         # A caller's cache must hold every token that has been given out, even if the stream is
         # dropped there. With a cache of our own the text can go first, and the last token unread.

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from boostr.files import encoding
 from boostr.files.encoding import Message, encode_sequel, encode_text
-from boostr.files.rows import Chat, Ids, Pair, Row
+from boostr.files.fields import Chat
+from boostr.files.rows import Ids, Pair, Row
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 
@@ -78,7 +79,7 @@ class Encoder:
         return [token for token in ends if token is not None]
 
     def _example(self, ids: list[int], labels: list[int]) -> Example:
-        size = getattr(self._model.embed_tokens, "num_embeddings", self._model.config.vocab_size)
+        size = self._model._vocabulary
         for tokens in ids, [label for label in labels if label != IGNORED_LABEL]:
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 outside = min(tokens) if min(tokens) < 0 else max(tokens)

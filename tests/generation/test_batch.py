@@ -1,11 +1,14 @@
 import itertools
 
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import boostr
 import tiny
+import zoo
+from boostr.generation import prefixes
 
 prompts = st.lists(st.lists(st.integers(0, tiny.VOCAB - 1), min_size=1, max_size=33), max_size=9)
 
@@ -40,7 +43,106 @@ def test_prompts_are_taken_lazily():
         tiny.model("llama"), ([n % 9] for n in counter), batch_size=3, max_new_tokens=4
     )
     assert [next(answers).prompt_tokens for _ in range(4)] == [[0], [1], [2], [3]]
-    assert next(counter) == 6
+    assert next(counter) == 9  # those of the two batches that ran, and one more
+
+
+def test_one_long_answer_does_not_hold_the_other_rows_idle():
+    model, steps = tiny.model("llama"), []
+    model.register_forward_hook(lambda _, __, out: steps.append(out))
+    lengths = [40] + [2] * 15
+
+    def end(ids, scores):
+        return scores.index_fill(1, ids.new_tensor(0 if len(ids[0]) > ids[0, 0] else 1), 99)
+
+    options = dict(logits_processor=end, stop_tokens=0, batch_size=2)
+    answers = boostr.generate_batch(model, [[n] for n in lengths], **options)
+    assert [len(done.tokens) for done in answers] == lengths
+    assert len(steps) == 40 + len(lengths) // 2  # the long answer's, and the prompts in pairs
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 20])
+def test_a_shared_prefix_is_read_once(model, batch_size):
+    # One prefix for all, then one of two documents, then a question.
+    opening, documents = tiny.ids(40).tolist(), [[1] * 30, [2] * 50]
+    prompts = [opening + documents[n // 5] + [10 + n] * (3 + n) for n in range(10)]
+    counts = tiny.reading(model)
+    list(boostr.generate_batch(model, prompts, max_new_tokens=1, batch_size=batch_size))
+    # The opening is seen to end where it does only once both documents are in sight.
+    again = 40 * (batch_size < 3)
+    assert sum(counts) == 40 + 30 + 50 + sum(range(3, 13)) + again
+
+
+def test_a_prefix_that_returns_now_and_then_is_read_twice_at_most():
+    model = tiny.model("mamba2")
+    prompts = [[n % 5] * 50 + [n + 5] * 4 for n in range(25)]
+    counts = tiny.reading(model)
+    list(boostr.generate_batch(model, prompts, max_new_tokens=1, batch_size=1))
+    assert sum(counts) == 2 * 5 * 50 + 25 * 4
+
+
+def assert_as_alone(model, prompts, **options):
+    options |= dict(max_new_tokens=3, logprobs=True, ignore_eos=True)
+    answers = list(boostr.generate_batch(model, prompts, **options))
+    options.pop("batch_size", None)
+    for prompt, got in zip(prompts, answers, strict=True):
+        want = boostr.generate(model, prompt, **options)
+        assert got.tokens == want.tokens
+        assert got.logprobs == pytest.approx(want.logprobs, abs=1e-4)
+
+
+@settings(max_examples=10)
+@given(prompts=st.lists(tiny.sentences(), min_size=2, max_size=8), batch_size=st.integers(1, 4))
+def test_prompts_that_share_prefixes_are_answered_as_alone(model, prompts, batch_size):
+    assert_as_alone(model, prompts, batch_size=batch_size)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "granitemoehybrid", "falcon_h1"])
+def test_prefixes_are_shared_past_a_window_and_never_across_a_change_of_rope(family):
+    prefix = tiny.ids(50).tolist()  # phi3's RoPE changes past 64
+    assert_as_alone(zoo.model(family), [prefix + [n] * n for n in (3, 30, 9, 13, 20)], batch_size=3)
+
+
+def test_dynamic_rope_shares_a_prefix_only_within_its_trained_length():
+    scaling = dict(rope_type="dynamic", factor=4.0)
+    model = tiny.model("llama", max_position_embeddings=32, rope_scaling=scaling)
+    assert_as_alone(model, [[7] * 20 + [n] * n for n in (3, 30, 9, 40, 30)])
+
+
+def test_old_prefixes_are_let_go(monkeypatch):
+    monkeypatch.setattr(prefixes, "_KEPT_BYTES", 0)
+    store = prefixes.Prefixes(tiny.model("llama"))
+    for n in range(5):
+        assert store.rest([n] * 30, [[n] * 20]).start == 18
+    assert [prompt[0] for prompt in store._kept.values()] == [3, 4]
+
+
+def test_a_batch_that_keeps_going_gives_each_failure_its_own_row(backend):
+    model = tiny.model("llama")
+    good = [[1, 2, 3, 4, 5, 6, 7], [4], [6, 7], [8]]
+    options = dict(max_new_tokens=6, stop_tokens=9, batch_size=2, logprobs=True)
+    want = list(boostr.generate_batch(model, good, **options))
+    with torch.no_grad():  # what the second good prompt draws spoils its row, then and for ever
+        spoiler = next(t for t in want[1].tokens if all(t not in d.tokens for d in want[::2]))
+        model.embed_tokens.weight[spoiler] = torch.nan
+    prompts = [good[0], [999], good[1], [1] * 600, None, [spoiler], [], good[2]]
+    got = list(boostr.generate_batch(model, prompts, keep_going=True, **options))
+    causes = [None, "999", "NaN", "600 tokens", "not None", "NaN", "empty", None]
+    for done, cause in zip(got, causes, strict=True):
+        assert (done.finish_reason == "error") == bool(cause)
+        assert cause in done.error if cause else done.error is None
+    assert [got[0].tokens, got[-1].tokens] == [want[0].tokens, want[2].tokens]
+
+
+def test_long_prompts_run_with_as_many_rows_as_memory_holds(monkeypatch):
+    model = tiny.model("llama")
+    each = sum(t.nbytes for state in model.new_cache(1, 1).layers for t in state.tensors())
+    prompts = [tiny.ids(n).tolist() for n in (5, 6, 7, 300, 8, 500, 120, 9, 4, 3)]
+    want = [done.tokens for done in boostr.generate_batch(model, prompts, max_new_tokens=4)]
+    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.host.free_memory", lambda: 400 * each)
+    got = list(boostr.generate_batch(model, prompts, max_new_tokens=4, keep_going=True))
+    assert "500 tokens needs" in got.pop(5).error
+    assert [done.tokens for done in got] == want[:5] + want[6:]
 
 
 def test_answers_before_a_bad_prompt_are_not_lost():

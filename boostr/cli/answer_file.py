@@ -1,0 +1,72 @@
+"""`boostr generate --input`."""
+
+import contextlib
+import itertools
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from boostr.cli import flags, terminal
+from boostr.errors import DataError
+from boostr.files import answers
+from boostr.files.prompt_rows import read_prompts
+from boostr.generation import job
+from boostr.generation.options import resolve
+from boostr.quant.progress import tracked
+
+_PLACES = ("model", "adapter", "tokenizer")
+_SETTINGS = ("dtype", "quant", "revision", "prompt_column")
+
+
+def answer_file(given: Mapping[str, Any]) -> None:
+    source, column = Path(given["input"]).expanduser(), given["prompt_column"]
+    output = Path(given["output"]).expanduser() if given["output"] else None
+    options = flags.generation_options(given)
+    settings = {name: _place(given[name]) for name in _PLACES} | options
+    settings |= {name: given[name] for name in _SETTINGS}
+    # Reading it all first finds a file that cannot be read, before any work is done.
+    total = sum(1 for _ in read_prompts(source, column)) if source.is_file() else None
+    rows = read_prompts(source, column)
+    with (
+        answers.opened(output, source)
+        if output
+        else contextlib.nullcontext(sys.stdout.buffer) as file
+    ):
+        written = answers.AnswerFile(file, job.answer_fields(given["logprobs"]))
+        kept = output if output and output.is_file() else None
+        torn = None
+        if kept and kept.stat().st_size and not given["overwrite"]:
+            answers.check_settings(kept, settings)
+            torn = written.resume(rows)
+            terminal.note(f"{kept} already has {written.count} answers; --overwrite starts again")
+        earlier = written.count
+        if row := torn or next(rows, None):
+            model = flags.load_model(given)
+            extra = {"batch_size": given["batch_size"], "keep_going": True}
+            resolved = resolve(model, options | extra, batch=True)
+            if kept and not earlier:
+                file.truncate(0)
+                answers.record_settings(kept, settings)
+            start = time.perf_counter()
+            ticks = tracked(range((total or 0) - earlier), "prompts", not file.isatty())
+            next(ticks, None)
+            for pair in job.answered(model, itertools.chain([row], rows), resolved, earlier):
+                written.add(*pair)
+                next(ticks, None)
+            terminal.note(
+                f"{written.count - earlier} prompts in {time.perf_counter() - start:.1f} s"
+            )
+    if not written.count:
+        raise DataError(f"{source} holds no prompts")
+    if written.failures:
+        raise DataError(
+            f'{written.failures} of {written.count} prompts failed; their rows have an "error". '
+            f"The first is on the output's {written.first_error}"
+        )
+
+
+def _place(name: str | None) -> str | None:
+    return os.path.realpath(name) if name and os.path.exists(name) else name

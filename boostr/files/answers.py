@@ -1,0 +1,136 @@
+"""A JSONL file of answers, written a row at a time, which a later run can take up."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from boostr.errors import DataError
+from boostr.files.prompt_rows import PromptRow
+
+# Valid in JSON as they are, but some readers end a line at them, and terminals obey the others.
+_ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+_CURE = "Choose another output, or pass --overwrite to start again"
+
+
+class AnswerFile:
+    """Each line is a row's own fields, and then those of `names`, the first of them first."""
+
+    def __init__(self, file: BinaryIO, names: Collection[str]) -> None:
+        self._file, self._names = file, names
+        self.count = self.failures = 0
+        self.first_error: str | None = None
+
+    def add(self, row: PromptRow, answer: Mapping[str, Any]) -> None:
+        self._file.write(_encoded({**self._own_fields(row), **answer}) + b"\n")
+        self._file.flush()
+        self._count(answer)
+
+    def resume(self, rows: Iterator[PromptRow]) -> PromptRow | None:
+        """Take from `rows` those that have an answer. Gives back one whose answer was cut off."""
+        whole = 0  # bytes
+        self._file.seek(0)
+        for line in self._file:
+            row, finished = next(rows, None), line.endswith(b"\n")
+            if row is None or not self._is_for(row, line, finished):
+                raise DataError(
+                    f"{self._file.name}, line {self.count + 1}: this does not answer "
+                    + (f"line {row.line} of the input" if row else "any row of the input")
+                    + f". {_CURE}"
+                )
+            if not finished:
+                self._file.truncate(whole)
+                return row
+            whole += len(line)
+            self._count(json.loads(line))
+        return None
+
+    def _is_for(self, row: PromptRow, line: bytes, finished: bool) -> bool:
+        start = _encoded({**self._own_fields(row), next(iter(self._names)): 0})[: -len("0}")]
+        if not finished:
+            return line[: len(start)] == start[: len(line)]
+        try:
+            return line.startswith(start) and "finish_reason" in json.loads(line)
+        except (ValueError, RecursionError):
+            return False
+
+    def _own_fields(self, row: PromptRow) -> dict[str, Any]:
+        """One that an answer's would replace is renamed."""
+        kept = {}
+        for name, value in row.fields.items():
+            if name in self._names:
+                while (name := f"input_{name}") in row.fields:
+                    pass
+            kept[name] = value
+        return kept
+
+    def _count(self, answer: Mapping[str, Any]) -> None:
+        self.count += 1
+        if answer["finish_reason"] == "error":
+            self.failures += 1
+            self.first_error = self.first_error or f"line {self.count}: {answer.get('error')}"
+
+
+@contextlib.contextmanager
+def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
+    """For appending, by one process at a time. A file that is made and stays empty is removed."""
+    if (existed := path.exists()) and source.exists() and path.samefile(source):
+        raise DataError(f"{path} is the input; choose another output")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("wb") if existed and not path.is_file() else path.open("a+b")
+    except OSError as error:
+        raise DataError(f"cannot write {path}: {error.strerror}") from error
+    with file:
+        if path.is_file() and _locked_by_another(file):
+            raise DataError(f"another process is writing {path}; wait for it, or choose another")
+        try:
+            yield file
+        finally:
+            if not existed and not os.fstat(file.fileno()).st_size:
+                path.unlink(missing_ok=True)
+
+
+def _locked_by_another(file: BinaryIO) -> bool:
+    """If not, it is ours until it is closed, where the file system has locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def check_settings(path: Path, settings: Mapping[str, Any]) -> None:
+    """Refuses to add to answers that were made in another way, if that is on record."""
+    try:
+        before = dict(json.loads(_record(path).read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return
+    for name in before.keys() & settings.keys():
+        if before[name] != (now := json.loads(json.dumps(settings[name]))):
+            raise DataError(
+                f"{path} was started with --{name.replace('_', '-')} as {before[name]!r:.200}, and "
+                f"it is now {now!r:.200}. {_CURE}"
+            )
+
+
+def record_settings(path: Path, settings: Mapping[str, Any]) -> None:
+    with contextlib.suppress(OSError):  # the answers can do without
+        _record(path).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _record(path: Path) -> Path:
+    path = path.resolve()  # /dev/stdout may lead to a file
+    return path.with_name(f".{path.name}.settings")
+
+
+def _encoded(value: Mapping[str, Any]) -> bytes:
+    """A lone surrogate becomes its JSON escape."""
+    text = json.dumps(value, ensure_ascii=False).translate(_ESCAPED)
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,121 @@
+"""Holds an answer to a JSON schema, through llguidance."""
+
+import json
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boostr.errors import CheckpointError
+from boostr.files.encoding import special_tokens
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# By tokenizer, with what each was made for. Making one takes up to a second.
+_vocabularies: "WeakKeyDictionary[Any, tuple[object, LLTokenizer]]" = WeakKeyDictionary()
+
+
+class Schema:
+    """Compiled for one tokenizer, and for logits of `size`."""
+
+    def __init__(self, schema: Any, tokenizer: Any, size: int, ends: Collection[int]) -> None:
+        try:
+            from llguidance import LLMatcher
+        except ImportError:
+            raise ImportError(
+                "json_schema needs llguidance; install it, or boostr's json extra",
+                name="llguidance",
+            ) from None
+        # An ordinary token cannot be an end, since the value itself may need it.
+        self.ends = sorted({*ends, tokenizer.eos_token_id} & special_tokens(tokenizer).keys())
+        self.size = size
+        vocabulary = _vocabulary(tokenizer, size, self.ends)
+        try:
+            grammar = LLMatcher.grammar_from_json_schema(
+                schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False),
+                # As json.dumps writes. Free to add white space, a model may never stop.
+                defaults={
+                    "whitespace_flexible": False,
+                    "item_separator": ", ",
+                    "key_separator": ": ",
+                },
+                overrides={"lenient": False, "coerce_one_of": False},
+            )
+        except (TypeError, ValueError, RecursionError) as error:
+            raise ValueError(f"json_schema is not a JSON object: {error}") from None
+        self._start = LLMatcher(vocabulary, grammar, log_level=0)
+        if self._start.is_error():
+            raise ValueError(f"json_schema cannot be used: {_fault(self._start)}")
+
+
+class Guide:
+    """Where one answer stands in its schema."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._matcher, self._size = schema._start.deep_copy(), schema.size
+
+    def barred(self) -> NDArray[np.bool_]:
+        """[V]: the tokens that cannot come next."""
+        bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def add(self, token: int) -> bool:
+        """Says whether the value is complete."""
+        self._matcher.consume_token(token)
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> ValueError | None:
+        if not self._matcher.is_error():
+            return None
+        return ValueError(f"the answer cannot go on within json_schema: {_fault(self._matcher)}")
+
+
+def _fault(matcher: "LLMatcher") -> str:
+    return matcher.get_error().partition("<state>")[0].strip()[:500]
+
+
+def _vocabulary(tokenizer: Any, size: int, ends: list[int]) -> "LLTokenizer":
+    from llguidance import LLTokenizer, TokenizerWrapper
+
+    purpose = len(tokenizer), size, ends
+    made_for, vocabulary = _vocabularies.get(tokenizer, (None, None))
+    if vocabulary is None or made_for != purpose:
+        spelling = _Spelling(tokenizer, size)
+        wrapper, slices = TokenizerWrapper(spelling), LLTokenizer.json_slices()
+        vocabulary = LLTokenizer(wrapper, eos_token=ends or spelling.eos_token_id, slices=slices)
+        _vocabularies[tokenizer] = purpose, vocabulary
+    return vocabulary
+
+
+class _Spelling:
+    """Each token's bytes, and the tokens for text that the schema dictates, such as a key."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Any, size: int) -> None:
+        from llguidance.hf import from_tokenizer
+
+        try:
+            self._plain = plain = from_tokenizer(tokenizer, slices=[])
+        except ValueError as error:
+            raise CheckpointError(f"json_schema cannot use this tokenizer: {error}") from None
+        textual = set(tokenizer.get_vocab().values()) - special_tokens(tokenizer).keys()
+        textual = {token for token in textual if not plain.is_special_token(token)}
+        # llguidance needs an end token, so one more id stands in where there is none.
+        self.eos_token_id = max(size, plain.vocab_size)
+        ids = range(self.eos_token_id + 1)
+        self.tokens = [plain.decode_bytes([i]) if i in textual else b"<%d>" % i for i in ids]
+        self.special_token_ids = [i for i in ids if i not in textual]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """The tokenizer's own, unless it would normalise the text or find a special token in it."""
+        ids = self._plain.tokenize_bytes(text)
+        if self._plain.decode_bytes(ids) == text and not any(
+            map(self._plain.is_special_token, ids)
+        ):
+            return ids
+        return self._plain.greedy_tokenize(text.decode())
