@@ -119,9 +119,9 @@ def scoring(args: Any) -> None:
         scores = [[p for p, _ in row["filtered_resps"]] for row in report["samples"]["sums"]]
         return report["results"]["sums"]["acc,none"], torch.tensor(scores)
 
-    make = lambda kind, size: get_model(kind)(
-        args.model, dtype="float32", device="cpu", batch_size=size
-    )
+    def make(kind: str, size: int) -> Any:
+        return get_model(kind)(args.model, dtype="float32", device="cpu", batch_size=size)
+
     ours, peers = make("boostr", 1), {size: make("hf", size) for size in args.batch_sizes}
     for letters, shots in (False, 0), (True, 0), (True, 5):
         seconds, (accuracy, scores) = timed(partial(evaluate, ours, letters, shots))

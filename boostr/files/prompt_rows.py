@@ -53,8 +53,8 @@ def _prompt(row: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat | l
     values = fields.by_plain_name(row)
     if not (present := [name for name in columns if name in values]):
         raise ValueError(
-            f"the row has the columns {list(row)!r:.200}, and needs a prompt in "
-            f"{' or '.join(columns)}. Or name the column with --prompt-column"
+            f"the row has values in {list(values)!r:.200}, and needs a prompt in one of "
+            f"{', '.join(columns)}. Or name the column with --prompt-column"
         )
     name = present[0]
     if isinstance(row, Cells):

@@ -62,7 +62,7 @@ class Draft:
         )
         self._stops = StopFilter(options.stop)
         self._detokenizer = (
-            Detokenizer(model.tokenizer, prompt) if streams or options.stop else None
+            Detokenizer(model.tokenizer, prompt) if streams or options.stop or self.guide else None
         )
         seed = None if options.seed is None else options.seed + row
         if seed is None:  # from torch's generator, so that torch.manual_seed governs it
@@ -83,8 +83,6 @@ class Draft:
                 self.finish_reason = "length"
         if self.guide is not None and self.guide.add(token):
             self.finish_reason = "stop"
-            if error := self.guide.error:
-                return self.fail(error)
         if self._detokenizer is not None:
             piece = "" if token in self._ends else self._detokenizer.add(token)
             last = self.finish_reason is not None
@@ -94,6 +92,9 @@ class Draft:
                 self.pieces.append(piece)
             if self._stops.stopped:
                 self.finish_reason = "stop"
+        guide, whole = self.guide, self.finish_reason == "stop"
+        if guide and whole and (error := guide.error or guide.schema.breach("".join(self.pieces))):
+            self.fail(error)
 
     def fail(self, error: Exception) -> None:
         self.finish_reason, self.error = "error", error

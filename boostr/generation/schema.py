@@ -1,5 +1,6 @@
 """Holds an answer to a JSON schema, through llguidance."""
 
+import contextlib
 import json
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
@@ -23,19 +24,18 @@ class Schema:
 
     def __init__(self, schema: Any, tokenizer: Any, size: int, ends: Collection[int]) -> None:
         try:
+            import jsonschema  # noqa: F401
             from llguidance import LLMatcher
-        except ImportError:
-            raise ImportError(
-                "json_schema needs llguidance; install it, or boostr's json extra",
-                name="llguidance",
-            ) from None
+        except ImportError as error:
+            raise ImportError(f"json_schema needs {error.name}, from boostr's json extra") from None
         # An ordinary token cannot be an end, since the value itself may need it.
         self.ends = sorted({*ends, tokenizer.eos_token_id} & special_tokens(tokenizer).keys())
         self.size = size
         vocabulary = _vocabulary(tokenizer, size, self.ends)
         try:
+            text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
             grammar = LLMatcher.grammar_from_json_schema(
-                schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False),
+                text,
                 # As json.dumps writes. Free to add white space, a model may never stop.
                 defaults={
                     "whitespace_flexible": False,
@@ -49,18 +49,41 @@ class Schema:
         self._start = LLMatcher(vocabulary, grammar, log_level=0)
         if self._start.is_error():
             raise ValueError(f"json_schema cannot be used: {_fault(self._start)}")
+        self._values = json.loads(text)
+
+    def breach(self, text: str) -> ValueError | None:
+        """How a finished answer fails to fit, if it does.
+
+        llguidance lets a few through: a repeated key counts twice towards `minProperties`, and a
+        range narrower than 1 may take its exclusive bound.
+        """
+        import jsonschema
+        from referencing import Registry
+
+        kind = jsonschema.validators.validator_for(self._values)
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            return ValueError(f"the answer cannot be read as JSON: {error}")
+        # Where Python cannot judge, as with an older draft or another dialect of regex, it defers.
+        with contextlib.suppress(Exception):
+            for found in kind(self._values, registry=Registry()).iter_errors(value):
+                if not _disputed(found):
+                    kind.check_schema(self._values)
+                    return ValueError(f"the answer breaks json_schema: {found.message:.300}")
+        return None
 
 
 class Guide:
     """Where one answer stands in its schema."""
 
     def __init__(self, schema: Schema) -> None:
-        self._matcher, self._size = schema._start.deep_copy(), schema.size
+        self.schema, self._matcher = schema, schema._start.deep_copy()
 
     def barred(self) -> NDArray[np.bool_]:
         """[V]: the tokens that cannot come next."""
         bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        return np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
 
     def add(self, token: int) -> bool:
         """Says whether the value is complete."""
@@ -72,6 +95,11 @@ class Guide:
         if not self._matcher.is_error():
             return None
         return ValueError(f"the answer cannot go on within json_schema: {_fault(self._matcher)}")
+
+
+def _disputed(found: Any) -> bool:
+    """To Python, 0.3 is no multiple of 0.1."""
+    return found.validator == "multipleOf" or any(map(_disputed, found.context))
 
 
 def _fault(matcher: "LLMatcher") -> str:

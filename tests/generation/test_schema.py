@@ -111,6 +111,26 @@ def test_a_bare_number_ends_at_the_end_token():
     assert (done.text, len(done.tokens), done.finish_reason) == ("42", 2, "stop")
 
 
+@pytest.mark.parametrize(
+    ("schema", "text", "fits"),
+    [
+        ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", False),
+        ({"patternProperties": {"^a$": {}}, "minProperties": 2}, '{"a": 1, "a": 1}', False),
+        ({"anyOf": [{"multipleOf": 0.1}]}, "0.3", True),
+        ({"pattern": r"^\p{L}$"}, '"a"', True),
+        ({"minimum": 0, "exclusiveMinimum": True}, "0.5", True),
+    ],
+)
+def test_what_slips_past_the_grammar_is_an_error_and_nothing_else_is(schema, text, fits):
+    ids = [3 if letter == " " else 4 + ord(letter) for letter in text]
+    model = tiny.script(tiny.talker(), [*ids, 2])
+    if fits:
+        assert boostr.generate(model, "Hi", json_schema=schema).text == text
+    else:
+        with pytest.raises(ValueError, match="the answer breaks json_schema"):
+            boostr.generate(model, "Hi", json_schema=schema)
+
+
 def test_logprobs_stay_the_models_own(talker):
     done = boostr.generate(talker, [1], json_schema=PERSON, logprobs=True)
     assert [sum(done.logprobs)] == pytest.approx(boostr.score(talker, [1], [done.tokens]), abs=1e-3)
