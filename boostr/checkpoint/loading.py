@@ -96,9 +96,9 @@ def load_as(
         generation = read_object(defaults) if defaults else implied
         own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
         family, tensors = (gguf.family, gguf.tensors) if gguf else _list_weights(opened, config)
-        model = _with_weights(opened.name, config, family, tensors, dtype, device, recipe)
-        if gguf and gguf.conversions:
+        if gguf and gguf.conversions:  # first, since it explains the wait, or a refusal
             warnings.warn(gguf.conversions, stacklevel=3)
+        model = _with_weights(opened.name, config, family, tensors, dtype, device, recipe)
         samples = samples_of(model.state_dict().items())
         quant = recipe.format if recipe else None
         model._origin = Origin(opened.address, revision, samples, quant, stated_type)

@@ -33,7 +33,7 @@ class Source:
 
     def find(self, name: str) -> Path | None:
         """The file on disk, or None if the source has no such file."""
-        path = self.folder / self._checked(name)
+        path = self.folder / (name if self.gguf else self._checked(name))  # the user named a GGUF
         return path if self._covers(name) and os.path.isfile(path) else None
 
     def refuse_ggufs(self) -> None:

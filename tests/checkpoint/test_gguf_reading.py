@@ -72,14 +72,14 @@ def test_the_header_is_read_as_the_library_reads_it(floats):
 def test_llama_cpps_own_quantisations_open_and_say_what_they_became(tmp_path, mix, width, said):
     source = ggufs.saved(ggufs.model(hidden_size=width, intermediate_size=width), tmp_path)
     ggufs.run("llama-quantize", source, path := tmp_path / "mixed.gguf", mix, 1)
-    with pytest.warns(UserWarning, match=f"mixed.gguf: tensors were converted to int8: .*{said}"):
+    with pytest.warns(UserWarning, match=f"mixed.gguf: tensors are converted to int8: .*{said}"):
         got = tiny.dequantised(boostr.load(path)).state_dict()
     for name, want in boostr.load(ggufs.edited(path, tensors=as_floats)).state_dict().items():
         step = want.abs().max() / 127 if width == 256 and want.dim() == 2 else 0
         assert (got[name] - want).abs().max() <= 0.51 * step, name
 
 
-def test_types_may_differ_within_a_file(floats):
+def test_types_may_differ_within_a_file(floats, tmp_path):
     kinds = {"attn_q": Type.Q4_0, "attn_k": Type.Q5_0, "ffn_up": Type.Q8_0, "ffn_gate": Type.F16}
 
     def mixed(name, data, kind):
@@ -91,6 +91,9 @@ def test_types_may_differ_within_a_file(floats):
         model = boostr.load(path, dtype="float32")
     want = boostr.load(ggufs.edited(path, tensors=as_floats))(IDS).logits
     assert format_of(model) == "int4" and torch.equal(tiny.dequantised(model)(IDS).logits, want)
+    for again in tmp_path / "folder", tmp_path / "again.gguf":
+        boostr.save(model, again)
+        assert torch.equal(boostr.load(again)(IDS).logits, model(IDS).logits)
 
 
 def test_a_split_file_opens_from_any_part(int4, tmp_path):
@@ -175,6 +178,14 @@ def test_rope_turns_as_in_llama_cpp_and_then_in_transformers(tmp_path, keys, div
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "folder")
     tiny.assert_matches(theirs(IDS).logits, model(IDS).logits)
     assert ggufs.gaps(model, path)[0] < 2e-3
+
+
+def test_yarns_notes_count_as_they_did_in_the_original(floats):
+    keys = {"type": "yarn", "factor": 4.0, "yarn_beta_fast": 4.0, "yarn_attn_factor": 0.9}
+    path = ggufs.edited(floats, {f"llama.rope.scaling.{k}": v for k, v in keys.items()})
+    with pytest.warns(UserWarning, match="yarn_attn_factor is not applied"):
+        rope = boostr.load(path).config.rope_parameters
+    assert (rope.beta_fast, rope.attention_factor) == (4, pytest.approx(1 + 0.1 * np.log(4)))
 
 
 @pytest.mark.parametrize(
@@ -268,7 +279,7 @@ def test_a_changed_header_loads_or_gets_an_error_that_names_it(originals, tmp_pa
 
 def test_a_file_is_found_by_its_contents_and_a_folder_of_them_says_to_name_one(int4, tmp_path):
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
-    blob = shutil.copy(int4, tmp_path / "sha256-0123")
+    blob = shutil.copy(int4, tmp_path / "sha256:0123")
     assert boostr.load(blob).generation_config["eos_token_id"] == [1, 2]
     with pytest.raises(CheckpointError, match=f"name one, as in {re.escape(str(int4))}"):
         boostr.load(tmp_path)

@@ -112,6 +112,8 @@ def test_what_gguf_cannot_say_of_a_tokenizer_is_told(tmp_path):
     (stripping := ggufs.byte_level()).add_tokens([AddedToken("<end>", rstrip=True)])
     with pytest.warns(UserWarning, match="strips spaces"):
         saved_with(stripping, tmp_path)
+    with pytest.warns(UserWarning, match="NFC"):
+        saved_with(ggufs.byte_level(LLAMA3, nfc=True), tmp_path)
 
 
 def test_templates_ends_and_sampling_come_back(tmp_path):

@@ -29,10 +29,12 @@ _MAMBA_SIZES = {
     "ssm.group_count": "n_groups",
 }
 # Keys that do not bear on the logits, and those that do not while they have these values.
-_NOTES = ("tensor_data_layout", "pooling_type", "attention.layer_norm_epsilon")
+_NOTES = (
+    *("tensor_data_layout", "pooling_type", "attention.layer_norm_epsilon"),
+    "use_parallel_residual",  # llama.cpp reads it only for other architectures
+)
 _IDLE = {
     "attention.causal": True,
-    "use_parallel_residual": False,
     "ssm.dt_b_c_rms": False,
     "rope.scaling.yarn_ext_factor": 1,
     **dict.fromkeys(("expert_count", "expert_used_count", "nextn_predict_layers"), 0),

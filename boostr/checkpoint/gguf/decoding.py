@@ -48,7 +48,7 @@ def written_decoding(generation: dict[str, Any], tokenizer: Metadata, notes: lis
     given = {key: value for key, value in generation.items() if value is not None}
     vocabulary, ends = Vocabulary(tokenizer), given.get("eos_token_id", [])
     ends = [tokenizer.get(f"{PREFIX}eos_token_id"), *([ends] if isinstance(ends, int) else ends)]
-    first, *others = [end for end in dict.fromkeys(ends) if end is not None] or [None]
+    first, *others = [end for end in dict.fromkeys(ends) if end is not None and end >= 0] or [None]
     named = _named_ends(vocabulary)
     others.sort(key=named.__contains__)  # those stop llama.cpp without a key
     if lost := [end for end in others[2:] if end not in named]:

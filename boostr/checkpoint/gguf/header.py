@@ -51,7 +51,8 @@ def read_header(source: Source) -> tuple[Metadata, dict[str, Entry]]:
     metadata, entries = _read_part(source, source.gguf)
     if (count := metadata.get("split.count", 0)) in (0, 1):
         return metadata, entries
-    if not (named := _PART.fullmatch(source.gguf)) or int(named[2]) != count:
+    named = _PART.fullmatch(source.gguf)
+    if not named or type(count) is not int or int(named[2]) != count:
         raise CheckpointError(
             f"{source.name} is one of {count!r:.20} parts of a model; give them all their first "
             "names again, which end as in -00001-of-00002.gguf"

@@ -90,6 +90,6 @@ def _conversions(tensors: Iterable[Stored], where: str) -> str | None:
     )
     before, after = sum(t.raw.count for t in others), sum(t.count for t in others) * 34 / 32
     return (
-        f"{where}: tensors were converted to int8: {listed}. They take {after / 1e6:,.1f} MB, "
+        f"{where}: tensors are converted to int8: {listed}. They take {after / 1e6:,.1f} MB, "
         f"against {before / 1e6:,.1f} in the file; Q4_0 and Q8_0 load as they are"
     )

@@ -29,7 +29,7 @@ def written_tokenizer(tokenizer: Any, size: int, notes: list[str]) -> Metadata:
         raise CheckpointError(f"its tokenizer is a kind of {model['type']} that GGUF cannot hold")
     tokens, types = _tokens(whole, size)
     is_bytes = any(step["type"] == "ByteLevel" for step in _steps(whole["pre_tokenizer"]))
-    own = _byte_level(whole) if is_bytes else _sentencepiece(tokenizer, whole, tokens, types)
+    own = _byte_level(whole, notes) if is_bytes else _sentencepiece(tokenizer, whole, tokens, types)
     own |= {"tokens": tokens, "token_type": types, **_special_ids(tokenizer)}
     metadata = {PREFIX + key: value for key, value in own.items()} | _templates(tokenizer)
     if any(t["lstrip"] or t["rstrip"] or t["single_word"] for t in whole["added_tokens"]):
@@ -47,10 +47,12 @@ def _tokens(whole: Part, size: int) -> tuple[list[str], list[int]]:
     if max(found) >= size:
         raise CheckpointError(f"its tokenizer has {max(found) + 1} tokens, and the model {size}")
     rows = [found.get(i) or (f"[PAD{i}]", TokenType.UNUSED) for i in range(size)]
+    if len(dict(rows)) < size:
+        raise CheckpointError("its tokenizer has a token under two ids, which llama.cpp refuses")
     return [token for token, _ in rows], [kind.value for _, kind in rows]
 
 
-def _byte_level(whole: Part) -> Metadata:
+def _byte_level(whole: Part, notes: list[str]) -> Metadata:
     model, normalizers = whole["model"], [step["type"] for step in _steps(whole["normalizer"])]
     if other := set(normalizers) - {"NFC"}:
         raise CheckpointError(f"its tokenizer has the normalizer {other.pop()}; llama.cpp has none")
@@ -71,9 +73,12 @@ def _byte_level(whole: Part) -> Metadata:
             f"boostr knows no name in llama.cpp for its pre-tokenizer, {list(patterns)!r:.300} "
             f"with ignore_merges={whole_words}"
         )
+    name = min(ways, key=lambda name: ways[name].nfc != bool(normalizers))
+    if normalizers and not ways[name].nfc:
+        notes.append("GGUF cannot say that this tokenizer first normalises text to NFC")
     return {
         "model": "gpt2",
-        "pre": min(ways, key=lambda name: ways[name].nfc != bool(normalizers)),
+        "pre": name,
         "merges": [" ".join(pair) for pair in model["merges"]] or [""],  # no list may be empty
     }
 
