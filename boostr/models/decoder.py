@@ -1,15 +1,14 @@
 """The model that every family builds: an embedding, blocks, a norm and a head."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from itertools import chain
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from boostr.errors import CheckpointError
 from boostr.labels import IGNORED_LABEL
@@ -23,7 +22,7 @@ from boostr.models.origin import Origin
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
 from boostr.ops.arguments import check_count, has_values, wide_dtype
-from boostr.ops.context import same_backend
+from boostr.ops.context import recomputed
 from boostr.ops.linear import summed_cross_entropy
 
 
@@ -250,9 +249,20 @@ class Decoder(nn.Module):
 
 
 def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
-    contexts = nullcontext(), same_backend()
-    out: Tensor = checkpoint(block, x, step, None, use_reentrant=False, context_fn=lambda: contexts)
-    return out
+    if not torch.compiler.is_compiling():
+        return cast(Tensor, recomputed(block, x, step, None))
+
+    def pure(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The compiler lets it change nothing outside, such as the step."""
+        routes: list[tuple[Tensor, Tensor]] = []
+        own = dataclasses.replace(step, _shared={}, _note_route=routes.append)
+        return block(x, own, None), routes
+
+    x, routes = recomputed(pure, x)
+    for route in routes:
+        assert step._note_route is not None
+        step._note_route(route)
+    return x
 
 
 def _same(value: Any) -> Any:

@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING:
     from boostr.ops.recording import Recording
@@ -38,6 +39,14 @@ def use_backend(name: str) -> Iterator[None]:
 def same_backend() -> AbstractContextManager[None]:
     """A block, for later and any number of times, in which the present request holds again."""
     return _Requesting(_backend.get())
+
+
+def recomputed(function: Callable[..., Any], *args: Any) -> Any:
+    """Keeps only the arguments, and runs it again for its gradients, on the same backend."""
+    if torch.compiler.is_compiling():  # which takes the references, and traces no context variable
+        return checkpoint(function, *args, use_reentrant=False)
+    contexts = nullcontext(), same_backend()
+    return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
 class _Requesting(AbstractContextManager[None]):

@@ -73,7 +73,7 @@ class GrowingCache(transformers.Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         """As in transformers, a number below 0 is how many go, and one above how many stay."""
-        count = tokens_to_remove
+        count = int(tokens_to_remove)  # it may be a tensor
         kept = min(count, self._columns) if count > 0 else max(self._columns + count, 0)
         if self.own is None or kept == self._columns:
             return

@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from boostr import ops
 from boostr.labels import IGNORED_LABEL
 from boostr.ops.arguments import has_values
-from boostr.ops.context import same_backend
+from boostr.ops.context import recomputed
 from boostr.ops.linear import summed_cross_entropy
 from boostr.ops.watch import hooks_of
 
@@ -87,11 +85,7 @@ def loss_in_chunks(
 
     size = max(_LOGITS // vocabulary, _LEAST_ROWS)
     losses = [
-        checkpoint(
-            loss, *chunk, use_reentrant=False, context_fn=lambda: (nullcontext(), same_backend())
-        )
-        if torch.is_grad_enabled()
-        else loss(*chunk)
+        recomputed(loss, *chunk) if torch.is_grad_enabled() else loss(*chunk)
         for chunk in zip(x.split(size), labels.split(size), strict=True)
     ]
     return torch.stack(losses).sum()
