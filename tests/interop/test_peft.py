@@ -8,6 +8,7 @@ import transformers
 import boostr
 import tiny
 import zoo
+from boostr import ops
 from boostr.interop.wrapper.caches import CACHE
 from tiny import assert_matches
 
@@ -42,6 +43,36 @@ def test_an_adapter_opens_everywhere(name, options, pair, saved, tmp_path):
     want = theirs.eval()(ids).logits
     assert_matches(boostr.load(tmp_path)(ids).logits, want)
     assert_matches(peft.PeftModel.from_pretrained(pair(name)[0], tmp_path)(ids).logits, want)
+
+
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [({}, 4), (dict(lora_dropout=0.5), 0), (dict(use_dora=True), 0), (dict(lora_bias=True), 0)],
+)
+def test_only_plain_updates_are_fused(options, fused, pair):
+    ids, results = tiny.ids(2, 7), []
+    with ops.trace() as calls:
+        for model in pair("llama"):
+            torch.manual_seed(0)
+            adapted = lora(model, **options).train()
+            results.append(adapted(ids).logits)
+    assert calls["lora_linear", "cpu"] == fused
+    assert_matches(*results)
+
+
+def test_several_adapters_and_merged_ones(pair):
+    ids, results = tiny.ids(2, 7), []
+    for model in pair("llama"):
+        torch.manual_seed(0)
+        adapted = lora(model)
+        adapted.add_adapter("other", peft.LoraConfig(r=3, init_lora_weights=False))
+        logits = [adapted(ids, adapter_names=["other", "__base__"]).logits]
+        for names in ["other"], ["default", "other"], ["default"]:
+            adapted.base_model.set_adapter(names)
+            logits.append(adapted(ids).logits)
+        adapted.merge_adapter()
+        results.append([*logits, adapted(ids).logits])
+    assert_matches(*results)
 
 
 def test_generating_disabling_and_merging(pair, tmp_path):

@@ -27,9 +27,8 @@ def peft_layers(decoder: Decoder) -> dict[str, nn.Module]:
     """For each of peft's outermost wrappers, the layer that it wraps."""
     found: dict[str, nn.Module] = {}
     for path, layer in decoder.named_modules():
-        if type(layer).__module__.startswith("peft.") and not any(
-            path.startswith(f"{outer}.") for outer in reversed(found)
-        ):
+        is_theirs = any(kind.__module__.startswith("peft.") for kind in type(layer).__mro__)
+        if is_theirs and not any(path.startswith(f"{outer}.") for outer in reversed(found)):
             while inner := layer._modules.get("base_layer", layer._modules.get("original_module")):
                 layer = inner
             found[path] = layer

@@ -347,6 +347,9 @@ class Wrapper(View, PreTrainedModel, Generating):
             if "peft_config" not in vars(self):  # so that another config can be tried
                 adapters.remove_peft(self._decoder)
             raise
+        from boostr.interop.wrapper import peft_lora  # only now is peft known to be installed
+
+        peft_lora.fuse(self._decoder)
         self._peft_adapters = len(peft_config)
 
 
