@@ -27,9 +27,8 @@ def answer_file(given: Mapping[str, Any]) -> None:
     options = flags.generation_options(given)
     settings = {name: _place(given[name]) for name in _PLACES} | options
     settings |= {name: given[name] for name in _SETTINGS}
-    # Reading it all first finds a file that cannot be read, before any work is done.
-    total = sum(1 for _ in read_prompts(source, column)) if source.is_file() else None
-    rows = read_prompts(source, column)
+    total = _count(source, column) if source.is_file() else None
+    rows = itertools.islice(read_prompts(source, column), total)
     with (
         answers.opened(output, source)
         if output
@@ -53,7 +52,8 @@ def answer_file(given: Mapping[str, Any]) -> None:
             start = time.perf_counter()
             ticks = tracked(range((total or 0) - earlier), "prompts", not file.isatty())
             next(ticks, None)
-            for pair in job.answered(model, itertools.chain([row], rows), resolved, earlier):
+            left = itertools.chain([row], rows)
+            for pair in job.answered(model, left, resolved, ready=bool(total), first=earlier):
                 written.add(*pair)
                 next(ticks, None)
             terminal.note(
@@ -66,6 +66,18 @@ def answer_file(given: Mapping[str, Any]) -> None:
             f'{written.failures} of {written.count} prompts failed; their rows have an "error". '
             f"The first is on the output's {written.first_error}"
         )
+
+
+def _count(source: Path, column: str | None) -> int:
+    """Reading it all first also finds a file that is of no use, before any work is done."""
+    count, faults, first = 0, 0, None
+    for row in read_prompts(source, column):
+        count += 1
+        if isinstance(row.prompt, DataError):
+            faults, first = faults + 1, first or row.prompt
+    if first and faults == count:
+        raise first
+    return count
 
 
 def _place(name: str | None) -> str | None:

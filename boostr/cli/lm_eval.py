@@ -19,7 +19,8 @@ def lm_eval(context: Context) -> None:
 
     arguments = list(context.args)
     runs = bool(arguments) and arguments[0] not in ("ls", "validate")
-    if runs and not any(word.partition("=")[0] in ("--model", "-M") for word in arguments):
+    chosen = {word.partition("=")[0] for word in arguments} & {"--model", "-M", "--config", "-C"}
+    if runs and not chosen:
         arguments += "--model", "boostr"
     flags.start(None)
     sys.argv = ["boostr lm-eval", *arguments]  # which is where the harness reads them

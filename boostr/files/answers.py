@@ -49,11 +49,13 @@ class AnswerFile:
         return None
 
     def _is_for(self, row: PromptRow, line: bytes, finished: bool) -> bool:
-        start = _encoded({**self._own_fields(row), next(iter(self._names)): 0})[: -len("0}")]
+        name = next(iter(self._names))
+        start = _encoded({**self._own_fields(row), name: 0})[: -len("0}")]
         if not finished:
             return line[: len(start)] == start[: len(line)]
+        unread = _encoded({name: None})[:-1]  # for a row that may have been mended since
         try:
-            return line.startswith(start) and "finish_reason" in json.loads(line)
+            return line.startswith((start, unread)) and "finish_reason" in json.loads(line)
         except (ValueError, RecursionError):
             return False
 

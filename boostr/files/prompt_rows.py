@@ -44,6 +44,8 @@ def read_prompts(path: Path, column: str | None = None) -> Iterator[PromptRow]:
 def _row(path: Path, line: int, record: Any, columns: tuple[str, ...]) -> PromptRow:
     row = record if isinstance(record, dict) else {columns[0]: record}
     try:
+        if not isinstance(record, dict | list | str):
+            raise ValueError(f"a row must be an object, a string or a list, not {record!r:.80}")
         return PromptRow(line, row, _prompt(row, columns))
     except ValueError as error:
         return PromptRow(line, row, DataError(f"{path}, line {line}: {error}"))

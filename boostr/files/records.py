@@ -21,6 +21,9 @@ _TEXTS = (".txt", ".text", ".md", ".rst", "", *_TABLES)
 _DELIMITERS = ",\t;|"
 _TITLE_LINES = 20  # that may stand above a table's header
 _SPACE = re.compile(r"\s*")
+_LIST_ROW = re.compile(
+    r'\[\s*(\d|\{\s*"(role|content)")'
+)  # ids or messages, and not a list of rows
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -46,6 +49,7 @@ def read_records(path: Path, is_header: IsHeader, *, lenient: bool = False) -> R
     if suffix in _JSON or re.match(r'(\[\s*)?\{\s*"', "".join(start).lstrip()):
         if first.startswith("["):
             by_line = first.endswith("]") and bool(later)
+            by_line |= suffix != ".json" and bool(_LIST_ROW.match(first))
         else:
             by_line = first.endswith("}") or (suffix != ".json" and first != "{")
         return _json_lines(path, lines, lenient) if by_line else _json(path, "".join(lines))

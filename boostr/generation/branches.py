@@ -8,6 +8,7 @@ from boostr.generation import passes
 from boostr.models import Cache, Decoder, Output
 from boostr.models.cache import bytes_of
 from boostr.models.layers import Rope
+from boostr.ops.memory import free_memory
 
 _GROUP_BYTES, _GPU_GROUP_BYTES = 1 << 28, 1 << 31  # of cache, for a group of several rows
 
@@ -39,13 +40,20 @@ def regimes(model: Decoder) -> Callable[[Sequence[int]], tuple[int, ...]]:
     return lambda tokens: tuple(rope._regime(len(tokens)) for rope in ropes)
 
 
+def most_rows(model: Decoder, length: int) -> int:
+    """In one group. Beyond the first, they leave most of the free memory alone."""
+    size = _GROUP_BYTES if model.device.type == "cpu" else _GPU_GROUP_BYTES
+    if (free := free_memory(model.device)) is not None:
+        size = min(size, free // 4)
+    return max(size // max(bytes_of(model._states(1, length)), 1), 1)
+
+
 def grouped(model: Decoder, branches: Sequence[B]) -> list[list[B]]:
     """Groups that each fill one pass at most, with less padding than another pass would cost."""
     if len(branches) < 2:
         return [[branch] for branch in branches]
-    size = passes.slice_size(device := model.device)
-    each = bytes_of(model._states(1, max(branch.stop for branch in branches)))
-    rows = (_GROUP_BYTES if device.type == "cpu" else _GPU_GROUP_BYTES) // max(each, 1)
+    size = passes.slice_size(model.device)
+    rows = most_rows(model, max(branch.stop for branch in branches))
     groups: list[list[B]] = []
     width = pads = 0
     for branch in sorted(branches, key=lambda branch: -branch.count):

@@ -97,7 +97,8 @@ class Draft:
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        self.finish_reason, self.error = "error", error
+        # A traceback would keep the caches in its frames alive.
+        self.finish_reason, self.error = "error", error.with_traceback(None)
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None

@@ -21,9 +21,9 @@ def answer_fields(logprobs: bool) -> tuple[str, ...]:
 
 
 def answered(
-    model: Decoder, rows: Iterator[PromptRow], options: Options, first: int
+    model: Decoder, rows: Iterator[PromptRow], options: Options, *, ready: bool, first: int
 ) -> Iterator[tuple[PromptRow, dict[str, Any]]]:
-    """Each row with its `answer_fields`. `first` counts the rows that an earlier run answered."""
+    """Each row with its `answer_fields`. `ready` and `first` are as for `batch.answers`."""
     taken: deque[PromptRow] = deque()
 
     def prompts() -> Iterator[Prompt | DataError]:
@@ -31,7 +31,7 @@ def answered(
             taken.append(row)
             yield _prompt(model, row, options)
 
-    for done in batch.answers(model, prompts(), options, first):
+    for done in batch.answers(model, prompts(), options, ready=ready, first=first):
         if done.error is None:
             names = answer_fields(options.logprobs)[:-1]
             yield taken.popleft(), {name: getattr(done, name) for name in names}

@@ -24,9 +24,21 @@ class Prefixes:
         self._model, self._regime = model, branches.regimes(model)
         self._recent: deque[list[int]] = deque(maxlen=_RECALLED)
         self._kept: dict[Cache, list[int]] = {}  # with a prompt that it begins; the stalest first
+        self._shared = False  # whether any prefix has been read since memory last ran out
+        self._pause = 0  # prompts that are to share nothing, for that reason
+
+    def give_way(self) -> bool:
+        """Memory has run out. Says whether to try again, without sharing."""
+        shared, self._shared, self._pause = self._shared, False, _RECALLED
+        self._kept.clear()
+        self._recent.clear()
+        return shared
 
     def rest(self, prompt: list[int], upcoming: Iterable[list[int]]) -> Branch:
         """What is left to read of a prompt, after the longest prefix that others share."""
+        if self._pause:
+            self._pause -= 1
+            return Branch(prompt, len(prompt))
         regime, opening = self._regime(prompt), prompt[:_SHORTEST]
 
         def shared(other: list[int]) -> int:
@@ -43,6 +55,7 @@ class Prefixes:
             self._kept[cache] = self._kept.pop(cache)
         for stop in sorted(set(map(shared, chain(upcoming, self._recent)))):
             if stop - rest.start >= _SHORTEST:
+                self._shared = True
                 rest.source, outputs = branches.read(
                     self._model, [Branch(prompt, stop, rest.source)]
                 )

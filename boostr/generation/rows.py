@@ -1,7 +1,6 @@
 """The answers that decode together, in the rows of one cache."""
 
 import contextlib
-from collections.abc import Iterable
 
 from boostr.generation import passes, sampler
 from boostr.generation.completion import Draft
@@ -19,27 +18,28 @@ class Rows:
         self._cramped = False  # whether memory has run out, since a row last finished
 
     @property
-    def vacant(self) -> bool:
-        return len(self._drafts) < self._options.batch_size and not self._cramped
+    def vacancies(self) -> int:
+        return 0 if self._cramped else self._options.batch_size - len(self._drafts)
 
-    def place(self, draft: Draft, source: Cache, source_row: int, later: Iterable[Draft]) -> bool:
-        """Take in a draft whose prompt has been read, unless it must wait for memory."""
-        cache = self._cache
-        if not cache or len(self._drafts) == len(cache._lengths) or cache.max_length < _room(draft):
-            del cache
-            try:
-                self._reshape(draft, list(later))
-            except MemoryError as error:
-                if self._drafts:
-                    self._cramped = True
-                    return False
-                draft.fail(error)
-                return True
+    def give_way(self) -> bool:
+        """Memory has run out. Says whether to try again, once there is a vacancy."""
+        if not self._drafts:
+            held, self._cache = self._cache is not None, None
+            return held
+        self._cramped = True
+        return True
+
+    def place(self, draft: Draft, source: Cache, source_row: int, later: list[Draft]) -> None:
+        """Take in a draft whose prompt has been read."""
+        rows, length = (
+            (len(self._cache._lengths), self._cache.max_length) if self._cache else (0, 0)
+        )
+        if len(self._drafts) == rows or length < _room(draft):
+            self._reshape(draft, later)
         assert self._cache is not None
         row = min(set(range(len(self._drafts) + 1)) - self._drafts.keys())
         self._cache._put(row, source, source_row)
         self._drafts[row] = draft
-        return True
 
     def _reshape(self, draft: Draft, later: list[Draft]) -> None:
         """With room for the later drafts too if that fits, else with as many rows as fit."""
@@ -69,25 +69,36 @@ class Rows:
         if shrink and 2 * len(self._drafts) <= len(self._cache._lengths):
             with contextlib.suppress(MemoryError):
                 self._move(len(self._drafts), self._cache.max_length)
-        tokens = [0] * len(self._cache._lengths)
-        for row in range(len(tokens)):
-            if draft := self._drafts.get(row):
-                tokens[row] = draft.tokens[-1]
+        for row, draft in [*self._drafts.items()]:
+            try:
                 if passes.goes_stale(self._model, self._cache, row, 1):
                     passes.refresh(self._model, self._cache, row, draft.prompt + draft.tokens, 1)
+                self._cache = passes.with_room(self._cache, self._cache._lengths[row] + 1)
+            except MemoryError as error:
+                draft.fail(error)
+                self._vacate(row)
+        if not (rows := sorted(self._drafts)):
+            return
+        tokens = [0] * len(self._cache._lengths)
+        for row in range(len(tokens)):
+            if row in self._drafts:
+                tokens[row] = self._drafts[row].tokens[-1]
             else:
                 self._cache._lengths[row] = 0  # a vacant row idles at its first position
-        self._cache = passes.with_room(self._cache, max(self._cache._lengths) + 1)
         logits = passes.decode(self._model, tokens, self._cache, undisturbed=undisturbed)
-        rows = sorted(self._drafts)
         logits = logits if len(rows) == len(tokens) else logits[rows]
         sampler.extend([self._drafts[row] for row in rows], logits, self._options)
         for row in rows:
             if self._drafts[row].finish_reason is not None:
-                self._cramped = False
-                if self._drafts.pop(row).error is not None:  # a NaN would get through any mask
-                    for state in self._cache.layers:
-                        state.map(lambda tensor, row=row: tensor[row].zero_())  # type: ignore[misc]
+                self._vacate(row)
+
+    def _vacate(self, row: int) -> None:
+        assert self._cache is not None
+        self._cramped = False
+        if self._drafts.pop(row).error is not None:  # a NaN would get through any mask
+            for state in self._cache.layers:
+                for tensor in state.tensors():
+                    tensor[row] = 0
 
 
 def _room(draft: Draft) -> int:

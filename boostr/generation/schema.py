@@ -60,13 +60,13 @@ class Schema:
         import jsonschema
         from referencing import Registry
 
-        kind = jsonschema.validators.validator_for(self._values)
         try:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             return ValueError(f"the answer cannot be read as JSON: {error}")
-        # Where Python cannot judge, as with an older draft or another dialect of regex, it defers.
+        # Where Python cannot judge, as with an older draft's keywords, llguidance's word stands.
         with contextlib.suppress(Exception):
+            kind = jsonschema.validators.validator_for(self._values)
             for found in kind(self._values, registry=Registry()).iter_errors(value):
                 if not _disputed(found):
                     kind.check_schema(self._values)
@@ -98,8 +98,8 @@ class Guide:
 
 
 def _disputed(found: Any) -> bool:
-    """To Python, 0.3 is no multiple of 0.1."""
-    return found.validator == "multipleOf" or any(map(_disputed, found.context))
+    """To Python, 0.3 is no multiple of 0.1, and a regex may mean something else."""
+    return found.validator in ("multipleOf", "pattern") or any(map(_disputed, found.context))
 
 
 def _fault(matcher: "LLMatcher") -> str:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import lm_eval.models  # noqa: F401  (the harness adds its own types only to an empty registry)
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -28,6 +29,9 @@ from boostr.generation.scoring import Request, scored
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
 
+_LOADING = ("dtype", "quant", "adapter", "revision", "tokenizer")
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
 
 @register_model("boostr")
 class BoostrLM(TemplateLM):  # type: ignore[misc]
@@ -44,21 +48,25 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
         think_end_token: str | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
         loading.pop("trust_remote_code", None)  # the harness adds it for a task's sake
+        if unknown := loading.keys() - (() if isinstance(pretrained, Decoder) else _LOADING):
+            raise ValueError(
+                f"the boostr model type cannot use {', '.join(sorted(unknown))}; for loading a "
+                f"model by name it takes {', '.join(_LOADING)}"
+            )
         if not isinstance(pretrained, Decoder):
             if device in (None, "cuda:0"):  # the harness's default, with a GPU or without
                 device = "auto"
             if loading.get("dtype") == "auto":
                 del loading["dtype"]
             pretrained = load(pretrained, device=device, **loading)
-        elif loading:
-            raise TypeError(f"{', '.join(loading)} cannot apply to a model that is already loaded")
         if not isinstance(think_end_token, str | None):
-            raise TypeError(
+            raise ValueError(
                 f"think_end_token must be text, such as </think>, not {think_end_token}"
             )
         self.model, self.tokenizer, self._device = (
@@ -67,9 +75,16 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
             pretrained.device,
         )
         self.max_length = max_length or resolve_max_length(pretrained.config, self.tokenizer)
+        self._answer_limit = min(
+            self.max_length, pretrained.config.context_length or self.max_length
+        )
         # The harness passes 1 when none is given, so only more than that is a wish.
         self._batch_size = int(str(batch_size)) if str(batch_size).isdigit() else 1
-        self._add_bos, self._template_args = add_bos_token, chat_template_args or {}
+        self._add_bos, self._template_args = add_bos_token, dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_args["enable_thinking"] = enable_thinking
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, to find where answers begin")
         self._think_end = think_end_token
         firsts = prefix_token_id, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
         self._first = next((token for token in firsts if token is not None), None)
@@ -97,13 +112,22 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        rendered: str = self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_args,
-        )
+        try:
+            rendered: str = self.tokenizer.apply_chat_template(
+                chat_history,
+                tokenize=False,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=not add_generation_prompt,
+                **self._template_args,
+            )
+        except TemplateError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if others == chat_history:
+                raise ValueError(f"the chat template refused the conversation: {error}") from error
+            warnings.warn(
+                "the chat template refused a system message, so it is left out", stacklevel=1
+            )
+            return self.apply_chat_template(others, add_generation_prompt)
         return rendered
 
     def tok_encode(
@@ -117,7 +141,9 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         ids: list[int] = self.tokenizer.encode(
             string, add_special_tokens=add_special_tokens, verbose=False
         )
-        return ids
+        start = self.tokenizer.bos_token_id
+        missing = add_special_tokens and self._add_bos and start not in (None, *ids[:1])
+        return [start, *ids] if missing else ids
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any
@@ -171,8 +197,8 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         ):
             for numbers in alike.values():
                 until, options = self._options(requests[numbers[0]].args[1])
-                room = self.max_length - options["max_new_tokens"]
-                prompts = (self._tail(self.tok_encode(requests[n].args[0]), room) for n in numbers)
+                room = self._answer_limit - options["max_new_tokens"]
+                prompts = [self._tail(self.tok_encode(requests[n].args[0]), room) for n in numbers]
                 for number, done in zip(
                     numbers, generate_batch(self.model, prompts, **options), strict=True
                 ):
@@ -188,9 +214,9 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         """A task's stop strings, and its settings as options for `generate_batch`."""
         options: dict[str, Any] = dict(normalize_gen_kwargs(settings))
         until, budget = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
-        if budget >= self.max_length:
+        if budget >= self._answer_limit:
             raise ValueError(
-                f"max_gen_toks of {budget} leaves no room in a max_length of {self.max_length}"
+                f"max_gen_toks of {budget} leaves no room in a context of {self._answer_limit}"
             )
         if not options.pop("do_sample"):
             options["temperature"] = 0
@@ -198,18 +224,24 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
             options.setdefault("temperature", 1)
         if options.get("num_beams") == 1:
             del options["num_beams"]
+        if unknown := options.keys() - _SAMPLING:
+            raise ValueError(
+                f"the task sets {', '.join(sorted(unknown))}, and boostr follows only until, "
+                f"max_gen_toks, do_sample, {', '.join(_SAMPLING)}"
+            )
+        # The text is cut afterwards, so these only save time. They do not apply to any thinking,
+        # or to a first space, which some tokenizers drop from an answer that is decoded alone.
+        stops = [stop for stop in until if not self._think_end and not stop.startswith(" ")]
         specials = special_tokens(self.tokenizer).items()  # which never show in an answer's text
         ends = [n for n, text in specials if text in until or n == self.tokenizer.eos_token_id]
         return until, options | {
             "max_new_tokens": budget,
-            "stop": () if self._think_end else until,  # they apply only after the thinking
+            "stop": stops,
             "stop_tokens": ends,
             "batch_size": self._batch_size if self._batch_size > 1 else None,
         }
 
     def _tail(self, ids: list[int], room: int) -> list[int]:
         if len(ids) > room:
-            warnings.warn(
-                f"contexts past max_length={self.max_length} lose their start", stacklevel=1
-            )
+            warnings.warn("contexts that are too long lose their start", stacklevel=1)
         return ids[-room:]

@@ -75,6 +75,7 @@ def test_a_row_that_cannot_run_gets_an_error_and_the_rest_go_on(run, answer):
     for _ in range(2):  # the second run has nothing to do, and says the same
         code, _, err = run(*COMMAND, *FILES)
         assert code == 1 and "6 of 8 prompts failed" in err and "line 2" in err
+        Path("in.jsonl").write_text(Path("in.jsonl").read_text().replace('"cut\n', '"mended"}\n'))
     for row, cause in zip(written(), causes, strict=True):
         if cause:
             assert (row["text"], row["finish_reason"]) == (None, "error")
@@ -125,6 +126,8 @@ def test_an_output_that_is_something_else_is_left_alone(run):
     assert_refused("is the input", "--input", OUT, "--output", OUT, "--overwrite")
     with answers.opened(OUT, Path("in.jsonl")):
         assert_refused("another process", *FILES)
+    write({"prompt": "a"})
+    assert_refused("needs a prompt in one of ask", *FILES, "--overwrite", "--prompt-column", "ask")
     write("a")
     assert_refused("any row of the input", *FILES)
     write("a", "c")
@@ -150,6 +153,12 @@ def test_other_kinds_of_file_go_to_standard_output(run, answer, name, content, f
     assert [json.loads(line)["text"] for line in out.splitlines()] == [
         answer(p).text for p in ("a, b", "c")
     ]
+
+
+def test_a_lone_row_of_ids_is_one_prompt(run, answer):
+    write([70, 71, 72])
+    assert run(*COMMAND, *FILES)[0] == 0
+    assert [row["text"] for row in written()] == [answer([70, 71, 72]).text]
 
 
 def test_a_rows_system_message_history_and_tools_reach_the_template(run):

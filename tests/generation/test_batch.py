@@ -1,4 +1,5 @@
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 import boostr
 import tiny
 import zoo
-from boostr.generation import prefixes
+from boostr.generation import passes, prefixes
+from boostr.models.cache import Cache, bytes_of
 
 prompts = st.lists(st.lists(st.integers(0, tiny.VOCAB - 1), min_size=1, max_size=33), max_size=9)
 
@@ -43,7 +45,16 @@ def test_prompts_are_taken_lazily():
         tiny.model("llama"), ([n % 9] for n in counter), batch_size=3, max_new_tokens=4
     )
     assert [next(answers).prompt_tokens for _ in range(4)] == [[0], [1], [2], [3]]
-    assert next(counter) == 9  # those of the two batches that ran, and one more
+    assert next(counter) == 6
+
+
+def test_a_prompt_may_follow_from_the_answer_before_it():
+    prompts = [[1]]
+    options = dict(batch_size=1, max_new_tokens=2)
+    answers = boostr.generate_batch(tiny.model("llama"), iter(prompts.pop, None), **options)
+    for _ in range(3):
+        prompts.append(next(answers).tokens)
+    assert len(prompts) == 1
 
 
 def test_one_long_answer_does_not_hold_the_other_rows_idle():
@@ -133,25 +144,43 @@ def test_a_batch_that_keeps_going_gives_each_failure_its_own_row(backend):
     assert [got[0].tokens, got[-1].tokens] == [want[0].tokens, want[2].tokens]
 
 
-def test_long_prompts_run_with_as_many_rows_as_memory_holds(monkeypatch):
-    model = tiny.model("llama")
-    each = sum(t.nbytes for state in model.new_cache(1, 1).layers for t in state.tensors())
-    prompts = [tiny.ids(n).tolist() for n in (5, 6, 7, 300, 8, 500, 120, 9, 4, 3)]
-    want = [done.tokens for done in boostr.generate_batch(model, prompts, max_new_tokens=4)]
+@pytest.mark.parametrize("batch_size", [1, 8, 64])
+@pytest.mark.parametrize(
+    ("family", "room", "lengths", "too_long"),
+    [
+        ("llama", 700, (5, 6, 7, 300, 8, 500, 120, 9, 4, 3), 500),
+        ("llama", 200, (30,) * 20, None),
+        ("mamba2", 2, (30,) * 6, None),
+        ("mamba2", 20, (30,) * 40, None),
+    ],
+)
+def test_as_many_rows_run_as_memory_holds(monkeypatch, family, room, lengths, too_long, batch_size):
+    """`room` is in caches of one token. A prompt takes twice its size as it joins the rows."""
+    model, alive = tiny.model(family), weakref.WeakSet()
+    prompts = [([1] * 20 + tiny.ids(n).tolist())[:n] for n in lengths]
+    options = dict(max_new_tokens=4, keep_going=True)
+    want = list(boostr.generate_batch(model, prompts, **options))
+    total = room * bytes_of(model._states(1, 1))
+
+    def noted(self, *arguments, made=Cache.__init__):
+        made(self, *arguments)
+        alive.add(self)
+
+    monkeypatch.setattr(Cache, "__init__", noted)
     monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
-    monkeypatch.setattr("boostr.host.free_memory", lambda: 400 * each)
-    got = list(boostr.generate_batch(model, prompts, max_new_tokens=4, keep_going=True))
-    assert "500 tokens needs" in got.pop(5).error
-    assert [done.tokens for done in got] == want[:5] + want[6:]
+    monkeypatch.setattr(
+        "boostr.host.free_memory", lambda: total - sum(bytes_of(c.layers) for c in alive)
+    )
+    got = boostr.generate_batch(model, prompts, batch_size=batch_size, **options)
+    for length, ours, theirs in zip(lengths, got, want, strict=True):
+        assert "tokens needs" in ours.error if length == too_long else ours == theirs
 
 
-def test_answers_before_a_bad_prompt_are_not_lost():
-    answers = boostr.generate_batch(tiny.model("llama"), [[1], [2], [999], [3]], max_new_tokens=4)
-    assert [len(next(answers).tokens) for _ in range(2)] == [4, 4]
-    with pytest.raises(ValueError, match="999"):
-        next(answers)
-
-
-def test_one_string_is_not_taken_for_a_batch_of_letters():
-    with pytest.raises(TypeError, match="iterable of prompts"):
-        boostr.generate_batch(tiny.talker(), "Hello")
+def test_an_answer_that_outgrows_memory_fails_alone(monkeypatch):
+    model = tiny.model("llama")
+    monkeypatch.setattr(passes, "_FIRST_ROOM", 2)
+    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.host.free_memory", lambda: bytes_of(model._states(2, 30)))
+    options = dict(max_new_tokens=12, keep_going=True)
+    answers = boostr.generate_batch(model, [[1] * 20, [2]], **options)
+    assert [done.finish_reason for done in answers] == ["error", "length"]

@@ -117,6 +117,7 @@ def test_a_bare_number_ends_at_the_end_token():
         ({"exclusiveMinimum": 0, "maximum": 0.5}, "0", False),
         ({"patternProperties": {"^a$": {}}, "minProperties": 2}, '{"a": 1, "a": 1}', False),
         ({"anyOf": [{"multipleOf": 0.1}]}, "0.3", True),
+        ({"pattern": "^[[:alpha:]]$", "$schema": 5}, '"a"', True),
         ({"pattern": r"^\p{L}$"}, '"a"', True),
         ({"minimum": 0, "exclusiveMinimum": True}, "0.5", True),
     ],

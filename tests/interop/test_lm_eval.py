@@ -42,7 +42,7 @@ def requests(*arguments):
     return [Instance("loglikelihood", {}, tuple(one), 0) for one in arguments]
 
 
-@pytest.mark.filterwarnings("ignore:contexts past max_length")
+@pytest.mark.filterwarnings("ignore:contexts that are too long")
 @pytest.mark.parametrize("more", ["", ",max_length=24"])
 def test_each_kind_of_request_gets_the_hf_types_answer(folder, more):
     ours, theirs = both(folder, more)
@@ -62,23 +62,47 @@ def test_each_kind_of_request_gets_the_hf_types_answer(folder, more):
     assert ours.generate_until(asked) == theirs.generate_until(asked)
 
 
+@pytest.mark.filterwarnings("ignore:the chat template refused a system")
 def test_a_chat_is_rendered_and_encoded_as_the_hf_type_does(tmp_path):
-    boostr.save(tiny.talker(), tmp_path)
-    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Well"}]
+    no_system = "{{ raise_exception('no') if messages[0].role == 'system' }}"
+    boostr.save(tiny.talker(template=no_system + tiny.TEMPLATE), tmp_path)
+    turns = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant")]
     ours, theirs = (
-        [lm.tok_encode(lm.apply_chat_template(turns[:n], n == 1)) for n in (1, 2)]
+        [lm.tok_encode(lm.apply_chat_template(turns[:n], n == 2)) for n in (2, 3)]
         for lm in both(tmp_path)
     )
     assert ours == theirs and ours[0].count(1) == 1
 
 
+@pytest.mark.parametrize("add", [True, False])
+@pytest.mark.parametrize("adds", [True, False])
+def test_add_bos_token_overrides_the_tokenizer(tmp_path, add, adds):
+    model = tiny.talker()
+    model.tokenizer.add_bos_token = adds
+    boostr.save(model, tmp_path)
+    ours, theirs = (lm.tok_encode("ab") for lm in both(tmp_path, f",add_bos_token={add}"))
+    assert ours == theirs and ours.count(1) == add
+
+
+def test_a_space_that_opens_an_answer_does_not_end_it():
+    model = tiny.talker(pieces=["\u2581Par", "is", "\u2581and"])
+    answer = iter(range(tiny.FIRST_PIECE, tiny.FIRST_PIECE + 3))
+
+    def force(module, arguments, out):
+        out.logits[..., next(answer)] = 99
+
+    model.register_forward_hook(force)
+    asked = requests(["a", {"until": [" "], "max_gen_toks": 3}])
+    assert get_model("boostr")(model).generate_until(asked) == ["Paris"]
+
+
 def test_settings_that_boostr_lacks_are_refused():
     lm = get_model("boostr")(boostr.load(tiny.ROOT / "weights/tiny-llama"), max_length=512)
-    with pytest.raises(TypeError, match="num_beams"):
-        lm.generate_until(requests(["a", {"num_beams": 2}]))
+    with pytest.raises(ValueError, match="num_beams"):
+        lm.generate_until(requests(["a", {"num_beams": 2, "max_gen_toks": 3}]))
     with pytest.raises(ValueError, match="no room"):
-        lm.generate_until(requests(["a", {"max_gen_toks": 512}]))
-    with pytest.raises(TypeError, match="load_in_4bit"):
+        lm.generate_until(requests(["a", {"max_gen_toks": 256}]))
+    with pytest.raises(ValueError, match="load_in_4bit"):
         get_model("boostr")("anything", load_in_4bit=True)
     torch.manual_seed(0)
     sampled = {"do_sample": True, "temperature": 2.0, "max_gen_toks": 20}
