@@ -101,6 +101,8 @@ def test_an_adapter_on_a_quantised_model(saved, tmp_path):
     got, want = ([p.grad for p in m.parameters() if p.requires_grad] for m in (ours, own))
     assert len(got) == 2 * 2 * 7
     assert_matches(got, want)
+    with pytest.raises(ValueError, match="merge_lora"):
+        ours.merge_and_unload()
 
 
 def test_prompt_tuning_and_transformers_own_add_adapter(pair, tmp_path):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.layers import Linear
 from boostr.ops.watch import runs_as
+from boostr.quant.layers import QuantizedLayer
 
 
 class FusedLinear(lora.Linear):
@@ -20,6 +21,14 @@ class FusedLinear(lora.Linear):
         down: Any = self.lora_A[name].weight
         up: Any = self.lora_B[name].weight
         return ops.lora_linear(x, base.weight, base.bias, down, up, self.scaling[name])
+
+    def merge(self, *args: Any, **kwargs: Any) -> None:
+        if isinstance(self.base_layer, QuantizedLayer):
+            raise ValueError(
+                "peft cannot merge into quantised weights. Save the adapter, and call "
+                "boostr.merge_lora(boostr.load(folder, quant=...))"
+            )
+        super().merge(*args, **kwargs)
 
     def _only_adapter(self) -> str | None:
         names = [name for name in self.active_adapters if name in self.lora_A]
