@@ -258,11 +258,11 @@ def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
         own = dataclasses.replace(step, _shared={}, _note_route=routes.append)
         return block(x, own, None), routes
 
-    x, routes = recomputed(pure, x)
+    out, routes = recomputed(pure, x)
     for route in routes:
         assert step._note_route is not None
         step._note_route(route)
-    return x
+    return cast(Tensor, out)
 
 
 def _same(value: Any) -> Any:
