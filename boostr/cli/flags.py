@@ -31,7 +31,7 @@ def _data_flag(help: str) -> Any:
     return Option(help=help, rich_help_panel="Data")
 
 
-Model = Annotated[str | None, _model_flag("A hub name or a folder, of a model or an adapter.")]
+Model = Annotated[str | None, _model_flag("A hub name, a folder or a GGUF file; or an adapter.")]
 Adapter = Annotated[str | None, _model_flag("A LoRA adapter to put on the model.")]
 Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16; by default as stored.")]
 Quant = Annotated[str | None, _model_flag("fp8, int8 or int4: round the weights as they load.")]

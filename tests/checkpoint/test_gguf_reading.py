@@ -293,5 +293,5 @@ def test_a_missing_extra_is_named(int4, monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "gguf", None)
     for use in lambda: boostr.load(int4), lambda: boostr.save(model, int4):
-        with pytest.raises(CheckpointError, match=r"boostr\[gguf\]"):
+        with pytest.raises(CheckpointError, match="gguf extra"):
             use()

@@ -6,5 +6,5 @@ try:
     import gguf  # noqa: F401
 except ImportError as error:
     raise CheckpointError(
-        f"GGUF files need the gguf package: pip install 'boostr[gguf]' ({error})"
+        f"GGUF files need the gguf package: install it, or boostr's gguf extra ({error})"
     ) from error
