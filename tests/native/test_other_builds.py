@@ -122,6 +122,8 @@ def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tiers, tmp_pa
 
 
 def test_the_avx512_tiling_through_an_emulated_vector_type(tmp_path):
+    if isa.chosen().library.isa == "avx512bf16":
+        pytest.skip("this processor runs the real one")
     # Which pool the threads come from has no bearing on the tiling.
     assert run_op_tests(build(tmp_path, "emulated"), "-k", "not (thread_count and False)") == 0
 
