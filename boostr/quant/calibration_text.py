@@ -68,7 +68,7 @@ def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
     for place, raw in placed_rows(data, columns):
         try:
             ids = _ids_of(model, columns.read(raw))
-            if outside := [token for token in ids if not 0 <= token < model.config.vocab_size]:
+            if outside := [token for token in ids if not 0 <= token < model._vocabulary]:
                 raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
         except ValueError as error:
             raise DataError(f"{name}, {place}: {error}") from None
