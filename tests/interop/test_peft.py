@@ -139,6 +139,35 @@ def test_what_would_differ_is_refused_and_taken_off(name, options, message):
     with pytest.raises(ValueError, match=message):
         peft.get_peft_model(wrapper, peft.LoraConfig(**options))
     assert list(model.state_dict()) == names
+    assert all(weight.requires_grad for weight in model.parameters())
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+def test_a_refusal_leaves_a_boostr_adapter_trainable(wrapped_first):
+    model = tiny.model("llama")
+    wrapper = boostr.as_transformers(
+        model if wrapped_first else boostr.add_lora(model, targets=["up_proj"])
+    )
+    if wrapped_first:
+        boostr.add_lora(model, targets=["up_proj"])
+    before = [weight.requires_grad for weight in model.parameters()]
+    with pytest.raises(ValueError, match="boostr adapter"):
+        peft.get_peft_model(wrapper, peft.LoraConfig())
+    assert [weight.requires_grad for weight in model.parameters()] == before
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+@pytest.mark.filterwarnings("ignore:.*(save_embedding_layers|tie_word_embeddings)")
+def test_an_adapter_names_its_base_only_while_that_is_unchanged(quant, tmp_path):
+    source = tiny.ROOT / "weights/tiny-llama"
+    kept = lora(boostr.as_transformers(boostr.load(source, quant=quant)), modules_to_save=["norm"])
+    assert kept.peft_config["default"].base_model_name_or_path == str(source)
+    wrapper = boostr.as_transformers(model := boostr.load(source, quant=quant))
+    boostr.merge_lora(tiny.randomise_adapter(boostr.add_lora(model)))
+    with pytest.warns(UserWarning, match="name no base"):
+        lora(wrapper).save_pretrained(tmp_path)
+    with pytest.raises(boostr.CheckpointError, match="base"):
+        boostr.load(tmp_path)
 
 
 def test_a_later_adapter_is_checked_too():

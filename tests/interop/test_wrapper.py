@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import shutil
 
 import pytest
 import torch
@@ -178,6 +179,20 @@ def test_resizing_keeps_the_tie_and_the_fused_loss(name, pair, tmp_path):
     ours.save_pretrained(tmp_path)
     for reopened in boostr.load(tmp_path), zoo.reopened(tmp_path):
         assert_matches(reopened(ids).logits, theirs(ids).logits)
+
+
+def test_an_adapter_does_not_lean_on_an_earlier_checkpoints_base(tmp_path):
+    model, ids = tiny.randomise_adapter(boostr.add_lora(tiny.model("llama"))), tiny.ids(1, 5)
+    boostr.as_transformers(model).save_pretrained(tmp_path / "earlier")
+    boostr.as_transformers(boostr.load(tmp_path / "earlier")).save_pretrained(tmp_path / "later")
+    shutil.rmtree(tmp_path / "earlier")
+    assert_matches(boostr.load(tmp_path / "later")(ids).logits, model(ids).logits)
+
+
+def test_another_models_tokenizer_does_not_stay_in_silence(tmp_path):
+    boostr.save(tiny.talker(), tmp_path)
+    with pytest.warns(UserWarning, match="keeps its tokenizer"):
+        boostr.as_transformers(tiny.talker(pieces=["new"])).save_pretrained(tmp_path)
 
 
 def test_saving_keeps_edited_settings_a_newer_tokenizer_and_given_weights(tmp_path):

@@ -63,6 +63,23 @@ def _has_experts(module: nn.Module) -> bool:
     return any(isinstance(layer, STACKS) for layer in module.modules())
 
 
-def remove_peft(decoder: Decoder) -> None:
+def base_has_changed(decoder: Decoder) -> bool:
+    """Whether the weights under peft's layers are no longer those that were loaded."""
+    inner = peft_layers(decoder)
+    paths = tuple(f"{path}." for path in inner)
+    wrapped = {id(weight) for layer in inner.values() for weight in layer.parameters()}
+    weights = (
+        (name.replace(".base_layer.", ".").replace(".original_module.", "."), weight)
+        for name, weight in decoder.named_parameters()
+        if id(weight) in wrapped or not name.startswith(paths)
+    )
+    return decoder._origin is None or not decoder._origin.holds(weights)
+
+
+def remove_peft(decoder: Decoder, trained: set[str]) -> None:
+    """Also undoes its freezing. `trained` names what was trainable when the model was wrapped."""
     for path, layer in peft_layers(decoder).items():
         decoder.set_submodule(path, layer)
+    factors = {name for name, _ in decoder.named_parameters() if ".lora_" in name}
+    for name, weight in decoder.named_parameters():  # `add_lora` may have been called since
+        weight.requires_grad_(name in (trained if factors <= trained else factors))

@@ -1,6 +1,7 @@
 """The folders that `save_pretrained` writes, and their tensors when Trainer hands them back."""
 
 import copy
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.checkpoint.shards import WEIGHTS
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
-from boostr.files.tokenizer import TOKENIZER_FILES
+from boostr.files.source import Source
+from boostr.files.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.interop.wrapper.adapters import peft_layers
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
@@ -48,6 +50,12 @@ def save(
     has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
     model._load_tokenizer = None if has_tokenizer else decoder._load_tokenizer
     saving.check_fit(model)
+    if has_tokenizer and decoder._load_tokenizer and not _holds(folder, decoder.tokenizer):
+        warnings.warn(
+            f"{folder} keeps its tokenizer, whose vocabulary is not model.tokenizer's. If that is "
+            "the wrong one, call model.tokenizer.save_pretrained on the folder",
+            stacklevel=3,
+        )
     if adapted_layers(model):
         _save_adapter(model, paths, folder)
     else:
@@ -55,6 +63,15 @@ def save(
         with saving.writing(folder, earlier) as staging:
             saving.write_checkpoint(model, staging)
             _respell_rope(staging / "config.json")
+
+
+def _holds(folder: Path, tokenizer: Any) -> bool:
+    """Whether the folder's tokenizer has the same vocabulary."""
+    try:
+        load = find_tokenizer(Source(str(folder), folder))
+        return load is not None and bool(load().get_vocab() == tokenizer.get_vocab())
+    except CheckpointError:
+        return False
 
 
 def _respell_rope(path: Path) -> None:
@@ -72,7 +89,9 @@ def _save_adapter(model: Decoder, paths: Paths, folder: Path) -> None:
             "another folder, or write the merged model with boostr.save"
         )
     with saving.writing(folder, set(ADAPTER_FILES)) as staging:
-        if (base := base_of(model)) is None:  # it was made or changed in memory
+        if (base := base_of(model)) and Path(base.name).name == OWN_BASE:
+            base = None  # it lies in an earlier checkpoint, which Trainer may delete
+        if base is None:  # or it was made or changed in memory
             (staging / OWN_BASE).mkdir()
             saving.write_checkpoint(model, staging / OWN_BASE, merged=False)
         write_adapter(model, staging, base or Origin(str(folder.absolute() / OWN_BASE)))

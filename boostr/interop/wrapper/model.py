@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, Self
 
@@ -105,6 +106,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         self.generation_config = configs.generation_config(decoder)
         self.post_init()  # type: ignore[no-untyped-call]
         self._settings = configs.settings(self.config)
+        self._trained = {name for name, p in decoder.named_parameters() if p.requires_grad}
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__name__, type(self).__module__), vars(self)
@@ -345,8 +347,17 @@ class Wrapper(View, PreTrainedModel, Generating):
             adapters.check_peft(self._decoder, peft_config)
         except ValueError:
             if "peft_config" not in vars(self):  # so that another config can be tried
-                adapters.remove_peft(self._decoder)
+                adapters.remove_peft(self._decoder, self._trained)
             raise
+        if self.name_or_path and adapters.base_has_changed(self._decoder):
+            warnings.warn(
+                f"the weights are no longer those of {self.name_or_path}, so peft's adapter will "
+                "name no base. Save the base too, and give both when you load them",
+                stacklevel=2,
+            )
+            self.name_or_path = ""
+            for config in peft_config.values():
+                config.base_model_name_or_path = None
         from boostr.interop.wrapper import peft_lora  # only now is peft known to be installed
 
         peft_lora.fuse(self._decoder)
