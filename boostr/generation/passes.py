@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from boostr.models import Cache, Decoder, Output, spare
-from boostr.ops.watch import runs_as
+from boostr.models.overrides import runs_as
 
 # Tokens a pass. Long enough for full-speed matrix products, and it bounds the activations' memory.
 _SLICE, _GPU_SLICE = 512, 4096

@@ -9,16 +9,11 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers import Linear
-from boostr.models.layers.linear import (
-    Head,
-    StackedLinear,
-    amplified,
-    loss_forwards,
-    loss_in_chunks,
-)
+from boostr.models.layers.embedding import amplified
+from boostr.models.layers.linear import Head, StackedLinear, loss_forwards, loss_in_chunks
+from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.linear import summed_cross_entropy
-from boostr.ops.watch import runs_as
 from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
@@ -77,23 +72,29 @@ class Adapted(nn.Module):
 class AdaptedLinear(Adapted):
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
         """With `labels`, as `Head` takes them."""
+        return self._projected(x) if labels is None else self._loss(x, labels)
+
+    def _projected(self, x: Tensor) -> Tensor:
         base: Any = self.base_layer
-        if labels is not None and self._base_is_plain():
+        if self._base_is_plain() and not (self.training and self.dropout):
+            return ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+        out: Tensor = base(x)
+        # In x's dtype, as the fused kernel does. In fp32, each projection would keep a copy of a
+        # 16-bit x for lora_A's gradient, which more than doubles what a block keeps.
+        trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
+        dtype = x.dtype if trains_on_codes else self.lora_A.dtype
+        update = ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))
+        # In place where it can be, since torch's own outputs leave holes in the heap.
+        return update.add_(out) if update.dtype == out.dtype else (out + update).to(out.dtype)
+
+    def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        base: Any = self.base_layer
+        if self._base_is_plain():
             narrow, up = self._narrowed(x, self.lora_A.dtype).to(x.dtype), self.lora_B.to(x.dtype)
             return ops.linear_cross_entropy(x, base.weight, labels, base.bias, narrow=narrow, up=up)
-        if labels is not None and runs_as(base, QuantizedHead.forward):
-            return loss_in_chunks(self.forward, x, labels, base.out_features)
-        if self._base_is_plain() and not (self.training and self.dropout):
-            out = ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
-        else:
-            out = base(x)
-            # As the fused kernel does. An fp32 copy of each x would outweigh what the codes save.
-            trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
-            dtype = x.dtype if trains_on_codes else self.lora_A.dtype
-            update = ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))
-            # In place where it can be, since torch's own outputs leave holes in the heap.
-            out = update.add_(out) if update.dtype == out.dtype else (out + update).to(out.dtype)
-        return out if labels is None else summed_cross_entropy(out, labels)
+        if runs_as(base, QuantizedHead.forward):
+            return loss_in_chunks(self._projected, x, labels, base.out_features)
+        return summed_cross_entropy(self._projected(x), labels)
 
     def _base_is_plain(self) -> bool:
         return any(runs_as(self.base_layer, forward) for forward in _PLAIN)

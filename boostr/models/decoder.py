@@ -16,8 +16,9 @@ from boostr.models import inputs, spare
 from boostr.models.cache import Cache, State
 from boostr.models.config import Config
 from boostr.models.layers import Block
+from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
-from boostr.models.layers.linear import Embedding, Head, gives_loss, loss_in_chunks, times
+from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
 from boostr.models.origin import Origin
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
@@ -146,53 +147,62 @@ class Decoder(nn.Module):
         labels = inputs.checked_labels(labels, tokens, vocabulary)
         kept = inputs.checked_kept(logits_to_keep, tokens)
         batch, length = tokens.shape[:2]
-        seen: list[Tensor] | None = [] if output_hidden_states else None
-        routes: list[tuple[Tensor, Tensor]] = []
 
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
-            step._note_route = routes.append
-            hidden = self._hidden(tokens, step, None, seen)
+            out = self._read(tokens, step, None, output_hidden_states)
         else:
-            table = cached_table(
-                cache._lengths,
-                length,
-                mask,
-                positions,
-                cache._horizon,
-                cache._windows,
-                tokens.device,
-            )
-            counts = (
-                mask.sum(1).tolist() if mask is not None and has_values(mask) else [length] * batch
-            )
+            table, counts = cached_table(cache, length, mask, positions), _counts(tokens, mask)
             builds_graph = self._builds_graph(tokens, cache)
             with cache._advancing(counts, builds_graph):
-                plain = labels is None and seen is None and kept is None
+                plain = labels is None and kept is None and not output_hidden_states
                 if length == 1 and plain and not builds_graph:
                     return self._decode(tokens, table, mask, cache)
                 longest = max(map(operator.add, cache._lengths, counts))
                 step = Step.cached(table, mask, cache._windows, longest)
-                step._note_route = routes.append
-                hidden = self._hidden(tokens, step, cache, seen)
-        step._note_route = None  # a block that is run again for its gradients must add none
+                out = self._read(tokens, step, cache, output_hidden_states)
 
-        out = Output(hidden, hidden_states=None if seen is None else (*seen, hidden))
-        out._routes = tuple(routes)
+        hidden = out.last_hidden_state
         if labels is None or keep_logits or not self.training:
             out._logits = self._logits(hidden if kept is None else hidden[:, kept])
         if labels is not None:
             whole = out._logits if kept is None else None
-            out.loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
-            out._token_loss, (weight, added) = out.loss, self.config._balancing
-            if routes:
-                out.aux_loss = balancing_loss(routes, mask)
+            out._token_loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
+            out.loss = out._token_loss
+            if out._routes:
+                weight, added = self.config._balancing
+                out.aux_loss = balancing_loss(out._routes, mask)
                 out.loss = out.loss + weight * out.aux_loss if added else out.loss
         return out
+
+    def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
+        """One token for each row: the step that is recorded once and then replayed."""
+
+        def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
+            hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
+            return hidden, self._logits(hidden)
+
+        given = (tokens, table) if mask is None else (tokens, table, mask)
+        if torch.compiler.is_compiling():
+            hidden, logits = step(*given)
+        else:
+            hidden, logits = cache.replay.run(step, given, self, cache.layers)
+        return Output(hidden, _logits=logits)
+
+    def _read(self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool) -> Output:
+        """Any other pass, as far as the head."""
+        seen: list[Tensor] | None = [] if keeps_states else None
+        routes: list[tuple[Tensor, Tensor]] = []
+        step._note_route = routes.append
+        hidden = self._hidden(tokens, step, cache, seen)
+        step._note_route = None  # a block that is run again for its gradients must add none
+        states = None if seen is None else (*seen, hidden)
+        return Output(hidden, hidden_states=states, _routes=tuple(routes))
 
     def _hidden(
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
     ) -> Tensor:
+        """[B, S, hidden], after the final norm. `seen` is given each block's input."""
         x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
         x = times(x, self._input_scale)
         for index, block in enumerate(self.layers):
@@ -226,26 +236,18 @@ class Decoder(nn.Module):
             total = loss_in_chunks(self._logits, hidden, targets, self.config.vocab_size)
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
 
-    def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
-        """One token for each row: the step that is recorded once and then replayed."""
-
-        def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-            hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
-            return hidden, self._logits(hidden)
-
-        given = (tokens, table) if mask is None else (tokens, table, mask)
-        if torch.compiler.is_compiling():
-            hidden, logits = step(*given)
-        else:
-            hidden, logits = cache.replay.run(step, given, self, cache.layers)
-        return Output(hidden, _logits=logits)
-
     def _builds_graph(self, tokens: Tensor, cache: Cache) -> bool:
         return torch.is_grad_enabled() and (
             tokens.requires_grad
             or any(parameter.requires_grad for parameter in self.parameters())
             or any(tensor.requires_grad for state in cache.layers for tensor in state.tensors())
         )
+
+
+def _counts(tokens: Tensor, mask: Tensor | None) -> list[int]:
+    """Of each row's tokens, without its pads."""
+    batch, length = tokens.shape[:2]
+    return mask.sum(1).tolist() if mask is not None and has_values(mask) else [length] * batch
 
 
 def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
+from boostr.models.cache import Cache
 
 T = TypeVar("T")
 
@@ -96,19 +97,14 @@ class Step:
 
 
 def cached_table(
-    lengths: Sequence[int],
-    length: int,
-    mask: Tensor | None,
-    positions: Tensor | None,
-    horizon: Sequence[int] | None,
-    windows: Sequence[int],
-    device: torch.device,
+    cache: Cache, length: int, mask: Tensor | None, positions: Tensor | None
 ) -> Tensor:
-    """[B, S, 6 or more]: position, extent, token number, slot and span, after rows of `lengths`.
+    """[B, S, 6 or more]: the position, extent, number, slot and span of a cache's next tokens.
 
     Then come a slot and a span for each window's ring. It is one tensor, so that a replayed step
     has one small input to refresh.
     """
+    lengths, horizon, windows, device = cache._lengths, cache._horizon, cache._windows, cache.device
     if length == 1 and mask is None and positions is None and horizon is None:
         rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
         for window in windows:

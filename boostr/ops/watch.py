@@ -15,7 +15,7 @@ from torch.nn.modules import module as torch_module
 
 from boostr.ops.registry import Op
 
-_GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 
 # Bookkeeping that every module has and no forward pass reads.
 _IRRELEVANT = vars(nn.Module()).keys() - {
@@ -42,14 +42,14 @@ class Watch:
     def __init__(self, model: nn.Module, others: Iterable[object]) -> None:
         self.obstacle: str | None = None  # why the model's Python must run on every step
         self._model = weakref.ref(model)  # so that a cache kept for a model does not keep it
-        self._containers: list[Collection[Any]] = [*_GLOBAL_HOOKS]
+        self._containers: list[Collection[Any]] = [*GLOBAL_HOOKS]
         self._views: list[Iterable[Any]] = []  # live views of the containers that hold anything
         self._owners: list[object] = []
         self._dicts: list[Mapping[str, Any]] = []  # with `_names`, the place of each attribute
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
         self._walk([model, *others])
-        if any(_GLOBAL_HOOKS):
+        if any(GLOBAL_HOOKS):
             self.obstacle = "a global module hook is registered"
         self._sizes = list(map(len, self._containers))
         self._items = list(self._current())
@@ -127,15 +127,3 @@ class Watch:
             names = (name for name, other in model.named_modules() if other is module)
             reason = "has a hook" if hooked else "sets replayable = False"
             self.obstacle = f"{next(names, '') or type(module).__name__} {reason}"
-
-
-def runs_as(module: nn.Module, forward: object) -> bool:
-    """Whether calling the module runs this function and nobody else's code."""
-    return getattr(module.forward, "__func__", None) is forward and not hooks_of(module)
-
-
-def hooks_of(module: nn.Module) -> list[object]:
-    """All that run when it is called, or when gradients pass through it."""
-    own = module._forward_hooks, module._forward_pre_hooks
-    backward = module._backward_hooks, module._backward_pre_hooks
-    return [hook for hooks in (*own, *backward, *_GLOBAL_HOOKS) for hook in hooks.values()]

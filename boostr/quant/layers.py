@@ -3,15 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from boostr.models.layers.linear import (
-    Embedding,
-    Head,
-    Linear,
-    StackedLinear,
-    amplified,
-    loss_forwards,
-    loss_in_chunks,
-)
+from boostr.models.layers.embedding import Embedding, amplified
+from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_forwards, loss_in_chunks
 from boostr.quant.weights import QuantizedWeight, StackedWeight
 
 

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from boostr.models import Decoder
 from boostr.models.layers import Linear
-from boostr.models.layers.linear import Embedding, Head, StackedLinear
+from boostr.models.layers.embedding import Embedding
+from boostr.models.layers.linear import Head, StackedLinear
+from boostr.models.overrides import forward_of
 from boostr.ops.memory import require_room
 from boostr.quant.layers import (
     QuantizedEmbedding,
@@ -33,7 +35,7 @@ def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
         for path, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, FloatLayer)
         and "weight" in layer._parameters
-        and getattr(layer.forward, "__func__", None) in _PLAIN
+        and forward_of(layer) in _PLAIN
     }
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers import Linear
-from boostr.ops.watch import runs_as
+from boostr.models.overrides import runs_as
 from boostr.quant.layers import QuantizedLayer
 
 

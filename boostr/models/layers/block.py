@@ -50,6 +50,7 @@ class Block(nn.Module):
                     raise ValueError(f"a block has two layers named {name}")
                 self.add_module(name, layer)
         self.scale = scale
+        # Names by branch, then by stage. The layers of a stage take one input, and are summed.
         self._branches = tuple(tuple(map(tuple, branch._stages)) for branch in branches)
         layers = self._modules.items()
         self._mixers = tuple(name for name, layer in layers if hasattr(layer, "new_state"))

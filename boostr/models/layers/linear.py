@@ -1,6 +1,5 @@
-"""Projections and the embedding table."""
+"""Projections, and the head, which also gives the loss."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -8,10 +7,10 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.labels import IGNORED_LABEL
+from boostr.models.overrides import forward_of, hooks_of
 from boostr.ops.arguments import has_values
 from boostr.ops.context import recomputed
 from boostr.ops.linear import summed_cross_entropy
-from boostr.ops.watch import hooks_of
 
 _LOGITS = 1 << 21  # that a loss holds at a time
 _LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show
@@ -69,7 +68,7 @@ def gives_loss(head: nn.Module) -> bool:
         getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
         for hook in hooks_of(head)
     )
-    return only_sharded and getattr(head.forward, "__func__", None) in loss_forwards
+    return only_sharded and forward_of(head) in loss_forwards
 
 
 def loss_in_chunks(
@@ -93,38 +92,3 @@ def loss_in_chunks(
 
 def times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
-
-
-def amplified(rows: Tensor, gain: float) -> Tensor:
-    """By an embedding's gain, which is first rounded to their dtype, as Gemma was trained."""
-    step = 2.0 ** (math.frexp(gain)[1] - 1) * torch.finfo(rows.dtype).eps
-    return times(rows, round(gain / step) * step)
-
-
-class Embedding(nn.Embedding):
-    def __init__(
-        self, rows: int, dim: int, padding_idx: int | None = None, *, gain: float = 1.0
-    ) -> None:
-        super().__init__(rows, dim, padding_idx)
-        self.gain = gain
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return amplified(self._looked_up(ids), self.gain)
-
-    def _looked_up(self, ids: Tensor) -> Tensor:
-        table = self.weight
-        trains = table.requires_grad and torch.is_grad_enabled()
-        if trains and table.is_cpu and table.itemsize == 2 and has_values(ids):
-            # On the CPU, torch would add up a frequent token's gradients in 16 bits.
-            distinct, places = ids.unique(return_inverse=True)
-            return nn.functional.embedding(places, super().forward(distinct).float()).to(
-                table.dtype
-            )
-        return super().forward(ids)
-
-    def reset_parameters(self) -> None:
-        if not self.weight.is_meta:
-            super().reset_parameters()
-
-    def initialize_weights(self, std: float) -> None:
-        self.weight.normal_(0, std)
