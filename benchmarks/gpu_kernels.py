@@ -15,7 +15,8 @@ from torch import Tensor
 
 from boostr import ops
 from boostr.ops import fp8, integer
-from boostr.ops.registry import Op, tensors_in
+from boostr.ops.arguments import tensors_in
+from boostr.ops.registry import Op
 
 CARD = torch.device("cuda")
 TOKENS = 4096

@@ -1,10 +1,16 @@
 """Argument checks that run before any backend is chosen, so that all backends refuse alike."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class InvalidArgument(ValueError):
@@ -74,6 +80,20 @@ class Dims(dict[str, int]):
     def _mismatch(self, arg: str, tensor: Tensor, letters: str) -> InvalidArgument:
         names = [f"{c}={self[c]}" if c in self else c.replace("*", "...") for c in letters]
         return InvalidArgument(arg, f"shape [{', '.join(names)}]", list(tensor.shape))
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if type(value) in _SCALARS:  # most arguments; this is faster than finding it no tensor
+            continue
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+        elif isinstance(value, dict):
+            found += tensors_in(value.values())
+    return found
 
 
 def has_values(tensor: Tensor) -> bool:

@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map_only
 
 from boostr.ops import context
-from boostr.ops.registry import Args, Kernel, Kwargs, Op, all_ops, load, tensors_in
+from boostr.ops.arguments import Args, Kwargs, tensors_in
+from boostr.ops.kernel import Kernel
+from boostr.ops.registry import Op, all_ops, load
 from boostr.ops.samples import Sample
 
 T = TypeVar("T")

@@ -1,11 +1,10 @@
-"""Ops, their kernels, and the choice between them."""
+"""Ops, and the choice of a kernel for each call."""
 
 import functools
 import inspect
 import threading
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
@@ -13,14 +12,14 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from boostr.ops import context
+from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.ops.context import REFERENCE
+from boostr.ops.kernel import Callee, Kernel, signature_of
 from boostr.ops.samples import Samples
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 all_ops: dict[str, "Op[..., Any]"] = {}
 replayable_kernels: set[Callable[..., Any]] = set()  # those that report to a recording
@@ -28,50 +27,6 @@ replayable_kernels: set[Callable[..., Any]] = set()  # those that report to a re
 loaders: dict[str, Callable[[], None]] = {}
 revision = 0  # counts changes to the kernels, which outdate recorded steps
 _loading = threading.Lock()
-_SCALARS = frozenset({type(None), bool, int, float, str})
-
-
-def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    try:
-        return inspect.signature(function)
-    except ValueError:  # a builtin, such as torch.relu
-        return inspect.signature(lambda *args: None)
-
-
-class _Callee:
-    """A kernel or predicate, called with only the keyword arguments that it declares."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        parameters = _signature_of(function).parameters
-        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        self.keywords = None if takes_any else frozenset(parameters)
-
-    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
-        if kwargs and self.keywords is not None:
-            kwargs = {name: value for name, value in kwargs.items() if name in self.keywords}
-        return self.function(*args, **kwargs)
-
-
-@dataclass(frozen=True)
-class Kernel:
-    backend: str
-    run: _Callee
-    when: _Callee | None
-    differentiable: bool
-    defaults: Kwargs  # of the op's keyword-only arguments
-
-    def applies(self, args: Args, kwargs: Kwargs) -> bool:
-        if kwargs and self.run.keywords is not None:
-            for name in kwargs.keys() - self.run.keywords:
-                value = kwargs[name]
-                if (
-                    name not in self.defaults
-                    or tensors_in((value,))
-                    or value != self.defaults[name]
-                ):
-                    return False
-        return self.when is None or bool(self.when(args, kwargs))
 
 
 class Op(Generic[P, R]):
@@ -89,7 +44,7 @@ class Op(Generic[P, R]):
         self.reference = reference
         self.samples = samples
         self.kernels: list[Kernel] = []
-        self._validate = None if validate is None else _Callee(validate)
+        self._validate = None if validate is None else Callee(validate)
         self._autocast = autocast
         self._signature = inspect.signature(reference)
         parameters = self._signature.parameters.values()
@@ -125,14 +80,14 @@ class Op(Generic[P, R]):
 
         def attach(function: F) -> F:
             global revision
-            run = _Callee(function)
+            run = Callee(function)
             taken = self._keywords.keys() if run.keywords is None else run.keywords
             passed = dict.fromkeys(self._keywords.keys() & taken)
             try:
-                _signature_of(function).bind(*[None] * self._positional, **passed)
+                signature_of(function).bind(*[None] * self._positional, **passed)
             except TypeError as error:
                 raise TypeError(f"the kernel cannot be called like {self!r}: {error}") from None
-            predicate = None if when is None else _Callee(when)
+            predicate = None if when is None else Callee(when)
             self.kernels.append(Kernel(backend, run, predicate, differentiable, self._keywords))
             context.known_backends.add(backend)
             revision += 1
@@ -149,34 +104,8 @@ class Op(Generic[P, R]):
             return self._under_autocast(self._dispatch, *bound)
         return recording.run_op(self, *bound, lambda: self._under_autocast(self._dispatch, *bound))
 
-    def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Every argument with its default filled in, and positional unless it is keyword-only."""
-        if len(args) == self._positional and self._required <= kwargs.keys():
-            filled = self._keywords | kwargs
-            if len(filled) == len(self._keywords):
-                return args, filled
-        bound = self._signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return bound.args, bound.kwargs
-
-    def _under_autocast(self, run: Callable[[Args, Kwargs], R], args: Args, kwargs: Kwargs) -> R:
-        if not torch._C._is_any_autocast_enabled():
-            return run(args, kwargs)
-        tensors = tensors_in((*args, *kwargs.values()))
-        device = tensors[0].device.type if tensors else "meta"
-        if device == "meta" or not torch.is_autocast_enabled(device):
-            return run(args, kwargs)
-        if self._autocast:
-            dtype = torch.get_autocast_dtype(device)
-            args = tuple(_narrowed(value, dtype) for value in args)
-            kwargs = {name: _narrowed(value, dtype) for name, value in kwargs.items()}
-        with torch.autocast(device, enabled=False):
-            return run(args, kwargs)
-
-    def _run_reference(self, args: Args, kwargs: Kwargs) -> R:
-        return self.reference(*args, **kwargs)
-
     def _dispatch(self, args: Args, kwargs: Kwargs) -> R:
+        """Check the arguments, and run the kernel that `choose` gives, or else the reference."""
         if self._validate is not None:
             self._validate(args, kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
@@ -205,6 +134,7 @@ class Op(Generic[P, R]):
     def choose(
         self, args: Args, kwargs: Kwargs, requested: str | None, needs_grad: bool
     ) -> Kernel | None:
+        """The latest attached that applies, of the `requested` backend if there is one."""
         for kernel in reversed(self.kernels):
             allowed = requested in (None, kernel.backend)
             if (
@@ -214,6 +144,33 @@ class Op(Generic[P, R]):
             ):
                 return kernel
         return None
+
+    def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        """Every argument with its default filled in, and positional unless it is keyword-only."""
+        if len(args) == self._positional and self._required <= kwargs.keys():
+            filled = self._keywords | kwargs
+            if len(filled) == len(self._keywords):
+                return args, filled
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def _under_autocast(self, run: Callable[[Args, Kwargs], R], args: Args, kwargs: Kwargs) -> R:
+        if not torch._C._is_any_autocast_enabled():
+            return run(args, kwargs)
+        tensors = tensors_in((*args, *kwargs.values()))
+        device = tensors[0].device.type if tensors else "meta"
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return run(args, kwargs)
+        if self._autocast:
+            dtype = torch.get_autocast_dtype(device)
+            args = tuple(_narrowed(value, dtype) for value in args)
+            kwargs = {name: _narrowed(value, dtype) for name, value in kwargs.items()}
+        with torch.autocast(device, enabled=False):
+            return run(args, kwargs)
+
+    def _run_reference(self, args: Args, kwargs: Kwargs) -> R:
+        return self.reference(*args, **kwargs)
 
 
 @overload
@@ -259,20 +216,6 @@ def load(backend: str | None) -> None:
             for op, count in earlier:
                 op.kernels = op.kernels[count:] + op.kernels[:count]
             del loaders[backend]
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if type(value) in _SCALARS:  # most arguments; this is faster than finding it no tensor
-            continue
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, (list, tuple)):
-            found += tensors_in(value)
-        elif isinstance(value, dict):
-            found += tensors_in(value.values())
-    return found
 
 
 def torch_is_intercepted(own_modes: int = 0) -> bool:

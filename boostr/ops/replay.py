@@ -65,7 +65,7 @@ class Replay:
         requested = context.requested_backend()
         backend = requested if requested in _DEVICES else inputs[0].device.type
         registry.load(backend)
-        setting = (
+        setting = (  # what a plan depends on, apart from the model and the cache
             id(model),
             requested,
             registry.revision,

@@ -5,8 +5,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from boostr import ops
+from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import sample_calls
-from boostr.ops.registry import all_ops, tensors_in
+from boostr.ops.registry import all_ops
 
 every_op = pytest.mark.parametrize("op", all_ops.values(), ids=lambda op: op.name)
 # The others' results are Python numbers, which the meta device cannot give, and fit any shape.

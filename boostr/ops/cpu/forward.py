@@ -25,8 +25,12 @@ def by_token(like: Tensor) -> Tensor:
     return empty((batch, length, heads, width), like.dtype).transpose(1, 2).detach()
 
 
-def linear_kernel_name(rows: int) -> str:
-    return "linear_few" if rows <= _FEW_ROWS else "linear_many"
+def has_few_rows(x: Tensor) -> bool:
+    return math.prod(x.shape[:-1]) <= _FEW_ROWS
+
+
+def linear_kernel_name(x: Tensor) -> str:
+    return "linear_few" if has_few_rows(x) else "linear_many"
 
 
 def torch_is_faster(dtype: torch.dtype) -> bool:
@@ -35,30 +39,22 @@ def torch_is_faster(dtype: torch.dtype) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    leading = x.shape[:-1]
-    kernel = linear_kernel_name(math.prod(leading))
-    if kernel == "linear_many" and torch_is_faster(x.dtype):
+    if not has_few_rows(x) and torch_is_faster(x.dtype):
         return F.linear(x, weight, bias)
-    out = empty((*leading, weight.shape[0]), x.dtype)
-    launch(kernel, (out, x, weight, bias))
+    out = empty((*x.shape[:-1], weight.shape[0]), x.dtype)
+    launch(linear_kernel_name(x), (out, x, weight, bias))
     return out
 
 
 def lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> Tensor:
-    if math.prod(x.shape[:-1]) > _FEW_ROWS and not torch_is_faster(x.dtype):
+    if not has_few_rows(x) and not torch_is_faster(x.dtype):
         return adapted_product(x, weight, bias, down, up, scale)[0]
     out = linear(x, weight, bias)
     narrow = linear(cast(x, down.dtype), down, None)
-    launch(
-        "mul",
-        (
-            narrow,
-            narrow,
-            torch.full((), scale, dtype=torch.float32, device="cpu").expand(narrow.shape),
-        ),
-    )
+    factor = torch.full((), scale, dtype=torch.float32, device="cpu")
+    launch("mul", (narrow, narrow, factor.expand(narrow.shape)))
     launch("add", (out, out, linear(narrow, up, None)))
     return out
 

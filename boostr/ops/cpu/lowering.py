@@ -93,7 +93,7 @@ def _product(tape: Tape, out: Tensor, x: Tensor, right: Tensor, bias: Tensor | N
             raise Unsupported
         weight = _temporary(tape, weight, weight.dtype)
         _map(tape, "cast", weight, right.t())
-    _emit(tape, linear_kernel_name(len(x)), out, x, weight, bias)
+    _emit(tape, linear_kernel_name(x), out, x, weight, bias)
 
 
 def _biased_product(

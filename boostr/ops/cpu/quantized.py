@@ -4,7 +4,6 @@ The forward functions keep to the rule of `forward.py`. Where no kernel multipli
 as in a backward pass, a band of the weight's rows at a time is dequantised for a float product.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -18,11 +17,10 @@ from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projection_gradients import product
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
-from boostr.ops.gradients import Gradients, first_order
+from boostr.ops.gradients import Gradients, as_rows, first_order
 
-Bands = Iterator[
-    tuple[slice, Tensor]
-]  # outputs, and their rows of the weight; each outdates the last
+# Outputs, and their rows of the weight. Each band overwrites the last.
+Bands = Iterator[tuple[slice, Tensor]]
 
 _BAND = 1 << 22  # weights
 
@@ -50,8 +48,7 @@ def fp8_linear(
 ) -> Tensor:
     out = empty((*x.shape[:-1], len(q)), x.dtype)
     scale, block = as_grid(q, scale, granularity)
-    few = forward.linear_kernel_name(math.prod(x.shape[:-1])) == "linear_few"
-    if few and q.dtype == torch.float8_e4m3fn:
+    if forward.has_few_rows(x) and q.dtype == torch.float8_e4m3fn:
         launch("fp8_linear_few", (out, x, q, bias, scale), block)
     else:
         _multiply(out, x, fp8_bands(q, scale, block, x.dtype), bias)
@@ -113,7 +110,7 @@ class _Frozen(Function):
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        d_out, d_x, d_bias = grad.reshape(-1, grad.shape[-1]), None, None
+        d_out, d_x, d_bias = as_rows(grad), None, None
         if ctx.needs_input_grad[0]:
             for outputs, weight in ctx.bands(grad.dtype):
                 if d_x is None:  # several bands add up in fp32

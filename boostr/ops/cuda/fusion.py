@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.activation import swiglu
+from boostr.ops.arguments import tensors_in
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.cuda import one_row, weights
 from boostr.ops.cuda.fused import attend_step, project_row, ssd_step_from_logarithm
@@ -21,7 +22,6 @@ from boostr.ops.fp8 import fp8_linear
 from boostr.ops.integer import int_linear
 from boostr.ops.linear import linear
 from boostr.ops.norm import gated_rms_norm, rms_norm
-from boostr.ops.registry import tensors_in
 from boostr.ops.rope import apply_rope
 from boostr.ops.ssd import ssd_step
 

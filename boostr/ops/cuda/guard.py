@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from boostr.ops import checking, context
-from boostr.ops.arguments import capturing
+from boostr.ops.arguments import Args, Kwargs, capturing, tensors_in
 from boostr.ops.cuda import KernelWarning
 from boostr.ops.cuda.launch import FLOATS, LaunchError, readable
 from boostr.ops.gradients import Gradients, first_order
 from boostr.ops.recipes import with_recipe
-from boostr.ops.registry import Args, Kwargs, Op, replayable_kernels, tensors_in
+from boostr.ops.registry import Op, replayable_kernels
 
 Function = Callable[..., Any]
 

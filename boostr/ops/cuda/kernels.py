@@ -10,7 +10,7 @@ from torch import Tensor
 from boostr.ops import fp8 as fp8_ops
 from boostr.ops import ssd as ssd_ops
 from boostr.ops.activation import geglu, swiglu
-from boostr.ops.arguments import writable
+from boostr.ops.arguments import tensors_in, writable
 from boostr.ops.attention import attention as attention_op
 from boostr.ops.attention import write_cache
 from boostr.ops.conv import causal_conv1d
@@ -42,7 +42,7 @@ from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.precision import multiplies_fp8
-from boostr.ops.registry import Op, replayable_kernels, tensors_in
+from boostr.ops.registry import Op, replayable_kernels
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_experts, route
 

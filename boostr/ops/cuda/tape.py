@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.ops.recording import Recording
-from boostr.ops.registry import Args, Kwargs, tensors_in
 
 T = TypeVar("T")
 aten = torch.ops.aten

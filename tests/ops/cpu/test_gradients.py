@@ -9,9 +9,10 @@ from torch.utils._pytree import tree_map_only
 import tiny
 from boostr import ops
 from boostr.ops import chunked_loss
+from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import assert_close, sample_calls
 from boostr.ops.cpu import isa, projection_gradients
-from boostr.ops.registry import all_ops, tensors_in
+from boostr.ops.registry import all_ops
 from boostr.ops.samples import documents, padding
 
 TRAINED = [

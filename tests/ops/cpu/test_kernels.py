@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import ops
+from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import DTYPES, assert_close, check_kernel, sample_calls
 from boostr.ops.cpu import isa, launch
-from boostr.ops.registry import all_ops, tensors_in
+from boostr.ops.registry import all_ops
 
 KERNELS = [
     pytest.param(op, k, id=f"{op.name}-{k.backend}{'-backward' * k.differentiable}")

@@ -10,10 +10,11 @@ import card
 import tiny
 from boostr import ops
 from boostr.ops import attention_runs, chunked_loss, fp8, integer
+from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import assert_close, check_kernel, sample_calls
 from boostr.ops.cuda import fused, loss, quantized
 from boostr.ops.precision import multiplies_fp8
-from boostr.ops.registry import all_ops, tensors_in
+from boostr.ops.registry import all_ops
 from boostr.ops.samples import documents, normal, padding
 from card import DEVICE, assert_like_reference
 
