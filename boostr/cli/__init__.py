@@ -3,18 +3,17 @@
 import os
 import sys
 
-from boostr.cli import terminal
+from boostr.cli import ctrl_c, terminal
 from boostr.errors import CheckpointError, DataError
 
 
 def main() -> None:
     terminal.prepare()
     try:
-        from boostr.cli.app import app
+        with ctrl_c.watched():
+            from boostr.cli.app import app
 
-        app(prog_name="boostr")
-    except KeyboardInterrupt:
-        sys.exit(130)
+            app(prog_name="boostr")
     except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import ctrl_c, flags, terminal
 
 
 def chat(
@@ -40,6 +40,7 @@ def chat(
     loaded = flags.load_model(context.params)
     conversation = Conversation(loaded, system, **options)
     terminal.note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
+    ctrl_c.lift_deadline()
     while (line := _next_line()) not in (None, "/exit"):
         if line == "/clear":
             conversation = Conversation(loaded, system, **options)

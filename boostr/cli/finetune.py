@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import ctrl_c, flags, terminal
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
 
 _LORA = "rank", "alpha", "targets", "dropout"
+_SAVING = "saving the last finished step; Ctrl-C again leaves only the earlier save"
 
 
 def _lora(help: str, *names: str) -> Any:
@@ -101,6 +102,7 @@ def finetune(
                 Output(output, loaded, writes=False).claim(resume, overwrite)
             report = _first_example(loaded, data, options)
         else:
+            options["on_step"] = lambda _: ctrl_c.lift_deadline(_SAVING)
             with _ending_as_on_ctrl_c():
                 result = training.finetune(loaded, data, output, **options)
             report = {"output": output, **dataclasses.asdict(result)}
