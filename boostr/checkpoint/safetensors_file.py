@@ -1,19 +1,22 @@
 """Safetensors files.
 
-The header is read here because the library maps a file, which would hold every weight twice.
+The library maps a file to read it, which would hold every weight twice, and writes one in a single
+call, which Ctrl-C cannot stop.
 """
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from boostr.checkpoint.stored import Stored, damaged, truncated
+from boostr.checkpoint.stored import Stored, damaged, is_shape, truncated
 from boostr.errors import CheckpointError
-from boostr.files.json_file import MAX_BYTES, parse_object, refuse_lfs_pointer
+from boostr.files.atomic import write_steadily
+from boostr.files.bounded import MAX_BYTES, check_name, open_at_once
+from boostr.files.json_file import parse_object, refuse_lfs_pointer
 
 _DTYPES = {
     "F64": torch.float64,
@@ -30,18 +33,22 @@ _DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_PIECE = 32 << 20  # bytes
 
 
 def _header(path: Path, size: int) -> tuple[dict[str, Any], int]:
     """And its length."""
-    with path.open("rb") as file:
+    with open_at_once(path) as file:
         start = file.read(64)
         refuse_lfs_pointer(start, str(path))
         if size <= 8:
             raise truncated(path, "before its header" if size else "at once: the file is empty")
         length = int.from_bytes(start[:8], "little")
-        if length > MAX_BYTES or not start[8:].lstrip().startswith(b"{"):
+        if not start[8:].lstrip().startswith(b"{"):
             raise damaged(path, "it does not start with a safetensors header")
+        if length > MAX_BYTES:
+            raise damaged(path, f"its header claims to be over {MAX_BYTES:,} bytes")
         if 8 + length > size:
             raise truncated(path, "inside its header")
         file.seek(8)
@@ -72,26 +79,31 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    ends: dict[int, int] = {}  # by storage, of the bytes that are taken
-    separate = {}
-    for name, tensor in tensors.items():
-        if tensor.is_meta:
-            raise CheckpointError(f"cannot save {name}: on the meta device it has no values")
-        tensor = tensor.detach().contiguous()
-        storage, start = tensor.untyped_storage().data_ptr(), tensor.data_ptr()
-        # The format cannot express sharing, but the experts of a stack need no copies.
-        separate[name] = tensor.clone() if start < ends.get(storage, 0) else tensor
-        ends[storage] = max(start + tensor.nbytes, ends.get(storage, 0))
-    path.touch()
-    mode = path.stat().st_mode  # the library ignores the umask
-    save_file(separate, path, metadata={"format": "pt", **metadata})
-    path.chmod(mode)
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so, aligned
+    entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    end = 0
+    for name, tensor in ordered:
+        if tensor.is_meta or tensor.dtype not in _NAMES:
+            lack = "on the meta device it has no values" if tensor.is_meta else tensor.dtype
+            raise CheckpointError(f"cannot save {name}: {lack}")
+        place = [end, end := end + tensor.nbytes]
+        entries[name] = dict(dtype=_NAMES[tensor.dtype], shape=tensor.shape, data_offsets=place)
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for _, tensor in ordered:
+            if tensor.numel():
+                flat = tensor.detach().contiguous().view(-1)
+                for piece in flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_PIECE):
+                    write_steadily(file, piece.cpu().numpy().data)
 
 
 def _entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:
+    check_name(name, path)
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [int(begin), int(end)]} if (
-            len(shape) <= 8 and all(type(size) is int and size >= 0 for size in shape)
+            is_shape(shape)
         ):
             if dtype not in _DTYPES:
                 raise CheckpointError(f"{path}: boostr cannot read {name}, whose dtype is {dtype}")

@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import os
-import shutil
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from boostr.checkpoint import quantization_config, quantized
@@ -18,7 +16,7 @@ from boostr.checkpoint.loading import Location
 from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.placing import skeleton
 from boostr.checkpoint.safetensors_file import write_safetensors
-from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, read_index
+from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, own_shards
 from boostr.checkpoint.state_spaces import is_original
 from boostr.errors import CheckpointError
 from boostr.files.atomic import replacing
@@ -101,13 +99,9 @@ def check_fit(model: Decoder) -> None:
 def writing(folder: Path, earlier: set[str]) -> Iterator[Path]:
     """Gives a place for files that then enter `folder` together, where they outdate `earlier`."""
     try:
-        with replacing(folder) as staging:
+        with replacing(folder, earlier) as staging:
             yield staging
-            written = {file.name for file in staging.iterdir()}
-        for name in earlier - written:
-            shutil.rmtree(folder / name, ignore_errors=True)
-            (folder / name).unlink(missing_ok=True)
-    except (OSError, SafetensorError) as error:
+    except OSError as error:
         raise CheckpointError(f"cannot save to {folder}: {error}") from error
 
 
@@ -147,10 +141,7 @@ def earlier_files(folder: Path, model: Decoder) -> set[str]:
         names.update(TOKENIZER_FILES)
     for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
         with contextlib.suppress(CheckpointError):
-            shards = set(read_index(folder / index).values())
-            names |= {
-                s for s in shards if s == Path(s).name and s.endswith((".safetensors", ".bin"))
-            }
+            names |= own_shards(folder / index)
         names.add(index)
     return names
 

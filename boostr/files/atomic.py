@@ -8,15 +8,21 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from pathlib import Path
+from typing import BinaryIO
 
 _STAGING, _COMPLETE = ".boostr-writing", ".boostr-written"
+_OUTDATED = ".boostr-outdated"  # a folder in those, with an empty namesake of each file to remove
+_MOST_UNFLUSHED = 128 << 20  # bytes
 
 
 @contextlib.contextmanager
-def replacing(folder: Path) -> Iterator[Path]:
-    """Gives an empty folder to write in. If the block raises, `folder` is left as it was."""
+def replacing(folder: Path, outdated: Set[str]) -> Iterator[Path]:
+    """Gives an empty folder to write in. If the block raises, `folder` is left as it was.
+
+    Otherwise `outdated` names go from it as part of the change, unless they were written again.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     staging = folder / _STAGING
     with _locked(folder):
@@ -25,6 +31,10 @@ def replacing(folder: Path) -> Iterator[Path]:
         staging.mkdir()
         try:
             yield staging
+            (staging / _OUTDATED).mkdir()
+            for name in outdated - {path.name for path in staging.iterdir()}:
+                if os.path.lexists(folder / name):
+                    (staging / _OUTDATED / name).touch()
             for path in staging.rglob("*"):
                 _flush(path)
             _flush(staging)
@@ -52,6 +62,15 @@ def replacing_file(path: Path) -> Iterator[Path]:
             staging.unlink(missing_ok=True)
 
 
+def write_steadily(file: BinaryIO, content: memoryview) -> None:
+    """Flushes as it goes, since no signal ends the wait for the disk, and gigabytes take long."""
+    before = file.tell()
+    file.write(content)
+    if file.tell() // _MOST_UNFLUSHED > before // _MOST_UNFLUSHED:
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def finish_replacing(folder: Path) -> None:
     if (folder / _COMPLETE).exists():
         with _locked(folder):
@@ -63,11 +82,22 @@ def _move_in(folder: Path) -> None:
     if complete.is_symlink() or not complete.is_dir():
         return
     for path in sorted(complete.iterdir()):
-        if path.is_dir():
-            shutil.rmtree(folder / path.name, ignore_errors=True)
-        path.replace(folder / path.name)
+        if path.name != _OUTDATED:
+            if path.is_dir():
+                _remove(folder / path.name)
+            path.replace(folder / path.name)
+    for path in (complete / _OUTDATED).glob("*"):
+        _remove(folder / path.name)
     _flush(folder)
-    complete.rmdir()
+    shutil.rmtree(complete)
+
+
+def _remove(path: Path) -> None:
+    """Of a link, only the link."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -1,14 +1,18 @@
 import json
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 import boostr
 import tiny
 from boostr import CheckpointError
+from boostr.checkpoint.safetensors_file import write_safetensors
 
+DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.int32, torch.bool, torch.float8_e4m3fn
 IDS = torch.arange(40)[None]
 pytestmark = pytest.mark.usefixtures("no_grad")
 YARN = {
@@ -86,30 +90,35 @@ def test_a_model_can_be_saved_over_its_own_folder(tmp_path):
     [(OSError(28, "No space left"), CheckpointError), (KeyboardInterrupt(), KeyboardInterrupt)],
 )
 def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, fault, raised):
-    def write_half(tensors, path, metadata):
-        path.write_bytes(b"half")
+    def write_half(file, content):
+        file.write(b"half")
         raise fault
 
     boostr.save(tiny.model("llama"), tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr("boostr.checkpoint.safetensors_file.save_file", write_half)
+    monkeypatch.setattr("boostr.checkpoint.safetensors_file.write_steadily", write_half)
     with pytest.raises(raised):
         boostr.save(tiny.model("mamba2"), tmp_path)
     assert contents(tmp_path) == before
 
 
-def test_a_save_that_dies_between_two_renames_is_finished_by_the_next_load(tmp_path, monkeypatch):
-    def one_rename(path, target):
-        monkeypatch.setattr(Path, "replace", lambda *_: 1 / 0)
-        path.rename(target)
-
-    boostr.save(tiny.model("llama"), tmp_path)
-    model = tiny.model("mamba2")
-    monkeypatch.setattr(Path, "replace", one_rename)
-    with pytest.raises(ZeroDivisionError):
-        boostr.save(model, tmp_path)
-    monkeypatch.undo()
-    assert torch.equal(boostr.load(tmp_path)(IDS).logits, model(IDS).logits)
+@given(
+    st.dictionaries(
+        st.text(st.characters(codec="utf-8"), max_size=4),
+        st.tuples(st.sampled_from(DTYPES), st.lists(st.integers(0, 3), max_size=3), st.booleans()),
+    )
+)
+def test_the_safetensors_library_reads_what_is_written(tmp_path, specs):
+    tensors = {}
+    for name, (dtype, shape, strided) in specs.items():
+        values = torch.randint(9, (*shape, 2)).to(dtype)[..., 0]
+        tensors[name] = values if strided else values.clone()
+    write_safetensors(
+        tmp_path / "file", tensors | {"twice": (both := torch.ones(3)), "again": both}
+    )
+    read = load_file(tmp_path / "file")
+    assert read.pop("twice").tolist() == read.pop("again").tolist() == [1, 1, 1]
+    torch.testing.assert_close(read, tensors, atol=0, rtol=0)
 
 
 def test_an_untied_head_is_saved_as_such(tmp_path):

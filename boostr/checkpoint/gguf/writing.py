@@ -23,7 +23,7 @@ from boostr.checkpoint.gguf.tokenizer_reading import PREFIX
 from boostr.checkpoint.gguf.tokenizer_writing import written_tokenizer
 from boostr.checkpoint.matching import HEAD
 from boostr.errors import CheckpointError
-from boostr.files.atomic import replacing_file
+from boostr.files.atomic import replacing_file, write_steadily
 from boostr.lora.layers import Adapted
 from boostr.lora.surgery import adapted_layers, is_tied, plain_state
 from boostr.models import Decoder
@@ -60,7 +60,7 @@ def write_gguf(model: Decoder, path: Path) -> None:
                 for tensor in plan:
                     file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
                     for band in _bands(tensor):
-                        file.write(band.cpu().reshape(-1).view(torch.uint8).numpy().data)
+                        write_steadily(file, band.cpu().reshape(-1).view(torch.uint8).numpy().data)
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
     except OSError as error:
         raise CheckpointError(f"cannot save to {path}: {error}") from error
