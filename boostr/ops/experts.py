@@ -15,6 +15,7 @@ from boostr.ops import fp8, integer
 from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, has_values
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.scale_blocks import Granularity, asked_block, grid_of
 
 
 def _check_inputs(dims: Dims, x: Tensor, experts: Tensor) -> None:
@@ -44,13 +45,13 @@ def _validate_int(
 
 
 def _validate_fp8(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
 ) -> None:
     dims = Dims()
     dims.floats("q", q, "ENK")
     check_dtype("q", q, torch.float8_e4m3fn)
     dims.floats("scale", scale, "ERC")
-    grid = fp8.grid_of(q.shape[1:], fp8.block_of(q.shape[1:], (), granularity))
+    grid = grid_of(q.shape[1:], asked_block(q.shape[1:], granularity))
     if scale.shape[1:] != grid:
         raise InvalidArgument("scale", f"{list(grid)} for each expert", list(scale.shape))
     _check_inputs(dims, x, experts)
@@ -87,7 +88,7 @@ def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for (x, experts, count, outputs), granularity in zip(choices, kinds, strict=True):
         shape = outputs, x.shape[-1]
         q = torch.randn(count, *shape).to(torch.float8_e4m3fn)
-        scale = torch.rand(count, *fp8.grid_of(shape, fp8.block_of(shape, (), granularity)))
+        scale = torch.rand(count, *grid_of(shape, asked_block(shape, granularity)))
         yield Sample(x, experts, q, (scale + 1) * shape[1] ** -0.5, granularity=granularity)
 
 
@@ -150,7 +151,7 @@ def int_expert_linear(
 
 @op(samples=_fp8_samples, validate=_validate_fp8)
 def fp8_expert_linear(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
 ) -> Tensor:
     """`expert_linear` with each product as in `fp8_linear`."""
 

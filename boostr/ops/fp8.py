@@ -3,167 +3,29 @@
 K input width, N output width.
 """
 
-import math
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import (
-    Dims,
-    InvalidArgument,
-    check_choice,
-    check_dtype,
-    has_values,
-    wide_dtype,
-)
+from boostr.ops import fp8_arguments as validate
+from boostr.ops.arguments import wide_dtype
+from boostr.ops.fp8_arguments import FORMATS as FORMATS
+from boostr.ops.fp8_arguments import granularity_beside
 from boostr.ops.linear import linear
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
-
-FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
-Granularity = str | Sequence[int]
-Block = tuple[int, int]
-
-
-def block_of(shape: Sequence[int], scale: Sequence[int], granularity: Granularity | None) -> Block:
-    """The height and width that share a scale, in a tensor seen as a matrix [rows, last]."""
-    rows, width = _as_matrix(shape)
-    if granularity is not None:
-        return _block(shape, granularity)
-    if math.prod(scale) == 1:
-        return max(rows, 1), max(width, 1)
-    if tuple(scale) in ((*shape[:-1], 1), tuple(shape[:-1])):
-        return 1, max(width, 1)
-    if len(shape) == len(scale) == 2 and all(scale) and not (rows % scale[0] or width % scale[1]):
-        return rows // scale[0], width // scale[1]
-    raise InvalidArgument(
-        "granularity",
-        f"the block shape, since scales {list(scale)} do not cut {list(shape)} into whole blocks",
-        None,
-    )
-
-
-def grid_of(shape: Sequence[int], block: Block) -> Block:
-    """How many blocks there are, down and across."""
-    rows, width = _as_matrix(shape)
-    return -(-rows // block[0]), -(-width // block[1])
-
-
-def _as_matrix(shape: Sequence[int]) -> Block:
-    return math.prod(shape[:-1]), math.prod(shape[-1:])
-
-
-def _block(shape: Sequence[int], granularity: Granularity) -> Block:
-    rows, width = (max(size, 1) for size in _as_matrix(shape))
-    match granularity:
-        case "tensor":
-            return rows, width
-        case "row":
-            return 1, width
-        case [int(down), int(across)] if down > 0 and across > 0:
-            if len(shape) != 2:
-                raise InvalidArgument("granularity", "a block only for a matrix", list(shape))
-            return min(down, rows), min(across, width)
-    raise InvalidArgument("granularity", "'tensor', 'row' or a block's shape", repr(granularity))
-
-
-def _spread(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
-    """So that it broadcasts over the tensor as a matrix."""
-    if not math.prod(shape):
-        return scale.new_ones(())
-    scale = scale.reshape(grid_of(shape, block))
-    for dim, size in enumerate(_as_matrix(shape)):
-        if scale.shape[dim] not in (1, size):
-            scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, size)
-    return scale
-
-
-def _check_scale(like: Tensor, scale: Tensor, granularity: Granularity | None) -> None:
-    if not isinstance(scale, Tensor) or not scale.is_floating_point():
-        raise InvalidArgument("scale", "a floating-point tensor", getattr(scale, "dtype", scale))
-    if scale.device != like.device:
-        raise InvalidArgument("scale", f"a tensor on {like.device}", f"one on {scale.device}")
-    grid = grid_of(like.shape, block_of(like.shape, scale.shape, granularity))
-    fits = scale.shape == grid if min(grid) > 1 else scale.numel() == math.prod(grid)
-    if like.numel() and not fits:
-        raise InvalidArgument("scale", f"one for each of {list(grid)} blocks", list(scale.shape))
-
-
-def _is_single(scale: object) -> bool:
-    return isinstance(scale, Tensor) and scale.numel() == 1
-
-
-def _validate_quantize(
-    x: Tensor, *, format: str, granularity: Granularity, scale: Tensor | float | None
-) -> None:
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        raise InvalidArgument("x", "a floating-point tensor", getattr(x, "dtype", type(x).__name__))
-    check_choice("format", format, tuple(FORMATS))
-    _block(x.shape, granularity)
-    if scale is None:
-        return
-    if isinstance(scale, int | float):
-        scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
-    else:
-        _check_scale(
-            x, scale, None if granularity == "tensor" or _is_single(scale) else granularity
-        )
-    if scale.is_cpu and has_values(scale):
-        held = scale.detach().float().flatten()
-        if len(bad := held[~(held.isfinite() & (held > 0))]):
-            raise InvalidArgument("scale", "finite fp32 values above 0", float(bad[0]))
-
-
-def _validate_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> None:
-    if getattr(q, "dtype", None) not in FORMATS.values():
-        raise InvalidArgument("q", "an e4m3 or e5m2 tensor", getattr(q, "dtype", type(q).__name__))
-    _check_scale(q, scale, granularity)
-    if granularity is None and q.dim() == scale.dim() == 2:
-        _warn_if_partial(q.shape, scale.shape)
-
-
-def _warn_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
-    """Eight scales across 960 values may be for blocks of 120, but more likely for ones of 128."""
-    for size, count in zip(shape, grid, strict=True):
-        usual = 1 << (size // max(count, 1) - 1).bit_length()
-        if count > 1 and usual >= 16 and size % usual and -(-size // usual) == count:
-            warnings.warn(
-                f"taking {size} values for {count} whole blocks of {size // count}; if the "
-                f"blocks are of {usual}, or to be rid of this warning, pass granularity",
-                stacklevel=2,
-            )
-
-
-def _validate_linear(
-    x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
-) -> None:
-    _validate_dequantize(q, scale, granularity=granularity)
-    dims = Dims()
-    dims.floats("q", q, "NK")
-    dims.floats("x", x, "*K")
-    dims.optional_floats("bias", bias, "N")
-    check_dtype("bias", bias, x.dtype)
-    if x.dtype in FORMATS.values():
-        raise InvalidArgument("x", "a dtype of 16 bits or more", x.dtype)
-
-
-def _validate_embedding(ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity) -> None:
-    _validate_dequantize(q, scale, granularity=granularity)
-    dims = Dims()
-    dims.floats("q", q, "NK")
-    dims.ids("ids", ids, len(q))
-    if not q.numel():
-        raise InvalidArgument("q", "a table that is not empty", list(q.shape))
-
-
-def _validate_matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
-    dims = Dims()
-    for arg, q, scale, letters in ("a", a, a_scale, "MK"), ("b", b, b_scale, "NK"):
-        dims.floats(arg, q, letters)
-        _validate_dequantize(q, scale, granularity="tensor")
+from boostr.ops.scale_blocks import (
+    Block,
+    Granularity,
+    as_matrix,
+    asked_block,
+    block_of,
+    grid_of,
+    scale_shape,
+    spread,
+)
 
 
 def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granularity]]:
@@ -211,7 +73,7 @@ def _dequantize_samples() -> Iterator[Sample]:
         yield Sample(q, scale, granularity=granularity)
 
 
-@op(samples=_samples, validate=_validate_quantize)
+@op(samples=_samples, validate=validate.quantize)
 def fp8_quantize(
     x: Tensor,
     *,
@@ -226,14 +88,14 @@ def fp8_quantize(
     last may be partial. An infinity or a NaN makes such a scale one too, so an overflow shows.
     """
     largest = torch.finfo(FORMATS[format]).max
-    wide = x.detach().to(wide_dtype(x)).reshape(_as_matrix(x.shape))
+    wide = x.detach().to(wide_dtype(x)).reshape(as_matrix(x.shape))
     scale, block = scale_and_block(x, granularity, scale)
     if scale is None:
         shape = scale_shape(x.shape, granularity)
         sizes = _largest(wide, block).view(shape) if x.numel() else wide.new_zeros(shape)
         scale = (sizes / largest).float().clamp(min=torch.finfo(torch.float32).tiny)
         scale = scale.masked_fill(sizes == 0, 1)
-    codes = (wide / _spread(scale.detach(), x.shape, block)).clamp_(-largest, largest)
+    codes = (wide / spread(scale.detach(), x.shape, block)).clamp_(-largest, largest)
     return codes.to(FORMATS[format]).view(x.shape), scale
 
 
@@ -242,16 +104,9 @@ def scale_and_block(
 ) -> tuple[Tensor | None, Block]:
     """A given scale in fp32, and the block that it or the granularity stands for."""
     if scale is None:
-        return None, _block(x.shape, granularity)
+        return None, asked_block(x.shape, granularity)
     scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
-    inferred = granularity == "tensor" or _is_single(scale)
-    return scale, block_of(x.shape, scale.shape, None if inferred else granularity)
-
-
-def scale_shape(shape: Sequence[int], granularity: Granularity) -> tuple[int, ...]:
-    if isinstance(granularity, str):
-        return () if granularity == "tensor" else (*shape[:-1], 1)
-    return grid_of(shape, _block(shape, granularity))
+    return scale, block_of(x.shape, scale.shape, granularity_beside(scale, granularity))
 
 
 def _largest(matrix: Tensor, block: Block) -> Tensor:
@@ -261,14 +116,14 @@ def _largest(matrix: Tensor, block: Block) -> Tensor:
     return sizes.reshape(down, block[0], across, block[1]).amax((1, 3))
 
 
-@op(samples=_dequantize_samples, validate=_validate_dequantize)
+@op(samples=_dequantize_samples, validate=validate.dequantize)
 def fp8_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None = None) -> Tensor:
     """q * scale, in fp32. The scale's shape tells the granularity, unless blocks are partial."""
-    scales = _spread(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
-    return (q.float().reshape(_as_matrix(q.shape)) * scales).view(q.shape)
+    scales = spread(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
+    return (q.float().reshape(as_matrix(q.shape)) * scales).view(q.shape)
 
 
-@op(samples=_linear_samples, validate=_validate_linear)
+@op(samples=_linear_samples, validate=validate.linear)
 def fp8_linear(
     x: Tensor,
     q: Tensor,
@@ -286,7 +141,7 @@ def fp8_linear(
     return F.linear(x, weight.to(x.dtype), bias)
 
 
-@op(samples=_matmul_samples, validate=_validate_matmul)
+@op(samples=_matmul_samples, validate=validate.matmul)
 def fp8_matmul(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
@@ -295,12 +150,12 @@ def fp8_matmul(
     return linear(left, right)
 
 
-@op(samples=_embedding_samples, validate=_validate_embedding)
+@op(samples=_embedding_samples, validate=validate.embedding)
 def fp8_embedding(
     ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
 ) -> Tensor:
     """Rows of `fp8_dequantize(q [N, K], scale)`."""
-    height, width = _block(q.shape, granularity)
+    height, width = asked_block(q.shape, granularity)
     scale = scale.reshape(grid_of(q.shape, (height, width)))
     codes = F.embedding(ids.flatten(), q.view(torch.uint8)).view(q.dtype)
     rows = fp8_dequantize.reference(codes, scale[ids.flatten() // height], granularity=(1, width))

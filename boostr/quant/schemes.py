@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr import ops
-from boostr.ops.fp8 import Block, block_of, grid_of
+from boostr.ops.scale_blocks import Block, asked_block, grid_of
 
 FORMATS = ("fp8", "int8", "int4")
 FP8 = torch.float8_e4m3fn
@@ -30,7 +30,7 @@ class Scheme:
         return torch.float32 if self.format == "fp8" else torch.float16
 
     def block(self, shape: tuple[int, ...]) -> Block:
-        return block_of(shape, (), self.granularity)
+        return asked_block(shape, self.granularity)
 
     def grid(self, shape: tuple[int, ...]) -> Block:
         return grid_of(shape, self.block(shape))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops import fp8, routing
+from boostr.ops import routing
 from boostr.ops.cpu import forward, quantized
 from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
@@ -18,6 +18,7 @@ from boostr.ops.cpu.projection_gradients import product
 from boostr.ops.experts import by_choice, sorted_choices
 from boostr.ops.gradients import Gradients, first_order
 from boostr.ops.recipes import recipe_of
+from boostr.ops.scale_blocks import Granularity, asked_block
 
 BandsOf = Callable[[int, torch.dtype], quantized.Bands]  # an expert's weight, in floats
 
@@ -53,9 +54,9 @@ def int_linear(
 
 
 def fp8_linear(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
 ) -> Tensor:
-    scale, block = forward.cast(scale, torch.float32), fp8.block_of(q.shape[1:], (), granularity)
+    scale, block = forward.cast(scale, torch.float32), asked_block(q.shape[1:], granularity)
     if scale.shape[1:] == (1, 1):
         scale, block = scale.expand(*q.shape[:2], 1), (1, block[1])
     return _launched("fp8_expert_linear", x, experts, q.shape[1], (q, scale), block)
@@ -98,7 +99,7 @@ def trained_int_linear(
 
 
 def trained_fp8_linear(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: fp8.Granularity
+    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
 ) -> Tensor:
     def bands(e: int, dtype: torch.dtype) -> quantized.Bands:
         return quantized.fp8_bands(q[e], *quantized.as_grid(q[e], scale[e], granularity), dtype)

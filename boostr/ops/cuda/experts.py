@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops import fp8
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.one_row import float_sums, integer_sums, row_terms
 from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.experts import by_choice
+from boostr.ops.scale_blocks import Granularity, asked_block
 
 _TILE = 64
 
@@ -31,8 +31,8 @@ def of_floats(weight: Tensor) -> Weight:
     return Weight(weight.contiguous(), None, None, (outputs, width), (outputs, width))
 
 
-def of_fp8(q: Tensor, scale: Tensor, *, granularity: fp8.Granularity) -> Weight:
-    block = fp8.block_of(q.shape[1:], (), granularity)
+def of_fp8(q: Tensor, scale: Tensor, *, granularity: Granularity) -> Weight:
+    block = asked_block(q.shape[1:], granularity)
     return Weight(q.contiguous(), scale.contiguous(), None, (q.shape[1], q.shape[2]), block)
 
 

@@ -11,25 +11,26 @@ from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.gradients import as_rows
 from boostr.ops.precision import multiplies_fp8
+from boostr.ops.scale_blocks import Granularity, grid_of, scale_shape
 
 _VALUES = 4096  # to a program
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
 def quantize(
-    x: Tensor, *, format: str, granularity: fp8.Granularity, scale: Tensor | float | None
+    x: Tensor, *, format: str, granularity: Granularity, scale: Tensor | float | None
 ) -> tuple[Tensor, Tensor]:
     matrix, dtype = as_rows(x.detach()), fp8.FORMATS[format]
     codes = x.new_empty(x.shape, dtype=torch.uint8)
     scale, block = fp8.scale_and_block(x, granularity, scale)
-    grid = fp8.grid_of(x.shape, block)
+    grid = grid_of(x.shape, block)
     columns = 128 if block[1] <= 512 else 1024
     rows, parts = _VALUES // columns, blocks(block[1], columns)
     programs = (blocks(len(matrix), rows) * grid[1] * parts,)
     sizes, tile = (*matrix.shape, *block), {"ROWS": rows, "COLUMNS": columns}
     largest = None
     if scale is None:
-        shape = fp8.scale_shape(x.shape, granularity)
+        shape = scale_shape(x.shape, granularity)
         scale, largest = (
             x.new_empty(shape, dtype=torch.float32),
             x.new_zeros(grid, dtype=torch.int32),

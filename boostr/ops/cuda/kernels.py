@@ -45,6 +45,7 @@ from boostr.ops.precision import multiplies_fp8
 from boostr.ops.registry import Op, replayable_kernels
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_experts, route
+from boostr.ops.scale_blocks import Granularity
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
 
@@ -99,7 +100,7 @@ def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:
     return dtype in FLOATS
 
 
-def _dequantize(q: Tensor, scale: Tensor, *, granularity: fp8_ops.Granularity | None) -> Tensor:
+def _dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> Tensor:
     weight = weights.of_fp8(q, scale, None, granularity=granularity)
     return weights.look_up(weight, None, torch.float32).view(q.shape)
 

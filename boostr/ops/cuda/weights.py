@@ -11,6 +11,7 @@ from boostr.ops import fp8, integer
 from boostr.ops.cuda.language import at
 from boostr.ops.cuda.launch import blocks, capability, launch, view
 from boostr.ops.linear import linear
+from boostr.ops.scale_blocks import Granularity, block_of, grid_of
 
 _NATIVE_E4M3 = 89  # the capability from which a card converts it by itself
 
@@ -75,10 +76,10 @@ def of_floats(weight: Tensor, bias: Tensor | None) -> Weight:
 
 
 def of_fp8(
-    q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: fp8.Granularity | None
+    q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
 ) -> Weight:
-    block = fp8.block_of(q.shape, scale.shape, granularity)
-    grid = scale.reshape(fp8.grid_of(q.shape, block)).contiguous()
+    block = block_of(q.shape, scale.shape, granularity)
+    grid = scale.reshape(grid_of(q.shape, block)).contiguous()
     matrix = q.reshape(-1, q.shape[-1]).contiguous()
     return Weight(matrix, grid, bias, (len(matrix), q.shape[-1]), block)
 
