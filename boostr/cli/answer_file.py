@@ -15,7 +15,7 @@ from boostr.files import answers
 from boostr.files.prompt_rows import read_prompts
 from boostr.generation import job
 from boostr.generation.options import resolve
-from boostr.quant.progress import tracked
+from boostr.progress import tracked
 
 _PLACES = ("model", "adapter", "tokenizer")
 _SETTINGS = ("dtype", "quant", "revision", "prompt_column")

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from boostr.models import Decoder
+from boostr.progress import tracked
 from boostr.quant import gptq, surgery
 from boostr.quant.calibration_text import WINDOW
-from boostr.quant.progress import tracked
 from boostr.quant.weights import QuantizedWeight
 
 Readers = tuple[Tensor, ...]  # the weights of the projections that read one tensor

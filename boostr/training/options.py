@@ -1,7 +1,6 @@
 """The options of `finetune`, checked."""
 
 import dataclasses
-import difflib
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 
 from boostr.files.rows import Columns
+from boostr.keywords import refuse_unknown
 
 _PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {**_PLAIN, "fp8": torch.bfloat16}  # the dtype that each computes in
@@ -62,10 +62,7 @@ class Options:
 def resolve(given: Mapping[str, Any]) -> Options:
     """An option that is None counts as unset."""
     kinds = {option.name: option.type for option in dataclasses.fields(Options)}
-    for name in given.keys() - kinds.keys():
-        close = difflib.get_close_matches(name, kinds, 1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(kinds)}"
-        raise TypeError(f"unknown training option {name!r}; {hint}")
+    refuse_unknown("training", given, kinds)
     values = {n: _checked(n, kinds[n], value) for n, value in given.items() if value is not None}
     if values.keys() >= {"steps", "epochs"}:
         raise ValueError("give steps or epochs, not both")

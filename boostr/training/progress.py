@@ -1,4 +1,4 @@
-"""Shows a run on standard error: a bar on a terminal, and a line now and then elsewhere."""
+"""Shows a run's losses on standard error: step by step, and as a curve at the end."""
 
 import itertools
 import math
@@ -10,18 +10,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich import progress as bars
-from rich.console import Console
+
+from boostr.progress import SECONDS_A_LINE, plain_console
 
 Show = Callable[[dict[str, Any]], None]
 
-_SECONDS_A_LINE = 10
 _WIDTH, _HEIGHT = 60, 10  # of the curve, in characters
 
 
 @contextmanager
 def showing(done: int, steps: int) -> Iterator[Show]:
     """Gives a function to call with each step's metrics, and with each held-out loss."""
-    console = Console(stderr=True, markup=False, highlight=False)
+    console = plain_console()
     columns = bars.MofNCompleteColumn(), bars.BarColumn(), bars.TextColumn("{task.description}")
     bar = bars.Progress(
         *columns,
@@ -41,7 +41,7 @@ def showing(done: int, steps: int) -> Iterator[Show]:
             return
         text = f"loss {metrics['loss']:.4f}, {metrics['tokens_per_second']:.0f} tokens/s"
         bar.update(task, completed=step, description=text)
-        if bar.disable and (step == steps or time.monotonic() > printed + _SECONDS_A_LINE):
+        if bar.disable and (step == steps or time.monotonic() > printed + SECONDS_A_LINE):
             console.print(f"step {step}/{steps}: {text}")
             printed = time.monotonic()
 

@@ -10,17 +10,26 @@ from rich.progress import track
 
 T = TypeVar("T")
 
-_SECONDS_A_LINE = 10
+SECONDS_A_LINE = 10
+
+
+def on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+def plain_console() -> Console:
+    """Standard error, with no text taken for markup."""
+    return Console(stderr=True, markup=False, highlight=False)
 
 
 def tracked(items: Sequence[T], description: str, shown: bool | None) -> Iterator[T]:
     """`shown=None` shows it only on a terminal."""
-    console, printed = Console(stderr=True, markup=False, highlight=False), time.monotonic()
-    if shown is not False and sys.stderr and sys.stderr.isatty():
+    console, printed = plain_console(), time.monotonic()
+    if shown is not False and on_terminal():
         yield from track(items, description, console=console)
         return
     for done, item in enumerate(items, 1):
         yield item
-        if shown and (done == len(items) or time.monotonic() > printed + _SECONDS_A_LINE):
+        if shown and (done == len(items) or time.monotonic() > printed + SECONDS_A_LINE):
             console.print(f"{description}: {done}/{len(items)}")
             printed = time.monotonic()
