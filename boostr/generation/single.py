@@ -1,7 +1,9 @@
 """`generate` and `stream`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from torch import Tensor
 
 from boostr.generation import passes, sampler
 from boostr.generation.completion import Completion, Draft
@@ -42,43 +44,57 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
 
     `shared` says that whoever takes the text might change the model in between.
     """
-    cached = len(draft.prompt) - len(draft.unread)
-    knows_all = options.cache is None or options.cache._lengths == [cached]
-
-    def ready(cache: Cache, new: int) -> Cache:
-        if knows_all and passes.goes_stale(model, cache, 0, new):
-            passes.refresh(model, cache, 0, draft.prompt + draft.tokens, new)
-        return passes.with_room(cache, cache._lengths[0] + new)
-
-    if options.cache is None:
-        room = passes.room(len(draft.prompt), draft.budget)
-        cache, logits = passes.prefill_own(model, draft.unread, room)
-    else:
-        cache = ready(options.cache, len(draft.unread))
-        logits = passes.prefill(model, draft.unread, cache)
+    own = options.cache is None  # else the caller holds the cache, and sees what it takes in
     private = not (shared or options.logits_processor)  # none of the caller's code runs meanwhile
+    row = _Row(model, draft, options.cache)
     while draft.finish_reason is None:
         count, given = len(draft.tokens), len(draft.pieces)
-        choice = sampler.Choice([draft], logits, options)
+        undisturbed = private and count > 0
+        choice = sampler.Choice([draft], row.logits, options)
         # A GPU starts on the next step before the token is read, and so never waits for Python.
-        ahead = private and options.cache is None and cache.replay.asynchronous
-        if ahead := ahead and count + 1 < draft.budget and passes.unobserved(model):
-            cache = ready(cache, 1)
-            logits = passes.decode(model, choice.ids, cache, undisturbed=count > 0)
+        ahead = own and private and count + 1 < draft.budget and row.can_run_ahead()
+        if ahead:
+            row.read(choice.ids, undisturbed)
         choice.add()
         if draft.error is not None:
             raise draft.error
         piece = "".join(draft.pieces[given:])
-        # A caller's cache must hold every token that has been given out, even if the stream is
-        # dropped there. With a cache of our own the text can go first, and the last token unread.
-        if options.cache is None:
+        unread = len(draft.tokens) > count and not ahead  # an end token is not kept
+        if own:  # the text can go first, and the last token stay unread
             yield piece
-        unread = len(draft.tokens) > count and not ahead
-        if unread and (draft.finish_reason is None or options.cache):
-            cache = ready(cache, 1)
-            undisturbed = count > 0 and private
-            logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=undisturbed)
-        if options.cache is not None:
+            if unread and draft.finish_reason is None:
+                row.read(draft.tokens[-1:], undisturbed)
+        else:  # it must hold every token that has been given out, even if the stream is dropped
+            if unread:
+                row.read(draft.tokens[-1:], undisturbed)
             yield piece
-    if options.cache is None:
-        passes.release(model, cache)
+    if own:
+        passes.release(model, row.cache)
+
+
+class _Row:
+    """A draft's cache, and the logits [1, V] that follow its tokens. It starts with the prompt."""
+
+    def __init__(self, model: Decoder, draft: Draft, cache: Cache | None) -> None:
+        self._model, self._draft = model, draft
+        # Whether the draft has every token in the cache, so that they can be read again.
+        self._known = cache is None or cache._lengths == [len(draft.prompt) - len(draft.unread)]
+        if cache is None:
+            room = passes.room(len(draft.prompt), draft.budget)
+            self.cache, self.logits = passes.prefill_own(model, draft.unread, room)
+        else:
+            self.cache = self._ready(cache, len(draft.unread))
+            self.logits = passes.prefill(model, draft.unread, self.cache)
+
+    def read(self, token: Sequence[int] | Tensor, undisturbed: bool) -> None:
+        self.cache = self._ready(self.cache, 1)
+        self.logits = passes.decode(self._model, token, self.cache, undisturbed=undisturbed)
+
+    def can_run_ahead(self) -> bool:
+        return self.cache.replay.asynchronous and passes.unobserved(self._model)
+
+    def _ready(self, cache: Cache, new: int) -> Cache:
+        """For so many more tokens."""
+        if self._known and passes.goes_stale(self._model, cache, 0, new):
+            passes.refresh(self._model, cache, 0, self._draft.prompt + self._draft.tokens, new)
+        return passes.with_room(cache, cache._lengths[0] + new)
