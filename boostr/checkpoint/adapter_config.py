@@ -3,11 +3,12 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from boostr.errors import CheckpointError
+from boostr.checkpoint.patterns import Endings
+from boostr.files.bounded import MAX_NAME
 from boostr.lora.layers import Adapted
 from boostr.models.origin import Origin
 from boostr.models.reader import Reader
@@ -30,15 +31,29 @@ _UNDERSTOOD = frozenset(
 _INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
 
 
+T = TypeVar("T")
+
+
+class _ByModule(Generic[T]):
+    """A value for all modules, and others by a pattern for a path's end. The first match wins."""
+
+    def __init__(self, keys: Reader, key: str, read: Callable[[Reader, str], T], usual: T) -> None:
+        own = keys.inside(key) if keys.values.get(key) else Reader({})
+        self._values, self._usual = [read(own, pattern) for pattern in own.values], usual
+        self._endings = Endings(own.values, f"{ADAPTER_CONFIG}'s {key}")
+
+    def of(self, path: str) -> T:
+        found = self._endings.first(path)
+        return self._usual if found is None else self._values[found]
+
+
 @dataclass(frozen=True)
 class AdapterConfig:
     base: Origin | None
-    rank: int
-    alpha: float
+    ranks: _ByModule[int]
+    alphas: _ByModule[float]
     dropout: float
     stabilised: bool
-    ranks: Mapping[str, int]  # by a pattern for the end of a module's path; the first match wins
-    alphas: Mapping[str, float]
     whole_modules: tuple[str, ...]
 
     @classmethod
@@ -55,24 +70,17 @@ class AdapterConfig:
         if (dropout := keys.number("lora_dropout", 0.0)) >= 1:
             raise keys.refuse("lora_dropout", "below 1")
         base, revision = (_text(keys, key) for key in ("base_model_name_or_path", "revision"))
-        ranks, alphas = _patterns(keys, "rank_pattern"), _patterns(keys, "alpha_pattern")
         return cls(
             base=Origin(base, revision) if base else None,
-            rank=keys.size("r", 8),
-            alpha=keys.number("lora_alpha", 8),
+            ranks=_ByModule(keys, "rank_pattern", Reader.size, keys.size("r", 8)),
+            alphas=_ByModule(keys, "alpha_pattern", Reader.number, keys.number("lora_alpha", 8)),
             dropout=dropout,
             stabilised=keys.flag("use_rslora", False),
-            ranks={pattern: ranks.size(pattern) for pattern in ranks.values},
-            alphas={pattern: alphas.number(pattern) for pattern in alphas.values},
-            whole_modules=_names(keys, "modules_to_save"),
+            whole_modules=keys.typed("modules_to_save", tuple[str, ...], ()),
         )
 
     def rank_and_scale(self, path: str) -> tuple[int, float]:
-        def first(patterns: Mapping[str, Any], default: Any) -> Any:
-            found = (v for p, v in patterns.items() if re.fullmatch(rf"(.*\.)?({p})", path))
-            return next(found, default)
-
-        rank, alpha = first(self.ranks, self.rank), first(self.alphas, self.alpha)
+        rank, alpha = self.ranks.of(path), self.alphas.of(path)
         return rank, alpha / (math.sqrt(rank) if self.stabilised else rank)
 
 
@@ -109,24 +117,9 @@ def _tidy(alpha: float) -> float:
 
 
 def _text(keys: Reader, key: str) -> str | None:
-    if not isinstance(value := keys.values.get(key), str | None):
-        raise keys.refuse(key, "a string")
-    return value
-
-
-def _names(keys: Reader, key: str) -> tuple[str, ...]:
-    names = keys.values.get(key) or []
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-        raise keys.refuse(key, "a list of module names")
-    return tuple(names)
-
-
-def _patterns(keys: Reader, key: str) -> Reader:
-    if not isinstance(patterns := keys.values.get(key) or {}, dict):
-        raise keys.refuse(key, "an object")
-    for pattern in patterns:
-        try:
-            re.compile(f"({pattern})")
-        except re.error as error:
-            raise CheckpointError(f"{key} has the broken pattern {pattern!r}: {error}") from None
-    return Reader(patterns, f"{key}.")
+    if not keys.has(key):
+        return None
+    text: str = keys.typed(key, str, None)
+    if len(text) > MAX_NAME or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # in no path
+        raise keys.refuse(key, f"a name of up to {MAX_NAME:,} valid characters")
+    return text

@@ -19,6 +19,7 @@ from boostr.lora import surgery
 from boostr.lora.layers import Adapted, Base
 from boostr.models import Decoder
 from boostr.models.origin import Origin
+from boostr.models.reader import reading
 from boostr.models.registry import by_expert, find_family
 from boostr.quant.layers import STACKS, TABLES
 from boostr.quant.schemes import FORMATS, Recipe
@@ -45,10 +46,8 @@ def open_adapter(source: Source) -> AdapterFiles:
     if (path := source.find(ADAPTER_CONFIG)) is None:
         raise CheckpointError(f"{source.name} has no {ADAPTER_CONFIG}; give an adapter's folder")
     values = read_object(path)
-    try:
+    with reading(f"{ADAPTER_CONFIG} in {source.name}"):
         config = AdapterConfig.read(values)
-    except CheckpointError as error:
-        raise CheckpointError(f"{ADAPTER_CONFIG} in {source.name}: {error}") from None
     if path := source.find(ADAPTER_WEIGHTS):
         if (quant := read_metadata(path).get(_BASE_QUANT)) not in (None, *FORMATS):
             raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
@@ -75,16 +74,19 @@ def attach(model: Decoder, adapter: AdapterFiles) -> None:
             continue
         factors = [left.pop(name) for name in names]
         # As the file spells them, since that is what the config's patterns are for.
-        spelled = (stored.name.removeprefix(_PREFIX).rpartition(".lora_")[0] for stored in factors)
-        (rank, scale), *others = set(map(adapter.config.rank_and_scale, spelled))
+        spelled = {stored.name.removeprefix(_PREFIX).rpartition(".lora_")[0] for stored in factors}
+        with reading(adapter.source.name):
+            (rank, scale), *others = set(map(adapter.config.rank_and_scale, spelled))
         if others:
             raise _misfit(factors[0], "a layer's experts must all have one rank and alpha")
-        if factors[0].shape[-2:-1] != (rank,):  # before the config's rank sizes any memory
+        if factors[0].shape[-2:-1] != (rank,):
             raise _misfit(factors[0], f"the config gives it rank {rank}")
+        for stored, shape in zip(factors, _factor_shapes(layer, rank, len(paths)), strict=True):
+            _check_fit(stored, shape)  # before the rank sizes any memory
         adapted = surgery.adapt(model, path, rank, scale, adapter.config.dropout)
         for stored, factor in zip(factors, _factors(adapted, len(paths)), strict=True):
             factor.copy_(_values(stored, factor))
-    _replace_weights(model, left, adapter.config)
+    _replace_weights(model, left, adapter)
     if left:
         raise CheckpointError(
             f"{adapter.source.name} has the tensor {next(iter(left.values())).name}, for which the "
@@ -145,17 +147,25 @@ def _factors(layer: Adapted, paths: int) -> list[Tensor]:
     return list(factors) if paths == 1 else [f for pair in zip(*factors, strict=True) for f in pair]
 
 
+def _factor_shapes(layer: Base, rank: int, paths: int) -> list[tuple[int, ...]]:
+    """Those of `_factors`."""
+    *stack, outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, TABLES) else 1]
+    stack = stack if paths == 1 else []
+    return [(*stack, rank, inputs), (*stack, outputs, rank)] * paths
+
+
 def _factor_names(path: str, layer: nn.Module) -> list[str]:
     form = "{}.lora_embedding_{}" if isinstance(layer, TABLES) else "{}.lora_{}.weight"
     return [form.format(path, factor) for factor in "AB"]
 
 
-def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterConfig) -> None:
+def _replace_weights(model: Decoder, left: dict[str, Stored], adapter: AdapterFiles) -> None:
     """Those of `modules_to_save`, and the tables that peft stores beside an adapted head."""
     on_disk = find_family(model.config.model_type).checkpoint_name
 
     def is_whole(name: str) -> bool:
-        return any(f".{module}." in f".{on_disk(name)}" for module in config.whole_modules)
+        path = f".{on_disk(name)}"
+        return any(f".{module}." in path for module in adapter.config.whole_modules)
 
     for path, layer in quantized_layers(model).items():
         key, whole = on_disk(f"{path}.weight"), is_whole(f"{path}.weight")
@@ -168,7 +178,9 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterCon
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if (stored := left.pop(on_disk(name), None)) is None:
             if is_whole(name) and ".lora_" not in name:
-                raise CheckpointError(f"the adapter is missing {on_disk(name)}, of modules_to_save")
+                raise CheckpointError(
+                    f"{adapter.source.name} is missing {on_disk(name)}, of modules_to_save"
+                )
             continue
         values = _values(stored, parameter)
         if is_whole(name) or parameter.is_meta or not torch.equal(parameter, values):
@@ -181,11 +193,15 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], config: AdapterCon
 
 
 def _values(stored: Stored, like: Tensor) -> Tensor:
-    if stored.shape != like.shape or stored.dtype not in FLOATS:
-        raise _misfit(stored, f"the model needs floats of shape {list(like.shape)}")
+    _check_fit(stored, like.shape)
     values = torch.empty_like(like)
     stored.read_into(values)
     return values
+
+
+def _check_fit(stored: Stored, shape: tuple[int, ...]) -> None:
+    if stored.shape != shape or stored.dtype not in FLOATS:
+        raise _misfit(stored, f"the model needs floats of shape {list(shape)}")
 
 
 def _misfit(stored: Stored, need: str) -> CheckpointError:

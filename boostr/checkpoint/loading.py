@@ -5,15 +5,22 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import matching, placing, quantization_config, quantized, state_spaces
+from boostr.checkpoint import matching, placing, quantization_config, quantized
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
 from boostr.checkpoint.adapters import AdapterFiles, attach, open_adapter
-from boostr.checkpoint.shards import list_tensors
+from boostr.checkpoint.contents import (
+    DTYPES,
+    Contents,
+    generation_keys,
+    parse_config,
+    read_folder,
+    stated_dtype,
+)
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object
@@ -21,21 +28,16 @@ from boostr.files.source import Source, open_source
 from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.generation_config import GENERATION_KEYS
+from boostr.models.generation_config import check_types
 from boostr.models.origin import Origin, samples_of
-from boostr.models.reader import Reader
-from boostr.models.registry import Family, find_family
+from boostr.models.reader import reading
 from boostr.quant import surgery
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight
 
-if TYPE_CHECKING:
-    from boostr.checkpoint.gguf.reading import Contents
-
 Location = str | os.PathLike[str]
 OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in matching.FLOATS}
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
@@ -73,40 +75,32 @@ def load_as(
 ) -> Decoder:
     """`load` by any recipe. With none, and `as_trained`, an adapter's base is rounded as it was."""
     dtype, device = asked_dtype(dtype), asked_device(device)
-    opened = open_source(source, revision)
+    base = open_source(source, revision)
     try:
         lora = None if adapter is None else open_adapter(open_source(adapter))
-        if lora is None and opened.find(ADAPTER_CONFIG):
-            if opened.find("config.json"):
-                warnings.warn(
-                    f"{opened.name} holds a checkpoint and an adapter. This opens the checkpoint "
-                    "alone; to have both, also name the folder as the adapter",
-                    stacklevel=2,
-                )
-            else:
-                lora = open_adapter(opened)
-                opened, revision = _open_base(lora)
-                recipe = recipe or (lora.base_recipe if as_trained else None)
-        gguf = _read_gguf(opened) if opened.gguf else None
-        config, stated_type = (gguf.config, None) if gguf else _read_config(opened)
+        if lora is None and _is_only_an_adapter(base):
+            lora = open_adapter(base)
+            base, revision = _open_base(lora)
+            if recipe is None and as_trained:
+                recipe = lora.base_recipe
+
         # Small files first: then a download that got as far as the weights is whole.
-        homes = [opened] if lora is None else [lora.source, opened]
-        defaults = next(filter(None, (home.find("generation_config.json") for home in homes)), None)
-        implied = _generation_keys(config) | (gguf.sampling if gguf else {})
-        generation = read_object(defaults) if defaults else implied
-        own = next(filter(None, map(find_tokenizer, homes)), None) if tokenizer is None else None
-        family, tensors = (gguf.family, gguf.tensors) if gguf else _list_weights(opened, config)
-        if gguf and gguf.conversions:  # first, since it explains the wait, or a refusal
-            warnings.warn(gguf.conversions, stacklevel=3)
-        model = _with_weights(opened.name, config, family, tensors, dtype, device, recipe)
+        contents = _read_contents(base)
+        homes = [base] if lora is None else [lora.source, base]
+        generation = _read_generation(homes, contents.generation)
+        own_tokenizer = None if tokenizer is not None else _find_tokenizer(homes, contents)
+
+        if contents.notice:  # before the weights, since it explains the wait, or a refusal
+            warnings.warn(contents.notice, stacklevel=3)
+        model = _with_weights(base.name, contents, dtype, device, recipe)
         samples = samples_of(model.state_dict().items())
         quant = recipe.format if recipe else None
-        model._origin = Origin(opened.address, revision, samples, quant, stated_type)
+        model._origin = Origin(base.address, revision, samples, quant, contents.stated_type)
         if lora is not None:
             attach(model, lora)
     except OSError as error:
-        raise CheckpointError(f"cannot read the weights of {opened.name}: {error}") from error
-    return _finished(model, generation, own or (gguf.tokenizer if gguf else None), tokenizer)
+        raise CheckpointError(f"cannot read the weights of {base.name}: {error}") from error
+    return _finished(model, generation, own_tokenizer, tokenizer)
 
 
 def from_config(
@@ -118,27 +112,42 @@ def from_config(
 ) -> Decoder:
     """A model with fresh weights, from a config.json or its contents, in eval mode."""
     dtype, device = asked_dtype(dtype), asked_device(device)
-    if isinstance(config, Mapping):
-        config = _parsed(dict(config), "the config")
-    elif isinstance(config, str | os.PathLike):
+    where = "the config"
+    if isinstance(config, str | os.PathLike):
         path = Path(os.path.expanduser(config))
         path = path / "config.json" if path.is_dir() else path
-        config = _parsed(read_object(path), str(path))
+        config, where = read_object(path), str(path)
+    if isinstance(config, Mapping):
+        config = parse_config(dict(config), where)
     elif not isinstance(config, Config):
         raise TypeError(
             f"config must be a dict or a path, not a {type(config).__name__}; try .to_dict()"
         )
     if config.source.get(quantization_config.KEY):
         raise CheckpointError(
-            f"fresh weights are floats, so remove {quantization_config.KEY} from the config; to "
+            f"fresh weights are floats, so remove {quantization_config.KEY} from {where}; to "
             "open a quantised checkpoint, use load"
         )
-    model = placing.skeleton(config)
-    dtype = dtype or _stated_dtype(config) or torch.get_default_dtype()
+    with reading(where):
+        model = placing.skeleton(config)
+    dtype = dtype or stated_dtype(config) or torch.get_default_dtype()
     placing.materialise(model, {}, dtype, device, may_round=False)
     if device.type != "meta":
         placing.initialise(model)
-    return _finished(model, _generation_keys(config), None, tokenizer)
+    return _finished(model, generation_keys(config), None, tokenizer)
+
+
+def _is_only_an_adapter(source: Source) -> bool:
+    if not source.find(ADAPTER_CONFIG):
+        return False
+    if source.find("config.json"):
+        warnings.warn(
+            f"{source.name} holds a checkpoint and an adapter. This opens the checkpoint alone; "
+            "to have both, also name the folder as the adapter",
+            stacklevel=3,
+        )
+        return False
+    return True
 
 
 def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
@@ -157,40 +166,46 @@ def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
         ) from None
 
 
-def _read_gguf(source: Source) -> "Contents":
+def _read_contents(source: Source) -> Contents:
+    if not source.gguf:
+        return read_folder(source)
     from boostr.checkpoint.gguf.reading import read_gguf
 
     return read_gguf(source)
 
 
-def _list_weights(source: Source, config: Config) -> tuple[Family, dict[str, Stored]]:
-    """By the names that the family writes."""
-    family, groups = find_family(config.model_type), quantization_config.read_groups(config.source)
-    tensors = matching.respelled(list_tensors(source), family)
-    return family, quantized.gathered(tensors, groups, [family.checkpoint_name("embed_tokens")])
+def _read_generation(homes: list[Source], implied: dict[str, Any]) -> dict[str, Any]:
+    for home in homes:
+        if path := home.find("generation_config.json"):
+            values = read_object(path)
+            with reading(path):
+                check_types(values)
+            return values
+    return implied
+
+
+def _find_tokenizer(homes: list[Source], contents: Contents) -> Callable[[], Any] | None:
+    return next(filter(None, map(find_tokenizer, homes)), None) or contents.tokenizer
 
 
 def _with_weights(
     where: str,
-    config: Config,
-    family: Family,
-    tensors: dict[str, Stored],
+    contents: Contents,
     dtype: torch.dtype | None,
     device: torch.device,
     recipe: Recipe | None,
 ) -> Decoder:
+    config, family, tensors = contents.config, contents.family, contents.list_tensors()
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
     if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
         config = dataclasses.replace(config, tie_word_embeddings=False)
-    if config.num_hidden_layers > len(tensors) + 1000:  # too many even to build and compare
-        error = Reader(config.source).refuse("num_hidden_layers", "what the weights hold")
-        raise CheckpointError(f"{where}: {error}")
-    model = placing.skeleton(config)
+    with reading(where):
+        model = placing.skeleton(config)
     placing.require_values(model)
     stored = matching.matched(model, family, tensors, where)
     floats = (part for parts in stored.values() for part in parts if part.dtype in matching.FLOATS)
-    dtype = dtype or _stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
+    dtype = dtype or stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
     weights = _quantized_weights(model, stored, recipe, where)
     is_coded = any(isinstance(tensor, quantized.Coded) for tensor in tensors.values())
     real = placing.materialise(model, weights, dtype, device, may_round=not is_coded)
@@ -222,28 +237,6 @@ def _quantized_weights(
     return surgery.planned(model, recipe) | coded
 
 
-def _read_config(source: Source) -> tuple[Config, str | None]:
-    """And the `model_type` in the file."""
-    if (path := source.find("config.json")) is None:
-        source.refuse_ggufs()
-        raise CheckpointError(f"{source.name} has no config.json; give a checkpoint's own folder")
-    values = read_object(path)
-    return _parsed(values, f"config.json in {source.name}"), values.get("model_type")
-
-
-def _parsed(values: dict[str, Any], where: str) -> Config:
-    try:
-        if state_spaces.is_original(values):
-            values = state_spaces.translated(values)
-        family = find_family(values.get("model_type"))
-        quantization_config.read_groups(values)  # before any weights are fetched
-        config = family.config.from_dict(values)
-        _stated_dtype(config)
-    except CheckpointError as error:
-        raise CheckpointError(f"{where}: {error}") from None
-    return config
-
-
 def _finished(
     model: Decoder, generation: dict[str, Any], own: Callable[[], Any] | None, tokenizer: Any
 ) -> Decoder:
@@ -265,28 +258,13 @@ def _tokenizer_of(source: Source) -> Callable[[], Any] | None:
     return read_gguf_tokenizer(source)
 
 
-def _generation_keys(config: Config) -> dict[str, Any]:
-    return {
-        key: config.source[key] for key in GENERATION_KEYS if config.source.get(key) is not None
-    }
-
-
-def _stated_dtype(config: Config) -> torch.dtype | None:
-    for key in "dtype", "torch_dtype":
-        if (stated := config.source.get(key)) not in (None, "auto"):
-            if dtype := _DTYPES.get(str(stated).removeprefix("torch.")):
-                return dtype
-            raise Reader(config.source).refuse(key, f"one of {', '.join(_DTYPES)}")
-    return None
-
-
 def asked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
     name = str(dtype).removeprefix("torch.")
-    if found := _DTYPES.get(_SHORT_NAMES.get(name, name)):
+    if found := DTYPES.get(_SHORT_NAMES.get(name, name)):
         return found
-    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+    raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
 def asked_device(device: torch.device | str | int | None) -> torch.device:

@@ -45,9 +45,10 @@ def matched(
     """What is stored for each parameter and buffer: a tensor, or for a stack each expert's."""
     stacks = {layer.weight for layer in model.modules() if isinstance(layer, StackedLinear)}
     wanted: dict[Tensor, list[str]] = {}
+    room = 2 * len(tensors) + 1000  # for names; past that, there are too many even to list
     for own, shell in model.state_dict(keep_vars=True).items():
         name = family.checkpoint_name(own)
-        if shell in stacks and len(shell) > len(tensors) + 1000 and by_expert(name, 1) != [name]:
+        if shell in stacks and by_expert(name, 1) != [name] and (room := room - len(shell)) < 0:
             raise CheckpointError(
                 f"{where} has too few tensors for the config's {len(shell)} experts"
             )

@@ -25,7 +25,8 @@ def skeleton(config: Config) -> Decoder:
     except (RuntimeError, OverflowError, TypeError) as error:
         if isinstance(error, TypeError) and "overflow" not in str(error).lower():
             raise  # a fault in the family's code
-        raise CheckpointError(f"the config's sizes cannot make a model: {error}") from error
+        cause = str(error).partition("\n")[0]  # torch's own stack may follow
+        raise CheckpointError(f"the config's sizes cannot make a model: {cause}") from error
 
 
 def materialise(

@@ -9,25 +9,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from boostr.errors import CheckpointError
+from boostr.checkpoint.patterns import Budget, Pattern
 from boostr.models.reader import Reader
 from boostr.quant.schemes import Scheme
 
 KEY = "quantization_config"
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _FP8_BLOCK = 128, 128
+MAX_GROUPS = 1024  # each weight is tried against each
 
 
 @dataclass(frozen=True)
 class Group:
     scheme: Scheme
-    targets: tuple[str, ...] = ()  # modules' names, "re:" and a pattern, or classes
+    targets: frozenset[str] = frozenset()  # modules' names, or classes
+    patterns: tuple[Pattern, ...] = ()
 
     def claim(self, module: str, is_table: bool) -> int:
         """How closely it names the module. The higher claim wins."""
-        patterns = (target[3:] for target in self.targets if target.startswith("re:"))
         kind = "Embedding" if is_table else "Linear"
-        by_pattern = any(re.match(pattern, module) for pattern in patterns)
+        by_pattern = any(pattern.starts(module) for pattern in self.patterns)
         return 3 if module in self.targets else 2 if by_pattern else int(kind in self.targets)
 
 
@@ -43,8 +44,10 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
         raise keys.refuse("transform_config", "empty, since boostr does not rotate activations")
     if keys.values.get("sparsity_config"):
         keys.inside("sparsity_config").choice("format", "dense", ("dense",))
-    groups = keys.inside("config_groups")
-    return [_group(groups.inside(name)) for name in groups.values]
+    groups, budget = keys.inside("config_groups"), Budget(f"config.json's {KEY}")
+    if len(groups.values) > MAX_GROUPS:
+        raise keys.refuse("config_groups", f"at most {MAX_GROUPS:,} groups")
+    return [Group(_scheme(g), *_targets(g, budget)) for g in map(groups.inside, groups.values)]
 
 
 def config_values(
@@ -95,7 +98,7 @@ def _fp8_groups(block: tuple[int, int]) -> list[Group]:
     return [Group(Scheme("fp8", granularity)) for granularity in ("tensor", "row", block)]
 
 
-def _group(group: Reader) -> Group:
+def _scheme(group: Reader) -> Scheme:
     group.choice("format", _LAYOUTS[0], _LAYOUTS)
     keys = group.inside("weights")
     is_float = keys.choice("type", "int", ("int", "float")) == "float"
@@ -116,25 +119,21 @@ def _group(group: Reader) -> Group:
             granularity = _block(keys, "block_structure", None)
         case whole:
             granularity = "tensor" if whole == "tensor" else "row"
-    return Group(Scheme("fp8" if is_float else f"int{bits}", granularity), _targets(group))
+    return Scheme("fp8" if is_float else f"int{bits}", granularity)
 
 
 def _block(keys: Reader, key: str, default: tuple[int, int] | None) -> tuple[int, int]:
     match keys.values.get(key) or default:
-        case [int(height), int(width)] if height > 0 and width > 0:
-            return height, width
+        case [int(height), int(width)] if 0 < height < 2**53 and 0 < width < 2**53:
+            return int(height), int(width)
         case str(text) if found := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", text):
             return int(found[1]), int(found[2])
     raise keys.refuse(key, "two positive integers")
 
 
-def _targets(group: Reader) -> tuple[str, ...]:
+def _targets(group: Reader, budget: Budget) -> tuple[frozenset[str], tuple[Pattern, ...]]:
     targets = group.values.get("targets") or []
     if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
         raise group.refuse("targets", "a list of names")
-    for target in targets:
-        try:
-            re.compile(target[3:] if target.startswith("re:") else "")
-        except re.error as error:
-            raise CheckpointError(f"{KEY} has the broken pattern {target!r}: {error}") from None
-    return tuple(targets)
+    patterns = (Pattern(target[3:], budget) for target in targets if target.startswith("re:"))
+    return frozenset(targets), tuple(patterns)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from boostr.checkpoint.quantization_config import KEY, Group
-from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.stored import Stored, is_shape
 from boostr.errors import CheckpointError
 from boostr.ops.integer import packed
 from boostr.quant.schemes import FP8, Scheme
@@ -169,8 +169,10 @@ def _taken(module: str, codes: Stored, left: dict[str, Stored], groups: list[Gro
     if is_packed:
         sizes = take("weight_shape")
         listed = sizes.shape == (len(shape),)
-        shape = tuple(int(size) for size in sizes.read().nan_to_num()) if listed else ()
-    if len(shape) not in (2, 3) or min(shape) < 1:
+        shape = (
+            tuple(int(size) for size in sizes.read().double().nan_to_num(0, 0, 0)) if listed else ()
+        )
+    if len(shape) not in (2, 3) or min(shape) < 1 or not is_shape(shape):
         raise _damaged(codes, "no matrix")
     for group in groups:
         if _fits(group.scheme, shape, codes, scales):

@@ -1,5 +1,7 @@
 """Finds a checkpoint's weight files, and lists the tensors in them."""
 
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from boostr.files.json_file import read_object
 from boostr.files.source import Source
 
 WEIGHTS, TORCH_WEIGHTS, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
+_NUMBERED = re.compile(r"-\d+-of-\d+\.(safetensors|bin)\Z")
 
 Lister = Callable[[Path], dict[str, Stored]]
 
@@ -36,6 +39,23 @@ def read_index(index: Path) -> dict[str, str]:
     return files
 
 
+def own_shards(index: Path) -> set[str]:
+    """Those that lie beside it and are surely its own: a damaged index could name any file."""
+    files = read_index(index)
+
+    def is_own(file: str) -> bool:
+        if file != Path(file).name or not os.path.isfile(path := index.parent / file):
+            return False
+        if _NUMBERED.search(file):
+            return True
+        try:
+            return any(files.get(name) == file for name in list_safetensors(path))
+        except (CheckpointError, OSError):
+            return False
+
+    return set(filter(is_own, set(files.values())))
+
+
 def _list_shards(source: Source, index: Path, lister: Lister) -> dict[str, Stored]:
     files = read_index(index)
     tensors: dict[str, Stored] = {}
@@ -44,6 +64,9 @@ def _list_shards(source: Source, index: Path, lister: Lister) -> dict[str, Store
             raise CheckpointError(
                 f"{source.name} lacks the shard {file}, which {index.name} lists; fetch it again"
             )
+        # The file itself may be a link, as all are in the hub's cache.
+        if not path.parent.resolve().is_relative_to(source.folder.resolve()):
+            raise CheckpointError(f"{index} names the shard {file}, which a link puts outside")
         # A tensor that stands in two shards is read from the one that the index names.
         tensors |= {name: s for name, s in lister(path).items() if files.get(name, file) == file}
     return tensors

@@ -1,7 +1,7 @@
 """A tensor in a file, read in small pieces so that loading holds no second copy."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor
 from boostr.errors import CheckpointError
 
 _PIECE = 1 << 19  # elements
+MAX_DIMS, MAX_ELEMENTS = 8, 1 << 40
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ class Stored:
                 raise truncated(self.path, f"inside the tensor {self.name}")
             room = room[count:]
         return flat
+
+
+def is_shape(sizes: Sequence[object]) -> bool:
+    """A size of 0 counts as 1, or the others could be any at all and take no room in the file."""
+    counts = [size or 1 for size in sizes if type(size) is int and size >= 0]
+    return len(counts) == len(sizes) <= MAX_DIMS and math.prod(counts) <= MAX_ELEMENTS
 
 
 def damaged(path: Path, how: str) -> CheckpointError:

@@ -7,41 +7,57 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.stored import Stored, damaged, is_shape, truncated
 from boostr.errors import CheckpointError
+from boostr.files.bounded import MAX_BYTES, check_name
 from boostr.files.json_file import refuse_lfs_pointer
+
+MAX_GROWTH = 20  # times its size, past MAX_BYTES, when it is unpacked; weights hardly compress
 
 
 def list_torch_file(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
-        refuse_lfs_pointer(file.read(64), str(path))
-    if _lies_plainly(path):  # then find where the tensors lie, and read them like any others
+        refuse_lfs_pointer(start := file.read(64), str(path))
+    if start.startswith(b"PK") and _lies_plainly(path):  # then read its tensors like any others
         tensors = _unpickle(path, "meta")
         offsets = {name: _offset(tensor) for name, tensor in tensors.items()}
         if None not in offsets.values():
             return {
-                name: Stored(name, path, tuple(tensor.shape), tensor.dtype, offsets[name] or 0)
-                for name, tensor in tensors.items()
+                name: _in_place(name, path, t, offsets[name] or 0) for name, t in tensors.items()
             }
-    return {
-        name: Stored(name, path, tuple(tensor.shape), tensor.dtype, loaded=tensor.detach())
-        for name, tensor in _unpickle(path, "cpu").items()
-    }
+    return {name: _loaded(name, path, tensor) for name, tensor in _unpickle(path, "cpu").items()}
+
+
+def _in_place(name: str, path: Path, tensor: Tensor, offset: int) -> Stored:
+    if not 0 <= offset <= path.stat().st_size - tensor.nbytes:
+        raise truncated(path, f"inside the tensor {name}")
+    return Stored(name, path, tuple(tensor.shape), tensor.dtype, offset)
+
+
+def _loaded(name: str, path: Path, tensor: Tensor) -> Stored:
+    if tensor.is_meta or tensor.nbytes > tensor.untyped_storage().nbytes():
+        raise damaged(path, f"the tensor {name} is larger than the values that are stored for it")
+    return Stored(name, path, tuple(tensor.shape), tensor.dtype, loaded=tensor.detach())
 
 
 def _lies_plainly(path: Path) -> bool:
     """Whether it is an uncompressed, little-endian archive, as `torch.save` writes."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return all(
+            entries = archive.infolist()
+            is_plain = all(
                 entry.compress_type == zipfile.ZIP_STORED
                 # torch pads each header to align the data; another archiver would have moved it.
                 and entry.flag_bits & 0x800
                 and (not entry.filename.endswith("/byteorder") or archive.read(entry) == b"little")
-                for entry in archive.infolist()
+                for entry in entries
             )
-    except zipfile.BadZipFile:
-        return False
+    except Exception as error:  # a garbled archive fails in many ways
+        raise _unreadable(path) from error
+    size = sum(entry.file_size for entry in entries)
+    if size > max(MAX_GROWTH * path.stat().st_size, MAX_BYTES):
+        raise damaged(path, f"it would unpack to {size:,} bytes")
+    return is_plain
 
 
 def _offset(tensor: Tensor) -> int | None:
@@ -60,12 +76,20 @@ def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
             "fetch it again, or use a safetensors copy"
         ) from error
     except Exception as error:  # a cut or garbled archive fails in many ways
-        raise CheckpointError(
-            f"{path} is empty, truncated or damaged; delete the file and fetch it again"
-        ) from error
+        raise _unreadable(path) from error
     if not isinstance(content, dict) or not all(
         isinstance(name, str) and isinstance(value, Tensor) and value.layout is torch.strided
         for name, value in content.items()
     ):
         raise CheckpointError(f"{path} is not a state dict; it must map names to tensors")
+    for name, tensor in content.items():
+        check_name(name, path)
+        if tensor.is_nested or not is_shape(tensor.shape):
+            raise damaged(path, f"the tensor {name} has no valid shape")
     return content
+
+
+def _unreadable(path: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is empty, truncated or damaged; delete the file and fetch it again"
+    )

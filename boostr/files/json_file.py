@@ -6,30 +6,41 @@ from pathlib import Path
 from typing import Any
 
 from boostr.errors import CheckpointError
+from boostr.files.bounded import read_whole
 
-MAX_BYTES = 100_000_000  # the safetensors format's limit on a header; indexes are far smaller
+# Parsed, a value takes up to a hundred times its bytes. An index has two for each tensor, a
+# safetensors header twelve, and the largest models have some 200,000 tensors.
+MAX_VALUES = 4_000_000
+MAX_DEPTH = 100  # which leaves room on Python's stack to copy it and to write it again
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            if path.stat().st_size > MAX_BYTES:
-                raise CheckpointError(f"{path} is over {MAX_BYTES} bytes; it is not a JSON config")
-            return parse_object(file.read(), str(path))
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+    return parse_object(read_whole(path), str(path))
 
 
-def parse_object(content: bytes, what: str) -> dict[str, Any]:
+def parse_object(content: bytes, what: str, most: int = MAX_VALUES) -> dict[str, Any]:
     """Takes UTF-8 or UTF-16, with or without a byte order mark, and a bare `Infinity`."""
     refuse_lfs_pointer(content, what)
+    check_count(content, what, most)
+    too_deep = CheckpointError(f"{what} is nested over {MAX_DEPTH} deep; mend or replace it")
     try:
         value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise CheckpointError(f"{what} is not valid JSON ({error}); mend or replace it") from error
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        cause = error if content else "it is empty"
+        raise CheckpointError(f"{what} is not valid JSON ({cause}); mend or replace it") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object, not a {type(value).__name__}")
+    if _is_too_deep(value):
+        raise too_deep
     return value
+
+
+def check_count(content: bytes, what: str, most: int) -> None:
+    """Before parsing, by the marks that come before each key and value."""
+    if len(content) > most and sum(map(content.count, b"{[,:")) > most:
+        raise CheckpointError(f"{what} holds over {most:,} keys and values; replace it")
 
 
 def write_object(path: Path, value: dict[str, Any]) -> None:
@@ -41,6 +52,14 @@ def write_object(path: Path, value: dict[str, Any]) -> None:
 def refuse_lfs_pointer(start: bytes, what: str) -> None:
     if start.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{what} is a Git LFS pointer, not the file; run `git lfs pull`")
+
+
+def _is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        inner = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [item for items in inner for item in items if type(item) in (dict, list)]
+    return bool(level)
 
 
 def _strict(value: Any) -> Any:

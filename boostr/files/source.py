@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from boostr.errors import CheckpointError
 from boostr.files.atomic import finish_replacing
+from boostr.files.bounded import check_name
 
 _MARKS = (
     "config.json",
@@ -29,12 +30,17 @@ class Source:
 
     def names(self, subfolder: str) -> list[str]:
         """The files in a subfolder, as `find` takes them."""
-        return [f"{subfolder}/{path.name}" for path in (self.folder / subfolder).glob("*")]
+        files = filter(os.path.isfile, (self.folder / subfolder).glob("*"))
+        return [f"{subfolder}/{path.name}" for path in files]
 
     def find(self, name: str) -> Path | None:
         """The file on disk, or None if the source has no such file."""
         path = self.folder / (name if self.gguf else self._checked(name))  # the user named a GGUF
-        return path if self._covers(name) and os.path.isfile(path) else None
+        if not (self._covers(name) and os.path.exists(path)):
+            return None
+        if not os.path.isfile(path):
+            raise CheckpointError(f"{path} is a folder, a pipe or a device; put the file there")
+        return path
 
     def refuse_ggufs(self) -> None:
         """For a source with no checkpoint: if it has GGUF files, says how to open one."""
@@ -48,7 +54,7 @@ class Source:
         return self.gguf in (None, name) or is_gguf(name)
 
     def _checked(self, name: str) -> str:
-        path = PurePosixPath(name)
+        path = PurePosixPath(check_name(name, self.name))
         if path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", name):
             raise CheckpointError(f"{self.name} names the file {name!r}, which lies outside it")
         return name

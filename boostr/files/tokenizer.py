@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
+from boostr.files.bounded import MAX_BYTES, read_whole
+from boostr.files.json_file import MAX_VALUES, check_count, parse_object
 from boostr.files.source import Source
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -20,6 +21,7 @@ _SETTINGS = (
 )
 _TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = (*_VOCABULARIES, *_SETTINGS, _TEMPLATES)
+MAX_VOCABULARY_VALUES = 4 * MAX_VALUES  # the largest vocabularies have two million
 
 _loading = threading.Lock()  # transformers' lazy imports fail when two threads start them
 
@@ -38,7 +40,7 @@ class LazyTokenizer:
         with _loading:
             if self._tokenizer is None:
                 with self._laid_out() as folder:
-                    self._tokenizer = _load(folder, self._folder)
+                    self._tokenizer = _load(folder, self._files, self._folder)
                 self._files = {}
         return self._tokenizer
 
@@ -74,29 +76,56 @@ def find_tokenizer(source: Source) -> LazyTokenizer | None:
     return LazyTokenizer(source.folder, files) if files.keys() & _VOCABULARIES else None
 
 
+def is_failure(error: BaseException) -> bool:
+    """The tokenizers library raises bare Exceptions and, if it panics, what is not even that."""
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
+
+
 def _contents(source: Source) -> dict[str, bytes]:
     vocabularies = _VOCABULARIES[:1] if source.find(_VOCABULARIES[0]) else _VOCABULARIES
-    names = *vocabularies, *_SETTINGS, *source.names(_TEMPLATES), "config.json"
+    files, size = {}, 0
+    for name in *vocabularies, *_SETTINGS, *source.names(_TEMPLATES), "config.json":
+        if path := source.find(name):
+            files[name] = read_whole(path)
+            if (size := size + len(files[name])) > MAX_BYTES:
+                raise CheckpointError(
+                    f"{path} takes the tokenizer's files over {MAX_BYTES:,} bytes"
+                )
+    return files
+
+
+def _load(folder: Path, files: dict[str, bytes], origin: Path) -> Any:
+    """`files` are those in `folder`."""
     try:
-        return {name: path.read_bytes() for name in names if (path := source.find(name))}
-    except OSError as error:
-        raise CheckpointError(f"cannot read the tokenizer of {source.name}: {error}") from error
+        return _from_pretrained(folder, files)
+    except BaseException as error:
+        if not is_failure(error):
+            raise
+        kind = "" if isinstance(error, CheckpointError) else f"{type(error).__name__}: "
+        raise CheckpointError(
+            f"cannot load the tokenizer in {origin} ({kind}{error!s:.500}); replace its files, or "
+            "name another source with tokenizer="
+        ) from error
 
 
-def _load(folder: Path, origin: Path) -> Any:
+def _from_pretrained(folder: Path, files: dict[str, bytes]) -> Any:
     from transformers import AutoTokenizer, PreTrainedConfig
 
+    in_json = {name: content for name, content in files.items() if name.endswith(".json")}
+    large = {name: in_json.pop(name) for name in _VOCABULARIES if name in in_json}
+    settings = {name: parse_object(content, name) for name, content in in_json.items()}
+    for name, content in large.items():
+        check_count(content, name, MAX_VOCABULARY_VALUES)
     # transformers would validate the whole config, and refuse some that boostr can run.
-    config = folder / "config.json"
-    values = read_object(config) if config.is_file() else {}
     stand_in = PreTrainedConfig()
-    stand_in.model_type = values.get("model_type", "")  # type: ignore[misc]
+    stand_in.model_type = settings.get("config.json", {}).get("model_type", "")  # type: ignore[misc]
     try:
-        return AutoTokenizer.from_pretrained(
+        tokenizer = AutoTokenizer.from_pretrained(
             folder, config=stand_in, local_files_only=True, trust_remote_code=False
         )
-    except Exception as error:  # the tokenizers library raises bare Exceptions
-        raise CheckpointError(
-            f"cannot load the tokenizer in {origin} ({type(error).__name__}: {error}); replace its "
-            "files, or name another source with tokenizer="
-        ) from error
+    except Exception:
+        for name, content in large.items():  # its errors do not say which file is at fault
+            parse_object(content, name, MAX_VOCABULARY_VALUES)
+        raise
+    tokenizer.decode(tokenizer.encode(""))  # some settings are first looked at here
+    return tokenizer

@@ -52,7 +52,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}
-    samples = stored.get("do_sample") or values.keys() & {"temperature", "top_k", "top_p", "min_p"}
+    samples = bool(values.keys() & {"temperature", "top_k", "top_p", "min_p"})
     for key, idle in UNIMPLEMENTED.items():
         if stored.get(key, idle) != idle:
             raise CheckpointError(
@@ -60,6 +60,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
                 "implement; remove the key from that file, or from model.generation_config"
             )
     try:
+        samples |= _checked_by(_FLAG, stored.get("do_sample", False), "do_sample")
         for key, name in FOLLOWED.items():
             if key in stored and name not in values:
                 values[name] = checked(name, stored[key], key)
@@ -86,13 +87,16 @@ class _Rule:
 
 
 def checked(name: str, value: Any, shown: str | None = None) -> Any:
-    rule = _RULES[name]
+    return _checked_by(_RULES[name], value, shown or name)
+
+
+def _checked_by(rule: _Rule, value: Any, name: str) -> Any:
     listed = (
         rule.many and isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
     )
     items = list(value) if listed else [value]
     if not all(map(rule.holds, items)):
-        raise ValueError(f"{shown or name} must be {rule.expected}, not {value!r:.100}")
+        raise ValueError(f"{name} must be {rule.expected}, not {value!r:.100}")
     return tuple(map(rule.convert, items)) if rule.many else rule.convert(value)
 
 
@@ -105,7 +109,10 @@ def _integer(expected: str, least: float, many: bool = False) -> _Rule:
 
 def _number(expected: str, within: Callable[[float], bool]) -> _Rule:
     def holds(value: Any) -> bool:
-        return isinstance(value, Real) and not isinstance(value, bool) and within(float(value))
+        try:
+            return isinstance(value, Real) and not isinstance(value, bool) and within(float(value))
+        except OverflowError:  # an integer past any float
+            return False
 
     return _Rule(expected, holds, float)
 

@@ -6,9 +6,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self, dataclass_transform, get_type_hints
 
+from boostr.errors import CheckpointError
 from boostr.models.reader import Reader, is_readable
 
 IMPLIED: Any = object()  # as a field's default: unless the key is there, `_read` works it out
+
+# Sizes that cost time or memory before any weights are there to be compared with them.
+LIMITS = {
+    "num_hidden_layers": 2048,
+    "head_dim": 65_536,
+    "num_local_experts": 65_536,
+    "n_routed_experts": 65_536,
+    "chunk_size": 16_384,
+    "mamba_chunk_size": 16_384,
+}
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -37,7 +48,13 @@ class Config:
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         """Read the contents of a config.json. Raises CheckpointError for a value it cannot use."""
         keys = Reader(copy.deepcopy(dict(values)))
-        config = cls(source=keys.values, **cls._read(keys))
+        fields = cls._read(keys)
+        for name, most in LIMITS.items():
+            if isinstance(size := fields.get(name), int) and size > most:
+                raise CheckpointError(
+                    f"the config's {name} is {size:,}; it must be at most {most:,}"
+                )
+        config = cls(source=keys.values, **fields)
         config._check(keys)
         return config
 

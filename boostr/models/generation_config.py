@@ -1,5 +1,12 @@
 """The keys of a generation_config.json that bear on which tokens come out."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from boostr.models.reader import Reader
+
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+
 # Those that boostr follows, each with the name of its option.
 FOLLOWED = {
     "max_new_tokens": "max_new_tokens",
@@ -32,8 +39,20 @@ UNIMPLEMENTED: dict[str, object] = {
     "exponential_decay_length_penalty": None,
 }
 
-GENERATION_KEYS = (
-    *("do_sample", "bos_token_id", "eos_token_id", "pad_token_id"),
-    *FOLLOWED,
-    *UNIMPLEMENTED,
-)
+GENERATION_KEYS = ("do_sample", *_TOKEN_IDS, *FOLLOWED, *UNIMPLEMENTED)
+
+
+def check_types(values: Mapping[str, Any]) -> None:
+    """Training and exporting read these too. Ranges are left to generation, which may override."""
+    keys = Reader(values)
+    keys.flag("do_sample", False)
+    for key in filter(keys.has, (*_TOKEN_IDS, *FOLLOWED)):
+        items = value if isinstance(value := values[key], list | tuple) else [value]
+        if key in _TOKEN_IDS:
+            if not all(type(item) is int and abs(item) < 2**31 for item in items):
+                raise keys.refuse(key, "a token id, or a list of them")
+        elif key == "stop_strings":
+            if not all(isinstance(item, str) for item in items):
+                raise keys.refuse(key, "a string, or a list of them")
+        elif not isinstance(value, int | float) or not abs(value) < 2**31:
+            raise keys.refuse(key, "a number below 2**31")

@@ -1,8 +1,10 @@
 """Typed access to the values of a config.json."""
 
 import math
+import reprlib
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from boostr.errors import CheckpointError
@@ -11,6 +13,8 @@ Count = Annotated[int, "0 or more"]
 Positive = Annotated[float, "above 0"]
 Chance = Annotated[float, "below 1"]
 _SCALARS = int, Count, float, Positive, Chance, bool, str
+MAX_ITEMS = 65_536  # in a list that is read; they have an entry for each layer, or each frequency
+_LEAST, _MOST = 2.0**-149, 2.0**128 - 2.0**104  # fp32's range, in which models compute
 
 
 class Reader:
@@ -24,9 +28,9 @@ class Reader:
         return self.values.get(key) is not None
 
     def refuse(self, key: str, expected: str) -> CheckpointError:
-        found = f"is {self.values[key]!r:.200}" if key in self.values else "is missing"
+        found = f"is {shown(self.values[key])}" if key in self.values else "is missing"
         return CheckpointError(
-            f"the config key '{self.prefix}{key}' {found}; it must be {expected}"
+            f"the config key '{self.prefix:.200}{key:.200}' {found}; it must be {expected}"
         )
 
     def typed(self, key: str, kind: Any, default: Any) -> Any:
@@ -45,6 +49,8 @@ class Reader:
                 ... not in parts and len(items) != len(parts)
             ):
                 raise self.refuse(key, "a list" if ... in parts else f"a list of {len(parts)}")
+            if len(items) > MAX_ITEMS:
+                raise self.refuse(key, f"a list of at most {MAX_ITEMS:,}")
             each = Reader({f"{key}[{i}]": item for i, item in enumerate(items)}, self.prefix)
             return tuple(each.typed(name, parts[0], None) for name in each.values)
         if origin is Literal:
@@ -75,8 +81,10 @@ class Reader:
 
     def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
         value = self._get(key, default)
-        if not _is_number(value) or not 0 <= value < 1e300 or (positive and not value):
+        if not _is_number(value) or not 0 <= value < math.inf or (positive and not value):
             raise self.refuse(key, "a number above 0" if positive else "a number, 0 or more")
+        if not _fits_fp32(value):
+            raise self.refuse(key, "a number that fp32 can hold")
         return float(value)
 
     def numbers(
@@ -85,9 +93,9 @@ class Reader:
         value = self._get(key, default)
         if isinstance(value, list | tuple) and len(value) == count:
             numbers = [_decode_float(item) for item in value]
-            if all(_is_number(number) and number >= 0 for number in numbers):
+            if all(_is_number(n) and (_fits_fp32(n) or n == math.inf) for n in numbers):
                 return tuple(map(float, numbers))
-        raise self.refuse(key, f"a list of {count} numbers, each 0 or more")
+        raise self.refuse(key, f"a list of {count} numbers, each 0 or more, that fp32 can hold")
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
@@ -105,6 +113,22 @@ class Reader:
         return self.values[key] if self.has(key) else default
 
 
+@contextmanager
+def reading(where: object) -> Iterator[None]:
+    """Names the file in a refusal, which by itself names only the key."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}: {error}") from None
+
+
+def shown(value: object) -> str:
+    """For a message, however large or deep it is."""
+    short = reprlib.Repr()
+    short.maxlevel, short.maxlist, short.maxdict, short.maxstring = 3, 12, 12, 200
+    return short.repr(value)[:200]
+
+
 def is_readable(kind: Any) -> bool:
     """Whether `Reader.typed` knows the type."""
     if get_origin(kind) in (tuple, Union, types.UnionType):
@@ -117,6 +141,10 @@ def is_readable(kind: Any) -> bool:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _fits_fp32(number: float) -> bool:
+    return number == 0 or _LEAST <= number <= _MOST
 
 
 def _decode_float(value: object) -> Any:

@@ -12,16 +12,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.matching import FLOATS
 from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
+from boostr.checkpoint.stored import damaged
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
-from boostr.models.reader import Reader
+from boostr.models.reader import Reader, reading
 from boostr.training.optimizer import Optimizer
 from boostr.training.options import PRECISIONS
 from boostr.training.weights import Weights
 
 STATE, STATE_TENSORS = "training_state.json", "training_state.safetensors"
 VERSION = 1
+_LATEST = 2**35  # Unix seconds, in the year 3058
 
 
 @dataclass(frozen=True)
@@ -35,11 +38,13 @@ class Plan:
     @classmethod
     def read(cls, folder: Path) -> "Plan":
         keys = Reader(read_object(folder / STATE))
-        with _resuming(folder):
+        with _resuming(folder), reading(STATE):
             if keys.size("version") > VERSION:
-                raise CheckpointError(f"{STATE} is from a later version of boostr; upgrade it")
+                raise CheckpointError("it is from a later version of boostr; upgrade it")
+            if (started := keys.number("started")) >= _LATEST:
+                raise keys.refuse("started", "a time, in Unix seconds")
             precision = keys.choice("precision", "", PRECISIONS)
-            return cls(keys.size("steps"), precision, int(keys.number("started")))
+            return cls(keys.size("steps"), precision, int(started))
 
 
 @dataclass
@@ -76,7 +81,9 @@ class State:
         """`shapes` are those of the whole parameters. The weights change only if all of it fits."""
         values = read_object(folder / STATE)
         with _resuming(folder):
-            if not (step := self._read_counts(Reader(values))):
+            with reading(STATE):
+                step = self._read_counts(Reader(values))
+            if not step:
                 return
             stored = list_safetensors(folder / STATE_TENSORS)
             expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
@@ -88,13 +95,18 @@ class State:
                         f"{STATE_TENSORS} and this model differ in {key}; give the same model, "
                         "with the same parts trainable"
                     )
+                if stored[key].dtype not in FLOATS:
+                    raise damaged(stored[key].path, f"{key} is {stored[key].dtype}, and not floats")
 
             def tensor(key: str, dtype: torch.dtype = torch.float64) -> Tensor:
                 stored[key].read_into(held := torch.empty(expected[key], dtype=dtype, device="cpu"))
                 return held
 
             self.losses = tensor("losses").tolist()
-            self.eval_losses = {int(at): loss for at, loss in tensor("eval_losses").tolist()}
+            evaluated = tensor("eval_losses").tolist()
+            if not all(at.is_integer() and 0 <= at <= step for at, _ in evaluated):
+                raise damaged(folder / STATE_TENSORS, "eval_losses has a step that was not taken")
+            self.eval_losses = {int(at): loss for at, loss in evaluated}
             for key, name, part in self._parts():
                 part.copy_(self.weights.own_part(name, tensor(key, part.dtype)))
         self.weights.refresh()
@@ -105,13 +117,16 @@ class State:
         for name, value in self.settings.items():
             if earlier.get(name, value) != value:
                 raise CheckpointError(
-                    f"that run's {name} was {earlier[name]}, and this one's is {value}. Make them "
-                    "the same, or start a new run from that folder's weights"
+                    f"that run's {name} was {earlier[name]!s:.200}, and this one's is {value}. "
+                    "Make them the same, or start a new run from that folder's weights"
                 )
-        self.optimizer.updates = int(keys.number("updates"))
-        self.optimizer.growth_tracker = int(keys.number("growth_tracker"))
+        step = keys.size("step", least=0)
+        for name in "updates", "growth_tracker":
+            if (count := keys.size(name, least=0)) > step:
+                raise keys.refuse(name, f"at most the {step} steps that were taken")
+            setattr(self.optimizer, name, count)
         self.optimizer.loss_scale = keys.number("loss_scale", positive=True)
-        return int(keys.number("step"))
+        return step
 
     def _parts(self) -> list[tuple[str, str, Tensor]]:
         """Each one's key in the file, its parameter's name, and this rank's part."""

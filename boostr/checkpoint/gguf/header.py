@@ -16,7 +16,8 @@ from gguf import GGMLQuantizationType as Type
 
 from boostr.checkpoint.stored import damaged, truncated
 from boostr.errors import CheckpointError
-from boostr.files.json_file import MAX_BYTES, refuse_lfs_pointer
+from boostr.files.bounded import MAX_BYTES, check_name
+from boostr.files.json_file import MAX_VALUES, refuse_lfs_pointer
 from boostr.files.source import GGUF_MAGIC, Source
 
 Metadata = dict[str, Any]
@@ -26,7 +27,7 @@ _NUMBERS: dict[int, np.dtype[Any]] = {
     for kind in GGUFValueType
     if kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY)
 }
-_MAX_COUNT = 1 << 22  # of anything; the largest vocabularies have a tenth as many merges
+MAX_NAMES = 100_000  # keys, and tensors in one file; a layer's experts are one tensor here
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -57,14 +58,16 @@ def read_header(source: Source) -> tuple[Metadata, dict[str, Entry]]:
             f"{source.name} is one of {count!r:.20} parts of a model; give them all their first "
             "names again, which end as in -00001-of-00002.gguf"
         )
-    numbers = range(1, count + 1)
-    parts = [_read_part(source, f"{named[1]}-{n:05}-of-{named[2]}.gguf") for n in numbers]
-    metadata, entries = parts[0][0], {k: v for _, part in parts for k, v in part.items()}
-    in_order = [part.get("split.no") for part, _ in parts] == list(range(count))
-    if not in_order or len(entries) != metadata.get("split.tensors.count"):
-        raise CheckpointError(
-            f"the parts of {source.name} do not belong together; fetch them again"
-        )
+    mixed = CheckpointError(f"the parts of {source.name} do not belong together; fetch them again")
+    entries = {}
+    for number in range(count):
+        own, part = _read_part(source, f"{named[1]}-{number + 1:05}-of-{named[2]}.gguf")
+        if own.get("split.no") != number:
+            raise mixed
+        metadata = metadata if number else own
+        entries |= part
+    if len(entries) != metadata.get("split.tensors.count"):
+        raise mixed
     return metadata, entries
 
 
@@ -84,18 +87,19 @@ class _Parser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self._size = file, path, path.stat().st_size
         self._at = 0
+        self._values_left = MAX_VALUES  # for all its arrays; a large vocabulary takes a third
 
     def parsed(self) -> tuple[Metadata, dict[str, Entry]]:
         self._check_start()
-        tensors, keys = self._count(), self._count()
+        tensors, keys = self._count(MAX_NAMES), self._count(MAX_NAMES)
         metadata: Metadata = {}
         for _ in range(keys):
-            if (key := self._text()) in metadata:
+            if (key := self._name()) in metadata:
                 raise damaged(self._path, f"it has the key {key!r:.80} twice")
             metadata[key] = self._value(self._integer(4))
         table = {}
         for _ in range(tensors):
-            if (name := self._text()) in table:
+            if (name := self._name()) in table:
                 raise damaged(self._path, f"it has the tensor {name!r:.80} twice")
             table[name] = (*self._shape_and_type(name), self._integer(8))
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
@@ -149,7 +153,8 @@ class _Parser:
             [number] = self._numbers(kind, 1)
             # By its shortest spelling, so that 1e-5 does not come back as 9.99999974e-6.
             return float(str(number)) if number.dtype.kind == "f" else number.item()
-        kind, count = self._integer(4), self._count()
+        kind, count = self._integer(4), self._count(self._values_left)
+        self._values_left -= count
         if kind == GGUFValueType.STRING:
             return [self._text() for _ in range(count)]
         return self._numbers(kind, count).tolist()
@@ -160,10 +165,13 @@ class _Parser:
         dtype = _NUMBERS[kind]
         return np.frombuffer(self._take(count * dtype.itemsize), dtype)
 
-    def _count(self) -> int:
-        if (count := self._integer(8)) > _MAX_COUNT:
+    def _count(self, most: int) -> int:
+        if (count := self._integer(8)) > most:
             raise damaged(self._path, f"its header gives the impossible count {count}")
         return count
+
+    def _name(self) -> str:
+        return check_name(self._text(), self._path)
 
     def _text(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode()
@@ -174,7 +182,7 @@ class _Parser:
     def _take(self, size: int) -> bytes:
         self._at += size
         if self._at > MAX_BYTES:
-            raise damaged(self._path, f"its header claims to be over {MAX_BYTES} bytes")
+            raise damaged(self._path, f"its header claims to be over {MAX_BYTES:,} bytes")
         if self._at > self._size:
             raise truncated(self._path, "inside its header")
         return self._file.read(size)

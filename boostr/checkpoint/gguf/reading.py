@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 
+from boostr.checkpoint.contents import Contents, generation_keys
 from boostr.checkpoint.gguf import decoding, layout
 from boostr.checkpoint.gguf.blocks import BY_BITS
 from boostr.checkpoint.gguf.config import read_config
@@ -18,22 +18,14 @@ from boostr.errors import CheckpointError
 from boostr.files.source import Source
 from boostr.files.tokenizer import DeferredTokenizer
 from boostr.models.config import Config
-from boostr.models.registry import Family, find_family
-
-
-@dataclass(frozen=True)
-class Contents:
-    config: Config
-    family: Family  # with the names that `tensors` has
-    tensors: dict[str, Stored]
-    sampling: dict[str, Any]
-    tokenizer: DeferredTokenizer | None
-    conversions: str | None  # to tell the user of
+from boostr.models.generation_config import check_types
+from boostr.models.reader import reading
+from boostr.models.registry import find_family
 
 
 def read_gguf(source: Source) -> Contents:
     metadata, entries = read_header(source)
-    try:
+    with reading(source.name):
         values, vocabulary = read_config(metadata, entries), Vocabulary(metadata)
         if len(vocabulary.tokens) not in (0, values["vocab_size"]):
             raise CheckpointError(
@@ -41,9 +33,7 @@ def read_gguf(source: Source) -> Contents:
             )
         values |= decoding.read_token_ids(vocabulary)
         config = find_family(values["model_type"]).config.from_dict(values)
-        sampling = decoding.read_sampling(metadata)
-    except CheckpointError as error:
-        raise CheckpointError(f"{source.name}: {error}") from None
+        check_types(generation := generation_keys(config) | decoding.read_sampling(metadata))
     if "rope_parameters" in values:
         entries.pop(layout.ROPE_DIVISORS, None)
     tensors = {stored.name: stored for stored in stored_tensors(entries, config)}
@@ -51,10 +41,10 @@ def read_gguf(source: Source) -> Contents:
     return Contents(
         replace(config, source={**config.source, "dtype": dtype}),
         layout.family_of(config),
-        tensors,
-        sampling,
-        deferred_tokenizer(metadata, source.name),
-        _conversions(tensors.values(), source.name),
+        tensors.copy,
+        generation,
+        tokenizer=deferred_tokenizer(metadata, source.name),
+        notice=_conversions(tensors.values(), source.name),
     )
 
 

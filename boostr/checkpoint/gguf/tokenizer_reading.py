@@ -9,7 +9,8 @@ from gguf import TokenType
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from boostr.errors import CheckpointError
-from boostr.files.tokenizer import DeferredTokenizer
+from boostr.files.bounded import MAX_NAME
+from boostr.files.tokenizer import DeferredTokenizer, is_failure
 from boostr.models.reader import Reader
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
@@ -73,9 +74,11 @@ def read_tokenizer(metadata: Metadata, where: str) -> Any:
             clean_up_tokenization_spaces=False,
             **_named_tokens(vocabulary),
         )
-    except Exception as error:  # the tokenizers library raises bare Exceptions
+    except BaseException as error:
+        if not is_failure(error):
+            raise
         raise CheckpointError(
-            f"cannot load the tokenizer in {where}: {error}. Name the original model with "
+            f"cannot load the tokenizer in {where}: {error!s:.500}. Name the original model with "
             "tokenizer= (--tokenizer)"
         ) from error
 
@@ -122,6 +125,8 @@ def _merges(vocabulary: Vocabulary, where: str) -> list[tuple[str, str]]:
         strict=True,
     )
     scores = {piece: score for piece, kind, score in rows if kind == TokenType.NORMAL}
+    if max(map(len, scores), default=0) > MAX_NAME:  # each cut of each is tried
+        raise vocabulary.keys.refuse("tokens", f"a list of tokens of up to {MAX_NAME:,} characters")
     merges = [
         (piece[:cut], piece[cut:])
         for piece in scores

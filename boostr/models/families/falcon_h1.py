@@ -11,8 +11,11 @@ from boostr.models.families.hybrid import HybridConfig
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, Linear, Mamba2Mixer, Rope
 from boostr.models.layers.linear import times
 from boostr.models.layers.norm import Gate, NormThenGate
+from boostr.models.reader import Reader
 from boostr.models.registry import family
 from boostr.models.step import Step
+
+MAX_PROJECTED = 1 << 22  # channels; their multipliers are made even on the meta device
 
 
 class FalconH1Config(HybridConfig):
@@ -41,6 +44,18 @@ class FalconH1Config(HybridConfig):
     def _mamba_width(self) -> int:
         return self.mamba_d_ssm or super()._mamba_width
 
+    @property
+    def _widths(self) -> list[int]:
+        """Of z, x, B, C and dt."""
+        states = self.mamba_n_groups * self.mamba_d_state
+        return [self._mamba_width] * 2 + [states] * 2 + [self.mamba_n_heads]
+
+    def _check(self, keys: Reader) -> None:
+        super()._check(keys)
+        if sum(self._widths) > MAX_PROJECTED:
+            key = "mamba_d_ssm" if self._mamba_width == max(self._widths) else "mamba_d_state"
+            raise keys.refuse(key, f"such that in_proj has at most {MAX_PROJECTED:,} outputs")
+
 
 class _Attention(Attention):
     def __init__(self, *args: Any, config: FalconH1Config, **options: Any) -> None:
@@ -53,7 +68,7 @@ class _Attention(Attention):
 
 
 class _Mamba(Mamba2Mixer):
-    def __init__(self, *args: Any, config: FalconH1Config, **options: Any) -> None:
+    def __init__(self, *args: Any, config: FalconH1Config, factors: Tensor, **options: Any) -> None:
         super().__init__(*args, **options)
         if not config.mamba_rms_norm:
             self.norm = Gate()
@@ -61,11 +76,7 @@ class _Mamba(Mamba2Mixer):
             self.norm = NormThenGate(self.inner, config.rms_norm_eps, self.groups)
         self.out_proj = Linear(self.inner, config.hidden_size, config.projectors_bias)
         self.before, self.after = config.ssm_in_multiplier, config.ssm_out_multiplier
-        widths = [self.inner] * 2 + [self.groups * self.state_size] * 2 + [self.heads]
-        with torch.device("cpu"):  # a plain attribute, as it is in no checkpoint
-            self._factors = torch.tensor(config.ssm_multipliers).repeat_interleave(
-                torch.tensor(widths)
-            )
+        self._factors = factors  # a plain attribute, as it is in no checkpoint
 
     def _projected(self, x: Tensor, step: Step) -> Tensor:
         out = super()._projected(times(x, self.before), step)
@@ -88,9 +99,12 @@ class _MLP(GatedMLP):
 @family("falcon_h1", architecture="FalconH1ForCausalLM", names={"norm": "model.final_layernorm"})
 def falcon_h1(config: FalconH1Config) -> Decoder:
     rope = Rope(config.rope_parameters)
+    with torch.device("cpu"):
+        multipliers, widths = torch.tensor(config.ssm_multipliers), torch.tensor(config._widths)
+        factors = multipliers.repeat_interleave(widths)
 
     def block() -> Block:
-        mamba = config._mamba(_Mamba, config=config)
+        mamba = config._mamba(_Mamba, config=config, factors=factors)
         attention = config._attention(rope, kind=_Attention, config=config)
         return Block(
             Branch(input_layernorm=config._norm(), mamba=mamba).beside(self_attn=attention),

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from boostr.models.config import IMPLIED
+from boostr.models.config import IMPLIED, LIMITS
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig, Silu
 from boostr.models.families.hybrid import check_mamba
@@ -57,8 +57,10 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
         fields = super()._read(keys)
         if not fields.get("layers_block_type"):
             pattern = keys.typed("hybrid_override_pattern", str, "ME*-")
-            if not pattern or set(pattern) - _LETTERS.keys():
-                raise keys.refuse("hybrid_override_pattern", f"made of {' '.join(_LETTERS)}")
+            most = LIMITS["num_hidden_layers"]
+            if not 0 < len(pattern) <= most or set(pattern) - _LETTERS.keys():
+                letters = " ".join(_LETTERS)
+                raise keys.refuse("hybrid_override_pattern", f"made of {letters}, up to {most:,}")
             fields["layers_block_type"] = tuple(map(_LETTERS.get, pattern))
         return fields | {"num_hidden_layers": len(fields["layers_block_type"])}
 
