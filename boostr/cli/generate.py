@@ -1,6 +1,6 @@
 """`boostr generate`."""
 
-import codecs
+import io
 import sys
 import time
 from typing import Annotated, Any
@@ -9,6 +9,7 @@ from typer import Argument, Context, Option
 
 from boostr.cli import flags, terminal
 from boostr.errors import DataError
+from boostr.files.text import decode
 
 
 def _file_flag(help: str, *names: str) -> Any:
@@ -97,9 +98,6 @@ def generate(
 
 
 def _standard_input() -> str:
-    content = sys.stdin.buffer.read()
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise DataError(f"standard input is not UTF-8, at byte {error.start}; convert it") from None
+    if sys.stdin is None:
+        raise DataError("standard input is closed")
+    return "".join(decode(io.BufferedReader(io.BytesIO(sys.stdin.buffer.read())), "standard input"))

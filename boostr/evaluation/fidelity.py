@@ -1,5 +1,6 @@
 """How well a model predicts text, and how far its predictions lie from another model's."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from boostr.files.encoding import encode_text
+from boostr.files.encoding import encode_pieces
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
@@ -35,17 +36,22 @@ def perplexity(model: Decoder, text: str | Sequence[int], *, window: int = 512) 
     """
     if not isinstance(window, Integral) or window < 2:
         raise ValueError(f"window must be an integer, 2 or more, not {window!r}")
-    ids = encode_text(model.tokenizer, text, start=True) if isinstance(text, str) else _ids(text)
-    if len(ids) < 2:
-        raise ValueError(f"perplexity needs at least 2 tokens, and the text has {len(ids)}")
-    if (longest := min(window, len(ids))) > (limit := model.config.context_length or longest):
+    ids = itertools.chain.from_iterable(
+        encode_pieces(model.tokenizer, [text], start=True)
+        if isinstance(text, str)
+        else [_ids(text)]
+    )
+    part = list(itertools.islice(ids, window))
+    if len(part) < 2:
+        raise ValueError(f"perplexity needs at least 2 tokens, and the text has {len(part)}")
+    if len(part) > (limit := model.config.context_length or len(part)):
         raise ValueError(f"window={window} is past the model's context of {limit} tokens")
-    parts = (ids[start : start + window] for start in range(0, len(ids) - 1, window))
     total, count = 0.0, 0
     with evaluating(model):
-        for part in parts:
+        while len(part) > 1:
             for predicted, targets in _predictions(model, part, part):
                 total, count = total + _loss(predicted, targets), count + len(targets)
+            part = list(itertools.islice(ids, window))
     return perplexity_of(total / count)
 
 

@@ -1,13 +1,19 @@
 """Text and conversations as token ids, in the one way that generation and training share."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 Message = Mapping[str, Any]
 
+_PIECE = 1 << 16  # characters encoded at a time, at most; a tokenizer needs 150 bytes for each
+_MARGIN = 256  # characters on each side of a cut, which are taken to decide the tokens there
+_TRIES = 16  # cuts of each kind
+_WORD_END = re.compile(r"(?<=\S)\s")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SEAM = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
 _SEAM_IN_JSON = _SEAM.encode("unicode_escape").decode()
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -20,22 +26,77 @@ def is_chat(tokenizer: Any, chat: bool | None) -> bool:
 
 def encode_text(tokenizer: Any, text: str, *, start: bool = False) -> list[int]:
     """With `start`, the tokenizer adds what it puts around a whole text."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid Unicode, at character {error.start}") from None
-    ids: list[int] = tokenizer.encode(text, add_special_tokens=start, verbose=False)
-    doubled = start and ids[:2] == [tokenizer.bos_token_id] * 2  # the text had its own
-    return ids[1:] if doubled else ids
+    return list(itertools.chain.from_iterable(encode_pieces(tokenizer, [text], start=start)))
 
 
 def encode_sequel(tokenizer: Any, text: str) -> list[int]:
     """Text that follows other tokens. Some tokenizers put a space before a text's first word."""
-    for lead in "\n", "0":  # a newline can merge with white space, and a digit does not
-        before, both = encode_text(tokenizer, lead), encode_text(tokenizer, lead + text)
+    pieces = _pieces(tokenizer, [text])
+    return [token for lead, piece, _ in pieces for token in _encoded_after(tokenizer, lead, piece)]
+
+
+def encode_pieces(
+    tokenizer: Any, parts: Iterable[str], *, start: bool = False
+) -> Iterator[list[int]]:
+    """The ids of the parts when joined, some thousands at a time, so that Ctrl-C is heard."""
+    closing: list[int] = []
+    for number, (lead, piece, last) in enumerate(_pieces(tokenizer, parts)):
+        if number:
+            yield _encoded_after(tokenizer, lead, piece) + closing * last
+            continue
+        ids = _encoded(tokenizer, piece, start)
+        if start and not last:
+            closing = _closing(tokenizer)
+        doubled = start and ids[:2] == [tokenizer.bos_token_id] * 2  # the text had its own
+        yield ids[doubled : len(ids) - len(closing)]
+
+
+def _encoded(tokenizer: Any, text: str, start: bool = False) -> list[int]:
+    ids: list[int] = tokenizer.encode(text, add_special_tokens=start, verbose=False)
+    return ids
+
+
+def _encoded_after(tokenizer: Any, lead: str, text: str) -> list[int]:
+    # Failing the true lead: a newline can merge with white space, and a digit does not.
+    for one in filter(None, (lead, "\n", "0")):
+        before, both = _encoded(tokenizer, one), _encoded(tokenizer, one + text)
         if both[: len(before)] == before:
             return both[len(before) :]
-    return encode_text(tokenizer, text)
+    return _encoded(tokenizer, text)
+
+
+def _closing(tokenizer: Any) -> list[int]:
+    """What the tokenizer puts after a whole text."""
+    last, whole = _encoded(tokenizer, "a")[-1:], _encoded(tokenizer, "a", True)
+    return whole[len(whole) - whole[::-1].index(*last) :] if last else []
+
+
+def _pieces(tokenizer: Any, parts: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
+    """Cut between tokens: the text just before each piece, the piece, and if it is the last."""
+    lead, held, count = "", "", 0
+    for part in parts:
+        for at in range(0, len(part), _PIECE):
+            if found := _SURROGATE.search(part, at, at + _PIECE):
+                place = count + found.start()
+                raise ValueError(f"the text is not valid Unicode, at character {place}")
+            held += part[at : at + _PIECE]
+            while len(held) > _PIECE + 2 * _MARGIN:
+                cut = _cut(tokenizer, held)
+                yield lead, held[:cut], False
+                lead, held = (lead + held[:cut])[-_MARGIN:], held[cut:]
+        count += len(part)
+    yield lead, held, True
+
+
+def _cut(tokenizer: Any, text: str) -> int:
+    """A place that no token spans: a word's end if there is one."""
+    words = (found.start() for found in _WORD_END.finditer(text, _PIECE // 2, _PIECE))
+    for at in *itertools.islice(words, _TRIES), *range(_PIECE, _PIECE + _TRIES):
+        lead = text[max(at - _MARGIN, 0) : at]
+        before = _encoded(tokenizer, lead)
+        if _encoded(tokenizer, lead + text[at : at + _MARGIN])[: len(before)] == before:
+            return at
+    return _PIECE
 
 
 def render(tokenizer: Any, messages: Sequence[Message], template_args: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from boostr.files.encoding import Message
+from boostr.files.json_faults import json_fault
 
 BESIDE_PROMPT = ("input", "context")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}  # ShareGPT's names
@@ -38,7 +39,18 @@ def decoded(cells: Mapping[str, str], names: Sequence[str]) -> dict[str, Any]:
     try:
         return {name: json.loads(cells[name] or "null") for name in names if name in cells}
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"a cell that holds a list must be JSON ({error})") from None
+        raise ValueError(f"a cell that holds a list must be JSON ({json_fault(error)})") from None
+
+
+def refuse_whole_column(values: Mapping[str, Any], name: str) -> None:
+    """As in a dict of lists, and in what pandas writes as JSON by default."""
+    value = values[name]
+    texts = isinstance(value, list) and value and isinstance(value[0], str)
+    if texts or (isinstance(value, dict) and value and all(str(key).isdigit() for key in value)):
+        raise ValueError(
+            f"the row's {name} holds a whole column, {value!r:.80}. Give each row an object of "
+            'its own, as pandas does with orient="records"'
+        )
 
 
 def text_of(values: Mapping[str, Any], name: str) -> str:

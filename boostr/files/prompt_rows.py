@@ -8,8 +8,10 @@ from typing import Any
 from boostr.errors import DataError
 from boostr.files import fields
 from boostr.files.fields import Chat
-from boostr.files.records import Cells, PlainText, read_records
+from boostr.files.records import PlainText, read_records
 from boostr.files.rows import Pair
+from boostr.files.tables import Cells
+from boostr.files.text import lines_of
 
 _LISTS = ("messages", "conversations", "input_ids")
 _PARTS = ("question", "instruction")  # which other columns may add to
@@ -37,7 +39,7 @@ def read_prompts(path: Path, column: str | None = None) -> Iterator[PromptRow]:
         elif column:
             raise DataError(f"{path} has no header that holds the column {column!r}")
         else:
-            lines = enumerate(record.split("\n"), 1)
+            lines = enumerate((text.removesuffix("\n") for text in lines_of(record.pieces)), 1)
             yield from (_row(path, at, text, columns) for at, text in lines if text.strip())
 
 
@@ -59,6 +61,7 @@ def _prompt(row: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat | l
             f"{', '.join(columns)}. Or name the column with --prompt-column"
         )
     name = present[0]
+    fields.refuse_whole_column(values, name)
     if isinstance(row, Cells):
         values |= fields.decoded(values, ["history", *{name}.intersection(_LISTS)])
     if isinstance(value := values[name], list) and all(type(item) is int for item in value):

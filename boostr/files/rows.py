@@ -17,9 +17,11 @@ from boostr.files.fields import (
     decoded,
     joined,
     plain,
+    refuse_whole_column,
     text_of,
 )
-from boostr.files.records import Cells, PlainText, read_records
+from boostr.files.records import PlainText, read_records
+from boostr.files.tables import Cells
 from boostr.labels import IGNORED_LABEL
 
 # The columns that make each kind of row. The first that a row has decides.
@@ -59,7 +61,7 @@ class Pair:
         return Chat([{"role": role, "content": text} for role, text in turns if text])
 
 
-Row = Ids | Pair | Chat | str
+Row = Ids | Pair | Chat | str | PlainText
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Columns:
         row = row.tolist() if hasattr(row, "tolist") else row
         if isinstance(row, PlainText) and self != Columns():
             raise ValueError("columns were named, but the file has no header that holds them")
-        if isinstance(row, str):
+        if isinstance(row, str | PlainText):
             return row
         if isinstance(row, list | tuple) and row:
             return _chat(row, {}) if isinstance(row[0], Mapping) else _ids(row, {})
@@ -100,6 +102,7 @@ class Columns:
         kind, names = form
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
+        refuse_whole_column(values, names[0])
         if isinstance(row, Cells):
             lists = {"ids": (*names, *_BESIDE_IDS), "chat": names, "pair": ("history",)}
             values |= decoded(values, lists.get(kind, ()))
@@ -130,19 +133,7 @@ def placed_rows(data: Any, columns: Columns) -> Iterator[tuple[str, Any]]:
         return
     path = Path(os.path.expanduser(data))
     for line, row in read_records(path, lambda names: bool(columns.form_of(names))):
-        if (inner := _wrapped_rows(row, columns)) is None:
-            yield f"line {line}", row
-        else:
-            yield from placed_rows(inner, columns)
-
-
-def _wrapped_rows(row: Any, columns: Columns) -> list[Any] | None:
-    """Those of a JSON object such as {"data": [...]}."""
-    if not isinstance(row, dict) or columns.form_of(row):
-        return None
-    lists = [value for value in row.values() if isinstance(value, list) and value]
-    fits = len(lists) == 1 and isinstance(lists[0][0], dict)
-    return lists[0] if fits and columns.form_of(lists[0][0]) else None
+        yield f"line {line}", row
 
 
 def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:

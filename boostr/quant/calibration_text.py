@@ -1,5 +1,6 @@
 """The tokens that calibration reads: the caller's texts, or the model's own."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,10 +11,11 @@ import torch
 from boostr import ops
 from boostr.errors import DataError
 from boostr.files import encoding
-from boostr.files.fields import Chat
-from boostr.files.rows import Columns, Ids, Pair, placed_rows
+from boostr.files.records import PlainText
+from boostr.files.rows import Columns, Ids, Pair, Row, placed_rows
+from boostr.files.text import unless_blank
 from boostr.models import Decoder
-from boostr.quant.progress import tracked
+from boostr.progress import tracked
 
 Calibration = bool | str | os.PathLike[str] | Iterable[Any]
 
@@ -67,7 +69,7 @@ def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
     columns = Columns()
     for place, raw in placed_rows(data, columns):
         try:
-            ids = _ids_of(model, columns.read(raw))
+            ids = list(itertools.islice(_ids_of(model, columns.read(raw)), _MOST_READ))
             if outside := [token for token in ids if not 0 <= token < model._vocabulary]:
                 raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
         except ValueError as error:
@@ -75,15 +77,16 @@ def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
         yield ids
 
 
-def _ids_of(model: Decoder, row: Ids | Pair | Chat | str) -> list[int]:
+def _ids_of(model: Decoder, row: Row) -> Iterable[int]:
     if isinstance(row, Ids):
         return row.ids
     tokenizer = model.tokenizer
     if isinstance(row, Pair):
         row = row.as_chat() if tokenizer.chat_template else row.opening + row.answer
-    if isinstance(row, str):
-        text = row[: 8 * _MOST_READ]  # a tokenizer takes a hundred bytes for each character
-        return encoding.encode_text(tokenizer, text, start=True) if text.strip() else []
+    if isinstance(row, str | PlainText):
+        parts = unless_blank([row] if isinstance(row, str) else row.pieces)
+        pieces = encoding.encode_pieces(tokenizer, parts, start=True) if parts else []
+        return itertools.chain.from_iterable(pieces)
     arguments = {**row.template_args, "add_generation_prompt": False}
     return encoding.encode_rendered(tokenizer, encoding.render(tokenizer, row.messages, arguments))
 

@@ -1,9 +1,9 @@
 """Turns rows into token ids, with labels on the tokens to learn. A bad row raises ValueError."""
 
+import itertools
 import re
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -14,20 +14,33 @@ from numpy.typing import NDArray
 from boostr.files import encoding
 from boostr.files.encoding import Message, encode_sequel, encode_text
 from boostr.files.fields import Chat
+from boostr.files.records import PlainText
 from boostr.files.rows import Ids, Pair, Row
+from boostr.files.text import unless_blank
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 
-_PIECE = 1 << 16  # characters encoded at a time; a tokenizer needs a hundred times their bytes
 _MARK = "\ufdd1"  # a noncharacter, which no template holds
 _OPEN_TAG = re.compile(r"<(\w+)>\s*\Z")
-_LINE_START = re.compile(r"(?<=\S\n)(?=\S)|(?<=\S\n\n)(?=\S)")
 
 
-@dataclass(frozen=True, slots=True)
 class Example:
-    ids: NDArray[np.int32]
-    labels: NDArray[np.int32]  # not yet shifted, so the first is never learnt
+    """All of a file's examples are held at once, so labels take a bit a token where they can."""
+
+    __slots__ = ("_learnt", "ids")
+
+    def __init__(self, ids: NDArray[np.int32], labels: NDArray[np.int32]) -> None:
+        self.ids, learnt = ids, labels != IGNORED_LABEL
+        own = np.array_equal(ids[learnt], labels[learnt])
+        self._learnt = np.packbits(learnt).tobytes() if own else labels
+
+    @property
+    def labels(self) -> NDArray[np.int32]:
+        """Not yet shifted, so the first is never learnt."""
+        if not isinstance(self._learnt, bytes):
+            return self._learnt
+        learnt = np.unpackbits(np.frombuffer(self._learnt, np.uint8), count=len(self.ids))
+        return np.where(learnt, self.ids, np.int32(IGNORED_LABEL))
 
     @property
     def trained(self) -> int:
@@ -52,8 +65,8 @@ class Encoder:
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
         """The examples that have something to learn, and whether `max_length` cut the row."""
-        if isinstance(row, str):
-            return list(self._chunks(row)), False
+        if isinstance(row, str | PlainText):
+            return list(self._chunks([row] if isinstance(row, str) else row.pieces)), False
         if isinstance(row, Pair) and encoding.is_chat(self._tokenizer, self._chat):
             row = row.as_chat()
         if isinstance(row, Pair):
@@ -84,8 +97,7 @@ class Encoder:
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 outside = min(tokens) if min(tokens) < 0 else max(tokens)
                 raise ValueError(f"token id {outside} lies outside the vocabulary of {size}")
-        held = np.array(ids, np.int32)
-        return Example(held, held if labels == ids else np.array(labels, np.int32))
+        return Example(np.array(ids, np.int32), np.array(labels, np.int32))
 
     def _closed(self, ids: list[int]) -> list[int]:
         """With one end token, if the model has any."""
@@ -94,25 +106,15 @@ class Encoder:
             self.ends.add(ids[-1])
         return ids
 
-    def _chunks(self, text: str) -> Iterator[Example]:
+    def _chunks(self, text: Iterable[str]) -> Iterator[Example]:
         """Each starts with the last token of the one before, so that every token is learnt once."""
-        if not text.strip():
+        if (parts := unless_blank(text)) is None:
             return
-        ids, start = [], 0
-        while start < len(text):
-            found = _LINE_START.search(text, start + _PIECE)
-            piece, end = (
-                text[start : found and found.start()],
-                found.start() if found else len(text),
-            )
-            if start:
-                ids += encode_sequel(self._tokenizer, piece)
-            else:
-                ids = encode_text(self._tokenizer, piece, start=True)
-                if found and ids[-1] in self._end_tokens:  # the tokenizer took it for the whole
-                    ids.pop()
-            ids, start, first = ids if found else self._closed(ids), end, 0
-            while len(ids) - first >= (self.max_length if found else 2):
+        ids: list[int] = []
+        pieces = encoding.encode_pieces(self._tokenizer, parts, start=True)
+        for piece in itertools.chain(pieces, [None]):
+            ids, first = self._closed(ids) if piece is None else ids + piece, 0
+            while len(ids) - first >= (2 if piece is None else self.max_length):
                 chunk = ids[first : first + self.max_length]
                 yield self._example(chunk, chunk)
                 first += len(chunk) - 1

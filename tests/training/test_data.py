@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
-from boostr.training import examples
+from boostr.files import encoding
 from boostr.training.data import Examples
 from boostr.training.options import resolve
 
@@ -113,7 +113,8 @@ def test_a_template_without_an_end_token_gets_one():
 
 @given(st.text("ab \n", min_size=1, max_size=200).filter(str.strip), st.integers(2, 40))
 def test_long_text_is_chunked_and_every_token_learnt_once(talker, monkeypatch, text, limit):
-    monkeypatch.setattr(examples, "_PIECE", 10)
+    monkeypatch.setattr(encoding, "_PIECE", 10)
+    monkeypatch.setattr(encoding, "_MARGIN", 4)
     chunks = read(talker, [{"text": text}], max_length=limit)
     learnt = [token for chunk in chunks for token in chunk.labels[1:].tolist()]
     assert [1, *learnt] == [*talker.tokenizer.encode(text), 2]
@@ -157,10 +158,10 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
+    ("codec", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
 )
-def test_a_file_gives_its_rows_however_it_was_saved(talker, tmp_path, name, encoding, newline):
-    (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+def test_a_file_gives_its_rows_however_it_was_saved(talker, tmp_path, name, codec, newline):
+    (tmp_path / name).write_text(FILES[name], codec, newline=newline)
     assert shown(talker, tmp_path / name) == shown(talker, ROWS)
 
 
@@ -186,7 +187,7 @@ def test_prose_is_not_taken_for_a_table(talker, tmp_path, text):
     assert shown(talker, tmp_path / "a.md") == shown(talker, [text])
     with pytest.raises(boostr.DataError, match="columns were named"):
         read(talker, tmp_path / "a.md", prompt_column="source")
-    with pytest.warns(UserWarning, match="read as one text"):
+    with pytest.warns(UserWarning, match="read as plain text"):
         read(talker, (tmp_path / "a.md").rename(tmp_path / "a.yaml"))
 
 
@@ -239,7 +240,8 @@ def test_the_locale_plays_no_part(tmp_path):
         ),
         ("a.jsonl", '{"prompt": "x", "completion": null}', "line 1: .*completion is null"),
         ("a.jsonl", '{"prompt": "x", "completion": " "}', "line 1: .*completion is empty"),
-        ("a.jsonl", '{"text": ["x"]}', "text must be text"),
+        ("a.jsonl", '{"text": ["x"]}', "text holds a whole column"),
+        ("a.jsonl", '{"text": {"a": "x"}}', "text must be text"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*not valid Unicode"),
         ("a.jsonl", '{"text": "a", "Text": "b"}', "two columns"),
         ("a.jsonl", '{"input_ids": [1, 999]}', "999 lies outside"),
@@ -258,7 +260,7 @@ def test_the_locale_plays_no_part(tmp_path):
         ("a.csv", "sentence,label\nwhat,that\nhi,text\na,b\n", "no header"),
         ("a.jsonl", '{"prompt": "x", "completion": null, "text": "y"}', "completion is null"),
         ("a.csv", "x,y\n1,2\n", "no header"),
-        ("a.parquet", b"PAR1\x15\0\x15", "not UTF-8"),
+        ("a.parquet", b"PAR1\x15\0\x15", "is a Parquet file"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("a.txt", None, "cannot read"),
     ],
