@@ -38,8 +38,12 @@ def in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
         return pool.submit(function, *args).result()
 
 
+def memory_bytes(name: str) -> int:
+    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
 def peak_bytes() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return memory_bytes("VmHWM")
 
 
 def _load(folder: Path, options: dict[str, Any]) -> float:
@@ -71,6 +75,24 @@ def long_prompts(folder: Path, args: Any) -> None:
             f"prompt of {length}: {rate:.0f} tokens/s, "
             f"peak {peak / 1e6:.0f} MB, cache {cache / 1e6:.0f} MB"
         )
+
+
+def _generate_often(folder: Path) -> dict[int, int]:
+    model, sizes = boostr.load(folder), {}
+    for count in range(1, 1001):
+        prompt = f"{QUESTION} {'very ' * (count % 40)}{count}"
+        if count % 2:
+            boostr.generate(model, prompt, max_new_tokens=3, temperature=0.8)
+        else:
+            next(boostr.stream(model, prompt, max_new_tokens=1000), None)  # and abandons it
+        if count in (100, 500, 1000):
+            sizes[count] = memory_bytes("VmRSS")
+    return sizes
+
+
+def many_answers(folder: Path, args: Any) -> None:
+    for count, size in in_fresh_process(_generate_often, folder).items():
+        print(f"after {count} answers: {size / 1e6:.1f} MB resident")
 
 
 def sampling(folder: Path, args: Any) -> None:
@@ -136,7 +158,8 @@ def fidelity(folder: Path, args: Any) -> None:
 
 
 def main() -> None:
-    measures = {f.__name__: f for f in (loading, long_prompts, sampling, first_token, fidelity)}
+    functions = loading, long_prompts, many_answers, sampling, first_token, fidelity
+    measures = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--measures", nargs="+", choices=measures, required=True)
