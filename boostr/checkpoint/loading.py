@@ -159,7 +159,11 @@ def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
     if Path(base.name).name == OWN_BASE and (lora.source.folder / OWN_BASE).is_dir():
         return open_source(lora.source.folder / OWN_BASE), None
     try:
-        return open_source(base.name, base.revision), base.revision
+        source = open_source(base.name, base.revision)
+        if not (source.gguf or source.find("config.json")):
+            source.refuse_ggufs()
+            raise CheckpointError(f"{source.name} has no config.json")
+        return source, base.revision
     except CheckpointError as error:
         raise CheckpointError(
             f"cannot open the base of the adapter {lora.source.name}: {error}. If it moved, {cure}"

@@ -106,7 +106,9 @@ def _entry(path: Path, name: str, entry: Any, data_start: int) -> Stored:
             is_shape(shape)
         ):
             if dtype not in _DTYPES:
-                raise CheckpointError(f"{path}: boostr cannot read {name}, whose dtype is {dtype:.40}")
+                raise CheckpointError(
+                    f"{path}: boostr cannot read {name}, whose dtype is {dtype:.40}"
+                )
             stored = Stored(name, path, tuple(shape), _DTYPES[dtype], data_start + begin)
             if end - begin == stored.count * stored.dtype.itemsize:
                 return stored

@@ -9,7 +9,7 @@ from boostr.checkpoint.safetensors_file import list_safetensors
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
+from boostr.files.json_file import MAX_VALUES, read_object
 from boostr.files.source import Source
 
 WEIGHTS, TORCH_WEIGHTS, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
@@ -33,7 +33,7 @@ def list_tensors(source: Source) -> dict[str, Stored]:
 
 def read_index(index: Path) -> dict[str, str]:
     """The file of each tensor."""
-    files = read_object(index).get("weight_map")
+    files = read_object(index, MAX_VALUES).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise CheckpointError(f"{index} needs a weight_map from tensor names to file names")
     return files

@@ -11,11 +11,12 @@ from boostr.files.bounded import read_whole
 # Parsed, a value takes up to a hundred times its bytes. An index has two for each tensor, a
 # safetensors header twelve, and the largest models have some 200,000 tensors.
 MAX_VALUES = 4_000_000
+MAX_SETTINGS = 1_000_000  # in a config, which is also copied, and may list every module
 MAX_DEPTH = 100  # which leaves room on Python's stack to copy it and to write it again
 
 
-def read_object(path: Path) -> dict[str, Any]:
-    return parse_object(read_whole(path), str(path))
+def read_object(path: Path, most: int = MAX_SETTINGS) -> dict[str, Any]:
+    return parse_object(read_whole(path), str(path), most)
 
 
 def parse_object(content: bytes, what: str, most: int = MAX_VALUES) -> dict[str, Any]:

@@ -127,5 +127,7 @@ def _from_pretrained(folder: Path, files: dict[str, bytes]) -> Any:
         for name, content in large.items():  # its errors do not say which file is at fault
             parse_object(content, name, MAX_VOCABULARY_VALUES)
         raise
+    if not isinstance(tokenizer.chat_template, str | dict | None):
+        raise CheckpointError("the chat_template in tokenizer_config.json is not text")
     tokenizer.decode(tokenizer.encode(""))  # some settings are first looked at here
     return tokenizer
