@@ -6,6 +6,7 @@ would have had to wait. Each figure comes from a process of its own. It needs Li
 
 import argparse
 import csv
+import ctypes
 import itertools
 import json
 import multiprocessing
@@ -78,6 +79,7 @@ def write(path: Path, count: int) -> Path:
 
 def _measure(reader: str, path: Path) -> tuple[float, int, float]:
     READERS[reader](write(path.with_name("warm.txt"), 20))
+    ctypes.CDLL(None).malloc_trim(0)  # else the reader would get freed memory for nothing
     Path("/proc/self/clear_refs").write_text("5")  # the peak falls to the present level
     before, times = peak_bytes(), [time.process_time()]
     signal.signal(signal.SIGALRM, lambda *_: times.append(time.process_time()))

@@ -25,7 +25,7 @@ class AnswerFile:
         self.first_error: str | None = None
 
     def add(self, row: PromptRow, answer: Mapping[str, Any]) -> None:
-        self._file.write(_encoded({**self._own_fields(row), **answer}) + b"\n")
+        self._file.write(self._line(row, answer) + b"\n")
         self._file.flush()
         self._count(answer)
 
@@ -50,7 +50,7 @@ class AnswerFile:
 
     def _is_for(self, row: PromptRow, line: bytes, finished: bool) -> bool:
         name = next(iter(self._names))
-        start = _encoded({**self._own_fields(row), name: 0})[: -len("0}")]
+        start = self._line(row, {name: 0})[: -len("0}")]
         if not finished:
             return line[: len(start)] == start[: len(line)]
         unread = _encoded({name: None})[:-1]  # for a row that may have been mended since
@@ -58,6 +58,12 @@ class AnswerFile:
             return line.startswith((start, unread)) and "finish_reason" in json.loads(line)
         except (ValueError, RecursionError):
             return False
+
+    def _line(self, row: PromptRow, answer: Mapping[str, Any]) -> bytes:
+        try:
+            return _encoded({**self._own_fields(row), **answer})
+        except RecursionError:
+            raise DataError(f"line {row.line} of the input is nested too deeply") from None
 
     def _own_fields(self, row: PromptRow) -> dict[str, Any]:
         """One that an answer's would replace is renamed."""

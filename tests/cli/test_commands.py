@@ -74,6 +74,11 @@ def test_the_prompt_can_come_from_standard_input(run, folder, encoding):
     )
 
 
+def test_standard_input_that_is_no_text_is_named(run):
+    code, _, err = run("generate", "-", stdin="a\nOù".encode("cp1252"))
+    assert code == 1 and "standard input, line 2: this is not UTF-8" in err
+
+
 def test_output_is_text_and_never_markup_or_escape_codes(run, tmp_path):
     always_saying(tmp_path, "[bold]\x1b[2J[/x]\x9b")
     code, out, _ = run("generate", "Hi", "--model", tmp_path, "--max-new-tokens", 1)

@@ -2,9 +2,11 @@ import csv
 import io
 import json
 import os
+import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -127,6 +129,14 @@ def test_ids_are_used_as_they_are_and_need_no_tokenizer():
     assert (example.ids.tolist(), example.labels.tolist()) == ([5, 6, 7], [5, -100, 7])
 
 
+def test_labels_take_a_bit_each_unless_they_differ_from_the_ids():
+    ids = [5, 6] * 256
+    for labels, most in ([-100, 6] * 256, 1000), ([-100, 7] * 256, 5000):
+        [example] = read(tiny.model("llama"), [dict(input_ids=ids, labels=labels)])
+        assert example.labels.tolist() == labels and example.labels.dtype == np.int32
+        assert len(pickle.dumps(example)) < example.ids.nbytes + most
+
+
 def test_rows_that_the_limit_cuts_are_counted(talker):
     rows = [{"prompt": "a" * n, "completion": "b" * m} for n, m in [(1, 1), (40, 1), (1, 40)]]
     with pytest.warns(
@@ -218,7 +228,7 @@ def test_a_template_that_opens_a_thought(talker):
 
 
 def test_the_locale_plays_no_part(tmp_path):
-    (tmp_path / "a.jsonl").write_text(JSONL, "utf-8-sig", newline="\r\n")
+    (tmp_path / "a.jsonl").write_text("\n" + JSONL, "utf-8-sig", newline="\r\n")
     code = (
         "import boostr.files.records as r; print(ascii([*r.read_records(r.Path('a.jsonl'), bool)]))"
     )
@@ -226,7 +236,7 @@ def test_the_locale_plays_no_part(tmp_path):
     out = subprocess.check_output(
         [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | locale
     )
-    assert out.decode().strip() == ascii(list(enumerate(ROWS, 1)))
+    assert out.decode().strip() == ascii(list(enumerate(ROWS, 2)))
 
 
 @pytest.mark.parametrize(
