@@ -94,7 +94,7 @@ def test_a_slow_decay_survives_in_a_bf16_model(no_grad):
     model = tiny.model("mamba2", use_conv_bias=False, time_step_limit=(0.001, 0.001)).bfloat16()
     model.layers[0].mixer.A_log.zero_()
     cache, silence = model.new_cache(1, 2000), torch.zeros(1, 1, 32).bfloat16()
-    cache.layers[0].ssm.fill_(1)
+    assert cache.layers[0].ssm.fill_(1).dtype == torch.float32
     for _ in range(2000):
         model(inputs_embeds=silence, cache=cache)
     assert (cache.layers[0].ssm / math.exp(-2) - 1).abs().max() < 0.01

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import tiny
@@ -17,6 +17,8 @@ masks = st.lists(
 
 
 @given(mask=masks)
+@example(mask=[[False] * 3 + [True] * 5])
+@example(mask=[[False] * 3 + [True] * 5] * 2)
 def test_pads_anywhere_are_as_good_as_absent(model, backend, no_grad, mask):
     mask = torch.tensor(mask)
     ids, more = tiny.ids(*mask.shape), tiny.ids(len(mask), 4)
@@ -35,7 +37,11 @@ def test_long_left_padding_stays_finite(model, backend, dtype):
     ids, mask = tiny.ids(2, 33), torch.ones(2, 33)
     mask[0, :-1] = 0
     with torch.no_grad():
-        assert model.to(dtype)(ids, mask).logits.isfinite().all()
+        logits = model.to(dtype)(ids, mask).logits
+        assert logits.isfinite().all()
+        if dtype == torch.float32:
+            tiny.assert_matches(logits[:1, -1:], model(ids[:1, -1:]).logits)
+            tiny.assert_matches(logits[1:], model(ids[1:]).logits)
     model(ids, mask, labels=ids).loss.backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 

@@ -54,3 +54,8 @@ def test_ties_rank_by_id(backend):
     assert ops.sample_token(logits).tolist() == [0, 0, 0]
     assert ops.sample_token(logits, uniform, top_k=3).tolist() == [0, 1, 2]
     assert ops.sample_token(logits, uniform, top_p=0.0007).tolist() == [0, 2, 3]
+
+
+def test_a_top_k_above_the_vocabulary_is_no_limit(backend):
+    logits, draws = torch.randn(1, 50).half().expand(200, -1), torch.rand(200)
+    assert torch.equal(ops.sample_token(logits, draws, top_k=51), ops.sample_token(logits, draws))

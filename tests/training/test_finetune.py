@@ -288,6 +288,28 @@ def test_epochs_visit_every_example_in_a_new_order():
     assert torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_each_example_learns_one_end_token_though_that_is_the_pad(packing):
+    model, seen = tiny.talker(pad_token_id=2), []
+    model.tokenizer.pad_token = model.tokenizer.eos_token
+    model.register_forward_pre_hook(lambda _, __, given: seen.append(given), with_kwargs=True)
+    rows = [{"prompt": "a", "completion": answer} for answer in ("b", "cdefg")]
+    boostr.finetune(model, rows, None, batch_size=2, packing=packing, shuffle=False)
+    [labels] = [given["labels"] for given in seen]
+    assert (labels == 2).sum(1).tolist() == ([2] if packing else [1, 1])
+    assert model.tokenizer.decode(labels[labels >= 0]) == "b</s>cdefg</s>"
+
+
+def test_a_limit_that_leaves_no_answer_is_never_a_loss_of_zero():
+    long, short = ({"prompt": "a" * n, "completion": "b"} for n in (40, 2))
+    options = dict(max_length=16, chat=False, batch_size=1)
+    with pytest.raises(boostr.DataError, match="max_length=16"):
+        boostr.finetune(tiny.talker(), [long] * 2, None, **options)
+    with pytest.warns(UserWarning, match="1 of 3 rows dropped"):
+        result = boostr.finetune(tiny.talker(), [short, long, short], None, **options)
+    assert len(result.losses) == 2 and all(0 < loss < math.inf for loss in result.losses)
+
+
 def test_a_stream_that_ends_early_says_so(tmp_path):
     with pytest.warns(UserWarning, match="ran out after 3 of 9 steps"):
         result = boostr.finetune(tiny.model("llama"), iter(ROWS), tmp_path, steps=9, batch_size=3)

@@ -26,6 +26,11 @@ KERNELS = [
     if k.backend == "cuda"
 ]
 TRAINED = [op for op in OPS if any(k.backend == "cuda" and k.differentiable for k in op.kernels)]
+UNTRAINED = [
+    op
+    for op in all_ops.values()
+    if op not in TRAINED and any(k.backend == "cuda" for k in op.kernels)
+]
 dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
@@ -43,7 +48,8 @@ def test_only_these_ops_have_no_kernel():
 
 
 def stepped(tensor):
-    return torch.stack([tensor, torch.full_like(tensor, torch.nan)], -1)[..., 0]
+    between = torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -1)
+    return torch.stack([tensor, between], -1)[..., 0]
 
 
 def transposed(tensor):
@@ -89,12 +95,70 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
         assert_close(*pair, f"tensor {number}")
 
 
+@pytest.mark.parametrize(
+    ("op", "layout"),
+    [
+        pytest.param(op, layout, id=f"{op.name}-{layout.__name__}")
+        for op in UNTRAINED
+        for layout in (stepped, transposed, expanded)
+        if layout is not expanded or op not in (ops.write_cache, ops.fused_grad_unscale_clip)
+    ],  # those two write to their first input
+)
+def test_so_may_the_inputs_of_an_op_with_no_backward_kernel(op, layout):
+    def laid_out(tensor):
+        return layout(tensor) if tensor is call[0][0] else tensor
+
+    calls = [c for c in sample_calls(op, torch.float32) if isinstance(c[0][0], torch.Tensor)]
+    call = card.on_card(min(calls, key=lambda c: (c[0][0].numel() < 20, c[0][0].numel())))
+    args, kwargs = tree_map_only(torch.Tensor, laid_out, call)
+    plain = tree_map_only(torch.Tensor, lambda t: t.contiguous().cpu().clone(), (args, kwargs))
+    got = tensors_in([op(*args, **kwargs), args, kwargs])
+    with ops.use_backend("reference"):
+        want = tensors_in([op(*plain[0], **plain[1]), plain])
+    for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        assert_close(ours.cpu(), theirs, f"tensor {number}")
+
+
 @pytest.mark.parametrize("width", [8, 24, 80, 96])
 def test_heads_of_any_width(width):
     q, (k, v) = torch.randn(2, 4, 3, width), torch.randn(2, 2, 2, 300, width)
     angles = torch.randn(3, width // 2)
     assert_like_reference(ops.apply_rope, q, angles.cos(), angles.sin(), trains=True)
     assert_like_reference(ops.attention, q[:, :, :1], k, v)
+
+    def results(device):  # of several queries, which torch's attention takes on a card
+        leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (q, k, v)]
+        out = ops.attention(*leaves)
+        return [t.cpu() for t in (out, *torch.autograd.grad(out, leaves, q.to(device)))]
+
+    got = results(DEVICE)
+    with ops.use_backend("reference"):
+        tiny.assert_matches(got, results("cpu"), 1e-3)
+
+
+def test_very_strong_decay_stays_finite_and_right():
+    length, a = 512 if card.PRESENT else 70, -torch.tensor([-1.0, 20.0]).exp()
+    x, dt = torch.randn(1, length + 4, 2, 4), torch.randn(1, length + 4, 2)
+    b, c = torch.randn(2, 1, length + 4, 1, 4)
+
+    def results(device, dtype):
+        leaves = [t.to(device, dtype, copy=True).requires_grad_() for t in (x, dt, b, c)]
+        rates, prompt = a.to(device, dtype), [t[:, :length] for t in leaves]
+        y, state = ops.ssd_scan(*prompt[:2], rates, *prompt[2:])
+        found, state = [y, *torch.autograd.grad(y.sum(), leaves)], state.detach().clone()
+        for at in range(length, length + 4):
+            token = [t.detach()[:, at] for t in leaves]
+            found.append(ops.ssd_step(*token[:2], rates, *token[2:], state))
+        return [t.detach().cpu().double() for t in found]
+
+    got = results(DEVICE, torch.float32)
+    with ops.use_backend("reference"):
+        tiny.assert_matches(got, results("cpu", torch.float64), 1e-3)
+
+
+def test_the_scan_with_heads_and_a_state_that_are_no_power_of_two():
+    x, dt, (b, c) = torch.randn(1, 9, 2, 24), torch.randn(1, 9, 2), torch.randn(2, 1, 9, 1, 12)
+    assert_like_reference(ops.ssd_scan, x, dt, -torch.rand(2), b, c, chunk_size=8, trains=True)
 
 
 @few

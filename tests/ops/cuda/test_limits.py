@@ -146,3 +146,6 @@ def test_a_model_on_the_cpu_never_calls_triton(monkeypatch):
 def test_a_model_on_another_card_than_the_current(model):
     answers = [boostr.generate(model.to(f"cuda:{i}"), [1, 2], max_new_tokens=5) for i in (0, 1)]
     assert answers[0] == answers[1]
+    loaded = (boostr.load(tiny.ROOT / "weights/tiny-llama", device=f"cuda:{i}") for i in (0, 1))
+    logits = [one(torch.arange(9, device=one.device)[None]).logits.cpu() for one in loaded]
+    assert torch.cuda.current_device() == 0 and torch.equal(*logits)

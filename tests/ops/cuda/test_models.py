@@ -14,6 +14,7 @@ from boostr.training import fp8
 from card import DEVICE
 
 WEIGHTS = tiny.ROOT / "weights"
+NARROW = dict(num_hidden_layers=1, hidden_size=16, num_attention_heads=1, num_key_value_heads=1)
 
 
 def inputs_of(kind):
@@ -50,6 +51,29 @@ def test_logits_and_gradients_are_the_references(family, kind):
             tiny.assert_matches(got, model(**inputs).logits)
     assert {name for name, backend in calls if backend != "cuda"} <= {"attention"}  # torch's SDPA
     assert assert_trains_alike(model, inputs) <= {"attention", "write_cache"}
+
+
+def test_scaled_rope_runs_past_the_unscaled_length(no_grad):
+    rope = dict(rope_type="linear", factor=4.0, rope_theta=500.0)
+    theirs = tiny.oracle("llama", **NARROW, max_position_embeddings=32, rope_parameters=rope)
+    ids = tiny.ids(1, 100)
+    got = card.copy_of(tiny.twin(theirs))(ids.to(DEVICE)).logits
+    tiny.assert_matches(got.cpu(), theirs(ids).logits)
+
+
+@pytest.mark.gpu  # in the interpreter, the attention of many queries is the reference's
+@card.every_dtype
+def test_long_left_padding_stays_finite(dtype):
+    model, ids = tiny.model("llama", **NARROW), tiny.ids(2, 33)
+    inputs = {"input_ids": ids, "attention_mask": torch.arange(33) >= torch.tensor([[32], [0]])}
+    ours, inputs = card.copy_of(model).to(dtype), card.on_card(inputs)
+    out = ours(**inputs, labels=inputs["input_ids"])
+    assert all(g.isfinite().all() for g in torch.autograd.grad(out.loss, [*ours.parameters()]))
+    assert out.logits.isfinite().all()
+    if dtype == torch.float32:
+        with ops.use_backend("reference"):
+            tiny.assert_matches(out.logits[:1, -1:].cpu(), model(ids[:1, -1:]).logits)
+            tiny.assert_matches(out.logits[1:].cpu(), model(ids[1:]).logits)
 
 
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
