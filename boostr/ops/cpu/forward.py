@@ -39,10 +39,11 @@ def torch_is_faster(dtype: torch.dtype) -> bool:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not has_few_rows(x) and torch_is_faster(x.dtype):
+    kernel = linear_kernel_name(x)
+    if kernel == "linear_many" and torch_is_faster(x.dtype):
         return F.linear(x, weight, bias)
     out = empty((*x.shape[:-1], weight.shape[0]), x.dtype)
-    launch(linear_kernel_name(x), (out, x, weight, bias))
+    launch(kernel, (out, x, weight, bias))
     return out
 
 
