@@ -27,7 +27,9 @@ class AttentionBackward : public AttentionArguments {
     require(d_k_.width() >= padded(width_), "the sums have no room for whole vectors");
   }
 
-  Index cycles() const { return batch_ * q_.size[1] * queries_ * width_ / 6 * (keys_ + 64); }
+  Index cycles() const {
+    return capped_product(batch_ * q_.size[1] * queries_ * width_ / 6, keys_ + 64);
+  }
 
   // The columns of a key head are dealt out to parts, each with sums of its own for k and v.
   void run(Team& team) {

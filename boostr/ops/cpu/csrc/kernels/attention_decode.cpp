@@ -22,7 +22,9 @@ class AttentionDecode : public AttentionArguments {
   }
 
   // Always shared: a replay meets longer spans than its recording did.
-  Index cycles() const { return batch_ * q_.size[1] * width_ * std::max<Index>(keys_, 256); }
+  Index cycles() const {
+    return capped_product(batch_ * q_.size[1] * width_, std::max<Index>(keys_, 256));
+  }
 
   void run(Team& team) {
     FlushSubnormals flush;

@@ -21,7 +21,9 @@ class AttentionTiled : public AttentionArguments {
         panels_(a.local.take<Panel>(kPanels)),
         matrices_(a.local.take(2 * kPanels * pitch_ * kTileColumns)) {}
 
-  Index cycles() const { return batch_ * q_.size[1] * queries_ * width_ / 16 * (keys_ + 64); }
+  Index cycles() const {
+    return capped_product(batch_ * q_.size[1] * queries_ * width_ / 16, keys_ + 64);
+  }
 
   void run(Team& team) {
     FlushSubnormals flush;

@@ -9,7 +9,7 @@ namespace boostr {
 
 class ConvArguments {
  public:
-  Index cycles() const { return x_.width() * (x_.rows() + 2) * taps_ / 2; }
+  Index cycles() const { return capped_product(x_.width() * (x_.rows() + 2), taps_) / 2; }
 
  protected:
   static constexpr Index kBlock = 512, kPitch = kBlock + 16;

@@ -110,7 +110,7 @@ class ExpertLinear {
     inner_local_ = a.local.take<char>(local), inner_shared_ = a.local.take<char>(shared);
   }
 
-  Index cycles() const { return x_.rows() * out_.width() / 4 * x_.width(); }
+  Index cycles() const { return capped_product(x_.rows() * out_.width() / 4, x_.width()); }
 
   void run(Team& team) {
     const Index active = sort(team);

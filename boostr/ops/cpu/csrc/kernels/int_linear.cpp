@@ -26,7 +26,7 @@ class IntLinear {
     require(weight_.group % kChunk == 0, "a group is not whole chunks");
   }
 
-  Index cycles() const { return out_.width() * x_.width() * (rows_ + 4) / 32; }
+  Index cycles() const { return capped_product(out_.width(), x_.width() * (rows_ + 4)) / 32; }
 
   void run(Team& team) {
     const auto project = [&](auto format) {

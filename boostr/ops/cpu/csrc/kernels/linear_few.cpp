@@ -11,7 +11,7 @@ namespace {
 // What float and FP8 weights share: the walk over the weight, once the rows of x are prepared.
 class FewRows {
  public:
-  Index cycles() const { return out_.width() * depth_ * (rows_ + 4) / 16; }
+  Index cycles() const { return capped_product(out_.width() * depth_, rows_ + 4) / 16; }
 
  protected:
   explicit FewRows(Arguments& a)

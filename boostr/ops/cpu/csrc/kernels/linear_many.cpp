@@ -17,7 +17,7 @@ class Product {
  public:
   explicit Product(Arguments& a) : Product(a, a.tensors + 4, a.scalars[0], a.scalars[1] != 0) {}
 
-  Index cycles() const { return outputs_ * x_.width() / 16 * rows_; }
+  Index cycles() const { return capped_product(outputs_ * x_.width() / 16, rows_); }
 
   void run(Team& team) {
     with_float_type(x_.dtype, [&](auto type) { project<decltype(type)>(team); });

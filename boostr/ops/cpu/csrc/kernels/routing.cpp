@@ -28,7 +28,9 @@ class Route {
     require(experts_.width() <= count_ / groups_ * top_groups_, "too few experts to choose from");
   }
 
-  Index cycles() const { return (logits_.rows() - 1) * count_ * (experts_.width() + 4); }
+  Index cycles() const {
+    return capped_product((logits_.rows() - 1) * count_, experts_.width() + 4);
+  }
 
   void run(Team& team) {
     const Range mine = team.share(logits_.rows());

@@ -16,7 +16,9 @@ class SsdBackward : SsdArguments {
  public:
   explicit SsdBackward(Arguments& a) : SsdBackward(a, a.tensors + kCommonTensors) {}
 
-  Index cycles() const { return batch_ * heads_ * width_ * size_ / 3 * (length_ + 4); }
+  Index cycles() const {
+    return capped_product(batch_ * heads_ * width_ * (length_ + 4), size_) / 3;
+  }
 
   // The heads of a group are dealt out to parts, each with sums of its own for b and c.
   void run(Team& team) {

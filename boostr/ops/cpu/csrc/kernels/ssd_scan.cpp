@@ -28,7 +28,7 @@ class SsdScan : SsdArguments {
         states_(take_matrix(a.local, kMaxHeads * padded(size_), width_)),
         kept_(a.local.take(std::max(kChunk, size_))) {}
 
-  Index cycles() const { return batch_ * heads_ * width_ * size_ / 8 * (length_ + 4); }
+  Index cycles() const { return capped_product(batch_ * heads_ * width_ * size_ / 8, length_ + 4); }
 
   void run(Team& team) {
     FlushSubnormals flush;

@@ -51,6 +51,7 @@ Tensor take_tensor(Words& words) {
     tensor.stride[d] = words.take_in(0, kMaxElements / tensor.size[d], "stride out of range");
     if (tensor.size[d] == 1) tensor.stride[d] = 1;
   }
+  require(address > 0 || address + tensor.extent() < 0, "data past the last address");
   return tensor;
 }
 
@@ -103,6 +104,8 @@ void Plan::append(const Kernel& kernel) {
   Arguments arguments{tensors_.data() + call.first_tensor, scalars_.data() + call.first_scalar,
                       Scratch(), Scratch()};
   call.solo = kernel.measure(arguments) < kSoloCycles;
+  require(std::max(arguments.local.used, arguments.shared.used) <= kMaxElements,
+          "too much working memory");
   call.uses_shared = arguments.shared.used > 0;
   local_bytes_ = std::max(local_bytes_, arguments.local.used);
   shared_bytes_ = std::max(shared_bytes_, arguments.shared.used);

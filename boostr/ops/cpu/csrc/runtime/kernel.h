@@ -1,6 +1,7 @@
 // What a kernel declares about itself.
 #pragma once
 
+#include <algorithm>
 #include <stdexcept>
 #include <vector>
 
@@ -60,6 +61,11 @@ struct Arguments {
 // Refuses a call. Only for kernels' constructors, which are tried before any thread starts.
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
+}
+
+// For costs. Sizes that belong to one tensor can be multiplied; those of two could overflow.
+inline Index capped_product(Index a, Index b) {
+  return static_cast<Index>(std::min(static_cast<double>(a) * b, 0x1p60));
 }
 
 struct Kernel {
