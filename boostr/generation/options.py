@@ -1,6 +1,5 @@
 """Generation options: the caller's, checked, over the checkpoint's defaults."""
 
-import difflib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from boostr.errors import CheckpointError
 from boostr.generation.schema import Schema
+from boostr.keywords import refuse_unknown
 from boostr.models import Cache, Decoder
 from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
@@ -42,11 +42,7 @@ class Options:
 def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
     """An option that is None counts as unset."""
     others = ("cache",) if batch else ("batch_size", "keep_going")
-    known = [name for name in _RULES if name not in others]
-    for name in given.keys() - known:
-        close = difflib.get_close_matches(name, known, 1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
-        raise TypeError(f"unknown generation option {name!r}; {hint}")
+    refuse_unknown("generation", given, [name for name in _RULES if name not in others])
     values = {name: checked(name, value) for name, value in given.items() if value is not None}
     if "json_schema" in values and values.setdefault("stop", ()):
         raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
