@@ -7,6 +7,7 @@ from typing import Any
 
 from boostr.errors import CheckpointError
 from boostr.files.bounded import read_whole
+from boostr.files.json_faults import json_fault
 
 # Parsed, a value takes up to a hundred times its bytes. An index has two for each tensor, a
 # safetensors header twelve, and the largest models have some 200,000 tensors.
@@ -29,7 +30,8 @@ def parse_object(content: bytes, what: str, most: int = MAX_VALUES) -> dict[str,
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        cause = error if content else "it is empty"
+        place = f"line {error.lineno}: " if isinstance(error, json.JSONDecodeError) else ""
+        cause = place + json_fault(error) if content else "it is empty"
         raise CheckpointError(f"{what} is not valid JSON ({cause}); mend or replace it") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object, not a {type(value).__name__}")

@@ -60,8 +60,8 @@ class Output:
         if not self._writes:
             return
         done = len(state.losses)
-        kept = [line for line in self._metrics() if done and _step(line) <= done]
         with saving.writing(self.folder, set() if done else {STATE_TENSORS}) as staging:
+            kept = [line for line in self._metrics() if _step(line) <= done] if done else []
             (staging / METRICS).write_bytes(b"".join(kept))
             if not done:
                 state.write(staging, None)
@@ -99,16 +99,14 @@ class Output:
         saving.write_text_settings(model, staging)
 
     def _metrics(self) -> list[bytes]:
-        try:
-            return (self.folder / METRICS).read_bytes().splitlines(keepends=True)
-        except OSError:
-            return []
+        path = self.folder / METRICS
+        return path.read_bytes().splitlines(keepends=True) if path.is_file() else []
 
 
 def _step(line: bytes) -> float:
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):  # a kill can cut the last line short
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):  # cut or damaged
         return math.inf
 
 

@@ -179,6 +179,7 @@ def test_what_is_not_a_checkpoint_is_said_so(tmp_path):
     config = tmp_path / "config.json"
     for text, message in (
         ("{", "not valid JSON"),
+        ('{"a": 1,\n// note\n"b": 2}', "line 2: it has a comment"),
         ("[]", "JSON object"),
         ('{"model_type": "llama"}', "no weights"),
     ):

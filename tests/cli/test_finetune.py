@@ -109,9 +109,9 @@ def test_a_stopped_run_resumes_to_the_same_losses(run, tmp_path, how, code):
     ]
     want = json.loads(run(*flags, "--output", "straight")[1])["losses"]
     metrics = tmp_path / "out/metrics.jsonl"
-    with subprocess.Popen(
-        [sys.executable, "-m", "boostr", *flags], stderr=subprocess.PIPE
-    ) as child:
+    command = [sys.executable, "-m", "boostr", *flags]
+    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore) as child:
         while child.poll() is None and not (
             metrics.exists() and metrics.read_text().count("\n") > 5
         ):

@@ -240,6 +240,14 @@ def test_a_resumed_run_keeps_its_length_its_date_and_its_base(tmp_path, monkeypa
     assert run("broken", resume=True) == want != run("tomorrow", epochs=5, precision="fp16")
 
 
+def test_damaged_metrics_do_not_stop_a_resumed_run(tmp_path):
+    boostr.finetune(tiny.model("llama"), ROWS, tmp_path, steps=2)
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write("[" * 10_000 + f'\n{{"step": {10**400}}}\n{{"step": 3, "lo')
+    boostr.finetune(tiny.model("llama"), ROWS, tmp_path, steps=3, resume=True)
+    assert [line["step"] for line in metrics(tmp_path)] == [1, 2, 3]
+
+
 def test_a_run_killed_before_its_first_save_starts_again(tmp_path):
     with pytest.warns(UserWarning, match="no run in"):
         boostr.finetune(tiny.model("llama"), ROWS, tmp_path / "out", resume=True)
