@@ -4,7 +4,8 @@ from pathlib import Path
 from boostr import ops
 from boostr.ops import context, registry
 
-PAGE = (Path(__file__).parents[1] / "docs/ops.md").read_text(encoding="utf-8")
+ROOT = Path(__file__).parents[1]
+PAGE = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
 
 
 def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
@@ -31,3 +32,18 @@ def test_every_op_is_listed():
         "fp8_expert_linear",
     }
     assert [name for name in names if f"`{name}" not in PAGE] == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        titles = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    broken = []
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
+        for name, anchor in links:
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, name, anchor))
+    assert not broken
