@@ -16,8 +16,6 @@ from boostr.models.modes import evaluating
 
 Window = tuple[Sequence[int], Sequence[int]]  # ids, and labels that are not yet shifted
 
-_LOGITS = 1 << 23  # of each model, held at a time
-
 
 @dataclass(frozen=True)
 class Comparison:
@@ -85,7 +83,7 @@ def _predictions(
     """Log-probabilities [rows, V] and labels [rows], for some labelled tokens at a time."""
     tokens, targets = (torch.tensor(row, device=model.device).long() for row in (ids, labels[1:]))
     hidden = model(tokens[None], logits_to_keep=1).last_hidden_state[0, :-1]
-    scored, size = targets != IGNORED_LABEL, max(_LOGITS // model.config.vocab_size, 64)
+    scored, size = targets != IGNORED_LABEL, model._head_rows
     for rows, wanted in zip(hidden[scored].split(size), targets[scored].split(size), strict=True):
         yield model._logits(rows).float().log_softmax(1), wanted
 

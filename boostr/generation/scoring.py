@@ -20,7 +20,6 @@ from boostr.models import Cache, Decoder, Output
 from boostr.models.modes import evaluating
 
 _SHORTEST = 8  # shared tokens; fewer take less time to read again than a cache does to copy
-_LOGITS = 1 << 23  # held at a time
 
 
 def score(
@@ -119,7 +118,7 @@ def _add_up(model: Decoder, group: Sequence[_Fork], outputs: Iterator[Output]) -
                     wanted[row * width + at - first].append((request, token))
         remaining -= width
         hidden, places = output.last_hidden_state.flatten(0, 1), list(wanted)
-        size = max(_LOGITS // model.config.vocab_size, 64)
+        size = model._head_rows
         for part in (places[at : at + size] for at in range(0, len(places), size)):
             _add(model._logits(hidden[part]), [wanted[place] for place in part])
 

@@ -82,6 +82,11 @@ class Decoder(nn.Module):
         return getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
 
     @property
+    def _head_rows(self) -> int:
+        """How many positions to score at a time, for some eight million logits."""
+        return max((1 << 23) // self.config.vocab_size, 64)
+
+    @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer, loaded on first use."""
         if self._load_tokenizer is None:
