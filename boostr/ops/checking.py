@@ -138,15 +138,23 @@ def _expected(
     def reference(args: Args, kwargs: Kwargs) -> Any:
         return op.reference(*args, **kwargs)
 
-    def widened(tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+    def gradients_in(dtype: torch.dtype) -> dict[str, Tensor]:
+        widened = tree_map_only(
+            Tensor, lambda t: t.to(dtype) if t.dtype in DTYPES else t, (args, kwargs)
+        )
+        wide = _observe(reference, *widened, True)
+        return {name: wide[name].to(t.dtype) for name, t in want.items() if "gradient" in name}
 
     want = _observe(reference, args, kwargs, differentiate)
-    if differentiate:  # in 16 bits, a reference's own gradients can be off by more than is allowed
-        args, kwargs = tree_map_only(Tensor, widened, (args, kwargs))
-        wide = _observe(reference, args, kwargs, True)
-        want |= {name: wide[name].to(t.dtype) for name, t in want.items() if "gradient" in name}
-    return want
+    if not differentiate:
+        return want
+    # At the inputs' precision, a reference's own gradients can be off by more than is allowed.
+    if any(t.dtype in DTYPES[1:] for t in tensors_in((*args, *kwargs.values()))):
+        return want | gradients_in(torch.float32)
+    try:
+        return want | gradients_in(torch.float64)
+    except (RuntimeError, TypeError, ValueError):  # a reference need not take fp64
+        return want
 
 
 def _observe(

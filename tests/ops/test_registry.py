@@ -148,6 +148,28 @@ def test_check_passes_a_right_kernel_and_leaves_the_random_state():
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_references_own_rounding_does_not_count_against_a_kernel():
+    @ops.op(samples=lambda: [(torch.zeros(64),)])
+    def same(x):
+        return (x * 2**20 + x) - x * 2**20
+
+    x = torch.zeros(64, requires_grad=True)
+    seed = torch.randn(64).bfloat16().float()
+    assert not torch.allclose(*torch.autograd.grad(same.reference(x), x, seed), seed, rtol=1e-4)
+    same.kernel("mine", differentiable=True)(lambda x: x.clone())
+    ops.check("mine")
+
+
+def test_check_takes_a_reference_that_runs_only_in_fp32():
+    @ops.op(samples=lambda: [(torch.randn(3, 3),)])
+    def same(x):
+        return x @ torch.eye(3)
+
+    same.kernel("mine", differentiable=True)(lambda x: 2 * x.detach() - x)
+    with pytest.raises(AssertionError, match="gradient of input 0"):
+        ops.check("mine")
+
+
 @pytest.mark.parametrize(
     ("kernel", "options", "fault"),
     [
