@@ -139,10 +139,10 @@ def _expected(
         return op.reference(*args, **kwargs)
 
     def gradients_in(dtype: torch.dtype) -> dict[str, Tensor]:
-        widened = tree_map_only(
+        wide_args, wide_kwargs = tree_map_only(
             Tensor, lambda t: t.to(dtype) if t.dtype in DTYPES else t, (args, kwargs)
         )
-        wide = _observe(reference, *widened, True)
+        wide = _observe(reference, wide_args, wide_kwargs, True)
         return {name: wide[name].to(t.dtype) for name, t in want.items() if "gradient" in name}
 
     want = _observe(reference, args, kwargs, differentiate)
