@@ -16,10 +16,10 @@ import torch
 from quantization import WINDOW, WINDOWS, Rows, their_fidelity
 
 import boostr
+from boostr.data.encoding import encode_text
 from boostr.evaluation.fidelity import perplexity_of
 from boostr.evaluation.machine import default_threads
 from boostr.evaluation.report import machine_report
-from boostr.files.encoding import encode_text
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 

@@ -18,10 +18,10 @@ import torch
 from compare import MEASURES, ceiling, time_boostr, time_llama_cpp
 
 import boostr
+from boostr.data.encoding import encode_text
 from boostr.evaluation import fidelity, speed
 from boostr.evaluation.machine import default_threads
 from boostr.evaluation.report import machine_report
-from boostr.files.encoding import encode_text
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 

@@ -24,8 +24,8 @@ from unittest import mock
 from costs import peak_bytes
 
 import boostr
+from boostr.data.prompt_rows import read_prompts
 from boostr.evaluation import fidelity
-from boostr.files.prompt_rows import read_prompts
 from boostr.models import Decoder
 from boostr.quant.calibration_text import documents_of
 from boostr.training.data import Examples

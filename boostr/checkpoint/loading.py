@@ -184,6 +184,8 @@ def _read_generation(homes: list[Source], implied: dict[str, Any]) -> dict[str, 
             values = read_object(path)
             with reading(path):
                 check_types(values)
+            if "eos_token_id" in implied and values.get("eos_token_id") is None:
+                values["eos_token_id"] = implied["eos_token_id"]  # or no answer would ever end
             return values
     return implied
 

@@ -26,6 +26,7 @@ from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
+from boostr.models.decoder import unwrapped
 from boostr.models.layers import Mamba2Mixer, Router
 from boostr.models.registry import by_expert, find_family
 from boostr.quant.layers import PROJECTIONS, STACKS, TABLES
@@ -63,16 +64,6 @@ def save_adapter(model: Decoder, folder: Location) -> None:
         )
     with writing(folder_at(folder), set(ADAPTER_FILES)) as staging:
         write_adapter(model, staging, base)
-
-
-def unwrapped(model: Decoder) -> Decoder:
-    """From inside the wrappers of torch.compile and DistributedDataParallel."""
-    while not isinstance(model, Decoder):
-        inner = getattr(model, "_orig_mod", getattr(model, "module", None))
-        if inner is None:
-            raise TypeError(f"expected a model from boostr.load, not a {type(model).__name__}")
-        model = inner
-    return model
 
 
 def folder_at(path: Location) -> Path:

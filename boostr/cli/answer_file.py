@@ -5,14 +5,14 @@ import itertools
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from boostr.cli import flags, terminal
+from boostr.data import answers
+from boostr.data.prompt_rows import PromptRow, read_prompts
 from boostr.errors import DataError
-from boostr.files import answers
-from boostr.files.prompt_rows import read_prompts
 from boostr.generation import job
 from boostr.generation.options import resolve
 from boostr.progress import tracked
@@ -27,8 +27,9 @@ def answer_file(given: Mapping[str, Any]) -> None:
     options = flags.generation_options(given)
     settings = {name: _place(given[name]) for name in _PLACES} | options
     settings |= {name: given[name] for name in _SETTINGS}
-    total = _count(source, column) if source.is_file() else None
-    rows = itertools.islice(read_prompts(source, column), total)
+    settings["ignore_columns"] = ignored = flags.ignored_columns(given)
+    total = _count(read_prompts(source, column, ignored)) if source.is_file() else None
+    rows = itertools.islice(read_prompts(source, column, ignored), total)
     with (
         answers.opened(output, source)
         if output
@@ -68,10 +69,10 @@ def answer_file(given: Mapping[str, Any]) -> None:
         )
 
 
-def _count(source: Path, column: str | None) -> int:
+def _count(rows: Iterable[PromptRow]) -> int:
     """Reading it all first also finds a file that is of no use, before any work is done."""
     count, faults, first = 0, 0, None
-    for row in read_prompts(source, column):
+    for row in rows:
         count += 1
         if isinstance(row.prompt, DataError):
             faults, first = faults + 1, first or row.prompt

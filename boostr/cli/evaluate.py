@@ -34,6 +34,7 @@ def evaluate(
     completion_column: flags.CompletionColumn = None,
     messages_column: flags.MessagesColumn = None,
     text_column: flags.TextColumn = None,
+    ignore_columns: flags.IgnoreColumns = None,
 ) -> None:
     """Give the mean loss on a file of examples, as finetune gives it for --eval-data.
 

@@ -79,6 +79,7 @@ def finetune(
     completion_column: flags.CompletionColumn = None,
     messages_column: flags.MessagesColumn = None,
     text_column: flags.TextColumn = None,
+    ignore_columns: flags.IgnoreColumns = None,
 ) -> None:
     """Train a LoRA adapter, or the whole model, on a file of examples."""
     from boostr import training

@@ -43,7 +43,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Output = Annotated[str, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output holds.")]
 
-Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV or plain text.")]
+Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV, Parquet or plain text.")]
 BatchSize = Annotated[int | None, _data_flag("Examples on each device at a time; by default 8.")]
 MaxLength = Annotated[int | None, _data_flag("Tokens in an example; by default 1024.")]
 ChatData = Annotated[
@@ -54,6 +54,9 @@ PromptColumn = Annotated[str | None, _data_flag("The column of prompts.")]
 CompletionColumn = Annotated[str | None, _data_flag("The column of answers.")]
 MessagesColumn = Annotated[str | None, _data_flag("The column of conversations.")]
 TextColumn = Annotated[str | None, _data_flag("The column of plain text.")]
+IgnoreColumns = Annotated[
+    list[str] | None, _data_flag("Columns to leave out, such as label,choices.")
+]
 
 MaxNewTokens = Annotated[int | None, _decoding_flag("The longest answer; else 256.")]
 Temperature = Annotated[float | None, _decoding_flag("0 is greedy.")]
@@ -134,7 +137,15 @@ def training_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     from boostr.training.options import Options
 
     options = {option.name: flags.get(option.name) for option in dataclasses.fields(Options)}
-    return {**options, "template_args": _template_args(flags)}
+    return {
+        **options,
+        "ignore_columns": ignored_columns(flags),
+        "template_args": _template_args(flags),
+    }
+
+
+def ignored_columns(flags: Mapping[str, Any]) -> list[str]:
+    return [name for names in flags["ignore_columns"] or () for name in names.split(",")]
 
 
 def counts(examples: "list[Example]") -> dict[str, int]:

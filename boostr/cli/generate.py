@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from boostr.cli import flags, terminal
+from boostr.data.text import decode
 from boostr.errors import DataError
-from boostr.files.text import decode
 
 
 def _file_flag(help: str, *names: str) -> Any:
@@ -31,6 +31,9 @@ def generate(
     output: Annotated[str | None, _file_flag("The JSONL file to write, or to finish.")] = None,
     overwrite: Annotated[bool, _file_flag("Replace what the output holds.", "--overwrite")] = False,
     prompt_column: Annotated[str | None, _file_flag("The column of prompts.")] = None,
+    ignore_columns: Annotated[
+        list[str] | None, _file_flag("Columns that the model is not to read.")
+    ] = None,
     batch_size: Annotated[int | None, _file_flag("Prompts at a time; by default 8.")] = None,
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
@@ -60,7 +63,7 @@ def generate(
         from boostr.cli.answer_file import answer_file
 
         return answer_file(context.params)
-    for name in "output", "overwrite", "prompt_column", "batch_size":
+    for name in "output", "overwrite", "prompt_column", "ignore_columns", "batch_size":
         if context.params[name]:
             context.fail(f"--{name.replace('_', '-')} goes with --input")
 

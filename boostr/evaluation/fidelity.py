@@ -9,9 +9,10 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from boostr.files.encoding import encode_pieces
+from boostr.data.encoding import encode_pieces
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
+from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 
 Window = tuple[Sequence[int], Sequence[int]]  # ids, and labels that are not yet shifted
@@ -32,6 +33,7 @@ def perplexity(model: Decoder, text: str | Sequence[int], *, window: int = 512) 
 
     It is cut into windows that do not overlap, and all but the first token of each is scored.
     """
+    unwrapped(model)  # refuses any other kind of model
     if not isinstance(window, Integral) or window < 2:
         raise ValueError(f"window must be an integer, 2 or more, not {window!r}")
     ids = itertools.chain.from_iterable(

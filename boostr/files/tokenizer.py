@@ -3,7 +3,7 @@
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class LazyTokenizer:
     def __init__(self, folder: Path, files: dict[str, bytes]) -> None:
         self._folder, self._files = folder, files
         self._tokenizer: Any = None
+        self._added: frozenset[int] | None = None
 
     def __call__(self) -> Any:
         with _loading:
@@ -43,6 +44,19 @@ class LazyTokenizer:
                     self._tokenizer = _load(folder, self._files, self._folder)
                 self._files = {}
         return self._tokenizer
+
+    @property
+    def added_ids(self) -> frozenset[int] | None:
+        """Those of the tokens that may be special, if that is quicker to learn than by loading."""
+        if self._tokenizer is None and self._added is None:
+            with suppress(KeyError, TypeError, CheckpointError):
+                files = self._files
+                core = parse_object(files["tokenizer.json"], "", MAX_VOCABULARY_VALUES)
+                end = parse_object(files.get("tokenizer_config.json", b"{}"), "").get("eos_token")
+                added = {token["content"]: token["id"] for token in core["added_tokens"]}
+                if end is None or (end["content"] if isinstance(end, dict) else end) in added:
+                    self._added = frozenset(added.values())
+        return self._added if self._tokenizer is None else None
 
     @contextmanager
     def _laid_out(self) -> Iterator[Path]:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
+from boostr.data.frames import is_frame
 from boostr.errors import DataError
 from boostr.generation import branches, passes, sampler
 from boostr.generation.branches import Branch
@@ -30,6 +31,10 @@ def generate_batch(
     """
     if isinstance(prompts, str | Mapping):
         raise TypeError("generate_batch takes an iterable of prompts; for one, use generate")
+    if is_frame(prompts):
+        raise TypeError(
+            "generate_batch takes prompts, not a table; give it one, as in data['prompt']"
+        )
     settings = resolve(model, options, batch=True)
     return answers(model, iter(prompts), settings, ready=isinstance(prompts, Sized))
 

@@ -76,12 +76,3 @@ def read(
     rows = [branch.tokens[branch.start : branch.stop] for branch in group]
     lengths = [len(branch.tokens) for branch in group]
     return cache, passes.read(model, rows, cache, lengths, logits=logits)
-
-
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    """Of their common prefix. By halves, since slices compare far faster than a loop would."""
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
-    return low

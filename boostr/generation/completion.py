@@ -11,7 +11,8 @@ import torch
 
 from boostr.generation.options import Options
 from boostr.generation.schema import Guide
-from boostr.generation.text import Detokenizer, StopFilter
+from boostr.generation.stopping import StopFilter
+from boostr.generation.text import Detokenizer
 from boostr.models import Decoder
 
 
@@ -23,6 +24,7 @@ class Completion:
     logprobs: list[float] | None  # of `tokens`, under the model's own distribution
     _text: str | Callable[[], str] = field(repr=False, compare=False)
     error: str | None = None
+    reasoning: str | None = None  # with a schema: the block that came before the value in `text`
 
     @property
     def text(self) -> str:
@@ -51,7 +53,7 @@ class Draft:
         self.budget = _budget(model, len(self.unread), options)
         self.finish_reason = None if self.budget else "length"
         self.error: Exception | None = None
-        self.guide = Guide(options.json_schema) if options.json_schema else None
+        self.guide = Guide(options.json_schema, prompt) if options.json_schema else None
         self.pieces: list[str] = []
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
@@ -60,7 +62,7 @@ class Draft:
         self._load_tokenizer = model._load_tokenizer or functools.partial(
             getattr, model, "tokenizer"
         )
-        self._stops = StopFilter(options.stop)
+        self._stops = StopFilter(options.stop, options.stop_specials)
         self._detokenizer = (
             Detokenizer(model.tokenizer, prompt) if streams or options.stop or self.guide else None
         )
@@ -70,7 +72,7 @@ class Draft:
         self.random = random.Random(seed % 2**64)
 
     def add(self, token: int, logprob: float) -> None:
-        if token in self._ends:
+        if ends := token in self._ends:
             self.finish_reason = "stop"
         else:
             self.tokens.append(token)
@@ -84,11 +86,13 @@ class Draft:
         if self.guide is not None and self.guide.add(token):
             self.finish_reason = "stop"
         if self._detokenizer is not None:
-            piece = "" if token in self._ends else self._detokenizer.add(token)
-            last = self.finish_reason is not None
-            if piece := self._stops.add(
-                piece + self._detokenizer.flush() if last else piece, last=last
-            ):
+            piece = "" if ends else self._detokenizer.add(token)
+            piece += self._stops.stand_ins.get(token, "")
+            if last := self.finish_reason is not None:
+                piece += self._detokenizer.flush()
+            if self.guide is not None:
+                piece = self.guide.of_value(piece)
+            if piece := self._stops.add(piece, last=last):
                 self.pieces.append(piece)
             if self._stops.stopped:
                 self.finish_reason = "stop"
@@ -106,7 +110,10 @@ class Draft:
         if self._detokenizer is None:
             text = functools.partial(_decoded, self._load_tokenizer, [*self.prompt], [*self.tokens])
         error = None if self.error is None else str(self.error)
-        return Completion(self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error)
+        reasoning = self.guide.reasoning if self.guide else None
+        return Completion(
+            self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error, reasoning
+        )
 
 
 def _decoded(load_tokenizer: Callable[[], Any], prompt: list[int], tokens: list[int]) -> str:

@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Generator
 from typing import Any
 
-from boostr.files.encoding import Message
+from boostr.data.encoding import is_chat
+from boostr.data.messages import Message
 from boostr.generation import passes, single
 from boostr.generation.completion import Draft
 from boostr.generation.options import resolve
@@ -14,7 +15,7 @@ from boostr.models import Cache, Decoder
 
 class Conversation:
     def __init__(self, model: Decoder, system: str | None = None, **options: Any) -> None:
-        if not model.tokenizer.chat_template:
+        if not is_chat(model.tokenizer, None, options.get("template_args") or {}):
             raise ValueError("this model has no chat template; use generate, with raw text")
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reused = 0  # tokens of the latest prompt that were already in the cache

@@ -5,11 +5,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from boostr.data.encoding import is_chat
+from boostr.data.prompt_rows import PromptRow
+from boostr.data.rows import Chat, Pair
 from boostr.errors import DataError
-from boostr.files.encoding import is_chat
-from boostr.files.fields import Chat
-from boostr.files.prompt_rows import PromptRow
-from boostr.files.rows import Pair
 from boostr.generation import batch
 from boostr.generation.options import Options
 from boostr.generation.prompts import Prompt, encode
@@ -31,7 +30,8 @@ def answered(
             taken.append(row)
             yield _prompt(model, row, options)
 
-    for done in batch.answers(model, prompts(), options, ready=ready, first=first):
+    encoded = dataclasses.replace(options, template_args={})  # `prompts` has used them
+    for done in batch.answers(model, prompts(), encoded, ready=ready, first=first):
         if done.error is None:
             names = answer_fields(options.logprobs)[:-1]
             yield taken.popleft(), {name: getattr(done, name) for name in names}
@@ -40,17 +40,16 @@ def answered(
 
 
 def _prompt(model: Decoder, row: PromptRow, options: Options) -> Prompt | DataError:
-    prompt = row.prompt
-    if isinstance(prompt, Pair):
-        if not is_chat(model.tokenizer, options.chat):
-            return prompt.opening
-        prompt = prompt.as_chat()
-    if not isinstance(prompt, Chat):
+    prompt: Any = row.prompt
+    if isinstance(prompt, DataError):
         return prompt
-    own = dataclasses.replace(
-        options, template_args={**options.template_args, **prompt.template_args}
-    )
+    if isinstance(prompt, Pair):
+        chat = is_chat(model.tokenizer, options.chat, options.template_args)
+        prompt = prompt.as_chat() if chat else prompt.opening
+    if isinstance(prompt, Chat):
+        arguments = {**options.template_args, **prompt.template_args}
+        prompt, options = prompt.messages, dataclasses.replace(options, template_args=arguments)
     try:
-        return encode(model, prompt.messages, own)
-    except ValueError as error:
+        return encode(model, prompt, options)
+    except (TypeError, ValueError) as error:
         return DataError(str(error))

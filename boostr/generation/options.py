@@ -10,8 +10,10 @@ from torch import Tensor
 
 from boostr.errors import CheckpointError
 from boostr.generation.schema import Schema
+from boostr.generation.stopping import EndTokens, spelled_tokens
 from boostr.keywords import refuse_unknown
 from boostr.models import Cache, Decoder
+from boostr.models.decoder import unwrapped
 from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
@@ -27,7 +29,8 @@ class Options:
     repetition_penalty: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
-    stop_tokens: tuple[int, ...] = ()  # with the checkpoint's end tokens, unless those are ignored
+    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the tokens that `stop` spells
+    stop_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
     ignore_eos: bool = False
     logprobs: bool = False
     logits_processor: tuple[LogitsProcessor, ...] = ()
@@ -41,6 +44,7 @@ class Options:
 
 def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
     """An option that is None counts as unset."""
+    unwrapped(model)  # refuses any other kind of model
     others = ("cache",) if batch else ("batch_size", "keep_going")
     refuse_unknown("generation", given, [name for name in _RULES if name not in others])
     values = {name: checked(name, value) for name, value in given.items() if value is not None}
@@ -60,17 +64,33 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         for key, name in FOLLOWED.items():
             if key in stored and name not in values:
                 values[name] = checked(name, stored[key], key)
+            elif (
+                key in stored and name == "stop" and values[name]
+            ):  # only an empty list clears them
+                values[name] += checked(name, stored[key], key)
         ends = checked("stop_tokens", stored.get("eos_token_id", ()), "eos_token_id")
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
-    if not values.get("ignore_eos"):
-        values["stop_tokens"] = (*values.get("stop_tokens", ()), *ends)
-    if "json_schema" in values:
-        ends = values.get("stop_tokens", ())
-        values["json_schema"] = Schema(
-            values["json_schema"], model.tokenizer, model._vocabulary, ends
+    asked = values.get("stop_tokens", ())
+    if outside := [token for token in asked if token >= model._vocabulary]:
+        raise ValueError(
+            f"stop_tokens has {outside[0]}, outside the vocabulary of {model._vocabulary}"
         )
-        values["stop_tokens"] = tuple(values["json_schema"].ends)
+    values["stop_tokens"] = EndTokens(asked)
+    if not values.get("ignore_eos"):
+        values["stop_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))
+    if values.get("stop"):
+        values["stop_specials"] = spelled_tokens(model.tokenizer, values["stop"])
+    if "json_schema" in values:
+        values["json_schema"] = schema = Schema(
+            values["json_schema"], model.tokenizer, model._vocabulary, values["stop_tokens"].all
+        )
+        if ordinary := set(asked).difference(schema.ends):
+            raise ValueError(
+                f"with json_schema, stop_tokens must be special tokens; {min(ordinary)} is "
+                "ordinary text, which the value may need"
+            )
+        values["stop_tokens"] = EndTokens(schema.ends)
     return Options(**values if samples else values | {"temperature": 0.0})
 
 

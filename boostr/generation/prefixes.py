@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from itertools import chain
 
+from boostr.data.encoding import shared_length
 from boostr.generation import branches, passes
 from boostr.generation.branches import Branch
 from boostr.models import Cache, Decoder
@@ -45,7 +46,7 @@ class Prefixes:
             if other[:_SHORTEST] != opening or self._regime(other) != regime:
                 return 0
             most = min(len(prompt), len(other)) - _UNSHARED
-            return min(branches.shared_length(prompt, other), most)
+            return min(shared_length(prompt, other), most)
 
         fitting = [
             cache for cache, owner in self._kept.items() if cache.max_length <= shared(owner)

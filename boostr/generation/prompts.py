@@ -1,23 +1,18 @@
 """Turns a prompt of any form into token ids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
 from torch import Tensor
 
-from boostr.files.encoding import (
-    Message,
-    encode_rendered,
-    encode_sequel,
-    encode_text,
-    is_chat,
-    render,
-)
+from boostr.data.encoding import encode_sequel, encode_text, is_chat
+from boostr.data.messages import is_message
+from boostr.data.template import SHOWN_ARGUMENTS, ChatTemplate
 from boostr.generation.options import Options
 from boostr.models import Decoder
 
-Prompt = str | Sequence[Message] | Sequence[int] | Tensor
+Prompt = str | Sequence[Any] | Tensor
 
 
 def encode(
@@ -25,20 +20,22 @@ def encode(
 ) -> list[int]:
     """`continues` says that the text follows other tokens, and so needs no start token."""
     given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if isinstance(given, str):
-        tokenizer = model.tokenizer
-        if is_chat(tokenizer, options.chat):
-            ids = _chat(tokenizer, [{"role": "user", "content": given}], options, continues)
-        elif continues:
-            ids = encode_sequel(tokenizer, given)
-        else:
-            ids = encode_text(tokenizer, given, start=True)
-    elif _list_of(given, Mapping) and given:
-        if options.chat is False:
-            raise ValueError("chat=False takes a string or token ids, but the prompt is messages")
-        ids = _chat(model.tokenizer, given, options, continues)
-    else:
+    if (messages := as_messages(model, given, options)) is not None:
+        tokenizer, ids = model.tokenizer, template_of(model, options).prompt_ids(messages)
+        # Some models' BOS also opens every turn, but their tokenizer does not add it to a text.
+        start = encode_text(tokenizer, "", start=True) if continues else []
+        ids = ids[1:] if ids[:1] == [tokenizer.bos_token_id] == start[:1] else ids
+    elif unseen := [name for name in SHOWN_ARGUMENTS if options.template_args.get(name)]:
+        raise ValueError(
+            f"the {unseen[0]} in template_args need a chat template and a prompt of messages; raw "
+            "text and token ids cannot show them"
+        )
+    elif not isinstance(given, str):
         ids = given
+    elif continues:
+        ids = encode_sequel(model.tokenizer, given)
+    else:
+        ids = encode_text(model.tokenizer, given, start=True)
     if (checked := token_ids(model, ids, "the prompt")) is None:
         raise TypeError(
             f"a prompt is a string, a list of messages or a list of token ids, not {given!r:.80}"
@@ -46,6 +43,23 @@ def encode(
     if not checked:
         raise ValueError("the prompt is empty; the model needs at least one token to follow")
     return checked
+
+
+def as_messages(model: Decoder, prompt: Any, options: Options) -> Sequence[Any] | None:
+    """The prompt as a conversation, or None if it is raw text or token ids."""
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if isinstance(prompt, str):
+        chat = is_chat(model.tokenizer, options.chat, options.template_args)
+        return [{"role": "user", "content": prompt}] if chat else None
+    if not (isinstance(prompt, Sequence) and prompt and all(map(is_message, prompt))):
+        return None
+    if options.chat is False:
+        raise ValueError("chat=False takes a string or token ids, but the prompt is messages")
+    return list(prompt)
+
+
+def template_of(model: Decoder, options: Options) -> ChatTemplate:
+    return ChatTemplate(model.tokenizer, options.template_args)
 
 
 def token_ids(model: Decoder, given: Any, name: str) -> list[int] | None:
@@ -64,12 +78,3 @@ def _list_of(value: Any, kind: type) -> bool:
     return listed and all(
         issubclass(one, kind) and one is not bool for one in set(map(type, value))
     )
-
-
-def _chat(
-    tokenizer: Any, messages: Sequence[Message], options: Options, continues: bool
-) -> list[int]:
-    ids = encode_rendered(tokenizer, render(tokenizer, messages, options.template_args))
-    # Some models' BOS also opens every turn, but then their tokenizer does not add it to a text.
-    start = encode_text(tokenizer, "", start=True) if continues else []
-    return ids[1:] if ids[:1] == [tokenizer.bos_token_id] == start[:1] else ids

@@ -2,18 +2,31 @@
 
 import contextlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
+from boostr.data.encoding import special_tokens
+from boostr.data.reasoning import awaited_tag
 from boostr.errors import CheckpointError
-from boostr.files.encoding import special_tokens
+from boostr.generation.lookarounds import without_lookarounds
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+MAX_PROPERTIES = 5000  # of one object, as in OpenAI's structured outputs
+# The parser holds several items for each optional property that could come next.
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 5_000_000,
+    "initial_lexer_fuel": 50_000_000,
+    "step_lexer_fuel": 50_000_000,
+}
+_MOST_BLANKS = 4  # tokens of white space, between a reasoning block and the value
 
 # By tokenizer, with what each was made for. Making one takes up to a second.
 _vocabularies: "WeakKeyDictionary[Any, tuple[object, LLTokenizer]]" = WeakKeyDictionary()
@@ -25,17 +38,17 @@ class Schema:
     def __init__(self, schema: Any, tokenizer: Any, size: int, ends: Collection[int]) -> None:
         try:
             import jsonschema  # noqa: F401
-            from llguidance import LLMatcher
+            from llguidance import LLMatcher, LLParserLimits
         except ImportError as error:
             raise ImportError(f"json_schema needs {error.name}, from boostr's json extra") from None
         # An ordinary token cannot be an end, since the value itself may need it.
         self.ends = sorted({*ends, tokenizer.eos_token_id} & special_tokens(tokenizer).keys())
-        self.size = size
-        vocabulary = _vocabulary(tokenizer, size, self.ends)
+        self.size, self.tokenizer = size, tokenizer
+        self._vocabulary = vocabulary = _vocabulary(tokenizer, size, self.ends)
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
             grammar = LLMatcher.grammar_from_json_schema(
-                text,
+                json.dumps(without_lookarounds(json.loads(text))),
                 # As json.dumps writes. Free to add white space, a model may never stop.
                 defaults={
                     "whitespace_flexible": False,
@@ -46,10 +59,20 @@ class Schema:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema is not a JSON object: {error}") from None
-        self._start = LLMatcher(vocabulary, grammar, log_level=0)
+        self._values = json.loads(text)
+        if (widest := _most_properties(self._values)) > MAX_PROPERTIES:
+            raise ValueError(
+                f"json_schema has an object of {widest:,} properties, and the limit is "
+                f"{MAX_PROPERTIES:,}"
+            )
+        self._start = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
         if self._start.is_error():
             raise ValueError(f"json_schema cannot be used: {_fault(self._start)}")
-        self._values = json.loads(text)
+
+    @cached_property
+    def blanks(self) -> NDArray[np.bool_]:
+        """[V]: the tokens that are white space."""
+        return np.array([self._vocabulary.decode_bytes([i]).isspace() for i in range(self.size)])
 
     def breach(self, text: str) -> ValueError | None:
         """How a finished answer fails to fit, if it does.
@@ -75,26 +98,78 @@ class Schema:
 
 
 class Guide:
-    """Where one answer stands in its schema."""
+    """Where one answer stands in its schema.
 
-    def __init__(self, schema: Schema) -> None:
+    If the prompt has opened a reasoning block, the schema holds only from that block's end.
+    """
+
+    def __init__(self, schema: Schema, prompt: Sequence[int]) -> None:
         self.schema, self._matcher = schema, schema._start.deep_copy()
+        self._awaited = awaited_tag(self._spelled(prompt[-32:]))
+        self.reasoning: str | None = "" if self._awaited else None
+        self._closing = self._awaited or ""
+        self._recent: list[int] = []  # enough of the block's tokens to spell its closing tag
+        self._blanks = _MOST_BLANKS if self._awaited else 0  # that may still come
+        self._in_value = not self._awaited
 
     def barred(self) -> NDArray[np.bool_]:
         """[V]: the tokens that cannot come next."""
+        if self._awaited:
+            return np.isin(np.arange(self.schema.size), self.schema.ends, kind="table")
         bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
+        barred = np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
+        return barred & ~self.schema.blanks if self._blanks else barred
 
     def add(self, token: int) -> bool:
         """Says whether the value is complete."""
-        self._matcher.consume_token(token)
+        if self._awaited:
+            self._recent = [*self._recent[-len(self._awaited) :], token]
+            _, found, after = self._spelled(self._recent).partition(self._awaited)
+            self._awaited = None if found else self._awaited
+            if not after.strip():
+                return False
+            tokens = self.schema._vocabulary.tokenize_str(after.lstrip())  # the tag's token runs on
+        elif self._blanks and self.schema.blanks[token]:
+            self._blanks -= 1
+            return False
+        else:
+            tokens = [token]
+        self._blanks, self._in_value = 0, True
+        self._matcher.consume_tokens(tokens)
         return self._matcher.is_stopped()
+
+    def of_value(self, piece: str) -> str:
+        """The part of the latest token's text that belongs to the value; the rest is reasoning."""
+        if self.reasoning is None or not self._closing:
+            return piece
+        if not self._in_value:
+            self.reasoning += piece
+            return ""
+        text = self.reasoning + piece
+        thought, _, value = (
+            text.partition(self._closing) if self._closing in text else (self.reasoning, "", piece)
+        )
+        self.reasoning, self._closing = thought.strip(), ""
+        return value.lstrip()
+
+    def _spelled(self, tokens: Sequence[int]) -> str:
+        """With special tokens, since a tag may be one."""
+        return str(self.schema.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     @property
     def error(self) -> ValueError | None:
         if not self._matcher.is_error():
             return None
         return ValueError(f"the answer cannot go on within json_schema: {_fault(self._matcher)}")
+
+
+def _most_properties(schema: Any) -> int:
+    if isinstance(schema, list):
+        return max(map(_most_properties, schema), default=0)
+    if not isinstance(schema, dict):
+        return 0
+    own = len(names) if isinstance(names := schema.get("properties"), dict) else 0
+    return max(own, _most_properties(list(schema.values())))
 
 
 def _disputed(found: Any) -> bool:

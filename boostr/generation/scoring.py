@@ -5,18 +5,20 @@ Sorted, the sequences form a tree of prefixes. It is walked depth first, many br
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from boostr.files.encoding import encode_sequel
+from boostr.data.encoding import encode_sequel, shared_length
 from boostr.generation import branches
 from boostr.generation.branches import Branch
 from boostr.generation.options import Options, checked
 from boostr.generation.prompts import Prompt, encode, token_ids
 from boostr.models import Cache, Decoder, Output
+from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 
 _SHORTEST = 8  # shared tokens; fewer take less time to read again than a cache does to copy
@@ -28,6 +30,7 @@ def score(
     choices: Iterable[str | Sequence[int]],
     *,
     chat: bool | None = None,
+    template_args: Mapping[str, Any] | None = None,
 ) -> list[float]:
     """Each choice's summed log-probability after the prompt, which is as in `generate`.
 
@@ -35,7 +38,10 @@ def score(
     """
     if isinstance(choices, str):
         raise TypeError("choices must be a list of strings; for one choice, pass [choice]")
-    context = encode(model, prompt, Options(chat=None if chat is None else checked("chat", chat)))
+    unwrapped(model)  # refuses any other kind of model
+    given_options = {"chat": chat, "template_args": template_args}.items()
+    options = Options(**{n: checked(n, value) for n, value in given_options if value is not None})
+    context = encode(model, prompt, options)
     requests = []
     for number, choice in enumerate(choices):
         given = encode_sequel(model.tokenizer, choice) if isinstance(choice, str) else choice
@@ -97,7 +103,7 @@ def _forks(requests: Sequence[Request], start: int, cache: Cache | None, row: in
     forks = []
     for _, alike in itertools.groupby(longer, lambda r: r.tokens[start : start + _SHORTEST]):
         first, *_, last = (together := list(alike)) * 2
-        stop = branches.shared_length(first.tokens, last.tokens)
+        stop = shared_length(first.tokens, last.tokens)
         forks.append(_Fork(first.tokens, stop, cache, row, together))
     return forks
 

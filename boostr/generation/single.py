@@ -7,8 +7,9 @@ from torch import Tensor
 
 from boostr.generation import passes, sampler
 from boostr.generation.completion import Completion, Draft
+from boostr.generation.continuing import continued
 from boostr.generation.options import Options, resolve
-from boostr.generation.prompts import Prompt, encode
+from boostr.generation.prompts import Prompt
 from boostr.models import Cache, Decoder
 
 
@@ -28,15 +29,15 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
 def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
     """Like `generate`, but gives the text piece by piece. Bad arguments raise at once."""
     settings = resolve(model, options)
+    if settings.logprobs:
+        raise ValueError("a stream gives only text; for logprobs, use generate or generate_batch")
     pieces = write(model, begin(model, prompt, settings, streams=True), settings, shared=True)
     return (piece for piece in pieces if piece)
 
 
 def begin(model: Decoder, prompt: Prompt, options: Options, *, streams: bool = False) -> Draft:
-    continues = options.cache is not None and any(options.cache._lengths)
-    return Draft(
-        model, encode(model, prompt, options, continues=continues), options, streams=streams
-    )
+    ids, cached = continued(model, prompt, options)
+    return Draft(model, ids, options, streams=streams, cached=cached)
 
 
 def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = False) -> Iterator[str]:
@@ -67,6 +68,7 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
         else:  # it must hold every token that has been given out, even if the stream is dropped
             if unread:
                 row.read(draft.tokens[-1:], undisturbed)
+                row.cache._has_answer = True
             yield piece
     if own:
         passes.release(model, row.cache)

@@ -1,10 +1,11 @@
-"""Turns tokens into text as they come, and finds stop strings in it."""
+"""Turns tokens into text as they come."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
 _PARTIAL = "\ufffd"  # what a decoder shows for a character whose bytes have not all come
+_MOST_PARTIAL = 64  # of those in a row, after which they are stray bytes and not worth waiting on
 
 
 class Detokenizer:
@@ -26,6 +27,11 @@ class Detokenizer:
         self._given += len(piece)
         if text and text == whole:
             self._start(self._pending)
+        elif not piece and not self._decode([token, token]):  # twice, or a space would be stripped
+            self._pending.pop()  # it has no text, and a run of such would take quadratic time
+        elif len(text) - len(whole) > _MOST_PARTIAL:
+            self._start(self._pending)
+            return piece + text[len(whole) :]
         return piece
 
     def flush(self) -> str:
@@ -47,26 +53,3 @@ class Detokenizer:
     def _decode(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return str(self._tokenizer.decode(ids, **options))
-
-
-class StopFilter:
-    """Passes text on up to the first stop string, holding back what might be the start of one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        self.stopped = False
-
-    def add(self, piece: str, *, last: bool = False) -> str:
-        if self.stopped:
-            return ""
-        text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)]
-        starts = (
-            at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
-        )
-        safe = len(text) if last else next(starts, len(text))
-        self._held = text[safe:]
-        return text[:safe]

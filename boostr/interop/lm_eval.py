@@ -23,7 +23,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from boostr.checkpoint import load
-from boostr.files.encoding import special_tokens
+from boostr.data.encoding import encode_sequel, special_tokens
 from boostr.generation import generate_batch
 from boostr.generation.scoring import Request, scored
 from boostr.models import Decoder
@@ -121,13 +121,7 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
                 **self._template_args,
             )
         except TemplateError as error:
-            others = [message for message in chat_history if message["role"] != "system"]
-            if others == chat_history:
-                raise ValueError(f"the chat template refused the conversation: {error}") from error
-            warnings.warn(
-                "the chat template refused a system message, so it is left out", stacklevel=1
-            )
-            return self.apply_chat_template(others, add_generation_prompt)
+            raise ValueError(f"the chat template refused the conversation: {error}") from error
         return rendered
 
     def tok_encode(
@@ -144,6 +138,12 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         start = self.tokenizer.bos_token_id
         missing = add_special_tokens and self._add_bos and start not in (None, *ids[:1])
         return [start, *ids] if missing else ids
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        before, after = super()._encode_pair(context, continuation)
+        # The harness leaves the continuation no token if one spans it and the end of the context.
+        spaces = context[len(context.rstrip()) :]
+        return before, after or encode_sequel(self.tokenizer, spaces + continuation)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[tuple[Any, list[int], list[int]]], **kwargs: Any

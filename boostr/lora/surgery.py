@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
 from boostr.models import Decoder, spare
+from boostr.models.decoder import unwrapped
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
@@ -29,6 +30,7 @@ def add_lora(
     `targets` are leaf names, such as "q_proj" or "lm_head"; by default, all in the blocks but the
     experts'.
     """
+    given, model = model, unwrapped(model)
     if not isinstance(rank, Integral) or rank < 1:
         raise ValueError(f"rank must be a positive integer, not {rank!r}")
     if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
@@ -41,7 +43,7 @@ def add_lora(
     model.requires_grad_(False)
     for path in paths:
         adapt(model, path, int(rank), float(alpha) / int(rank), float(dropout)).draw()
-    return model
+    return given
 
 
 def merge_lora(model: Decoder) -> Decoder:

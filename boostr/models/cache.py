@@ -12,7 +12,7 @@ from torch import Tensor
 
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
-from boostr.ops.arguments import check_count
+from boostr.ops.arguments import check_count, has_values
 from boostr.ops.memory import allocate, require_room
 from boostr.ops.replay import Replay
 
@@ -101,6 +101,10 @@ class Cache:
         self._horizon: Sequence[int] | None = None
         self._in_graph = False  # whether a backward pass may still need the tensors as they are
         self._torn = False  # whether a pass stopped with only some layers advanced
+        # With one row: its ids, by which generation knows a history that is passed again; whether
+        # it has answered here; and whether the latest prompt was a chat's.
+        self._ids: list[int | Tensor] = []
+        self._has_answer = self._in_answer = False
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self._lengths}, max_length={self.max_length})"
@@ -142,7 +146,28 @@ class Cache:
         for target, row in enumerate(rows):
             copy._put(target, self, row)
         copy._in_graph = any(t.requires_grad for state in copy.layers for t in state.tensors())
+        if len(rows) == len(self._lengths) == 1:
+            copy._ids, copy._has_answer, copy._in_answer = (
+                [*self._ids],
+                self._has_answer,
+                self._in_answer,
+            )
         return copy
+
+    def _note_ids(self, tokens: Tensor, mask: Tensor | None) -> None:
+        """Those of a pass [B, S]. One token on a GPU stays a tensor, so nothing waits for it."""
+        if (
+            len(tokens) == 1
+            and tokens.dim() == 2
+            and not torch.compiler.is_compiling()
+            and has_values(tokens)
+        ):
+            row = tokens[0] if mask is None else tokens[0][mask[0]]
+            self._ids += [row.clone()] if row.is_cuda and len(row) == 1 else row.tolist()
+
+    def _known_ids(self) -> list[int]:
+        """Those in its one row, or none if it was filled in some other way."""
+        return [int(token) for token in self._ids] if [len(self._ids)] == self._lengths else []
 
     def _put(self, row: int, source: "Cache", source_row: int = 0) -> None:
         """Overwrite a row with one from another cache of the same model."""

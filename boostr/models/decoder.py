@@ -160,6 +160,7 @@ class Decoder(nn.Module):
             table, counts = cached_table(cache, length, mask, positions), _counts(tokens, mask)
             builds_graph = self._builds_graph(tokens, cache)
             with cache._advancing(counts, builds_graph):
+                cache._note_ids(tokens, mask)
                 plain = labels is None and kept is None and not output_hidden_states
                 if length == 1 and plain and not builds_graph:
                     return self._decode(tokens, table, mask, cache)
@@ -247,6 +248,22 @@ class Decoder(nn.Module):
             or any(parameter.requires_grad for parameter in self.parameters())
             or any(tensor.requires_grad for state in cache.layers for tensor in state.tensors())
         )
+
+
+def unwrapped(model: Any) -> Decoder:
+    """From inside the wrappers of torch.compile and DistributedDataParallel.
+
+    Raises TypeError for anything that is no boostr model.
+    """
+    while not isinstance(model, Decoder):
+        if (inner := getattr(model, "_orig_mod", getattr(model, "module", None))) is None:
+            is_wrapper = isinstance(getattr(model, "_decoder", None), Decoder)
+            hint = "the one that as_transformers took" if is_wrapper else "boostr.load(source)"
+            raise TypeError(
+                f"expected a model from boostr.load, not a {type(model).__name__}; pass {hint}"
+            )
+        model = inner
+    return model
 
 
 def _counts(tokens: Tensor, mask: Tensor | None) -> list[int]:

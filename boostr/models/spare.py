@@ -29,7 +29,7 @@ def take(model: nn.Module, max_length: int) -> Cache | None:
     if cache.replay.outdated():
         return None
     torch._foreach_zero_([tensor for state in cache.layers for tensor in state.tensors()])
-    cache._lengths = [0] * len(cache._lengths)
+    cache._lengths, cache._ids = [0] * len(cache._lengths), []
     return cache
 
 

@@ -3,17 +3,19 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from boostr import ops
+from boostr.data import encoding
+from boostr.data.records import PlainText
+from boostr.data.rows import Columns, Ids, Pair, Row
+from boostr.data.sources import check_data, placed_rows
+from boostr.data.template import ChatTemplate
+from boostr.data.text import unless_blank
 from boostr.errors import DataError
-from boostr.files import encoding
-from boostr.files.records import PlainText
-from boostr.files.rows import Columns, Ids, Pair, Row, placed_rows
-from boostr.files.text import unless_blank
 from boostr.models import Decoder
 from boostr.progress import tracked
 
@@ -38,10 +40,7 @@ def documents_of(
     if calibration is True:
         return _sampled(model, windows, window, progress)
     is_file = isinstance(calibration, str | os.PathLike)
-    if isinstance(calibration, Mapping | bytes) or not (
-        is_file or isinstance(calibration, Iterable)
-    ):
-        raise TypeError(f"calibration must be texts, a file or True, not {calibration!r:.80}")
+    check_data(calibration, "calibration")
     if isinstance(calibration, str) and not os.path.exists(os.path.expanduser(calibration)):
         raise DataError(
             f"cannot read {calibration!r:.200}: there is no such file. Texts go in a list"
@@ -66,18 +65,20 @@ def documents_of(
 
 def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
     """Rows have the forms that fine-tuning takes, and every token of them counts."""
-    columns = Columns()
-    for place, raw in placed_rows(data, columns):
+    columns = Columns(strict=False)
+    for place, raw in placed_rows(data, columns, name):
         try:
             ids = list(itertools.islice(_ids_of(model, columns.read(raw)), _MOST_READ))
             if outside := [token for token in ids if not 0 <= token < model._vocabulary]:
                 raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
         except ValueError as error:
-            raise DataError(f"{name}, {place}: {error}") from None
+            raise DataError(f"{place}: {error}") from None
         yield ids
 
 
-def _ids_of(model: Decoder, row: Row) -> Iterable[int]:
+def _ids_of(model: Decoder, row: Row | None) -> Iterable[int]:
+    if row is None:
+        return []
     if isinstance(row, Ids):
         return row.ids
     tokenizer = model.tokenizer
@@ -88,7 +89,7 @@ def _ids_of(model: Decoder, row: Row) -> Iterable[int]:
         pieces = encoding.encode_pieces(tokenizer, parts, start=True) if parts else []
         return itertools.chain.from_iterable(pieces)
     arguments = {**row.template_args, "add_generation_prompt": False}
-    return encoding.encode_rendered(tokenizer, encoding.render(tokenizer, row.messages, arguments))
+    return ChatTemplate(tokenizer, arguments).prompt_ids(row.messages)
 
 
 def _sampled(model: Decoder, rows: int, length: int, progress: bool | None) -> list[list[int]]:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from boostr.models import Decoder, spare
+from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 from boostr.models.origin import samples_of
 from boostr.ops.memory import require_room
@@ -33,8 +34,7 @@ def quantize(
     int8, or stay in float without `embeddings`. On any error the model stays as it was.
     """
     recipe = Recipe(quant, group_size, embeddings)
-    if not isinstance(model, Decoder):
-        raise TypeError(f"expected a model from boostr.load, not a {type(model).__name__}")
+    model = unwrapped(model)
     surgery.refuse_quantized(model)
     weights = surgery.planned(model, recipe)
     names: dict[Tensor, str] = {

@@ -5,19 +5,17 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
 import numpy as np
 
+from boostr.data.sources import Data, check_data, may_be_endless, placed_rows
 from boostr.errors import DataError
-from boostr.files.rows import placed_rows
 from boostr.models import Decoder
 from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
-
-Data = str | os.PathLike[str] | Iterable[Any]
 
 _DEFAULT_LENGTH = 1024
 _MOST_FRUITLESS = 10_000  # rows in a row, after which a stream is taken to have nothing to learn
@@ -34,9 +32,7 @@ class Examples:
         name: str = "the data",
         when: datetime | None = None,
     ) -> None:
-        self._is_file = isinstance(data, str | os.PathLike)
-        if not self._is_file and (isinstance(data, dict | bytes) or not _iterable(data)):
-            raise TypeError(f"{name} must be a file or an iterable of rows, not {data!r:.80}")
+        check_data(data, name)
         default = min(_DEFAULT_LENGTH, model.config.context_length or _DEFAULT_LENGTH)
         length = options.max_length or default
         if length > (context := model.config.context_length or length):
@@ -46,19 +42,20 @@ class Examples:
         self.encoder = Encoder(
             model, length, options.chat, options.template_args, when or datetime.now()
         )
-        self.name = str(data) if self._is_file else name
-        self.may_be_endless = not self._is_file and not _has_length(data)
+        self.name = str(data) if isinstance(data, str | os.PathLike) else name
+        self.may_be_endless = may_be_endless(data)
         self._data: Any = data
         self._columns = options.columns
         self._rows = self._cut = self._dropped = 0
 
     def __iter__(self) -> Iterator[Example]:
         fruitless = 0
-        for place, row in placed_rows(self._data, self._columns):
+        for place, row in placed_rows(self._data, self._columns, self.name):
             try:
-                examples, cut = self.encoder.encode(self._columns.read(row))
+                example = self._columns.read(row)
+                examples, cut = ([], False) if example is None else self.encoder.encode(example)
             except ValueError as error:
-                raise DataError(f"{self.name}, {place}: {error}") from None
+                raise DataError(f"{place}: {error}") from None
             self._rows += 1
             self._cut += cut and bool(examples)
             self._dropped += cut and not examples
@@ -138,14 +135,3 @@ class Batches:
             if made == before:
                 warnings.warn(f"the data ran out after {made} of {self.steps} steps", stacklevel=2)
                 return
-
-
-def _iterable(data: object) -> bool:
-    return isinstance(data, Iterable) or hasattr(data, "__getitem__")
-
-
-def _has_length(data: object) -> bool:
-    try:
-        return isinstance(data, Sized) and len(data) >= 0
-    except TypeError:  # a DataLoader over a stream has the method, and no length
-        return False

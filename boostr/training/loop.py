@@ -12,18 +12,19 @@ import numpy as np
 import torch
 
 from boostr.checkpoint.loading import Location
-from boostr.checkpoint.saving import unwrapped
+from boostr.data.end_tokens import listed_ends
+from boostr.data.sources import Data
 from boostr.errors import CheckpointError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder, spare
+from boostr.models.decoder import unwrapped
 from boostr.models.origin import Origin, samples_of
 from boostr.ops import heap
 from boostr.quant.surgery import format_of
 from boostr.training import packing, progress
 from boostr.training.communicators import joined, summed
-from boostr.training.data import Data
-from boostr.training.examples import Example, stop_tokens
+from boostr.training.examples import Example
 from boostr.training.fp8 import projecting_in_fp8
 from boostr.training.optimizer import Optimizer, learning_rate
 from boostr.training.options import resolve
@@ -220,7 +221,7 @@ class _Loop:
 
     def _stop_at_trained_ends(self) -> None:
         """A base model's template may end a turn with a token at which generation would not."""
-        known = stop_tokens(self.run.model)
+        known = listed_ends(self.run.model.generation_config)
         if new := sorted(self.run.examples.encoder.ends.difference(known)):
             self.run.model.generation_config["eos_token_id"] = known + new
 

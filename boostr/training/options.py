@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 
-from boostr.files.rows import Columns
+from boostr.data.rows import Columns
 from boostr.keywords import refuse_unknown
 
 _PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -50,13 +50,14 @@ class Options:
     completion_column: str | None = None
     messages_column: str | None = None
     text_column: str | None = None
+    ignore_columns: Collection[str] = ()
     progress: bool | None = None
     on_step: Callable[[dict[str, Any]], object] | None = None
 
     @property
     def columns(self) -> Columns:
         names = self.prompt_column, self.completion_column, self.messages_column, self.text_column
-        return Columns(*names)
+        return Columns(*names, self.ignore_columns)
 
 
 def resolve(given: Mapping[str, Any]) -> Options:
@@ -88,6 +89,10 @@ def _checked(name: str, kind: Any, value: Any) -> Any:
         require(number and 0 <= value < math.inf, "a finite number, 0 or more")
         require(value > 0 or name in _MAY_BE_ZERO, "above 0")
         return float(value)
+    if name == "ignore_columns":
+        names = [value] if isinstance(value, str) else value
+        require(isinstance(names, Collection) and all(isinstance(n, str) for n in names), "names")
+        return tuple(names)
     if kind in (bool, bool | None):
         require(isinstance(value, bool), "True or False")
     elif kind == str | None:

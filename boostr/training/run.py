@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any
 
 from boostr.checkpoint.loading import Location
+from boostr.data.sources import Data
 from boostr.errors import DataError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
@@ -17,7 +18,7 @@ from boostr.ops.precision import fastest_dtype
 from boostr.progress import on_terminal
 from boostr.quant.surgery import named_codes
 from boostr.training.communicators import Communicator, NoOpCommunicator, summed
-from boostr.training.data import Batches, Data, Examples
+from boostr.training.data import Batches, Examples
 from boostr.training.options import PRECISIONS, Options
 from boostr.training.output import Output
 from boostr.training.state import Plan

@@ -7,7 +7,7 @@ import pytest
 
 import boostr
 import tiny
-from boostr.files import answers
+from boostr.data import answers
 
 VERSE = tiny.ROOT / "weights/tiny-llama"
 COMMAND = "generate", "--model", VERSE, "--device", "cpu", "--max-new-tokens", 6
@@ -37,7 +37,7 @@ def written():
 
 def test_rows_keep_their_order_and_their_fields(run, answer):
     rows = [
-        {"id": 7, "prompt": "ROMEO:", "context": "unused", "more": {"a": [1.5, None]}},
+        {"id": 7, "prompt": "ROMEO:", "source": "unused", "more": {"a": [1.5, None]}},
         {"question": "Who?", "context": "A hall.", "answer": "日\u2028\x9b\ud800"},
         {"text": "JULIET:", "input_text": 1, "error": "mine"},
         "KING:",

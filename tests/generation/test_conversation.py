@@ -6,7 +6,7 @@ import tiny
 from boostr.generation.conversation import Conversation
 
 OPTIONS = dict(max_new_tokens=6, repetition_penalty=1.3)
-ONLY_THE_LAST = "{{ bos_token }}{{ messages[-1].content }}"
+ONLY_THE_LAST = "{{ bos_token }}{{ messages[0].content }}{{ messages[-1].content }}"
 
 
 def letters_only(family, **changes):

@@ -80,7 +80,7 @@ def test_a_random_model_fits_any_schema_alone_streamed_and_in_a_batch(
     "options",
     [
         dict(ignore_eos=True),
-        dict(stop_tokens=[4 + ord('"'), 4 + ord("}")]),
+        dict(stop_tokens=[1]),
         dict(repetition_penalty=5.0, top_k=2, top_p=0.5),
         dict(logits_processor=lambda ids, scores: torch.rand_like(scores)),
     ],
@@ -93,6 +93,8 @@ def test_stop_strings_cannot_cut_the_value():
     model = tiny.talker()
     with pytest.raises(ValueError, match="stop cannot be used with json_schema"):
         boostr.generate(model, "Hi", json_schema=PERSON, stop="}")
+    with pytest.raises(ValueError, match="stop_tokens must be special"):
+        boostr.generate(model, "Hi", json_schema=PERSON, stop_tokens=[4 + ord("}")])
     model.generation_config = {"stop_strings": ['"']}  # and no end token
     assert_fits(boostr.generate(model, "Hi", json_schema=PERSON), PERSON)
 
@@ -179,3 +181,38 @@ def test_the_missing_extra_is_named(talker, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(ImportError, match="json extra"):
         boostr.generate(talker, "Hi", json_schema={})
+
+
+# What pydantic 2.13 writes for a Decimal, and for one with max_digits=3 and decimal_places=1.
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
+BOUNDED = r"^(?!^[-+.]*$)[+-]?0*(?:\d{0,2}|(?=[\d.]{1,4}0*$)\d{0,2}\.\d{0,1}0*$)"
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "string", "pattern": DECIMAL},
+        {"anyOf": [{"type": "number"}, {"type": "string", "pattern": DECIMAL}]},
+        {"anyOf": [{"type": "number"}, {"type": "string", "pattern": BOUNDED}]},
+    ],
+)
+def test_pydantics_patterns_for_a_decimal(schema):
+    eager = [4 + ord(character) for character in '"-."5"']  # which would close too soon
+    model = tiny.script(tiny.talker(), [*eager, 2])
+    hurry = lambda _, scores: scores + torch.isin(torch.arange(260), torch.tensor([2, 57]))  # noqa: E731
+    assert_fits(boostr.generate(model, "Hi", json_schema=schema, logits_processor=hurry), schema)
+
+
+def test_a_schema_with_many_optional_properties(talker):
+    def wide(count):
+        names = {f"key{number}": {"type": "integer"} for number in range(count)}
+        return {"type": "object", "properties": names, "additionalProperties": False}
+
+    text = '{"key3": 1, "key4999": 2}'
+    script = [3 if c == " " else 4 + ord(c) for c in text]
+    assert (
+        boostr.generate(tiny.script(tiny.talker(), script), "Hi", json_schema=wide(5000)).text
+        == text
+    )
+    with pytest.raises(ValueError, match="5,001 properties, and the limit is 5,000"):
+        boostr.generate(talker, "Hi", json_schema=wide(5001))

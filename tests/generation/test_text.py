@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
-from boostr.generation.text import Detokenizer, StopFilter
+from boostr.generation.stopping import StopFilter
+from boostr.generation.text import Detokenizer
 
 
 def saying(*pieces, end=(2,)):

@@ -62,10 +62,8 @@ def test_each_kind_of_request_gets_the_hf_types_answer(folder, more):
     assert ours.generate_until(asked) == theirs.generate_until(asked)
 
 
-@pytest.mark.filterwarnings("ignore:the chat template refused a system")
 def test_a_chat_is_rendered_and_encoded_as_the_hf_type_does(tmp_path):
-    no_system = "{{ raise_exception('no') if messages[0].role == 'system' }}"
-    boostr.save(tiny.talker(template=no_system + tiny.TEMPLATE), tmp_path)
+    boostr.save(tiny.talker(), tmp_path)
     turns = [{"role": role, "content": "Hi"} for role in ("system", "user", "assistant")]
     ours, theirs = (
         [lm.tok_encode(lm.apply_chat_template(turns[:n], n == 2)) for n in (2, 3)]
@@ -148,3 +146,18 @@ def test_the_command_gives_the_hf_types_scores_on_a_local_task(tmp_path, monkeyp
         results.append((report["config"]["model"], report["results"], logprobs))
     assert len(results[0][2]) == 16
     assert results[0] == ("boostr", results[1][1], pytest.approx(results[1][2], abs=1e-3))
+
+
+def test_a_tasks_system_message_is_never_left_out():
+    no_system = "{{ raise_exception('no system') if messages[0].role == 'system' }}"
+    lm = BoostrLM(tiny.talker(template=no_system + tiny.TEMPLATE))
+    with pytest.raises(ValueError, match="no system"):
+        lm.apply_chat_template([{"role": role, "content": "Hi"} for role in ("system", "user")])
+
+
+@pytest.mark.hub
+def test_a_token_may_span_the_context_and_the_continuation(smol):
+    context = "The earth is roun"
+    assert len(smol.tokenizer.encode(context + "d")) <= len(smol.tokenizer.encode(context))
+    [(logprob, _)] = BoostrLM(smol).loglikelihood(requests((context, "d")))
+    assert [logprob] == pytest.approx(boostr.score(smol, context, ["d"], chat=False))

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
-from boostr.files import encoding
+from boostr.data import encoding
 from boostr.training.data import Examples
 from boostr.training.options import resolve
 
@@ -223,14 +223,15 @@ def test_a_template_that_opens_a_thought(talker):
         return text.count("<think>"), learnt
 
     assert last("<think>\nHm</think>Yo") == (1, "Hm</think>Yo</s>")
-    with pytest.warns(UserWarning, match="never close it"):
-        assert last("s") == (1, "s</s>")  # which the end token spells too
+    assert last("s") == (1, "\n</think>\n\ns</s>")  # which the end token spells too
+    with pytest.raises(boostr.DataError, match="never closes it"):
+        last("<think>Hm")
 
 
 def test_the_locale_plays_no_part(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n" + JSONL, "utf-8-sig", newline="\r\n")
     code = (
-        "import boostr.files.records as r; print(ascii([*r.read_records(r.Path('a.jsonl'), bool)]))"
+        "import boostr.data.records as r; print(ascii([*r.read_records(r.Path('a.jsonl'), bool)]))"
     )
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     out = subprocess.check_output(
@@ -270,7 +271,7 @@ def test_the_locale_plays_no_part(tmp_path):
         ("a.csv", "sentence,label\nwhat,that\nhi,text\na,b\n", "no header"),
         ("a.jsonl", '{"prompt": "x", "completion": null, "text": "y"}', "completion is null"),
         ("a.csv", "x,y\n1,2\n", "no header"),
-        ("a.parquet", b"PAR1\x15\0\x15", "is a Parquet file"),
+        ("a.parquet", b"PAR1\x15\0\x15", "cannot read .* as Parquet"),
         ("a.txt", "version https://git-lfs.github.com/spec/v1\n", "LFS pointer"),
         ("a.txt", None, "cannot read"),
     ],

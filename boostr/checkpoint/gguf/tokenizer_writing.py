@@ -9,8 +9,8 @@ from gguf import TokenType
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
 from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, ROLES, SPACE, TEMPLATE, read_tokenizer
+from boostr.data.encoding import encode_text
 from boostr.errors import CheckpointError
-from boostr.files.encoding import encode_text
 
 Part = dict[str, Any]  # of a tokenizer.json
 

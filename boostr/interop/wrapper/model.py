@@ -18,7 +18,7 @@ from transformers.modeling_outputs import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from boostr.checkpoint.loading import Location
-from boostr.checkpoint.saving import folder_at, unwrapped
+from boostr.checkpoint.saving import folder_at
 from boostr.interop.wrapper import adapters, checkpoints, configs, passes
 from boostr.interop.wrapper.caches import CACHE
 from boostr.interop.wrapper.generating import Generating
@@ -26,6 +26,7 @@ from boostr.interop.wrapper.outputs import LaterLogits, TrainingOutput
 from boostr.interop.wrapper.paths import View, mount
 from boostr.lora.layers import Adapted
 from boostr.models import Config, Decoder, Output, spare
+from boostr.models.decoder import unwrapped
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss
 from boostr.quant.layers import QuantizedLayer

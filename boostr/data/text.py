@@ -1,9 +1,11 @@
 """Turns the bytes of a user's file into text, a piece at a time."""
 
 import codecs
+import gzip
 import io
 import itertools
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -19,10 +21,11 @@ _NOT_TEXT = {
     (b"\xd0\xcf\x11\xe0",): f"an Excel workbook or a Word document; {_AS_TEXT}",
     (b"{\\rtf",): "rich text; save it as plain text",
     (b"%PDF-",): "a PDF document; save it as plain text",
-    (b"PAR1\x15",): f"a Parquet file; {_EXPORT}",
+    (b"PAR1\x15",): "a Parquet file; give it a name that ends in .parquet",
     (b"ARROW1\0", b"\xff\xff\xff\xff"): f"an Arrow file; {_EXPORT}",
     (b"SQLite format 3\0",): f"an SQLite database; {_EXPORT}",
-    (b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
+    (b"\x1f\x8b",): "compressed; unpack it, or give it a name that ends in .gz",
+    (b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"): "compressed; unpack it first",
     (b"version https://git-lfs",): "a Git LFS pointer, not the file; run `git lfs pull`",
 }
 
@@ -31,19 +34,30 @@ def read_pieces(path: Path) -> Iterator[str]:
     """As `decode` gives them."""
     try:
         if path.is_dir():
-            raise DataError(f"{path} is a folder; name one file, or join its files into one")
-        with path.open("rb") as file:  # only once, since it may be a pipe
+            raise DataError(f"{path} is a folder; name a file, or in Python a list of them")
+        # It is opened only once, since it may be a pipe.
+        with gzip.open(path) if is_gzip(path) else path.open("rb") as file:
             yield from decode(file, str(path))
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DataError(f"cannot read {path}: {cause}") from error
 
 
-def decode(file: io.BufferedReader, name: str) -> Iterator[str]:
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and for a compressed file the one before .gz."""
+    return (Path(path.stem) if is_gzip(path) else path).suffix.lower()
+
+
+def decode(file: io.BufferedReader | gzip.GzipFile, name: str) -> Iterator[str]:
     """Lines, with a long one in several pieces. Each ends in "\\n", whichever the file has.
 
     No other character ends a line.
     """
-    start, line, starts_line = file.peek(), 1, True
+    start, line, starts_line = file.peek(64), 1, True
     for signatures, what in _NOT_TEXT.items():
         if start.startswith(signatures):
             raise DataError(f"{name} is {what}")

@@ -1,4 +1,4 @@
-"""Tells JSONL, JSON, tables and plain text apart, and reads each a record at a time."""
+"""Tells JSONL, JSON, tables, Parquet and plain text apart, and reads each a record at a time."""
 
 import itertools
 import re
@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from boostr.data import frames, tables
+from boostr.data.json_rows import IsRow, Records, json_lines, json_values
+from boostr.data.text import lines_of, read_pieces, suffix_of
 from boostr.errors import DataError
-from boostr.files import tables
-from boostr.files.json_rows import IsRow, Records, json_lines, json_values
-from boostr.files.text import lines_of, read_pieces
 
 _JSON = (".jsonl", ".json", ".ndjson")
 _TEXTS = (".txt", ".text", ".md", ".rst", "")
@@ -26,14 +26,22 @@ class PlainText:
     pieces: Iterator[str]
 
 
+def has_data_suffix(name: str, *, text: bool = True) -> bool:
+    """Whether it ends as a file of rows does or, with `text`, a file of plain text."""
+    suffixes = *_JSON, *tables.SUFFIXES, ".xlsx", ".arrow", *(filter(None, _TEXTS) if text else ())
+    return suffix_of(Path(name)) in suffixes or frames.is_parquet(Path(name))
+
+
 def read_records(path: Path, is_row: IsRow, *, lenient: bool = False) -> Records:
-    """JSON values, `Cells`, or one `PlainText`. If `lenient`, a broken JSON line is a `DataError`.
+    """Rows, or one `PlainText`. If `lenient`, a broken JSON line is a `DataError`.
 
     A file whose suffix says neither JSON nor table is taken for one if it starts like one.
     """
+    if frames.is_parquet(path):
+        return enumerate(frames.parquet_rows(path), 1)
     pieces = read_pieces(path)
     start = list(itertools.islice(pieces, _START))
-    pieces, suffix = itertools.chain(start, pieces), path.suffix.lower()
+    pieces, suffix = itertools.chain(start, pieces), suffix_of(path)
     lines = list(lines_of(start))
     first, *later = [line.strip() for line in lines if line.strip()] or [""]
     if suffix in (*_JSON, *tables.SUFFIXES) and first.startswith("```"):

@@ -3,11 +3,13 @@
 import csv
 import itertools
 import re
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from boostr.data.text import suffix_of
 from boostr.errors import DataError
 
 SUFFIXES = (".csv", ".tsv")
@@ -15,10 +17,7 @@ SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\ud800"  # which no decoded text holds
 _EXCELS_HINT = re.compile(r'"?sep=([^\w\s"]|\t)')
-
-
-class Cells(dict[str, str]):
-    """A table's row, in which a list is still JSON text."""
+_lifting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ def find_header(
     path: Path, lines: list[str], is_header: Callable[[Sequence[str]], bool]
 ) -> Header | None:
     """Among a file's first lines. Unless the suffix says that it is a table, prose has none."""
-    suffix = path.suffix.lower()
+    suffix = suffix_of(path)
     hint = _EXCELS_HINT.match(lines[0]) if lines else None
     sure, buried = suffix in SUFFIXES or bool(hint), None
     for above, line in enumerate(lines):
@@ -56,8 +55,9 @@ def find_header(
     return None
 
 
-def read_table(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[int, Cells]]:
-    csv.field_size_limit(2**31 - 1)  # the module has no such limit for one reader alone
+def read_table(
+    path: Path, lines: Iterable[str], header: Header
+) -> Iterator[tuple[int, dict[str, str]]]:
     above, delimiter = header.above, header.delimiter
     lines = itertools.islice(lines, above, None)
     first = next(lines)
@@ -67,17 +67,18 @@ def read_table(path: Path, lines: Iterable[str], header: Header) -> Iterator[tup
     )
     line = above + 1
     try:
-        names = next(reader)
+        records = _unlimited(reader)
+        names = next(records)
         while names and not names[-1].strip():
             names.pop()
         if repeated := [name for name, n in Counter(names).items() if name.strip() and n > 1]:
             raise DataError(f"{path}, line {line}: two columns are named {repeated[0]!r:.80}")
         line = above + reader.line_num + 1
-        for cells in reader:
+        for cells in records:
             if any(map(str.strip, cells)) and cells[: len(names)] != names:
                 if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                     raise csv.Error(f"{len(cells)} cells stand under {len(names)} columns")
-                yield line, Cells(zip(names, cells, strict=False))
+                yield line, dict(zip(names, cells, strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
         fault = str(error).replace(f"'{_NO_DELIMITER}'", "the line's end is")
@@ -86,6 +87,20 @@ def read_table(path: Path, lines: Iterable[str], header: Header) -> Iterator[tup
             f"{path}, line {line}: {fault}. A cell that holds {held}a line break or a quote must "
             "be quoted, with its own quotes doubled"
         ) from None
+
+
+def _unlimited(reader: Iterator[list[str]]) -> Iterator[list[str]]:
+    """Cells may have any size. csv's limit is the process's, so it is lifted a row at a time."""
+    while True:
+        with _lifting:
+            limit = csv.field_size_limit(2**31 - 1)
+            try:
+                cells = next(reader, None)
+            finally:
+                csv.field_size_limit(limit)
+        if cells is None:
+            return
+        yield cells
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
 import boostr
 import tiny
-from boostr.files import encoding
+from boostr.data import encoding
 from boostr.quant import calibration_text
 from boostr.training.data import Examples
 from boostr.training.options import resolve

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import DataError
-from boostr.files import json_rows, text
-from boostr.files.answers import AnswerFile
-from boostr.files.prompt_rows import PromptRow, read_prompts
+from boostr.data import json_rows, text
+from boostr.data.answers import AnswerFile
+from boostr.data.prompt_rows import PromptRow, read_prompts
 
 PROMPTS = ["Why, then?", "Où; 2 | 3"]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -80,7 +80,8 @@ def workbook():
     [
         ("a.csv", workbook(), "is a workbook"),
         ("a.xls", b"\xd0\xcf\x11\xe0\xa1\xb1", "is an Excel workbook"),
-        ("a.jsonl.gz", gzip.compress(b"{}", mtime=0), "is compressed"),
+        ("a.jsonl", gzip.compress(b"{}", mtime=0), "is compressed"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "ended before"),
         ("a.jsonl.bz2", bz2.compress(b"{}"), "is compressed"),
         ("a.jsonl.xz", lzma.compress(b"{}"), "is compressed"),
         ("a.txt", r"{\rtf1\ansi Hi}", "is rich text"),

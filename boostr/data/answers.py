@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from boostr.data.prompt_rows import PromptRow
 from boostr.errors import DataError
-from boostr.files.prompt_rows import PromptRow
 
 # Valid in JSON as they are, but some readers end a line at them, and terminals obey the others.
 _ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
@@ -139,6 +139,6 @@ def _record(path: Path) -> Path:
 
 
 def _encoded(value: Mapping[str, Any]) -> bytes:
-    """A lone surrogate becomes its JSON escape."""
-    text = json.dumps(value, ensure_ascii=False).translate(_ESCAPED)
+    """A lone surrogate becomes its JSON escape, and a Parquet date or decimal its text."""
+    text = json.dumps(value, ensure_ascii=False, default=str).translate(_ESCAPED)
     return text.encode(errors="backslashreplace")

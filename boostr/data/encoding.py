@@ -1,27 +1,22 @@
-"""Text and conversations as token ids, in the one way that generation and training share."""
+"""Text as token ids, in the one way that generation and training share."""
 
 import itertools
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from typing import Any
-
-Message = Mapping[str, Any]
 
 _PIECE = 1 << 16  # characters encoded at a time, at most; a tokenizer needs 150 bytes for each
 _MARGIN = 256  # characters on each side of a cut, which are taken to decide the tokens there
 _TRIES = 16  # cuts of each kind
 _WORD_END = re.compile(r"(?<=\S)\s")
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SEAM = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
-_SEAM_IN_JSON = _SEAM.encode("unicode_escape").decode()
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+SEAM = "\ufdd0\ufdef"  # noncharacters, which Unicode sets aside for a program's own use
 
 
-def is_chat(tokenizer: Any, chat: bool | None) -> bool:
+def is_chat(tokenizer: Any, chat: bool | None, template_args: Mapping[str, Any]) -> bool:
     """Whether a string is a user's message, and not raw text."""
-    return bool(tokenizer.chat_template if chat is None else chat)
+    template = tokenizer.chat_template or template_args.get("chat_template")
+    return bool(template if chat is None else chat)
 
 
 def encode_text(tokenizer: Any, text: str, *, start: bool = False) -> list[int]:
@@ -29,10 +24,26 @@ def encode_text(tokenizer: Any, text: str, *, start: bool = False) -> list[int]:
     return list(itertools.chain.from_iterable(encode_pieces(tokenizer, [text], start=start)))
 
 
-def encode_sequel(tokenizer: Any, text: str) -> list[int]:
-    """Text that follows other tokens. Some tokenizers put a space before a text's first word."""
-    pieces = _pieces(tokenizer, [text])
-    return [token for lead, piece, _ in pieces for token in _encoded_after(tokenizer, lead, piece)]
+def encode_sequel(tokenizer: Any, text: str, *, after: str = "") -> list[int]:
+    """Text that follows other tokens. Some tokenizers put a space before a text's first word.
+
+    `after` is the text of those tokens, if it is known.
+    """
+    ids, first = [], after[-_MARGIN:].rpartition(SEAM)[2]
+    for lead, piece, _ in _pieces(tokenizer, [text]):
+        ids += _encoded_after(tokenizer, lead or first, piece)
+    return ids
+
+
+def clipped(tokenizer: Any, text: str, tokens: int) -> str:
+    """The text or, if it is far longer, a start of it that has more than so many tokens."""
+    count = length = 0
+    if len(text) > max(_PIECE, tokens):
+        for _, piece, last in _pieces(tokenizer, [text]):
+            count, length = count + len(_encoded(tokenizer, piece)), length + len(piece)
+            if count > tokens + _MARGIN and not last:
+                return text[:length]
+    return text
 
 
 def encode_pieces(
@@ -99,34 +110,11 @@ def _cut(tokenizer: Any, text: str) -> int:
     return _PIECE
 
 
-def render(tokenizer: Any, messages: Sequence[Message], template_args: Mapping[str, Any]) -> str:
-    """The conversation for `encode_rendered`; by default, up to the opening of the next answer."""
-    arguments = {"add_generation_prompt": True, **template_args, "tokenize": False}
-    if not tokenizer.chat_template and not arguments.get("chat_template"):
-        raise ValueError("this model has no chat template; give it a plain string, as raw text")
-    if arguments.get("continue_final_message"):
-        arguments["add_generation_prompt"] = False
-    for message in messages:
-        if "role" not in message or not ("content" in message or "tool_calls" in message):
-            raise ValueError(f"a message needs a 'role' and 'content', but one is {message!r:.80}")
-    try:
-        rendered: str = tokenizer.apply_chat_template(_defused(tokenizer, messages), **arguments)
-    except Exception as error:  # a template can raise anything, and often does so on purpose
-        raise ValueError(f"the chat template refused the conversation: {error}") from error
-    return rendered.replace(_SEAM_IN_JSON, _SEAM)
-
-
-def dated(tokenizer: Any, template_args: Mapping[str, Any], when: datetime) -> dict[str, Any]:
-    """With a template that writes this date wherever it would ask the clock."""
-    template = tokenizer.get_chat_template(*map(template_args.get, ("chat_template", "tools")))
-    fixed = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), template)
-    return {**template_args, "chat_template": fixed}
-
-
-def encode_rendered(tokenizer: Any, rendered: str) -> list[int]:
-    first, *others = rendered.split(_SEAM)
-    later = [token for part in others for token in encode_sequel(tokenizer, part)]
-    return encode_text(tokenizer, first) + later
+def encode_rendered(tokenizer: Any, rendered: str, *, after: str = "") -> list[int]:
+    """A chat template's text, whose parts between seams are encoded apart."""
+    first, *others = rendered.split(SEAM)
+    ids = encode_sequel(tokenizer, first, after=after) if after else encode_text(tokenizer, first)
+    return ids + [token for part in others for token in encode_sequel(tokenizer, part)]
 
 
 def special_tokens(tokenizer: Any) -> dict[int, str]:
@@ -134,19 +122,10 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
     return {number: token.content for number, token in added if token.special}
 
 
-def _defused(tokenizer: Any, messages: Sequence[Message]) -> list[Message]:
-    """With a seam inside any special token that a user or a tool spelled out.
-
-    The two sides of a seam are encoded apart, so such text stays text and cannot end a turn.
-    """
-    specials = [re.escape(token) for token in special_tokens(tokenizer).values() if token[1:]]
-    pattern = re.compile("|".join(specials) or "(?!)")
-
-    def defused(value: Any) -> Any:
-        if isinstance(value, str):
-            return pattern.sub(lambda found: found[0][0] + _SEAM + found[0][1:], value)
-        if isinstance(value, Mapping):
-            return {key: defused(item) for key, item in value.items()}
-        return [defused(item) for item in value] if isinstance(value, list) else value
-
-    return [dict(m) if m["role"] in ("system", "assistant") else defused(m) for m in messages]
+def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    """Of their common prefix. By halves, since slices compare far faster than a loop would."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if one[low:middle] == other[low:middle] else (low, middle - 1)
+    return low

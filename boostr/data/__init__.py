@@ -1,0 +1,1 @@
+"""Users' rows and conversations: reading them, normalising them, and turning them into tokens."""

@@ -1,0 +1,162 @@
+"""What a model must write, after the generation prompt, to give a certain message.
+
+That is usually what the template adds when the message joins the conversation. But a template may
+also rewrite what came before, open a reasoning block for generation alone, or strip reasoning.
+"""
+
+import os
+import re
+from collections.abc import Collection
+from typing import Any
+
+from boostr.data import encoding, reasoning
+from boostr.data.dialect import MARK, QUESTION, example_call, example_result
+from boostr.data.messages import Message
+from boostr.data.template import ChatTemplate, cannot_show, name_of_calls
+
+_HALF_A_TAG = re.compile(r"<[^<>]*\Z|\[[^\[\]]*\Z")
+_BEFORE = "zq7before"  # marks the end of the message before the answer
+
+
+def answer_ids(
+    template: ChatTemplate,
+    history: list[Message],
+    prompt: str,
+    answer: Message,
+    ends: Collection[int],
+) -> tuple[list[int], bool]:
+    """The tokens up to the one that ends the turn, and whether the template writes such a token.
+
+    `prompt` is the rendered `history`, and `ends` are the tokens at which generation stops.
+    """
+    tokenizer = template.tokenizer
+    text, closing = _answer_text(template, history, prompt, answer)
+    ids = encoding.encode_sequel(tokenizer, text, after=prompt)
+    # Only what the template adds can end the turn: the answer may spell a special token too.
+    added = range(max(len(ids) - len(encoding.encode_sequel(tokenizer, closing)), 0), len(ids))
+    if (end := next((at for at in added if ids[at] in ends), None)) is not None:
+        return ids[: end + 1], True
+    calls = "tool_calls" in answer
+    if opener := _result_opener(template, ends) if calls else template.turn_ends[-1:]:
+        return ids + opener, True
+    specials = [at for at in added if ids[at] in template.specials]
+    if specials and not (calls and _closes_each_call(template, ids[specials[-1]])):
+        return ids[: specials[-1] + 1], True
+    return ids, False
+
+
+def _answer_text(
+    template: ChatTemplate, history: list[Message], prompt: str, answer: Message
+) -> tuple[str, str]:
+    """The whole text, and the end of it that comes after all of the message's own words."""
+    block, dialect = "", template.dialect
+    content, thought = answer["content"], answer.get("reasoning_content", "")
+    if not (content.strip() or thought or "tool_calls" in answer):
+        raise ValueError('an answer is empty; to leave it unlearnt, give it "weight": 0')
+    is_unclosed = content.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE not in content
+    if is_unclosed and dialect.reasons:
+        raise ValueError(f"an answer opens {reasoning.OPEN} and never closes it")
+    if dialect.reasons_inline:  # such a template may strip the block, so it gets the rest alone
+        block, content = reasoning.split_inline(content)
+        block = f"{thought.strip()}\n{reasoning.CLOSE}\n\n" if thought else block
+        answer = {k: v for k, v in answer.items() if k != "reasoning_content"} | {
+            "content": content
+        }
+    else:
+        answer = dialect.with_reasoning_placed(answer)
+    has_thought = "reasoning_content" in answer or block.strip() not in ("", reasoning.CLOSE)
+    if has_thought and reasoning.is_turned_off(prompt):
+        raise ValueError(
+            "an answer has reasoning, but the chat template's prompt turns that off. Turn it on in "
+            "template_args or chat_template_kwargs (usually enable_thinking), or remove it"
+        )
+
+    tail = _after_own_words(template, history, answer)
+    whole = template.render([*history, answer], prompt=False)
+    text = (
+        whole[len(prompt) :] if whole.startswith(prompt) else _realigned(template, history, answer)
+    )
+    if tag := reasoning.awaited_tag(prompt):
+        if text.lstrip().startswith(tag):
+            text = block.rstrip().removesuffix(reasoning.CLOSE) + text
+        elif block or tag not in text:
+            spaced = f"\n{tag}\n\n" if prompt.endswith("\n") else tag
+            text = (block.replace(reasoning.CLOSE, tag, 1) or spaced) + text
+    elif has_thought and block:
+        text = f"{reasoning.OPEN}\n{block}{text}"
+    return text, os.path.commonprefix([text[::-1], tail[::-1]])[::-1]  # noqa: RUF071  (not paths)
+
+
+def _after_own_words(template: ChatTemplate, history: list[Message], answer: Message) -> str:
+    """What the template writes after them. Refuses an answer of which it leaves out a part."""
+    marked, wanted = dict(answer), {}
+    calls = answer.get("tool_calls", [])
+    template.require_form(answer)
+    if "reasoning_content" in answer:
+        marked["reasoning_content"], wanted["reasoning"] = f"{MARK}r{MARK}", f"{MARK}r"
+    marked["tool_calls"] = [_marked_call(call, number) for number, call in enumerate(calls)]
+    if calls:
+        wanted[name_of_calls(calls)] = f"{MARK}{len(calls) - 1}x"
+    else:
+        del marked["tool_calls"]
+    if answer["content"].strip():
+        marked["content"] = f"{MARK}c{MARK}"
+        wanted["text beside a tool call" if calls else "an answer"] = f"{MARK}c"
+    text = template.render([*history, marked], prompt=False)
+    if missing := [what for what, label in wanted.items() if label not in text]:
+        raise cannot_show(missing[0])
+    return text.rpartition(MARK)[2]
+
+
+def _marked_call(call: dict[str, Any], number: int) -> dict[str, Any]:
+    arguments = dict.fromkeys(call["function"]["arguments"], MARK)
+    return call | {"function": {"name": f"{MARK}{number}x{MARK}", "arguments": arguments}}
+
+
+def _realigned(template: ChatTemplate, history: list[Message], answer: Message) -> str:
+    """The answer's text where the whole conversation does not start with the prompt."""
+    marked = [*history[:-1], history[-1] | {"content": _BEFORE}]
+
+    def tail(*more: Message) -> str:
+        _, found, after = template.render([*marked, *more], prompt=not more).rpartition(_BEFORE)
+        if not found:
+            raise ValueError("the answer cannot be found in what the chat template makes of it")
+        return after
+
+    opening, text = tail(), tail(answer)
+    if text.startswith(opening):  # only earlier turns were rewritten
+        return text[len(opening) :]
+    # Generation adds more than the header of an answer, such as the opening of a reasoning block.
+    plain = tail({"role": "assistant", "content": MARK}).partition(MARK)[0]
+    header = _HALF_A_TAG.sub("", os.path.commonprefix([opening, plain]))  # noqa: RUF071
+    if not text.startswith(header):
+        raise ValueError("the answer cannot be found in what the chat template makes of it")
+    return text[len(header) :]
+
+
+def _result_opener(template: ChatTemplate, ends: Collection[int]) -> list[int]:
+    """The end token that opens a tool's result, for a template that closes a call with none."""
+    try:
+        call, answered = (
+            template.render([QUESTION, example_call(), *more], prompt=False)
+            for more in ([], [example_result()])
+        )
+    except ValueError:
+        return []
+    first = encoding.encode_sequel(template.tokenizer, answered[len(call) :])[:1]
+    return first if answered.startswith(call) and set(first) <= set(ends) else []
+
+
+def _closes_each_call(template: ChatTemplate, token: int) -> bool:
+    """Then it cannot end the turn, or the model could never make two calls."""
+    one = example_call()
+    try:
+        counts = [
+            template.render(
+                [QUESTION, one | {"tool_calls": one["tool_calls"] * count}], prompt=False
+            ).count(template.specials[token])
+            for count in (1, 2)
+        ]
+    except ValueError:
+        return False
+    return counts[1] > counts[0]

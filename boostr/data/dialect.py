@@ -1,0 +1,176 @@
+"""Which form of a message a chat template expects.
+
+Templates declare nothing, and most skip what they do not understand. So each question is put by
+rendering a small conversation, and looking for a marker in the result.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from boostr.data import reasoning
+from boostr.data.messages import Message, as_json
+
+MARK = "zq7mark"  # letters and digits, which no filter in a template changes
+QUESTION: Message = {"role": "user", "content": "Q"}
+
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+def example_call(name: str = "f", call_id: str | None = "abcdefghi", **fields: Any) -> Message:
+    """An assistant's message with one tool call."""
+    call = {"type": "function", "function": {"name": name, "arguments": {"key": MARK}}}
+    calls = [call | ({"id": call_id} if call_id else {})]
+    return {"role": "assistant", "content": "", "tool_calls": calls} | fields
+
+
+def example_result(content: Any = "R") -> Message:
+    return {"role": "tool", "content": content, "name": "f", "tool_call_id": "abcdefghi"}
+
+
+class Dialect:
+    """`render(messages, add_generation_prompt)` runs the template, and may raise ValueError."""
+
+    def __init__(self, source: str, render: Callable[[list[Message], bool], str]) -> None:
+        self._source, self._render = source, render
+
+    def adapted(self, messages: list[Message]) -> list[Message]:
+        """Normalised messages, as this template reads them."""
+        adapted, unanswered = [], list[str]()
+        for number, message in enumerate(messages):
+            message = dict(message)
+            if message["role"] == "developer" and "developer" not in self._source:
+                message["role"] = "system"
+            elif message["role"] == "assistant":
+                message = self.with_reasoning_placed(message)
+                if "tool_calls" in message:
+                    self._spell_calls(message, *self._call_form)
+                    unanswered = self._shorten_ids(message, number)
+            elif message["role"] == "tool":
+                self._spell_result(message, unanswered)
+            if self._needs_parts and isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
+            adapted.append(message)
+        return adapted
+
+    @cached_property
+    def has_reasoning_field(self) -> bool:
+        """Whether it reads `reasoning_content`, on an answer or on a call."""
+        thought = {"reasoning_content": MARK * 2}
+        answer, call = {"role": "assistant", "content": "A"} | thought, self._call(**thought)
+        return any(MARK * 2 in self._shown([QUESTION, last]) for last in (answer, call))
+
+    @cached_property
+    def reasons_inline(self) -> bool:
+        """Whether its model writes <think> blocks, which it takes as part of an answer's text."""
+        opens = reasoning.awaited_tag(self._shown([QUESTION], prompt=True))
+        return not self.has_reasoning_field and bool(opens or reasoning.CLOSE in self._source)
+
+    @property
+    def reasons(self) -> bool:
+        return self.has_reasoning_field or self.reasons_inline
+
+    @cached_property
+    def shows_calls(self) -> bool:
+        return MARK in self._shown([QUESTION, self._call()])
+
+    @cached_property
+    def shows_text_beside_calls(self) -> bool:
+        shown = self._shown([QUESTION, self._call(content=f"{MARK}c")])
+        return f"{MARK}c" in shown and shown.count(MARK) > 1
+
+    def with_reasoning_placed(self, message: Message) -> Message:
+        """An assistant's message, with any reasoning where the template reads it."""
+        message = dict(message)
+        content, thought = message["content"], message.get("reasoning_content")
+        if thought and self.reasons_inline:
+            block = f"{reasoning.OPEN}\n{thought.strip()}\n{reasoning.CLOSE}\n\n"
+            message["content"] = block + content
+            del message["reasoning_content"]
+        elif not thought and reasoning.CLOSE in content and self.has_reasoning_field:
+            is_block = reasoning.CLOSE in self._source or content.lstrip().startswith(
+                reasoning.OPEN
+            )
+            block, message["content"] = (
+                reasoning.split_inline(content) if is_block else ("", content)
+            )
+            if thought := block.rstrip().removesuffix(reasoning.CLOSE).rstrip():
+                message["reasoning_content"] = thought
+        return message
+
+    @staticmethod
+    def _spell_calls(message: Message, as_text: bool, empty: str | None) -> Message:
+        def spelled(function: dict[str, Any]) -> dict[str, Any]:
+            return function | {"arguments": as_json(function["arguments"])} if as_text else function
+
+        calls = [call | {"function": spelled(call["function"])} for call in message["tool_calls"]]
+        message.update(content=message["content"] or empty, tool_calls=calls)
+        return message
+
+    @cached_property
+    def _call_form(self) -> tuple[bool, str | None]:
+        """Whether arguments are JSON text, and what stands for no content."""
+        for form in (False, ""), (True, ""), (False, None), (True, None):
+            shown = self._shown([QUESTION, self._spell_calls(example_call(), *form)])
+            if _shows_as_data(shown) and f'\\"{MARK}' not in shown:
+                return form
+        return False, ""
+
+    def _call(self, **fields: Any) -> Message:
+        return self._spell_calls(example_call(**fields), *self._call_form)
+
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        """Mistral's templates raise unless each id is nine letters or digits."""
+        ids = "abcdefghi", "call_0123456789", None
+        short, *others = (MARK in self._shown([QUESTION, self._call(call_id=i)]) for i in ids)
+        return short and not all(others)
+
+    def _shorten_ids(self, message: Message, number: int) -> list[str]:
+        """Gives the ids that it made up, for results that have none either."""
+        made = []
+        for place, call in enumerate(message["tool_calls"] if self._needs_short_ids else ()):
+            made += [_short_id((number, place))] * ("id" not in call)
+            call["id"] = _short_id(call["id"]) if "id" in call else made[-1]
+        return made
+
+    def _spell_result(self, message: Message, unanswered: list[str]) -> None:
+        if not isinstance(content := message["content"], str):
+            takes = self._takes_results[isinstance(content, list)]
+            message["content"] = content if takes else as_json(content)
+        if self._needs_short_ids and ("tool_call_id" in message or unanswered):
+            message["tool_call_id"] = _short_id(message.get("tool_call_id") or unanswered.pop(0))
+
+    @cached_property
+    def _takes_results(self) -> list[bool]:
+        """Whether it writes out a result that is a dict, and one that is a list."""
+        results = (example_result(content) for content in ({"key": MARK * 2}, [MARK * 2]))
+        shown = (self._shown([QUESTION, self._call(), result], prompt=True) for result in results)
+        return [_shows_as_data(text, MARK * 2) for text in shown]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of multimodal models read only a list of parts."""
+        contents = MARK, [{"type": "text", "text": MARK}]
+        shown = (self._shown([QUESTION | {"content": c}], prompt=True) for c in contents)
+        return MARK not in next(shown) and MARK in next(shown)
+
+    def _shown(self, messages: list[Message], *, prompt: bool = False) -> str:
+        try:
+            return self._render(messages, prompt)
+        except ValueError:
+            return ""
+
+
+def _shows_as_data(text: str, mark: str = MARK) -> bool:
+    """And not as Python prints a dict or a list."""
+    return mark in text and f"{{'key': '{mark}'}}" not in text and f"['{mark}']" not in text
+
+
+def _short_id(given: object) -> str:
+    text = str(given)
+    return (
+        text if _SHORT_ID.fullmatch(text) else hashlib.sha256(ascii(text).encode()).hexdigest()[:9]
+    )

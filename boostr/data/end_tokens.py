@@ -1,0 +1,38 @@
+"""The tokens with which a checkpoint ends an answer. It may name them in any of four places."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from boostr.data.encoding import special_tokens
+from boostr.data.template import ChatTemplate
+
+
+def listed_ends(settings: Mapping[str, Any]) -> list[int]:
+    """Those of a generation config, or of a model's config."""
+    ends = settings.get("eos_token_id")
+    return [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]
+
+
+def all_ends(
+    generation_config: Mapping[str, Any],
+    config: Mapping[str, Any],
+    tokenizer: Any,
+    template_args: Mapping[str, Any],
+) -> list[int]:
+    """The tokenizer's own first, then both configs', then the one that closes a template's turn."""
+    specials = special_tokens(tokenizer)
+    # A config often keeps its class's default id, which in another vocabulary is ordinary text.
+    stated = [
+        token
+        for token in listed_ends(config)
+        if token in specials and token not in (tokenizer.bos_token_id, tokenizer.unk_token_id)
+    ]
+    own = [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
+    ends = [
+        token for token in (*own, *listed_ends(generation_config), *stated) if token is not None
+    ]
+    with contextlib.suppress(ValueError):  # there is no template
+        closing = ChatTemplate(tokenizer, template_args).turn_ends
+        ends += closing[-1:] * set(ends).isdisjoint(closing)
+    return list(dict.fromkeys(ends))

@@ -1,0 +1,96 @@
+"""The rows of columnar data, as JSONL would hold them: Parquet, Arrow, pandas, polars, datasets.
+
+Arrow gives every object in a column the keys of all the others, as nulls. Left in, those would
+become arguments of tool calls that never had them.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boostr.errors import DataError
+
+_BATCH = 256  # rows at a time
+
+
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
+
+
+def is_frame(data: object) -> bool:
+    """Whether it is a table with named columns, over which `for` may not give the rows."""
+    return hasattr(type(data), "columns") or hasattr(type(data), "column_names")
+
+
+def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        from pyarrow import ArrowException, parquet
+    except ImportError:
+        raise ImportError(f"reading {path} needs pyarrow, from boostr's parquet extra") from None
+    try:
+        with parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(_BATCH):
+                yield from _arrow_rows(batch)
+    except (ArrowException, OSError, ValueError) as error:
+        raise DataError(f"cannot read {path} as Parquet: {error}") from None
+
+
+def rows_of(data: Any) -> Iterator[Any]:
+    """The items of any other iterable are its rows already."""
+    libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
+    if "pandas" in libraries and is_frame(data):
+        if data.columns.has_duplicates:
+            raise DataError(f"two columns are named {data.columns[data.columns.duplicated()][0]!r}")
+        rows = data.astype(object).where(data.notna(), None).to_dict("records")
+        return ({name: _unpacked(value) for name, value in row.items()} for row in rows)
+    if "pyarrow" in libraries and is_frame(data):
+        return _arrow_rows(data)
+    if "polars" in libraries and is_frame(data):
+        return _arrow_rows(data.to_arrow())
+    if "datasets" in libraries and getattr(data, "features", None):
+        schema = data.features.arrow_schema
+        return (_restored_row(row, schema, parse=False) for row in data)
+    return (row for row in data)
+
+
+def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
+    for start in range(0, table.num_rows, _BATCH):
+        for row in table.slice(start, _BATCH).to_pylist():
+            yield _restored_row(row, table.schema, parse=True)
+
+
+def _restored_row(row: Any, schema: Any, *, parse: bool) -> Any:
+    if not isinstance(row, dict):
+        return row
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    return {name: _restored(value, kinds.get(name), parse) for name, value in row.items()}
+
+
+def _restored(value: Any, kind: Any, parse: bool) -> Any:
+    """A value of that Arrow type. `parse` says that those of its JSON type are still text."""
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value) if parse and isinstance(value, str) else value
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map comes as its pairs
+        return {key: _restored(item, kind.item_type, parse) for key, item in value}
+    if isinstance(value, list | np.ndarray) and hasattr(kind, "value_type"):
+        is_nested = len(value) and not isinstance(value[0], int | float | np.number)
+        return [_restored(item, kind.value_type, parse) for item in value] if is_nested else value
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        kinds = {field.name: field.type for field in kind.fields}
+        return {k: _restored(v, kinds.get(k), parse) for k, v in value.items() if v is not None}
+    return value
+
+
+def _unpacked(value: Any, from_arrow: bool = False) -> Any:
+    """pandas holds the lists that it reads from Arrow as arrays."""
+    if isinstance(value, np.ndarray):
+        return (
+            [_unpacked(item, True) for item in value] if value.dtype == object else value.tolist()
+        )
+    if isinstance(value, dict):
+        items = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
+        return {key: _unpacked(item, from_arrow) for key, item in items}
+    return value

@@ -1,0 +1,272 @@
+"""Conversations as clients and data sets write them, normalised to one form.
+
+The spellings are those of OpenAI's Chat Completions and Responses, Anthropic's Messages, ShareGPT
+and TRL. A normalised message has a `role`, and text as its `content`. An assistant's may also have
+`reasoning_content` and `tool_calls`, whose arguments are a dict. A tool's result has the role
+"tool", and its content may be a dict or a list. A fault raises ValueError.
+"""
+
+import dataclasses
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from boostr.data.fields import parsed, plain, text_of
+
+Message = dict[str, Any]
+
+ROLES = "system", "developer", "user", "assistant", "tool"
+_OTHER_NAMES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(("observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("function_response", "tool_response"), "tool"),
+}
+_CALLING_ROLES = "function_call", "tool_call"  # in ShareGPT files
+_TEXT_PARTS = "text", "input_text", "output_text", "summary_text", "reasoning_text"
+_REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
+_MEDIA_KEYS = "images", "image", "audio", "videos"
+_KEYS = (
+    *("role", "from", "content", "value", "parts", "refusal", "name", "weight", "type"),
+    *("tool_calls", "function_call", "tool_call_id", *_REASONING_KEYS, *_MEDIA_KEYS),
+)
+
+
+def is_message(value: object) -> bool:
+    """Whether it is a dict, or one of the objects that the clients return in place of one."""
+    return (
+        isinstance(value, Mapping)
+        or hasattr(value, "model_dump")
+        or dataclasses.is_dataclass(value)
+    )
+
+
+def normalized_messages(turns: Any) -> list[Message]:
+    if not isinstance(turns, list | tuple):
+        raise ValueError(f"a conversation must be a list of messages, not {turns!r:.80}")
+    messages: list[Message] = []
+    for turn in turns:
+        for message, continues in _read_turn(_as_dict(turn, "a message")):
+            if continues and messages and messages[-1]["role"] == "assistant":
+                _extend(messages[-1], message)
+            else:
+                messages.append(message)
+    _link_results(messages)
+    return messages
+
+
+def normalized_tools(tools: Any) -> list[dict[str, Any]]:
+    """Each as {"type": "function", "function": {"name", "description", "parameters"}}."""
+    return [_tool(tool) for tool in _listed(tools, "tools")]
+
+
+def text_content(content: Any) -> str:
+    """Of a string, a number or a list of text parts."""
+    if not isinstance(content, list | tuple) and not is_message(content):
+        return text_of({"content": content}, "content")
+    texts = []
+    for part in _parts(content):
+        if (kind := part.get("type", "text")) not in (*_TEXT_PARTS, "refusal"):
+            raise ValueError(
+                f"a message has a part of type {kind!r:.40}, and boostr reads only text, "
+                "reasoning, tool calls and their results"
+            )
+        if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+            raise ValueError(f"a part of a message has no text: {part!r:.80}")
+        texts.append(text)
+    return "".join(texts)
+
+
+def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
+    """Its messages, each with whether it is more of an assistant's message just before it."""
+    keys = {plain(key) if plain(key) in _KEYS else key: value for key, value in turn.items()}
+    if media := [key for key in _MEDIA_KEYS if keys.pop(key, None)]:
+        raise ValueError(f"a message has {media[0]}, and boostr reads only text")
+    kind, named = keys.pop("type", None), keys.pop("from", None) or keys.pop("role", None)
+    contents = [keys.pop(key) for key in ("value", "content", "parts", "refusal") if key in keys]
+    content = contents[0] if contents else None
+    role = _OTHER_NAMES.get(plain(named), plain(named))
+    if named is None and kind == "function_call":
+        yield _answer(tool_calls=[_call(keys)]), True
+    elif named is None and kind == "function_call_output":
+        yield _result(keys.get("output"), keys.get("call_id")), False
+    elif named is None and kind == "reasoning":
+        thought = text_content(content or keys.get("summary") or "")
+        yield _answer(reasoning_content=thought, unfinished=True), False
+    elif named is None:
+        raise ValueError(f"a message needs a 'role' and 'content', but one is {turn!r:.80}")
+    elif role in _CALLING_ROLES:
+        yield keys | _answer(tool_calls=[*map(_call, _listed(content, f"a {role} turn"))]), True
+    elif role == "assistant":
+        yield _assistant(keys, content, turn), False
+    elif content is None:
+        raise ValueError(f"a message needs a 'role' and 'content', but one is {turn!r:.80}")
+    elif role == "tool":
+        yield keys | _result(content, keys.get("tool_call_id")), False
+    else:
+        yield from ((message, False) for message in _with_results(keys | {"role": role}, content))
+
+
+def _answer(**fields: Any) -> Message:
+    return {"role": "assistant", "content": ""} | {k: v for k, v in fields.items() if v}
+
+
+def _assistant(keys: dict[str, Any], content: Any, turn: dict[str, Any]) -> Message:
+    thoughts = [text_content(keys.pop(key)) for key in _REASONING_KEYS if key in keys]
+    thoughts = [*filter(None, thoughts)][:1]  # servers send the same text under two names
+    given = (keys.pop(key, None) for key in ("tool_calls", "function_call"))
+    calls = [_call(call) for call in _listed(next(filter(None, given), []), "tool_calls")]
+    texts = []
+    for part in _parts(content):
+        match part.get("type"):
+            case "tool_use" | "tool_call":
+                calls.append(_call(part))
+            case "thinking" | "reasoning" as kind:
+                thoughts.append(text_content(part.get(kind, part.get("text", ""))))
+            case "redacted_thinking":  # encrypted, for its provider alone
+                pass
+            case _:
+                texts.append(part)
+    if content is None and not calls and not thoughts:
+        raise ValueError(f"a message needs a 'role' and 'content', but one is {turn!r:.80}")
+    fields = {"content": text_content(texts), "reasoning_content": "\n\n".join(thoughts)}
+    return keys | _answer(**fields, tool_calls=calls)
+
+
+def _with_results(message: Message, content: Any) -> Iterator[Message]:
+    """Anthropic puts the results of tools in the user's message, before any text."""
+    parts = _parts(content)
+    texts = [part for part in parts if part.get("type") != "tool_result"]
+    for part in parts:
+        if part.get("type") == "tool_result":
+            yield _result(part.get("content", ""), part.get("tool_use_id"))
+    if texts or not parts:
+        yield message | {"content": text_content(texts)}
+
+
+def _result(content: Any, call_id: Any) -> Message:
+    def is_part(item: Any) -> bool:
+        kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "document")
+        return is_message(item) and _as_dict(item, "a part").get("type") in kinds
+
+    if isinstance(content, list | tuple) and not (content and all(map(is_part, content))):
+        content = list(content)
+    elif not isinstance(content, dict):
+        content = text_content(content)
+    return {"role": "tool", "content": content} | ({"tool_call_id": call_id} if call_id else {})
+
+
+def _call(given: Any) -> dict[str, Any]:
+    call = _as_dict(given, "a tool call")
+    function = _as_dict(call.get("function", call), "a tool call")
+    if not isinstance(name := function.get("name"), str) or not name:
+        raise ValueError(f"a tool call needs the name of its function: {given!r:.80}")
+    spellings = (function.get(key) for key in ("arguments", "input", "parameters", "args"))
+    arguments: Any = next(filter(None, spellings), {})
+    while isinstance(arguments, str):  # some exports encode it twice
+        arguments = parsed(arguments, f"the arguments of the call to {name:.80}") or {}
+    if not isinstance(arguments, Mapping):
+        raise ValueError(f"the arguments of {name:.80} must be an object, not {arguments!r:.80}")
+    call_id = call.get("call_id") or call.get("id")
+    function = {"name": name, "arguments": dict(arguments)}
+    return ({"id": call_id} if call_id else {}) | {"type": "function", "function": function}
+
+
+def _extend(message: Message, more: Message) -> None:
+    calls = [*message.get("tool_calls", ()), *more["tool_calls"]]
+    message |= more | {"content": message["content"], "tool_calls": calls}
+
+
+def _link_results(messages: list[Message]) -> None:
+    """Joins reasoning to the answer after it, and gives each result its call's name and id."""
+    waiting: deque[dict[str, Any]] = deque()
+    linked: list[Message] = []
+    for message in messages:
+        follows_reasoning = linked and linked[-1].pop("unfinished", False)
+        if follows_reasoning and message["role"] == "assistant" and "tool_calls" not in linked[-1]:
+            message = linked.pop() | message
+        if message["role"] == "assistant":
+            waiting = deque(message.get("tool_calls", ()))
+        elif message["role"] == "tool" and (call := _answered_call(message, waiting)):
+            waiting.remove(call)
+            message.setdefault("name", call["function"]["name"])
+            if "id" in call:
+                message["tool_call_id"] = call["id"]
+        linked.append(message)
+    if linked:
+        linked[-1].pop("unfinished", None)
+    messages[:] = linked
+
+
+def _answered_call(result: Message, calls: deque[dict[str, Any]]) -> dict[str, Any] | None:
+    """By its id if it has one; else the first call of its name, or simply the first."""
+    if call_id := result.get("tool_call_id"):
+        return next((call for call in calls if call.get("id", call_id) == call_id), None)
+    named = (call for call in calls if call["function"]["name"] == result.get("name"))
+    return next(named, calls[0] if calls else None)
+
+
+def _tool(given: Any) -> dict[str, Any]:
+    if callable(given) and not is_message(given):
+        from transformers.utils.chat_template_utils import get_json_schema
+
+        try:
+            return dict(get_json_schema(given))
+        except Exception as error:  # transformers has its own classes for a bad docstring or hint
+            raise ValueError(f"cannot describe the tool {given!r:.80}: {error}") from error
+    tool: dict[str, Any] = _without_nulls(_as_dict(given, "a tool"))
+    if "function" in tool or "name" not in tool or "parameter_definitions" in tool:
+        return tool  # already so, or in a form that only its own template reads
+    schemas = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
+    dropped = "type", "cache_control"
+    function = {schemas.get(key, key): value for key, value in tool.items() if key not in dropped}
+    return {"type": "function", "function": function}
+
+
+def _without_nulls(schema: Any) -> Any:
+    """A table gives each tool the properties of all the others, as nulls."""
+    if isinstance(schema, list):
+        return [_without_nulls(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    literal = "default", "const"
+    return {
+        key: value if key in literal else _without_nulls(value)
+        for key, value in schema.items()
+        if value is not None or key in literal
+    }
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    if content is None:
+        return []
+    if not isinstance(content, list | tuple):
+        content = [content if is_message(content) else text_content(content)]
+    return [{"text": p} if isinstance(p, str) else _as_dict(p, "a part") for p in content]
+
+
+def _listed(value: Any, what: str) -> list[Any]:
+    """From a list, one item alone, or JSON text for either."""
+    value = parsed(value, what) if isinstance(value, str) else value
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _as_dict(value: Any, what: str) -> dict[str, Any]:
+    """Without its null fields, which clients and tables write for those that are absent."""
+    if hasattr(value, "model_dump"):
+        value = value.model_dump()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.asdict(value)
+    elif isinstance(value, str) and value.lstrip().startswith("{"):
+        value = parsed(value, what)
+    if not isinstance(value, Mapping):
+        raise ValueError(f"{what} must be an object, not {value!r:.80}")
+    return {key: item for key, item in value.items() if item is not None}
+
+
+def as_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError as error:
+        raise ValueError(f"a tool's arguments or result must be JSON values: {error}") from None

@@ -1,0 +1,90 @@
+"""Reads a file of prompts. A row that holds none comes with its fault, and the others go on."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from boostr.data import extras, fields
+from boostr.data.records import PlainText, read_records
+from boostr.data.rows import Chat, Pair
+from boostr.data.text import lines_of
+from boostr.errors import DataError
+
+_LISTS = ("messages", "conversations", "conversation", "input_ids")
+_COLUMNS = (
+    "prompt",
+    *_LISTS,
+    "question",
+    "instruction",
+    "text",
+)  # the first that a row has decides
+
+
+@dataclass(frozen=True)
+class PromptRow:
+    line: int
+    fields: dict[str, Any]  # all that the row holds
+    prompt: Pair | Chat | list[int] | DataError
+
+
+def read_prompts(
+    path: Path, column: str | None = None, ignored: Collection[str] = ()
+) -> Iterator[PromptRow]:
+    """From JSONL, JSON, a table, or plain text with a prompt on each line."""
+    columns, ignored = (
+        (fields.plain(column),) if column else _COLUMNS,
+        {*map(fields.plain, ignored)},
+    )
+
+    def read(line: int, record: Any) -> PromptRow:
+        row = record if isinstance(record, dict) else {columns[0]: record}
+        try:
+            if not isinstance(record, dict | list | str):
+                raise ValueError(f"a row must be an object, a string or a list, not {record!r:.80}")
+            kept = {name: value for name, value in row.items() if fields.plain(name) not in ignored}
+            return PromptRow(line, row, _prompt(fields.by_plain_name(kept), columns))
+        except ValueError as error:
+            return PromptRow(line, row, DataError(f"{path}, line {line}: {error}"))
+
+    records = read_records(
+        path, lambda names: not set(columns).isdisjoint(map(fields.plain, names)), lenient=True
+    )
+    for line, record in records:
+        if isinstance(record, DataError):
+            yield PromptRow(line, {}, record)
+        elif not isinstance(record, PlainText):
+            yield read(line, record)
+        elif column:
+            raise DataError(f"{path} has no header that holds the column {column!r}")
+        else:
+            lines = enumerate((text.removesuffix("\n") for text in lines_of(record.pieces)), 1)
+            yield from (read(at, text) for at, text in lines if text.strip())
+
+
+def _prompt(values: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat | list[int]:
+    if not (present := [name for name in columns if name in values]):
+        raise ValueError(
+            f"the row has values in {list(values)!r:.200}, and needs a prompt in one of "
+            f"{', '.join(columns)}. Or name the column with --prompt-column"
+        )
+    name = present[0]
+    fields.refuse_whole_column(values, name)
+    value = fields.structured(values, name) if name in _LISTS else values[name]
+    if isinstance(value, list) and all(type(item) is int for item in value):
+        return value
+    used, arguments = [name, *extras.OF_CONVERSATIONS], extras.template_args_of(values)
+    prompt: Pair | Chat
+    if isinstance(value, list) or name in _LISTS:
+        prompt = Chat(extras.with_system(value, values), 0, arguments)
+    else:
+        used += "history", *extras.BESIDE_PROMPT
+        if not (text := fields.joined(values, [name, *extras.BESIDE_PROMPT])):
+            raise ValueError(f"the row's {name} is empty")
+        prompt = Pair(text, "", extras.system_of(values))
+        if (history := extras.history_of(values)) or arguments:
+            turns = [*history, {"role": "user", "content": text}]
+            prompt = Chat(extras.with_system(turns, values), 0, arguments)
+    messages = (prompt.as_chat() if isinstance(prompt, Pair) else prompt).messages
+    extras.refuse_unused(values, extras.QUESTION_PARTS, used, (m["content"] for m in messages))
+    return prompt

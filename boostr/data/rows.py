@@ -1,0 +1,243 @@
+"""Recognises what a row of training or calibration data holds. A bad row raises ValueError."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
+
+from boostr.data import extras
+from boostr.data.fields import (
+    as_number,
+    by_plain_name,
+    joined,
+    plain,
+    refuse_whole_column,
+    structured,
+    text_of,
+)
+from boostr.data.messages import ROLES, Message, is_message
+from boostr.data.records import PlainText
+from boostr.labels import IGNORED_LABEL
+
+# The columns that make each kind of row. The first that a row has decides.
+_FORMS = (
+    ("ids", ("input_ids",)),
+    ("chat", ("messages",)),
+    ("chat", ("conversations",)),
+    ("chat", ("conversation",)),
+    ("pair", ("prompt", "completion")),
+    ("pair", ("question", "answer")),
+    ("pair", ("instruction", "output")),
+    ("pair", ("instruction", "response")),
+    ("pair", ("prompt", "response")),
+    ("pair", ("question", "response")),
+    ("text", ("text",)),
+)
+_MASKS = "completion_mask", "assistant_masks", "loss_mask"
+_BESIDE_IDS = ("labels", "attention_mask", *_MASKS)
+_WEIGHTS = "weight", "sample_weight", "loss_weight"
+
+
+@dataclass(frozen=True)
+class Ids:
+    ids: list[int]
+    labels: list[int]
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]  # normalised
+    context: int = 0  # leading messages that are not trained on, whoever wrote them
+    template_args: Mapping[str, Any] = field(default_factory=dict)
+
+    def learnt_turns(self) -> list[int]:
+        """The places of the answers to learn."""
+        turns = itertools.islice(enumerate(self.messages), max(self.context, 1), None)
+        return [
+            at for at, m in turns if m["role"] == "assistant" and _counts(m, "train", "training")
+        ]
+
+
+@dataclass(frozen=True)
+class Pair:
+    prompt: str
+    answer: str
+    system: str
+
+    @property
+    def opening(self) -> str:
+        """What comes before the answer, as raw text."""
+        return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
+
+    def as_chat(self) -> Chat:
+        turns = ("system", self.system), ("user", self.prompt), ("assistant", self.answer)
+        return Chat([{"role": role, "content": text} for role, text in turns if text])
+
+
+Row = Ids | Pair | Chat | str | PlainText
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The caller's names for them, where they are not the usual ones, and those to leave out."""
+
+    prompt: str | None = None
+    completion: str | None = None
+    messages: str | None = None
+    text: str | None = None
+    ignored: Collection[str] = ()
+    strict: bool = True  # false where rows are only a sample of text, and nothing is learnt
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.prompt or self.completion, self.messages, self.text))) > 1:
+            raise ValueError("name the columns of one kind only: a pair, messages, or text")
+
+    def form_of(self, names: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
+        return next(iter(self._fitting(names)), None)
+
+    def read(self, row: Any) -> Row | None:
+        """None for a row whose weight is 0."""
+        row = row.tolist() if hasattr(row, "tolist") else row
+        if isinstance(row, PlainText) and self._forms() is not _FORMS:
+            raise ValueError("columns were named, but the file has no header that holds them")
+        if isinstance(row, str | PlainText):
+            return row
+        if isinstance(row, list | tuple) and row:
+            return _chat(row, {}) if is_message(row[0]) else _ids(row, {})
+        if not isinstance(row, Mapping):
+            raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
+        ignored = set(map(plain, self.ignored))
+        values = by_plain_name({name: v for name, v in row.items() if plain(name) not in ignored})
+        # A table of mixed rows has every column in each, and blanks in those of the other forms.
+        filled = (
+            form for form in self._fitting(row) if any(values.get(n, "") != "" for n in form[1])
+        )
+        if (form := next(filled, None) or self.form_of(row)) is None:
+            known = "; ".join(" and ".join(names) for _, names in self._forms())
+            raise ValueError(
+                f"the row has the columns {list(row)!r:.200}, and needs one of: {known}. Or name "
+                "the prompt and completion, messages or text columns to use"
+            )
+        kind, names = form
+        if missing := [name for name in names if name not in values]:
+            raise ValueError(f"the row's {missing[0]} is null")
+        refuse_whole_column(values, names[0])
+        if self.strict and not _counts(
+            {name: value for name, value in values.items() if name not in names}
+        ):
+            return None
+        if kind != "text" and "label" not in names and plain(values.get("label")) == "true":
+            del values["label"]  # in TRL's unpaired preferences, it marks an answer to learn
+        return self._example(kind, names, values)
+
+    def _example(self, kind: str, names: tuple[str, ...], values: Mapping[str, Any]) -> Row:
+        parts = (*extras.QUESTION_PARTS, *extras.ANSWER_PARTS) * self.strict
+        if kind == "ids":  # any text beside them is what they were made from
+            extras.refuse_unused(values, ["label"] * self.strict, (), ())
+            return _ids(structured(values, names[0]), values)
+        if kind == "text":
+            text = text_of(values, names[0])
+            extras.refuse_unused(values, () if self.text else parts, names, [text])
+            return text
+        used = [*names, *extras.OF_CONVERSATIONS]
+        example: Pair | Chat
+        if kind == "chat":
+            example = _chat(structured(values, names[0]), values)
+        else:
+            example = _pair(values, names[0], names[-1])
+            used += "history", *extras.BESIDE_PROMPT * (not _is_conversation(values[names[0]]))
+        messages = (example.as_chat() if isinstance(example, Pair) else example).messages
+        texts = (m.get(key) for m in messages for key in ("content", "reasoning_content"))
+        extras.refuse_unused(values, parts, used, texts)
+        return example
+
+    def _fitting(self, names: Collection[str]) -> list[tuple[str, tuple[str, ...]]]:
+        present = set(map(plain, names)).difference(map(plain, self.ignored))
+        return [form for form in self._forms() if present.issuperset(form[1])]
+
+    def _forms(self) -> Sequence[tuple[str, tuple[str, ...]]]:
+        if self.messages or self.text:
+            return [("chat" if self.messages else "text", (plain(self.messages or self.text),))]
+        if not (self.prompt or self.completion):
+            return _FORMS
+        pairs = (names for kind, names in _FORMS if kind == "pair")
+        named = ((plain(self.prompt or p[0]), plain(self.completion or p[-1])) for p in pairs)
+        return [("pair", names) for names in dict.fromkeys(named)]
+
+
+def _counts(values: Mapping[str, Any], *switches: str) -> bool:
+    """Whether a row or a message is to be learnt, by its weight."""
+    for name in (*_WEIGHTS, *switches):
+        if values.get(name, "") != "" and (weight := as_number(values[name])) != 1:
+            if weight != 0:
+                raise ValueError(
+                    f"a {name} is {values[name]!r:.40}, but it can only be 1 to learn or 0 to "
+                    "skip. Repeat a row to stress it, or drop such a column with "
+                    f"ignore_columns=[{name!r}] (--ignore-columns {name})"
+                )
+            return False
+    return True
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list | tuple) or is_message(value)
+
+
+def _as_turns(values: Mapping[str, Any], name: str, text: str | None, role: str) -> list[Any]:
+    if text is not None:
+        return [{"role": role, "content": text}]
+    return [values[name]] if is_message(values[name]) else list(values[name])
+
+
+def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
+    """Either side may be text or messages."""
+    beside = [name for name in (asked, *extras.BESIDE_PROMPT) if name != answered]
+    prompt = None if _is_conversation(values[asked]) else joined(values, beside)
+    answer = None if _is_conversation(values[answered]) else text_of(values, answered)
+    if prompt == "" or (answer is not None and not answer.strip()):
+        raise ValueError(f"the row's {asked if prompt == '' else answered} is empty")
+    history = extras.history_of(values)
+    if prompt and answer and not history and not extras.template_args_of(values):
+        return Pair(prompt, answer, extras.system_of(values))
+    question = history + _as_turns(values, asked, prompt, "user")
+    turns = question + _as_turns(values, answered, answer, "assistant")
+    return _chat(turns, values, question if prompt is None else ())
+
+
+def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
+    beside = {name: structured(values, name) for name in (*_BESIDE_IDS, "position_ids")}
+    given = {"input_ids": ids} | {name: value for name, value in beside.items() if value}
+    for name, numbers in given.items():
+        if not isinstance(numbers, list | tuple) or not all(
+            isinstance(n, Integral) for n in numbers
+        ):
+            raise ValueError(f"the row's {name} must be a list of integers, not {numbers!r:.80}")
+        if len(numbers) != len(ids):
+            raise ValueError(f"the row has {len(ids)} input_ids, but {len(numbers)} in {name}")
+    labels, real = given.get("labels", ids), given.get("attention_mask", [1] * len(ids))
+    starts = [*itertools.compress(given.get("position_ids", ()), real)].count(0)
+    if starts > 1 or (
+        isinstance(lengths := structured(values, "seq_lengths"), list) and lengths[1:]
+    ):
+        raise ValueError(
+            "the row packs several documents, which would see each other; give each a row of its "
+            "own, and boostr packs them"
+        )
+    for name in given.keys() & _MASKS:
+        labels = [n if on else IGNORED_LABEL for n, on in zip(labels, given[name], strict=True)]
+    return Ids(list(itertools.compress(ids, real)), list(itertools.compress(labels, real)))
+
+
+def _chat(turns: Any, values: Mapping[str, Any], unlearnt: Sequence[Any] = ()) -> Chat:
+    """`unlearnt` is a start of `turns`."""
+    messages = extras.with_system(turns, values)
+    if unknown := [message["role"] for message in messages if message["role"] not in ROLES]:
+        raise ValueError(
+            f"a message needs the role user, assistant, system or tool, not {unknown[0]!r:.80}"
+        )
+    opening = len(extras.with_system(unlearnt, values))
+    chat = Chat(messages, opening, extras.template_args_of(values))
+    if not chat.learnt_turns():
+        raise ValueError("the conversation has no answer from the assistant to learn")
+    return chat

@@ -1,0 +1,209 @@
+"""The one way from messages to tokens, for generation, scoring, training and calibration."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from boostr.data import encoding
+from boostr.data.dialect import MARK, QUESTION, Dialect
+from boostr.data.encoding import SEAM
+from boostr.data.messages import ROLES, Message, normalized_messages, normalized_tools
+
+SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is meant to read
+
+_SEAM_IN_JSON = SEAM.encode("unicode_escape").decode()
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with its arguments. A fault raises ValueError.
+
+    With `when`, the template writes that date wherever it would ask the clock.
+    """
+
+    def __init__(
+        self, tokenizer: Any, arguments: Mapping[str, Any], when: datetime | None = None
+    ) -> None:
+        self.tokenizer, self._given, self._when = tokenizer, arguments, when
+        given = {key: value for key, value in arguments.items() if value is not None}
+        if not tokenizer.chat_template and not given.get("chat_template"):
+            raise ValueError("this model has no chat template; give it plain strings, as raw text")
+        self._tools = normalized_tools(given.pop("tools", None)) or None
+        self._documents = given.pop("documents", None) or None
+        self._continues = given.pop("continue_final_message", False)
+        self._opens_answer = given.pop("add_generation_prompt", True) and not self._continues
+        source: str = tokenizer.get_chat_template(given.pop("chat_template", None), self._tools)
+        if when is not None:
+            source = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), source)
+        self._source, self._variables = source, {**tokenizer.special_tokens_map, **given}
+        self.dialect = _dialect(source, json.dumps(self._variables, default=repr, skipkeys=True))
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
+        """For a row that has its own tools or switches."""
+        if not arguments:
+            return self
+        other = ChatTemplate(self.tokenizer, {**self._given, **arguments}, self._when)
+        other.specials = self.specials
+        return other
+
+    def prompt_ids(self, turns: Any) -> list[int]:
+        """Of a conversation in any spelling, up to the opening of the next answer."""
+        return encoding.encode_rendered(self.tokenizer, self.prompt_text(turns))
+
+    def prompt_text(self, turns: Any) -> str:
+        messages = self.defused(normalized_messages(turns))
+        self.require_shown(messages)
+        return self.render(messages, prompt=self._opens_answer, continues=self._continues)
+
+    def defused(self, messages: list[Message]) -> list[Message]:
+        """With a seam inside any special token that a user or a tool spelled out.
+
+        The two sides of a seam are encoded apart, so such text stays text and cannot end a turn.
+        """
+
+        def defused(value: Any) -> Any:
+            if isinstance(value, str):
+                return self._spelled.sub(lambda found: found[0][0] + SEAM + found[0][1:], value)
+            if isinstance(value, Mapping):
+                return {defused(key): defused(item) for key, item in value.items()}
+            return [defused(item) for item in value] if isinstance(value, list | tuple) else value
+
+        return [
+            m if m["role"] in ("system", "developer", "assistant") else defused(m) for m in messages
+        ]
+
+    def render(self, messages: list[Message], *, prompt: bool, continues: Any = False) -> str:
+        """Normalised messages as text for `encode_rendered`. `prompt` opens the next answer."""
+        return self._run(messages, prompt, self._tools, self._documents, continues)
+
+    def require_shown(self, messages: list[Message]) -> None:
+        """Refuses a prompt of which the template would leave out a part that the model needs.
+
+        It may leave out earlier answers and their reasoning, as templates do by design.
+        """
+        names: list[str] = []
+
+        def mark(what: str) -> str:
+            names.append(what)
+            return f"{MARK}{len(names) - 1}x"
+
+        marked = [self._marked(message, mark) for message in messages]
+        tools = self._tools and [_marked_tool(tool, mark("tools")) for tool in self._tools]
+        documents = self._documents and [
+            {key: f"{text}{label}" if isinstance(text, str) else text for key, text in one.items()}
+            for one in self._documents
+            for label in [mark("documents")]
+        ]
+        if names:
+            text = self._run(marked, True, tools, documents)
+            shown = set(map(int, re.findall(rf"{MARK}(\d{{1,9}})x", text)))
+            if missing := [name for number, name in enumerate(names) if number not in shown]:
+                raise cannot_show(missing[0])
+
+    def require_form(self, answer: Message) -> None:
+        """Refuses an assistant's message of a kind that the template has no way to show."""
+        dialect = self.dialect
+        if "reasoning_content" in answer and not dialect.reasons:
+            raise cannot_show("reasoning")
+        if "tool_calls" in answer and not dialect.shows_calls:
+            raise cannot_show("a tool call")
+        if (
+            "tool_calls" in answer
+            and answer["content"].strip()
+            and not dialect.shows_text_beside_calls
+        ):
+            raise cannot_show("text beside a tool call")
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        return encoding.special_tokens(self.tokenizer)
+
+    @cached_property
+    def turn_ends(self) -> list[int]:
+        """The special tokens with which it closes an answer, wherever that stands. May be none."""
+        answer: Message = {"role": "assistant", "content": MARK}
+        try:
+            last, followed = (
+                self.ids_after_mark(self.render([QUESTION, answer, *more], prompt=False))
+                for more in ([], [QUESTION])
+            )
+        except ValueError:
+            return []
+        # With nothing after the last answer, as in GLM, the model ends by opening the user's turn.
+        closing = followed[: encoding.shared_length(last, followed)] if last else followed[:1]
+        return [token for token in closing if token in self.specials]
+
+    def ids_after_mark(self, text: str) -> list[int]:
+        _, found, after = text.rpartition(MARK)
+        return encoding.encode_sequel(self.tokenizer, after.strip() if found else "")
+
+    @cached_property
+    def _spelled(self) -> re.Pattern[str]:
+        spellings = [re.escape(token) for token in self.specials.values() if token[1:]]
+        return re.compile("|".join(spellings) or "(?!)")
+
+    def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:
+        role = message["role"]
+        if role == "user":
+            return message
+        if role != "assistant":
+            kinds = dict.fromkeys(ROLES, "a system message") | {"tool": "a tool's result"}
+            return message | {"content": mark(kinds.get(role, f"the role {role!r:.40}"))}
+        self.require_form(message)
+        if not (calls := message.get("tool_calls")):
+            return message
+        what = name_of_calls(calls)
+        return message | {"tool_calls": [_marked_tool(call, mark(what)) for call in calls]}
+
+    def _run(
+        self,
+        messages: list[Message],
+        prompt: bool,
+        tools: Any,
+        documents: Any,
+        continues: Any = False,
+    ) -> str:
+        arguments = {"tools": tools, "documents": documents, "continue_final_message": continues}
+        adapted = self.dialect.adapted(messages)
+        text = _render(self._source, self._variables | arguments, adapted, prompt)
+        return text.replace(_SEAM_IN_JSON, SEAM)
+
+
+def cannot_show(what: str) -> ValueError:
+    return ValueError(
+        f"this model's chat template cannot show {what}, so the model would never see that part. "
+        "Remove it, or give a template that can, as chat_template in template_args"
+    )
+
+
+def name_of_calls(calls: list[Any]) -> str:
+    return "a tool call" if len(calls) == 1 else "several tool calls in one message"
+
+
+def _marked_tool(tool: dict[str, Any], label: str) -> dict[str, Any]:
+    """A tool or a call, with the label after its name."""
+    if isinstance(function := tool.get("function"), dict):
+        return tool | {"function": _marked_tool(function, label)}
+    return tool | {"name": f"{tool.get('name', '')}{label}"}
+
+
+@functools.lru_cache(maxsize=32)
+def _dialect(source: str, variables: str) -> Dialect:
+    return Dialect(source, functools.partial(_render, source, json.loads(variables)))
+
+
+def _render(source: str, variables: dict[str, Any], messages: list[Message], prompt: bool) -> str:
+    # Not `apply_chat_template`, which drops a null content, though some templates test for it.
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        rendered: Any = render_jinja_template(
+            [messages], chat_template=source, add_generation_prompt=prompt, **variables
+        )
+    except Exception as error:  # a template can raise anything, and often does so on purpose
+        raise ValueError(f"the chat template refused the conversation: {error}") from error
+    return str(rendered[0][0])

@@ -1,0 +1,86 @@
+"""The tokens and the strings at which an answer ends."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from boostr.data.encoding import special_tokens
+from boostr.data.end_tokens import all_ends
+from boostr.errors import CheckpointError
+from boostr.files.tokenizer import LazyTokenizer
+from boostr.models import Decoder
+
+_STAND_INS = 0xD800  # lone surrogates, which no decoded text holds
+_WITHOUT_STAND_INS = dict.fromkeys(range(_STAND_INS, 0xE000))
+
+
+class EndTokens:
+    """Those that are `listed` and, with a model, those that its tokenizer and template add.
+
+    Loading a tokenizer takes seconds, which a caller with token ids should not pay for nothing. So
+    that waits until the model writes one of the tokenizer's added tokens.
+    """
+
+    def __init__(
+        self,
+        listed: Collection[int] = (),
+        model: Decoder | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._listed, self._template_args = frozenset(listed), template_args or {}
+        self._model = model if model is not None and model._load_tokenizer else None
+        load = model and model._load_tokenizer
+        self._candidates = load.added_ids if isinstance(load, LazyTokenizer) else None
+
+    def __contains__(self, token: int) -> bool:
+        if self._candidates is not None and token not in self._candidates:
+            return token in self._listed
+        return token in self.all
+
+    @cached_property
+    def all(self) -> frozenset[int]:
+        if (model := self._model) is not None:
+            with contextlib.suppress(CheckpointError):  # ids need no tokenizer that works
+                configs = model.generation_config, model.config.source
+                return self._listed.union(all_ends(*configs, model.tokenizer, self._template_args))
+        return self._listed
+
+
+def spelled_tokens(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
+    """The special tokens that these stop strings spell."""
+    specials = special_tokens(tokenizer).items() if stops else ()
+    return {token: text for token, text in specials if any(text in stop for stop in stops)}
+
+
+class StopFilter:
+    """Passes text on up to the first stop string, holding back what might be the start of one.
+
+    A special token has no text in an answer, yet a stop string may spell it. Each of `spelled` is
+    therefore matched as a stand-in character, which is never passed on.
+    """
+
+    def __init__(self, stops: Sequence[str], spelled: Mapping[int, str] | None = None) -> None:
+        longest_first = sorted((spelled or {}).items(), key=lambda item: -len(item[1]))
+        self.stand_ins = {t: chr(_STAND_INS + n) for n, (t, _) in enumerate(longest_first)}
+        self._stops = set(stops)
+        for stop in stops:
+            for token, text in longest_first:
+                stop = stop.replace(text, self.stand_ins[token])
+            self._stops.add(stop)
+        self._held = ""
+        self.stopped = False
+
+    def add(self, piece: str, *, last: bool = False) -> str:
+        if self.stopped:
+            return ""
+        text = self._held + piece
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped, safe = True, min(found)
+        else:
+            starts = (
+                at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
+            )
+            safe = len(text) if last else next(starts, len(text))
+        self._held = text[safe:]
+        return text[:safe].translate(_WITHOUT_STAND_INS) if self.stand_ins else text[:safe]

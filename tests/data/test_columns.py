@@ -1,0 +1,198 @@
+"""An example's columns count or are refused, and every container gives the same rows."""
+
+import csv
+import gzip
+import json
+
+import datasets
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import boostr
+import templates
+import tiny
+from boostr.data.prompt_rows import read_prompts
+
+PAIR = {"question": "Tide?", "answer": "High."}
+USER, ANSWER = {"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}
+CHAT = {"messages": [USER, ANSWER]}
+
+
+def tool(name, key):
+    schema = {"type": "object", "properties": {key: {"type": "string"}}}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def shown(data, **options):
+    model = templates.model("qwen3")
+    decode, examples = model.tokenizer.decode, templates.examples(model, data, **options)
+    return [(decode(e.ids), decode(e.ids[e.labels >= 0])) for e in examples]
+
+
+@pytest.mark.parametrize("row", [PAIR, CHAT])
+@pytest.mark.parametrize(
+    ("extra", "seen"),
+    [
+        ({"system_prompt": "Be brief."}, "system\nBe brief."),
+        ({"tools": [tool("tide", "port")]}, '"name": "tide"'),
+        ({"chat_template_kwargs": '{"enable_thinking": false}'}, "</think>"),
+    ],
+)
+def test_a_column_for_the_template_counts(row, extra, seen):
+    [(text, learnt)] = shown([row | extra])
+    assert seen in text and seen not in learnt and learnt.endswith("High.<|im_end|>")
+
+
+def test_a_passage_follows_its_question():
+    assert "Tide?\n\nThe moon.<|im_end|>" in shown([PAIR | {"passage": "The moon."}])[0][0]
+
+
+@pytest.mark.parametrize(
+    ("row", "name", "value"),
+    [
+        (PAIR, "choices", ["High.", "Low."]),
+        (PAIR, "Option A", "Spring"),
+        (PAIR, "weight", 0.5),
+        (PAIR, "label", False),
+        (PAIR, "label", 1),
+        (PAIR, "reasoning", "The moon."),
+        (PAIR, "rejected", "Low."),
+        (CHAT, "label", False),
+        (CHAT, "completion", "Low."),
+        (CHAT, "context", "The moon."),
+        (CHAT, "images", ["a.png"]),
+        ({"text": "Tide?"}, "completion", "High."),
+        ({"text": "Tide?"}, "label", "Tide"),
+        ({"text": "Tide?"}, "system", "Be brief."),
+        ({"input_ids": [5, 6]}, "label", 0),
+    ],
+)
+def test_any_other_part_of_an_example_is_refused_until_it_is_dropped(row, name, value):
+    plain = name.lower().replace(" ", "_")
+    with pytest.raises(boostr.DataError, match=f"row 1: .*{plain}.*--ignore-columns {plain}"):
+        shown([row | {name: value}])
+    assert shown([row | {name: value}], ignore_columns=name) == shown([row])
+
+
+def test_the_way_to_map_a_label_works():
+    with pytest.raises(
+        boostr.DataError, match="prompt_column='text' and completion_column='label'"
+    ):
+        shown(rows := [{"text": "Tide?", "label": "High."}])
+    assert shown(rows, prompt_column="text", completion_column="label") == shown([PAIR])
+
+
+@pytest.mark.parametrize("row", [PAIR, CHAT])
+def test_bookkeeping_and_repeats_are_harmless(row):
+    kept = {"id": 7, "source": "web", "date": "2026-01-02", "category": "sea", "score": 0.3}
+    idle = {"prompt": "Tide?", "choices": [], "weight": "1", "label": True, "passage": ""}
+    assert shown([row | kept | idle, row | {"weight": 0}]) == shown([row])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"messages": [USER, ANSWER | {"weight": 0.5}]}, "weight is 0.5"),
+        ({"messages": [USER, ANSWER | {"content": ""}]}, "answer is empty"),
+        ({"messages": [USER | {"role": "system"}, USER, ANSWER], "system": "B"}, "system message"),
+        ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "packs several"),
+        (CHAT | {"chat_template_kwargs": {"chat_template": "x"}}, "template_args"),
+    ],
+)
+def test_a_row_that_cannot_be_learnt_as_it_stands(row, cause):
+    with pytest.raises(boostr.DataError, match=cause):
+        shown([row])
+
+
+def test_a_file_of_prompts_has_the_same_rules(tmp_path):
+    rows = [PAIR | {"choices": ["a", "b"]}, {"prompt": "A", "passage": "B", "system_prompt": "C"}]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    refused, whole = (row.prompt for row in read_prompts(path))
+    assert "--ignore-columns choices" in str(refused) and whole.opening == "C\n\nA\n\nB"
+    assert next(read_prompts(path, ignored=["Choices"])).prompt.prompt == "Tide?"
+
+
+def agent(name, key):
+    call = {"type": "function", "function": {"name": name, "arguments": {key: "x"}}}
+    turns = [USER, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "4"}]
+    return {"messages": [*turns, ANSWER], "tools": [tool(name, key)]}
+
+
+def parquet(rows, folder):
+    datasets.Dataset.from_list(rows).to_parquet(folder / "a.parquet")
+    return folder / "a.parquet"
+
+
+def jsonl(rows, folder, name="a.jsonl"):
+    with (gzip.open if name.endswith("gz") else open)(folder / name, "wt") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return folder / name
+
+
+def loaded(rows, folder):
+    return datasets.Dataset.from_json(str(jsonl(rows, folder)), cache_dir=str(folder))
+
+
+def resaved(rows, folder):
+    loaded(rows, folder).to_parquet(folder / "b.parquet")
+    return folder / "b.parquet"
+
+
+CONTAINERS = {
+    "DataFrame": lambda rows, _: pd.DataFrame(rows),
+    "DataFrame from Parquet": lambda *given: pd.read_parquet(parquet(*given)),
+    "Dataset": lambda rows, _: datasets.Dataset.from_list(rows),
+    "Dataset from JSON": loaded,
+    "IterableDataset": lambda rows, _: datasets.Dataset.from_list(rows).to_iterable_dataset(),
+    "Table": lambda rows, _: pa.Table.from_pylist(rows),
+    "Parquet": parquet,
+    "Parquet from JSON": resaved,
+    "gzip": lambda *given: jsonl(*given, "a.JSONL.gz"),
+    "files": lambda rows, folder: [
+        str(jsonl([r], folder, f"{n}.jsonl")) for n, r in enumerate(rows)
+    ],
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    "rows",
+    [[PAIR | {"system": "Be brief.", "id": 1}, PAIR], [agent("tide", "port"), agent("sun", "day")]],
+    ids=["pairs", "calls"],
+)
+def test_every_container_gives_the_examples_of_jsonl(container, rows, tmp_path):
+    assert shown(CONTAINERS[container](rows, tmp_path)) == shown(jsonl(rows, tmp_path, "b.jsonl"))
+
+
+def test_a_dataframe_trains_as_its_rows_do():
+    def losses(data):
+        return boostr.finetune(tiny.talker(), data, None, steps=2, batch_size=1).losses
+
+    rows = [PAIR, {"question": "Sun?", "answer": "Low."}]
+    assert losses(pd.DataFrame(rows)) == losses(rows)
+
+
+def test_things_whose_items_are_not_rows_are_refused(tmp_path):
+    path = jsonl([PAIR], tmp_path)
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_list([PAIR]))
+    with path.open() as file:
+        for data, cause in (splits, "split"), (file, "its path"), ([str(path), "Hi"], "file name"):
+            with pytest.raises(TypeError, match=cause):
+                shown(data)
+    with pytest.raises(boostr.DataError, match=r"cannot read val\.csv"):
+        shown([path, "val.csv"])
+    with pytest.raises(TypeError, match="not a table"):
+        boostr.generate_batch(tiny.talker(), pd.DataFrame([PAIR]))
+
+
+def test_a_text_that_names_a_file_stays_text(tmp_path):
+    path = jsonl([PAIR], tmp_path)
+    assert str(path) in shown(["Some text", str(path)])[1][0]
+
+
+def test_a_vast_cell_is_read_and_csvs_limit_is_left_alone(tmp_path):
+    (path := tmp_path / "a.csv").write_text(f"prompt,id\n{'a' * 200_000},1\nb,2\n")
+    before = csv.field_size_limit()
+    for row, length in zip(read_prompts(path), (200_000, 1), strict=True):
+        assert (len(row.prompt.prompt), csv.field_size_limit()) == (length, before)
