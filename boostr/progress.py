@@ -1,9 +1,10 @@
 """Shows long work on standard error: a bar on a terminal, and a line now and then elsewhere."""
 
+import contextlib
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TextIO, TypeVar, cast
 
 from rich.console import Console
 from rich.progress import track
@@ -13,13 +14,36 @@ T = TypeVar("T")
 SECONDS_A_LINE = 10
 
 
+class StandardError:
+    """Drops what cannot be written. Work must not end because nobody is watching it any more."""
+
+    def __init__(self) -> None:
+        # While a bar is shown, rich puts a proxy there that leads back to its console.
+        self._stream: Any = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # broken, closed, or None
+            self._stream.write(text)
+            self._stream.flush()
+        return len(text)
+
+    def flush(self) -> None:
+        """`write` has done so."""
+
+    def isatty(self) -> bool:
+        return self._stream is not None and not self._stream.closed and self._stream.isatty()
+
+
 def on_terminal() -> bool:
-    return sys.stderr is not None and sys.stderr.isatty()
+    return StandardError().isatty()
 
 
 def plain_console() -> Console:
     """Standard error, with no text taken for markup."""
-    return Console(stderr=True, markup=False, highlight=False)
+    return Console(file=cast(TextIO, StandardError()), markup=False, highlight=False)
 
 
 def tracked(items: Sequence[T], description: str, shown: bool | None) -> Iterator[T]:

@@ -40,7 +40,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
         return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
     broken = []
-    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
         links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
         for name, anchor in links:
             target = page.parent / name if name else page

@@ -9,9 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from boostr.checkpoint.patterns import Endings
 from boostr.files.bounded import MAX_NAME
-from boostr.lora.layers import Adapted
 from boostr.models.origin import Origin
-from boostr.models.reader import Reader
+from boostr.models.reader import Count, Reader
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -20,9 +19,10 @@ _UNDERSTOOD = frozenset(
     (
         *("peft_type", "task_type", "base_model_name_or_path", "revision", "modules_to_save"),
         *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
-        *("bias", "init_lora_weights"),
+        *("bias", "init_lora_weights", "target_parameters", "trainable_token_indices"),
         # The tensors in the file say which modules are adapted.
         *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
         # These have no effect on a trained adapter, or none without a key that is refused.
         *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "eva_config"),
         *("megatron_core", "qalora_group_size"),
@@ -55,6 +55,8 @@ class AdapterConfig:
     dropout: float
     stabilised: bool
     whole_modules: tuple[str, ...]
+    parameters: tuple[str, ...]  # the ends of the paths of stacks and routers that are adapted
+    tokens: Mapping[str, tuple[int, ...]]  # that were trained, by the end of their table's path
 
     @classmethod
     def read(cls, values: Mapping[str, Any]) -> "AdapterConfig":
@@ -77,7 +79,12 @@ class AdapterConfig:
             dropout=dropout,
             stabilised=keys.flag("use_rslora", False),
             whole_modules=keys.typed("modules_to_save", tuple[str, ...], ()),
+            parameters=keys.typed("target_parameters", tuple[str, ...], ()),
+            tokens=_tokens(keys, "trainable_token_indices"),
         )
+
+    def trained_tokens(self, path: str) -> tuple[int, ...]:
+        return next((ids for end, ids in self.tokens.items() if path.endswith(end)), ())
 
     def rank_and_scale(self, path: str) -> tuple[int, float]:
         rank, alpha = self.ranks.of(path), self.alphas.of(path)
@@ -85,31 +92,50 @@ class AdapterConfig:
 
 
 def config_values(
-    layers: Mapping[str, Adapted], others: list[str], whole_modules: list[str], base: Origin | None
+    modules: Mapping[str, tuple[int, float]],
+    parameters: Mapping[str, tuple[int, float]],
+    others: list[str],
+    whole_modules: list[str],
+    base: Origin,
+    dropout: float,
 ) -> dict[str, Any]:
-    """For `layers` by their paths in transformers. `others` are the paths that have no adapter."""
+    """For the rank and scale of `modules` and `parameters`, by their paths in transformers.
+
+    `others` are the paths that have no adapter.
+    """
     # peft matches the ends of paths, and what comes before the blocks can differ from the disk's.
-    layers = {re.sub(r"^\w+\.(?=layers\.)", "", path): layer for path, layer in layers.items()}
-    ranks = {path: layer.rank for path, layer in layers.items()}
-    alphas = {path: _tidy(layer.scale * ranks[path]) for path, layer in layers.items()}
+    layers, stacks = (
+        {re.sub(r"^[\w.]+?\.(?=layers\.)", "", path): value for path, value in given.items()}
+        for given in (modules, parameters)
+    )
+    ranks = {path: rank for path, (rank, _) in (layers | stacks).items()}
+    alphas = {path: _tidy(rank * scale) for path, (rank, scale) in (layers | stacks).items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
     leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in others)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base and base.name,
-        "revision": base and base.revision,
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
-        "lora_dropout": max(layer.dropout for layer in layers.values()),
+        "lora_dropout": dropout,
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
         "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
         "target_modules": sorted(leaves) if leaves_suffice else list(layers),
+        **({"target_parameters": list(stacks)} if stacks else {}),
         "modules_to_save": whole_modules or None,
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def _tokens(keys: Reader, key: str) -> dict[str, tuple[int, ...]]:
+    if isinstance(keys.values.get(key), dict):
+        tables = keys.inside(key)
+        return {name: tables.typed(name, tuple[Count, ...], ()) for name in tables.values}
+    return {"": keys.typed(key, tuple[Count, ...], ())}
 
 
 def _tidy(alpha: float) -> float:

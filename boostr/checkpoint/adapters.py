@@ -1,35 +1,41 @@
-"""LoRA adapters, in peft's format. Their tensors are named by transformers' module paths."""
+"""Reads LoRA adapters, in peft's format. Their tensors are named by transformers' module paths."""
 
-from dataclasses import dataclass
-from pathlib import Path
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig, config_values
+from boostr.checkpoint import adapter_experts, adapter_tables, fingerprints
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig
 from boostr.checkpoint.matching import FLOATS, HEAD, respelled
-from boostr.checkpoint.quantized import rounds_to
-from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata, write_safetensors
+from boostr.checkpoint.quantized import gives
+from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object, write_object
+from boostr.files.json_file import read_object
 from boostr.files.source import Source
 from boostr.lora import surgery
 from boostr.lora.layers import Adapted, Base
 from boostr.models import Decoder
-from boostr.models.origin import Origin
 from boostr.models.reader import reading
-from boostr.models.registry import by_expert, find_family
+from boostr.models.registry import Family, by_expert, find_family
 from boostr.quant.layers import STACKS, TABLES
 from boostr.quant.schemes import FORMATS, Recipe
-from boostr.quant.surgery import dequantize, named_codes, quantized_layers
+from boostr.quant.surgery import dequantize, quantized_layers
 
 ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
 ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
-_PREFIX = "base_model.model."
-# A key in the weights' metadata, since peft warns of unknown ones in a config.
-_BASE_QUANT = "boostr_base_quant"
+OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
+PREFIX = "base_model.model."
+# Keys in the weights' metadata, since peft warns of unknown ones in a config.
+BASE_QUANT, BASE_FINGERPRINT, BASE_STAMP = (
+    f"boostr_base_{key}" for key in ("quant", "fingerprint", "stamp")
+)
+OWN_EXPERTS = "boostr_experts"  # their factors are as `adapter_experts.joined` makes them
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,28 @@ class AdapterFiles:
     source: Source
     config: AdapterConfig
     tensors: dict[str, Stored]
-    base_recipe: Recipe | None = None  # by which its base was rounded for training
+    notes: Mapping[str, Any] = field(default_factory=dict)  # the metadata
+
+    @property
+    def base_recipe(self) -> Recipe | None:
+        """By which its base was rounded for training."""
+        return Recipe(quant) if (quant := self.notes.get(BASE_QUANT)) else None
+
+    def names(self, source: Source, revision: str | None) -> bool:
+        """Whether its config gives that as the base."""
+        base = self.config.base
+        return base is not None and (base.name, base.revision) == (source.address, revision)
+
+    def check_base(self, name: str, tensors: Mapping[str, Stored]) -> None:
+        """Refuses a base that has been replaced, as by a model with this adapter merged in."""
+        expected = self.notes.get(BASE_FINGERPRINT)
+        is_untouched = expected is None or self.notes.get(BASE_STAMP) == fingerprints.stamp(tensors)
+        if not is_untouched and expected != fingerprints.of_files(tensors):
+            raise CheckpointError(
+                f"the base {name} has changed since the adapter {self.source.name} was saved. If "
+                "the adapter was merged into it, load that alone; else name a copy or an earlier "
+                "revision of the original as the model, and this folder as its adapter"
+            )
 
 
 def open_adapter(source: Source) -> AdapterFiles:
@@ -49,11 +76,9 @@ def open_adapter(source: Source) -> AdapterFiles:
     with reading(f"{ADAPTER_CONFIG} in {source.name}"):
         config = AdapterConfig.read(values)
     if path := source.find(ADAPTER_WEIGHTS):
-        if (quant := read_metadata(path).get(_BASE_QUANT)) not in (None, *FORMATS):
+        if (quant := (notes := read_metadata(path)).get(BASE_QUANT)) not in (None, *FORMATS):
             raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
-        return AdapterFiles(
-            source, config, list_safetensors(path), Recipe(quant) if quant else None
-        )
+        return AdapterFiles(source, config, list_safetensors(path), notes)
     if path := source.find(TORCH_ADAPTER_WEIGHTS):
         return AdapterFiles(source, config, list_torch_file(path))
     raise CheckpointError(f"{source.name} has no {ADAPTER_WEIGHTS}; fetch the adapter again")
@@ -62,19 +87,23 @@ def open_adapter(source: Source) -> AdapterFiles:
 @torch.no_grad()
 def attach(model: Decoder, adapter: AdapterFiles) -> None:
     """Leaves only the adapter trainable."""
-    given = {name.removeprefix(_PREFIX): stored for name, stored in adapter.tensors.items()}
-    left = respelled(given, find_family(model.config.model_type))
+    given = {name.removeprefix(PREFIX): stored for name, stored in adapter.tensors.items()}
     model.requires_grad_(False)
+    routers = _attach_to_mixtures(model, given, adapter)
+    left = respelled(adapter_tables.without_copies(given), find_family(model.config.model_type))
+    adapter_tables.resize(model, left, adapter.source.name)
     for path, layer in surgery.adaptable_layers(model).items():
+        if path.endswith(".base_layer"):
+            continue
         paths = _their_paths(model, path, layer)
-        names = [name for theirs in paths for name in _factor_names(theirs, layer)]
+        names = [name for theirs in paths for name in factor_names(theirs, layer)]
         if missing := [name for name in names if name not in left]:
             if len(missing) < len(names):
                 raise CheckpointError(f"{adapter.source.name} is missing the tensor {missing[0]}")
             continue
         factors = [left.pop(name) for name in names]
         # As the file spells them, since that is what the config's patterns are for.
-        spelled = {stored.name.removeprefix(_PREFIX).rpartition(".lora_")[0] for stored in factors}
+        spelled = {stored.name.removeprefix(PREFIX).rpartition(".lora_")[0] for stored in factors}
         with reading(adapter.source.name):
             (rank, scale), *others = set(map(adapter.config.rank_and_scale, spelled))
         if others:
@@ -87,6 +116,10 @@ def attach(model: Decoder, adapter: AdapterFiles) -> None:
         for stored, factor in zip(factors, _factors(adapted, len(paths)), strict=True):
             factor.copy_(_values(stored, factor))
     _replace_weights(model, left, adapter)
+    adapter_tables.replace_rows(model, left, adapter.config)
+    for name, update in routers.items():  # a router takes no adapter here, so its update is merged
+        model.get_parameter(name).add_(update).requires_grad_()
+        model._adapter_extras.add(name)
     if left:
         raise CheckpointError(
             f"{adapter.source.name} has the tensor {next(iter(left.values())).name}, for which the "
@@ -96,44 +129,53 @@ def attach(model: Decoder, adapter: AdapterFiles) -> None:
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
 
 
-def write_adapter(model: Decoder, folder: Path, base: Origin | None) -> None:
-    """Beside the factors go the base's own weights that are trainable, or came with the adapter."""
-    on_disk = find_family(model.config.model_type).checkpoint_name
-    layers = surgery.adapted_layers(model)
-    tensors: dict[str, Tensor] = {}
-    by_path: dict[str, Adapted] = {}
-    for path, layer in layers.items():
-        paths = _their_paths(model, path, layer.base_layer)
-        names = [name for theirs in paths for name in _factor_names(theirs, layer.base_layer)]
-        tensors |= dict(zip(names, _factors(layer, len(paths)), strict=True))
-        by_path |= dict.fromkeys(paths, layer)
-    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
-        if ".lora_" not in name and _goes_with_adapter(model, name, parameter):
-            tensors[on_disk(name)] = parameter
-    # peft writes other weights into the base's own, which would leave these two tied.
-    parted = model.config.tie_word_embeddings and not surgery.is_tied(model)
-    tables = [on_disk(path) for path in ("embed_tokens", "lm_head") if parted]
-    whole = [path for path in tables if f"{path}.weight" in tensors]
-    others = [on_disk(path) for path in surgery.adaptable_layers(model)]
-    write_object(folder / ADAPTER_CONFIG, config_values(by_path, others, whole, base))
-    metadata = {_BASE_QUANT: base.quant} if base and base.quant else {}
-    theirs = find_family((base and base.model_type) or model.config.model_type).adapter_name
-    named = {_PREFIX + theirs(name): tensor for name, tensor in tensors.items()}
-    write_safetensors(folder / ADAPTER_WEIGHTS, named, **metadata)
+def _attach_to_mixtures(
+    model: Decoder, given: dict[str, Stored], adapter: AdapterFiles
+) -> dict[str, Tensor]:
+    """Takes the factors of `target_parameters` from `given`. Returns the routers' updates."""
+    config, updates = adapter.config, {}
+
+    def take(module: str, path: str, shape: tuple[int, int, int]) -> tuple[Tensor, Tensor, float]:
+        (count, outputs, inputs), factors = shape, []
+        with reading(adapter.source.name):
+            rank, scale = config.rank_and_scale(path)
+        for factor, size in ("A", (count * rank, inputs)), ("B", (outputs, count * rank)):
+            if (stored := given.pop(name := f"{module}.lora_{factor}.weight", None)) is None:
+                raise CheckpointError(f"{adapter.source.name} is missing the tensor {name}")
+            _check_fit(stored, size)
+            factors.append(stored.read().to(model.device, torch.float32))
+        return factors[0], factors[1], scale
+
+    def is_target(path: str) -> bool:
+        return any(f".{path}".endswith(f".{end}") for end in config.parameters)
+
+    for own, router, stacks in [*adapter_experts.mixtures(model, their_family(model))]:
+        if f"{router}.lora_A.weight" in given:
+            weight = model.get_parameter(f"{own}.weight")
+            down, up, scale = take(router, f"{router}.weight", (1, len(weight), weight.shape[1]))
+            updates[f"{own}.weight"] = (up @ down * scale).to(weight.dtype)
+        # peft wraps the experts once for each stack, and the first lies innermost.
+        for depth, stack in enumerate(
+            reversed([stack for stack in stacks if is_target(stack.path)])
+        ):
+            module = stack.module + ".base_layer" * depth
+            if f"{module}.lora_A.weight" not in given:  # `layers_to_transform` may have left it out
+                continue
+            down, up, scale = take(module, stack.path, stack.shape)
+            for path, a, b in adapter_experts.parted(
+                stack, down, up, is_ours=OWN_EXPERTS in adapter.notes
+            ):
+                adapted = surgery.adapt(model, path, a.shape[1], scale, config.dropout)
+                adapted.lora_A.copy_(a)
+                adapted.lora_B.copy_(b)
+    return updates
 
 
-def base_of(model: Decoder) -> Origin | None:
-    """Unless weights that an adapter would not carry have changed since they were loaded."""
-    kept = (
-        (surgery.plain_name(name), tensor)
-        for name, tensor in (*model.named_parameters(), *named_codes(model))
-        if not _goes_with_adapter(model, name, tensor)
-    )
-    return model._origin if model._origin and model._origin.holds(kept) else None
-
-
-def _goes_with_adapter(model: Decoder, name: str, parameter: Tensor) -> bool:
-    return ".lora_" in name or parameter.requires_grad or name in model._adapter_extras
+def their_family(model: Decoder, model_type: str | None = None) -> Family:
+    """The family with the model's names on disk, and the names in peft of the base that it has."""
+    stated = model_type or (model._origin and model._origin.model_type) or model.config.model_type
+    own = find_family(model.config.model_type)
+    return dataclasses.replace(own, adapter_names=find_family(stated).adapter_names)
 
 
 def _their_paths(model: Decoder, path: str, layer: Base) -> list[str]:
@@ -154,7 +196,7 @@ def _factor_shapes(layer: Base, rank: int, paths: int) -> list[tuple[int, ...]]:
     return [(*stack, rank, inputs), (*stack, outputs, rank)] * paths
 
 
-def _factor_names(path: str, layer: nn.Module) -> list[str]:
+def factor_names(path: str, layer: nn.Module) -> list[str]:
     form = "{}.lora_embedding_{}" if isinstance(layer, TABLES) else "{}.lora_{}.weight"
     return [form.format(path, factor) for factor in "AB"]
 
@@ -169,7 +211,7 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], adapter: AdapterFi
 
     for path, layer in quantized_layers(model).items():
         key, whole = on_disk(f"{path}.weight"), is_whole(f"{path}.weight")
-        if key in left and not whole and rounds_to(left[key], layer.weight):
+        if key in left and not whole and gives(left[key], layer.weight):
             del left[key]
         elif key in left or whole:
             dequantize(model, layer.weight)

@@ -1,12 +1,20 @@
 """What a checkpoint holds, before any of its weights are read."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from boostr.checkpoint import matching, quantization_config, quantized, shards, state_spaces
+from boostr.checkpoint import (
+    matching,
+    quantization_config,
+    quantized,
+    shards,
+    state_spaces,
+    widened,
+)
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object
@@ -30,6 +38,16 @@ class Contents:
     stated_type: str | None = None  # the `model_type` in its config.json
     tokenizer: Callable[[], Any] | None = None  # one that has no files of its own
     notice: str | None = None  # for the user
+    list_unread: Callable[[], dict[str, Stored]] = dict  # those that the family does not run
+    outer_config: dict[str, Any] | None = None  # a multimodal model's config.json
+
+
+def read_contents(source: Source) -> Contents:
+    if not source.gguf:
+        return read_folder(source)
+    from boostr.checkpoint.gguf.reading import read_gguf
+
+    return read_gguf(source)
 
 
 def read_folder(source: Source) -> Contents:
@@ -40,12 +58,27 @@ def read_folder(source: Source) -> Contents:
     config = parse_config(values, f"config.json in {source.name}")
     family = find_family(config.model_type)
 
+    listed = functools.cache(functools.partial(shards.list_tensors, source))
+
+    def list_unread() -> dict[str, Stored]:
+        return {name: stored for name, stored in listed().items() if family.passes_over(name)}
+
     def list_tensors() -> dict[str, Stored]:
-        tensors = matching.respelled(shards.list_tensors(source), family)
+        tensors = matching.respelled(widened.with_scales(source, listed()), family)
         groups = quantization_config.read_groups(config.source)
         return quantized.gathered(tensors, groups, [family.checkpoint_name("embed_tokens")])
 
-    return Contents(config, family, list_tensors, generation_keys(config), values.get("model_type"))
+    stated = values.get("model_type")
+    outer = values if stated != config.model_type and "text_config" in values else None
+    return Contents(
+        config,
+        family,
+        list_tensors,
+        generation_keys(config),
+        stated,
+        list_unread=list_unread,
+        outer_config=outer,
+    )
 
 
 def parse_config(values: dict[str, Any], where: str) -> Config:

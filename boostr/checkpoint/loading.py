@@ -1,6 +1,5 @@
 """`load` and `from_config`."""
 
-import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,16 +11,18 @@ from torch import Tensor, nn
 
 from boostr.checkpoint import matching, placing, quantization_config, quantized
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-from boostr.checkpoint.adapters import AdapterFiles, attach, open_adapter
+from boostr.checkpoint.adapters import OWN_BASE, AdapterFiles, attach, open_adapter
 from boostr.checkpoint.contents import (
     DTYPES,
     Contents,
     generation_keys,
     parse_config,
-    read_folder,
+    read_contents,
     stated_dtype,
 )
 from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.unread import unread_in
+from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object
 from boostr.files.source import Source, open_source
@@ -29,14 +30,13 @@ from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.generation_config import check_types
-from boostr.models.origin import Origin, samples_of
+from boostr.models.origin import Origin
 from boostr.models.reader import reading
 from boostr.quant import surgery
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight
 
 Location = str | os.PathLike[str]
-OWN_BASE = "boostr_base"  # the subfolder of an adapter whose base is stored nowhere else
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
@@ -78,24 +78,30 @@ def load_as(
     base = open_source(source, revision)
     try:
         lora = None if adapter is None else open_adapter(open_source(adapter))
-        if lora is None and _is_only_an_adapter(base):
+        if lora is None and _opens_as_adapter(base):
             lora = open_adapter(base)
             base, revision = _open_base(lora)
             if recipe is None and as_trained:
                 recipe = lora.base_recipe
 
         # Small files first: then a download that got as far as the weights is whole.
-        contents = _read_contents(base)
+        contents = read_contents(base)
         homes = [base] if lora is None else [lora.source, base]
-        generation = _read_generation(homes, contents.generation)
-        own_tokenizer = None if tokenizer is not None else _find_tokenizer(homes, contents)
+        generation = read_generation(homes, contents.generation)
+        own_tokenizer = None if tokenizer is not None else find_own_tokenizer(homes, contents)
 
         if contents.notice:  # before the weights, since it explains the wait, or a refusal
             warnings.warn(contents.notice, stacklevel=3)
+        if lora is not None and (adapter is None or lora.names(base, revision)):
+            lora.check_base(base.name, contents.list_tensors())
         model = _with_weights(base.name, contents, dtype, device, recipe)
-        samples = samples_of(model.state_dict().items())
-        quant = recipe.format if recipe else None
-        model._origin = Origin(base.address, revision, samples, quant, contents.stated_type)
+        quant, files = recipe.format if recipe else None, base.on_disk()
+        model._origin = Origin(
+            base.address, revision, files, model.dtype, quant, contents.stated_type
+        )
+        model._unread = unread_in(base, contents)
+        if generation.get("eos_token_id") is None:  # or no answer would ever end
+            model._config_ends = listed_ends(contents.generation)
         if lora is not None:
             attach(model, lora)
     except OSError as error:
@@ -137,17 +143,24 @@ def from_config(
     return _finished(model, generation_keys(config), None, tokenizer)
 
 
-def _is_only_an_adapter(source: Source) -> bool:
-    if not source.find(ADAPTER_CONFIG):
+def _opens_as_adapter(source: Source) -> bool:
+    """Beside a checkpoint, only an adapter that names that very one is applied.
+
+    One that names another base has usually been merged into the checkpoint already.
+    """
+    if not (path := source.find(ADAPTER_CONFIG)):
         return False
-    if source.find("config.json"):
-        warnings.warn(
-            f"{source.name} holds a checkpoint and an adapter. This opens the checkpoint alone; "
-            "to have both, also name the folder as the adapter",
-            stacklevel=3,
-        )
-        return False
-    return True
+    if (
+        not source.find("config.json")
+        or read_object(path).get("base_model_name_or_path") == source.address
+    ):
+        return True
+    warnings.warn(
+        f"{source.name} holds a checkpoint, and an adapter for another. This opens the checkpoint "
+        "alone; to have both, also name the folder as the adapter",
+        stacklevel=4,
+    )
+    return False
 
 
 def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
@@ -170,28 +183,18 @@ def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
         ) from None
 
 
-def _read_contents(source: Source) -> Contents:
-    if not source.gguf:
-        return read_folder(source)
-    from boostr.checkpoint.gguf.reading import read_gguf
-
-    return read_gguf(source)
-
-
-def _read_generation(homes: list[Source], implied: dict[str, Any]) -> dict[str, Any]:
+def read_generation(homes: list[Source], implied: dict[str, Any]) -> dict[str, Any]:
     for home in homes:
         if path := home.find("generation_config.json"):
             values = read_object(path)
             with reading(path):
                 check_types(values)
-            if "eos_token_id" in implied and values.get("eos_token_id") is None:
-                values["eos_token_id"] = implied["eos_token_id"]  # or no answer would ever end
             return values
     return implied
 
 
-def _find_tokenizer(homes: list[Source], contents: Contents) -> Callable[[], Any] | None:
-    return next(filter(None, map(find_tokenizer, homes)), None) or contents.tokenizer
+def find_own_tokenizer(homes: list[Source], contents: Contents) -> Callable[[], Any] | None:
+    return find_tokenizer(*homes) or contents.tokenizer
 
 
 def _with_weights(
@@ -201,15 +204,8 @@ def _with_weights(
     device: torch.device,
     recipe: Recipe | None,
 ) -> Decoder:
-    config, family, tensors = contents.config, contents.family, contents.list_tensors()
-    kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
-    config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
-    if config.tie_word_embeddings and not matching.merge_tied(tensors, family):
-        config = dataclasses.replace(config, tie_word_embeddings=False)
-    with reading(where):
-        model = placing.skeleton(config)
-    placing.require_values(model)
-    stored = matching.matched(model, family, tensors, where)
+    config, tensors = contents.config, contents.list_tensors()
+    model, stored = matching.paired(config, contents.family, tensors, where)
     floats = (part for parts in stored.values() for part in parts if part.dtype in matching.FLOATS)
     dtype = dtype or stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
     weights = _quantized_weights(model, stored, recipe, where)

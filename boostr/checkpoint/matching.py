@@ -1,13 +1,18 @@
 """Pairs a model's tensors with a checkpoint's, and refuses any that do not fit."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
-from boostr.checkpoint.quantized import Coded, StoredCodes
+from boostr.checkpoint import placing, quantization_config
+from boostr.checkpoint.quantized import Coded
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
+from boostr.models.config import Config
 from boostr.models.layers.linear import StackedLinear
+from boostr.models.reader import reading
 from boostr.models.registry import Family, by_expert
 from boostr.quant.surgery import float_layers
 
@@ -29,7 +34,21 @@ def respelled(tensors: dict[str, Stored], family: Family) -> dict[str, Stored]:
     return current
 
 
-def merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
+def paired(
+    config: Config, family: Family, tensors: dict[str, Stored], where: str
+) -> tuple[Decoder, dict[Tensor, list[Stored]]]:
+    """The model on the meta device, and what is stored for each of its tensors."""
+    kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
+    config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
+    if config.tie_word_embeddings and not _merge_tied(tensors, family):
+        config = dataclasses.replace(config, tie_word_embeddings=False)
+    with reading(where):
+        model = placing.skeleton(config)
+    placing.require_values(model)
+    return model, _matched(model, family, tensors, where)
+
+
+def _merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
     """Keep a tied table once, as the embedding. False if the two are stored and differ."""
     embedding, head = family.checkpoint_name(EMBEDDING), family.checkpoint_name(HEAD)
     if head in tensors:
@@ -39,7 +58,7 @@ def merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
     return True
 
 
-def matched(
+def _matched(
     model: Decoder, family: Family, tensors: dict[str, Stored], where: str
 ) -> dict[Tensor, list[Stored]]:
     """What is stored for each parameter and buffer: a tensor, or for a stack each expert's."""
@@ -100,7 +119,7 @@ def _check_fit(stored: Stored, shape: torch.Size, shell: Tensor, is_projection: 
 
 
 def _held_as(stored: Stored) -> object:
-    return (stored.scheme, stored.scales.dtype) if isinstance(stored, StoredCodes) else None
+    return (stored.scheme, stored.parts()[-1].dtype) if isinstance(stored, Coded) else None
 
 
 def _listed(names: list[str]) -> str:

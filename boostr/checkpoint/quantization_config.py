@@ -5,7 +5,7 @@ Schemes for activations and for the cache are not read, since boostr quantises n
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from boostr.models.reader import Reader
 from boostr.quant.schemes import Scheme
 
 KEY = "quantization_config"
+ONLY_BOOSTR = "only-for-boostr"  # as the status, at which transformers raises and reads nothing
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _FP8_BLOCK = 128, 128
 MAX_GROUPS = 1024  # each weight is tried against each
@@ -51,33 +52,39 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
 
 
 def config_values(
-    linears: Mapping[str, Scheme | None], tables: Mapping[str, Scheme | None], *, is_standard: bool
+    schemes: Mapping[str, Scheme],
+    modules: Collection[str],
+    tables: Collection[str],
+    *,
+    dequantize: bool,
+    unpacked: Collection[str] = (),
 ) -> dict[str, Any]:
-    """For every projection and table by its name on disk, with None where it is in float.
+    """For the `schemes` of some `modules`, by their names on disk; the others are floats.
 
-    transformers keeps the weights of a standard model packed, and can open any other only by
-    dequantising as it loads. That takes one scheme for all, and would misread a second in silence.
+    `tables` are the embedding and then the head. `dequantize` has transformers do so on loading.
     """
-    usual = Counter(filter(None, linears.values())).most_common(1)
-    targets = {scheme: ["Linear"] for scheme, _ in usual}
-    for name, scheme in (*linears.items(), *tables.items()):
-        if scheme and (name in tables or scheme != usual[0][0]):
-            targets.setdefault(scheme, []).append(name)
-    if len(kinds := set(tables.values())) == 1 and (shared := kinds.pop()):
-        targets[shared].append("Embedding")  # transformers may know the table by another name
-    groups = [_group_values(scheme, names) for scheme, names in targets.items()]
+    embedding = next(iter(tables))
+    kinds = {name: (scheme, name not in unpacked) for name, scheme in schemes.items()}
+    usual = Counter(kind for name, kind in kinds.items() if name != embedding).most_common(1)
+    targets = {kind: ["Linear"] for kind, _ in usual}
+    for name, kind in kinds.items():
+        if name == embedding:  # transformers may know it by another name
+            targets.setdefault(kind, []).extend((name, "Embedding"))
+        elif kind != usual[0][0]:
+            targets.setdefault(kind, []).append(name)
+    groups = [_group_values(*kind, names) for kind, names in targets.items()]
     layouts = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": [name for name, scheme in linears.items() if scheme is None],
-        **({"dequantize": True} if len(groups) == 1 and not is_standard else {}),
+        "ignore": [name for name in modules if name not in schemes and name != embedding],
+        **({"dequantize": True} if dequantize else {}),
     }
 
 
-def _group_values(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+def _group_values(scheme: Scheme, is_packed: bool, targets: list[str]) -> dict[str, Any]:
     is_fp8 = scheme.format == "fp8"
     weights: dict[str, Any] = {"num_bits": scheme.bits, "type": "float" if is_fp8 else "int"}
     match scheme.granularity:
@@ -90,7 +97,11 @@ def _group_values(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
     return {
         "targets": targets,
         "weights": {**weights, "symmetric": True, "dynamic": False},
-        "format": "float-quantized" if is_fp8 else "pack-quantized",
+        "format": "float-quantized"
+        if is_fp8
+        else "pack-quantized"
+        if is_packed
+        else "int-quantized",
     }
 
 
@@ -137,3 +148,8 @@ def _targets(group: Reader, budget: Budget) -> tuple[frozenset[str], tuple[Patte
         raise group.refuse("targets", "a list of names")
     patterns = (Pattern(target[3:], budget) for target in targets if target.startswith("re:"))
     return frozenset(targets), tuple(patterns)
+
+
+# transformers takes the experts' scheme from a group whose pattern mentions them, and under an
+# integer scheme it drops experts that are floats. Under FP8 it keeps them. This matches nothing.
+FLOAT_EXPERTS = _group_values(Scheme("fp8", "row"), True, ["re:^experts_are_floats$"])

@@ -43,6 +43,9 @@ class StoredCodes(Coded):
     codes: Stored
     scales: Stored
 
+    def parts(self) -> list[Stored]:
+        return [self.codes, self.scales]
+
     def equals(self, other: Stored) -> bool:
         same = isinstance(other, StoredCodes) and self.scheme == other.scheme
         return same and self.codes.equals(other.codes) and self.scales.equals(other.scales)  # type: ignore[attr-defined]
@@ -98,6 +101,8 @@ def gathered(
             ranked = sorted(groups, key=lambda group: -group.claim(module, module in tables))
             left[f"{module}.weight"] = _taken(module, left.pop(name), left, ranked)
     if any(isinstance(stored, StoredCodes) for stored in left.values()):
+        if "lm_head.weight" not in left:  # a tied head may have a copy of the embedding's scales
+            left.pop("lm_head.weight_scale", None)
         return {name: stored for name, stored in left.items() if not _UNUSED.search(name)}
     return left
 
@@ -118,25 +123,36 @@ def round_into(weight: QuantizedWeight, stored: Stored) -> None:
         raise CheckpointError(f"{stored.path}: cannot quantise {stored.name}: {error}") from None
 
 
-def rounds_to(stored: Stored, weight: QuantizedWeight) -> bool:
-    """Whether these are the floats that `load(quant=)` made the weight from."""
-    ours = len(weight.shape) == 2 and weight.scheme.block(weight.shape)[0] == 1
-    ours &= weight.device.type != "meta"
-    if not (ours and stored.shape == weight.shape and stored.dtype.is_floating_point):
+def gives(stored: Stored, weight: QuantizedWeight) -> bool:
+    """Whether reading this, or rounding it as `load(quant=)` does, gives the weight."""
+    if isinstance(stored, Coded):
+        again = stored.empty_weight(stored.shape)
+    elif (
+        stored.dtype.is_floating_point
+        and stored.shape == weight.shape
+        and weight.scheme.block(weight.shape)[0] == 1
+    ):
+        again = new_weight(stored.shape, weight.scheme)
+    else:
         return False
-    give_memory([again := new_weight(stored.shape, weight.scheme)], weight.dtype, weight.device)
-    round_into(again, stored)
+    if (again.shape, again.scheme) != (weight.shape, weight.scheme) or weight.device.type == "meta":
+        return False
+    give_memory([again], weight.dtype, weight.device)
+    read_into(again, stored)
     return torch.equal(again.codes, weight.codes) and torch.equal(again.scales, weight.scales)
 
 
-def tensors_of(name: str, weight: QuantizedWeight) -> dict[str, Tensor]:
-    """As compressed-tensors stores the weight of this name."""
+def tensors_of(name: str, weight: QuantizedWeight, *, is_packed: bool = True) -> dict[str, Tensor]:
+    """As compressed-tensors stores the weight of this name. Only int8 can be not `is_packed`."""
     codes, scales = weight.stored()
     if weight.scheme.format == "fp8":
         scales = (
             scales.view(*weight.shape[:-2], 1) if weight.scheme.granularity == "tensor" else scales
         )
         return {name: codes, f"{name}_scale": scales}
+    if not is_packed:  # a packed code is stored plus 128
+        signed = (codes.contiguous().view(torch.uint8) ^ 128).view(torch.int8)
+        return {name: signed[:, : weight.shape[1]], f"{name}_scale": scales}
     shape = torch.tensor(weight.shape, device="cpu")
     return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": shape}
 

@@ -5,7 +5,9 @@ call, which Ctrl-C cannot stop.
 """
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,15 @@ _DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _PIECE = 32 << 20  # bytes
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is made only when its turn comes to be written, and then freed."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    make: Callable[[], Tensor]
 
 
 def _header(path: Path, size: int) -> tuple[dict[str, Any], int]:
@@ -78,23 +89,31 @@ def list_safetensors(path: Path) -> dict[str, Stored]:
     return {tensor.name: tensor for tensor in tensors}
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Tensor], **metadata: str) -> None:
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))  # so, aligned
+def write_safetensors(
+    path: Path, tensors: Mapping[str, Tensor | Deferred], **metadata: str
+) -> None:
+    # The widest dtypes go first, which aligns them all.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     entries: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     end = 0
     for name, tensor in ordered:
-        if tensor.is_meta or tensor.dtype not in _NAMES:
-            lack = "on the meta device it has no values" if tensor.is_meta else tensor.dtype
+        if (is_meta := getattr(tensor, "is_meta", False)) or tensor.dtype not in _NAMES:
+            lack = "on the meta device it has no values" if is_meta else tensor.dtype
             raise CheckpointError(f"cannot save {name}: {lack}")
-        place = [end, end := end + tensor.nbytes]
+        place = [end, end := end + math.prod(tensor.shape) * tensor.dtype.itemsize]
         entries[name] = dict(dtype=_NAMES[tensor.dtype], shape=tensor.shape, data_offsets=place)
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for _, tensor in ordered:
-            if tensor.numel():
-                flat = tensor.detach().contiguous().view(-1)
+            if all(tensor.shape):
+                flat = (
+                    (tensor.make() if isinstance(tensor, Deferred) else tensor)
+                    .detach()
+                    .contiguous()
+                    .view(-1)
+                )
                 for piece in flat.as_strided(flat.shape, (1,)).view(torch.uint8).split(_PIECE):
                     write_steadily(file, piece.cpu().numpy().data)
 

@@ -29,6 +29,10 @@ class Stored:
     def count(self) -> int:
         return math.prod(self.shape)
 
+    def parts(self) -> list["Stored"]:
+        """The plain tensors that hold it."""
+        return [self]
+
     def unstacked(self) -> list[Self]:
         """Its slices along the first dimension."""
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
@@ -49,7 +53,7 @@ class Stored:
             with self._open() as file:
                 self._fill(file, flat)
             return
-        for part, piece in zip(flat.split(_PIECE), self._pieces(), strict=True):
+        for part, piece in zip(flat.split(_PIECE), self.pieces(), strict=True):
             part.copy_(piece)
 
     def read(self, rows: slice | None = None) -> Tensor:
@@ -65,11 +69,11 @@ class Stored:
         return values
 
     def equals(self, other: "Stored") -> bool:
-        pairs = zip(self._pieces(), other._pieces(), strict=True)
+        pairs = zip(self.pieces(), other.pieces(), strict=True)
         same_kind = type(self) is type(other) and self.shape == other.shape
         return same_kind and all(bool((a == b).all()) for a, b in pairs)
 
-    def _pieces(self) -> Iterator[Tensor]:
+    def pieces(self) -> Iterator[Tensor]:
         """Each is valid only until the next."""
         if self.loaded is not None:
             yield from self.loaded.reshape(-1).split(_PIECE)

@@ -1,7 +1,7 @@
 """The `boostr` command: argument parsing and display only."""
 
-import os
 import sys
+from typing import NoReturn
 
 from boostr.cli import ctrl_c, terminal
 from boostr.errors import CheckpointError, DataError
@@ -14,9 +14,13 @@ def main() -> None:
             from boostr.cli.app import app
 
             app(prog_name="boostr")
-    except BrokenPipeError:  # the reader has seen enough; keep the exit from flushing again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+    except SystemExit as ending:
+        terminal.note("", end="")  # which finds out whether standard error has been closed
+        if not isinstance(ending.__context__, BrokenPipeError):
+            raise
+        _end_as_on_sigpipe()  # typer and rich turn that error into status 1
+    except BrokenPipeError:
+        _end_as_on_sigpipe()
     except (
         CheckpointError,
         DataError,
@@ -33,3 +37,9 @@ def main() -> None:
             raise
         terminal.note(f"error: out of memory; try a smaller model, batch or length ({error})")
         sys.exit(1)
+
+
+def _end_as_on_sigpipe() -> NoReturn:
+    """The reader of standard output has seen enough."""
+    terminal.discard(sys.stdout)
+    sys.exit(141)

@@ -2,19 +2,23 @@
 
 import contextlib
 import itertools
+import json
 import os
 import sys
 import time
+import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from boostr.checkpoint import fingerprints
 from boostr.cli import flags, terminal
 from boostr.data import answers
 from boostr.data.prompt_rows import PromptRow, read_prompts
-from boostr.errors import DataError
+from boostr.errors import CheckpointError, DataError
 from boostr.generation import job
 from boostr.generation.options import resolve
+from boostr.models import Decoder
 from boostr.progress import tracked
 
 _PLACES = ("model", "adapter", "tokenizer")
@@ -47,7 +51,11 @@ def answer_file(given: Mapping[str, Any]) -> None:
             model = flags.load_model(given)
             extra = {"batch_size": given["batch_size"], "keep_going": True}
             resolved = resolve(model, options | extra, batch=True)
-            if kept and not earlier:
+            if kept:
+                settings[answers.MODEL] = _fingerprint(model)
+            if kept and earlier:
+                answers.check_settings(kept, settings)
+            elif kept:
                 file.truncate(0)
                 answers.record_settings(kept, settings)
             start = time.perf_counter()
@@ -79,6 +87,18 @@ def _count(rows: Iterable[PromptRow]) -> int:
     if first and faults == count:
         raise first
     return count
+
+
+def _fingerprint(model: Decoder) -> str:
+    """Of all that decides its answers, since another model may since have taken its name."""
+    texts = [json.dumps([model.config.to_dict(), model.generation_config], sort_keys=True)]
+    with contextlib.suppress(CheckpointError):  # it has no tokenizer
+        texts += (
+            str(model.tokenizer.chat_template),
+            str(sorted(model.tokenizer.get_vocab().items())),
+        )
+    weights = fingerprints.of_tensors(model.state_dict().items())
+    return f"{weights}-{zlib.crc32(ascii(texts).encode()):08x}"
 
 
 def _place(name: str | None) -> str | None:

@@ -58,7 +58,8 @@ class _Watch:
         if self.excuse is None:
             _leave()
         if self.excuse:
-            os.write(2, f"{self.excuse}\n".encode())
+            with contextlib.suppress(OSError):
+                os.write(2, f"{self.excuse}\n".encode())
             self.excuse = ""
 
 

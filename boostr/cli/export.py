@@ -1,5 +1,7 @@
 """`boostr export`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +33,7 @@ def export(
     from boostr.lora.surgery import adapted_layers, merge_lora
     from boostr.quant.surgery import dequantize
 
-    gguf = checked_gguf(output, overwrite)
+    gguf = context.with_resource(reserved(output, overwrite))
     loaded = flags.load_model({**context.params, "device": "cpu"})
     if gguf is None or dtype not in (None, "auto"):
         dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)  # with no second copy
@@ -42,17 +44,28 @@ def export(
         terminal.show(f"wrote {output}")
 
 
-def checked_gguf(output: str, overwrite: bool) -> Path | None:
-    """Refuses an output that should not be written to. Gives its path if it is a GGUF file."""
+@contextmanager
+def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
+    """Refuses an output that should not be written to, and keeps other writers from a folder.
+
+    Gives the output's path if it is a GGUF file.
+    """
+    from boostr.checkpoint.saving import check_writable, folder_at
+    from boostr.files.atomic import claimed
     from boostr.files.source import is_gguf
 
     if not is_gguf(output):
         flags.check_output(output, overwrite)
-        return None
+        with claimed(folder_at(output)):
+            flags.check_output(output, overwrite)  # another writer may have just finished
+            yield None
+        return
     import boostr.checkpoint.gguf  # noqa: F401  (a missing extra should show before the work)
 
     if (path := Path(output).expanduser()).is_dir():
         raise CheckpointError(f"{output} is a folder; choose another output")
-    if path.exists() and not overwrite:
-        raise CheckpointError(f"{output} exists; choose another output, or pass --overwrite")
-    return path
+    check_writable(path.parent)
+    with claimed(path.parent, path.name):
+        if path.exists() and not overwrite:
+            raise CheckpointError(f"{output} exists; choose another output, or pass --overwrite")
+        yield path

@@ -2,15 +2,14 @@
 
 import dataclasses
 import itertools
-import signal
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
 from boostr.cli import ctrl_c, flags, terminal
+from boostr.interrupts import ending_as_on_ctrl_c
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
@@ -100,11 +99,11 @@ def finetune(
         )
         if dry_run:
             if output:
-                Output(output, loaded, writes=False).claim(resume, overwrite)
+                Output(output, loaded, writes=False).check(resume, overwrite)
             report = _first_example(loaded, data, options)
         else:
             options["on_step"] = lambda _: ctrl_c.lift_deadline(_SAVING)
-            with _ending_as_on_ctrl_c():
+            with ending_as_on_ctrl_c(then_die=False):
                 result = training.finetune(loaded, data, output, **options)
             report = {"output": output, **dataclasses.asdict(result)}
         if comm.rank:
@@ -116,18 +115,9 @@ def finetune(
         counts = "{examples} examples, {tokens} tokens, {trained_tokens} of them ⟦trained⟧"
         terminal.note(counts.format(**report))
     else:
+        steps = len(result.losses)
         held_out = "".join(f", held-out loss {loss:.4f}" for loss in result.eval_losses[-1:])
-        terminal.show(f"wrote {output} after {len(result.losses)} steps{held_out}")
-
-
-@contextmanager
-def _ending_as_on_ctrl_c() -> Iterator[None]:
-    """A scheduler or a container stops a job with SIGTERM, and its steps should be saved too."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+        terminal.show(f"wrote {output} after {steps} step{'s' * (steps != 1)}{held_out}")
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
@@ -147,16 +137,7 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     if "targets" in lora:
         lora["targets"] = ",".join(lora["targets"]).replace(",", " ").split()
     torch.manual_seed(given["seed"])
-    if given["full"]:
-        return model
-    has_out_proj = any(p.endswith(".out_proj") for p in adapted_layers(add_lora(model, **lora)))
-    if has_out_proj and model.config.model_type in ("mamba2", "falcon_h1", "nemotron_h"):
-        warnings.warn(
-            "peft refuses adapters on out_proj. To use the result there, pass --targets in_proj, "
-            "or merge it with boostr export",
-            stacklevel=1,
-        )
-    return model
+    return model if given["full"] else add_lora(model, **lora)
 
 
 def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict[str, Any]:

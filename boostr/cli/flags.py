@@ -113,16 +113,14 @@ def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_output(output: str, overwrite: bool) -> None:
     """Refuses a folder that a checkpoint should not be written to."""
-    from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-    from boostr.checkpoint.saving import folder_at
+    from boostr.checkpoint.saving import check_writable, folder_at, refuse_adapter_in
 
-    folder = folder_at(output)
-    if (folder / ADAPTER_CONFIG).exists():  # transformers would apply it a second time
-        raise CheckpointError(f"{output} holds an adapter; choose another output")
+    refuse_adapter_in(folder := folder_at(output))
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{output} is a file; give a folder as the output")
     if not overwrite and folder.is_dir() and any(folder.glob("[!.]*")):
         raise CheckpointError(f"{output} is not empty; choose another output, or pass --overwrite")
+    check_writable(folder)
 
 
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:

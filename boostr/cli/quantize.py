@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Context, Option
 
 from boostr.cli import flags, terminal
-from boostr.cli.export import Output, checked_gguf
+from boostr.cli.export import Output, reserved
 
 
 def quantize(
@@ -22,6 +22,9 @@ def quantize(
     group_size: Annotated[int, Option(help="Integer weights that share a scale.")] = 32,
     embeddings: Annotated[bool, Option(help="Also hold the embedding and head in 8 bits.")] = True,
     progress: Annotated[bool, Option(help="Show calibration on standard error.")] = True,
+    compact: Annotated[
+        bool, Option("--compact", help="The smallest folder, even if transformers cannot open it.")
+    ] = False,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
@@ -46,7 +49,8 @@ def quantize(
         raise ValueError("give --calibration or --no-calibration, not both")
     recipe = Recipe(quant, group_size, embeddings)
     text = calibration if calibration is not None else quant == "int4" and not no_calibration
-    if (gguf := checked_gguf(output, overwrite)) and (quant == "fp8" or group_size % 32):
+    gguf = context.with_resource(reserved(output, overwrite))
+    if gguf and (quant == "fp8" or group_size % 32):
         raise ValueError("a GGUF file holds int8 and int4, in groups of 32 or a multiple of that")
     needs_floats = (
         text is not False or adapter or open_source(str(model), revision).find(ADAPTER_CONFIG)
@@ -72,7 +76,7 @@ def quantize(
         loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
         quantize_model(loaded, quant, calibration=text, **options)
     size = weight_bytes(loaded)
-    save(loaded, output)
+    save(loaded, output, compact=compact)
     if as_json:
         terminal.show_json({"output": output, "quant": quant, "weight_bytes": size})
     else:

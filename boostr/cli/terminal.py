@@ -2,10 +2,11 @@
 
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
@@ -13,6 +14,13 @@ _CONTROLS = {
 
 
 def prepare() -> None:
+    # A file that is opened later would take a closed stream's descriptor, and get its output.
+    if sys.stdout is None:
+        reader, writer = os.pipe()
+        os.close(reader)
+        sys.stdout = _reopened(writer, 1)
+    if sys.stderr is None:
+        sys.stderr = _reopened(os.open(os.devnull, os.O_WRONLY), 2)
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):  # the locale may lack the model's characters
             stream.reconfigure(errors="backslashreplace")
@@ -24,7 +32,22 @@ def show(text: str, end: str = "\n") -> None:
 
 
 def note(text: str, end: str = "\n") -> None:
-    print(text.translate(_CONTROLS), end=end, file=sys.stderr, flush=True)
+    try:
+        print(text.translate(_CONTROLS), end=end, file=sys.stderr, flush=True)
+    except OSError:  # nobody reads it any more, which is no reason to stop
+        discard(sys.stderr)
+
+
+def discard(stream: TextIO) -> None:
+    """All that it still holds, or is given. Python would fail again on flushing it at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _reopened(descriptor: int, number: int) -> TextIO:
+    if descriptor != number:
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    return open(number, "w", encoding="utf-8", closefd=False)
 
 
 def show_json(value: dict[str, Any]) -> None:

@@ -3,16 +3,17 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from boostr.data.prompt_rows import PromptRow
 from boostr.errors import DataError
+from boostr.files.atomic import locked_by_another
 
 # Valid in JSON as they are, but some readers end a line at them, and terminals obey the others.
 _ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+MODEL = "fingerprint"  # the key of the model's, among the settings
 _CURE = "Choose another output, or pass --overwrite to start again"
 
 
@@ -93,7 +94,7 @@ def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}") from error
     with file:
-        if path.is_file() and _locked_by_another(file):
+        if path.is_file() and locked_by_another(file):
             raise DataError(f"another process is writing {path}; wait for it, or choose another")
         try:
             yield file
@@ -102,26 +103,16 @@ def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
                 path.unlink(missing_ok=True)
 
 
-def _locked_by_another(file: BinaryIO) -> bool:
-    """If not, it is ours until it is closed, where the file system has locks."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False
-
-
 def check_settings(path: Path, settings: Mapping[str, Any]) -> None:
     """Refuses to add to answers that were made in another way, if that is on record."""
     try:
         before = dict(json.loads(_record(path).read_bytes()))
     except (OSError, TypeError, ValueError):
         return
-    for name in before.keys() & settings.keys():
+    for name in filter(before.__contains__, settings):
         if before[name] != (now := json.loads(json.dumps(settings[name]))):
+            if name == MODEL:
+                raise DataError(f"the model has changed since {path} was started. {_CURE}")
             raise DataError(
                 f"{path} was started with --{name.replace('_', '-')} as {before[name]!r:.200}, and "
                 f"it is now {now!r:.200}. {_CURE}"
@@ -129,8 +120,10 @@ def check_settings(path: Path, settings: Mapping[str, Any]) -> None:
 
 
 def record_settings(path: Path, settings: Mapping[str, Any]) -> None:
-    with contextlib.suppress(OSError):  # the answers can do without
+    try:
         _record(path).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:  # without it, a resumed run could mix two models' answers
+        raise DataError(f"cannot write {_record(path)}: {error.strerror}") from error
 
 
 def _record(path: Path) -> Path:

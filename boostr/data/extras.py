@@ -16,17 +16,19 @@ SYSTEM = "system", "system_prompt", "systemprompt", "system_message", "system_in
 _TOOLS, _SWITCHES = ("tools", "functions"), "chat_template_kwargs"
 OF_CONVERSATIONS = (*SYSTEM, *_TOOLS, _SWITCHES)
 
+# The usual names of the two sides. Naming a column for a side sets the others aside.
+PROMPTS = "prompt", "question", "instruction", "query"
+ANSWERS = "completion", "answer", "response", "output", "target", "summary", "chosen", "rejected"
 # What the model would have to read, to give the answer.
 QUESTION_PARTS = (
-    *("prompt", "question", "instruction", "query", "history", *BESIDE_PROMPT, *OF_CONVERSATIONS),
+    *(*PROMPTS, "history", *BESIDE_PROMPT, *OF_CONVERSATIONS),
     *("contexts", "passages", "paragraph", "document", "documents", "article", "enable_thinking"),
     *("choices", "options", "endings", "image", "images", "audio", "video", "videos"),
     *(kind + gap + mark for kind in ("option", "choice") for gap in ("", "_") for mark in "a1"),
 )
 # What it would have to write, or what says whether it should.
 ANSWER_PARTS = (
-    *("completion", "answer", "response", "output", "target", "summary", "label", "labels"),
-    *("chosen", "rejected", "tool_calls", "function_call"),
+    *(*ANSWERS, "label", "labels", "tool_calls", "function_call"),
     *("reasoning", "reasoning_content", "thinking", "rationale", "explanation", "solution"),
 )
 
@@ -98,7 +100,7 @@ def refuse_unused(
 
 def _cure(name: str, used: Collection[str]) -> str:
     if name in ("chosen", "rejected"):
-        return "To learn the better answers, name completion_column='chosen' and drop the others"
+        return "To learn the better answers, name completion_column='chosen'"
     is_text = tuple(used) == ("text",)
     if is_text and name in ANSWER_PARTS:
         return (

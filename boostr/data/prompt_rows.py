@@ -74,6 +74,7 @@ def _prompt(values: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat 
     if isinstance(value, list) and all(type(item) is int for item in value):
         return value
     used, arguments = [name, *extras.OF_CONVERSATIONS], extras.template_args_of(values)
+    used += extras.PROMPTS * (columns is not _COLUMNS)
     prompt: Pair | Chat
     if isinstance(value, list) or name in _LISTS:
         prompt = Chat(extras.with_system(value, values), 0, arguments)

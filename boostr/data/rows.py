@@ -141,6 +141,8 @@ class Columns:
             extras.refuse_unused(values, () if self.text else parts, names, [text])
             return text
         used = [*names, *extras.OF_CONVERSATIONS]
+        used += extras.PROMPTS * bool(self.prompt or self.messages)
+        used += extras.ANSWERS * bool(self.completion or self.messages)
         example: Pair | Chat
         if kind == "chat":
             example = _chat(structured(values, names[0]), values)

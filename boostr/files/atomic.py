@@ -8,13 +8,19 @@ import contextlib
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Iterator, Set
 from pathlib import Path
 from typing import BinaryIO
 
+from boostr.errors import CheckpointError
+
 _STAGING, _COMPLETE = ".boostr-writing", ".boostr-written"
 _OUTDATED = ".boostr-outdated"  # a folder in those, with an empty namesake of each file to remove
+_CLAIM = ".boostr-lock"
 _MOST_UNFLUSHED = 128 << 20  # bytes
+
+_claims: dict[Path, tuple[int, int]] = {}  # the process and the thread that hold each
 
 
 @contextlib.contextmanager
@@ -60,6 +66,67 @@ def replacing_file(path: Path) -> Iterator[Path]:
             _flush(path.parent)
         finally:
             staging.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, file: str = "") -> Iterator[None]:
+    """Makes this thread the only writer of a folder, or of a file in it.
+
+    Raises CheckpointError if another is. A folder that is made for this and stays empty is removed.
+    """
+    owner, path = (
+        (os.getpid(), threading.get_ident()),
+        folder.resolve() / f"{_CLAIM}{file and '-'}{file}",
+    )
+    if _claims.get(path) == owner:
+        yield
+        return
+    made = [place for place in path.parents if not os.path.lexists(place)]
+    with contextlib.ExitStack() as undo:
+        for place in reversed(made):
+            undo.callback(_remove_if_empty, place)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock = undo.enter_context(path.open("ab"))
+            # An owner removes the file as it leaves, so one that was opened before then is void.
+            is_free = (
+                not locked_by_another(lock)
+                and path.exists()
+                and os.path.samestat(os.fstat(lock.fileno()), path.stat())
+            )
+        except OSError as error:
+            raise CheckpointError(f"cannot use {folder} as the output: {error.strerror}") from error
+        if not is_free:
+            raise CheckpointError(
+                f"another run or save is writing to {folder / file}; wait for it, or choose "
+                "another output"
+            )
+        undo.callback(_remove_quietly, path)
+        _claims[path] = owner
+        undo.callback(_claims.pop, path)
+        yield
+
+
+def locked_by_another(file: BinaryIO) -> bool:
+    """If not, it is ours until it is closed, where the file system has locks."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+    return False
+
+
+def _remove_quietly(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def write_steadily(file: BinaryIO, content: memoryview) -> None:

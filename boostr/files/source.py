@@ -42,6 +42,10 @@ class Source:
             raise CheckpointError(f"{path} is a folder, a pipe or a device; put the file there")
         return path
 
+    def on_disk(self) -> "Source":
+        """The files that are on this machine by now, with no more downloads."""
+        return Source(self.name, self.folder, self.address, self.gguf)
+
     def refuse_ggufs(self) -> None:
         """For a source with no checkpoint: if it has GGUF files, says how to open one."""
         _refuse_ggufs(self.name, self.address, self._listing())

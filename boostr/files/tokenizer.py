@@ -1,5 +1,6 @@
 """Tokenizers, which transformers loads on first use."""
 
+import re
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -45,6 +46,14 @@ class LazyTokenizer:
                 self._files = {}
         return self._tokenizer
 
+    def __eq__(self, other: object) -> bool:
+        """Whether both are still unloaded, and have the same files."""
+        return (
+            isinstance(other, LazyTokenizer) and bool(self._files) and self._files == other._files
+        )
+
+    __hash__ = object.__hash__
+
     @property
     def added_ids(self) -> frozenset[int] | None:
         """Those of the tokens that may be special, if that is quicker to learn than by loading."""
@@ -84,10 +93,18 @@ class DeferredTokenizer:
         return self._tokenizer
 
 
-def find_tokenizer(source: Source) -> LazyTokenizer | None:
-    """Downloads the files now, so that a model that has been loaded once also works offline."""
-    files = _contents(source)
-    return LazyTokenizer(source.folder, files) if files.keys() & _VOCABULARIES else None
+def find_tokenizer(*sources: Source) -> LazyTokenizer | None:
+    """From an adapter and then its base, say: the first with a vocabulary, under earlier settings.
+
+    It downloads the files now, so that a model that has been loaded once also works offline.
+    """
+    found = [_contents(source) for source in sources]
+    for number, files in enumerate(found):
+        if files.keys() & _VOCABULARIES:
+            config = {name: text for name, text in found[-1].items() if name == "config.json"}
+            settings = {name: text for earlier in found[:number] for name, text in earlier.items()}
+            return LazyTokenizer(sources[number].folder, config | files | settings)
+    return None
 
 
 def is_failure(error: BaseException) -> bool:
@@ -123,7 +140,7 @@ def _load(folder: Path, files: dict[str, bytes], origin: Path) -> Any:
 
 
 def _from_pretrained(folder: Path, files: dict[str, bytes]) -> Any:
-    from transformers import AutoTokenizer, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     in_json = {name: content for name, content in files.items() if name.endswith(".json")}
     large = {name: in_json.pop(name) for name in _VOCABULARIES if name in in_json}
@@ -131,8 +148,13 @@ def _from_pretrained(folder: Path, files: dict[str, bytes]) -> Any:
     for name, content in large.items():
         check_count(content, name, MAX_VOCABULARY_VALUES)
     # transformers would validate the whole config, and refuse some that boostr can run.
-    stand_in = PreTrainedConfig()
-    stand_in.model_type = settings.get("config.json", {}).get("model_type", "")  # type: ignore[misc]
+    kind, stand_in = settings.get("config.json", {}).get("model_type", ""), PreTrainedConfig()
+    stand_in.model_type = kind  # type: ignore[misc]
+    if (
+        not settings.get("tokenizer_config.json", {}).get("tokenizer_class")
+        and kind in CONFIG_MAPPING
+    ):
+        stand_in = CONFIG_MAPPING[kind]()  # its class then chooses the tokenizer's, and its tokens
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             folder, config=stand_in, local_files_only=True, trust_remote_code=False
@@ -141,7 +163,35 @@ def _from_pretrained(folder: Path, files: dict[str, bytes]) -> Any:
         for name, content in large.items():  # its errors do not say which file is at fault
             parse_object(content, name, MAX_VOCABULARY_VALUES)
         raise
+    if "tokenizer.json" in files:
+        tokenizer = _true_to_file(tokenizer, folder, files["tokenizer.json"])
     if not isinstance(tokenizer.chat_template, str | dict | None):
         raise CheckpointError("the chat_template in tokenizer_config.json is not text")
     tokenizer.decode(tokenizer.encode(""))  # some settings are first looked at here
     return tokenizer
+
+
+def _true_to_file(tokenizer: Any, folder: Path, content: bytes) -> Any:
+    """transformers' classes keep a file's vocabulary, but replace its rules with their own.
+
+    The model was trained with the file's, so where the two differ, the generic class is used.
+    """
+    from tokenizers import Tokenizer
+    from transformers import TokenizersBackend
+
+    if type(tokenizer) is TokenizersBackend or not isinstance(tokenizer, TokenizersBackend):
+        return tokenizer
+    if _rules(Tokenizer.from_buffer(content)) == _rules(tokenizer.backend_tokenizer):
+        return tokenizer
+    defaults: dict[str, Any] = {
+        **tokenizer.special_tokens_map,
+        "padding_side": tokenizer.padding_side,
+    }
+    return TokenizersBackend.from_pretrained(folder, local_files_only=True, **defaults)
+
+
+def _rules(core: Any) -> object:
+    """All that decides the ids, but for the vocabulary."""
+    steps = (step and step.__getstate__() for step in (core.normalizer, core.pre_tokenizer))
+    options = (getattr(core.model, name, None) for name in ("byte_fallback", "ignore_merges"))
+    return [re.sub(rb'"trim_offsets":\w+', b"", step or b"") for step in steps], [*options]

@@ -8,6 +8,7 @@ from boostr.generation import passes
 from boostr.models import Cache, Decoder, Output
 from boostr.models.cache import bytes_of
 from boostr.models.layers import Rope
+from boostr.models.overrides import may_pack
 from boostr.ops.memory import free_memory
 
 _GROUP_BYTES, _GPU_GROUP_BYTES = 1 << 28, 1 << 31  # of cache, for a group of several rows
@@ -56,9 +57,10 @@ def grouped(model: Decoder, branches: Sequence[B]) -> list[list[B]]:
     rows = most_rows(model, max(branch.stop for branch in branches))
     groups: list[list[B]] = []
     width = pads = 0
+    most_pads = size // 8 if may_pack(model) else 0
     for branch in sorted(branches, key=lambda branch: -branch.count):
         pads += width - branch.count
-        if not groups or len(groups[-1]) >= min(rows, size // width) or 8 * pads > size:
+        if not groups or len(groups[-1]) >= min(rows, size // width) or pads > most_pads:
             groups.append([])
             width, pads = branch.count, 0
         groups[-1].append(branch)

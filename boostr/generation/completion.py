@@ -47,10 +47,10 @@ class Draft:
         streams: bool = False,
         cached: int = 0,
     ) -> None:
-        """`cached` counts the prompt's tokens that `options.cache` already holds."""
+        """`cached` counts the prompt's tokens that are in a cache already."""
         self.prompt, self.unread = prompt, prompt[cached:]
         self.tokens: list[int] = []
-        self.budget = _budget(model, len(self.unread), options)
+        self.budget = _budget(model, len(prompt if options.cache is None else self.unread), options)
         self.finish_reason = None if self.budget else "length"
         self.error: Exception | None = None
         self.guide = Guide(options.json_schema, prompt) if options.json_schema else None
@@ -58,7 +58,7 @@ class Draft:
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
-        self._ends = options.stop_tokens
+        self._ends = options.end_tokens
         self._load_tokenizer = model._load_tokenizer or functools.partial(
             getattr, model, "tokenizer"
         )

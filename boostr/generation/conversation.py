@@ -1,6 +1,5 @@
 """A chat of many turns, which reads as little as it safely can a second time."""
 
-import dataclasses
 from collections.abc import Generator
 from typing import Any
 
@@ -27,19 +26,19 @@ class Conversation:
         """Stream the reply. If it is interrupted, the part that came stays in the history."""
         model, asked = self._model, [*self.messages, {"role": "user", "content": text}]
         prompt = encode(model, asked, self._options)
-        budget = Draft(model, prompt, self._options).budget
         # Templates may rewrite earlier turns, and text need not encode to the tokens it came from.
         # State cannot rewind, so the cache serves only if all of it still stands.
         cache, self._cache = self._cache, None  # it comes back only after a whole answer
         self.reused = len(self._cached)
         if cache is None or self.reused >= len(prompt) or prompt[: self.reused] != self._cached:
-            cache, self.reused = model.new_cache(1, len(prompt) + budget), 0
-        cache = passes.with_room(cache, len(prompt) + budget)
-        options = dataclasses.replace(self._options, cache=cache)
-        draft = Draft(model, prompt, options, streams=True, cached=self.reused)
+            cache, self.reused = None, 0
+        draft = Draft(model, prompt, self._options, streams=True, cached=self.reused)
+        room = passes.room(len(prompt), draft.budget)
+        cache = passes.with_room(cache or model.new_cache(1, room), room)
         try:
-            yield from single.write(model, draft, options)
-            self._cache, self._cached = cache, prompt + draft.tokens
+            row = single.Row(model, draft, cache)
+            yield from single.write(model, draft, self._options, row=row)
+            self._cache, self._cached = row.cache, prompt + draft.tokens
         finally:
             if draft.pieces or draft.finish_reason:
                 self.messages = [*asked, {"role": "assistant", "content": "".join(draft.pieces)}]

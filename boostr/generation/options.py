@@ -29,8 +29,7 @@ class Options:
     repetition_penalty: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
-    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the tokens that `stop` spells
-    stop_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
+    stop_tokens: tuple[int, ...] = ()
     ignore_eos: bool = False
     logprobs: bool = False
     logits_processor: tuple[LogitsProcessor, ...] = ()
@@ -40,6 +39,9 @@ class Options:
     cache: Cache | None = None
     batch_size: int = 8
     keep_going: bool = False
+    # `resolve` works these out.
+    end_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
+    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the tokens that `stop` spells
 
 
 def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
@@ -68,7 +70,9 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
                 key in stored and name == "stop" and values[name]
             ):  # only an empty list clears them
                 values[name] += checked(name, stored[key], key)
-        ends = checked("stop_tokens", stored.get("eos_token_id", ()), "eos_token_id")
+        ends = checked(
+            "stop_tokens", stored.get("eos_token_id", model._config_ends), "eos_token_id"
+        )
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
     asked = values.get("stop_tokens", ())
@@ -76,21 +80,21 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         raise ValueError(
             f"stop_tokens has {outside[0]}, outside the vocabulary of {model._vocabulary}"
         )
-    values["stop_tokens"] = EndTokens(asked)
+    values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
-        values["stop_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))
+        values["end_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))
     if values.get("stop"):
         values["stop_specials"] = spelled_tokens(model.tokenizer, values["stop"])
     if "json_schema" in values:
         values["json_schema"] = schema = Schema(
-            values["json_schema"], model.tokenizer, model._vocabulary, values["stop_tokens"].all
+            values["json_schema"], model.tokenizer, model._vocabulary, values["end_tokens"].all
         )
         if ordinary := set(asked).difference(schema.ends):
             raise ValueError(
                 f"with json_schema, stop_tokens must be special tokens; {min(ordinary)} is "
                 "ordinary text, which the value may need"
             )
-        values["stop_tokens"] = EndTokens(schema.ends)
+        values["end_tokens"] = EndTokens(schema.ends)
     return Options(**values if samples else values | {"temperature": 0.0})
 
 

@@ -40,14 +40,22 @@ def begin(model: Decoder, prompt: Prompt, options: Options, *, streams: bool = F
     return Draft(model, ids, options, streams=streams, cached=cached)
 
 
-def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = False) -> Iterator[str]:
+def write(
+    model: Decoder,
+    draft: Draft,
+    options: Options,
+    *,
+    shared: bool = False,
+    row: "Row | None" = None,
+) -> Iterator[str]:
     """Finish a draft, giving for each token drawn the text that it frees, which may be none.
 
-    `shared` says that whoever takes the text might change the model in between.
+    `shared` says that whoever takes the text might change the model in between. `row` is for
+    a caller that wants the cache afterwards, which may by then be a larger copy of its own.
     """
-    own = options.cache is None  # else the caller holds the cache, and sees what it takes in
+    own = options.cache is None and row is None  # else the caller sees what the cache takes in
     private = not (shared or options.logits_processor)  # none of the caller's code runs meanwhile
-    row = _Row(model, draft, options.cache)
+    row = row or Row(model, draft, options.cache)
     while draft.finish_reason is None:
         count, given = len(draft.tokens), len(draft.pieces)
         undisturbed = private and count > 0
@@ -74,13 +82,11 @@ def write(model: Decoder, draft: Draft, options: Options, *, shared: bool = Fals
         passes.release(model, row.cache)
 
 
-class _Row:
+class Row:
     """A draft's cache, and the logits [1, V] that follow its tokens. It starts with the prompt."""
 
     def __init__(self, model: Decoder, draft: Draft, cache: Cache | None) -> None:
-        self._model, self._draft = model, draft
-        # Whether the draft has every token in the cache, so that they can be read again.
-        self._known = cache is None or cache._lengths == [len(draft.prompt) - len(draft.unread)]
+        self._model = model
         if cache is None:
             room = passes.room(len(draft.prompt), draft.budget)
             self.cache, self.logits = passes.prefill_own(model, draft.unread, room)
@@ -97,6 +103,12 @@ class _Row:
 
     def _ready(self, cache: Cache, new: int) -> Cache:
         """For so many more tokens."""
-        if self._known and passes.goes_stale(self._model, cache, 0, new):
-            passes.refresh(self._model, cache, 0, self._draft.prompt + self._draft.tokens, new)
+        if passes.goes_stale(self._model, cache, 0, new):
+            if not (held := cache._known_ids()):
+                raise ValueError(
+                    "past longrope's threshold the cached tokens must be read again, but this "
+                    "cache was not filled from the ids of one row; pass the whole prompt with a "
+                    "new cache"
+                )
+            passes.refresh(self._model, cache, 0, held, new)
         return passes.with_room(cache, cache._lengths[0] + new)

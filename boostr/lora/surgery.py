@@ -28,7 +28,7 @@ def add_lora(
     """Give projections an update of alpha / rank * B @ A, in place, and freeze everything else.
 
     `targets` are leaf names, such as "q_proj" or "lm_head"; by default, all in the blocks but the
-    experts'.
+    experts' and those that peft refuses.
     """
     given, model = model, unwrapped(model)
     if not isinstance(rank, Integral) or rank < 1:
@@ -121,7 +121,8 @@ def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
     layers = adaptable_layers(model)
     if targets is None:
         plain = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
-        return [path for path in plain if path.startswith("layers.")]
+        refused = tuple(f".{name}" for name in model.config._peft_refuses)
+        return [path for path in plain if path.startswith("layers.") and not path.endswith(refused)]
     names = [targets] if isinstance(targets, str) else list(targets)
     matches = {name: [p for p in layers if f".{p}".endswith(f".{name}")] for name in names}
     if unknown := [name for name in names if not matches[name]] or not names:

@@ -40,6 +40,8 @@ class Config:
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _default_pad: ClassVar[int | None] = None
     _aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # (key, field): another key, which wins
+    _peft_refuses: ClassVar[tuple[str, ...]] = ()  # leaf names, which LoRA leaves out by default
+    _transformers_ties: ClassVar[bool] = True  # else a tied head must be saved beside the embedding
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)

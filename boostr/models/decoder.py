@@ -19,9 +19,10 @@ from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
-from boostr.models.origin import Origin
+from boostr.models.origin import Origin, Unread
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
+from boostr.ops import heap
 from boostr.ops.arguments import check_count, has_values, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.linear import summed_cross_entropy
@@ -30,7 +31,14 @@ from boostr.ops.linear import summed_cross_entropy
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
-    _unwatched = ("generation_config", "_load_tokenizer", "_origin", "_adapter_extras")
+    _unwatched = (
+        "generation_config",
+        "_load_tokenizer",
+        "_config_ends",
+        "_origin",
+        "_unread",
+        "_adapter_extras",
+    )
 
     def __init__(
         self,
@@ -61,7 +69,9 @@ class Decoder(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.recompute = False  # keep only each block's input, and run it again for its gradients
+        self._config_ends: list[int] = []  # config.json's end tokens, if those defaults have none
         self._origin: Origin | None = None
+        self._unread: Unread | None = None
         self._adapter_extras: set[str] = set()  # the base's weights that an adapter replaced
         self._input_scale, self._logit_scale, self._logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
@@ -105,6 +115,11 @@ class Decoder(nn.Module):
         for module in reversed(list(self.modules())):  # a layer may redo its own projections
             if draw := getattr(module, "initialize_weights", None):
                 draw(self.config.initializer_range)
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode:
+            heap.end_training()
+        return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         spare.drop(self)

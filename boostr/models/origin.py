@@ -1,34 +1,30 @@
 """Where a model's weights came from, which an adapter's config records as its base."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-_SAMPLE = 61  # values of each tensor, at most
+from boostr.files.source import Source
 
 
 @dataclass(frozen=True, eq=False)
 class Origin:
+    """The model may have changed since, and so may the files. `checkpoint.bases` compares them."""
+
     name: str  # on the hub, or a folder's absolute path
     revision: str | None = None
-    # Values, since a fused optimiser changes weights without counting a version.
-    samples: Mapping[str, Tensor] = field(default_factory=dict)
-    quant: str | None = None  # the format that its weights were then rounded to
+    files: Source | None = None  # on this machine
+    dtype: torch.dtype | None = None  # that its weights were read as
+    quant: str | None = None  # the format that they were then rounded to
     model_type: str | None = None  # as its config.json has it, which may be a multimodal model's
 
-    def holds(self, weights: Iterable[tuple[str, Tensor]]) -> bool:
-        """Whether these look as they did when they were loaded, a cast aside."""
-        return all(
-            name in self.samples and torch.equal(self.samples[name].to(now.dtype), now)
-            for name, now in samples_of(weights).items()
-        )
 
+@dataclass(frozen=True, eq=False)
+class Unread:
+    """The parts of a checkpoint that boostr does not run, such as a vision tower."""
 
-def samples_of(weights: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    return {
-        name: weight.detach().flatten()[:: weight.numel() // _SAMPLE + 1].to("cpu", copy=True)
-        for name, weight in weights
-        if not weight.is_meta
-    }
+    files: Source  # which still hold them
+    shapes: Mapping[str, tuple[int, ...]]  # of the tensors, by their names there
+    outer_config: Mapping[str, Any] | None  # a multimodal model's, around the language model's

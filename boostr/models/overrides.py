@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from boostr.ops.foreign import foreign_modules
 from boostr.ops.watch import GLOBAL_HOOKS
 
 
@@ -20,3 +21,8 @@ def hooks_of(module: nn.Module) -> list[object]:
     own = module._forward_hooks, module._forward_pre_hooks
     backward = module._backward_hooks, module._backward_pre_hooks
     return [hook for hooks in (*own, *backward, *GLOBAL_HOOKS) for hook in hooks.values()]
+
+
+def may_pack(model: nn.Module) -> bool:
+    """Whether every layer is known to keep packed documents apart, and to pass over pads."""
+    return next(foreign_modules(model, "packable"), None) is None

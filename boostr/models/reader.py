@@ -148,4 +148,6 @@ def _fits_fp32(number: float) -> bool:
 
 
 def _decode_float(value: object) -> Any:
-    return math.inf if value == {"__float__": "Infinity"} else value
+    """A limit past fp32's range, such as 1e308, is how some configs spell an infinite one."""
+    is_vast = isinstance(value, float | int) and value > _MOST
+    return math.inf if is_vast or value == {"__float__": "Infinity"} else value

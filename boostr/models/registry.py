@@ -18,6 +18,7 @@ _LLAMA_NAMES = {
     "layers": "model.layers",
     "norm": "model.norm",
 }
+_STALE = "rotary_emb.inv_freq"  # which old checkpoints hold, and nothing reads
 _EXPERTS = ".experts."
 
 
@@ -51,7 +52,11 @@ class Family:
                 if replacement is None:
                     return None
                 name = re.sub(pattern, replacement, name, count=1)
-        return None if name.endswith("rotary_emb.inv_freq") else name
+        return None if name.endswith(_STALE) else name
+
+    def passes_over(self, name: str) -> bool:
+        """Whether a stored tensor belongs to a part that is not run, and is no stale table."""
+        return self.respelled(name) is None and not name.endswith(_STALE)
 
 
 def by_expert(name: str, count: int) -> list[str]:

@@ -2,6 +2,7 @@
 
 from boostr.ops import cpu as _cpu  # noqa: F401  (attaches the kernels)
 from boostr.ops import cuda as _cuda  # noqa: F401
+from boostr.ops import openmp as _openmp  # noqa: F401  (makes forking safe)
 from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache

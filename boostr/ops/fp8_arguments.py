@@ -1,7 +1,6 @@
 """Argument checks of the ops in `fp8`, whose docstring gives the letters."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -54,19 +53,18 @@ def dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> 
         raise InvalidArgument("q", "an e4m3 or e5m2 tensor", getattr(q, "dtype", type(q).__name__))
     _check_scale(q, scale, granularity)
     if granularity is None and q.dim() == scale.dim() == 2:
-        _warn_if_partial(q.shape, scale.shape)
+        _refuse_if_partial(q.shape, scale.shape)
 
 
-def _warn_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
+def _refuse_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
     """Eight scales across 960 values may be for blocks of 120, but more likely for ones of 128."""
     for size, count in zip(shape, grid, strict=True):
         usual = 1 << (size // max(count, 1) - 1).bit_length()
         if count > 1 and usual >= 16 and size % usual and -(-size // usual) == count:
-            warnings.warn(
-                f"taking {size} values for {count} whole blocks of {size // count}; if the "
-                f"blocks are of {usual}, or to be rid of this warning, pass granularity",
-                stacklevel=2,
+            expected = (
+                f"a block's size, since {size} values may be blocks of {size // count} or {usual}"
             )
+            raise InvalidArgument("granularity", expected, None)
 
 
 def linear(

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _ALIGNMENT = 64
 _LARGE = 512 << 10  # bytes
+_MOST_UNMAPPED = 32 << 20  # bytes; left alone, glibc ends up with this, and trims at twice this
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 
 _training = False
@@ -24,20 +25,35 @@ def begin_inference() -> None:
 
 
 def begin_training() -> None:
-    """Faulting a whole step's activations in again would take a tenth of its time."""
+    """Keeps freed memory: faulting a step's activations in again would take a tenth of its time."""
     global _training
-    if not _training and (glibc := _glibc()):
+    if not _training:
         _training = True
-        if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-            glibc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # which stops adapting once the other is set
-            glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _set_trim_threshold(-1)
 
 
 def end_training() -> None:
+    """Returns that memory, and has glibc do so again from now on."""
     global _training
-    if glibc := _glibc():
+    if _training:
         _training = False
-        glibc.malloc_trim(ctypes.c_size_t(0))
+        _set_trim_threshold(2 * _MOST_UNMAPPED)
+        if glibc := _glibc():
+            glibc.malloc_trim(ctypes.c_size_t(0))
+
+
+def is_training() -> bool:
+    """From the first differentiable kernel, until a model is put in eval mode."""
+    return _training
+
+
+def _set_trim_threshold(size: int) -> None:
+    """Setting one threshold stops both from adapting, so the other gets its adaptive maximum."""
+    chosen = "MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_"
+    is_tuned = any(map(os.getenv, chosen)) or "glibc.malloc" in os.getenv("GLIBC_TUNABLES", "")
+    if not is_tuned and (glibc := _glibc()):
+        glibc.mallopt(_M_MMAP_THRESHOLD, _MOST_UNMAPPED)
+        glibc.mallopt(_M_TRIM_THRESHOLD, size)
 
 
 def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

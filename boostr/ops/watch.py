@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from boostr.ops.foreign import foreign_modules
 from boostr.ops.registry import Op
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
@@ -49,6 +50,11 @@ class Watch:
         self._names: list[str] = []
         self._tensors: list[Tensor] = []
         self._walk([model, *others])
+        if (path := next(foreign_modules(model, "replayable"), None)) is not None:
+            self.obstacle = (
+                self.obstacle
+                or f"{path or 'the model'} runs a user's code, and does not set replayable = True"
+            )
         if any(GLOBAL_HOOKS):
             self.obstacle = "a global module hook is registered"
         self._sizes = list(map(len, self._containers))

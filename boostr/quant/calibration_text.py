@@ -40,6 +40,8 @@ def documents_of(
     if calibration is True:
         return _sampled(model, windows, window, progress)
     is_file = isinstance(calibration, str | os.PathLike)
+    if not (is_file or isinstance(calibration, Iterable)):
+        raise TypeError(f"calibration must be texts, a file or True, not {calibration!r:.80}")
     check_data(calibration, "calibration")
     if isinstance(calibration, str) and not os.path.exists(os.path.expanduser(calibration)):
         raise DataError(

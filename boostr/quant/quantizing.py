@@ -9,7 +9,6 @@ from torch import Tensor
 from boostr.models import Decoder, spare
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
-from boostr.models.origin import samples_of
 from boostr.ops.memory import require_room
 from boostr.quant import surgery
 from boostr.quant.calibration import calibrate
@@ -40,30 +39,25 @@ def quantize(
     names: dict[Tensor, str] = {
         tensor: name for name, tensor in model.named_parameters() if tensor in weights
     }
-    origin = model._origin
-    as_loaded = origin and not origin.quant and origin.holds((n, t) for t, n in names.items())
     size = sum(weight.nbytes for weight in weights.values())
     cure = f"load(..., quant={quant!r}) does not hold the floats as well"
     require_room(f"the model in {quant}", size, model.device, lambda free: cure)
     give_memory(weights.values(), model.dtype, model.device)
     with evaluating(model), _undone_on_error(model):
-        documents = (
-            None if model.device.type == "meta" else documents_of(model, calibration, progress)
-        )
         for tensor, weight in weights.items():  # first, to find bad values before the long work
             try:
                 _round(weight, tensor)
             except ValueError as error:
                 raise ValueError(f"cannot quantise {names[tensor]}: {error}") from None
-        if documents:
+        is_real = model.device.type != "meta"
+        if documents := documents_of(model, calibration, progress) if is_real else None:
             calibrate(model, weights, documents, progress)
         surgery.swap_in(model, weights)
     spare.drop(model)
     # An adapter can name its base only if `load(quant=)` makes the same one again.
-    model._origin = None
-    if origin and as_loaded and not documents and recipe == Recipe(quant):
-        samples = {**origin.samples, **samples_of(surgery.named_codes(model))}
-        model._origin = dataclasses.replace(origin, samples=samples, quant=quant)
+    origin, model._origin = model._origin, None
+    if origin and not origin.quant and not documents and recipe == Recipe(quant):
+        model._origin = dataclasses.replace(origin, quant=quant)
     return model
 
 

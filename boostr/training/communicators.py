@@ -2,17 +2,22 @@
 
 import atexit
 import functools
+import itertools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.rendezvous import rendezvous
 
 Wait = Callable[[], object]
+
+_groups = itertools.count()  # that this process has made
 
 
 class Communicator(Protocol):
@@ -53,16 +58,28 @@ class ProcessGroupCommunicator:
 @contextmanager
 def joined(device: torch.device) -> Iterator[Communicator]:
     """The default process group. Under torchrun, one is made for the block if there is none."""
-    makes = not _is_initialized() and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ
-    if makes:
-        if device.type == "cuda":
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
+    with ExitStack() as undo:
+        if not _is_initialized() and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
+            if device.type == "cuda":
+                undo.enter_context(torch.cuda.device(int(os.environ.get("LOCAL_RANK", 0))))
+            undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which torch replaces
+            store, rank, size = _rendezvous()
+            # The launcher's store outlives a group, and the next must not read its addresses.
+            own = dist.PrefixStore(  # type: ignore[attr-defined]
+                f"boostr/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_groups)}", store
+            )
+            dist.init_process_group(
+                "nccl" if device.type == "cuda" else "gloo", store=own, rank=rank, world_size=size
+            )
+            undo.callback(dist.destroy_process_group)
         yield ProcessGroupCommunicator() if _is_initialized() else NoOpCommunicator()
-    finally:
-        if makes:
-            dist.destroy_process_group()
+
+
+@functools.cache
+def _rendezvous() -> tuple[Any, int, int]:
+    """The launcher's store, this process's rank, and how many there are."""
+    store, rank, size = next(rendezvous("env://"))
+    return store, rank, size
 
 
 def summed(comm: Communicator, *numbers: float) -> list[float]:

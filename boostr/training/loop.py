@@ -12,15 +12,19 @@ import numpy as np
 import torch
 
 from boostr.checkpoint.loading import Location
+from boostr.checkpoint.savable import non_finite_parameter
+from boostr.checkpoint.saving import folder_at
+from boostr.checkpoint.unread import carried
 from boostr.data.end_tokens import listed_ends
 from boostr.data.sources import Data
 from boostr.errors import CheckpointError
-from boostr.interrupts import interrupt_deferred
+from boostr.files.atomic import claimed
+from boostr.files.source import Source
+from boostr.interrupts import ending_as_on_ctrl_c, interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder, spare
 from boostr.models.decoder import unwrapped
-from boostr.models.origin import Origin, samples_of
-from boostr.ops import heap
+from boostr.models.origin import Origin
 from boostr.quant.surgery import format_of
 from boostr.training import packing, progress
 from boostr.training.communicators import joined, summed
@@ -52,14 +56,18 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
     settings, model = resolve(options), unwrapped(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("no parameter requires a gradient; call add_lora, or requires_grad_()")
-    if (held := format_of(model.layers)) and not adapted_layers(model):
-        warnings.warn(
-            f"{held} weights do not train, so only the rest will; call add_lora", stacklevel=2
+    is_chosen = not all(parameter.requires_grad for parameter in model.parameters())
+    if (held := format_of(model.layers)) and not adapted_layers(model) and not is_chosen:
+        raise ValueError(
+            f"{held} weights do not train; call add_lora, or freeze all but the float parameters "
+            "to train"
         )
     if settings.resume and output is None:
         raise ValueError("resume needs the output folder of the earlier run")
     spare.drop(model)
-    with joined(model.device) as comm:
+    with ending_as_on_ctrl_c(then_die=True), joined(model.device) as comm, ExitStack() as stack:
+        if output is not None and comm.rank == 0:
+            stack.enter_context(claimed(folder_at(output)))
         return _Loop(Run(model, data, output, settings, comm)).finish()
 
 
@@ -76,6 +84,8 @@ class _Loop:
         run = self.run
         shapes = {name: parameter.shape for name, parameter in run.model.named_parameters()}
         settings = run.settings()
+        if run.output:
+            run.output.find_base()  # while the model still has its own dtypes
         with self._training() as weights, ExitStack() as stack:
             optimizer = Optimizer(weights, run.options, run.plan.precision)
             state = State(weights, optimizer, run.plan, settings)
@@ -95,8 +105,10 @@ class _Loop:
                     self._save(state)
                 raise
         if run.output and not run.is_adapter:
+            files = Source(str(run.output.folder), run.output.folder)
+            outer_type = carried(run.model, None).outer_type
             run.model._origin = Origin(
-                str(run.output.folder), None, samples_of(run.model.state_dict().items())
+                files.address, None, files, run.model.dtype, None, outer_type
             )
         summed(run.comm, 0)  # any rank may now open the output
         run.examples.report_cuts()
@@ -115,7 +127,6 @@ class _Loop:
         with ExitStack() as undo:
             undo.callback(setattr, model, "recompute", model.recompute)
             undo.callback(model.eval)
-            undo.callback(heap.end_training)
             if run.options.recompute is not None:
                 model.recompute = run.options.recompute
             if run.plan.precision == "fp8":
@@ -215,8 +226,17 @@ class _Loop:
                 "try a lower lr, or another precision"
             )
         self._stop_at_trained_ends()
-        if self.run.output:
-            self.run.output.save(state)
+        output = self.run.output
+        tensors = state.tensors(keep=self.run.comm.rank == 0) if output else {}
+        with state.weights.published():
+            # In the model's own dtypes, which may overflow where the fp32 masters do not.
+            if name := non_finite_parameter(self.run.model):
+                raise FloatingPointError(
+                    f"after step {len(state.losses)}, {name} is not finite in "
+                    f"{self.run.model.dtype}, so it is not saved; try a lower lr, or another dtype"
+                )
+            if output:
+                output.save(state, tensors)
         self.saved = len(state.losses)
 
     def _stop_at_trained_ends(self) -> None:

@@ -6,16 +6,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from boostr.checkpoint import saving
-from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
-from boostr.checkpoint.loading import OWN_BASE, Location
+from boostr.checkpoint.bases import Base
+from boostr.checkpoint.loading import Location
+from boostr.checkpoint.savable import check_finite, check_fit
 from boostr.errors import CheckpointError
 from boostr.files.atomic import finish_replacing
-from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
-from boostr.models.origin import Origin
-from boostr.training.state import STATE, STATE_TENSORS, State
+from boostr.training.state import STATE, State
 
 METRICS = "metrics.jsonl"
 
@@ -27,14 +28,16 @@ class Output:
         self.folder = saving.folder_at(path).absolute()
         self._model, self._writes = model, writes
         self._is_adapter = bool(adapted_layers(model))
-        self._base = base_of(model) if self._is_adapter else None
+        self._base: Base | None = None
+        # An earlier run stays whole until this one's first save, so the metrics wait here.
+        self._held: list[bytes] | None = None
 
-    def claim(self, resume: bool, overwrite: bool) -> bool:
-        """Refuses a folder that the run may not write to. True if it holds a state to resume."""
-        folder, base = self.folder, self._base
-        if base is None:
-            saving.check_fit(self._model)
-        elif Path(base.name).resolve() == folder.resolve():
+    def check(self, resume: bool, overwrite: bool) -> bool:
+        """Refuses a model or a folder that cannot be written. True if there is a run to resume."""
+        folder, origin = self.folder, self._model._origin
+        check_fit(self._model)
+        check_finite(self._model)
+        if self._is_adapter and origin and Path(origin.name).resolve() == folder.resolve():
             raise CheckpointError(f"{folder} is the adapter's own base; choose another output")
         try:
             finish_replacing(folder)
@@ -42,6 +45,8 @@ class Output:
         except OSError as error:
             raise CheckpointError(f"cannot use {folder} as the output: {error.strerror}") from error
         names = {name for name in names if not name.startswith(".")}
+        if self._writes:
+            saving.check_writable(folder)
         if resume and STATE in names:
             return True
         if resume and names:
@@ -53,50 +58,53 @@ class Output:
                 f"{folder} is not empty. Choose another output, resume the run in it (--resume), "
                 "or replace it (--overwrite)"
             )
+        self._held = [] if names else None
         return False
 
+    def find_base(self) -> None:
+        if self._writes and self._is_adapter:
+            self._base = saving.base_for(self._model, self.folder)
+
     def begin(self, state: State) -> None:
-        """Keeps the metrics of the steps that are done. An earlier model stays until a save."""
-        if not self._writes:
+        """Keeps the metrics of the steps that are done."""
+        if not self._writes or self._held is not None:
             return
         done = len(state.losses)
-        with saving.writing(self.folder, set() if done else {STATE_TENSORS}) as staging:
+        with saving.writing(self.folder, set()) as staging:
             kept = [line for line in self._metrics() if _step(line) <= done] if done else []
             (staging / METRICS).write_bytes(b"".join(kept))
             if not done:
                 state.write(staging, None)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        if self._writes:
-            strict = {key: None if _is_not_finite(v) else v for key, v in metrics.items()}
+        strict = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
+        line = json.dumps(strict).encode() + b"\n"
+        if self._held is not None:
+            self._held.append(line)
+        elif self._writes:
             try:
-                with (self.folder / METRICS).open("a", encoding="utf-8") as file:
-                    file.write(json.dumps(strict) + "\n")
+                with (self.folder / METRICS).open("ab") as file:
+                    file.write(line)
             except OSError as error:
                 raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
 
-    def save(self, state: State) -> None:
-        tensors, model = state.tensors(keep=self._writes), self._model
-        with state.weights.published():
-            if self._writes:
-                earlier = {*saving.earlier_files(self.folder, model), *ADAPTER_FILES}
-                if not self._base or Path(self._base.name) != self.folder / OWN_BASE:
-                    earlier.add(OWN_BASE)
-                if model._load_tokenizer is not None:
-                    earlier.update(TOKENIZER_FILES)
-                with saving.writing(self.folder, earlier) as staging:
-                    self._write_model(staging)
-                    state.write(staging, tensors)
-
-    def _write_model(self, staging: Path) -> None:
-        model, base = self._model, self._base
-        if not self._is_adapter:
-            return saving.write_checkpoint(model, staging)
-        if base is None:  # it was made or changed in memory, and the adapter is no use without it
-            (staging / OWN_BASE).mkdir()
-            saving.write_checkpoint(model, staging / OWN_BASE, merged=False)
-        write_adapter(model, staging, base or Origin(str(self.folder / OWN_BASE)))
-        saving.write_text_settings(model, staging)
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        """While the model has its trained weights. `tensors` are the state's."""
+        model, folder = self._model, self.folder
+        if self._writes:
+            earlier = saving.earlier_files(folder, model) | saving.earlier_adapter(
+                folder, model, self._base, texts=True
+            )
+            with saving.writing(folder, earlier) as staging:
+                if self._is_adapter:
+                    saving.write_with_base(model, staging, folder, self._base)
+                    saving.write_text_settings(model, staging)
+                else:
+                    saving.write_checkpoint(model, staging, folder)
+                state.write(staging, tensors)
+                if self._held is not None:
+                    (staging / METRICS).write_bytes(b"".join(self._held))
+        self._held = None
 
     def _metrics(self) -> list[bytes]:
         path = self.folder / METRICS

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from boostr.labels import IGNORED_LABEL
 from boostr.models.modes import evaluating
+from boostr.models.overrides import may_pack
 from boostr.training.communicators import Communicator, summed
 from boostr.training.examples import Example
 
@@ -31,7 +32,7 @@ def summed_losses(
 ) -> tuple[Tensor, Tensor]:
     """Over their labelled tokens; and that with `balancing` times the routers' loss for each."""
     rows = examples or [_FILLER]
-    inputs = _packed(rows) if packing else _padded(rows, masked=balancing > 0)
+    inputs = _packed(rows) if packing and may_pack(model) else _padded(rows, masked=balancing > 0)
     given = {name: torch.from_numpy(ids).to(device, torch.int64) for name, ids in inputs}
     out = model(**given, num_items_in_batch=1, logits_to_keep=1)
     if out.aux_loss is None:

@@ -3,7 +3,6 @@
 import itertools
 import math
 import statistics
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,7 +10,7 @@ from typing import Any
 
 from rich import progress as bars
 
-from boostr.progress import SECONDS_A_LINE, plain_console
+from boostr.progress import SECONDS_A_LINE, StandardError, plain_console
 
 Show = Callable[[dict[str, Any]], None]
 
@@ -65,4 +64,4 @@ def show_curve(losses: Sequence[float]) -> None:
         lines.append(f"{low + span * level / (_HEIGHT - 1):8.3f} |{marks}".rstrip())
     lines.append(f"{'':8} +{'-' * count * cell}")
     lines.append(f"{'step':>8}  1{len(losses):>{count * cell - 1}}")
-    print("\n".join(lines), file=sys.stderr, flush=True)
+    StandardError().write("\n".join(lines) + "\n")

@@ -4,16 +4,17 @@ import hashlib
 import time
 from dataclasses import replace
 from datetime import datetime
-from itertools import chain
 from typing import Any
 
+import torch
+
+from boostr.checkpoint import fingerprints
 from boostr.checkpoint.loading import Location
 from boostr.data.sources import Data
 from boostr.errors import DataError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.layers import Router
-from boostr.models.origin import samples_of
 from boostr.ops.precision import fastest_dtype
 from boostr.progress import on_terminal
 from boostr.quant.surgery import named_codes
@@ -21,7 +22,7 @@ from boostr.training.communicators import Communicator, NoOpCommunicator, summed
 from boostr.training.data import Batches, Examples
 from boostr.training.options import PRECISIONS, Options
 from boostr.training.output import Output
-from boostr.training.state import Plan
+from boostr.training.state import Plan, restore_targets
 
 _ADAPTER_LR, _FULL_LR = 2e-4, 2e-5
 
@@ -42,8 +43,10 @@ class Run:
         self.model, self.comm = model, comm
         self.is_adapter = bool(adapted_layers(model))
         self.output = None if output is None else Output(output, model, writes=comm.rank == 0)
-        self.resumes = bool(self.output and self.output.claim(options.resume, options.overwrite))
+        self.resumes = bool(self.output and self.output.check(options.resume, options.overwrite))
         earlier = Plan.read(self.output.folder) if self.output and self.resumes else None
+        if earlier and self.output:
+            restore_targets(model, self.output.folder)
         started = earlier.started if earlier else _shared_time(comm)
         self.options = options = _continuing(options, earlier) if earlier else options
 
@@ -75,8 +78,10 @@ class Run:
         layers = adapted_layers(self.model).values()
         shapes = {(a.rank, a.scale * a.rank, a.dropout) for a in layers}
         frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
-        held = chain(frozen, named_codes(self.model))
-        values = [sample.bfloat16().tolist() for sample in samples_of(held).values()]
+        held = [*frozen, *named_codes(self.model)]
+        # Version 1 of the state may have only this sample of each weight, and not the checksum.
+        samples = (t.detach().flatten()[:: t.numel() // 61 + 1] for _, t in held)
+        values = [sample.bfloat16().tolist() for sample in samples]
         return {
             "max_length": self.examples.encoder.max_length,
             "data fingerprint": self.fingerprint,
@@ -85,6 +90,7 @@ class Run:
             "precision": self.plan.precision,
             "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
             "base model's fingerprint": hashlib.sha256(str(values).encode()).hexdigest()[:16],
+            "base model's checksum": self.output and fingerprints.of_tensors(held, torch.bfloat16),
             **{name: getattr(self.options, name) for name in kept},
         }
 

@@ -17,6 +17,8 @@ from boostr.checkpoint.safetensors_file import list_safetensors, write_safetenso
 from boostr.checkpoint.stored import damaged
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
+from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers
+from boostr.models import Decoder
 from boostr.models.reader import Reader, reading
 from boostr.training.optimizer import Optimizer
 from boostr.training.options import PRECISIONS
@@ -136,6 +138,22 @@ class State:
             "exp_avg_sq": self.optimizer.squares,
         }
         return [(f"{kind}/{n}", n, t) for kind, parts in kinds.items() for n, t in parts.items()]
+
+
+def restore_targets(model: Decoder, folder: Path) -> None:
+    """Adapts the layers that peft refuses, if the run did. In 0.1.0 they were default targets."""
+    like = next(iter(adapted_layers(model).values()), None)
+    refused = tuple(f".{name}" for name in model.config._peft_refuses)
+    if like is not None and refused and (folder / STATE_TENSORS).is_file():
+        with _resuming(folder):
+            stored = list_safetensors(folder / STATE_TENSORS)
+        for path in adaptable_layers(model):
+            if (
+                path.endswith(refused)
+                and f"weight/{path}.lora_A" in stored
+                and path not in adapted_layers(model)
+            ):
+                adapt(model, path, like.rank, like.scale, like.dropout)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Adapters, to and from the real peft."""
 
+import shutil
+
 import peft
 import pytest
 import torch
@@ -8,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import boostr
 import tiny
+import zoo
 
 pytestmark = [pytest.mark.usefixtures("no_grad"), pytest.mark.filterwarnings("ignore:::peft")]
 IDS = torch.arange(40)[None]
@@ -62,7 +65,7 @@ def test_from_peft_and_back(tmp_path, family, changes, options):
     tiny.assert_matches(base_in_transformers(tmp_path)(IDS).logits, want)
 
 
-@pytest.mark.parametrize(("family", "targets"), [("llama", None), ("mamba2", ["in_proj"])])
+@pytest.mark.parametrize(("family", "targets"), [("llama", None), ("mamba2", None)])
 @pytest.mark.parametrize("unfrozen", [[], ["embed_tokens", "layers.0"]])
 def test_ours_opens_in_peft_with_any_other_trained_weights(tmp_path, family, targets, unfrozen):
     tiny.saved(tmp_path / "base", family, **TIED)
@@ -87,8 +90,8 @@ def test_ours_opens_in_peft_with_any_other_trained_weights(tmp_path, family, tar
         {"lora_bias": True},
         {"bias": "all"},
         {"fan_in_fan_out": True},
-        {"target_parameters": ["experts"]},
-        {"trainable_token_indices": [0]},
+        {"target_parameters": 3},
+        {"trainable_token_indices": [-1]},
         {"layer_replication": [[0, 2]]},
         {"alora_invocation_tokens": [1]},
         {"init_lora_weights": "pissa_niter_4"},
@@ -134,8 +137,176 @@ def test_a_base_that_moved_can_be_named(tmp_path):
     )
 
 
-def test_an_adapter_beside_a_checkpoint_is_not_applied_unasked(tmp_path):
-    want = tiny.saved(tmp_path, "llama")(IDS).logits
-    boostr.save_adapter(tiny.randomise_adapter(boostr.add_lora(boostr.load(tmp_path))), tmp_path)
-    with pytest.warns(UserWarning, match="a checkpoint and an adapter"):
-        tiny.assert_matches(boostr.load(tmp_path)(IDS).logits, want)
+def adapted(folder, name="llama", **options):
+    zoo.saved(folder / "base", name)
+    return tiny.randomise_adapter(boostr.add_lora(boostr.load(folder / "base"), **options))
+
+
+def test_a_folder_that_holds_both_applies_only_the_checkpoints_own_adapter(tmp_path):
+    model, plain = adapted(tmp_path), boostr.load(tmp_path / "base")
+    boostr.save_adapter(model, tmp_path / "adapter")
+    boostr.save(model, tmp_path / "merged")
+    for name in "base", "merged":
+        shutil.copytree(tmp_path / "adapter", tmp_path / name, dirs_exist_ok=True)
+    tiny.assert_matches(boostr.load(tmp_path / "base")(IDS).logits, model(IDS).logits)
+    with pytest.warns(UserWarning, match="an adapter for another"):
+        tiny.assert_matches(boostr.load(tmp_path / "merged")(IDS).logits, model(IDS).logits)
+    assert not torch.allclose(plain(IDS).logits, model(IDS).logits, atol=1e-2)
+
+
+def test_a_folder_takes_only_one_kind_of_thing(tmp_path):
+    model = adapted(tmp_path)
+    boostr.save_adapter(model, tmp_path / "adapter")
+    for save in (
+        boostr.save,
+        lambda *_: boostr.as_transformers(boostr.load(tmp_path / "base")).save_pretrained(
+            tmp_path / "adapter"
+        ),
+    ):
+        with pytest.raises(boostr.CheckpointError, match="holds an adapter"):
+            save(model, tmp_path / "adapter")
+    with pytest.raises(boostr.CheckpointError, match="holds a checkpoint"):
+        boostr.save_adapter(model, tmp_path / "base")
+    assert {p.name for p in (tmp_path / "adapter").iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+
+
+def test_a_base_that_is_replaced_under_its_adapter(tmp_path):
+    model, base, adapter = adapted(tmp_path), tmp_path / "base", tmp_path / "adapter"
+    boostr.save_adapter(model, adapter)
+    base_in_transformers(tmp_path).save_pretrained(tmp_path / "shards", max_shard_size="20KB")
+    shutil.rmtree(base)
+    (tmp_path / "shards").rename(base)  # the same weights, in other files
+    tiny.assert_matches(boostr.load(adapter)(IDS).logits, model(IDS).logits, 0)
+    boostr.save(model, base)
+    for load in lambda: boostr.load(adapter), lambda: boostr.load(base, adapter=adapter):
+        with pytest.raises(boostr.CheckpointError, match=r"base .* has changed"):
+            load()
+    boostr.save_adapter(model, adapter)  # which now has to bring its base along
+    tiny.assert_matches(boostr.load(adapter)(IDS).logits, model(IDS).logits, 0)
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+@pytest.mark.parametrize("way", ["save_adapter", "finetune", "save_pretrained"])
+def test_one_edited_value_is_never_lost(tmp_path, way, quant):
+    zoo.saved(tmp_path / "base", "llama")
+    model, out = boostr.load(tmp_path / "base"), tmp_path / "out"
+    model.embed_tokens.weight[5, 1] += 3
+    model = boostr.add_lora(boostr.quantize(model, quant) if quant else model)
+    if way == "finetune":
+        boostr.finetune(model, tiny.rows(9), out)
+    elif way == "save_adapter":
+        boostr.save_adapter(model, out)
+    else:
+        boostr.as_transformers(model).save_pretrained(out)
+    again = boostr.load(out)
+    boostr.save_adapter(again, tmp_path / "copy")
+    boostr.save_adapter(again, out)
+    tiny.assert_matches(boostr.load(out)(IDS).logits, model(IDS).logits, 0)
+    shutil.rmtree(out)
+    tiny.assert_matches(boostr.load(tmp_path / "copy")(IDS).logits, model(IDS).logits, 0)
+
+
+def test_a_changed_template_or_generation_config_goes_with_the_adapter(tmp_path):
+    boostr.save(tiny.talker(), tmp_path / "base")
+    model = boostr.add_lora(boostr.load(tmp_path / "base"))
+    assert model.tokenizer.chat_template == tiny.TEMPLATE
+    boostr.save_adapter(model, tmp_path / "a")
+    assert len([*(tmp_path / "a").iterdir()]) == 2
+    for template, ends in ("x", 2), (tiny.TEMPLATE, [2, 7]), (tiny.TEMPLATE, 2):
+        model.tokenizer.chat_template, model.generation_config["eos_token_id"] = template, ends
+        boostr.save_adapter(model, tmp_path / "a")
+        again = boostr.load(tmp_path / "a")
+        assert (again.tokenizer.chat_template, again.generation_config) == (
+            template,
+            model.generation_config,
+        )
+
+
+SEVEN = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        *((name, None) for name in zoo.FAMILIES),
+        ("mixtral", ["w1", "w2", "w3"]),
+        ("mixtral", ["w1", "q_proj"]),
+        ("qwen3_moe", SEVEN),
+        ("qwen3_moe", ["layers.1.mlp.experts.down_proj"]),
+        ("granitemoehybrid", ["input_linear", "output_linear"]),
+        ("nemotron_h/latent", ["up_proj", "down_proj"]),
+    ],
+)
+def test_peft_gives_our_logits_for_every_family(tmp_path, name, targets):
+    model = adapted(tmp_path, name, rank=3, targets=targets)
+    boostr.save_adapter(model, tmp_path / "adapter")
+    tiny.assert_matches(logits_in_peft(tmp_path, "adapter"), model(IDS).logits)
+    torch.testing.assert_close(
+        boostr.load(tmp_path / "adapter").state_dict(), model.state_dict(), atol=0, rtol=0
+    )
+
+
+def from_peft(folder, name, added=0, changes=None, **options):
+    """Checks that it opens, and that so does what is saved from it, here and in peft."""
+    zoo.saved(folder / "base", name, **changes or {})
+
+    def base():
+        model = base_in_transformers(folder)
+        model.resize_token_embeddings(tiny.VOCAB + added, mean_resizing=False)
+        return model
+
+    theirs, ids = (
+        peft.get_peft_model(base(), peft.LoraConfig(r=2, **options)).eval(),
+        IDS + 57 + added,
+    )
+    for parameter in theirs.parameters():
+        parameter += parameter.requires_grad * torch.randn_like(parameter) / 10
+    theirs.save_pretrained(folder / "adapter")
+    ours, want = boostr.load(folder / "adapter"), theirs(ids).logits
+    boostr.save_adapter(ours, folder / "again")
+    boostr.save(ours, folder / "merged")
+    others = boostr.load(folder / "again"), zoo.reopened(folder / "merged")
+    for model in ours, *others, peft.PeftModel.from_pretrained(base(), folder / "again"):
+        tiny.assert_matches(model(ids).logits, want)
+    assert not (folder / "again/boostr_base").exists()
+    quantised = boostr.load(folder / "adapter", quant="int8")(ids).logits
+    assert (quantised - want).abs().median() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3_moe", dict(target_modules=SEVEN)),
+        (
+            "qwen3_moe",
+            dict(target_modules=[], target_parameters=["experts.gate_up_proj"], use_rslora=True),
+        ),
+        ("mixtral", dict(target_modules="all-linear")),
+        (
+            "granitemoehybrid",
+            dict(QV, target_parameters=["experts.down_proj", "experts.gate_up_proj"]),
+        ),
+        ("nemotron_h", dict(QV, target_parameters=["experts.up_proj", "experts.down_proj"])),
+    ],
+)
+def test_pefts_adapters_on_experts(tmp_path, name, options):
+    from_peft(tmp_path, name, **options)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("added", "options"),
+    [
+        (2, dict(QV, modules_to_save=["embed_tokens", "lm_head"])),
+        (2, dict(QV, modules_to_save=["embed_tokens"], ensure_weight_tying=True)),
+        (2, dict(target_modules=["embed_tokens", "lm_head", "q_proj"])),
+        (2, dict(QV, trainable_token_indices=[98, 97])),
+        (0, dict(QV, trainable_token_indices=[60, 70])),
+        (-3, QV),
+    ],
+)
+def test_pefts_adapters_with_other_tokens(tmp_path, tied, added, options):
+    from_peft(tmp_path, "llama", added, dict(tie_word_embeddings=tied), **options)

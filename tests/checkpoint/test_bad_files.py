@@ -139,7 +139,7 @@ class TestPipes:
         ("llama", dict(rope_scaling=dict(type="yarn", beta_fast=1e-320)), "beta_fast"),
         ("llama", dict(eos_token_id="2"), "eos_token_id"),
         ("mamba2", dict(chunk_size=2**40), "chunk_size"),
-        ("mamba2", dict(time_step_limit=[0, 10**400]), "time_step_limit"),
+        ("mamba2", dict(time_step_limit=[0, -(10**400)]), "time_step_limit"),
         ("mixtral", dict(num_experts=2**31), "num_local_experts"),
         ("bamba", dict(attn_layer_indices=[1] * 100_000), "attn_layer_indices"),
         ("nemotron_h", dict(hybrid_override_pattern="M" * 100_000), "hybrid_override_pattern"),

@@ -120,9 +120,9 @@ def test_templates_ends_and_sampling_come_back(tmp_path):
     original, messages = ggufs.byte_level(), [{"role": "user", "content": "the fox"}]
     original.chat_template = {"default": tiny.TEMPLATE, "tool_use": "tools"}
     sampling = dict(do_sample=True, temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.1)
-    with pytest.warns(UserWarning, match=r"three end tokens, so \[9\]"):
-        path = saved_with(original, tmp_path, eos_token_id=[2, 7, 1, 8, 9], **sampling)
-    model = boostr.load(path)
+    with pytest.raises(boostr.CheckpointError, match=r"three end tokens, so \[9\]"):
+        saved_with(original, tmp_path, eos_token_id=[2, 7, 1, 8, 9], **sampling)
+    model = boostr.load(saved_with(original, tmp_path, eos_token_id=[2, 7, 1, 8], **sampling))
     assert model.generation_config == dict(bos_token_id=0, eos_token_id=[1, 7, 8, 2], **sampling)
     assert model.tokenizer.chat_template == original.chat_template
     want = original.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

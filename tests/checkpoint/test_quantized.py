@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import boostr
 import tiny
+import zoo
 from boostr import ops
 from boostr.checkpoint.stored import Stored
 from boostr.models.registry import find_family
@@ -43,19 +44,15 @@ def assert_reloads_bit_for_bit(model, folder):
     assert torch.equal(logits(again, "cpu"), logits(model, "cpu"))
 
 
-def assert_transformers_is_right_or_fails(model, folder):
-    try:
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
-        got = logits(theirs)  # which unpacks its weights
-    except Exception:
-        return False
+def assert_transformers_is_right(model, folder):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    got = logits(theirs)  # which unpacks its weights
     floats, on_disk = tiny.dequantised(model), find_family(model.config.model_type).checkpoint_name
     for name, ours in floats.named_parameters():
         held = theirs.state_dict()[on_disk(name)]
         if torch.equal(held, ours.half().float()):  # when it dequantises on loading, in fp16
             ours.copy_(held)
     tiny.assert_matches(got, logits(floats))
-    return True
 
 
 @pytest.mark.parametrize("quant", tiny.QUANTS)
@@ -73,7 +70,8 @@ def test_loading_rounds_as_quantize_does_and_saving_keeps_every_bit(
     assert max(sizes) == 16
     torch.testing.assert_close(model.state_dict(), want.state_dict(), atol=0, rtol=0)
     assert_reloads_bit_for_bit(model, tmp_path / "out")
-    assert any("lm_head" in name for name in load_file(tmp_path / "out/model.safetensors")) != tied
+    stored = load_file(tmp_path / "out/model.safetensors")
+    assert bool(stored.keys() & {"lm_head.weight", "lm_head.weight_packed"}) != tied
     assert format_of(boostr.load(tmp_path / "out", quant=quant, device="meta")) == quant
     with pytest.raises(boostr.CheckpointError, match=f"already {quant}"):
         boostr.load(tmp_path / "out", quant="int8" if quant != "int8" else "int4")
@@ -83,18 +81,20 @@ def test_loading_rounds_as_quantize_does_and_saving_keeps_every_bit(
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("embeddings", [False, True])
-def test_transformers_reads_our_file_rightly_or_fails(quant, family, tied, embeddings, tmp_path):
+def test_transformers_reads_our_file_rightly(quant, family, tied, embeddings, tmp_path):
     model = tiny.model(family, tie_word_embeddings=tied, **EVEN if family == "llama" else {})
     boostr.save(boostr.quantize(model, quant, embeddings=embeddings), tmp_path)
-    opened = assert_transformers_is_right_or_fails(model, tmp_path)
-    assert opened or (quant == "int4" and embeddings)
+    assert_transformers_is_right(model, tmp_path)
+    assert_reloads_bit_for_bit(model, tmp_path)
+    is_widened = family == "mamba2" and quant == "int4" and embeddings
+    assert (tmp_path / "boostr_scales.safetensors").exists() == is_widened
     config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert embeddings or family != "llama" or "dequantize" not in config
 
 
 @pytest.mark.parametrize("group_size", [7, 32, 128])
 @pytest.mark.parametrize("embeddings", [False, True])
-def test_nor_does_it_misread_partial_groups_or_a_merged_adapter(group_size, embeddings, tmp_path):
+def test_it_also_reads_partial_groups_and_a_merged_adapter(group_size, embeddings, tmp_path):
     for changes in {}, EVEN:
         model = tiny.model("llama", tie_word_embeddings=True, **changes)
         boostr.quantize(model, "int8", group_size=group_size, embeddings=embeddings)
@@ -102,7 +102,7 @@ def test_nor_does_it_misread_partial_groups_or_a_merged_adapter(group_size, embe
             tiny.randomise_adapter(boostr.add_lora(model, alpha=1, targets=["q_proj", "lm_head"]))
         )
         assert_reloads_bit_for_bit(model, tmp_path)
-        assert_transformers_is_right_or_fails(model, tmp_path)
+        assert_transformers_is_right(model, tmp_path)
 
 
 def written_by_the_package(folder, layout, *groups, dtype=torch.float32):
@@ -217,7 +217,7 @@ def test_published_fp8_layouts_stay_fp8(granularity, leaf, config, tmp_path):
         assert torch.equal(layer.weight.dequantize(), want.model.get_submodule(path).weight)
     tiny.assert_matches(logits(model, "cpu"), logits(want))
     assert_reloads_bit_for_bit(model, tmp_path / "ours")
-    assert_transformers_is_right_or_fails(model, tmp_path / "ours")
+    assert_transformers_is_right(model, tmp_path / "ours")
 
     edit_tensors(tmp_path / "theirs", remove=[f"{UP}.{leaf}"])
     with pytest.raises(boostr.CheckpointError, match=f"{UP}.{leaf}.* is missing"):
@@ -245,7 +245,9 @@ def test_published_fp8_layouts_stay_fp8(granularity, leaf, config, tmp_path):
     ],
 )
 def test_other_schemes_are_refused_by_name(place, changes, named, tmp_path):
-    boostr.save(boostr.quantize(tiny.model("llama"), "int4", embeddings=False), tmp_path)
+    boostr.save(
+        boostr.quantize(tiny.model("llama"), "int4", embeddings=False), tmp_path, compact=True
+    )
     top = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     group = top["config_groups"]["group_0"]
     {"top": top, "group": group, "weights": group["weights"]}[place].update(changes)
@@ -273,8 +275,56 @@ def test_other_schemes_are_refused_by_name(place, changes, named, tmp_path):
     ],
 )
 def test_a_damaged_weight_is_refused(quant, leaf, tensor, message, tmp_path):
-    boostr.save(boostr.quantize(tiny.model("llama"), quant), tmp_path)
+    boostr.save(boostr.quantize(tiny.model("llama"), quant), tmp_path, compact=True)
     name = f"{UP}.{leaf}"
     edit_tensors(tmp_path, remove=[name], **{} if tensor is None else {name: tensor})
     with pytest.raises(boostr.CheckpointError, match=message):
         boostr.load(tmp_path)
+
+
+WHOLE_GROUPS = dict(hidden_size=64, intermediate_size=32, moe_intermediate_size=32, head_dim=16)
+
+
+@pytest.mark.parametrize("quant", tiny.QUANTS)
+@pytest.mark.parametrize(
+    ("name", "is_even"),
+    [
+        *((name, True) for name in zoo.FAMILIES if name not in ("mamba2", "phi3")),
+        ("phi3", False),
+        *((n, False) for n in zoo.EXPERTS),
+    ],
+)
+def test_transformers_opens_every_family_quantised(name, is_even, quant, tmp_path):
+    sizes = {key: size for key, size in WHOLE_GROUPS.items() if is_even and key in zoo.values(name)}
+    model = boostr.quantize(zoo.model(name, **sizes), quant)
+    assert_reloads_bit_for_bit(model, tmp_path)
+    # It dequantises in the scales' fp16, which may change a router's choice for a token or two.
+    gaps = (in_transformers(tmp_path) - logits(tiny.dequantised(model))).abs().amax(-1)
+    assert (gaps.quantile(0.75) if name in zoo.EXPERTS else gaps.max()) < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("quant", tiny.QUANTS)
+def test_codes_come_back_from_16_bit_floats(quant, dtype, tmp_path):
+    model = boostr.quantize(zoo.model("granitemoehybrid").to(dtype), quant)
+    assert_reloads_bit_for_bit(model, tmp_path)
+    stack = "model.layers.0.block_sparse_moe.input_linear.weight"
+    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    save_file(
+        tensors | {stack: tensors[stack] * 1.03},
+        tmp_path / "model.safetensors",
+        {"boostr_scales": "1"},
+    )
+    with pytest.raises(boostr.CheckpointError, match="not those of the stored weight"):
+        boostr.load(tmp_path)
+
+
+def test_a_compact_checkpoint_is_smaller_and_transformers_refuses_it(tmp_path):
+    model = boostr.quantize(zoo.model("granitemoehybrid"), "int8")
+    boostr.save(model, tmp_path)
+    size = (tmp_path / "model.safetensors").stat().st_size
+    boostr.save(model, tmp_path, compact=True)
+    assert sum(path.stat().st_size for path in tmp_path.glob("*.safetensors")) < size * 0.6
+    assert torch.equal(logits(boostr.load(tmp_path)), logits(model))
+    with pytest.raises(ValueError, match="only-for-boostr"):
+        in_transformers(tmp_path)

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import boostr
 import tiny
+import zoo
 from boostr import CheckpointError
 from boostr.checkpoint.safetensors_file import write_safetensors
 
@@ -155,3 +156,76 @@ def test_no_model_gets_another_models_tokenizer(tmp_path):
     with pytest.raises(CheckpointError, match="no tokenizer"):
         _ = boostr.load(tmp_path).tokenizer
     assert first.tokenizer.chat_template == tiny.TEMPLATE
+
+
+def swap_layers(model):
+    model.layers[0], model.layers[1] = model.layers[1], model.layers[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda m: setattr(m.norm, "eps", 0.5), r"norm\.eps was changed"),
+        (swap_layers, r"layers\.\d\.self_attn"),
+        (lambda m: m.layers[0].self_attn.rope._frequencies.mul_(2), "_frequencies"),
+        (lambda m: setattr(m.embed_tokens, "gain", 2.0), "gain"),
+        (lambda m: setattr(m.layers[1].mlp, "forward", torch.tanh), r"mlp\.forward was replaced"),
+        (lambda m: setattr(m, "norm", torch.nn.RMSNorm(32)), "norm is a RMSNorm"),
+        (lambda m: m.norm.weight[3:].fill_(torch.inf), r"norm\.weight holds NaN or an infinity"),
+    ],
+)
+def test_a_change_that_a_checkpoint_cannot_hold_is_refused(tmp_path, change, cause):
+    zoo.saved(tmp_path / "base", "gemma3_text")
+    change(model := boostr.add_lora(boostr.load(tmp_path / "base")))
+    train = lambda model, folder: boostr.finetune(model, tiny.rows(9), folder)  # noqa: E731
+    for save in boostr.save, boostr.save_adapter, train:
+        with pytest.raises(CheckpointError, match=cause):
+            save(model, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_head_that_transformers_would_not_tie_is_written(tmp_path):
+    boostr.save(model := zoo.model("nemotron_h", tie_word_embeddings=True), tmp_path)
+    tiny.assert_matches(zoo.reopened(tmp_path)(IDS).logits, model(IDS).logits)
+    assert boostr.load(tmp_path).config.tie_word_embeddings
+
+
+def multimodal(folder):
+    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    config = transformers.Gemma3Config(
+        text_config=zoo.values("gemma3_text", intermediate_size=64),
+        vision_config=dict(vision, image_size=8, patch_size=4),
+        mm_tokens_per_image=4,
+    )
+    (theirs := tiny.randomised(config)).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text("{}")
+    return theirs
+
+
+@pytest.mark.parametrize("way", ["over it", "elsewhere", "quantised", "trained", "from text"])
+def test_a_vision_tower_is_kept(tmp_path, way):
+    before, model = multimodal(tmp_path / "a"), boostr.load(tmp_path / "a")
+    out = tmp_path / ("a" if way in ("over it", "from text") else "b")
+    model.norm.weight += 0.5
+    if way == "trained":
+        boostr.finetune(model, tiny.rows(9), out)
+    else:
+        model._unread = None if way == "from text" else model._unread
+        boostr.save(boostr.quantize(model, "int4") if way == "quantised" else model, out)
+    after = zoo.reopened(out)
+    for part in "vision_tower", "multi_modal_projector":
+        tensors = (getattr(m.model, part).state_dict() for m in (after, before))
+        torch.testing.assert_close(*tensors, atol=0, rtol=0)
+    tiny.assert_matches(after(input_ids=IDS).logits, tiny.dequantised(model)(IDS).logits, 1e-2)
+    tiny.assert_matches(boostr.load(out)(IDS).logits, model(IDS).logits, 0)
+    assert (out / "preprocessor_config.json").exists()
+
+
+def test_prediction_heads_are_kept(tmp_path):
+    zoo.saved(tmp_path, "nemotron_h")
+    tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    write_safetensors(tmp_path / "model.safetensors", tensors | {"mtp.0.weight": torch.arange(3.0)})
+    model = boostr.load(tmp_path)
+    for folder in tmp_path, tmp_path / "other":
+        boostr.save(model, folder)
+        assert load_file(folder / "model.safetensors")["mtp.0.weight"].tolist() == [0, 1, 2]

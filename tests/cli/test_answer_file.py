@@ -193,3 +193,14 @@ def test_a_schema_holds_one_answer_and_a_file_of_them(run):
 def test_a_prompt_and_the_flags_for_a_file_do_not_mix(run, arguments):
     code, _, err = run(*COMMAND, *arguments)
     assert code == 2 and "input" in err
+
+
+def test_answers_from_two_models_never_share_a_file(run):
+    boostr.save(model := boostr.load(VERSE), "model")
+    write("a", "b")
+    assert run(*COMMAND, *FILES, "--model", "model")[0] == 0
+    write("a", "b", "c")
+    model.norm.weight.data[3] += 1
+    boostr.save(model, "model")
+    code, _, err = run(*COMMAND, *FILES, "--model", "model")
+    assert (code, len(written())) == (1, 2) and "the model has changed" in err

@@ -125,4 +125,5 @@ def test_smollm2_is_saved_with_its_table_once(run, quant):
     want = boostr.load(tiny.SMOL, quant=quant)(IDS).logits
     assert torch.equal(boostr.load("out")(IDS).logits, want)
     with safe_open("out/model.safetensors", "pt") as file:
-        assert not [name for name in file.keys() if "lm_head" in name]  # noqa: SIM118
+        heads = [name for name in file.keys() if "lm_head" in name]  # noqa: SIM118
+    assert heads == ["lm_head.weight_scale"] * (quant == "int4")  # which transformers needs

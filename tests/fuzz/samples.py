@@ -23,7 +23,8 @@ def _sample(write):
             torch.manual_seed(0)
             with warnings.catch_warnings(action="ignore"):
                 write(Path(folder), *args)
-            return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+            files = filter(Path.is_file, sorted(Path(folder).iterdir()))
+            return {path.name: path.read_bytes() for path in files}
 
     return lambda *args: dict(cached(*args))
 
@@ -34,13 +35,16 @@ def small(name="llama"):
 
 @_sample
 def checkpoint(folder, name="llama", quant=None):
-    boostr.save(boostr.quantize(small(name), quant) if quant else small(name), folder)
+    model = boostr.quantize(small(name), quant) if quant else small(name)
+    boostr.save(model, folder, compact=True)  # its widths are no multiple of a group
 
 
 @_sample
 def adapter(folder, name):
     targets = ["q_proj", "lm_head", "embed_tokens"] if name == "llama" else None
     boostr.save_adapter(boostr.add_lora(small(name), rank=2, targets=targets), folder)
+    tiny.edit_json(folder / "adapter_config.json", base_model_name_or_path=None)
+    (folder / "generation_config.json").unlink()
 
 
 @_sample

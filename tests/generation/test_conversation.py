@@ -50,3 +50,14 @@ def test_the_turn_after_an_interrupt_is_like_a_fresh_run(family, passes):
         : 4 if passes else 2
     ]
     assert_like_a_fresh_run(model, chat, "Three")
+
+
+def test_memory_follows_the_answer_and_not_its_limit(monkeypatch):
+    monkeypatch.setattr("boostr.generation.passes._FIRST_ROOM", 2)
+    model = tiny.script(tiny.talker(max_position_embeddings=1 << 30), [70, 2])
+    chat = Conversation(model, max_new_tokens=1_000_000)
+    assert "".join(chat.say("Hi")) == "B" and chat._cache.max_length < 100
+    chat = Conversation(model := letters_only("llama"), **OPTIONS)
+    for text in "One", "Two":  # whose answers outgrow the cache
+        assert_like_a_fresh_run(model, chat, text)
+    assert chat.reused

@@ -150,7 +150,7 @@ def test_the_command_gives_the_hf_types_scores_on_a_local_task(tmp_path, monkeyp
 
 def test_a_tasks_system_message_is_never_left_out():
     no_system = "{{ raise_exception('no system') if messages[0].role == 'system' }}"
-    lm = BoostrLM(tiny.talker(template=no_system + tiny.TEMPLATE))
+    lm = get_model("boostr")(tiny.talker(template=no_system + tiny.TEMPLATE))
     with pytest.raises(ValueError, match="no system"):
         lm.apply_chat_template([{"role": role, "content": "Hi"} for role in ("system", "user")])
 
@@ -159,5 +159,5 @@ def test_a_tasks_system_message_is_never_left_out():
 def test_a_token_may_span_the_context_and_the_continuation(smol):
     context = "The earth is roun"
     assert len(smol.tokenizer.encode(context + "d")) <= len(smol.tokenizer.encode(context))
-    [(logprob, _)] = BoostrLM(smol).loglikelihood(requests((context, "d")))
+    [(logprob, _)] = get_model("boostr")(smol).loglikelihood(requests((context, "d")))
     assert [logprob] == pytest.approx(boostr.score(smol, context, ["d"], chat=False))

@@ -155,7 +155,7 @@ def test_a_boostr_adapter_trains_resumes_and_reopens(quant, saved, tmp_path):
         plain.train(resume_from_checkpoint=last)
     with pytest.raises(boostr.CheckpointError, match="no adapter"):
         ours.load_state_dict(plain.model.state_dict(), False)
-    with pytest.raises(boostr.CheckpointError, match="would overwrite"):
+    with pytest.raises(boostr.CheckpointError, match="holds a checkpoint"):
         ours.save_pretrained(saved("mistral"))
 
 

@@ -189,10 +189,10 @@ def test_an_adapter_does_not_lean_on_an_earlier_checkpoints_base(tmp_path):
     assert_matches(boostr.load(tmp_path / "later")(ids).logits, model(ids).logits)
 
 
-def test_another_models_tokenizer_does_not_stay_in_silence(tmp_path):
+def test_another_models_tokenizer_goes_with_that_model(tmp_path):
     boostr.save(tiny.talker(), tmp_path)
-    with pytest.warns(UserWarning, match="keeps its tokenizer"):
-        boostr.as_transformers(tiny.talker(pieces=["new"])).save_pretrained(tmp_path)
+    boostr.as_transformers(tiny.talker(pieces=["new"])).save_pretrained(tmp_path)
+    assert "new" in boostr.load(tmp_path).tokenizer.get_vocab()
 
 
 def test_saving_keeps_edited_settings_a_newer_tokenizer_and_given_weights(tmp_path):

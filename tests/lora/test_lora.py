@@ -17,6 +17,8 @@ def adapted(model, **options):
 def test_a_new_adapter_changes_nothing_and_is_all_that_trains(model, backend):
     ids = tiny.ids(2, 40)
     want, projections = model(ids).logits, [n for n, _ in model.named_modules() if "_proj" in n]
+    if model.config.model_type == "mamba2":  # peft would refuse the others
+        projections = [name for name in projections if name.endswith("in_proj")]
     assert boostr.add_lora(model) is model and not any(m.training for m in model.modules())
     tiny.assert_matches(model(ids).logits, want, 1e-5)
     model.train()(ids, labels=ids).loss.backward()

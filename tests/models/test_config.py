@@ -117,3 +117,8 @@ def test_real_configs_give_transformers_parameter_count(path):
         )
     ours = boostr.from_config(path, device="meta")
     assert sum(parameter.numel() for parameter in ours.parameters()) == theirs.num_parameters()
+
+
+def test_a_limit_past_fp32_is_no_limit():
+    values = tiny.CONFIGS["mamba2"] | {"model_type": "mamba2", "time_step_limit": [0, 1e308]}
+    assert boostr.from_config(values).config.time_step_limit == (0, float("inf"))

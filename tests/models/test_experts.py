@@ -140,13 +140,11 @@ def test_experts_in_fp8_blocks_load_as_they_are(tmp_path, no_grad):
         boostr.load(tmp_path)
 
 
-@pytest.mark.filterwarnings("error:.*transformers misreads")
-def test_quantised_experts_reopen_in_transformers_or_saving_warns(tmp_path, no_grad):
-    model, ids = boostr.quantize(zoo.model("mixtral"), "fp8"), tiny.ids(1, 9)
+@pytest.mark.parametrize("name", ["mixtral", "granitemoehybrid"])
+def test_quantised_experts_reopen_in_transformers(name, tmp_path, no_grad):
+    model, ids = boostr.quantize(zoo.model(name), "fp8"), tiny.ids(1, 9)
     boostr.save(model, tmp_path)
     assert_matches(zoo.reopened(tmp_path)(ids).logits, model(ids).logits)
-    with pytest.warns(UserWarning, match="transformers misreads"):
-        boostr.save(boostr.quantize(zoo.model("granitemoehybrid"), "fp8"), tmp_path)
 
 
 def test_a_missing_expert_is_named(tmp_path):

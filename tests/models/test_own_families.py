@@ -32,6 +32,8 @@ class Previous(State):
 class Shift(nn.Module):
     """Adds a share of the token before. It is made of torch's own parts."""
 
+    replayable = True
+
     def __init__(self, dim, persistent=True, device=None):
         super().__init__()
         self.out = nn.Linear(dim, dim)

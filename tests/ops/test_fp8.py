@@ -120,9 +120,12 @@ def test_linear_at_any_size(rows, width, outputs, side):
     assert_close(ops.fp8_linear(x, q, scale, granularity=block), want, "fp8_linear")
 
 
-def test_scales_that_may_be_for_partial_blocks_get_a_warning():
-    with pytest.warns(UserWarning, match="blocks are of 128"):
-        ops.fp8_dequantize(*ops.fp8_quantize(torch.randn(256, 960), granularity=(128, 128)))
+def test_scales_that_may_be_for_partial_blocks_need_their_granularity():
+    x = torch.randn(256, 960)
+    held = ops.fp8_quantize(x, granularity=(128, 128))
+    with pytest.raises(ops.InvalidArgument, match=r"granularity.*blocks of 120 or 128"):
+        ops.fp8_dequantize(*held)
+    assert (ops.fp8_dequantize(*held, granularity=(128, 128)) - x).norm() < 0.04 * x.norm()
 
 
 def test_subnormal_codes_count_when_torch_flushes_subnormals():

@@ -38,7 +38,7 @@ MEMBERS = {
     "mamba2_state": "conv ssm",
     "output": "logits loss last_hidden_state hidden_states aux_loss",
     "step": "mask seq_idx positions",
-    "completion": "text tokens prompt_tokens finish_reason logprobs error",
+    "completion": "text tokens prompt_tokens finish_reason logprobs error reasoning",
     "result": "losses eval_losses eval_steps",
     "quantized_weight": "shape nbytes dequantize",
     "op": "kernel",
@@ -98,7 +98,8 @@ def members():
 
 def options():
     for name, kind in ("generation", generation_options), ("training", training_options):
-        fields = dataclasses.fields(kind.Options)
+        derived = "end_tokens", "stop_specials"
+        fields = [f for f in dataclasses.fields(kind.Options) if f.name not in derived]
         defaults = [f.default_factory() if f.default is MISSING else f.default for f in fields]
         pairs = zip(fields, defaults, strict=True)
         yield f"{name} options", ["*", *(f"{field.name}={default!r}" for field, default in pairs)]

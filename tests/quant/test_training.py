@@ -112,9 +112,13 @@ def test_an_adapter_with_a_whole_head_goes_on_a_quantised_base(tmp_path, no_grad
     tiny.assert_matches(ours(ids).logits, adapted(ids).logits, 0.05)
 
 
-def test_training_a_quantised_model_without_an_adapter_warns():
-    with pytest.warns(UserWarning, match="int8 weights do not train"):
-        boostr.finetune(boostr.quantize(tiny.model("llama"), "int8"), ROWS, None, steps=1)
+def test_training_a_quantised_model_needs_an_adapter_or_a_choice_of_parameters():
+    model = boostr.quantize(tiny.model("llama"), "int8")
+    with pytest.raises(ValueError, match="int8 weights do not train"):
+        boostr.finetune(model, ROWS, None, steps=1)
+    before = model.requires_grad_(False).norm.weight.requires_grad_().clone()
+    boostr.finetune(model, ROWS, None, steps=1)
+    assert not torch.equal(model.norm.weight, before)
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
@@ -202,9 +206,9 @@ def test_the_table_that_peft_stores_beside_an_adapted_head_stays_quantised(tmp_p
     )
 
 
-def test_an_adapter_names_no_base_once_the_codes_have_changed(tmp_path):
+def test_an_adapter_takes_its_base_along_once_the_codes_have_changed(tmp_path):
     tiny.saved(tmp_path / "base", "llama")
     model = boostr.add_lora(boostr.load(tmp_path / "base", quant="int8"))
     model.layers[0].mlp.up_proj.weight.codes.zero_()
-    with pytest.warns(UserWarning, match="names no base"):
-        boostr.save_adapter(model, tmp_path / "adapter")
+    boostr.save_adapter(model, tmp_path / "adapter")
+    assert not boostr.load(tmp_path / "adapter").layers[0].mlp.up_proj.weight.codes.any()

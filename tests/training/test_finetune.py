@@ -209,8 +209,6 @@ def test_an_adapter_on_changed_weights_takes_its_base_along(tmp_path, no_grad, c
         boostr.add_lora(boostr.merge_lora(tiny.randomise_adapter(model)))
     else:
         model.layers[1].mlp.up_proj.weight.data += 0.01
-        with pytest.warns(UserWarning, match="have changed"):
-            boostr.save_adapter(model, tmp_path / "alone")
     boostr.finetune(model, ROWS, tmp_path / "out", lr=0.01)
     moved = (tmp_path / "out").rename(tmp_path / "moved")
     tiny.assert_matches(boostr.load(moved)(ids).logits, model(ids).logits, 0)
@@ -251,9 +249,9 @@ def test_damaged_metrics_do_not_stop_a_resumed_run(tmp_path):
 def test_a_run_killed_before_its_first_save_starts_again(tmp_path):
     with pytest.warns(UserWarning, match="no run in"):
         boostr.finetune(tiny.model("llama"), ROWS, tmp_path / "out", resume=True)
-    snapshot = lambda _: shutil.copytree(tmp_path / "out", tmp_path / "killed", dirs_exist_ok=True)  # noqa: E731
-    options = dict(steps=3, on_step=lambda m: m["step"] == 2 and snapshot(m), overwrite=True)
-    want = boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path / "out", **options)
+    snapshot = lambda _: shutil.copytree(tmp_path / "new", tmp_path / "killed", dirs_exist_ok=True)  # noqa: E731
+    options = dict(steps=3, on_step=lambda m: m["step"] == 2 and snapshot(m))
+    want = boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path / "new", **options)
     assert boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path / "killed", resume=True) == want
     assert len(metrics(tmp_path / "killed")) == 3
 

@@ -6,6 +6,7 @@ from gguf import TokenType
 
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, Vocabulary
+from boostr.errors import CheckpointError
 from boostr.models.reader import Reader
 
 _END_ROLES = "eos", "eot", "eom"
@@ -43,8 +44,8 @@ def read_sampling(metadata: Metadata) -> dict[str, Any]:
     return found | ({"repetition_penalty": keys.number(_PENALTY)} if keys.has(_PENALTY) else {})
 
 
-def written_decoding(generation: dict[str, Any], tokenizer: Metadata, notes: list[str]) -> Metadata:
-    """The keys to add to the tokenizer's. Adds to `notes` any end token that has no place."""
+def written_decoding(generation: dict[str, Any], tokenizer: Metadata) -> Metadata:
+    """The keys to add to the tokenizer's. Refuses an end token that has no place."""
     given = {key: value for key, value in generation.items() if value is not None}
     vocabulary, ends = Vocabulary(tokenizer), given.get("eos_token_id", [])
     ends = [tokenizer.get(f"{PREFIX}eos_token_id"), *([ends] if isinstance(ends, int) else ends)]
@@ -52,7 +53,10 @@ def written_decoding(generation: dict[str, Any], tokenizer: Metadata, notes: lis
     named = _named_ends(vocabulary)
     others.sort(key=named.__contains__)  # those stop llama.cpp without a key
     if lost := [end for end in others[2:] if end not in named]:
-        notes.append(f"GGUF has room for three end tokens, so {lost} will not end an answer")
+        raise CheckpointError(
+            f"GGUF has room for three end tokens, so {lost} would not end an answer; remove those "
+            "that are not needed from eos_token_id in the generation config"
+        )
     roles = zip(_END_ROLES, [first, *others], strict=False)
     metadata: Metadata = {f"{PREFIX}{role}_token_id": i for role, i in roles if i is not None}
     if given.get("do_sample"):

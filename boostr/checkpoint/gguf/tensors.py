@@ -49,6 +49,9 @@ class Blocks(Coded):
     type: Type
     raw: Stored  # a row of bytes for each row
 
+    def parts(self) -> list[Stored]:
+        return [self.raw]
+
     def read_weight(self, weight: QuantizedWeight) -> None:
         try:
             for rows in weight.bands():

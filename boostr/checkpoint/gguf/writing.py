@@ -81,9 +81,10 @@ def described(model: Decoder, path: Path) -> tuple[Metadata, Tensor | None, list
             notes.append("the model has no tokenizer, so llama.cpp cannot give it text")
         else:
             text = written_tokenizer(model.tokenizer, model.config.vocab_size, notes)
+        decoding = written_decoding(model.generation_config, text)
     except CheckpointError as error:
         raise CheckpointError(f"cannot write this model to {path}: {error}") from None
-    return metadata | text | written_decoding(model.generation_config, text, notes), divisors, notes
+    return metadata | text | decoding, divisors, notes
 
 
 def _weights(model: Decoder, divisors: Tensor | None) -> dict[str, Held]:

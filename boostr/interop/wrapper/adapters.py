@@ -1,13 +1,16 @@
 """What peft needs of the layers, and what it must not do to them."""
 
+import re
 from typing import Any
 
 from torch import nn
 
+from boostr.checkpoint.bases import stored_base
 from boostr.interop.wrapper.paths import their_path
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import State, adapted_layers
 from boostr.models import Decoder
 from boostr.quant.layers import STACKS, TABLES, QuantizedLinear
+from boostr.quant.surgery import quantized_layers
 
 
 class CodedLinear(QuantizedLinear, nn.Linear):  # type: ignore[misc]
@@ -65,15 +68,14 @@ def _has_experts(module: nn.Module) -> bool:
 
 def base_has_changed(decoder: Decoder) -> bool:
     """Whether the weights under peft's layers are no longer those that were loaded."""
-    inner = peft_layers(decoder)
-    paths = tuple(f"{path}." for path in inner)
-    wrapped = {id(weight) for layer in inner.values() for weight in layer.parameters()}
-    weights = (
-        (name.replace(".base_layer.", ".").replace(".original_module.", "."), weight)
-        for name, weight in decoder.named_parameters()
-        if id(weight) in wrapped or not name.startswith(paths)
+    weights: State = decoder.state_dict()
+    for path, layer in quantized_layers(decoder).items():
+        weights[f"{path}.weight"] = layer.weight
+    inner = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+    return (
+        stored_base(decoder, {inner.sub("", name): value for name, value in weights.items()})
+        is None
     )
-    return decoder._origin is None or not decoder._origin.holds(weights)
 
 
 def remove_peft(decoder: Decoder, trained: set[str]) -> None:

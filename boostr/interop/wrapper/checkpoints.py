@@ -1,7 +1,6 @@
 """The folders that `save_pretrained` writes, and their tensors when Trainer hands them back."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,13 @@ import torch
 from torch import Tensor
 
 from boostr.checkpoint import saving
-from boostr.checkpoint.adapters import ADAPTER_FILES, base_of, write_adapter
-from boostr.checkpoint.loading import OWN_BASE
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
 from boostr.checkpoint.placing import skeleton
 from boostr.checkpoint.safetensors_file import write_safetensors
+from boostr.checkpoint.savable import check_finite, check_fit
 from boostr.checkpoint.shards import WEIGHTS
 from boostr.errors import CheckpointError
+from boostr.files.atomic import claimed
 from boostr.files.json_file import read_object, write_object
 from boostr.files.source import Source
 from boostr.files.tokenizer import TOKENIZER_FILES, find_tokenizer
@@ -23,7 +23,6 @@ from boostr.interop.wrapper.adapters import peft_layers
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.origin import Origin
 from boostr.models.registry import by_expert, find_family
 from boostr.quant.layers import STACKS
 from boostr.quant.surgery import quantized_layers
@@ -46,30 +45,37 @@ def save(
         )
     model = copy.copy(decoder if gathered is None else _holding(decoder, paths, gathered))
     model.config, model.generation_config = config, generation
-    # transformers leaves the tokenizer to the caller, who may have saved a changed one already.
-    has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
-    model._load_tokenizer = None if has_tokenizer else decoder._load_tokenizer
-    saving.check_fit(model)
-    if has_tokenizer and decoder._load_tokenizer and not _holds(folder, decoder.tokenizer):
-        warnings.warn(
-            f"{folder} keeps its tokenizer, whose vocabulary is not model.tokenizer's. If that is "
-            "the wrong one, call model.tokenizer.save_pretrained on the folder",
-            stacklevel=3,
-        )
-    if adapted_layers(model):
-        _save_adapter(model, paths, folder)
-    else:
-        earlier = saving.earlier_files(folder, model).difference(TOKENIZER_FILES)
+    check_fit(model)
+    check_finite(model)
+    with claimed(folder):
+        if _keeps_its_tokenizer(folder, decoder):
+            model._load_tokenizer = None
+        if adapted_layers(model):
+            _save_adapter(model, paths, folder)
+            return
+        saving.refuse_adapter_in(folder)
+        earlier = saving.earlier_files(folder, model)
+        earlier.difference_update(() if model._load_tokenizer else TOKENIZER_FILES)
         with saving.writing(folder, earlier) as staging:
-            saving.write_checkpoint(model, staging)
+            saving.write_checkpoint(model, staging, folder)
             _respell_rope(staging / "config.json")
 
 
-def _holds(folder: Path, tokenizer: Any) -> bool:
-    """Whether the folder's tokenizer has the same vocabulary."""
+def _keeps_its_tokenizer(folder: Path, decoder: Decoder) -> bool:
+    """transformers leaves the tokenizer to the caller, who may have saved a changed one already.
+
+    One that came with an earlier model goes with that, unless it has all of this model's tokens.
+    """
     try:
         load = find_tokenizer(Source(str(folder), folder))
-        return load is not None and bool(load().get_vocab() == tokenizer.get_vocab())
+        if load is None or not any(
+            (folder / name).exists() for name in ("config.json", ADAPTER_CONFIG)
+        ):
+            return load is not None
+        return (
+            not decoder._load_tokenizer
+            or load().get_vocab().items() >= decoder.tokenizer.get_vocab().items()
+        )
     except CheckpointError:
         return False
 
@@ -83,18 +89,10 @@ def _respell_rope(path: Path) -> None:
 
 
 def _save_adapter(model: Decoder, paths: Paths, folder: Path) -> None:
-    if (folder / "config.json").exists():
-        raise CheckpointError(
-            f"{folder} holds a checkpoint, which this model's adapter would overwrite. Choose "
-            "another folder, or write the merged model with boostr.save"
-        )
-    with saving.writing(folder, set(ADAPTER_FILES)) as staging:
-        if (base := base_of(model)) and Path(base.name).name == OWN_BASE:
-            base = None  # it lies in an earlier checkpoint, which Trainer may delete
-        if base is None:  # or it was made or changed in memory
-            (staging / OWN_BASE).mkdir()
-            saving.write_checkpoint(model, staging / OWN_BASE, merged=False)
-        write_adapter(model, staging, base or Origin(str(folder.absolute() / OWN_BASE)))
+    saving.refuse_checkpoint_in(folder)
+    base = saving.base_for(model, folder)
+    with saving.writing(folder, saving.earlier_adapter(folder, model, base, texts=True)) as staging:
+        saving.write_with_base(model, staging, folder, base)
         saving.write_text_settings(model, staging)
         # Trainer resumes from no other file. With no config.json, nothing else reads it.
         trained = {name: p for name, p in model.named_parameters() if _is_saved(name, p)}
@@ -105,10 +103,11 @@ def restored(
     decoder: Decoder, paths: Paths, given: Mapping[str, Tensor]
 ) -> tuple[dict[str, Tensor], set[str]]:
     """`given` under the wrapper's names, and the names that `save` leaves out on purpose."""
-    family, state = find_family(decoder.config.model_type), dict(given)
+    family = find_family(decoder.config.model_type)
+    state = {name: tensor for name, tensor in given.items() if not family.passes_over(name)}
     held = decoder.state_dict(keep_vars=True)
     known = {_outer(name, paths) for name in held}
-    stored = {family.respelled(name): name for name in given if name not in known}
+    stored = {family.respelled(name): name for name in state if name not in known}
     stacks = {f"{p}.weight" for p, layer in decoder.named_modules() if isinstance(layer, STACKS)}
     for name, tensor in held.items():
         whole = family.checkpoint_name(name)
@@ -163,6 +162,7 @@ def _holding(decoder: Decoder, paths: Paths, gathered: Mapping[str, Tensor]) -> 
     twin.load_state_dict(values, assign=True)
     if decoder.lm_head.weight is decoder.embed_tokens.weight:
         twin.lm_head.weight = twin.embed_tokens.weight
+    twin._unread = decoder._unread
     return twin
 
 

@@ -19,7 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from boostr.checkpoint.loading import Location
 from boostr.checkpoint.saving import folder_at
-from boostr.interop.wrapper import adapters, checkpoints, configs, passes
+from boostr.interop.wrapper import adapters, checkpoints, configs, passes, reference
 from boostr.interop.wrapper.caches import CACHE
 from boostr.interop.wrapper.generating import Generating
 from boostr.interop.wrapper.outputs import LaterLogits, TrainingOutput
@@ -108,6 +108,12 @@ class Wrapper(View, PreTrainedModel, Generating):
         self.post_init()  # type: ignore[no-untyped-call]
         self._settings = configs.settings(self.config)
         self._trained = {name for name, p in decoder.named_parameters() if p.requires_grad}
+        self.config.name_or_path = reference.stand_in_for(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "peft_config" not in state:  # a copy is its own reference
+            self.config.name_or_path = reference.stand_in_for(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (type(self).__name__, type(self).__module__), vars(self)
@@ -359,6 +365,9 @@ class Wrapper(View, PreTrainedModel, Generating):
             self.name_or_path = ""
             for config in peft_config.values():
                 config.base_model_name_or_path = None
+        self.config.name_or_path = (
+            self.name_or_path
+        )  # TRL's reference is now the adapter, turned off
         from boostr.interop.wrapper import peft_lora  # only now is peft known to be installed
 
         peft_lora.fuse(self._decoder)

@@ -1,6 +1,6 @@
 """Gemma 3: norms on both sides of each layer, GELU, and mostly windows, which have their own RoPE.
 
-Of a multimodal checkpoint, only the text model is read.
+Of a multimodal checkpoint, only the text model is read. The rest is kept on saving.
 """
 
 from collections.abc import Mapping
@@ -78,9 +78,14 @@ _MULTIMODAL = {
     r"^(model\.)?language_model\.(?=lm_head\.)": "",
     r"^(model\.)?language_model\.(model\.)?": "model.",
 }
+_NAMES = {name: f"language_model.model.{name}" for name in ("embed_tokens", "layers", "norm")}
 
 
-@family("gemma3", adapter_names={r"^model\.": "model.language_model."})
+@family(
+    "gemma3",
+    names=_NAMES | {"lm_head": "language_model.lm_head"},
+    adapter_names={r"^model\.": "model.language_model."},
+)
 @family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=_MULTIMODAL)
 def gemma3(config: Gemma3Config) -> Decoder:
     dim, ropes = config.hidden_size, [Rope(rope) for rope in config.ropes]

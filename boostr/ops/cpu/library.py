@@ -1,7 +1,6 @@
 """One build of the C++ kernels, and the encoding of calls to it."""
 
 import ctypes
-import functools
 import itertools
 import struct
 import weakref
@@ -11,6 +10,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from boostr.ops import heap, openmp
 
 # The same numbers as in csrc/runtime/tensor.h.
 DTYPES = {
@@ -40,7 +41,7 @@ _SIGNATURES = {
 
 
 class Library:
-    """Calls release the GIL, and use `torch.get_num_threads()` threads."""
+    """Calls release the GIL, and use up to `torch.get_num_threads()` threads."""
 
     def __init__(self, isa: str, path: Path) -> None:
         self.isa = isa
@@ -80,7 +81,7 @@ class Library:
         return struct.pack(f"{len(words)}q{len(scalars)}d", *words, *scalars)
 
     def run(self, calls: bytes) -> None:
-        _raise(self._c.boostr_run(calls, len(calls) // 8, torch.get_num_threads()))
+        _raise(self._c.boostr_run(calls, len(calls) // 8, _threads()))
 
 
 class NativePlan:
@@ -101,7 +102,15 @@ class NativePlan:
 
     def run(self, seconds: "ctypes.Array[ctypes.c_double] | None" = None) -> None:
         """`seconds`, with an entry for each call, has that call's time added to it."""
-        _raise(self._c.boostr_run_plan(self._handle, torch.get_num_threads(), seconds))
+        _raise(self._c.boostr_run_plan(self._handle, _threads(), seconds))
+
+
+def _threads() -> int:
+    """Negative, to let the library use fewer while the machine is busy.
+
+    Not in training: the last bits of gradients depend on the count, and a run must be repeatable.
+    """
+    return torch.get_num_threads() if heap.is_training() else -torch.get_num_threads()
 
 
 def _raise(error: bytes | None) -> None:
@@ -111,14 +120,8 @@ def _raise(error: bytes | None) -> None:
         raise ValueError(error.decode())
 
 
-@functools.cache
 def _torch_openmp() -> list[c_void_p] | None:
-    """A look-up on libtorch_cpu also searches the libraries that it is linked to."""
-    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        try:
-            torch_cpu = ctypes.CDLL(str(path))
-            names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
-            return [ctypes.cast(getattr(torch_cpu, name), c_void_p) for name in names]
-        except (OSError, AttributeError):
-            continue
-    return None
+    entries = [
+        openmp.function(n) for n in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+    ]
+    return [ctypes.cast(entry, c_void_p) for entry in entries] if all(entries) else None

@@ -85,4 +85,13 @@ class Plan:
             self.native.run(seconds)
             for label, spent in zip(self.labels, seconds, strict=True):
                 profile[label] += spent
-        return tuple(output.clone() for output in self._outputs)
+        return tuple(map(_copied, self._outputs))
+
+
+def _copied(output: Tensor) -> Tensor:
+    """On this thread. `clone` would wait for torch's others, which a busy machine delays."""
+    if not output.is_contiguous():
+        return output.clone()
+    copy = torch.empty_like(output)
+    ctypes.memmove(copy.data_ptr(), output.data_ptr(), output.nbytes)
+    return copy

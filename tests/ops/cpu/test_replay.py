@@ -33,6 +33,8 @@ def decode(model, cache, steps=4, tolerance=1e-5):
 class Around(nn.Module):
     """Applies a function to the first block's last projection."""
 
+    replayable = True
+
     def __init__(self, model, function):
         super().__init__()
         block = model.layers[0]

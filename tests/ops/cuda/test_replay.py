@@ -88,6 +88,8 @@ def test_a_masked_row_stands_still():
 class Around(nn.Module):
     """Stands for the first MLP."""
 
+    replayable = True
+
     def __init__(self, model, function):
         super().__init__()
         self.mlp, self.function, self.host = model.layers[0].mlp, function, torch.rand(48)

@@ -43,6 +43,7 @@ class Plan {
   void pack(std::vector<Bytes> temporaries);
 
   // Adds each call's time to `seconds`, unless that is null. Throws if a kernel met bad data.
+  // `threads` is exactly so many or, if negative, up to so many: fewer while the machine is busy.
   void run(int threads, double* seconds) const;
 
   Index barriers() const;

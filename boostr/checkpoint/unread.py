@@ -1,0 +1,71 @@
+"""Carries the tensors that boostr does not run, such as a vision tower's, into what it saves."""
+
+import contextlib
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from boostr.checkpoint.contents import Contents, read_folder
+from boostr.checkpoint.stored import Stored
+from boostr.errors import CheckpointError
+from boostr.files.source import Source
+from boostr.models import Decoder
+from boostr.models.origin import Unread
+
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
+_OUTER_KEYS = "dtype", "tie_word_embeddings", "quantization_config"
+
+
+@dataclass(frozen=True)
+class Carried:
+    tensors: Mapping[str, Stored] = field(default_factory=dict)
+    unread: Unread | None = None
+
+    @property
+    def outer_type(self) -> str | None:
+        """The `model_type` of the multimodal model that is written, if one is."""
+        outer = self.unread and self.unread.outer_config
+        return str(outer["model_type"]) if outer else None
+
+    def config_around(self, values: dict[str, Any]) -> dict[str, Any]:
+        """The language model's config.json, inside the multimodal one's if there is one."""
+        if not (outer := self.unread and self.unread.outer_config):
+            return values
+        dropped = *_OUTER_KEYS, "torch_dtype", "auto_map", "_name_or_path", "transformers_version"
+        text = {
+            k: v for k, v in values.items() if k not in ("architectures", "quantization_config")
+        }
+        shared = {key: values[key] for key in (*_OUTER_KEYS, "eos_token_id") if key in values}
+        return {k: v for k, v in outer.items() if k not in dropped} | shared | {"text_config": text}
+
+    def copy_processor(self, folder: Path) -> None:
+        for name in _PROCESSOR_FILES if self.unread and self.outer_type else ():
+            if self.unread and (path := self.unread.files.find(name)):
+                shutil.copyfile(path, folder / name)
+
+
+def unread_in(source: Source, contents: Contents) -> Unread | None:
+    if not (tensors := contents.list_unread()):
+        return None
+    for name in _PROCESSOR_FILES if contents.outer_config else ():
+        source.find(name)  # which downloads it
+    shapes = {name: stored.shape for name, stored in tensors.items()}
+    return Unread(source.on_disk(), shapes, contents.outer_config)
+
+
+def carried(model: Decoder, target: Path | None) -> Carried:
+    """From the model's own checkpoint or, failing that, from one of its kind that it replaces."""
+    if model._unread is not None:
+        with contextlib.suppress(CheckpointError, OSError):
+            tensors = read_folder(model._unread.files).list_unread()
+            if {name: stored.shape for name, stored in tensors.items()} == model._unread.shapes:
+                return Carried(tensors, model._unread)
+    if target is not None:
+        with contextlib.suppress(CheckpointError, OSError):
+            contents = read_folder(source := Source(str(target), target))
+            sizes = ((c.model_type, c.hidden_size) for c in (contents.config, model.config))
+            if len(set(sizes)) == 1:
+                return Carried(contents.list_unread(), unread_in(source, contents))
+    return Carried()

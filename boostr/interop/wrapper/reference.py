@@ -1,0 +1,68 @@
+"""Gives TRL the model as it now is, where it would load its reference from the model's source.
+
+TRL's DPO, KTO, GRPO and RLOO trainers open `config.name_or_path` with the Auto classes. The
+source lacks whatever was trained, adapted or quantised since. So the name is that of a small
+temporary folder instead, which holds the tokenizer, and a config that leads back to the live model.
+"""
+
+import contextlib
+import copy
+import os
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+
+from boostr.errors import CheckpointError
+from boostr.files.json_file import write_object
+from boostr.quant.surgery import quantized_weights
+
+_wrappers: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()  # by folder
+
+
+class ReferenceConfig(PreTrainedConfig):
+    model_type = "boostr_reference"
+
+
+class Reference:
+    config_class = ReferenceConfig
+
+    @staticmethod
+    def from_pretrained(folder: str, *args: Any, **kwargs: Any) -> Any:
+        """A frozen copy, which shares the weights that do not train."""
+        if (wrapper := _wrappers.get(str(folder))) is None:
+            raise CheckpointError(f"{folder} stood for a model in memory, which is gone")
+        decoder = wrapper._decoder
+        frozen = (parameter for parameter in decoder.parameters() if not parameter.requires_grad)
+        shared = *frozen, *quantized_weights(decoder), decoder._load_tokenizer
+        twin = copy.deepcopy(decoder, {id(part): part for part in shared})
+        return type(wrapper)(twin.requires_grad_(False).eval())
+
+
+def stand_in_for(wrapper: Any) -> str:
+    """The folder, which lasts as long as the wrapper. TRL names its output after the last part."""
+    top = Path(tempfile.mkdtemp(prefix="boostr-"))
+    weakref.finalize(wrapper, _remove, top, os.getpid())
+    (folder := top / (Path(wrapper.name_or_path).name or "model")).mkdir()
+    values = {
+        "model_type": ReferenceConfig.model_type,
+        "architectures": ["BoostrReference"],
+        "auto_map": {},
+    }
+    write_object(folder / "config.json", values)
+    with contextlib.suppress(CheckpointError):  # it has none
+        wrapper._decoder.tokenizer.save_pretrained(folder)
+    _wrappers[str(folder)] = wrapper
+    return str(folder)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a data loader's worker
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+AutoConfig.register(ReferenceConfig.model_type, ReferenceConfig, exist_ok=True)
+AutoModelForCausalLM.register(ReferenceConfig, Reference, exist_ok=True)
