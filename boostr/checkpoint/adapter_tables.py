@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import torch
 from torch import nn
 
 from boostr.checkpoint.adapter_config import AdapterConfig
-from boostr.checkpoint.matching import EMBEDDING, FLOATS, HEAD
+from boostr.checkpoint.matching import FLOATS
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import is_tied
@@ -30,43 +31,43 @@ def without_copies(tensors: dict[str, Stored]) -> dict[str, Stored]:
     return kept
 
 
-def resize(model: Decoder, tensors: dict[str, Stored], where: str) -> None:
-    """To the vocabulary of the adapter's tables, whose values are read later."""
-    on_disk, width = find_family(model.config.model_type).checkpoint_name, model.config.hidden_size
-    stored = [
-        tensors.get(on_disk(f"{t}.weight"), tensors.get(on_disk(f"{t}.base_layer.weight")))
-        for t in _TABLES
-    ]
-    sizes = {table.shape for table in stored if table is not None}
-    if (
-        len(sizes) != 1
-        or (shape := sizes.pop())[1:] != (width,)
-        or shape[0] in (0, model._vocabulary)
-    ):
-        return
-    tied = is_tied(model)
-    if stored[0] is None or (stored[1] is None and not tied):
-        raise CheckpointError(
-            f"{where} has a vocabulary of {shape[0]} and its base one of {model._vocabulary}, but "
-            "it stores only one of the embedding and the head; save it with "
-            "save_embedding_layers=True"
-        )
-    require_room(
-        "the adapter's tables",
-        2 * shape[0] * width * model.dtype.itemsize,
-        model.device,
-        lambda _: "free some",
+def resize(model: Decoder, tensors: dict[str, Stored], adapter: AdapterConfig, where: str) -> None:
+    """To the vocabulary of the adapter's tables, or of the tokens that it adds to a tied one."""
+    on_disk, old = find_family(model.config.model_type).checkpoint_name, model._vocabulary
+    embedding, head = (
+        tensors.get(on_disk(f"{path}.weight"), tensors.get(on_disk(f"{path}.base_layer.weight")))
+        for path in _TABLES
     )
-    weight = None
-    for path, name in zip(_TABLES, (EMBEDDING, HEAD), strict=True):
-        layer = model.get_submodule(path)
+    added = {token for token in adapter.trained_tokens(on_disk("embed_tokens")) if token >= old}
+    size, tied = old + len(added), is_tied(model)
+    if (table := embedding or head) and table.shape[1:] == (model.config.hidden_size,):
+        size = table.shape[0] or old
+    if size == old:
+        return
+    if not (embedding and head) and not (tied and (embedding or added)):
+        raise CheckpointError(
+            f"{where} has a vocabulary of {size} and its base one of {old}, but it does not store "
+            "both the embedding and the head; save it with save_embedding_layers=True"
+        )
+    shape, weight = (size, model.config.hidden_size), None
+    needed = 2 * size * shape[1] * model.dtype.itemsize
+    require_room("the adapter's tables", needed, model.device, lambda _: "free some memory")
+    for path, width in zip(_TABLES, ("num_embeddings", "out_features"), strict=True):
+        layer: Any = model.get_submodule(path)
         if weight is None or not tied:
             weight = nn.Parameter(torch.zeros(shape, dtype=model.dtype, device=model.device), False)
+            rows = layer.weight.dequantize() if isinstance(layer, QuantizedLayer) else layer.weight
+            weight[: min(size, old)] = rows[:size]
+            if (
+                embedding and size > old and embedding.dtype in FLOATS
+            ):  # for a head that is not stored
+                weight[old:] = embedding.read(slice(old, size))
         layer = layer.as_float(weight) if isinstance(layer, QuantizedLayer) else layer
         layer.weight = weight
-        setattr(layer, "num_embeddings" if name == EMBEDDING else "out_features", shape[0])
+        setattr(layer, width, size)
         model.set_submodule(path, layer)
-    model.config = dataclasses.replace(model.config, vocab_size=shape[0])
+        model._adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
+    model.config = dataclasses.replace(model.config, vocab_size=size)
 
 
 def replace_rows(model: Decoder, tensors: dict[str, Stored], config: AdapterConfig) -> None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from boostr.checkpoint import adapter_experts, adapters
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, config_values
-from boostr.checkpoint.bases import Base, goes_with_adapter
+from boostr.checkpoint.bases import Base, carried_weights
 from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.files.json_file import write_object
 from boostr.lora import surgery
@@ -33,9 +33,8 @@ def write_adapter(model: Decoder, folder: Path, base: Base) -> None:
     for path, layer in layers.items():
         names = adapters.factor_names(on_disk(path), layer.base_layer)
         tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
-    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
-        if ".lora_" not in name and goes_with_adapter(model, name, parameter):
-            tensors[on_disk(name)] = parameter
+    carried = carried_weights(model)
+    tensors |= {on_disk(name): tensor for name, tensor in carried.items()}
     # peft writes other weights into the base's own, which would leave these two tied.
     parted = model.config.tie_word_embeddings and not surgery.is_tied(model)
     tables = [on_disk(path) for path in ("embed_tokens", "lm_head") if parted]
@@ -47,6 +46,7 @@ def write_adapter(model: Decoder, folder: Path, base: Base) -> None:
 
     notes = {
         adapters.BASE_QUANT: base.origin.quant,
+        adapters.BASE_DTYPE: str(model.dtype).removeprefix("torch.") if carried else None,
         adapters.BASE_FINGERPRINT: base.fingerprint,
         adapters.BASE_STAMP: base.stamp,
         adapters.OWN_EXPERTS: "1" if stacked else None,

@@ -35,6 +35,7 @@ PREFIX = "base_model.model."
 BASE_QUANT, BASE_FINGERPRINT, BASE_STAMP = (
     f"boostr_base_{key}" for key in ("quant", "fingerprint", "stamp")
 )
+BASE_DTYPE = "boostr_base_dtype"  # given if it has weights of the base's, which another would round
 OWN_EXPERTS = "boostr_experts"  # their factors are as `adapter_experts.joined` makes them
 
 
@@ -91,7 +92,7 @@ def attach(model: Decoder, adapter: AdapterFiles) -> None:
     model.requires_grad_(False)
     routers = _attach_to_mixtures(model, given, adapter)
     left = respelled(adapter_tables.without_copies(given), find_family(model.config.model_type))
-    adapter_tables.resize(model, left, adapter.source.name)
+    adapter_tables.resize(model, left, adapter.config, adapter.source.name)
     for path, layer in surgery.adaptable_layers(model).items():
         if path.endswith(".base_layer"):
             continue

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from boostr.checkpoint import fingerprints, quantized
 from boostr.checkpoint.contents import read_contents
-from boostr.checkpoint.matching import paired
+from boostr.checkpoint.matching import EMBEDDING, HEAD, paired
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
-from boostr.lora.surgery import State, plain_name, plain_state
+from boostr.lora.surgery import State, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.origin import Origin
 from boostr.quant.weights import QuantizedWeight
@@ -29,14 +29,28 @@ class Base:
 
 def base_of(model: Decoder) -> Base | None:
     """None if any value that an adapter would not carry differs from that in the files."""
-    named = *model.named_parameters(remove_duplicate=False), *model.named_buffers()
-    carried = {id(tensor) for name, tensor in named if goes_with_adapter(model, name, tensor)}
-    replaced = {plain_name(name) for name, tensor in named if id(tensor) in carried}
+    replaced = {plain_name(name) for name in carried_weights(model)}
+    if EMBEDDING in replaced and is_tied(model) and model.config.tie_word_embeddings:
+        replaced.add(HEAD)
     return stored_base(model, plain_state(model, merged=False), replaced)
 
 
-def goes_with_adapter(model: Decoder, name: str, tensor: Tensor) -> bool:
-    return ".lora_" in name or tensor.requires_grad or name in model._adapter_extras
+def carried_weights(model: Decoder) -> dict[str, Tensor]:
+    """Those of the base that go with an adapter: any that may change, or that came with it."""
+    named = (*model.named_parameters(), *model.named_buffers())
+    chosen = (item for item in named if item[1].requires_grad or item[0] in model._adapter_extras)
+    return {name: tensor for name, tensor in chosen if ".lora_" not in name} | users_buffers(model)
+
+
+def users_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The persistent buffers of layers that are not boostr's. Training may change them."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in model.named_modules()
+        if not type(module).__module__.startswith("boostr.")
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
 
 
 @torch.no_grad()

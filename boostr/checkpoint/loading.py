@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from boostr.checkpoint import matching, placing, quantization_config, quantized
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-from boostr.checkpoint.adapters import OWN_BASE, AdapterFiles, attach, open_adapter
+from boostr.checkpoint.adapters import BASE_DTYPE, OWN_BASE, AdapterFiles, attach, open_adapter
 from boostr.checkpoint.contents import (
     DTYPES,
     Contents,
@@ -81,6 +81,7 @@ def load_as(
         if lora is None and _opens_as_adapter(base):
             lora = open_adapter(base)
             base, revision = _open_base(lora)
+            dtype = dtype or DTYPES.get(str(lora.notes.get(BASE_DTYPE)))
             if recipe is None and as_trained:
                 recipe = lora.base_recipe
 

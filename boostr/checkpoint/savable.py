@@ -68,7 +68,8 @@ def _misfit(change: str) -> CheckpointError:
 
 
 def _changes(path: str, module: Any, built: nn.Module) -> Iterator[str]:
-    if "forward" in vars(module) and forward_of(module) is not type(module).forward:
+    is_ours = type(module).__module__.startswith("boostr.")
+    if forward_of(module) is not type(module).forward or (is_ours and is_foreign(module.forward)):
         yield f"{path}.forward was replaced"
     if isinstance(module, Adapted):
         yield from _changes(path, module.base_layer, built)

@@ -175,6 +175,7 @@ def write_checkpoint(model: Decoder, staging: Path, folder: Path, *, compact: bo
     """The one that will lie in `folder`, with any adapter merged in."""
     write_weights(model, staging, unread.carried(model, folder), compact=compact)
     write_text_settings(model, staging)
+    unread.note_copy(model, folder)
 
 
 def write_text_settings(model: Decoder, folder: Path) -> None:

@@ -33,7 +33,9 @@ def write_weights(
     parted = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = dataclasses.replace(model.config, tie_word_embeddings=is_tied(model) and not parted)
     named = _on_disk(model, family, plain_state(model, merged=merged))
-    layout = _layout(model, family, named, carried, compact)
+    # A multimodal model has other names in transformers' memory than on disk, and peft cannot adapt
+    # layers that are still packed.
+    layout = _layout(model, family, named, bool(carried.outer_type) or not merged, compact)
     head = family.checkpoint_name(HEAD)
     omits_head = config.tie_word_embeddings and config._transformers_ties
     tensors: dict[str, Tensor | Deferred] = {
@@ -81,7 +83,7 @@ def _weight_names(model: Decoder, kinds: tuple[type[nn.Module], ...]) -> dict[st
 
 
 def _layout(
-    model: Decoder, family: Family, named: State, carried: Carried, compact: bool
+    model: Decoder, family: Family, named: State, must_dequantize: bool, compact: bool
 ) -> Layout:
     def coded(weights: State) -> dict[str, QuantizedWeight | None]:
         values = {name: named[name] for name in _on_disk(model, family, weights)}
@@ -92,7 +94,6 @@ def _layout(
 
     if all(isinstance(value, Tensor) for value in named.values()):
         return Layout()
-    # A multimodal model has other names in transformers' memory than on disk.
     has_mamba = any(isinstance(module, Mamba2Mixer) for module in model.modules())
     return quantized_layout.plan(
         coded(_weight_names(model, (*PROJECTIONS, *STACKS, Router))),
@@ -103,7 +104,7 @@ def _layout(
             }
         ),
         coded(_weight_names(model, STACKS)).keys(),
-        must_dequantize=has_mamba or bool(carried.outer_type),
+        must_dequantize=has_mamba or must_dequantize,
         compact=compact,
     )
 

@@ -25,6 +25,6 @@ class Origin:
 class Unread:
     """The parts of a checkpoint that boostr does not run, such as a vision tower."""
 
-    files: Source  # which still hold them
+    places: list[Source]  # where they were read, and then each folder that they were saved to
     shapes: Mapping[str, tuple[int, ...]]  # of the tensors, by their names there
     outer_config: Mapping[str, Any] | None  # a multimodal model's, around the language model's

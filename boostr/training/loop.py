@@ -141,6 +141,8 @@ class _Loop:
         if not run.is_adapter:
             run.model._origin = None  # its weights are about to be like no file's
         self._evaluate(state)
+        # With no step left it is saved again, since another model may have been saved there since.
+        is_over = len(state.losses) >= steps
         for batch in run.batches.after(min(len(state.losses), steps)):
             metrics = self._step(state, batch)
             self.show(metrics)
@@ -149,7 +151,8 @@ class _Loop:
                 self._save(state)
             if options.on_step:
                 options.on_step(metrics)
-        if self._evaluate(state, last=True) or len(state.losses) > self.saved:  # the data ran out
+        ran_out = self._evaluate(state, last=True) or len(state.losses) > self.saved
+        if ran_out or is_over:
             self._save(state)
         self._stop_at_trained_ends()
         with state.weights.published():  # a sharded run gathers its weights into the model

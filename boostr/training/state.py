@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.bases import users_buffers
 from boostr.checkpoint.matching import FLOATS
 from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
 from boostr.checkpoint.stored import damaged
@@ -65,6 +66,7 @@ class State:
             whole = self.weights.gathered(name, part)
             if keep:
                 tensors[key] = whole
+        tensors |= {f"buffer/{n}": b for n, b in users_buffers(self.weights.model).items()}
         wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tensors["losses"] = torch.tensor(self.losses, **wide)
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
@@ -91,13 +93,16 @@ class State:
             expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
             evaluations = stored["eval_losses"].count // 2 if "eval_losses" in stored else 0
             expected |= {"losses": (step,), "eval_losses": (evaluations, 2)}
+            buffers = {f"buffer/{n}": b for n, b in users_buffers(self.weights.model).items()}
+            buffers = {key: buffer for key, buffer in buffers.items() if key in stored}
+            expected |= {key: tuple(buffer.shape) for key, buffer in buffers.items()}
             for key in sorted(expected.keys() | stored.keys()):
                 if key not in stored or stored[key].shape != expected.get(key):
                     raise CheckpointError(
                         f"{STATE_TENSORS} and this model differ in {key}; give the same model, "
                         "with the same parts trainable"
                     )
-                if stored[key].dtype not in FLOATS:
+                if stored[key].dtype not in FLOATS and key not in buffers:
                     raise damaged(stored[key].path, f"{key} is {stored[key].dtype}, and not floats")
 
             def tensor(key: str, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -111,6 +116,8 @@ class State:
             self.eval_losses = {int(at): loss for at, loss in evaluated}
             for key, name, part in self._parts():
                 part.copy_(self.weights.own_part(name, tensor(key, part.dtype)))
+            for key, buffer in buffers.items():
+                buffer.copy_(tensor(key, buffer.dtype))
         self.weights.refresh()
 
     def _read_counts(self, keys: Reader) -> int:

@@ -310,3 +310,39 @@ def test_pefts_adapters_on_experts(tmp_path, name, options):
 )
 def test_pefts_adapters_with_other_tokens(tmp_path, tied, added, options):
     from_peft(tmp_path, "llama", added, dict(tie_word_embeddings=tied), **options)
+
+
+@pytest.mark.parametrize(
+    "options", [dict(modules_to_save=["embed_tokens"]), dict(trainable_token_indices=[97, 98])]
+)
+def test_added_tokens_whose_tied_head_is_not_stored(tmp_path, options):
+    tiny.saved(tmp_path / "base", "llama", **TIED)
+    (base := base_in_transformers(tmp_path)).resize_token_embeddings(99, mean_resizing=False)
+    theirs, ids = peft.get_peft_model(base, peft.LoraConfig(**QV, **options)), IDS + 59
+    for parameter in theirs.parameters():
+        parameter += parameter.requires_grad * torch.randn_like(parameter) / 10
+    theirs.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    boostr.save_adapter(boostr.load(tmp_path / "adapter"), tmp_path / "again")
+    for name in "adapter", "again":
+        got = boostr.load(tmp_path / name)(ids).logits
+        tiny.assert_matches(got[..., :97], theirs(ids).logits[..., :97])
+
+
+def test_peft_stores_the_tables_of_a_resized_wrapper(tmp_path):
+    tiny.saved(tmp_path / "base", "llama")
+    wrapper, ids = boostr.as_transformers(boostr.load(tmp_path / "base")), IDS + 59
+    wrapper.resize_token_embeddings(99, mean_resizing=False)
+    theirs = tiny.randomise_adapter(peft.get_peft_model(wrapper, peft.LoraConfig(**QV)))
+    theirs.save_pretrained(tmp_path / "adapter")
+    tiny.assert_matches(boostr.load(tmp_path / "adapter")(ids).logits, theirs(ids).logits)
+
+
+@pytest.mark.parametrize("change", ["tied by hand", "wider dtype"])
+def test_a_trained_table_comes_back_as_it_was(tmp_path, change):
+    boostr.save(tiny.model("llama").bfloat16(), tmp_path / "base")
+    model = boostr.add_lora(boostr.load(tmp_path / "base", dtype="float32"))
+    if change == "tied by hand":
+        model.lm_head.weight = model.embed_tokens.weight
+    model.embed_tokens.weight.requires_grad_()
+    boostr.finetune(model, tiny.rows(9), tmp_path / "out", precision="fp32")
+    tiny.assert_matches(boostr.load(tmp_path / "out")(IDS).logits, model(IDS).logits, 0)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -229,3 +230,24 @@ def test_prediction_heads_are_kept(tmp_path):
     for folder in tmp_path, tmp_path / "other":
         boostr.save(model, folder)
         assert load_file(folder / "model.safetensors")["mtp.0.weight"].tolist() == [0, 1, 2]
+
+
+def test_a_vision_tower_outlives_its_source_in_a_later_save(tmp_path):
+    multimodal(tmp_path / "0")
+    wrapper = boostr.as_transformers(boostr.load(tmp_path / "0"))
+    for number in 1, 2:
+        wrapper.save_pretrained(tmp_path / str(number))
+        shutil.rmtree(tmp_path / str(number - 1))
+    assert zoo.reopened(tmp_path / "2").config.model_type == "gemma3"
+    shutil.rmtree(tmp_path / "2")
+    with pytest.warns(UserWarning, match="only the language model is saved"):
+        wrapper.save_pretrained(tmp_path / "3")
+
+
+def test_a_forward_that_is_patched_on_its_class_is_refused(tmp_path, monkeypatch):
+    model = tiny.model("llama")
+    monkeypatch.setattr(type(model.layers[0].mlp), "forward", lambda self, x: x)
+    with pytest.raises(CheckpointError, match="forward was replaced"):
+        boostr.save(model, tmp_path)
+    with pytest.warns(UserWarning, match="checkpoints will be refused"):
+        boostr.as_transformers(model)

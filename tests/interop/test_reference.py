@@ -61,3 +61,12 @@ def test_each_wrapper_has_its_own_stand_in_for_as_long_as_it_lives():
     folders = [Path(w.config.name_or_path) for w in (wrapper, copy.deepcopy(wrapper))]
     gc.collect()
     assert [folder.exists() for folder in folders] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:a trainer's checkpoints")
+def test_a_patch_that_a_copy_would_share_is_refused():
+    model = tiny.model("llama")
+    model.layers[0].mlp.forward = lambda x, inner=model.layers[0].mlp.forward: inner(x)
+    wrapper = boostr.as_transformers(model)
+    with pytest.raises(ValueError, match="pass ref_model"):
+        trl.trainer.utils.create_model_from_path(wrapper.config.name_or_path)

@@ -262,3 +262,18 @@ def test_what_is_not_supported_is_refused(message, act, tmp_path, monkeypatch):
     ):
         act(wrapper, tiny.ids(1, 8))
     assert not any(tmp_path.iterdir())
+
+
+def test_a_new_template_and_end_tokens_reach_every_save(tmp_path):
+    wrapper = boostr.as_transformers(model := tiny.talker())
+    wrapper.save_pretrained(tmp_path)
+    model.tokenizer.chat_template, model.generation_config["eos_token_id"] = "new", [2, 7]
+    wrapper.save_pretrained(tmp_path)
+    again = boostr.load(tmp_path)
+    assert (again.tokenizer.chat_template, again.generation_config["eos_token_id"]) == (
+        "new",
+        [2, 7],
+    )
+    wrapper.generation_config.eos_token_id = [9, 2, 7]  # as Trainer does, before it trains
+    wrapper.train()
+    assert model.generation_config["eos_token_id"] == [9, 2, 7]

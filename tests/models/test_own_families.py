@@ -170,3 +170,25 @@ def test_the_command_line_finds_a_family_in_an_installed_package(tmp_path, monke
     found = json.loads(done.stdout)["model"]
     assert (found["model_type"], found["replay_obstacle"]) == ("tandem", None)
     assert "the plugin broken does not load" in done.stderr
+
+
+@pytest.mark.parametrize("adapted", [False, True])
+def test_buffers_that_training_changes_are_saved_and_resumed(tmp_path, adapted):
+    def start():
+        torch.manual_seed(0)
+        model = boostr.load(tmp_path / "base")
+        model.layers[0].mixer.register_forward_pre_hook(drift)
+        return boostr.add_lora(model) if adapted else model
+
+    def drift(layer, _):
+        layer.gain += 0.1
+
+    boostr.save(register(), tmp_path / "base")
+    rows, options = tiny.rows(9), dict(lr=0.0)
+    want = boostr.finetune(start(), rows, None, steps=3, **options).losses
+    boostr.finetune(start(), rows, tmp_path / "out", steps=2, **options)
+    assert (
+        boostr.finetune(start(), rows, tmp_path / "out", steps=3, resume=True, **options).losses
+        == want
+    )
+    assert boostr.load(tmp_path / "out").layers[0].mixer.gain.tolist() == pytest.approx([2.3] * 16)

@@ -158,3 +158,10 @@ def test_the_process_group_is_left_as_it_was_found(tmp_path):
         timeout=300,
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_resuming_a_finished_run_leaves_its_model_in_the_output(tmp_path):
+    boostr.finetune(tiny.model("llama"), ROWS, tmp_path)
+    boostr.save(tiny.model("mamba2"), tmp_path)
+    boostr.finetune(tiny.model("llama"), ROWS, tmp_path, resume=True)
+    assert boostr.load(tmp_path).config.model_type == "llama"

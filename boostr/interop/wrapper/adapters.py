@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from boostr.checkpoint.bases import stored_base
+from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.interop.wrapper.paths import their_path
 from boostr.lora.surgery import State, adapted_layers
 from boostr.models import Decoder
@@ -66,16 +67,17 @@ def _has_experts(module: nn.Module) -> bool:
     return any(isinstance(layer, STACKS) for layer in module.modules())
 
 
-def base_has_changed(decoder: Decoder) -> bool:
-    """Whether the weights under peft's layers are no longer those that were loaded."""
+def base_has_changed(decoder: Decoder, was_resized: bool) -> bool:
+    """Whether the weights under peft's layers are no longer those that were loaded.
+
+    Resized tables do not count: peft stores those, if it can compare their size with the base's.
+    """
     weights: State = decoder.state_dict()
     for path, layer in quantized_layers(decoder).items():
         weights[f"{path}.weight"] = layer.weight
     inner = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
-    return (
-        stored_base(decoder, {inner.sub("", name): value for name, value in weights.items()})
-        is None
-    )
+    plain = {inner.sub("", name): value for name, value in weights.items()}
+    return stored_base(decoder, plain, (EMBEDDING, HEAD) * was_resized) is None
 
 
 def remove_peft(decoder: Decoder, trained: set[str]) -> None:

@@ -64,7 +64,7 @@ def save(
 def _keeps_its_tokenizer(folder: Path, decoder: Decoder) -> bool:
     """transformers leaves the tokenizer to the caller, who may have saved a changed one already.
 
-    One that came with an earlier model goes with that, unless it has all of this model's tokens.
+    One that came with an earlier model goes with that, unless it adds tokens to this model's.
     """
     try:
         load = find_tokenizer(Source(str(folder), folder))
@@ -74,7 +74,7 @@ def _keeps_its_tokenizer(folder: Path, decoder: Decoder) -> bool:
             return load is not None
         return (
             not decoder._load_tokenizer
-            or load().get_vocab().items() >= decoder.tokenizer.get_vocab().items()
+            or load().get_vocab().items() > decoder.tokenizer.get_vocab().items()
         )
     except CheckpointError:
         return False

@@ -18,7 +18,10 @@ from transformers.modeling_outputs import (
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from boostr.checkpoint.loading import Location
+from boostr.checkpoint.savable import check_fit
 from boostr.checkpoint.saving import folder_at
+from boostr.data.end_tokens import listed_ends
+from boostr.errors import CheckpointError
 from boostr.interop.wrapper import adapters, checkpoints, configs, passes, reference
 from boostr.interop.wrapper.caches import CACHE
 from boostr.interop.wrapper.generating import Generating
@@ -41,6 +44,10 @@ def as_transformers(model: Decoder) -> Any:
     if isinstance(model, Wrapper):
         return model
     decoder = unwrapped(model)
+    try:
+        check_fit(decoder)
+    except CheckpointError as error:  # it may only be run, but a trainer would find this out late
+        warnings.warn(f"a trainer's checkpoints will be refused: {error}", stacklevel=2)
     # Pipelines and Trainer's label smoothing know a causal model only by the name of its class.
     # peft records that with the module's, and imports it to open the adapter's base.
     kind, origin = decoder.config.model_type, decoder._origin
@@ -91,6 +98,7 @@ class Wrapper(View, PreTrainedModel, Generating):
     supports_gradient_checkpointing = True
     _no_split_modules = ["Block"]  # noqa: RUF012  (transformers' own class attribute)
     _head_is_read = False  # by TRL, which multiplies by its weight and never calls it
+    _was_resized = False
     _peft_adapters = 0  # that have been checked
 
     def __init__(self, decoder: Decoder) -> None:
@@ -106,6 +114,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         self.loss_type = "ForCausalLM"  # so that Trainer counts the labels that are left by a shift
         self.generation_config = configs.generation_config(decoder)
         self.post_init()  # type: ignore[no-untyped-call]
+        self._ends = listed_ends(decoder.generation_config)
         self._settings = configs.settings(self.config)
         self._trained = {name for name, p in decoder.named_parameters() if p.requires_grad}
         self.config.name_or_path = reference.stand_in_for(self)
@@ -193,6 +202,23 @@ class Wrapper(View, PreTrainedModel, Generating):
     def can_generate(cls) -> bool:
         return True  # transformers would look for its own mixin among the direct bases
 
+    def train(self, mode: bool = True) -> Self:
+        self._share_end_tokens()
+        return super().train(mode)
+
+    def _share_end_tokens(self) -> None:
+        """Trainer adds the tokenizer's to the wrapper's, and `finetune` adds to the model's."""
+        own, inner = self.generation_config, self._decoder.generation_config
+        outer_ends, inner_ends = listed_ends({"eos_token_id": own.eos_token_id}), listed_ends(inner)
+        if outer_ends != self._ends:
+            self._ends = inner["eos_token_id"] = outer_ends + [
+                n for n in inner_ends if n not in self._ends + outer_ends
+            ]
+        elif inner_ends != self._ends:
+            self._ends = inner_ends
+        if outer_ends != self._ends:
+            own.eos_token_id = self._ends
+
     # The parts
 
     @property
@@ -251,6 +277,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         table = super().resize_token_embeddings(*args, **kwargs)
         if type(decoder.lm_head) is nn.Linear:  # transformers made it, without the fused loss
             decoder.lm_head.__class__ = Head
+        self._was_resized |= len(table.weight) != decoder.config.vocab_size
         decoder.config = dataclasses.replace(decoder.config, vocab_size=len(table.weight))
         return table
 
@@ -318,6 +345,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         if asked or not safe_serialization:
             name = asked[0] if asked else "safe_serialization=False"
             raise ValueError(f"save_pretrained of a boostr model does not take {name}")
+        self._share_end_tokens()
         if is_main_process:
             generation = configs.generation_values(self.generation_config)
             folder, config = folder_at(save_directory), self._own_config()
@@ -356,7 +384,7 @@ class Wrapper(View, PreTrainedModel, Generating):
             if "peft_config" not in vars(self):  # so that another config can be tried
                 adapters.remove_peft(self._decoder, self._trained)
             raise
-        if self.name_or_path and adapters.base_has_changed(self._decoder):
+        if self.name_or_path and adapters.base_has_changed(self._decoder, self._was_resized):
             warnings.warn(
                 f"the weights are no longer those of {self.name_or_path}, so peft's adapter will "
                 "name no base. Save the base too, and give both when you load them",

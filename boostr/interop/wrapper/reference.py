@@ -7,6 +7,7 @@ temporary folder instead, which holds the tokenizer, and a config that leads bac
 
 import contextlib
 import copy
+import inspect
 import os
 import shutil
 import tempfile
@@ -36,6 +37,12 @@ class Reference:
         if (wrapper := _wrappers.get(str(folder))) is None:
             raise CheckpointError(f"{folder} stood for a model in memory, which is gone")
         decoder = wrapper._decoder
+        for path, module in decoder.named_modules():
+            if "forward" in vars(module) and not inspect.ismethod(module.forward):
+                raise ValueError(
+                    f"{path}.forward is a function, which in a copy of the model would still call "
+                    "the layer that trains. Patch it with types.MethodType, or pass ref_model"
+                )
         frozen = (parameter for parameter in decoder.parameters() if not parameter.requires_grad)
         shared = *frozen, *quantized_weights(decoder), decoder._load_tokenizer
         twin = copy.deepcopy(decoder, {id(part): part for part in shared})
