@@ -32,13 +32,13 @@ def answer_file(given: Mapping[str, Any]) -> None:
     settings = {name: _place(given[name]) for name in _PLACES} | options
     settings |= {name: given[name] for name in _SETTINGS}
     settings["ignore_columns"] = ignored = flags.ignored_columns(given)
-    total = _count(read_prompts(source, column, ignored)) if source.is_file() else None
-    rows = itertools.islice(read_prompts(source, column, ignored), total)
     with (
         answers.opened(output, source)
         if output
         else contextlib.nullcontext(sys.stdout.buffer) as file
     ):
+        total = _count(read_prompts(source, column, ignored)) if source.is_file() else None
+        rows = itertools.islice(read_prompts(source, column, ignored), total)
         written = answers.AnswerFile(file, job.answer_fields(given["logprobs"]))
         kept = output if output and output.is_file() else None
         torn = None
@@ -65,9 +65,8 @@ def answer_file(given: Mapping[str, Any]) -> None:
             for pair in job.answered(model, left, resolved, ready=bool(total), first=earlier):
                 written.add(*pair)
                 next(ticks, None)
-            terminal.note(
-                f"{written.count - earlier} prompts in {time.perf_counter() - start:.1f} s"
-            )
+            prompts = terminal.counted(written.count - earlier, "prompt")
+            terminal.note(f"{prompts} in {time.perf_counter() - start:.1f} s")
     if not written.count:
         raise DataError(f"{source} holds no prompts")
     if written.failures:

@@ -51,7 +51,8 @@ def evaluate(
     loaded = flags.load_model(given)
     examples = Examples(loaded, data, options).all()
     counts = flags.counts(examples)
-    terminal.note("{examples} examples, {tokens} tokens, {trained_tokens} scored".format(**counts))
+    read = terminal.counted(counts["examples"], "example")
+    terminal.note(f"{read}, {counts['tokens']} tokens, {counts['trained_tokens']} scored")
     if quant or reference:
         found = _compared(loaded, _reference(given), examples)
     else:

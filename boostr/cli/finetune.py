@@ -112,12 +112,12 @@ def finetune(
         terminal.show_json(report)
     elif dry_run:
         terminal.show("".join(f"⟦{text}⟧" if learnt else text for text, learnt in report["first"]))
-        counts = "{examples} examples, {tokens} tokens, {trained_tokens} of them ⟦trained⟧"
-        terminal.note(counts.format(**report))
+        counts = "{tokens} tokens, {trained_tokens} of them ⟦trained⟧".format(**report)
+        terminal.note(f"{terminal.counted(report['examples'], 'example')}, {counts}")
     else:
-        steps = len(result.losses)
+        taken = terminal.counted(len(result.losses), "step")
         held_out = "".join(f", held-out loss {loss:.4f}" for loss in result.eval_losses[-1:])
-        terminal.show(f"wrote {output} after {steps} step{'s' * (steps != 1)}{held_out}")
+        terminal.show(f"wrote {output} after {taken}{held_out}")
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":

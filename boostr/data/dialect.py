@@ -11,12 +11,17 @@ from functools import cached_property
 from typing import Any
 
 from boostr.data import reasoning
+from boostr.data.encoding import SEAM
 from boostr.data.messages import Message, as_json
 
 MARK = "zq7mark"  # letters and digits, which no filter in a template changes
 QUESTION: Message = {"role": "user", "content": "Q"}
 
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_HERMES_TAG = "<tool_response>"  # which data sets write around a result, as some templates do
+_IN_HERMES_TAGS = re.compile(
+    f"<(?:{SEAM})?tool_response>(.*)<(?:{SEAM})?/tool_response>", re.DOTALL
+)
 
 
 def example_call(name: str = "f", call_id: str | None = "abcdefghi", **fields: Any) -> Message:
@@ -81,6 +86,14 @@ class Dialect:
         shown = self._shown([QUESTION, self._call(content=f"{MARK}c")])
         return f"{MARK}c" in shown and shown.count(MARK) > 1
 
+    def shows_field(self, message: Message, key: str) -> bool:
+        """Whether this field of a message changes what the template writes."""
+        before = [QUESTION] * (message["role"] == "assistant")
+        after = [QUESTION] * (message["role"] in ("system", "developer"))
+        without = {name: value for name, value in message.items() if name != key}
+        shown = {self._shown(self.adapted([*before, m, *after])) for m in (message, without)}
+        return len(shown) > 1
+
     def with_reasoning_placed(self, message: Message) -> Message:
         """An assistant's message, with any reasoning where the template reads it."""
         message = dict(message)
@@ -90,12 +103,10 @@ class Dialect:
             message["content"] = block + content
             del message["reasoning_content"]
         elif not thought and reasoning.CLOSE in content and self.has_reasoning_field:
-            is_block = reasoning.CLOSE in self._source or content.lstrip().startswith(
-                reasoning.OPEN
-            )
-            block, message["content"] = (
-                reasoning.split_inline(content) if is_block else ("", content)
-            )
+            is_opened = content.lstrip().startswith(reasoning.OPEN)
+            if not is_opened and reasoning.CLOSE not in self._source:
+                return message
+            block, message["content"] = reasoning.split_inline(content)
             if thought := block.rstrip().removesuffix(reasoning.CLOSE).rstrip():
                 message["reasoning_content"] = thought
         return message
@@ -140,6 +151,8 @@ class Dialect:
         if not isinstance(content := message["content"], str):
             takes = self._takes_results[isinstance(content, list)]
             message["content"] = content if takes else as_json(content)
+        elif _HERMES_TAG in self._source and (found := _IN_HERMES_TAGS.fullmatch(content.strip())):
+            message["content"] = found[1].strip()
         if self._needs_short_ids and ("tool_call_id" in message or unanswered):
             message["tool_call_id"] = _short_id(message.get("tool_call_id") or unanswered.pop(0))
 

@@ -4,6 +4,8 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
+from boostr.data.answer_text import answer_ids
+from boostr.data.dialect import QUESTION, example_call
 from boostr.data.encoding import special_tokens
 from boostr.data.template import ChatTemplate
 
@@ -20,7 +22,7 @@ def all_ends(
     tokenizer: Any,
     template_args: Mapping[str, Any],
 ) -> list[int]:
-    """The tokenizer's own first, then both configs', then the one that closes a template's turn."""
+    """The tokenizer's own first, then both configs', then those that close a template's turns."""
     specials = special_tokens(tokenizer)
     # A config often keeps its class's default id, which in another vocabulary is ordinary text.
     stated = [
@@ -33,6 +35,10 @@ def all_ends(
         token for token in (*own, *listed_ends(generation_config), *stated) if token is not None
     ]
     with contextlib.suppress(ValueError):  # there is no template
-        closing = ChatTemplate(tokenizer, template_args).turn_ends
-        ends += closing[-1:] * set(ends).isdisjoint(closing)
+        template = ChatTemplate(tokenizer, template_args)
+        ends += template.turn_ends[-1:] * set(ends).isdisjoint(template.turn_ends)
+        if template.dialect.shows_calls:  # a call may end with a token of its own
+            prompt = template.render([QUESTION], prompt=True)
+            ids, ended = answer_ids(template, [QUESTION], prompt, example_call(), ends)
+            ends += ids[-1:] * ended
     return list(dict.fromkeys(ends))

@@ -5,32 +5,41 @@ source or a date, is bookkeeping and is ignored.
 """
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from boostr.data.fields import structured
-from boostr.data.messages import Message, normalized_messages, text_content
+from boostr.data.fields import plain, structured
+from boostr.data.messages import Message, normalized_messages, normalized_tools, text_content
 
 BESIDE_PROMPT = "input", "context", "passage"  # which follow it, each after a blank line
 SYSTEM = "system", "system_prompt", "systemprompt", "system_message", "system_instruction"
 _TOOLS, _SWITCHES = ("tools", "functions"), "chat_template_kwargs"
 OF_CONVERSATIONS = (*SYSTEM, *_TOOLS, _SWITCHES)
 
+HISTORY = "history", "chat_history"
+
 # The usual names of the two sides. Naming a column for a side sets the others aside.
-PROMPTS = "prompt", "question", "instruction", "query"
-ANSWERS = "completion", "answer", "response", "output", "target", "summary", "chosen", "rejected"
+PROMPTS = "prompt", "question", "instruction", "query", "text"
+ANSWERS = (
+    *("completion", "answer", "response", "output", "target", "summary", "ideal"),
+    *("chosen", "rejected"),
+)
 # What the model would have to read, to give the answer.
 QUESTION_PARTS = (
-    *(*PROMPTS, "history", *BESIDE_PROMPT, *OF_CONVERSATIONS),
-    *("contexts", "passages", "paragraph", "document", "documents", "article", "enable_thinking"),
-    *("choices", "options", "endings", "image", "images", "audio", "video", "videos"),
+    *(*PROMPTS, *HISTORY, *BESIDE_PROMPT, *OF_CONVERSATIONS, "instructions", "enable_thinking"),
+    *("contexts", "passages", "paragraph", "document", "documents", "article", "table"),
+    *("schema", "sql_context", "image", "images", "audio", "video", "videos"),
+    *("choices", "options", "endings", "a", "opa", "ending0", "sol1"),
     *(kind + gap + mark for kind in ("option", "choice") for gap in ("", "_") for mark in "a1"),
 )
 # What it would have to write, or what says whether it should.
 ANSWER_PARTS = (
     *(*ANSWERS, "label", "labels", "tool_calls", "function_call"),
     *("reasoning", "reasoning_content", "thinking", "rationale", "explanation", "solution"),
+    *("cot", "complex_cot", "chain_of_thought"),
 )
+_SHORT = 40  # characters; a longer text is not found inside another by chance
 
 
 def system_of(values: Mapping[str, Any]) -> str:
@@ -41,7 +50,7 @@ def system_of(values: Mapping[str, Any]) -> str:
     return texts.pop() if texts else ""
 
 
-def template_args_of(values: Mapping[str, Any]) -> dict[str, Any]:
+def template_args_of(values: Mapping[str, Any], messages: Sequence[Message] = ()) -> dict[str, Any]:
     switches = structured(values, _SWITCHES) or {}
     if not isinstance(switches, Mapping):
         raise ValueError(f"the row's {_SWITCHES} must be an object, not {switches!r:.80}")
@@ -49,12 +58,21 @@ def template_args_of(values: Mapping[str, Any]) -> dict[str, Any]:
     if "chat_template" in arguments:  # a template is a program, and data must not bring one
         raise ValueError(f"the row's {_SWITCHES} has a chat_template; give that in template_args")
     tools = next(filter(None, (structured(values, name) for name in _TOOLS)), None)
-    return arguments | ({"tools": tools} if tools else {})
+    return arguments | ({"tools": tools} if tools and not _are_listed(tools, messages) else {})
+
+
+def _are_listed(tools: Any, messages: Sequence[Message]) -> bool:
+    """Hermes' rows have them in a column and again in the system message, where once is enough."""
+    system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
+    listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
+    return bool(listed) and all(
+        str(tool.get("function", tool).get("name")) in listed for tool in normalized_tools(tools)
+    )
 
 
 def history_of(values: Mapping[str, Any]) -> list[Any]:
     """The earlier turns, from [prompt, answer] lists or from messages."""
-    history = structured(values, "history") or []
+    history: Any = next(filter(None, (structured(values, name) for name in HISTORY)), [])
     if isinstance(history, list) and all(isinstance(turn, Mapping) for turn in history):
         return history
     if not isinstance(history, list) or any(
@@ -81,33 +99,77 @@ def with_system(turns: Any, values: Mapping[str, Any]) -> list[Message]:
 
 
 def refuse_unused(
-    values: Mapping[str, Any], names: Iterable[str], used: Collection[str], texts: Iterable[Any]
+    values: Mapping[str, Any],
+    names: Iterable[str],
+    used: Sequence[str],
+    messages: Sequence[Message] = (),
 ) -> None:
-    """Refuses a value in one of the columns `names`, unless it is `used` or repeats the `texts`."""
-    texts = [text for text in texts if isinstance(text, str)]
+    """Refuses a value in one of the columns `names`, unless it is `used` or repeats the messages.
+
+    `used` starts with the column of the prompt, the conversation or the text.
+    """
     for name in names:
         value = values.get(name)
         if name in used or value is None or (isinstance(value, Collection) and not len(value)):
             continue
-        is_repeated = isinstance(value, str) and any(value.strip() in text for text in texts)
-        if name in ("label", "labels") or not is_repeated:
+        if name == "a":  # the first of a question's options only if a second follows
+            is_spare = "b" not in values
+        elif name == "text" and isinstance(value, str) and _renders(value, values, used, messages):
+            is_spare = True
+        else:
+            holders = _answer_of(messages) if name in ANSWER_PARTS else messages
+            is_spare = name not in ("label", "labels") and _is_in(value, holders)
+        if not is_spare:
             raise ValueError(
                 f"the row's {name} ({value!r:.40}) would be left out of the example. "
-                f"{_cure(name, used)}, or drop it with ignore_columns=[{name!r}] (--ignore-columns "
-                f"{name})"
+                f"{_cure(name, value, used)}, or drop it with ignore_columns=[{name!r}] "
+                f"(--ignore-columns {name})"
             )
 
 
-def _cure(name: str, used: Collection[str]) -> str:
+def _answer_of(messages: Sequence[Message]) -> list[Message]:
+    return [message for message in messages[-1:] if message["role"] == "assistant"]
+
+
+def _is_in(value: Any, messages: Sequence[Message]) -> bool:
+    """As whole words, so that "no" is not found in "know"."""
+    if not isinstance(value, str):
+        return False
+    value = value.strip()
+    texts = (m.get(key) for m in messages for key in ("content", "reasoning_content"))
+    holders = [text for text in texts if isinstance(text, str) and value in text]
+    if not value or len(value) > _SHORT or value in holders:
+        return not value or bool(holders)
+    pattern = rf"(?<!\w){re.escape(value)}(?!\w)"
+    return any(re.search(pattern, text, re.ASCII) for text in holders)
+
+
+def _renders(
+    text: str, values: Mapping[str, Any], used: Sequence[str], messages: Sequence[Message]
+) -> bool:
+    """Whether it is the example itself, written out in some template, as Alpaca's `text` is."""
+    asked = [m["content"] for m in messages if m["role"] == "user"][:1]
+    if values.get(used[0]) and isinstance(values[used[0]], str) and len(asked) == 1:
+        asked.append(values[used[0]])  # without the columns that follow it
+    answers = [message["content"].strip() for message in _answer_of(messages)]
+    return any(q.strip() in text for q in asked) and all(answer in text for answer in answers)
+
+
+def _cure(name: str, value: Any, used: Sequence[str]) -> str:
     if name in ("chosen", "rejected"):
         return "To learn the better answers, name completion_column='chosen'"
+    if name == "enable_thinking":
+        return f"Move it into a column {_SWITCHES}"
+    if name == "text":
+        return "Rename it to input, so that it follows the prompt"
     is_text = tuple(used) == ("text",)
-    if is_text and name in ANSWER_PARTS:
+    if name in ("label", "labels") and plain(value) == "false" and not is_text:
+        return "Keep only the rows whose answers are good"
+    if name in (*ANSWERS, "label", "labels") or (is_text and name in ANSWER_PARTS):
         return (
-            f"To learn it as the answer, name prompt_column='text' and completion_column={name!r}"
+            f"To learn it as the answer, name prompt_column={used[0]!r} and "
+            f"completion_column={name!r}"
         )
     if is_text:
         return f"To ask it, name prompt_column={name!r} and completion_column='text'"
-    if name in ("label", "labels"):
-        return f"Keep only the rows whose answers are good, name completion_column={name!r}"
     return f"Write it into the {'answer' if name in ANSWER_PARTS else 'prompt'}"

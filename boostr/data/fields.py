@@ -1,6 +1,7 @@
 """The names and values in a row of users' data. A fault raises ValueError."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,12 +14,12 @@ def plain(name: object) -> str:
 
 
 def by_plain_name(row: Mapping[Any, Any]) -> dict[str, Any]:
-    """Without the columns that are null."""
+    """Without the columns that are null, or NaN, which is how pandas writes that."""
     values: dict[str, Any] = {}
     for name, value in row.items():
         if plain(name) in values and plain(name):
             raise ValueError(f"two columns are named {plain(name)!r}, letter case aside")
-        if value is not None:
+        if value is not None and not (isinstance(value, float) and math.isnan(value)):
             values[plain(name)] = value.tolist() if hasattr(value, "tolist") else value
     return values
 
@@ -43,8 +44,9 @@ def refuse_whole_column(values: Mapping[str, Any], name: str) -> None:
     texts = isinstance(value, list) and value and isinstance(value[0], str) and value[0][:1] != "{"
     if texts or (isinstance(value, dict) and value and all(str(key).isdigit() for key in value)):
         raise ValueError(
-            f"the row's {name} holds a whole column, {value!r:.80}. Give each row an object of "
-            'its own, as pandas does with orient="records"'
+            f"the row's {name} holds several values, {value!r:.80}. If they are messages, give "
+            "each a role and content. If they are a whole column, give each row an object of its "
+            'own, as pandas does with orient="records"'
         )
 
 

@@ -7,7 +7,9 @@ and TRL. A normalised message has a `role`, and text as its `content`. An assist
 """
 
 import dataclasses
+import itertools
 import json
+import re
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -29,8 +31,16 @@ _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
 _MEDIA_KEYS = "images", "image", "audio", "videos"
 _KEYS = (
     *("role", "from", "content", "value", "parts", "refusal", "name", "weight", "type"),
-    *("tool_calls", "function_call", "tool_call_id", *_REASONING_KEYS, *_MEDIA_KEYS),
+    *("tool_calls", "function_call", "tool_call_id", "reasoning_details"),
+    *(*_REASONING_KEYS, *_MEDIA_KEYS),
 )
+_SPELLINGS = {spelling: key for key in _KEYS for spelling in (key, key.replace("_", ""))}
+_LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'])""", re.DOTALL)
+
+
+def spells_messages(value: object) -> bool:
+    """Whether it is text that holds a list of messages, as JSON or as Python prints one."""
+    return isinstance(value, str) and bool(_LIST_AS_TEXT.match(value))
 
 
 def is_message(value: object) -> bool:
@@ -53,7 +63,7 @@ def normalized_messages(turns: Any) -> list[Message]:
             else:
                 messages.append(message)
     _link_results(messages)
-    return messages
+    return _in_order_of_calls(messages)
 
 
 def normalized_tools(tools: Any) -> list[dict[str, Any]]:
@@ -80,7 +90,7 @@ def text_content(content: Any) -> str:
 
 def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
     """Its messages, each with whether it is more of an assistant's message just before it."""
-    keys = {plain(key) if plain(key) in _KEYS else key: value for key, value in turn.items()}
+    keys = {_SPELLINGS.get(plain(key), key): value for key, value in turn.items()}
     if media := [key for key in _MEDIA_KEYS if keys.pop(key, None)]:
         raise ValueError(f"a message has {media[0]}, and boostr reads only text")
     kind, named = keys.pop("type", None), keys.pop("from", None) or keys.pop("role", None)
@@ -115,6 +125,8 @@ def _answer(**fields: Any) -> Message:
 def _assistant(keys: dict[str, Any], content: Any, turn: dict[str, Any]) -> Message:
     thoughts = [text_content(keys.pop(key)) for key in _REASONING_KEYS if key in keys]
     thoughts = [*filter(None, thoughts)][:1]  # servers send the same text under two names
+    details = _parts(keys.pop("reasoning_details", None))  # OpenRouter's, some of them encrypted
+    thoughts = thoughts or [*filter(None, (p.get("text") or p.get("summary") for p in details))]
     given = (keys.pop(key, None) for key in ("tool_calls", "function_call"))
     calls = [_call(call) for call in _listed(next(filter(None, given), []), "tool_calls")]
     texts = []
@@ -197,6 +209,16 @@ def _link_results(messages: list[Message]) -> None:
     if linked:
         linked[-1].pop("unfinished", None)
     messages[:] = linked
+
+
+def _in_order_of_calls(messages: list[Message]) -> list[Message]:
+    """Results may arrive in any order. Most templates show no ids, and pair them by place."""
+    ordered: list[Message] = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {str(call["id"]): at for at, call in enumerate(calls) if "id" in call}
+        ordered += sorted(run, key=lambda m: places.get(str(m.get("tool_call_id")), len(calls)))
+    return ordered
 
 
 def _answered_call(result: Message, calls: deque[dict[str, Any]]) -> dict[str, Any] | None:

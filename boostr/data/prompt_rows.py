@@ -6,19 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from boostr.data import extras, fields
+from boostr.data.messages import spells_messages
 from boostr.data.records import PlainText, read_records
 from boostr.data.rows import Chat, Pair
+from boostr.data.tables import Cells
 from boostr.data.text import lines_of
 from boostr.errors import DataError
 
-_LISTS = ("messages", "conversations", "conversation", "input_ids")
-_COLUMNS = (
-    "prompt",
-    *_LISTS,
-    "question",
-    "instruction",
-    "text",
-)  # the first that a row has decides
+_CONVERSATIONS = "messages", "conversations", "conversation"
+_LISTS = *_CONVERSATIONS, "input_ids"
+# The first that a row has decides.
+_COLUMNS = *_CONVERSATIONS, "prompt", "input_ids", "question", "instruction", "text"
 
 
 @dataclass(frozen=True)
@@ -32,18 +30,17 @@ def read_prompts(
     path: Path, column: str | None = None, ignored: Collection[str] = ()
 ) -> Iterator[PromptRow]:
     """From JSONL, JSON, a table, or plain text with a prompt on each line."""
-    columns, ignored = (
-        (fields.plain(column),) if column else _COLUMNS,
-        {*map(fields.plain, ignored)},
-    )
+    columns = (fields.plain(column),) if column else _COLUMNS
+    ignored = set(map(fields.plain, ignored))
 
     def read(line: int, record: Any) -> PromptRow:
-        row = record if isinstance(record, dict) else {columns[0]: record}
+        row = record if isinstance(record, dict) else {columns[0] if column else "prompt": record}
         try:
             if not isinstance(record, dict | list | str):
                 raise ValueError(f"a row must be an object, a string or a list, not {record!r:.80}")
             kept = {name: value for name, value in row.items() if fields.plain(name) not in ignored}
-            return PromptRow(line, row, _prompt(fields.by_plain_name(kept), columns))
+            prompt = _prompt(fields.by_plain_name(kept), columns, isinstance(record, Cells))
+            return PromptRow(line, row, prompt)
         except ValueError as error:
             return PromptRow(line, row, DataError(f"{path}, line {line}: {error}"))
 
@@ -62,24 +59,28 @@ def read_prompts(
             yield from (read(at, text) for at, text in lines if text.strip())
 
 
-def _prompt(values: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat | list[int]:
+def _prompt(
+    values: Mapping[str, Any], columns: tuple[str, ...], in_table: bool
+) -> Pair | Chat | list[int]:
     if not (present := [name for name in columns if name in values]):
         raise ValueError(
             f"the row has values in {list(values)!r:.200}, and needs a prompt in one of "
             f"{', '.join(columns)}. Or name the column with --prompt-column"
         )
-    name = present[0]
+    name = next((name for name in present if values[name] not in ("", [])), present[0])
     fields.refuse_whole_column(values, name)
-    value = fields.structured(values, name) if name in _LISTS else values[name]
+    is_list = name in _LISTS or (in_table and spells_messages(values[name]))
+    value = fields.structured(values, name) if is_list else values[name]
     if isinstance(value, list) and all(type(item) is int for item in value):
         return value
     used, arguments = [name, *extras.OF_CONVERSATIONS], extras.template_args_of(values)
     used += extras.PROMPTS * (columns is not _COLUMNS)
     prompt: Pair | Chat
-    if isinstance(value, list) or name in _LISTS:
-        prompt = Chat(extras.with_system(value, values), 0, arguments)
+    if isinstance(value, list) or is_list:
+        turns = extras.with_system(value, values)
+        prompt = Chat(turns, 0, extras.template_args_of(values, turns))
     else:
-        used += "history", *extras.BESIDE_PROMPT
+        used += extras.HISTORY + extras.BESIDE_PROMPT
         if not (text := fields.joined(values, [name, *extras.BESIDE_PROMPT])):
             raise ValueError(f"the row's {name} is empty")
         prompt = Pair(text, "", extras.system_of(values))
@@ -87,5 +88,5 @@ def _prompt(values: Mapping[str, Any], columns: tuple[str, ...]) -> Pair | Chat 
             turns = [*history, {"role": "user", "content": text}]
             prompt = Chat(extras.with_system(turns, values), 0, arguments)
     messages = (prompt.as_chat() if isinstance(prompt, Pair) else prompt).messages
-    extras.refuse_unused(values, extras.QUESTION_PARTS, used, (m["content"] for m in messages))
+    extras.refuse_unused(values, extras.QUESTION_PARTS, used, messages)
     return prompt

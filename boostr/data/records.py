@@ -57,7 +57,7 @@ def read_records(path: Path, is_row: IsRow, *, lenient: bool = False) -> Records
             return iter(())
         raise DataError(
             f"{path} has no header with known columns: it starts {first!r:.200}. Add one, such as "
-            "prompt,completion, or name the columns to use"
+            "prompt,completion, or name the columns to use, as with --prompt-column"
         )
     if suffix not in _TEXTS or not path.is_file():  # a pipe has no suffix to say what was meant
         warnings.warn(

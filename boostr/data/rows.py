@@ -16,8 +16,9 @@ from boostr.data.fields import (
     structured,
     text_of,
 )
-from boostr.data.messages import ROLES, Message, is_message
+from boostr.data.messages import ROLES, Message, is_message, normalized_messages, spells_messages
 from boostr.data.records import PlainText
+from boostr.data.tables import Cells
 from boostr.labels import IGNORED_LABEL
 
 # The columns that make each kind of row. The first that a row has decides.
@@ -54,9 +55,9 @@ class Chat:
     def learnt_turns(self) -> list[int]:
         """The places of the answers to learn."""
         turns = itertools.islice(enumerate(self.messages), max(self.context, 1), None)
-        return [
-            at for at, m in turns if m["role"] == "assistant" and _counts(m, "train", "training")
-        ]
+        answers = ((at, m) for at, m in turns if m["role"] == "assistant")
+        unmasked = ((at, m) for at, m in answers if not as_number(m.get("masked")))
+        return [at for at, m in unmasked if _counts(m, "train", "training")]
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,10 @@ class Columns:
         if isinstance(row, str | PlainText):
             return row
         if isinstance(row, list | tuple) and row:
-            return _chat(row, {}) if is_message(row[0]) else _ids(row, {})
+            if is_message(row[0]):
+                return _answered(_chat(row, {}))
+            if not isinstance(row[0], str):
+                return _ids(row, {})
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
         ignored = set(map(plain, self.ignored))
@@ -116,12 +120,17 @@ class Columns:
         if (form := next(filled, None) or self.form_of(row)) is None:
             known = "; ".join(" and ".join(names) for _, names in self._forms())
             raise ValueError(
-                f"the row has the columns {list(row)!r:.200}, and needs one of: {known}. Or name "
-                "the prompt and completion, messages or text columns to use"
+                f"the row has the columns {list(row)!r:.200}. Name those to use, with "
+                "prompt_column and completion_column (--prompt-column, --completion-column), "
+                f"messages_column or text_column. Otherwise it needs one of: {known}"
             )
         kind, names = form
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
+        if kind == "pair":  # outside a table, one side alone may be text about a conversation
+            spelled = [name for name in names if spells_messages(values[name])]
+            if isinstance(row, Cells) or len(spelled) == len(names):
+                values |= {name: structured(values, name) for name in spelled}
         refuse_whole_column(values, names[0])
         if self.strict and not _counts(
             {name: value for name, value in values.items() if name not in names}
@@ -134,11 +143,12 @@ class Columns:
     def _example(self, kind: str, names: tuple[str, ...], values: Mapping[str, Any]) -> Row:
         parts = (*extras.QUESTION_PARTS, *extras.ANSWER_PARTS) * self.strict
         if kind == "ids":  # any text beside them is what they were made from
-            extras.refuse_unused(values, ["label"] * self.strict, (), ())
+            extras.refuse_unused(values, ["label"] * self.strict, names)
             return _ids(structured(values, names[0]), values)
         if kind == "text":
             text = text_of(values, names[0])
-            extras.refuse_unused(values, () if self.text else parts, names, [text])
+            as_answer = {"role": "assistant", "content": text}
+            extras.refuse_unused(values, () if self.text else parts, names, [as_answer])
             return text
         used = [*names, *extras.OF_CONVERSATIONS]
         used += extras.PROMPTS * bool(self.prompt or self.messages)
@@ -148,11 +158,10 @@ class Columns:
             example = _chat(structured(values, names[0]), values)
         else:
             example = _pair(values, names[0], names[-1])
-            used += "history", *extras.BESIDE_PROMPT * (not _is_conversation(values[names[0]]))
+            used += extras.HISTORY + extras.BESIDE_PROMPT * (not _is_conversation(values[names[0]]))
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
-        texts = (m.get(key) for m in messages for key in ("content", "reasoning_content"))
-        extras.refuse_unused(values, parts, used, texts)
-        return example
+        extras.refuse_unused(values, parts, used, messages)
+        return example if isinstance(example, Pair) else _answered(example)
 
     def _fitting(self, names: Collection[str]) -> list[tuple[str, tuple[str, ...]]]:
         present = set(map(plain, names)).difference(map(plain, self.ignored))
@@ -186,10 +195,14 @@ def _is_conversation(value: Any) -> bool:
     return isinstance(value, list | tuple) or is_message(value)
 
 
-def _as_turns(values: Mapping[str, Any], name: str, text: str | None, role: str) -> list[Any]:
+def _as_turns(values: Mapping[str, Any], name: str, text: str | None, role: str) -> list[Message]:
     if text is not None:
         return [{"role": role, "content": text}]
-    return [values[name]] if is_message(values[name]) else list(values[name])
+    turns = [values[name]] if is_message(values[name]) else values[name]
+    try:
+        return normalized_messages(turns)
+    except ValueError as error:
+        raise ValueError(f"the row's {name} must be text or messages: {error}") from None
 
 
 def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
@@ -198,13 +211,29 @@ def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
     prompt = None if _is_conversation(values[asked]) else joined(values, beside)
     answer = None if _is_conversation(values[answered]) else text_of(values, answered)
     if prompt == "" or (answer is not None and not answer.strip()):
-        raise ValueError(f"the row's {asked if prompt == '' else answered} is empty")
+        raise ValueError(
+            f"the row's {asked if prompt == '' else answered} is empty; fill it, or remove the row"
+        )
     history = extras.history_of(values)
     if prompt and answer and not history and not extras.template_args_of(values):
         return Pair(prompt, answer, extras.system_of(values))
     question = history + _as_turns(values, asked, prompt, "user")
-    turns = question + _as_turns(values, answered, answer, "assistant")
-    return _chat(turns, values, question if prompt is None else ())
+    sequel = _as_turns(values, answered, answer, "assistant")
+    if length := _repeated_length(question, sequel):
+        question, sequel = sequel[:length], sequel[length:]
+    return _chat(question + sequel, values, question if prompt is None else ())
+
+
+def _repeated_length(question: list[Message], sequel: list[Message]) -> int:
+    """Of the start of `sequel` that holds the question again, as UltraFeedback's `chosen` does."""
+    if not sequel or sequel[0]["role"] == "assistant":
+        return 0
+    rest, length = enumerate(sequel, 1), 0
+    for asked in normalized_messages(question):
+        alike = (n for n, m in rest if all(m[key] == asked[key] for key in ("role", "content")))
+        if not (length := next(alike, 0)):
+            break
+    return length
 
 
 def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
@@ -239,7 +268,10 @@ def _chat(turns: Any, values: Mapping[str, Any], unlearnt: Sequence[Any] = ()) -
             f"a message needs the role user, assistant, system or tool, not {unknown[0]!r:.80}"
         )
     opening = len(extras.with_system(unlearnt, values))
-    chat = Chat(messages, opening, extras.template_args_of(values))
+    return Chat(messages, opening, extras.template_args_of(values, messages))
+
+
+def _answered(chat: Chat) -> Chat:
     if not chat.learnt_turns():
         raise ValueError("the conversation has no answer from the assistant to learn")
     return chat

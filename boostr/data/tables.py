@@ -20,6 +20,10 @@ _EXCELS_HINT = re.compile(r'"?sep=([^\w\s"]|\t)')
 _lifting = threading.Lock()
 
 
+class Cells(dict[str, str]):
+    """A row of a table, where even a list can only be text."""
+
+
 @dataclass(frozen=True)
 class Header:
     above: int  # lines
@@ -55,9 +59,7 @@ def find_header(
     return None
 
 
-def read_table(
-    path: Path, lines: Iterable[str], header: Header
-) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(path: Path, lines: Iterable[str], header: Header) -> Iterator[tuple[int, Cells]]:
     above, delimiter = header.above, header.delimiter
     lines = itertools.islice(lines, above, None)
     first = next(lines)
@@ -78,10 +80,14 @@ def read_table(
             if any(map(str.strip, cells)) and cells[: len(names)] != names:
                 if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
                     raise csv.Error(f"{len(cells)} cells stand under {len(names)} columns")
-                yield line, dict(zip(names, cells, strict=False))
+                yield line, Cells(zip(names, cells, strict=False))
             line = above + reader.line_num + 1
     except csv.Error as error:
-        fault = str(error).replace(f"'{_NO_DELIMITER}'", "the line's end is")
+        fault = (
+            str(error)
+            .replace(f"'{_NO_DELIMITER}'", "the line's end is")
+            .replace("'\t'", "a tab is")
+        )
         held = "" if delimiter == _NO_DELIMITER else f"{delimiter!r}, "
         raise DataError(
             f"{path}, line {line}: {fault}. A cell that holds {held}a line break or a quote must "

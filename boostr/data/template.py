@@ -15,6 +15,7 @@ from boostr.data.messages import ROLES, Message, normalized_messages, normalized
 
 SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is meant to read
 
+_OWN_FIELDS = "tools", "functions", "function_calls"  # of a message; OLMo's and Phi's read them
 _SEAM_IN_JSON = SEAM.encode("unicode_escape").decode()
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
@@ -48,6 +49,10 @@ class ChatTemplate:
             return self
         other = ChatTemplate(self.tokenizer, {**self._given, **arguments}, self._when)
         other.specials = self.specials
+        for name, value in arguments.items():  # a switch that a template lacks changes nothing
+            is_text = isinstance(value, str | list) and value and name not in SHOWN_ARGUMENTS
+            if is_text and name not in other._source:
+                raise cannot_show(f"the {name:.40} in a row's chat_template_kwargs")
         return other
 
     def prompt_ids(self, turns: Any) -> list[int]:
@@ -104,19 +109,21 @@ class ChatTemplate:
             if missing := [name for number, name in enumerate(names) if number not in shown]:
                 raise cannot_show(missing[0])
 
-    def require_form(self, answer: Message) -> None:
-        """Refuses an assistant's message of a kind that the template has no way to show."""
+    def require_form(self, message: Message) -> None:
+        """Refuses a message of a kind that the template has no way to show."""
         dialect = self.dialect
-        if "reasoning_content" in answer and not dialect.reasons:
+        for key in _OWN_FIELDS:
+            if message.get(key) and not dialect.shows_field(message, key):
+                raise cannot_show(f"a message's field {key!r}")
+        if message["role"] != "assistant":
+            return
+        if "reasoning_content" in message and not dialect.reasons:
             raise cannot_show("reasoning")
-        if "tool_calls" in answer and not dialect.shows_calls:
-            raise cannot_show("a tool call")
-        if (
-            "tool_calls" in answer
-            and answer["content"].strip()
-            and not dialect.shows_text_beside_calls
-        ):
-            raise cannot_show("text beside a tool call")
+        if "tool_calls" in message:
+            if not dialect.shows_calls:
+                raise cannot_show("a tool call")
+            if message["content"].strip() and not dialect.shows_text_beside_calls:
+                raise cannot_show("text beside a tool call")
 
     @cached_property
     def specials(self) -> dict[int, str]:
@@ -147,13 +154,12 @@ class ChatTemplate:
         return re.compile("|".join(spellings) or "(?!)")
 
     def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:
-        role = message["role"]
-        if role == "user":
+        self.require_form(message)
+        if (role := message["role"]) == "user":
             return message
         if role != "assistant":
             kinds = dict.fromkeys(ROLES, "a system message") | {"tool": "a tool's result"}
             return message | {"content": mark(kinds.get(role, f"the role {role!r:.40}"))}
-        self.require_form(message)
         if not (calls := message.get("tool_calls")):
             return message
         what = name_of_calls(calls)

@@ -28,12 +28,8 @@ class Turns:
         ends: Collection[int],
         close: Callable[[list[int]], list[int]],
     ) -> None:
-        self._template, self._max_length, self._ends, self._close = (
-            template,
-            max_length,
-            ends,
-            close,
-        )
+        self._template, self._max_length = template, max_length
+        self._ends, self._close = ends, close
         self._learnt = chat.learnt_turns()
         messages = template.defused([self._clipped(message) for message in chat.messages])
         self._messages = messages
@@ -57,21 +53,21 @@ class Turns:
             if hopeless and not after_user:  # only a user's turn lets a template drop reasoning
                 first += 1
                 continue
-            sequence, count = self._chain(first, abridged=True) or self._chain(
-                first, abridged=False
-            )  # type: ignore[misc]
+            sequence, count = self._chain(first, abridged=True)
+            if count > 1 and not self._is_exact(sequence, self._learnt[first + count - 1]):
+                sequence, count = self._chain(first, abridged=False)
+            self._template.require_shown(self._messages[: self._learnt[first + count - 1]])
             yield sequence
             hopeless = set(sequence.labels[: self._max_length]) == {IGNORED_LABEL}
             if hopeless and after_user:
                 return
             first += count
 
-    def _chain(self, first: int, *, abridged: bool) -> tuple[Ids, int] | None:
+    def _chain(self, first: int, *, abridged: bool) -> tuple[Ids, int]:
         """A sequence from the learnt turn of that number on, and how many answers it holds.
 
         Rendering the whole history for each answer would take quadratic time. So if `abridged`,
-        each answer is rendered after only a few messages, and the result is compared once with the
-        true prompt of the last. If it differs, this gives None.
+        each answer is rendered after only a few messages, and the caller must check the result.
         """
         turn, count = self._learnt[first], 1
         prompt, answer = self._exact(turn)
@@ -86,11 +82,11 @@ class Turns:
             ids += gap + answer
             labels += [IGNORED_LABEL] * len(gap) + answer
             turn, count = following, count + 1
-        is_guess = abridged and count > 1 and turn > _SHORT
-        if is_guess and ids != [*itertools.chain(*self._exact(turn))]:
-            return None
-        self._template.require_shown(self._messages[:turn])
         return Ids(ids, labels), count
+
+    def _is_exact(self, sequence: Ids, last: int) -> bool:
+        """Whether an abridged chain equals the true prompt of its last answer, and that answer."""
+        return last <= _SHORT or sequence.ids == [*itertools.chain(*self._exact(last))]
 
     def _exact(self, turn: int) -> tuple[list[int], list[int]]:
         history = self._messages[:turn]

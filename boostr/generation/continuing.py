@@ -17,25 +17,26 @@ def continued(model: Decoder, prompt: Prompt, options: Options) -> tuple[list[in
     whole, cache = encode(model, prompt, options), options.cache
     if cache is None or len(cache._lengths) != 1:
         return whole, 0
-    turns, held = as_messages(model, prompt, options), cache._lengths[0]
-    follows_answer, cache._in_answer = cache._in_answer, turns is not None
-    if not held:
-        return whole, 0
-    messages = normalized_messages(turns or [])
-    shared = encoding.shared_length(whole, cache._known_ids())
-    is_history = any(message["role"] == "assistant" for message in messages)
-    if shared == held < len(whole) and (messages or held >= _TELLING or cache._has_answer):
-        return whole, held
-    if is_history or (not messages and shared >= _TELLING):
-        cache._in_answer = follows_answer
-        raise ValueError(
-            f"the prompt repeats a history, but does not continue the {held} tokens that the cache "
-            f"holds: only the first {shared} agree, of its {len(whole)}. Pass only what is new, or "
-            "the whole history with a new cache"
-        )
-    if messages and follows_answer and messages[0]["role"] not in ("system", "developer"):
-        return _next_turn(model, options, messages), 0
-    return encode(model, prompt, options, continues=True), 0
+    turns = as_messages(model, prompt, options)
+    found = whole, 0
+    if held := cache._lengths[0]:
+        messages = normalized_messages(turns or [])
+        shared = encoding.shared_length(whole, cache._known_ids())
+        is_history = any(message["role"] == "assistant" for message in messages)
+        if shared == held < len(whole) and (messages or held >= _TELLING or cache._has_answer):
+            found = whole, held
+        elif is_history or (not messages and shared >= _TELLING):
+            raise ValueError(
+                f"the prompt repeats a history, but does not continue the {held} tokens that the "
+                f"cache holds: only the first {shared} agree, of its {len(whole)}. Pass only what "
+                "is new, or the whole history with a new cache"
+            )
+        elif messages and cache._in_answer and messages[0]["role"] not in ("system", "developer"):
+            found = _next_turn(model, options, messages), 0
+        else:
+            found = encode(model, prompt, options, continues=True), 0
+    cache._in_answer = turns is not None
+    return found
 
 
 def _next_turn(model: Decoder, options: Options, messages: Sequence[Message]) -> list[int]:

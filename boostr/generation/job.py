@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from boostr.data.encoding import is_chat
+from boostr.data.messages import Message
 from boostr.data.prompt_rows import PromptRow
 from boostr.data.rows import Chat, Pair
 from boostr.errors import DataError
 from boostr.generation import batch
 from boostr.generation.options import Options
-from boostr.generation.prompts import Prompt, encode
+from boostr.generation.prompts import Prompt, encode, template_of
 from boostr.models import Decoder
 
 
@@ -46,10 +47,19 @@ def _prompt(model: Decoder, row: PromptRow, options: Options) -> Prompt | DataEr
     if isinstance(prompt, Pair):
         chat = is_chat(model.tokenizer, options.chat, options.template_args)
         prompt = prompt.as_chat() if chat else prompt.opening
-    if isinstance(prompt, Chat):
-        arguments = {**options.template_args, **prompt.template_args}
-        prompt, options = prompt.messages, dataclasses.replace(options, template_args=arguments)
     try:
+        if isinstance(prompt, Chat):
+            if prompt.template_args:  # this refuses those that the template cannot show
+                template_of(model, options).with_arguments(prompt.template_args)
+            arguments = {**options.template_args, **prompt.template_args}
+            options = dataclasses.replace(options, template_args=arguments)
+            prompt = prompt.messages if arguments.get("continue_final_message") else _asked(prompt)
         return encode(model, prompt, options)
     except (TypeError, ValueError) as error:
         return DataError(str(error))
+
+
+def _asked(chat: Chat) -> list[Message]:
+    """A training file's conversations end with the right answer, which the model must not see."""
+    *before, last = chat.messages or [{}]
+    return before if before and last["role"] == "assistant" else chat.messages

@@ -111,6 +111,7 @@ def checked(name: str, value: Any, shown: str | None = None) -> Any:
 
 
 def _checked_by(rule: _Rule, value: Any, name: str) -> Any:
+    value = value.tolist() if rule.many and hasattr(value, "tolist") else value
     listed = (
         rule.many and isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
     )

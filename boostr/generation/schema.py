@@ -26,6 +26,14 @@ _LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 50_000_000,
     "step_lexer_fuel": 50_000_000,
 }
+_WRAPPERS = "json_schema", "schema", "function", "parameters", "input_schema"
+_NOTES = (
+    "title",
+    "description",
+    "default",
+    "examples",
+    "definitions",
+)  # keywords that forbid nothing
 _MOST_BLANKS = 4  # tokens of white space, between a reasoning block and the value
 
 # By tokenizer, with what each was made for. Making one takes up to a second.
@@ -47,8 +55,9 @@ class Schema:
         self._vocabulary = vocabulary = _vocabulary(tokenizer, size, self.ends)
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+            self._values = _unwrapped(json.loads(text))
             grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(without_lookarounds(json.loads(text))),
+                json.dumps(without_lookarounds(self._values)),
                 # As json.dumps writes. Free to add white space, a model may never stop.
                 defaults={
                     "whitespace_flexible": False,
@@ -59,7 +68,7 @@ class Schema:
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema is not a JSON object: {error}") from None
-        self._values = json.loads(text)
+        _refuse_example(self._values)
         if (widest := _most_properties(self._values)) > MAX_PROPERTIES:
             raise ValueError(
                 f"json_schema has an object of {widest:,} properties, and the limit is "
@@ -161,6 +170,29 @@ class Guide:
         if not self._matcher.is_error():
             return None
         return ValueError(f"the answer cannot go on within json_schema: {_fault(self._matcher)}")
+
+
+def _unwrapped(schema: Any) -> Any:
+    """From inside OpenAI's `response_format`, or from the definition of a tool."""
+    if not isinstance(schema, dict) or "properties" in schema:
+        return schema
+    if schema.get("type") == "json_object":
+        return {"type": "object"}
+    inner = (schema[key] for key in _WRAPPERS if isinstance(schema.get(key), dict))
+    return next(map(_unwrapped, inner), schema)
+
+
+def _refuse_example(schema: Any) -> None:
+    """JSON Schema ignores unknown keys, so {"age": "integer"} would allow anything."""
+    from jsonschema import Draft202012Validator
+
+    keys = schema if isinstance(schema, dict) else {}
+    unknown = [key for key in keys if key[:1] != "$" and key not in _NOTES]
+    if unknown and Draft202012Validator.VALIDATORS.keys().isdisjoint(keys):
+        raise ValueError(
+            f"json_schema has the key {unknown[0]!r:.40}, and no keyword of JSON Schema. Write it "
+            'as {"type": "object", "properties": {...}}'
+        )
 
 
 def _most_properties(schema: Any) -> int:

@@ -13,6 +13,8 @@ import boostr
 import templates
 import tiny
 from boostr.data.prompt_rows import read_prompts
+from boostr.generation import job
+from boostr.generation.options import resolve
 
 PAIR = {"question": "Tide?", "answer": "High."}
 USER, ANSWER = {"role": "user", "content": "Tide?"}, {"role": "assistant", "content": "High."}
@@ -58,6 +60,14 @@ def test_a_passage_follows_its_question():
         (PAIR, "label", 1),
         (PAIR, "reasoning", "The moon."),
         (PAIR, "rejected", "Low."),
+        (PAIR, "text", "A long document."),
+        (PAIR | {"B": "4"}, "A", "1"),
+        (PAIR, "opa", "Spring"),
+        (PAIR, "schema", "CREATE TABLE tides"),
+        (PAIR, "Complex_CoT", "The moon."),
+        (PAIR, "solution", "Hi"),  # a part of a word in the answer
+        (PAIR, "solution", "Tide"),  # a word of the question
+        ({"messages": [USER, ANSWER, USER]}, "completion", "High."),
         (CHAT, "label", False),
         (CHAT, "completion", "Low."),
         (CHAT, "context", "The moon."),
@@ -73,6 +83,56 @@ def test_any_other_part_of_an_example_is_refused_until_it_is_dropped(row, name, 
     with pytest.raises(boostr.DataError, match=f"row 1: .*{plain}.*--ignore-columns {plain}"):
         shown([row | {name: value}])
     assert shown([row | {name: value}], ignore_columns=name) == shown([row])
+
+
+ROME = {"role": "user", "content": "Rome?"}
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "same"),
+    [
+        (PAIR | {"input": float("nan"), "text": "### Tide?\n### High."}, {}, PAIR),
+        (CHAT | {"text": "User: Tide? Bot: High.", "answer": "High", "a": 1}, {}, CHAT),
+        ({"prompt": "Tide?", "chosen": [USER, ANSWER]}, {"completion_column": "chosen"}, CHAT),
+        ({"prompt": [USER], "completion": [USER, ANSWER]}, {}, CHAT),
+        ({"prompt": json.dumps([USER]), "completion": json.dumps([ANSWER])}, {}, CHAT),
+        (PAIR | {"chat_history": [ROME, ANSWER]}, {}, [ROME, ANSWER, USER, ANSWER]),
+        (
+            {"messages": [USER], "response": ANSWER},
+            {"prompt_column": "messages", "completion_column": "response"},
+            CHAT,
+        ),
+        (
+            [ROME, ANSWER | {"masked": True}, USER, ANSWER],
+            {},
+            [ROME, ANSWER | {"weight": 0}, USER, ANSWER],
+        ),
+    ],
+)
+def test_rows_as_public_data_sets_write_them(row, options, same):
+    assert shown([row], **options) == shown([same])
+
+
+def test_messages_in_a_cell_are_messages_and_in_a_json_string_are_text(tmp_path):
+    row = {"prompt": json.dumps([USER]), "completion": "High."}
+    pd.DataFrame([row]).to_csv(path := tmp_path / "a.csv")
+    assert shown(path) == shown([CHAT]) and next(read_prompts(path)).prompt.messages == [USER]
+    assert row["prompt"] in shown([row])[0][0]
+    pd.DataFrame([row | {"prompt": [USER]}]).to_csv(path)  # as Python prints a list
+    with pytest.raises(boostr.DataError, match="prompt must be JSON"):
+        shown(path)
+
+
+def test_a_file_of_conversations_is_answered_without_its_last_answers(tmp_path):
+    def texts(row, **options):
+        model, rows = tiny.talker(), read_prompts(jsonl([row], tmp_path))
+        given = resolve(model, {"max_new_tokens": 4, "logprobs": True} | options, batch=True)
+        return next(job.answered(model, rows, given, ready=True, first=0))[1]["logprobs"]
+
+    asked = [ROME, ANSWER, USER]
+    whole = {"prompt": "Rome?", "messages": [*asked, ANSWER]}
+    assert texts(whole) == texts({"messages": asked})
+    assert texts(whole) != texts(whole, template_args={"continue_final_message": True})
 
 
 def test_the_way_to_map_a_label_works():
@@ -98,6 +158,11 @@ def test_bookkeeping_and_repeats_are_harmless(row):
         ({"messages": [USER | {"role": "system"}, USER, ANSWER], "system": "B"}, "system message"),
         ({"input_ids": [5, 6, 7, 8], "position_ids": [0, 1, 0, 1]}, "packs several"),
         (CHAT | {"chat_template_kwargs": {"chat_template": "x"}}, "template_args"),
+        (CHAT | {"chat_template_kwargs": {"custom_instructions": "French"}}, "custom_instructions"),
+        ({"messages": [USER, ANSWER | {"function_calls": "f()"}]}, "field 'function_calls'"),
+        ({"messages": [USER | {"role": "system", "tools": "[]"}, USER, ANSWER]}, "field 'tools'"),
+        ({"messages": [USER], "response": ANSWER}, "completion_column='response'"),
+        (PAIR | {"answer": ["a", "b"]}, "row's answer must be text or messages"),
     ],
 )
 def test_a_row_that_cannot_be_learnt_as_it_stands(row, cause):

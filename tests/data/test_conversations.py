@@ -356,3 +356,44 @@ def test_text_far_past_max_length_is_never_tokenised(chat, monkeypatch):
         model, short, max_length=256, chat=chat
     )
     assert sum(read) < 200_000
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "gemma4", "gptoss", "glm4moe"])
+def test_generation_stops_where_a_call_was_taught_to_though_no_config_lists_that(name):
+    model = templates.model(name)
+    model.generation_config = {}
+    ids = templates.examples(model, [[USER, calling()]])[0].labels
+    script = [*ids[ids >= 0].tolist(), 70]
+
+    def follow(read, scores):
+        return scores.index_fill(1, read.new_tensor(script.pop(0)), 1e4)
+
+    done = boostr.generate(model, [USER], logits_processor=follow)
+    assert (done.finish_reason, script) == ("stop", [70])
+
+
+def test_results_follow_the_order_of_their_calls():
+    model, asked = templates.model("qwen2_5"), [USER, calling(count=2)]
+    results = [RESULT, RESULT | {"tool_call_id": "call_2", "content": "5 m"}]
+    assert prompt_of(model, asked + results[::-1]) == prompt_of(model, asked + results)
+
+
+def test_hermes_rows_show_their_tools_and_tags_once():
+    model = templates.model("qwen2_5")
+    system = SYSTEM | {"content": f"Call these: <tools>{json.dumps(TOOLS)}</tools>"}
+    tagged = RESULT | {"content": "<tool_response>\n4 m\n</tool_response>"}
+    row = {"messages": [system, USER, calling(), tagged, ANSWER], "tools": json.dumps(TOOLS)}
+    assert learnt(model, row) == learnt(model, [system, USER, calling(), RESULT, ANSWER])
+
+
+def test_other_clients_names_for_calls_and_reasoning():
+    model, call = templates.model("qwen3"), calling() | {"reasoning": "Moon"}
+    details = [{"type": "reasoning.encrypted", "data": "x"}, {"type": "t", "text": "Moon"}]
+    other = {"role": "assistant", "toolCalls": call["tool_calls"], "reasoning_details": details}
+    assert labels(model, [USER, other]) == labels(model, [USER, call])
+
+
+def test_a_field_that_the_template_reads_is_kept():
+    source = "{% for m in messages %}{{ m.content }}{{ m.function_calls }}<|end|>{% endfor %}"
+    chat = [USER, ANSWER | {"function_calls": "tide()"}]
+    assert labels(templates.model("own", source), chat)[0].strip() == "High.tide()<|end|>"

@@ -216,3 +216,29 @@ def test_a_schema_with_many_optional_properties(talker):
     )
     with pytest.raises(ValueError, match="5,001 properties, and the limit is 5,000"):
         boostr.generate(talker, "Hi", json_schema=wide(5001))
+
+
+NUMBER = {"enum": [7]}
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        {"name": "n", "strict": True, "schema": NUMBER},
+        {"type": "json_schema", "json_schema": {"name": "n", "schema": NUMBER}},
+        {"type": "function", "function": {"name": "n", "parameters": NUMBER}},
+        {"name": "n", "input_schema": NUMBER},
+    ],
+)
+def test_a_schema_inside_a_clients_wrapper_holds(talker, wrapped):
+    assert boostr.generate(talker, "Hi", json_schema=wrapped).text == "7"
+
+
+def test_an_example_is_no_schema(talker):
+    with pytest.raises(ValueError, match="'age', and no keyword"):
+        boostr.generate(talker, "Hi", json_schema={"title": "string", "age": "integer"})
+
+
+def test_stop_tokens_may_be_an_array(talker):
+    first = boostr.generate(talker, "Hi", max_new_tokens=1).tokens
+    assert boostr.generate(talker, "Hi", stop_tokens=torch.tensor(first)).finish_reason == "stop"

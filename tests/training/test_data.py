@@ -53,7 +53,7 @@ def table(delimiter=",", header=("prompt", "completion"), pairs=PAIRS):
         {"prompt": "Hi", "completion": "Yo", "messages": None},
         {"prompt": [USER], "completion": [ANSWER]},
         {" Question": "Hi", "ANSWER": "Yo", "id": 7},
-        {"instruction": "Hi", "input": "", "output": "Yo", "text": "both, in some other form"},
+        {"instruction": "Hi", "input": "", "output": "Yo", "text": "### Task: Hi ### Reply: Yo"},
     ],
 )
 def test_each_form_of_row_is_recognised(talker, row):
@@ -251,7 +251,7 @@ def test_the_locale_plays_no_part(tmp_path):
         ),
         ("a.jsonl", '{"prompt": "x", "completion": null}', "line 1: .*completion is null"),
         ("a.jsonl", '{"prompt": "x", "completion": " "}', "line 1: .*completion is empty"),
-        ("a.jsonl", '{"text": ["x"]}', "text holds a whole column"),
+        ("a.jsonl", '{"text": ["x"]}', "text holds several values.*whole column"),
         ("a.jsonl", '{"text": {"a": "x"}}', "text must be text"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1: .*not valid Unicode"),
         ("a.jsonl", '{"text": "a", "Text": "b"}', "two columns"),

@@ -262,7 +262,7 @@ def test_a_hook_on_a_module_in_a_plain_list_runs(model):
 
 def test_a_new_class_or_class_attribute_takes_effect(model):
     class Scaled(type(model.norm)):
-        factor = 2
+        factor, replayable = 2, True
 
         def forward(self, x):
             return super().forward(x) * self.factor
@@ -292,6 +292,8 @@ def test_a_patched_class_takes_effect(model, monkeypatch):
     cache = model.new_cache(1, 20)
     decode(model, cache)
     monkeypatch.setattr(type(model.norm), "forward", lambda self, x: x * 0.1)
+    assert decode(model, cache).steps == 3  # its Python runs, until it opts in
+    monkeypatch.setattr(type(model.norm), "replayable", True, raising=False)
     assert decode(model, cache).steps == 6
 
 
