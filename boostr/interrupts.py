@@ -30,9 +30,7 @@ def ending_as_on_ctrl_c(*, then_die: bool) -> Iterator[None]:
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        if (
-            len(received) == 1
-        ):  # a closing terminal sends several, and the save must not be cut short
+        if len(received) == 1:  # a closing terminal sends several, which must not cut a save short
             raise KeyboardInterrupt
 
     in_main = threading.current_thread() is threading.main_thread()

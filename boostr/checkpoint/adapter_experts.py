@@ -40,25 +40,26 @@ class Stack:
 def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[Stack]]]:
     """For each mixture of experts: its router's path here and in transformers, and its stacks."""
     for path, mixture in model.named_modules():
-        if isinstance(mixture, MixtureOfExperts):
-            layers = {
-                f"{path}.experts.{n}": m
-                for n, m in mixture.experts.named_children()
-                if _is_stack(m)
-            }
-            router = family.adapter_name(
-                family.checkpoint_name(f"{path}.gate.weight")
-            ).removesuffix(".weight")
-            module, down = f"{router.rpartition('.')[0]}.experts", dict([*layers.items()][-1:])
-            is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP)
-            up = Stack(
-                module, "gate_up_proj" if is_gated else "up_proj", dict([*layers.items()][:-1])
-            )
-            yield (
-                f"{path}.gate",
-                router,
-                [s for s in (up, Stack(module, "down_proj", down)) if s.layers],
-            )
+        if not isinstance(mixture, MixtureOfExperts):
+            continue
+        weight = family.adapter_name(family.checkpoint_name(f"{path}.gate.weight"))
+        router = weight.removesuffix(".weight")
+        module = f"{router.rpartition('.')[0]}.experts"
+        children = mixture.experts.named_children()
+        layers = [(f"{path}.experts.{name}", layer) for name, layer in children if _is_stack(layer)]
+        is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP)
+        up = Stack(module, "gate_up_proj" if is_gated else "up_proj", dict(layers[:-1]))
+        down = Stack(module, "down_proj", dict(layers[-1:]))
+        yield f"{path}.gate", router, [stack for stack in (up, down) if stack.layers]
+
+
+def wrapped(stacks: list[Stack]) -> Iterator[tuple[str, Stack]]:
+    """A mixture's adapted stacks, each after the path under which peft stores its factors.
+
+    peft wraps the experts once for each stack, and the first lies innermost.
+    """
+    for depth, stack in enumerate(reversed(stacks)):
+        yield stack.module + ".base_layer" * depth, stack
 
 
 def _is_stack(layer: nn.Module) -> bool:
@@ -68,11 +69,8 @@ def _is_stack(layer: nn.Module) -> bool:
 def joined(stack: Stack) -> tuple[Tensor, Tensor, int, float]:
     """peft's A, B, rank and scale. Each layer has a share of the rank, so B is block diagonal."""
     adapted = [layer for layer in stack.layers.values() if isinstance(layer, Adapted)]
-    (count, outputs, inputs), rank, scale = (
-        stack.shape,
-        max(a.rank for a in adapted),
-        adapted[0].scale or 1.0,
-    )
+    count, outputs, inputs = stack.shape
+    rank, scale = max(layer.rank for layer in adapted), adapted[0].scale or 1.0
     whole, first = rank * len(stack.layers), 0
     down, up = (
         adapted[0].lora_A.new_zeros(count, *shape) for shape in ((whole, inputs), (outputs, whole))
@@ -81,10 +79,8 @@ def joined(stack: Stack) -> tuple[Tensor, Tensor, int, float]:
         rows = slice(first, first := first + layer.weight.shape[1])
         if isinstance(layer, Adapted):
             ranks = slice(number * rank, number * rank + layer.rank)
-            down[:, ranks], up[:, rows, ranks] = (
-                layer.lora_A.detach(),
-                layer.lora_B.detach() * (layer.scale / scale),
-            )
+            down[:, ranks] = layer.lora_A.detach()
+            up[:, rows, ranks] = layer.lora_B.detach() * (layer.scale / scale)
     return down.flatten(0, 1), up.permute(1, 2, 0).flatten(1), whole, scale
 
 

@@ -58,9 +58,8 @@ def resize(model: Decoder, tensors: dict[str, Stored], adapter: AdapterConfig, w
             weight = nn.Parameter(torch.zeros(shape, dtype=model.dtype, device=model.device), False)
             rows = layer.weight.dequantize() if isinstance(layer, QuantizedLayer) else layer.weight
             weight[: min(size, old)] = rows[:size]
-            if (
-                embedding and size > old and embedding.dtype in FLOATS
-            ):  # for a head that is not stored
+            # A head that is not stored takes its new rows from the embedding.
+            if embedding and size > old and embedding.dtype in FLOATS:
                 weight[old:] = embedding.read(slice(old, size))
         layer = layer.as_float(weight) if isinstance(layer, QuantizedLayer) else layer
         layer.weight = weight

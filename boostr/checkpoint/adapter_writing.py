@@ -23,9 +23,9 @@ def write_adapter(model: Decoder, folder: Path, base: Base) -> None:
     parameters: dict[str, tuple[int, float]] = {}
     for _, _, stacks in adapter_experts.mixtures(model, family):
         adapted = [s for s in stacks if any(isinstance(m, Adapted) for m in s.layers.values())]
-        for depth, stack in enumerate(reversed(adapted)):
+        for module, stack in adapter_experts.wrapped(adapted):
             *factors, rank, scale = adapter_experts.joined(stack)
-            module, parameters[stack.path] = stack.module + ".base_layer" * depth, (rank, scale)
+            parameters[stack.path] = rank, scale
             stacked |= {f"{module}.lora_{n}.weight": t for n, t in zip("AB", factors, strict=True)}
             layers = {path: layer for path, layer in layers.items() if path not in stack.layers}
 

@@ -155,11 +155,7 @@ def _attach_to_mixtures(
             weight = model.get_parameter(f"{own}.weight")
             down, up, scale = take(router, f"{router}.weight", (1, len(weight), weight.shape[1]))
             updates[f"{own}.weight"] = (up @ down * scale).to(weight.dtype)
-        # peft wraps the experts once for each stack, and the first lies innermost.
-        for depth, stack in enumerate(
-            reversed([stack for stack in stacks if is_target(stack.path)])
-        ):
-            module = stack.module + ".base_layer" * depth
+        for module, stack in adapter_experts.wrapped([s for s in stacks if is_target(s.path)]):
             if f"{module}.lora_A.weight" not in given:  # `layers_to_transform` may have left it out
                 continue
             down, up, scale = take(module, stack.path, stack.shape)

@@ -73,7 +73,7 @@ def _prompt(
     value = fields.structured(values, name) if is_list else values[name]
     if isinstance(value, list) and all(type(item) is int for item in value):
         return value
-    used, arguments = [name, *extras.OF_CONVERSATIONS], extras.template_args_of(values)
+    used = [name, *extras.OF_CONVERSATIONS]
     used += extras.PROMPTS * (columns is not _COLUMNS)
     prompt: Pair | Chat
     if isinstance(value, list) or is_list:
@@ -81,6 +81,7 @@ def _prompt(
         prompt = Chat(turns, 0, extras.template_args_of(values, turns))
     else:
         used += extras.HISTORY + extras.BESIDE_PROMPT
+        arguments = extras.template_args_of(values)
         if not (text := fields.joined(values, [name, *extras.BESIDE_PROMPT])):
             raise ValueError(f"the row's {name} is empty")
         prompt = Pair(text, "", extras.system_of(values))

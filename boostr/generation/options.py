@@ -66,9 +66,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         for key, name in FOLLOWED.items():
             if key in stored and name not in values:
                 values[name] = checked(name, stored[key], key)
-            elif (
-                key in stored and name == "stop" and values[name]
-            ):  # only an empty list clears them
+            elif key in stored and name == "stop" and values[name]:  # an empty list clears them
                 values[name] += checked(name, stored[key], key)
         ends = checked(
             "stop_tokens", stored.get("eos_token_id", model._config_ends), "eos_token_id"

@@ -27,13 +27,8 @@ _LIMITS: dict[str, Any] = {
     "step_lexer_fuel": 50_000_000,
 }
 _WRAPPERS = "json_schema", "schema", "function", "parameters", "input_schema"
-_NOTES = (
-    "title",
-    "description",
-    "default",
-    "examples",
-    "definitions",
-)  # keywords that forbid nothing
+# Keywords that forbid nothing.
+_NOTES = "title", "description", "default", "examples", "definitions"
 _MOST_BLANKS = 4  # tokens of white space, between a reasoning block and the value
 
 # By tokenizer, with what each was made for. Making one takes up to a second.

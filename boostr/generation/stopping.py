@@ -49,7 +49,7 @@ class EndTokens:
 
 def spelled_tokens(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
     """The special tokens that these stop strings spell."""
-    specials = special_tokens(tokenizer).items() if stops else ()
+    specials = special_tokens(tokenizer).items()
     return {token: text for token, text in specials if any(text in stop for stop in stops)}
 
 

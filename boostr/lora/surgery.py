@@ -117,12 +117,16 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".")
 
 
+def peft_refuses(model: Decoder, path: str) -> bool:
+    """Whether peft would refuse an adapter on this layer."""
+    return path.rpartition(".")[2] in model.config._peft_refuses
+
+
 def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
     layers = adaptable_layers(model)
     if targets is None:
         plain = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
-        refused = tuple(f".{name}" for name in model.config._peft_refuses)
-        return [path for path in plain if path.startswith("layers.") and not path.endswith(refused)]
+        return [p for p in plain if p.startswith("layers.") and not peft_refuses(model, p)]
     names = [targets] if isinstance(targets, str) else list(targets)
     matches = {name: [p for p in layers if f".{p}".endswith(f".{name}")] for name in names}
     if unknown := [name for name in names if not matches[name]] or not names:

@@ -18,7 +18,7 @@ from boostr.checkpoint.safetensors_file import list_safetensors, write_safetenso
 from boostr.checkpoint.stored import damaged
 from boostr.errors import CheckpointError
 from boostr.files.json_file import read_object, write_object
-from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers
+from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
 from boostr.models.reader import Reader, reading
 from boostr.training.optimizer import Optimizer
@@ -66,7 +66,7 @@ class State:
             whole = self.weights.gathered(name, part)
             if keep:
                 tensors[key] = whole
-        tensors |= {f"buffer/{n}": b for n, b in users_buffers(self.weights.model).items()}
+        tensors |= self._buffers()
         wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tensors["losses"] = torch.tensor(self.losses, **wide)
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
@@ -93,8 +93,7 @@ class State:
             expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
             evaluations = stored["eval_losses"].count // 2 if "eval_losses" in stored else 0
             expected |= {"losses": (step,), "eval_losses": (evaluations, 2)}
-            buffers = {f"buffer/{n}": b for n, b in users_buffers(self.weights.model).items()}
-            buffers = {key: buffer for key, buffer in buffers.items() if key in stored}
+            buffers = {key: buffer for key, buffer in self._buffers().items() if key in stored}
             expected |= {key: tuple(buffer.shape) for key, buffer in buffers.items()}
             for key in sorted(expected.keys() | stored.keys()):
                 if key not in stored or stored[key].shape != expected.get(key):
@@ -137,6 +136,10 @@ class State:
         self.optimizer.loss_scale = keys.number("loss_scale", positive=True)
         return step
 
+    def _buffers(self) -> dict[str, Tensor]:
+        """Those of a user's layers, by their keys in the file."""
+        return {f"buffer/{n}": buffer for n, buffer in users_buffers(self.weights.model).items()}
+
     def _parts(self) -> list[tuple[str, str, Tensor]]:
         """Each one's key in the file, its parameter's name, and this rank's part."""
         kinds = {
@@ -149,17 +152,14 @@ class State:
 
 def restore_targets(model: Decoder, folder: Path) -> None:
     """Adapts the layers that peft refuses, if the run did. In 0.1.0 they were default targets."""
-    like = next(iter(adapted_layers(model).values()), None)
-    refused = tuple(f".{name}" for name in model.config._peft_refuses)
-    if like is not None and refused and (folder / STATE_TENSORS).is_file():
+    adapted = adapted_layers(model)
+    if adapted and model.config._peft_refuses and (folder / STATE_TENSORS).is_file():
+        like = next(iter(adapted.values()))
         with _resuming(folder):
             stored = list_safetensors(folder / STATE_TENSORS)
         for path in adaptable_layers(model):
-            if (
-                path.endswith(refused)
-                and f"weight/{path}.lora_A" in stored
-                and path not in adapted_layers(model)
-            ):
+            was_trained = f"weight/{path}.lora_A" in stored
+            if was_trained and peft_refuses(model, path) and path not in adapted:
                 adapt(model, path, like.rank, like.scale, like.dropout)
 
 

@@ -6,6 +6,7 @@ from gguf import TokenType
 
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, Vocabulary
+from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.models.reader import Reader
 
@@ -47,8 +48,8 @@ def read_sampling(metadata: Metadata) -> dict[str, Any]:
 def written_decoding(generation: dict[str, Any], tokenizer: Metadata) -> Metadata:
     """The keys to add to the tokenizer's. Refuses an end token that has no place."""
     given = {key: value for key, value in generation.items() if value is not None}
-    vocabulary, ends = Vocabulary(tokenizer), given.get("eos_token_id", [])
-    ends = [tokenizer.get(f"{PREFIX}eos_token_id"), *([ends] if isinstance(ends, int) else ends)]
+    vocabulary = Vocabulary(tokenizer)
+    ends: list[Any] = [tokenizer.get(f"{PREFIX}eos_token_id"), *listed_ends(given)]
     first, *others = [end for end in dict.fromkeys(ends) if end is not None and end >= 0] or [None]
     named = _named_ends(vocabulary)
     others.sort(key=named.__contains__)  # those stop llama.cpp without a key

@@ -393,9 +393,8 @@ class Wrapper(View, PreTrainedModel, Generating):
             self.name_or_path = ""
             for config in peft_config.values():
                 config.base_model_name_or_path = None
-        self.config.name_or_path = (
-            self.name_or_path
-        )  # TRL's reference is now the adapter, turned off
+        # TRL's reference is now the adapter, turned off.
+        self.config.name_or_path = self.name_or_path
         from boostr.interop.wrapper import peft_lora  # only now is peft known to be installed
 
         peft_lora.fuse(self._decoder)
