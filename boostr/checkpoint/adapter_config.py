@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from boostr.checkpoint.bounded import MAX_NAME
 from boostr.checkpoint.patterns import Endings
-from boostr.files.bounded import MAX_NAME
-from boostr.models.origin import Origin
+from boostr.models.metadata import Origin
 from boostr.models.reader import Count, Reader
 
 ADAPTER_CONFIG = "adapter_config.json"

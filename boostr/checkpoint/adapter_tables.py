@@ -14,9 +14,9 @@ from boostr.errors import CheckpointError
 from boostr.lora.surgery import is_tied
 from boostr.models import Decoder
 from boostr.models.registry import find_family
-from boostr.ops.memory import require_room
 from boostr.quant.layers import QuantizedLayer
 from boostr.quant.surgery import dequantize
+from boostr.runtime.memory import require_room
 
 _TABLES = "embed_tokens", "lm_head"
 _ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces those rows
@@ -33,7 +33,7 @@ def without_copies(tensors: dict[str, Stored]) -> dict[str, Stored]:
 
 def resize(model: Decoder, tensors: dict[str, Stored], adapter: AdapterConfig, where: str) -> None:
     """To the vocabulary of the adapter's tables, or of the tokens that it adds to a tied one."""
-    on_disk, old = find_family(model.config.model_type).checkpoint_name, model._vocabulary
+    on_disk, old = find_family(model.config.model_type).checkpoint_name, model.num_embeddings
     embedding, head = (
         tensors.get(on_disk(f"{path}.weight"), tensors.get(on_disk(f"{path}.base_layer.weight")))
         for path in _TABLES
@@ -65,7 +65,7 @@ def resize(model: Decoder, tensors: dict[str, Stored], adapter: AdapterConfig, w
         layer.weight = weight
         setattr(layer, width, size)
         model.set_submodule(path, layer)
-        model._adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
+        model.metadata.adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
     model.config = dataclasses.replace(model.config, vocab_size=size)
 
 
@@ -79,7 +79,7 @@ def replace_rows(model: Decoder, tensors: dict[str, Stored], config: AdapterConf
             continue
         ids, layer = config.trained_tokens(on_disk(path)), model.get_submodule(path)
         fits = stored.shape == (len(ids), model.config.hidden_size) and stored.dtype in FLOATS
-        if not fits or max(ids, default=0) >= model._vocabulary:
+        if not fits or max(ids, default=0) >= model.num_embeddings:
             raise CheckpointError(
                 f"{stored.path}: {stored.name} does not fit trainable_token_indices and the base"
             )
@@ -87,4 +87,4 @@ def replace_rows(model: Decoder, tensors: dict[str, Stored], config: AdapterConf
             dequantize(model, layer.weight)
         table = model.get_parameter(name := f"{path}.weight")
         table[list(ids)] = stored.read().to(table)
-        model._adapter_extras.add(name)
+        model.metadata.adapter_extras.add(name)

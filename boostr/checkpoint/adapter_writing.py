@@ -7,8 +7,8 @@ from torch import Tensor
 from boostr.checkpoint import adapter_experts, adapters
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, config_values
 from boostr.checkpoint.bases import Base, carried_weights
+from boostr.checkpoint.json_file import write_object
 from boostr.checkpoint.safetensors_file import write_safetensors
-from boostr.files.json_file import write_object
 from boostr.lora import surgery
 from boostr.lora.layers import Adapted
 from boostr.models import Decoder

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from boostr.checkpoint import adapter_experts, adapter_tables, fingerprints
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from boostr.checkpoint.json_file import read_object
 from boostr.checkpoint.matching import FLOATS, HEAD, respelled
 from boostr.checkpoint.quantized import gives
 from boostr.checkpoint.safetensors_file import list_safetensors, read_metadata
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
-from boostr.files.source import Source
 from boostr.lora import surgery
 from boostr.lora.layers import Adapted, Base
 from boostr.models import Decoder
@@ -120,7 +120,7 @@ def attach(model: Decoder, adapter: AdapterFiles) -> None:
     adapter_tables.replace_rows(model, left, adapter.config)
     for name, update in routers.items():  # a router takes no adapter here, so its update is merged
         model.get_parameter(name).add_(update).requires_grad_()
-        model._adapter_extras.add(name)
+        model.metadata.adapter_extras.add(name)
     if left:
         raise CheckpointError(
             f"{adapter.source.name} has the tensor {next(iter(left.values())).name}, for which the "
@@ -170,7 +170,11 @@ def _attach_to_mixtures(
 
 def their_family(model: Decoder, model_type: str | None = None) -> Family:
     """The family with the model's names on disk, and the names in peft of the base that it has."""
-    stated = model_type or (model._origin and model._origin.model_type) or model.config.model_type
+    stated = (
+        model_type
+        or (model.metadata.origin and model.metadata.origin.model_type)
+        or model.config.model_type
+    )
     own = find_family(model.config.model_type)
     return dataclasses.replace(own, adapter_names=find_family(stated).adapter_names)
 
@@ -224,11 +228,11 @@ def _replace_weights(model: Decoder, left: dict[str, Stored], adapter: AdapterFi
         values = _values(stored, parameter)
         if is_whole(name) or parameter.is_meta or not torch.equal(parameter, values):
             parameter.copy_(values).requires_grad_()
-            model._adapter_extras.add(name)
+            model.metadata.adapter_extras.add(name)
     for name, buffer in model.named_buffers():
         if stored := left.pop(on_disk(name), None):
             buffer.copy_(_values(stored, buffer))
-            model._adapter_extras.add(name)
+            model.metadata.adapter_extras.add(name)
 
 
 def _values(stored: Stored, like: Tensor) -> Tensor:

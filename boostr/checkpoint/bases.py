@@ -14,7 +14,7 @@ from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import State, is_tied, plain_name, plain_state
 from boostr.models import Decoder
-from boostr.models.origin import Origin
+from boostr.models.metadata import Origin
 from boostr.quant.weights import QuantizedWeight
 
 
@@ -38,7 +38,9 @@ def base_of(model: Decoder) -> Base | None:
 def carried_weights(model: Decoder) -> dict[str, Tensor]:
     """Those of the base that go with an adapter: any that may change, or that came with it."""
     named = (*model.named_parameters(), *model.named_buffers())
-    chosen = (item for item in named if item[1].requires_grad or item[0] in model._adapter_extras)
+    chosen = (
+        item for item in named if item[1].requires_grad or item[0] in model.metadata.adapter_extras
+    )
     return {name: tensor for name, tensor in chosen if ".lora_" not in name} | users_buffers(model)
 
 
@@ -56,7 +58,11 @@ def users_buffers(model: nn.Module) -> dict[str, Tensor]:
 @torch.no_grad()
 def stored_base(model: Decoder, weights: State, replaced: Collection[str] = ()) -> Base | None:
     """The model's origin, if loading that gives these `weights`, apart from the `replaced` ones."""
-    if (origin := model._origin) is None or origin.files is None or model.device.type == "meta":
+    if (
+        (origin := model.metadata.origin) is None
+        or origin.files is None
+        or model.device.type == "meta"
+    ):
         return None
     try:
         contents = read_contents(origin.files)

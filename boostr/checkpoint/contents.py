@@ -15,10 +15,10 @@ from boostr.checkpoint import (
     state_spaces,
     widened,
 )
+from boostr.checkpoint.json_file import read_object
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
-from boostr.files.source import Source
 from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS, check_types
 from boostr.models.reader import Reader, reading

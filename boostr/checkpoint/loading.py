@@ -20,17 +20,17 @@ from boostr.checkpoint.contents import (
     read_contents,
     stated_dtype,
 )
+from boostr.checkpoint.json_file import read_object
+from boostr.checkpoint.source import Source, open_source
 from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.tokenizer import find_tokenizer
 from boostr.checkpoint.unread import unread_in
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
-from boostr.files.source import Source, open_source
-from boostr.files.tokenizer import find_tokenizer
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.generation_config import check_types
-from boostr.models.origin import Origin
+from boostr.models.metadata import Origin
 from boostr.models.reader import reading
 from boostr.quant import surgery
 from boostr.quant.schemes import GROUP_SIZE, Recipe
@@ -97,12 +97,12 @@ def load_as(
             lora.check_base(base.name, contents.list_tensors())
         model = _with_weights(base.name, contents, dtype, device, recipe)
         quant, files = recipe.format if recipe else None, base.on_disk()
-        model._origin = Origin(
+        model.metadata.origin = Origin(
             base.address, revision, files, model.dtype, quant, contents.stated_type
         )
-        model._unread = unread_in(base, contents)
+        model.metadata.unread = unread_in(base, contents)
         if generation.get("eos_token_id") is None:  # or no answer would ever end
-            model._config_ends = listed_ends(contents.generation)
+            model.metadata.config_eos_ids = listed_ends(contents.generation)
         if lora is not None:
             attach(model, lora)
     except OSError as error:
@@ -243,10 +243,10 @@ def _quantized_weights(
 def _finished(
     model: Decoder, generation: dict[str, Any], own: Callable[[], Any] | None, tokenizer: Any
 ) -> Decoder:
-    model.generation_config, model._load_tokenizer = generation, own
+    model.generation_config, model.metadata.load_tokenizer = generation, own
     if isinstance(tokenizer, str | os.PathLike):
-        model._load_tokenizer = _tokenizer_of(open_source(tokenizer))
-        if model._load_tokenizer is None:
+        model.metadata.load_tokenizer = _tokenizer_of(open_source(tokenizer))
+        if model.metadata.load_tokenizer is None:
             raise CheckpointError(f"{tokenizer} has no tokenizer.json or other vocabulary file")
     elif tokenizer is not None:
         model.tokenizer = tokenizer

@@ -9,10 +9,10 @@ from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.registry import find_family
-from boostr.ops.memory import allocate, in_units, require_room
 from boostr.quant import surgery
 from boostr.quant.schemes import Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
+from boostr.runtime.memory import allocate, in_units, require_room
 
 Weights = Mapping[Tensor, QuantizedWeight]  # by the parameter that each stands for
 

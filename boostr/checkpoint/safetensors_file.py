@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.atomic import write_steadily
+from boostr.checkpoint.bounded import MAX_BYTES, check_name, open_at_once
+from boostr.checkpoint.json_file import parse_object, refuse_lfs_pointer
 from boostr.checkpoint.stored import Stored, damaged, is_shape, truncated
 from boostr.errors import CheckpointError
-from boostr.files.atomic import write_steadily
-from boostr.files.bounded import MAX_BYTES, check_name, open_at_once
-from boostr.files.json_file import parse_object, refuse_lfs_pointer
 
 _DTYPES = {
     "F64": torch.float64,

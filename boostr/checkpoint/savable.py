@@ -16,8 +16,8 @@ from boostr.models.layers import Linear
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.linear import StackedLinear
 from boostr.models.overrides import forward_of
-from boostr.ops.foreign import is_foreign
 from boostr.quant.layers import QuantizedLayer
+from boostr.runtime.foreign import is_foreign
 
 _WEIGHTED = Linear, StackedLinear, Embedding
 # These say how a model trains or runs, or are saved by other means.

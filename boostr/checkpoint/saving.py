@@ -11,22 +11,22 @@ from boostr.checkpoint import unread, widened
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
 from boostr.checkpoint.adapter_writing import write_adapter
 from boostr.checkpoint.adapters import ADAPTER_FILES, OWN_BASE
+from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.bases import Base, base_of
 from boostr.checkpoint.contents import read_contents
+from boostr.checkpoint.json_file import read_object, write_object
 from boostr.checkpoint.loading import Location, find_own_tokenizer, read_generation
 from boostr.checkpoint.savable import check_finite, check_fit
 from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, own_shards
+from boostr.checkpoint.source import is_gguf
 from boostr.checkpoint.state_spaces import is_original
+from boostr.checkpoint.tokenizer import TOKENIZER_FILES
 from boostr.checkpoint.weight_files import write_weights
 from boostr.errors import CheckpointError
-from boostr.files.atomic import claimed, replacing
-from boostr.files.json_file import read_object, write_object
-from boostr.files.source import is_gguf
-from boostr.files.tokenizer import TOKENIZER_FILES
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
-from boostr.models.origin import Origin
+from boostr.models.metadata import Origin
 
 _GENERATION = "generation_config.json"
 
@@ -102,7 +102,7 @@ def earlier_adapter(folder: Path, model: Decoder, base: Base | None, *, texts: b
     if (folder / ADAPTER_CONFIG).exists():
         keeps_base = base is not None and Path(base.origin.name).name == OWN_BASE
         names.update([] if keeps_base else [OWN_BASE])
-    return names.union(TOKENIZER_FILES if texts and model._load_tokenizer else ())
+    return names.union(TOKENIZER_FILES if texts and model.metadata.load_tokenizer else ())
 
 
 def refuse_adapter_in(folder: Path) -> None:
@@ -143,7 +143,7 @@ def _has_text_settings_of(model: Decoder, origin: Origin) -> bool:
     homes, contents = [origin.files], read_contents(origin.files)
     if model.generation_config != read_generation(homes, contents.generation):
         return False
-    own, theirs = model._load_tokenizer, find_own_tokenizer(homes, contents)
+    own, theirs = model.metadata.load_tokenizer, find_own_tokenizer(homes, contents)
     if own is None or theirs is None:
         return own is None
     try:
@@ -181,7 +181,7 @@ def write_checkpoint(model: Decoder, staging: Path, folder: Path, *, compact: bo
 def write_text_settings(model: Decoder, folder: Path) -> None:
     """The generation config, and the tokenizer if there is one."""
     write_object(folder / _GENERATION, model.generation_config)
-    if model._load_tokenizer is not None:
+    if model.metadata.load_tokenizer is not None:
         tokenizer = model.tokenizer
         try:
             tokenizer.save_pretrained(folder)
@@ -202,7 +202,10 @@ def earlier_files(folder: Path, model: Decoder) -> set[str]:
         model.config.vocab_size,
     )
     # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
-    if model._load_tokenizer is not None or earlier.get("vocab_size", vocabulary) != vocabulary:
+    if (
+        model.metadata.load_tokenizer is not None
+        or earlier.get("vocab_size", vocabulary) != vocabulary
+    ):
         names.update(TOKENIZER_FILES)
     for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
         with contextlib.suppress(CheckpointError):

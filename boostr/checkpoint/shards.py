@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from boostr.checkpoint.json_file import MAX_VALUES, read_object
 from boostr.checkpoint.safetensors_file import list_safetensors
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored
 from boostr.checkpoint.torch_file import list_torch_file
 from boostr.errors import CheckpointError
-from boostr.files.json_file import MAX_VALUES, read_object
-from boostr.files.source import Source
 
 WEIGHTS, TORCH_WEIGHTS, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
 _NUMBERED = re.compile(r"-\d+-of-\d+\.(safetensors|bin)\Z")

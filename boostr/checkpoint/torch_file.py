@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.bounded import MAX_BYTES, check_name
+from boostr.checkpoint.json_file import refuse_lfs_pointer
 from boostr.checkpoint.stored import Stored, damaged, is_shape, truncated
 from boostr.errors import CheckpointError
-from boostr.files.bounded import MAX_BYTES, check_name
-from boostr.files.json_file import refuse_lfs_pointer
 
 MAX_GROWTH = 20  # times its size, past MAX_BYTES, when it is unpacked; weights hardly compress
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from boostr.checkpoint.contents import Contents, read_folder
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored
 from boostr.errors import CheckpointError
-from boostr.files.source import Source
 from boostr.models import Decoder
-from boostr.models.origin import Unread
+from boostr.models.metadata import Unread
 
 _PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 _OUTER_KEYS = "dtype", "tie_word_embeddings", "quantization_config"
@@ -58,7 +58,7 @@ def unread_in(source: Source, contents: Contents) -> Unread | None:
 
 def carried(model: Decoder, target: Path | None) -> Carried:
     """From the model's own checkpoint or, failing that, from one of its kind that it replaces."""
-    unread = model._unread
+    unread = model.metadata.unread
     for source in unread.places if unread else ():
         with contextlib.suppress(CheckpointError, OSError):
             tensors = read_folder(source).list_unread()
@@ -81,5 +81,7 @@ def carried(model: Decoder, target: Path | None) -> Carried:
 
 def note_copy(model: Decoder, folder: Path) -> None:
     """The source may be deleted later, as Trainer deletes its older checkpoints."""
-    if model._unread and all(place.folder != folder.absolute() for place in model._unread.places):
-        model._unread.places.append(Source(str(folder), folder.absolute()))
+    if model.metadata.unread and all(
+        place.folder != folder.absolute() for place in model.metadata.unread.places
+    ):
+        model.metadata.unread.places.append(Source(str(folder), folder.absolute()))

@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from boostr.checkpoint import quantization_config, quantized, quantized_layout, widened
+from boostr.checkpoint.json_file import write_object
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.checkpoint.quantized_layout import Layout
 from boostr.checkpoint.safetensors_file import Deferred, write_safetensors
 from boostr.checkpoint.shards import WEIGHTS
 from boostr.checkpoint.unread import Carried
-from boostr.files.json_file import write_object
 from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
@@ -37,7 +37,7 @@ def write_weights(
     # layers that are still packed.
     layout = _layout(model, family, named, bool(carried.outer_type) or not merged, compact)
     head = family.checkpoint_name(HEAD)
-    omits_head = config.tie_word_embeddings and config._transformers_ties
+    omits_head = config.tie_word_embeddings and config.transformers_ties
     tensors: dict[str, Tensor | Deferred] = {
         name: Deferred(stored.shape, stored.dtype, stored.read)
         for name, stored in carried.tensors.items()

@@ -18,8 +18,8 @@ from boostr.checkpoint.safetensors_file import (
     read_metadata,
     write_safetensors,
 )
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored, damaged
-from boostr.files.source import Source
 from boostr.ops.integer import packed
 from boostr.quant.schemes import FORMATS, FP8, Scheme
 from boostr.quant.weights import QuantizedWeight, new_weight

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from boostr.checkpoint import fingerprints
-from boostr.cli import flags, terminal
-from boostr.data import answers
+from boostr.cli import answers, flags, terminal
 from boostr.data.prompt_rows import PromptRow, read_prompts
 from boostr.errors import CheckpointError, DataError
 from boostr.generation import job

@@ -50,9 +50,9 @@ def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
 
     Gives the output's path if it is a GGUF file.
     """
+    from boostr.checkpoint.atomic import claimed
     from boostr.checkpoint.saving import check_writable, folder_at
-    from boostr.files.atomic import claimed
-    from boostr.files.source import is_gguf
+    from boostr.checkpoint.source import is_gguf
 
     if not is_gguf(output):
         flags.check_output(output, overwrite)

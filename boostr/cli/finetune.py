@@ -152,7 +152,7 @@ def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict
     runs, end, before = [], 0, ""
     for trained, run in itertools.groupby(learnt):
         start, end = end, end + len(list(run))
-        if model._load_tokenizer is None:
+        if model.metadata.load_tokenizer is None:
             text = "".join(f" {token}" for token in ids[start:end])
         else:  # decoded from the start, since a token alone can lose its leading space
             whole = model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from boostr.checkpoint.json_file import read_object
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object
 
 if TYPE_CHECKING:
     from boostr.models import Decoder

@@ -38,8 +38,8 @@ def quantize(
     """Write a quantised checkpoint or GGUF file, with any adapter merged into it first."""
     from boostr.checkpoint import save
     from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+    from boostr.checkpoint.source import open_source
     from boostr.evaluation.report import weight_bytes
-    from boostr.files.source import open_source
     from boostr.lora.surgery import adapted_layers, merge_lora
     from boostr.quant import quantize as quantize_model
     from boostr.quant.schemes import Recipe

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from boostr.files.json_faults import json_fault
+from boostr.data.json_faults import json_fault
 
 
 def plain(name: object) -> str:

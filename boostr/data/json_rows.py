@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from boostr.data.json_faults import json_fault
 from boostr.errors import DataError
-from boostr.files.json_faults import json_fault
 
 Records = Iterator[tuple[int, Any]]  # each with the line that it starts on
 IsRow = Callable[[Collection[str]], bool]  # whether a row may have these columns

@@ -85,9 +85,9 @@ def _predictions(
     """Log-probabilities [rows, V] and labels [rows], for some labelled tokens at a time."""
     tokens, targets = (torch.tensor(row, device=model.device).long() for row in (ids, labels[1:]))
     hidden = model(tokens[None], logits_to_keep=1).last_hidden_state[0, :-1]
-    scored, size = targets != IGNORED_LABEL, model._head_rows
+    scored, size = targets != IGNORED_LABEL, model.head_chunk_size
     for rows, wanted in zip(hidden[scored].split(size), targets[scored].split(size), strict=True):
-        yield model._logits(rows).float().log_softmax(1), wanted
+        yield model.compute_logits(rows).float().log_softmax(1), wanted
 
 
 def _loss(predicted: Tensor, targets: Tensor) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from boostr import host
+from boostr.runtime import host
 
 
 def processor_name() -> str:

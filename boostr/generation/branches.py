@@ -9,7 +9,7 @@ from boostr.models import Cache, Decoder, Output
 from boostr.models.cache import bytes_of
 from boostr.models.layers import Rope
 from boostr.models.overrides import may_pack
-from boostr.ops.memory import free_memory
+from boostr.runtime.memory import free_memory
 
 _GROUP_BYTES, _GPU_GROUP_BYTES = 1 << 28, 1 << 31  # of cache, for a group of several rows
 
@@ -38,7 +38,7 @@ B = TypeVar("B", bound=Branch)
 def regimes(model: Decoder) -> Callable[[Sequence[int]], tuple[int, ...]]:
     """A function of a sequence. Two can share the cache of a prefix only if it says the same."""
     ropes = [module for module in model.modules() if isinstance(module, Rope)]
-    return lambda tokens: tuple(rope._regime(len(tokens)) for rope in ropes)
+    return lambda tokens: tuple(rope.regime(len(tokens)) for rope in ropes)
 
 
 def most_rows(model: Decoder, length: int) -> int:
@@ -46,7 +46,7 @@ def most_rows(model: Decoder, length: int) -> int:
     size = _GROUP_BYTES if model.device.type == "cpu" else _GPU_GROUP_BYTES
     if (free := free_memory(model.device)) is not None:
         size = min(size, free // 4)
-    return max(size // max(bytes_of(model._states(1, length)), 1), 1)
+    return max(size // max(bytes_of(model.cache_spec(1, length)), 1), 1)
 
 
 def grouped(model: Decoder, branches: Sequence[B]) -> list[list[B]]:

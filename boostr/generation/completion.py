@@ -59,7 +59,7 @@ class Draft:
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
         self._ends = options.end_tokens
-        self._load_tokenizer = model._load_tokenizer or functools.partial(
+        self._load_tokenizer = model.metadata.load_tokenizer or functools.partial(
             getattr, model, "tokenizer"
         )
         self._stops = StopFilter(options.stop, options.stop_specials)

@@ -69,14 +69,14 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
             elif key in stored and name == "stop" and values[name]:  # an empty list clears them
                 values[name] += checked(name, stored[key], key)
         ends = checked(
-            "stop_tokens", stored.get("eos_token_id", model._config_ends), "eos_token_id"
+            "stop_tokens", stored.get("eos_token_id", model.metadata.config_eos_ids), "eos_token_id"
         )
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
     asked = values.get("stop_tokens", ())
-    if outside := [token for token in asked if token >= model._vocabulary]:
+    if outside := [token for token in asked if token >= model.num_embeddings]:
         raise ValueError(
-            f"stop_tokens has {outside[0]}, outside the vocabulary of {model._vocabulary}"
+            f"stop_tokens has {outside[0]}, outside the vocabulary of {model.num_embeddings}"
         )
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
@@ -85,7 +85,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         values["stop_specials"] = spelled_tokens(model.tokenizer, values["stop"])
     if "json_schema" in values:
         values["json_schema"] = schema = Schema(
-            values["json_schema"], model.tokenizer, model._vocabulary, values["end_tokens"].all
+            values["json_schema"], model.tokenizer, model.num_embeddings, values["end_tokens"].all
         )
         if ordinary := set(asked).difference(schema.ends):
             raise ValueError(

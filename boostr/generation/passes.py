@@ -54,7 +54,7 @@ def with_room(cache: Cache, length: int) -> Cache:
 
 def goes_stale(model: Decoder, cache: Cache, row: int, new: int) -> bool:
     """Whether so many more tokens take a row past the length up to which its keys are right."""
-    limit, held = model.config._stale_after, cache._lengths[row]
+    limit, held = model.config.rope_switch_length, cache._lengths[row]
     return limit is not None and 0 < held <= limit < held + new
 
 

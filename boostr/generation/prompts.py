@@ -67,7 +67,7 @@ def token_ids(model: Decoder, given: Any, name: str) -> list[int] | None:
     given = given.tolist() if hasattr(given, "tolist") else given
     if not _list_of(given, Integral):
         return None
-    size = model._vocabulary
+    size = model.num_embeddings
     if outside := [token for token in given if not 0 <= token < size]:
         raise ValueError(f"{name} has token id {outside[0]}, outside the vocabulary of {size}")
     return list(map(int, given))

@@ -124,9 +124,9 @@ def _add_up(model: Decoder, group: Sequence[_Fork], outputs: Iterator[Output]) -
                     wanted[row * width + at - first].append((request, token))
         remaining -= width
         hidden, places = output.last_hidden_state.flatten(0, 1), list(wanted)
-        size = model._head_rows
+        size = model.head_chunk_size
         for part in (places[at : at + size] for at in range(0, len(places), size)):
-            _add(model._logits(hidden[part]), [wanted[place] for place in part])
+            _add(model.compute_logits(hidden[part]), [wanted[place] for place in part])
 
 
 def _add(logits: Tensor, wanted: Sequence[Sequence[tuple[Request, int]]]) -> None:

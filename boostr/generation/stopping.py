@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from boostr.checkpoint.tokenizer import LazyTokenizer
 from boostr.data.encoding import special_tokens
 from boostr.data.end_tokens import all_ends
 from boostr.errors import CheckpointError
-from boostr.files.tokenizer import LazyTokenizer
 from boostr.models import Decoder
 
 _STAND_INS = 0xD800  # lone surrogates, which no decoded text holds
@@ -29,8 +29,8 @@ class EndTokens:
         template_args: Mapping[str, Any] | None = None,
     ) -> None:
         self._listed, self._template_args = frozenset(listed), template_args or {}
-        self._model = model if model is not None and model._load_tokenizer else None
-        load = model and model._load_tokenizer
+        self._model = model if model is not None and model.metadata.load_tokenizer else None
+        load = model and model.metadata.load_tokenizer
         self._candidates = load.added_ids if isinstance(load, LazyTokenizer) else None
 
     def __contains__(self, token: int) -> bool:

@@ -63,7 +63,7 @@ def merge_lora(model: Decoder) -> Decoder:
         else:
             base.weight.detach().copy_(layer.merged_weight())
             model.set_submodule(path, base)
-    model._origin, model._adapter_extras = None, set()
+    model.metadata.origin, model.metadata.adapter_extras = None, set()
     return model.requires_grad_()
 
 
@@ -119,7 +119,7 @@ def plain_name(name: str) -> str:
 
 def peft_refuses(model: Decoder, path: str) -> bool:
     """Whether peft would refuse an adapter on this layer."""
-    return path.rpartition(".")[2] in model.config._peft_refuses
+    return path.rpartition(".")[2] in model.config.peft_refuses
 
 
 def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:

@@ -13,8 +13,8 @@ from torch import Tensor
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
-from boostr.ops.memory import allocate, require_room
-from boostr.ops.replay import Replay
+from boostr.runtime.memory import allocate, require_room
+from boostr.runtime.replay import Replay
 
 
 @dataclass(eq=False)

@@ -40,8 +40,8 @@ class Config:
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
     _default_pad: ClassVar[int | None] = None
     _aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # (key, field): another key, which wins
-    _peft_refuses: ClassVar[tuple[str, ...]] = ()  # leaf names, which LoRA leaves out by default
-    _transformers_ties: ClassVar[bool] = True  # else a tied head must be saved beside the embedding
+    peft_refuses: ClassVar[tuple[str, ...]] = ()  # leaf names, which LoRA leaves out by default
+    transformers_ties: ClassVar[bool] = True  # else a tied head must be saved beside the embedding
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
@@ -97,12 +97,12 @@ class Config:
         return pad if type(pad) is int and -self.vocab_size <= pad < self.vocab_size else None
 
     @property
-    def _stale_after(self) -> int | None:
+    def rope_switch_length(self) -> int | None:
         """A length past which `generate` reads the earlier tokens again."""
         return None
 
     @property
-    def _balancing(self) -> tuple[float, bool]:
+    def router_loss(self) -> tuple[float, bool]:
         """The weight of the routers' balancing loss, and whether a forward pass adds it."""
         weight = getattr(self, "router_aux_loss_coef", 0.0)
         return weight, getattr(self, "output_router_logits", False)

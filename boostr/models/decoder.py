@@ -19,7 +19,7 @@ from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
-from boostr.models.origin import Origin, Unread
+from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
 from boostr.ops import heap
@@ -31,14 +31,7 @@ from boostr.ops.linear import summed_cross_entropy
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
-    _unwatched = (
-        "generation_config",
-        "_load_tokenizer",
-        "_config_ends",
-        "_origin",
-        "_unread",
-        "_adapter_extras",
-    )
+    _unwatched = ("metadata",)
 
     def __init__(
         self,
@@ -59,7 +52,7 @@ class Decoder(nn.Module):
         """
         super().__init__()
         self.config = config
-        self.generation_config: dict[str, Any] = {}  # the checkpoint's defaults for `generate`
+        self.metadata = Metadata()
         self.embed_tokens = Embedding(
             config.vocab_size, config.hidden_size, config._padding_idx, gain=embedding_scale
         )
@@ -69,14 +62,9 @@ class Decoder(nn.Module):
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
         self.recompute = False  # keep only each block's input, and run it again for its gradients
-        self._config_ends: list[int] = []  # config.json's end tokens, if those defaults have none
-        self._origin: Origin | None = None
-        self._unread: Unread | None = None
-        self._adapter_extras: set[str] = set()  # the base's weights that an adapter replaced
-        self._input_scale, self._logit_scale, self._logit_cap = input_scale, logit_scale, logit_cap
+        self._input_scale, self.logit_scale, self.logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
         self._fp32_logits = fp32_logits
-        self._load_tokenizer: Callable[[], Any] | None = None  # must keep what it returns
 
     @property
     def device(self) -> torch.device:
@@ -87,27 +75,38 @@ class Decoder(nn.Module):
         return next(chain(self.norm.parameters(), self.parameters())).dtype
 
     @property
-    def _vocabulary(self) -> int:
+    def num_embeddings(self) -> int:
         """The number of ids, which is not the config's if the embedding has been replaced."""
         return getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
 
     @property
-    def _head_rows(self) -> int:
+    def head_chunk_size(self) -> int:
         """How many positions to score at a time, for some eight million logits."""
         return max((1 << 23) // self.config.vocab_size, 64)
 
     @property
+    def generation_config(self) -> dict[str, Any]:
+        """The checkpoint's defaults for `generate`."""
+        return self.metadata.generation_config
+
+    @generation_config.setter
+    def generation_config(self, values: dict[str, Any]) -> None:
+        self.metadata.generation_config = values
+
+    @property
     def tokenizer(self) -> Any:
         """A transformers tokenizer, loaded on first use."""
-        if self._load_tokenizer is None:
+        if self.metadata.load_tokenizer is None:
             raise CheckpointError(
                 "this model has no tokenizer; pass tokenizer= when loading it, or use token ids"
             )
-        return self._load_tokenizer()
+        return self.metadata.load_tokenizer()
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
-        self._load_tokenizer = None if tokenizer is None else functools.partial(_same, tokenizer)
+        self.metadata.load_tokenizer = (
+            None if tokenizer is None else functools.partial(_same, tokenizer)
+        )
 
     @torch.no_grad()
     def initialize(self) -> None:
@@ -129,9 +128,11 @@ class Decoder(nn.Module):
         """An empty cache for `batch` rows of up to `max_length` tokens."""
         check_count("batch", batch)
         check_count("max_length", max_length)
-        return Cache(self.config, self._states(batch, max_length), batch, max_length, self.device)
+        return Cache(
+            self.config, self.cache_spec(batch, max_length), batch, max_length, self.device
+        )
 
-    def _states(self, batch: int, max_length: int) -> list[State]:
+    def cache_spec(self, batch: int, max_length: int) -> list[State]:
         """The shapes of a cache, with no memory."""
         dtype = self.dtype
         with torch.device("meta"):
@@ -156,7 +157,7 @@ class Decoder(nn.Module):
         Arguments mean what they mean in transformers. Without a cache, `position_ids` that
         restart at 0 mark packed documents, which see nothing of each other.
         """
-        vocabulary = self._vocabulary
+        vocabulary = self.num_embeddings
         tokens = inputs.checked_tokens(
             input_ids, inputs_embeds, vocabulary, self.config.hidden_size
         )
@@ -185,14 +186,14 @@ class Decoder(nn.Module):
 
         hidden = out.last_hidden_state
         if labels is None or keep_logits or not self.training:
-            out._logits = self._logits(hidden if kept is None else hidden[:, kept])
+            out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
         if labels is not None:
-            whole = out._logits if kept is None else None
-            out._token_loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
-            out.loss = out._token_loss
-            if out._routes:
-                weight, added = self.config._balancing
-                out.aux_loss = balancing_loss(out._routes, mask)
+            whole = out.kept_logits if kept is None else None
+            out.token_loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
+            out.loss = out.token_loss
+            if out.routes:
+                weight, added = self.config.router_loss
+                out.aux_loss = balancing_loss(out.routes, mask)
                 out.loss = out.loss + weight * out.aux_loss if added else out.loss
         return out
 
@@ -201,14 +202,14 @@ class Decoder(nn.Module):
 
         def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
             hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
-            return hidden, self._logits(hidden)
+            return hidden, self.compute_logits(hidden)
 
         given = (tokens, table) if mask is None else (tokens, table, mask)
         if torch.compiler.is_compiling():
             hidden, logits = step(*given)
         else:
             hidden, logits = cache.replay.run(step, given, self, cache.layers)
-        return Output(hidden, _logits=logits)
+        return Output(hidden, kept_logits=logits)
 
     def _read(self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool) -> Output:
         """Any other pass, as far as the head."""
@@ -218,7 +219,7 @@ class Decoder(nn.Module):
         hidden = self._hidden(tokens, step, cache, seen)
         step._note_route = None  # a block that is run again for its gradients must add none
         states = None if seen is None else (*seen, hidden)
-        return Output(hidden, hidden_states=states, _routes=tuple(routes))
+        return Output(hidden, hidden_states=states, routes=tuple(routes))
 
     def _hidden(
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
@@ -237,10 +238,10 @@ class Decoder(nn.Module):
                 x = block(x, step, None if cache is None else cache.layers[index])
         return cast(Tensor, self.norm(x))
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        logits = times(self.lm_head(hidden), self._logit_scale)
-        if self._logit_cap is not None:
-            logits = (logits / self._logit_cap).tanh() * self._logit_cap
+    def compute_logits(self, hidden: Tensor) -> Tensor:
+        logits = times(self.lm_head(hidden), self.logit_scale)
+        if self.logit_cap is not None:
+            logits = (logits / self.logit_cap).tanh() * self.logit_cap
         return logits.to(wide_dtype(logits)) if self._fp32_logits else logits
 
     def _loss(
@@ -249,12 +250,12 @@ class Decoder(nn.Module):
         total: Tensor
         if logits is not None or not gives_loss(self.lm_head):
             total = summed_cross_entropy(
-                self._logits(hidden) if logits is None else logits, targets
+                self.compute_logits(hidden) if logits is None else logits, targets
             )
-        elif self._logit_cap is None:  # the head is linear, so its input can take the scale
-            total = self.lm_head(times(hidden, self._logit_scale), labels=targets)
+        elif self.logit_cap is None:  # the head is linear, so its input can take the scale
+            total = self.lm_head(times(hidden, self.logit_scale), labels=targets)
         else:
-            total = loss_in_chunks(self._logits, hidden, targets, self.config.vocab_size)
+            total = loss_in_chunks(self.compute_logits, hidden, targets, self.config.vocab_size)
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
 
     def _builds_graph(self, tokens: Tensor, cache: Cache) -> bool:

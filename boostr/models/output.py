@@ -13,19 +13,19 @@ class Output:
     last_hidden_state: Tensor  # [B, S, hidden], after the final norm
     loss: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None  # the input of each block, then the last
-    _logits: Tensor | None = None
+    kept_logits: Tensor | None = None
     aux_loss: Tensor | None = None  # with labels and experts: the routers' balancing loss
-    _token_loss: Tensor | None = None  # `loss` without any of that
-    _routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
+    token_loss: Tensor | None = None  # `loss` without any of that
+    routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
 
     @property
     def logits(self) -> Tensor:
         """[B, S, vocabulary], or only the last `logits_to_keep` positions."""
-        if self._logits is None:
+        if self.kept_logits is None:
             raise RuntimeError(
                 "in training mode with labels the logits are not kept; pass keep_logits=True"
             )
-        return self._logits
+        return self.kept_logits
 
 
 _pytree.register_dataclass(Output, serialized_type_name="boostr.Output")

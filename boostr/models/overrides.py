@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from boostr.ops.foreign import foreign_modules
-from boostr.ops.watch import GLOBAL_HOOKS
+from boostr.runtime.foreign import foreign_modules
+from boostr.runtime.watch import GLOBAL_HOOKS
 
 
 def runs_as(module: nn.Module, forward: object) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
 from boostr.ops.gradients import Gradients, as_rows, first_order
-from boostr.ops.memory import allocate
+from boostr.runtime.memory import allocate
 
 _LEAST_ROWS = 256  # of logits at a time; with fewer, reading the weight again would show
 

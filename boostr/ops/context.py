@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 if TYPE_CHECKING:
-    from boostr.ops.recording import Recording
+    from boostr.runtime.recording import Recording
 
 REFERENCE = "reference"
 known_backends = {REFERENCE, "cpu", "cuda"}

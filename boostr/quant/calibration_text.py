@@ -71,7 +71,7 @@ def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
     for place, raw in placed_rows(data, columns, name):
         try:
             ids = list(itertools.islice(_ids_of(model, columns.read(raw)), _MOST_READ))
-            if outside := [token for token in ids if not 0 <= token < model._vocabulary]:
+            if outside := [token for token in ids if not 0 <= token < model.num_embeddings]:
                 raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
         except ValueError as error:
             raise DataError(f"{place}: {error}") from None

@@ -9,12 +9,12 @@ from torch import Tensor
 from boostr.models import Decoder, spare
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
-from boostr.ops.memory import require_room
 from boostr.quant import surgery
 from boostr.quant.calibration import calibrate
 from boostr.quant.calibration_text import Calibration, documents_of
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory, matrices
+from boostr.runtime.memory import require_room
 
 
 def quantize(
@@ -55,9 +55,9 @@ def quantize(
         surgery.swap_in(model, weights)
     spare.drop(model)
     # An adapter can name its base only if `load(quant=)` makes the same one again.
-    origin, model._origin = model._origin, None
+    origin, model.metadata.origin = model.metadata.origin, None
     if origin and not origin.quant and not documents and recipe == Recipe(quant):
-        model._origin = dataclasses.replace(origin, quant=quant)
+        model.metadata.origin = dataclasses.replace(origin, quant=quant)
     return model
 
 

@@ -10,7 +10,6 @@ from boostr.models.layers import Linear
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.linear import Head, StackedLinear
 from boostr.models.overrides import forward_of
-from boostr.ops.memory import require_room
 from boostr.quant.layers import (
     QuantizedEmbedding,
     QuantizedHead,
@@ -20,6 +19,7 @@ from boostr.quant.layers import (
 )
 from boostr.quant.schemes import Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
+from boostr.runtime.memory import require_room
 
 FloatLayer = nn.Linear | nn.Embedding | StackedLinear
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.ops import experts, fp8, integer
-from boostr.ops.memory import allocate
 from boostr.quant.schemes import FP8, Scheme, inverse_of
+from boostr.runtime.memory import allocate
 
 _BAND = 1 << 18  # values that are converted at a time, which stay in cache
 _GPU_BAND = 1 << 23  # where launches cost more than cache misses

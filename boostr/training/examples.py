@@ -101,7 +101,7 @@ class Encoder:
         return ChatTemplate(self._tokenizer, self._template_args, self._when)
 
     def _example(self, ids: list[int], labels: list[int]) -> Example:
-        size = self._model._vocabulary
+        size = self._model.num_embeddings
         for tokens in ids, [label for label in labels if label != IGNORED_LABEL]:
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 outside = min(tokens) if min(tokens) < 0 else max(tokens)

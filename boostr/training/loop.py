@@ -11,20 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from boostr.checkpoint.atomic import claimed
 from boostr.checkpoint.loading import Location
 from boostr.checkpoint.savable import non_finite_parameter
 from boostr.checkpoint.saving import folder_at
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.unread import carried
 from boostr.data.end_tokens import listed_ends
 from boostr.data.sources import Data
 from boostr.errors import CheckpointError
-from boostr.files.atomic import claimed
-from boostr.files.source import Source
 from boostr.interrupts import ending_as_on_ctrl_c, interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder, spare
 from boostr.models.decoder import unwrapped
-from boostr.models.origin import Origin
+from boostr.models.metadata import Origin
 from boostr.quant.surgery import format_of
 from boostr.training import packing, progress
 from boostr.training.communicators import joined, summed
@@ -107,7 +107,7 @@ class _Loop:
         if run.output and not run.is_adapter:
             files = Source(str(run.output.folder), run.output.folder)
             outer_type = carried(run.model, None).outer_type
-            run.model._origin = Origin(
+            run.model.metadata.origin = Origin(
                 files.address, None, files, run.model.dtype, None, outer_type
             )
         summed(run.comm, 0)  # any rank may now open the output
@@ -139,7 +139,7 @@ class _Loop:
     def _train(self, state: State) -> None:
         run, options, steps = self.run, self.run.options, self.run.batches.steps
         if not run.is_adapter:
-            run.model._origin = None  # its weights are about to be like no file's
+            run.model.metadata.origin = None  # its weights are about to be like no file's
         self._evaluate(state)
         # With no step left it is saved again, since another model may have been saved there since.
         is_over = len(state.losses) >= steps

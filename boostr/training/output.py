@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from boostr.checkpoint import saving
+from boostr.checkpoint.atomic import finish_replacing
 from boostr.checkpoint.bases import Base
 from boostr.checkpoint.loading import Location
 from boostr.checkpoint.savable import check_finite, check_fit
 from boostr.errors import CheckpointError
-from boostr.files.atomic import finish_replacing
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.training.state import STATE, State
@@ -34,7 +34,7 @@ class Output:
 
     def check(self, resume: bool, overwrite: bool) -> bool:
         """Refuses a model or a folder that cannot be written. True if there is a run to resume."""
-        folder, origin = self.folder, self._model._origin
+        folder, origin = self.folder, self._model.metadata.origin
         check_fit(self._model)
         check_finite(self._model)
         if self._is_adapter and origin and Path(origin.name).resolve() == folder.resolve():

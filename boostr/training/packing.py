@@ -38,7 +38,7 @@ def summed_losses(
     if out.aux_loss is None:
         return out.loss, out.loss
     weight = balancing * sum(example.trained for example in examples)
-    return out._token_loss, out._token_loss + weight * out.aux_loss
+    return out.token_loss, out.token_loss + weight * out.aux_loss
 
 
 def held_out_loss(

@@ -66,7 +66,7 @@ class Run:
         self.plan = Plan(self.batches.steps, options.precision or precision, started)
         routers = (module for module in model.modules() if isinstance(module, Router))
         trains_routers = any(router.weight.requires_grad for router in routers)
-        self.balancing = model.config._balancing[0] if trains_routers else 0.0
+        self.balancing = model.config.router_loss[0] if trains_routers else 0.0
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
         shown = on_terminal() if options.progress is None else options.progress

@@ -25,7 +25,7 @@ class Sharded:
 
     def __init__(self, model: Decoder, dtype: torch.dtype, comm: Communicator) -> None:
         self._target, self._comm, self.device = model, comm, comm.device
-        shared: dict[int, Any] = {id(model._load_tokenizer): None}
+        shared: dict[int, Any] = {id(model.metadata.load_tokenizer): None}
         shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
         for weight in quantized_weights(model):  # which every rank holds whole
             shared |= {id(buffer): buffer.data for buffer in weight.buffers()}

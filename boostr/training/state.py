@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from boostr.checkpoint.bases import users_buffers
+from boostr.checkpoint.json_file import read_object, write_object
 from boostr.checkpoint.matching import FLOATS
 from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
 from boostr.checkpoint.stored import damaged
 from boostr.errors import CheckpointError
-from boostr.files.json_file import read_object, write_object
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
 from boostr.models.reader import Reader, reading
@@ -153,7 +153,7 @@ class State:
 def restore_targets(model: Decoder, folder: Path) -> None:
     """Adapts the layers that peft refuses, if the run did. In 0.1.0 they were default targets."""
     adapted = adapted_layers(model)
-    if adapted and model.config._peft_refuses and (folder / STATE_TENSORS).is_file():
+    if adapted and model.config.peft_refuses and (folder / STATE_TENSORS).is_file():
         like = next(iter(adapted.values()))
         with _resuming(folder):
             stored = list_safetensors(folder / STATE_TENSORS)

@@ -17,10 +17,17 @@ from safetensors.torch import load, save
 import boostr
 import tiny
 import zoo
-from boostr.checkpoint import patterns, quantization_config, stored, torch_file
+from boostr.checkpoint import (
+    bounded,
+    json_file,
+    patterns,
+    quantization_config,
+    stored,
+    tokenizer,
+    torch_file,
+)
 from boostr.checkpoint.gguf import header
-from boostr.files import bounded, json_file, tokenizer
-from boostr.files.source import open_source
+from boostr.checkpoint.source import open_source
 from boostr.models import config, reader
 from boostr.models.families import falcon_h1
 from fuzz import samples

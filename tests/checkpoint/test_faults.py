@@ -15,7 +15,7 @@ import torch
 import boostr
 import ggufs
 import tiny
-from boostr.files.source import open_source
+from boostr.checkpoint.source import open_source
 
 ROWS = tiny.rows(5, 9)
 

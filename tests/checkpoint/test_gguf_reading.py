@@ -19,7 +19,7 @@ import ggufs
 import tiny
 from boostr import CheckpointError
 from boostr.checkpoint.gguf.header import read_header
-from boostr.files.source import open_source
+from boostr.checkpoint.source import open_source
 from boostr.quant.surgery import format_of
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -136,14 +136,14 @@ def test_the_model_needs_its_file_no_longer_and_builds_its_tokenizer_late(int4):
     maps = Path("/proc/self/maps")
     assert not (maps.exists() and str(int4) in maps.read_text())
     int4.unlink()
-    assert model._load_tokenizer._tokenizer is None
+    assert model.metadata.load_tokenizer._tokenizer is None
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert twin.tokenizer.encode(ggufs.TEXT) == ggufs.byte_level().encode(ggufs.TEXT)
 
 
 def test_a_model_too_large_is_refused_before_it_is_read(floats, monkeypatch):
-    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
-    monkeypatch.setattr("boostr.host.free_memory", lambda: floats.stat().st_size * 0.7)
+    monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.runtime.host.free_memory", lambda: floats.stat().st_size * 0.7)
     with pytest.raises(MemoryError, match='quant="int8"'):
         boostr.load(floats)
 

@@ -211,7 +211,7 @@ def test_a_vision_tower_is_kept(tmp_path, way):
     if way == "trained":
         boostr.finetune(model, tiny.rows(9), out)
     else:
-        model._unread = None if way == "from text" else model._unread
+        model.metadata.unread = None if way == "from text" else model.metadata.unread
         boostr.save(boostr.quantize(model, "int4") if way == "quantised" else model, out)
     after = zoo.reopened(out)
     for part in "vision_tower", "multi_modal_projector":

@@ -7,7 +7,7 @@ import pytest
 
 import boostr
 import tiny
-from boostr.data import answers
+from boostr.cli import answers
 
 VERSE = tiny.ROOT / "weights/tiny-llama"
 COMMAND = "generate", "--model", VERSE, "--device", "cpu", "--max-new-tokens", 6

@@ -24,9 +24,9 @@ def _beside_a_text(tmp_path, monkeypatch, no_grad):
 
 
 def test_a_model_too_large_in_float_can_still_be_rounded(run, monkeypatch):
-    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
     size = (VERSE / "model.safetensors").stat().st_size
-    monkeypatch.setattr("boostr.host.free_memory", lambda: size // 2)
+    monkeypatch.setattr("boostr.runtime.host.free_memory", lambda: size // 2)
     command = "quantize", "--model", VERSE, "--quant", "int4", "--output", "out", "--device", "cpu"
     code, _, err = run(*command)
     assert code == 1 and "the model needs" in err and "--no-calibration" in err

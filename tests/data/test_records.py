@@ -17,8 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import DataError
+from boostr.cli.answers import AnswerFile
 from boostr.data import json_rows, text
-from boostr.data.answers import AnswerFile
 from boostr.data.prompt_rows import PromptRow, read_prompts
 
 PROMPTS = ["Why, then?", "Où; 2 | 3"]

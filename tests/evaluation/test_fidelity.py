@@ -52,7 +52,7 @@ def test_bad_input_is_refused(text, window, error):
 
 
 def test_a_comparison_covers_the_labelled_tokens(monkeypatch):
-    monkeypatch.setattr(boostr.models.Decoder, "_head_rows", 64)
+    monkeypatch.setattr(boostr.models.Decoder, "head_chunk_size", 64)
     exact, rounded = tiny.model("llama"), boostr.quantize(tiny.model("llama"), "int4")
     ids = tiny.ids(1, 200)
     found = fidelity.compare(

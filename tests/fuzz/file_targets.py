@@ -15,7 +15,7 @@ from safetensors.torch import load, save
 import boostr
 import zoo
 from boostr.checkpoint.gguf.header import read_header
-from boostr.files.source import open_source
+from boostr.checkpoint.source import open_source
 from boostr.models.config import key_types
 from boostr.models.generation_config import GENERATION_KEYS
 from boostr.models.registry import find_family
@@ -192,7 +192,7 @@ def gguf(data):
         content = gguf_header(metadata, table) + files["model.gguf"][start:]
     with _refusable({"model.gguf": content}) as folder:
         _run(model := boostr.load(folder / "model.gguf"))
-        if model._load_tokenizer is not None:
+        if model.metadata.load_tokenizer is not None:
             _use(model.tokenizer)
 
 
@@ -313,7 +313,7 @@ def _refusable(files):
 def _no_hub():
     """A spoilt name of a base could be one on the hub."""
     refusal = boostr.CheckpointError("it is not a folder")
-    return mock.patch("boostr.files.source._open_repository", side_effect=refusal)
+    return mock.patch("boostr.checkpoint.source._open_repository", side_effect=refusal)
 
 
 def _load_and_run(files, **options):

@@ -160,16 +160,16 @@ def test_as_many_rows_run_as_memory_holds(monkeypatch, family, room, lengths, to
     prompts = [([1] * 20 + tiny.ids(n).tolist())[:n] for n in lengths]
     options = dict(max_new_tokens=4, keep_going=True)
     want = list(boostr.generate_batch(model, prompts, **options))
-    total = room * bytes_of(model._states(1, 1))
+    total = room * bytes_of(model.cache_spec(1, 1))
 
     def noted(self, *arguments, made=Cache.__init__):
         made(self, *arguments)
         alive.add(self)
 
     monkeypatch.setattr(Cache, "__init__", noted)
-    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
     monkeypatch.setattr(
-        "boostr.host.free_memory", lambda: total - sum(bytes_of(c.layers) for c in alive)
+        "boostr.runtime.host.free_memory", lambda: total - sum(bytes_of(c.layers) for c in alive)
     )
     got = boostr.generate_batch(model, prompts, batch_size=batch_size, **options)
     for length, ours, theirs in zip(lengths, got, want, strict=True):
@@ -179,8 +179,10 @@ def test_as_many_rows_run_as_memory_holds(monkeypatch, family, room, lengths, to
 def test_an_answer_that_outgrows_memory_fails_alone(monkeypatch):
     model = tiny.model("llama")
     monkeypatch.setattr(passes, "_FIRST_ROOM", 2)
-    monkeypatch.setattr("boostr.ops.memory._SURELY_FITS", 0)
-    monkeypatch.setattr("boostr.host.free_memory", lambda: bytes_of(model._states(2, 30)))
+    monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
+    monkeypatch.setattr(
+        "boostr.runtime.host.free_memory", lambda: bytes_of(model.cache_spec(2, 30))
+    )
     options = dict(max_new_tokens=12, keep_going=True)
     answers = boostr.generate_batch(model, [[1] * 20, [2]], **options)
     assert [done.finish_reason for done in answers] == ["error", "length"]

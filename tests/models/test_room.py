@@ -6,9 +6,8 @@ import pytest
 
 import boostr
 import zoo
-from boostr import host
-from boostr.ops import memory
 from boostr.quant.surgery import dequantize
+from boostr.runtime import host, memory
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import gc
 import torch
 
 from boostr.ops import heap
-from boostr.ops.memory import allocate
+from boostr.runtime.memory import allocate
 
 
 def test_tensors_are_zero_aligned_and_own_their_storage():

@@ -80,7 +80,7 @@ def members():
         "cache": model.new_cache(1, 1),
         "attention_state": model.new_cache(1, 1).layers[0],
         "mamba2_state": mamba.new_cache(1, 1).layers[0],
-        "output": models.Output(None, _logits=0),
+        "output": models.Output(None, kept_logits=0),
         "step": models.Step.uncached(1, 1, None, None, model.device),
         "completion": Completion([], [], "stop", None, ""),
         "result": Result([], [], []),

@@ -35,7 +35,7 @@ def behaviour(model):
             "dtype": str(model.dtype),
             "eos": model.generation_config.get("eos_token_id"),
         }
-        if model._load_tokenizer:
+        if model.metadata.load_tokenizer:
             facts["prompt"] = boostr.generate(model, "Hi \u00e9", max_new_tokens=0).prompt_tokens
         return model.float()(IDS).logits.contiguous(), facts
 

@@ -129,7 +129,7 @@ def written_config(config: Config) -> tuple[Metadata, Tensor | None]:
 
 def _written_attention(config: LlamaStyleConfig, architecture: str) -> Metadata:
     if isinstance(config, WindowsConfig):
-        for window in filter(None, map(config._window, range(config.num_hidden_layers))):
+        for window in filter(None, map(config.layer_window, range(config.num_hidden_layers))):
             if window < config.context_length:
                 raise CheckpointError(
                     f"its sliding_window of {window} is shorter than its context, and llama.cpp's "

@@ -14,11 +14,11 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
 
+from boostr.checkpoint.bounded import MAX_BYTES, check_name
+from boostr.checkpoint.json_file import MAX_VALUES, refuse_lfs_pointer
+from boostr.checkpoint.source import GGUF_MAGIC, Source
 from boostr.checkpoint.stored import damaged, truncated
 from boostr.errors import CheckpointError
-from boostr.files.bounded import MAX_BYTES, check_name
-from boostr.files.json_file import MAX_VALUES, refuse_lfs_pointer
-from boostr.files.source import GGUF_MAGIC, Source
 
 Metadata = dict[str, Any]
 

@@ -13,10 +13,10 @@ from boostr.checkpoint.gguf.config import read_config
 from boostr.checkpoint.gguf.header import read_header
 from boostr.checkpoint.gguf.tensors import WIDENED, Blocks, stored_tensors
 from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, deferred_tokenizer
+from boostr.checkpoint.source import Source
 from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.tokenizer import DeferredTokenizer
 from boostr.errors import CheckpointError
-from boostr.files.source import Source
-from boostr.files.tokenizer import DeferredTokenizer
 from boostr.models.config import Config
 from boostr.models.generation_config import check_types
 from boostr.models.reader import reading

@@ -6,11 +6,11 @@ from typing import Any
 
 from gguf import TokenType
 
+from boostr.checkpoint.bounded import MAX_NAME
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from boostr.checkpoint.tokenizer import DeferredTokenizer, is_failure
 from boostr.errors import CheckpointError
-from boostr.files.bounded import MAX_NAME
-from boostr.files.tokenizer import DeferredTokenizer, is_failure
 from boostr.models.reader import Reader
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"

@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from gguf import GGUFValueType
 from torch import Tensor
 
+from boostr.checkpoint.atomic import replacing_file, write_steadily
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.blocks import BLOCK, BY_BITS, FLOATS, to_blocks
 from boostr.checkpoint.gguf.config import written_config
@@ -23,7 +24,6 @@ from boostr.checkpoint.gguf.tokenizer_reading import PREFIX
 from boostr.checkpoint.gguf.tokenizer_writing import written_tokenizer
 from boostr.checkpoint.matching import HEAD
 from boostr.errors import CheckpointError
-from boostr.files.atomic import replacing_file, write_steadily
 from boostr.lora.layers import Adapted
 from boostr.lora.surgery import adapted_layers, is_tied, plain_state
 from boostr.models import Decoder
@@ -76,7 +76,7 @@ def described(model: Decoder, path: Path) -> tuple[Metadata, Tensor | None, list
         if model.device.type == "meta":
             raise CheckpointError("on the meta device it has no values")
         metadata, divisors = written_config(model.config)
-        if model._load_tokenizer is None:
+        if model.metadata.load_tokenizer is None:
             text: Metadata = {f"{PREFIX}model": "none"}
             notes.append("the model has no tokenizer, so llama.cpp cannot give it text")
         else:

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from boostr.checkpoint import saving
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+from boostr.checkpoint.atomic import claimed
+from boostr.checkpoint.json_file import read_object, write_object
 from boostr.checkpoint.placing import skeleton
 from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.checkpoint.savable import check_finite, check_fit
 from boostr.checkpoint.shards import WEIGHTS
+from boostr.checkpoint.source import Source
+from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.errors import CheckpointError
-from boostr.files.atomic import claimed
-from boostr.files.json_file import read_object, write_object
-from boostr.files.source import Source
-from boostr.files.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.interop.wrapper.adapters import peft_layers
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
@@ -49,13 +49,13 @@ def save(
     check_finite(model)
     with claimed(folder):
         if _keeps_its_tokenizer(folder, decoder):
-            model._load_tokenizer = None
+            model.metadata.load_tokenizer = None
         if adapted_layers(model):
             _save_adapter(model, paths, folder)
             return
         saving.refuse_adapter_in(folder)
         earlier = saving.earlier_files(folder, model)
-        earlier.difference_update(() if model._load_tokenizer else TOKENIZER_FILES)
+        earlier.difference_update(() if model.metadata.load_tokenizer else TOKENIZER_FILES)
         with saving.writing(folder, earlier) as staging:
             saving.write_checkpoint(model, staging, folder)
             _respell_rope(staging / "config.json")
@@ -73,7 +73,7 @@ def _keeps_its_tokenizer(folder: Path, decoder: Decoder) -> bool:
         ):
             return load is not None
         return (
-            not decoder._load_tokenizer
+            not decoder.metadata.load_tokenizer
             or load().get_vocab().items() > decoder.tokenizer.get_vocab().items()
         )
     except CheckpointError:
@@ -162,7 +162,7 @@ def _holding(decoder: Decoder, paths: Paths, gathered: Mapping[str, Tensor]) -> 
     twin.load_state_dict(values, assign=True)
     if decoder.lm_head.weight is decoder.embed_tokens.weight:
         twin.lm_head.weight = twin.embed_tokens.weight
-    twin._unread = decoder._unread
+    twin.metadata.unread = decoder.metadata.unread
     return twin
 
 

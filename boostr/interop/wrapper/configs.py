@@ -24,12 +24,12 @@ def model_config(decoder: Decoder) -> PreTrainedConfig:
         config = PreTrainedConfig()
         vars(config).update({"use_cache": True, **values})
     config.dtype = decoder.dtype
-    config.name_or_path = decoder._origin.name if decoder._origin else ""
+    config.name_or_path = decoder.metadata.origin.name if decoder.metadata.origin else ""
     # TRL makes the logits itself, and looks for these two in the config.
-    if decoder._logit_scale != 1 or hasattr(config, "logit_scale"):
-        config.logit_scale = decoder._logit_scale
-    if decoder._logit_cap is not None or hasattr(config, "final_logit_softcapping"):
-        config.final_logit_softcapping = decoder._logit_cap
+    if decoder.logit_scale != 1 or hasattr(config, "logit_scale"):
+        config.logit_scale = decoder.logit_scale
+    if decoder.logit_cap is not None or hasattr(config, "final_logit_softcapping"):
+        config.final_logit_softcapping = decoder.logit_cap
     return config
 
 

@@ -50,7 +50,7 @@ def as_transformers(model: Decoder) -> Any:
         warnings.warn(f"a trainer's checkpoints will be refused: {error}", stacklevel=2)
     # Pipelines and Trainer's label smoothing know a causal model only by the name of its class.
     # peft records that with the module's, and imports it to open the adapter's base.
-    kind, origin = decoder.config.model_type, decoder._origin
+    kind, origin = decoder.config.model_type, decoder.metadata.origin
     if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get((origin and origin.model_type) or kind):
         return _named(name, "transformers")(decoder)
     return _named("LlamaForCausalLM", __name__)(decoder)
@@ -183,18 +183,18 @@ class Wrapper(View, PreTrainedModel, Generating):
             output_hidden_states=setting("output_hidden_states", output_hidden_states),
         )  # fmt: skip
 
-        routes = setting("output_router_logits", output_router_logits) and bool(out._routes)
+        routes = setting("output_router_logits", output_router_logits) and bool(out.routes)
         fields = _extras(out, cache, routes)
-        fields.update(loss=out._token_loss, logits=out._logits)
+        fields.update(loss=out.token_loss, logits=out.kept_logits)
         kind: Any = MoeCausalLMOutputWithPast if routes else CausalLMOutputWithPast
         if routes:
             length = out.last_hidden_state.shape[1]
             mask = None if attention_mask is None else attention_mask[:, -length:]
-            fields["aux_loss"] = balancing_loss(out._routes, mask)
+            fields["aux_loss"] = balancing_loss(out.routes, mask)
             if labels is not None:
                 weight = getattr(config, "router_aux_loss_coef", 0.0)
                 fields["loss"] = fields["loss"] + weight * fields["aux_loss"]
-        if out._logits is None:
+        if out.kept_logits is None:
             kind, fields["logits"] = TrainingOutput, LaterLogits(decoder, out.last_hidden_state)
         return kind(**fields) if as_dict else kind(**fields).to_tuple()
 
@@ -406,7 +406,7 @@ _SAVING = {"push_to_hub": False, "save_peft_format": True, "save_original_format
 
 
 def _extras(out: Output, cache: Any, routes: bool) -> dict[str, Any]:
-    logits = {"router_logits": tuple(logits for logits, _ in out._routes)} if routes else {}
+    logits = {"router_logits": tuple(logits for logits, _ in out.routes)} if routes else {}
     return {CACHE: cache, "hidden_states": out.hidden_states, **logits}
 
 

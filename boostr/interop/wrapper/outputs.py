@@ -35,7 +35,7 @@ class LaterLogits:
                     "changed since this pass; read them sooner, or pass keep_logits=True"
                 )
             with torch.autocast(*self._autocast), torch.enable_grad():
-                logits = self._decoder._logits(self._hidden)
+                logits = self._decoder.compute_logits(self._hidden)
                 self._logits = logits.float() if self._autocast[2] else logits  # as accelerate does
         return self._logits
 

@@ -36,7 +36,7 @@ def run(
 
     Look-ups of the embedding's `frozen_row` give it no gradient.
     """
-    vocabulary = decoder._vocabulary
+    vocabulary = decoder.num_embeddings
     if input_ids is None or inputs_embeds is not None or getattr(input_ids, "ndim", 0) != 2:
         inputs.checked_tokens(input_ids, inputs_embeds, vocabulary, decoder.config.hidden_size)
     tokens = inputs_embeds if input_ids is None else input_ids

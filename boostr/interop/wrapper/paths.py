@@ -15,7 +15,7 @@ from boostr.ops import heap
 
 def their_path(decoder: Decoder, path: str) -> str:
     """Of one of the decoder's modules."""
-    kind, origin = decoder.config.model_type, decoder._origin
+    kind, origin = decoder.config.model_type, decoder.metadata.origin
     stored = find_family(kind).checkpoint_name(f"{path}.weight")
     known = find_family((origin and origin.model_type) or kind).adapter_name(stored)
     return known.removesuffix(".weight")

@@ -17,8 +17,8 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from boostr.checkpoint.json_file import write_object
 from boostr.errors import CheckpointError
-from boostr.files.json_file import write_object
 from boostr.quant.surgery import quantized_weights
 
 _wrappers: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()  # by folder
@@ -44,7 +44,7 @@ class Reference:
                     "the layer that trains. Patch it with types.MethodType, or pass ref_model"
                 )
         frozen = (parameter for parameter in decoder.parameters() if not parameter.requires_grad)
-        shared = *frozen, *quantized_weights(decoder), decoder._load_tokenizer
+        shared = *frozen, *quantized_weights(decoder), decoder.metadata.load_tokenizer
         twin = copy.deepcopy(decoder, {id(part): part for part in shared})
         return type(wrapper)(twin.requires_grad_(False).eval())
 

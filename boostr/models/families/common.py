@@ -114,7 +114,7 @@ class WindowsConfig(AttentionConfig):
     def _slides_by_default(self, layer: int) -> bool:
         return True
 
-    def _window(self, layer: int) -> int | None:
+    def layer_window(self, layer: int) -> int | None:
         return self.sliding_window if self._slides(layer) else None
 
 

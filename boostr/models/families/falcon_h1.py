@@ -39,7 +39,7 @@ class FalconH1Config(HybridConfig):
     ssm_multipliers: tuple[float, float, float, float, float] = (1.0,) * 5  # z, x, B, C, dt
     mlp_multipliers: tuple[float, float] = (1.0, 1.0)  # the gate, the output
     _default_pad = 0
-    _peft_refuses = ("out_proj",)
+    peft_refuses = ("out_proj",)
 
     @property
     def _mamba_width(self) -> int:

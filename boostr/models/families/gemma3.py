@@ -96,7 +96,7 @@ def gemma3(config: Gemma3Config) -> Decoder:
     def block(layer: int) -> Block:
         attention = config._attention(
             ropes[config._slides(layer)],
-            window=config._window(layer),
+            window=config.layer_window(layer),
             scale=config.query_pre_attn_scalar**-0.5,
             norms=(norm(config.head_dim), norm(config.head_dim)),
             bias=config.attention_bias,

@@ -71,7 +71,7 @@ class Mamba2Config(MixerConfig):
     head_dim: int = 64
     state_size: int = 128
     residual_in_fp32: bool = True
-    _peft_refuses = ("out_proj",)
+    peft_refuses = ("out_proj",)
 
     def _check(self, keys: Reader) -> None:
         inner = int(keys.number("expand", 2) * self.hidden_size)

@@ -16,6 +16,6 @@ class MistralConfig(LlamaStyleConfig, WindowsConfig):
 def mistral(config: MistralConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
     return config._decoder(
-        config._block(config._attention(rope, window=config._window(layer)), config._mlp())
+        config._block(config._attention(rope, window=config.layer_window(layer)), config._mlp())
         for layer in range(config.num_hidden_layers)
     )

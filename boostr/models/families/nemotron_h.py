@@ -51,8 +51,8 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
         ("layer_types", "layers_block_type"),
         ("num_local_experts", "n_routed_experts"),
     )
-    _peft_refuses = ("out_proj",)
-    _transformers_ties = False
+    peft_refuses = ("out_proj",)
+    transformers_ties = False
 
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:

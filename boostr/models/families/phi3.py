@@ -33,7 +33,7 @@ class Phi3Config(LlamaStyleConfig):
         return RopeConfig.read(Reader(values), head_dim, positions, partial=True)
 
     @property
-    def _stale_after(self) -> int | None:
+    def rope_switch_length(self) -> int | None:
         """Keys that were made under the short factors are no use under the long ones."""
         rope = self.rope_parameters
         return rope.original_max_position_embeddings if rope.rope_type == "longrope" else None

@@ -33,7 +33,7 @@ def qwen2(config: Qwen2Config) -> Decoder:
     rope = Rope(config.rope_parameters)
     return config._decoder(
         config._block(
-            config._attention(rope, window=config._window(layer), bias=True, out_bias=False),
+            config._attention(rope, window=config.layer_window(layer), bias=True, out_bias=False),
             config._mlp(),
         )
         for layer in range(config.num_hidden_layers)

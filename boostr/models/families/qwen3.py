@@ -18,7 +18,7 @@ def qwen3(config: Qwen3Config) -> Decoder:
     def block(layer: int) -> Block:
         norms = config._norm(config.head_dim), config._norm(config.head_dim)
         attention = config._attention(
-            rope, window=config._window(layer), norms=norms, bias=config.attention_bias
+            rope, window=config.layer_window(layer), norms=norms, bias=config.attention_bias
         )
         return config._block(attention, config._mlp())
 

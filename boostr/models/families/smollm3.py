@@ -42,7 +42,7 @@ def smollm3(config: SmolLM3Config) -> Decoder:
     def block(layer: int) -> Block:
         attention = config._attention(
             rope if config._turns(layer) else None,
-            window=config._window(layer),
+            window=config.layer_window(layer),
             bias=config.attention_bias,
         )
         return config._block(attention, config._mlp(bias=config.mlp_bias))

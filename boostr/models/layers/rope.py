@@ -47,7 +47,7 @@ class Rope(nn.Module):
             else (angles.cos() * scale, angles.sin() * scale)
         )
 
-    def _regime(self, length: int) -> int:
+    def regime(self, length: int) -> int:
         """The same for two lengths of sequence only if their tokens turn alike."""
         config = self.config
         if config.rope_type == "longrope":

@@ -1,8 +1,5 @@
-"""The CPU backend: native kernels, and the replay of decode steps."""
+"""The CPU backend: native kernels, and the Python that attaches them."""
 
-from boostr.ops import replay
-from boostr.ops.cpu import kernels, recorder
-
-replay.recorders["cpu"] = recorder.record
+from boostr.ops.cpu import kernels
 
 __all__ = ["kernels"]

@@ -8,7 +8,6 @@ from torch import Tensor
 from boostr.ops import context, heap
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.library import DTYPES, MAX_DIMS, RARE_DTYPES
-from boostr.ops.cpu.tape import Tape
 
 
 def readable(*values: object, rare: bool = False) -> bool:
@@ -33,7 +32,7 @@ def readable(*values: object, rare: bool = False) -> bool:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An output. The kernel must write all of it."""
     tensor = heap.activation(shape, dtype)
-    if isinstance(tape := context.recording.get(), Tape):
+    if (tape := context.recording.get()) is not None:
         tape.add_temporary(tensor)
     return tensor
 
@@ -43,5 +42,5 @@ def launch(kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[floa
     assert library is not None
     call = library.encode(kernel, tensors, scalars)
     library.run(call)
-    if isinstance(tape := context.recording.get(), Tape):
+    if (tape := context.recording.get()) is not None:
         tape.add_call(call, tensors)

@@ -1,11 +1,11 @@
-"""The CUDA backend: Triton kernels, and decode steps as CUDA graphs.
+"""The CUDA backend: Triton kernels.
 
 Triton is imported only when an op meets a CUDA tensor, or this backend is asked for.
 """
 
 import warnings
 
-from boostr.ops import registry, replay
+from boostr.ops import registry
 
 
 class KernelWarning(RuntimeWarning):
@@ -19,9 +19,7 @@ def _load() -> None:
         message = f"the CUDA kernels need the triton package, so the references run ({error})"
         warnings.warn(message, KernelWarning, stacklevel=1)
         return
-    from boostr.ops.cuda import kernels, recorder  # noqa: F401  (attaches the kernels)
-
-    replay.recorders["cuda"] = recorder.record
+    from boostr.ops.cuda import kernels  # noqa: F401  (attaches the kernels)
 
 
 registry.loaders["cuda"] = _load

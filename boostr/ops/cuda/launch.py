@@ -9,7 +9,6 @@ import triton
 from torch import Tensor
 
 from boostr.ops import context
-from boostr.ops.cuda.tape import Tape
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 # The interpreter rounds to bf16 wrongly, and cannot multiply matrices of it.
@@ -60,7 +59,7 @@ def block_for(size: int, least: int) -> int:
 def modified(tensor: Tensor) -> Tensor:
     """Tell autograd, and any recording, of a write that they cannot see."""
     torch.autograd.graph.increment_version(tensor)
-    if isinstance(tape := context.recording.get(), Tape):
+    if (tape := context.recording.get()) is not None:
         tape.add_write(tensor)
     return tensor
 

@@ -14,8 +14,8 @@ import card
 import tiny
 from boostr import ops
 from boostr.models import spare
-from boostr.ops.cuda import recorder
 from boostr.ops.registry import Op
+from boostr.runtime.cuda import recorder
 from card import DEVICE
 
 pytestmark = pytest.mark.usefixtures("no_grad")

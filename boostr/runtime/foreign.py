@@ -22,7 +22,7 @@ def foreign_modules(model: nn.Module, opt_in: str) -> Iterator[str]:
         own = vars(module)
         if own.get(opt_in, getattr(type(module), opt_in, False)):
             continue
-        exempt = () if path else ("forward", "_load_tokenizer")
+        exempt = () if path else ("forward",)
         given = (value for name, value in own.items() if callable(value) and name not in exempt)
         if by_class(type(module), exempt) or any(map(is_foreign, given)):
             yield path

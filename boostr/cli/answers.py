@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from boostr.checkpoint.atomic import locked_by_another
 from boostr.data.prompt_rows import PromptRow
 from boostr.errors import DataError
-from boostr.files.atomic import locked_by_another
 
 # Valid in JSON as they are, but some readers end a line at them, and terminals obey the others.
 _ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}

@@ -4,7 +4,7 @@ The registry reports ops, and a dispatch mode sees the torch ops between them. O
 that cannot be repeated the step simply finishes, and gets no plan.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -52,6 +52,16 @@ class Recording:
     def add_torch_op(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         """One that has just run, and is no view."""
         raise NotImplementedError
+
+    # Kernels report through these three. A backend ignores the reports of another's kernels.
+    def add_call(self, call: bytes, tensors: Sequence[Tensor | None]) -> None:
+        """Note an encoded call to the CPU library, and the tensors that it points at."""
+
+    def add_temporary(self, tensor: Tensor) -> None:
+        """Note a tensor that a CPU kernel allocated for its output."""
+
+    def add_write(self, tensor: Tensor) -> None:
+        """Note an argument that a CUDA kernel writes in place."""
 
     def give_up(self, obstacle: str) -> None:
         """Let the step finish op by op, and remember why."""

@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from boostr.checkpoint.bounded import MAX_BYTES, read_whole
+from boostr.checkpoint.json_file import MAX_VALUES, check_count, parse_object
+from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
-from boostr.files.bounded import MAX_BYTES, read_whole
-from boostr.files.json_file import MAX_VALUES, check_count, parse_object
-from boostr.files.source import Source
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 _SETTINGS = (

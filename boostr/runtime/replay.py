@@ -1,5 +1,6 @@
 """Runs a decode step from a recording, whichever backend makes it."""
 
+import importlib.util
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.ops import context, registry
-from boostr.ops.watch import Watch
+from boostr.runtime.watch import Watch
 
 Tensors = tuple[Tensor, ...]
 StepFunction = Callable[..., Tensors]  # from tensors to tensors
@@ -23,9 +24,9 @@ class Plan(Protocol):
         """Whether memory that the plan points at is no longer where it was."""
 
 
-# By backend. A recorder runs the step once, and returns its outputs with a plan that repeats
-# it on new inputs, or else with the reason why there can be none.
-recorders: dict[str, Callable[[StepFunction, Tensors], tuple[Tensors, Plan | str]]] = {}
+# A recorder runs the step once, and returns its outputs with a plan that repeats it on new
+# inputs, or else with the reason why there can be none.
+Recorder = Callable[[StepFunction, Tensors], tuple[Tensors, Plan | str]]
 _DEVICES = "cpu", "cuda"  # each names its own backend
 
 
@@ -101,7 +102,7 @@ class Replay:
     ) -> Tensors:
         self.forget()
         watch = Watch(model, states)
-        recorder = recorders.get(backend)
+        recorder = _recorder(backend)
         outcome: Plan | str | None = watch.obstacle
         if torch._C._is_any_autocast_enabled():
             outcome = "autocast is on"
@@ -119,3 +120,15 @@ class Replay:
             self._plan = outcome
         self._watch = watch
         return outputs
+
+
+def _recorder(backend: str) -> Recorder | None:
+    if backend == "cpu":
+        from boostr.runtime.cpu.recorder import record as record_cpu
+
+        return record_cpu
+    if backend == "cuda" and importlib.util.find_spec("triton"):
+        from boostr.runtime.cuda.recorder import record as record_cuda
+
+        return record_cuda
+    return None

@@ -17,13 +17,13 @@ from boostr.ops.arguments import tensors_in
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.cuda import one_row, weights
 from boostr.ops.cuda.fused import attend_step, project_row, ssd_step_from_logarithm
-from boostr.ops.cuda.tape import Call, key
 from boostr.ops.fp8 import fp8_linear
 from boostr.ops.integer import int_linear
 from boostr.ops.linear import linear
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.rope import apply_rope
 from boostr.ops.ssd import ssd_step
+from boostr.runtime.cuda.tape import Call, key
 
 aten = torch.ops.aten
 _WEIGHTS: dict[Any, Any] = {

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from boostr.ops.foreign import foreign_modules
 from boostr.ops.registry import Op
+from boostr.runtime.foreign import foreign_modules
 
 GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 

@@ -5,9 +5,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from boostr.checkpoint.bounded import read_whole
+from boostr.data.json_faults import json_fault
 from boostr.errors import CheckpointError
-from boostr.files.bounded import read_whole
-from boostr.files.json_faults import json_fault
 
 # Parsed, a value takes up to a hundred times its bytes. An index has two for each tensor, a
 # safetensors header twelve, and the largest models have some 200,000 tensors.

@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path, PurePosixPath
 
+from boostr.checkpoint.atomic import finish_replacing
+from boostr.checkpoint.bounded import check_name
 from boostr.errors import CheckpointError
-from boostr.files.atomic import finish_replacing
-from boostr.files.bounded import check_name
 
 _MARKS = (
     "config.json",

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from boostr.ops import context
 from boostr.ops.cpu.library import Library, NativePlan
-from boostr.ops.recording import Recording
-from boostr.ops.replay import Tensors
+from boostr.runtime.recording import Recording
+from boostr.runtime.replay import Tensors
 
 T = TypeVar("T")
 

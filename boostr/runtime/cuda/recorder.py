@@ -13,9 +13,9 @@ from torch import Tensor
 from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
 from boostr.ops.arguments import tensors_in
-from boostr.ops.cuda import fusion
-from boostr.ops.cuda.tape import Call, Tape, key, mapped, new_results
-from boostr.ops.replay import StepFunction, Tensors
+from boostr.runtime.cuda import fusion
+from boostr.runtime.cuda.tape import Call, Tape, key, mapped, new_results
+from boostr.runtime.replay import StepFunction, Tensors
 
 _capturing = threading.Lock()
 

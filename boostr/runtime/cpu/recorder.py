@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from boostr.ops.cpu import isa, lowering
-from boostr.ops.cpu.tape import Plan, Tape
-from boostr.ops.replay import StepFunction, Tensors
+from boostr.ops.cpu import isa
+from boostr.runtime.cpu import lowering
+from boostr.runtime.cpu.tape import Plan, Tape
+from boostr.runtime.replay import StepFunction, Tensors
 
 
 def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:

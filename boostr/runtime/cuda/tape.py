@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.arguments import Args, Kwargs, tensors_in
-from boostr.ops.recording import Recording
+from boostr.runtime.recording import Recording
 
 T = TypeVar("T")
 aten = torch.ops.aten

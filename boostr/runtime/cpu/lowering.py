@@ -11,7 +11,7 @@ from torch import Tensor
 
 from boostr.ops.cpu.forward import linear_kernel_name
 from boostr.ops.cpu.launch import readable
-from boostr.ops.cpu.tape import Tape
+from boostr.runtime.cpu.tape import Tape
 
 Operand = Tensor | float
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from boostr import host
+from boostr.runtime import host
 
 _HUGE_PAGE = 2 << 20
 _CACHE_LINE = 64

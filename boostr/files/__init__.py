@@ -1,1 +1,0 @@
-"""Folders and hub repositories, tokenizers, and safe writes."""

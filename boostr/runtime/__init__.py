@@ -1,0 +1,1 @@
+"""How ops are run: recording and replaying decode steps, and host memory."""

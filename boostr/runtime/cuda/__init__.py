@@ -1,0 +1,1 @@
+"""Records a decode step as a CUDA graph."""
