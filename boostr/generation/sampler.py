@@ -60,7 +60,7 @@ class Choice:
 
 
 def _chosen(drafts: Sequence[Draft], logits: Tensor, options: Options) -> Tensor:
-    guides = [draft.guide.barred() for draft in drafts if draft.guide]
+    guides = [draft.guide.token_mask() for draft in drafts if draft.guide]
     barred = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None
     scores = _without(logits, barred)
     settings: dict[str, Any] = {}

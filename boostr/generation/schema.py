@@ -116,7 +116,7 @@ class Guide:
         self._blanks = _MOST_BLANKS if self._awaited else 0  # that may still come
         self._in_value = not self._awaited
 
-    def barred(self) -> NDArray[np.bool_]:
+    def token_mask(self) -> NDArray[np.bool_]:
         """[V]: the tokens that cannot come next."""
         if self._awaited:
             return np.isin(np.arange(self.schema.size), self.schema.ends, kind="table")
