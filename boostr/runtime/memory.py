@@ -21,14 +21,14 @@ _CAN_MAP = hasattr(mmap, "MAP_ANONYMOUS")
 _SURELY_FITS = 64 << 20  # bytes; not worth asking the system about
 
 
-def require_room(what: str, size: int, device: torch.device, cure: Callable[[int], str]) -> None:
-    """Raises MemoryError, with the `cure` for the bytes that are free, unless `size` bytes fit.
+def require_room(what: str, size: int, device: torch.device, hint: Callable[[int], str]) -> None:
+    """Raises MemoryError, with the `hint` for the bytes that are free, unless `size` bytes fit.
 
     Linux would grant them anyway, and kill the process when it came to use them.
     """
     if size > _SURELY_FITS and (free := free_memory(device)) is not None and size > free:
         raise MemoryError(
-            f"{what} needs {in_units(size)}, but {device} has {in_units(free)} free; {cure(free)}"
+            f"{what} needs {in_units(size)}, but {device} has {in_units(free)} free; {hint(free)}"
         )
 
 

@@ -6,11 +6,11 @@ import torch
 
 from boostr.ops.cpu import isa
 from boostr.runtime.cpu import lowering
-from boostr.runtime.cpu.tape import Plan, Tape
+from boostr.runtime.cpu.tape import NativeStep, Tape
 from boostr.runtime.replay import StepFunction, Tensors
 
 
-def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, Plan | str]:
+def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, NativeStep | str]:
     choice = isa.chosen()
     if choice.library is None:
         return step(*inputs), choice.reason

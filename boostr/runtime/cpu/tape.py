@@ -44,16 +44,16 @@ class Tape(Recording):
         storage = tensor.untyped_storage()
         self._temporaries[storage.data_ptr()] = storage
 
-    def finish(self, inputs: Tensors, outputs: Tensors) -> "Plan":
+    def finish(self, inputs: Tensors, outputs: Tensors) -> "NativeStep":
         for output in outputs:
             self._temporaries.pop(output.untyped_storage().data_ptr(), None)
         ranges = [(start, start + held.nbytes()) for start, held in self._temporaries.items()]
         native = NativePlan(self.library, b"".join(self._calls), ranges)
         kept = {at: held for at, held in self._storages.items() if at not in self._temporaries}
-        return Plan(native, inputs, outputs, kept, self._labels)
+        return NativeStep(native, inputs, outputs, kept, self._labels)
 
 
-class Plan:
+class NativeStep:
     """Repeats a step on new inputs, in one native call."""
 
     asynchronous = False

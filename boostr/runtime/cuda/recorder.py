@@ -20,19 +20,19 @@ from boostr.runtime.replay import StepFunction, Tensors
 _capturing = threading.Lock()
 
 
-def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "Plan | str"]:
+def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "GraphStep | str"]:
     inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
     tape = Tape(inputs[0].device)
     outputs = tape.listen(step, inputs)
     if tape.obstacle:
         return outputs, tape.obstacle
     try:
-        return outputs, _untraced(Plan, tape, inputs, outputs)
+        return outputs, _untraced(GraphStep, tape, inputs, outputs)
     except RuntimeError as error:
         return outputs, f"the step cannot be captured ({str(error).splitlines()[0]})"
 
 
-class Plan:
+class GraphStep:
     """Repeats a step on new inputs. In the interpreter it makes the same calls one by one."""
 
     asynchronous = True
