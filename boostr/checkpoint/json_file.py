@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from boostr.checkpoint.bounded import read_whole
-from boostr.data.json_faults import json_fault
 from boostr.errors import CheckpointError
 
 # Parsed, a value takes up to a hundred times its bytes. An index has two for each tensor, a
@@ -30,8 +29,7 @@ def parse_object(content: bytes, what: str, most: int = MAX_VALUES) -> dict[str,
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
-        place = f"line {error.lineno}: " if isinstance(error, json.JSONDecodeError) else ""
-        cause = place + json_fault(error) if content else "it is empty"
+        cause = error if content else "it is empty"
         raise CheckpointError(f"{what} is not valid JSON ({cause}); mend or replace it") from error
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object, not a {type(value).__name__}")
