@@ -1,4 +1,4 @@
-"""`boostr generate --input`."""
+"""`boostr generate --input`: answer every prompt in a file."""
 
 import contextlib
 import itertools
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from boostr.checkpoint import fingerprints
-from boostr.cli import answers, flags, terminal
+from boostr.cli import flags, resumable_output, terminal
 from boostr.data.prompt_rows import PromptRow, read_prompts
 from boostr.errors import CheckpointError, DataError
 from boostr.generation import job
@@ -20,75 +20,78 @@ from boostr.generation.options import resolve
 from boostr.models import Decoder
 from boostr.progress import tracked
 
-_PLACES = ("model", "adapter", "tokenizer")
+_SOURCES = ("model", "adapter", "tokenizer")
 _SETTINGS = ("dtype", "quant", "revision", "prompt_column")
 
 
 def answer_file(given: Mapping[str, Any]) -> None:
+    """Run the command with these flags, resuming the output if it already has answers."""
     source, column = Path(given["input"]).expanduser(), given["prompt_column"]
     output = Path(given["output"]).expanduser() if given["output"] else None
     options = flags.generation_options(given)
-    settings = {name: _place(given[name]) for name in _PLACES} | options
+    settings = {name: _absolute_if_local(given[name]) for name in _SOURCES} | options
     settings |= {name: given[name] for name in _SETTINGS}
     settings["ignore_columns"] = ignored = flags.ignored_columns(given)
     with (
-        answers.opened(output, source)
+        resumable_output.opened(output, source)
         if output
         else contextlib.nullcontext(sys.stdout.buffer) as file
     ):
         total = _count(read_prompts(source, column, ignored)) if source.is_file() else None
         rows = itertools.islice(read_prompts(source, column, ignored), total)
-        written = answers.AnswerFile(file, job.answer_fields(given["logprobs"]))
-        kept = output if output and output.is_file() else None
-        torn = None
-        if kept and kept.stat().st_size and not given["overwrite"]:
-            answers.check_settings(kept, settings)
-            torn = written.resume(rows)
-            terminal.note(f"{kept} already has {written.count} answers; --overwrite starts again")
-        earlier = written.count
-        if row := torn or next(rows, None):
+        writer = resumable_output.AnswerWriter(file, job.answer_fields(given["logprobs"]))
+        resumable = output if output and output.is_file() else None
+        cut_off = None
+        if resumable and resumable.stat().st_size and not given["overwrite"]:
+            resumable_output.check_settings(resumable, settings)
+            cut_off = writer.resume(rows)
+            terminal.note(
+                f"{resumable} already has {writer.count} answers; --overwrite starts again"
+            )
+        earlier = writer.count
+        if row := cut_off or next(rows, None):
             model = flags.load_model(given)
             extra = {"batch_size": given["batch_size"], "keep_going": True}
             resolved = resolve(model, options | extra, batch=True)
-            if kept:
-                settings[answers.MODEL] = _fingerprint(model)
-            if kept and earlier:
-                answers.check_settings(kept, settings)
-            elif kept:
+            if resumable:
+                settings[resumable_output.FINGERPRINT] = _fingerprint(model)
+            if resumable and earlier:
+                resumable_output.check_settings(resumable, settings)
+            elif resumable:
                 file.truncate(0)
-                answers.record_settings(kept, settings)
+                resumable_output.record_settings(resumable, settings)
             start = time.perf_counter()
             ticks = tracked(range((total or 0) - earlier), "prompts", not file.isatty())
             next(ticks, None)
             left = itertools.chain([row], rows)
             for pair in job.answered(model, left, resolved, ready=bool(total), first=earlier):
-                written.add(*pair)
+                writer.add(*pair)
                 next(ticks, None)
-            prompts = terminal.counted(written.count - earlier, "prompt")
+            prompts = terminal.counted(writer.count - earlier, "prompt")
             terminal.note(f"{prompts} in {time.perf_counter() - start:.1f} s")
-    if not written.count:
+    if not writer.count:
         raise DataError(f"{source} holds no prompts")
-    if written.failures:
+    if writer.failures:
         raise DataError(
-            f'{written.failures} of {written.count} prompts failed; their rows have an "error". '
-            f"The first is on the output's {written.first_error}"
+            f'{writer.failures} of {writer.count} prompts failed; their rows have an "error". '
+            f"The first is on the output's {writer.first_error}"
         )
 
 
 def _count(rows: Iterable[PromptRow]) -> int:
-    """Reading it all first also finds a file that is of no use, before any work is done."""
-    count, faults, first = 0, 0, None
+    """Count the rows. If none holds a prompt, raise the first error before the model is loaded."""
+    count, errors, first = 0, 0, None
     for row in rows:
         count += 1
         if isinstance(row.prompt, DataError):
-            faults, first = faults + 1, first or row.prompt
-    if first and faults == count:
+            errors, first = errors + 1, first or row.prompt
+    if first and errors == count:
         raise first
     return count
 
 
 def _fingerprint(model: Decoder) -> str:
-    """Of all that decides its answers, since another model may since have taken its name."""
+    """Checksum the weights, config and tokenizer, since a model can be retrained in place."""
     texts = [json.dumps([model.config.to_dict(), model.generation_config], sort_keys=True)]
     with contextlib.suppress(CheckpointError):  # it has no tokenizer
         texts += (
@@ -99,5 +102,5 @@ def _fingerprint(model: Decoder) -> str:
     return f"{weights}-{zlib.crc32(ascii(texts).encode()):08x}"
 
 
-def _place(name: str | None) -> str | None:
+def _absolute_if_local(name: str | None) -> str | None:
     return os.path.realpath(name) if name and os.path.exists(name) else name

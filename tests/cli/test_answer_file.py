@@ -7,7 +7,7 @@ import pytest
 
 import boostr
 import tiny
-from boostr.cli import answers
+from boostr.cli import resumable_output
 
 VERSE = tiny.ROOT / "weights/tiny-llama"
 COMMAND = "generate", "--model", VERSE, "--device", "cpu", "--max-new-tokens", 6
@@ -96,14 +96,14 @@ def test_a_run_that_is_cut_anywhere_resumes_to_the_same_file(run, monkeypatch):
         assert run(*COMMAND, *FILES, *SAMPLING)[0] == 0
         assert OUT.read_bytes() == whole
 
-    def add(self, row, answer, add=answers.AnswerFile.add):
+    def add(self, row, answer, add=resumable_output.AnswerWriter.add):
         assert len(written()) == self.count  # each row is on disk before the next
         if self.count == 3:
             raise KeyboardInterrupt
         add(self, row, answer)
 
     with monkeypatch.context() as patch:
-        patch.setattr(answers.AnswerFile, "add", add)
+        patch.setattr(resumable_output.AnswerWriter, "add", add)
         assert run(*COMMAND, *FILES, *SAMPLING, "--overwrite")[0] == 130
     code, _, err = run(*COMMAND, *FILES, *SAMPLING)
     assert (code, OUT.read_bytes()) == (0, whole)
@@ -124,7 +124,7 @@ def test_an_output_that_is_something_else_is_left_alone(run):
     assert_refused("--top-k as None", *FILES, "--top-k", 2)
     assert_refused("top_p must be", *FILES, "--overwrite", "--top-p", 2)
     assert_refused("is the input", "--input", OUT, "--output", OUT, "--overwrite")
-    with answers.opened(OUT, Path("in.jsonl")):
+    with resumable_output.opened(OUT, Path("in.jsonl")):
         assert_refused("another process", *FILES)
     write({"prompt": "a"})
     assert_refused("needs a prompt in one of ask", *FILES, "--overwrite", "--prompt-column", "ask")

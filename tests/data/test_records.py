@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import DataError
-from boostr.cli.answers import AnswerFile
+from boostr.cli.resumable_output import AnswerWriter
 from boostr.data import json_rows, text
 from boostr.data.prompt_rows import PromptRow, read_prompts
 
@@ -183,4 +183,4 @@ def test_a_row_that_parses_but_is_too_deep_to_write_is_named():
     for _ in range(100_000):
         deep = [deep]
     with pytest.raises(DataError, match="line 7 of the input is nested too deeply"):
-        AnswerFile(io.BytesIO(), ["text"]).add(PromptRow(7, {"prompt": deep}, [1]), {})
+        AnswerWriter(io.BytesIO(), ["text"]).add(PromptRow(7, {"prompt": deep}, [1]), {})

@@ -1,4 +1,4 @@
-"""A JSONL file of answers, written a row at a time, which a later run can take up."""
+"""The JSONL output of `generate --input`: written row by row, so that a later run can resume it."""
 
 import contextlib
 import json
@@ -7,18 +7,19 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from boostr.checkpoint.atomic import locked_by_another
+import filelock
+
 from boostr.data.prompt_rows import PromptRow
 from boostr.errors import DataError
 
 # Valid in JSON as they are, but some readers end a line at them, and terminals obey the others.
 _ESCAPED = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
-MODEL = "fingerprint"  # the key of the model's, among the settings
-_CURE = "Choose another output, or pass --overwrite to start again"
+FINGERPRINT = "fingerprint"  # the setting that holds the model's checksum
+_HINT = "Choose another output, or pass --overwrite to start again"
 
 
-class AnswerFile:
-    """Each line is a row's own fields, and then those of `names`, the first of them first."""
+class AnswerWriter:
+    """Writes a line for each input row: the row's own fields, then the answer's fields `names`."""
 
     def __init__(self, file: BinaryIO, names: Collection[str]) -> None:
         self._file, self._names = file, names
@@ -31,16 +32,19 @@ class AnswerFile:
         self._count(answer)
 
     def resume(self, rows: Iterator[PromptRow]) -> PromptRow | None:
-        """Take from `rows` those that have an answer. Gives back one whose answer was cut off."""
+        """Consume the rows that the file already answers.
+
+        Return the row whose line was cut off, if any, and remove that partial line.
+        """
         whole = 0  # bytes
         self._file.seek(0)
         for line in self._file:
             row, finished = next(rows, None), line.endswith(b"\n")
-            if row is None or not self._is_for(row, line, finished):
+            if row is None or not self._answers(row, line, finished):
                 raise DataError(
                     f"{self._file.name}, line {self.count + 1}: this does not answer "
                     + (f"line {row.line} of the input" if row else "any row of the input")
-                    + f". {_CURE}"
+                    + f". {_HINT}"
                 )
             if not finished:
                 self._file.truncate(whole)
@@ -49,12 +53,12 @@ class AnswerFile:
             self._count(json.loads(line))
         return None
 
-    def _is_for(self, row: PromptRow, line: bytes, finished: bool) -> bool:
+    def _answers(self, row: PromptRow, line: bytes, finished: bool) -> bool:
         name = next(iter(self._names))
         start = self._line(row, {name: 0})[: -len("0}")]
         if not finished:
             return line[: len(start)] == start[: len(line)]
-        unread = _encoded({name: None})[:-1]  # for a row that may have been mended since
+        unread = _encoded({name: None})[:-1]  # an unreadable row, which may have been fixed since
         try:
             return line.startswith((start, unread)) and "finish_reason" in json.loads(line)
         except (ValueError, RecursionError):
@@ -67,7 +71,7 @@ class AnswerFile:
             raise DataError(f"line {row.line} of the input is nested too deeply") from None
 
     def _own_fields(self, row: PromptRow) -> dict[str, Any]:
-        """One that an answer's would replace is renamed."""
+        """Return the row's fields, with `input_` before any name that the answer also uses."""
         kept = {}
         for name, value in row.fields.items():
             if name in self._names:
@@ -85,7 +89,7 @@ class AnswerFile:
 
 @contextlib.contextmanager
 def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
-    """For appending, by one process at a time. A file that is made and stays empty is removed."""
+    """Open and lock the output for appending. If this creates it and it stays empty, remove it."""
     if (existed := path.exists()) and source.exists() and path.samefile(source):
         raise DataError(f"{path} is the input; choose another output")
     try:
@@ -94,8 +98,9 @@ def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
     except OSError as error:
         raise DataError(f"cannot write {path}: {error.strerror}") from error
     with file:
-        if path.is_file() and locked_by_another(file):
-            raise DataError(f"another process is writing {path}; wait for it, or choose another")
+        with contextlib.suppress(OSError):  # some network file systems have no locks
+            if path.is_file() and not filelock.lock_descriptor(file.fileno(), blocking=False):
+                raise DataError(f"another process is writing {path}; wait, or use another output")
         try:
             yield file
         finally:
@@ -104,34 +109,34 @@ def opened(path: Path, source: Path) -> Iterator[BinaryIO]:
 
 
 def check_settings(path: Path, settings: Mapping[str, Any]) -> None:
-    """Refuses to add to answers that were made in another way, if that is on record."""
+    """Raise DataError if the output was started with other settings than these."""
     try:
-        before = dict(json.loads(_record(path).read_bytes()))
+        before = dict(json.loads(_settings_file(path).read_bytes()))
     except (OSError, TypeError, ValueError):
         return
     for name in filter(before.__contains__, settings):
         if before[name] != (now := json.loads(json.dumps(settings[name]))):
-            if name == MODEL:
-                raise DataError(f"the model has changed since {path} was started. {_CURE}")
+            if name == FINGERPRINT:
+                raise DataError(f"the model has changed since {path} was started. {_HINT}")
             raise DataError(
                 f"{path} was started with --{name.replace('_', '-')} as {before[name]!r:.200}, and "
-                f"it is now {now!r:.200}. {_CURE}"
+                f"it is now {now!r:.200}. {_HINT}"
             )
 
 
 def record_settings(path: Path, settings: Mapping[str, Any]) -> None:
     try:
-        _record(path).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        _settings_file(path).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     except OSError as error:  # without it, a resumed run could mix two models' answers
-        raise DataError(f"cannot write {_record(path)}: {error.strerror}") from error
+        raise DataError(f"cannot write {_settings_file(path)}: {error.strerror}") from error
 
 
-def _record(path: Path) -> Path:
+def _settings_file(path: Path) -> Path:
     path = path.resolve()  # /dev/stdout may lead to a file
     return path.with_name(f".{path.name}.settings")
 
 
 def _encoded(value: Mapping[str, Any]) -> bytes:
-    """A lone surrogate becomes its JSON escape, and a Parquet date or decimal its text."""
+    """Return JSON in UTF-8. A lone surrogate is escaped, and a date or decimal becomes text."""
     text = json.dumps(value, ensure_ascii=False, default=str).translate(_ESCAPED)
     return text.encode(errors="backslashreplace")
