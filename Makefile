@@ -7,8 +7,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 NATIVE := $(shell find boostr tests -name '*.cpp' -o -name '*.h')
 IF_CHANGED := OMP_NUM_THREADS=1 .ci/if-changed
 BUILD_TESTS := $(BIN)/python -m pytest -q -m toolchain -k
-CPU_INPUTS := constraints.txt CMakeLists.txt boostr/ops ':!boostr/ops/cuda' tests/native tests/ops/cpu
-GPU_INPUTS := constraints.txt boostr/ops ':!boostr/ops/cpu' tests/ops/cuda
+CPU_INPUTS := constraints.txt CMakeLists.txt boostr/ops boostr/runtime ':!boostr/*/cuda/*' \
+	tests/native tests/ops/cpu
+GPU_INPUTS := constraints.txt boostr/ops boostr/runtime ':!boostr/*/cpu/*' tests/ops/cuda
 
 .PHONY: run test test-builds test-emulated test-sanitized test-triton lint format
 

@@ -16,7 +16,7 @@ from boostr.models import Decoder
 from boostr.models.registry import find_family
 from boostr.quant.layers import QuantizedLayer
 from boostr.quant.surgery import dequantize
-from boostr.runtime.memory import require_room
+from boostr.runtime.memory import require_memory
 
 _TABLES = "embed_tokens", "lm_head"
 _ROWS = "token_adapter.trainable_tokens_delta"  # despite its name, it replaces those rows
@@ -51,7 +51,7 @@ def resize(model: Decoder, tensors: dict[str, Stored], adapter: AdapterConfig, w
         )
     shape, weight = (size, model.config.hidden_size), None
     needed = 2 * size * shape[1] * model.dtype.itemsize
-    require_room("the adapter's tables", needed, model.device, lambda _: "free some memory")
+    require_memory("the adapter's tables", needed, model.device, lambda _: "free some memory")
     for path, width in zip(_TABLES, ("num_embeddings", "out_features"), strict=True):
         layer: Any = model.get_submodule(path)
         if weight is None or not tied:

@@ -12,7 +12,7 @@ from boostr.models.registry import find_family
 from boostr.quant import surgery
 from boostr.quant.schemes import Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
-from boostr.runtime.memory import allocate, in_units, require_room
+from boostr.runtime.memory import allocate, format_size, require_memory
 
 Weights = Mapping[Tensor, QuantizedWeight]  # by the parameter that each stands for
 
@@ -114,10 +114,10 @@ def _require_room(
             sizes[f'quant="{quant}" (--quant {quant})'] = _size(model, planned, dtype)
         for option, size in sizes.items():
             if size <= free:
-                return f"with {option} it needs {in_units(size)}"
+                return f"with {option} it needs {format_size(size)}"
         option, size = min(sizes.items(), key=lambda item: item[1])
-        even = f"even with {option} it needs {in_units(size)}, so " if size < needed else ""
+        even = f"even with {option} it needs {format_size(size)}, so " if size < needed else ""
         return f"{even}choose a smaller model, or another device"
 
     needed = _size(model, weights, dtype)
-    require_room("the model", needed, device, cure)
+    require_memory("the model", needed, device, cure)

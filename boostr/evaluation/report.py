@@ -9,20 +9,17 @@ from boostr.evaluation.machine import processor_name
 from boostr.models import Decoder
 from boostr.models.cache import State
 from boostr.ops.checking import explain
-from boostr.ops.cpu import isa
 from boostr.ops.registry import all_ops
 from boostr.quant.surgery import format_of, quantized_weights
 from boostr.quant.weights import QuantizedWeight
+from boostr.runtime.devices import cpu_kernel_report
 
 
 def machine_report() -> dict[str, Any]:
-    choice = isa.chosen()
     return {
         "processor": processor_name(),
         "threads": torch.get_num_threads(),
-        "instruction_set": choice.library.isa if choice.library else None,
-        "instruction_set_reason": choice.reason,
-        "thread_pool": choice.library.threading if choice.library else None,
+        **cpu_kernel_report(),
         "gpus": [torch.cuda.get_device_name(card) for card in range(torch.cuda.device_count())],
         "torch": str(torch.__version__),
     }

@@ -11,7 +11,7 @@ from torch import Tensor
 from boostr import ops
 from boostr.generation.completion import Draft
 from boostr.generation.options import Options
-from boostr.ops.sampling import penalized
+from boostr.ops.sampling import apply_repetition_penalty
 
 _NO_TOKEN = (
     "no token can be chosen: the logits are NaN, or all -inf. Check the weights and any "
@@ -100,7 +100,7 @@ def _tensor(values: "array[Any]", device: torch.device) -> Tensor:
 def _processed(logits: Tensor, draft: Draft, options: Options) -> Tensor:
     """Scores [1, V] from one row of logits [V]."""
     ids = torch.tensor([draft.prompt + draft.tokens], device=logits.device)
-    scores = penalized(logits[None], ids, options.repetition_penalty)
+    scores = apply_repetition_penalty(logits[None], ids, options.repetition_penalty)
     for processor in options.logits_processor:
         scores = processor(ids, scores)
         if not isinstance(scores, Tensor) or scores.shape != (1, len(logits)):

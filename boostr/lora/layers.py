@@ -13,7 +13,7 @@ from boostr.models.layers.embedding import amplified
 from boostr.models.layers.linear import Head, StackedLinear, loss_forwards, loss_in_chunks
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
-from boostr.ops.linear import summed_cross_entropy
+from boostr.ops.loss import summed_cross_entropy
 from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer

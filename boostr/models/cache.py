@@ -13,7 +13,7 @@ from torch import Tensor
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
-from boostr.runtime.memory import allocate, require_room
+from boostr.runtime.memory import allocate, require_memory
 from boostr.runtime.replay import Replay
 
 
@@ -88,7 +88,7 @@ class Cache:
     ) -> None:
         """`layers` give only shapes and dtypes; the memory is allocated here."""
         what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
-        require_room(
+        require_memory(
             what, bytes_of(layers), device, lambda free: _cure(layers, batch, max_length, free)
         )
         self.layers = _zeroed(layers, device)

@@ -22,10 +22,11 @@ from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.step import Step, cached_table
-from boostr.ops import heap
 from boostr.ops.arguments import check_count, has_values, wide_dtype
 from boostr.ops.context import recomputed
-from boostr.ops.linear import summed_cross_entropy
+from boostr.ops.loss import summed_cross_entropy
+from boostr.runtime.devices import make_fork_safe
+from boostr.runtime.memory import end_training
 
 
 class Decoder(nn.Module):
@@ -51,6 +52,7 @@ class Decoder(nn.Module):
         A `logit_cap` c makes logits c * tanh(logits / c).
         """
         super().__init__()
+        make_fork_safe()  # loading uses torch's threads, and the caller may fork afterwards
         self.config = config
         self.metadata = Metadata()
         self.embed_tokens = Embedding(
@@ -117,7 +119,7 @@ class Decoder(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         if not mode:
-            heap.end_training()
+            end_training()
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

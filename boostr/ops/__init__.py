@@ -2,7 +2,6 @@
 
 from boostr.ops import cpu as _cpu  # noqa: F401  (attaches the kernels)
 from boostr.ops import cuda as _cuda  # noqa: F401
-from boostr.ops import openmp as _openmp  # noqa: F401  (makes forking safe)
 from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache
@@ -11,7 +10,8 @@ from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.experts import expert_linear
 from boostr.ops.fp8 import fp8_dequantize, fp8_linear, fp8_quantize
-from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
+from boostr.ops.linear import linear, lora_linear
+from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import op

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from boostr.ops import fp8, integer
 from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, has_values
+from boostr.ops.fp8 import Granularity, asked_block, grid_of
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
-from boostr.ops.scale_blocks import Granularity, asked_block, grid_of
 
 
 def _check_inputs(dims: Dims, x: Tensor, experts: Tensor) -> None:

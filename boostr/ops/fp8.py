@@ -3,29 +3,177 @@
 K input width, N output width.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops import fp8_arguments as validate
-from boostr.ops.arguments import wide_dtype
-from boostr.ops.fp8_arguments import FORMATS as FORMATS
-from boostr.ops.fp8_arguments import granularity_beside
+from boostr.ops.arguments import (
+    Dims,
+    InvalidArgument,
+    check_choice,
+    check_dtype,
+    has_values,
+    wide_dtype,
+)
 from boostr.ops.linear import linear
 from boostr.ops.registry import op
 from boostr.ops.samples import Sample, normal, sliced
-from boostr.ops.scale_blocks import (
-    Block,
-    Granularity,
-    as_matrix,
-    asked_block,
-    block_of,
-    grid_of,
-    scale_shape,
-    spread,
-)
+
+FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+Granularity = str | Sequence[int]  # "tensor", "row", or a block's shape
+Block = tuple[int, int]  # the height and width of the values that share a scale
+
+
+def multiplies_fp8(device: torch.device) -> bool:
+    """Whether it has FP8 tensor cores, as NVIDIA's cards have since Ada and Hopper."""
+    nvidia = device.type == "cuda" and not torch.version.hip
+    return nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def asked_block(shape: Sequence[int], granularity: Granularity) -> Block:
+    rows, width = (max(size, 1) for size in as_matrix(shape))
+    match granularity:
+        case "tensor":
+            return rows, width
+        case "row":
+            return 1, width
+        case [int(down), int(across)] if down > 0 and across > 0:
+            if len(shape) != 2:
+                raise InvalidArgument("granularity", "a block only for a matrix", list(shape))
+            return min(down, rows), min(across, width)
+    raise InvalidArgument("granularity", "'tensor', 'row' or a block's shape", repr(granularity))
+
+
+def block_of(shape: Sequence[int], scale: Sequence[int], granularity: Granularity | None) -> Block:
+    """With no granularity, the shape of the `scale` tells it."""
+    rows, width = as_matrix(shape)
+    if granularity is not None:
+        return asked_block(shape, granularity)
+    if math.prod(scale) == 1:
+        return max(rows, 1), max(width, 1)
+    if tuple(scale) in ((*shape[:-1], 1), tuple(shape[:-1])):
+        return 1, max(width, 1)
+    if len(shape) == len(scale) == 2 and all(scale) and not (rows % scale[0] or width % scale[1]):
+        return rows // scale[0], width // scale[1]
+    raise InvalidArgument(
+        "granularity",
+        f"the block shape, since scales {list(scale)} do not cut {list(shape)} into whole blocks",
+        None,
+    )
+
+
+def grid_of(shape: Sequence[int], block: Block) -> Block:
+    """How many blocks there are, down and across."""
+    rows, width = as_matrix(shape)
+    return -(-rows // block[0]), -(-width // block[1])
+
+
+def scale_shape(shape: Sequence[int], granularity: Granularity) -> tuple[int, ...]:
+    if isinstance(granularity, str):
+        return () if granularity == "tensor" else (*shape[:-1], 1)
+    return grid_of(shape, asked_block(shape, granularity))
+
+
+def spread(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
+    """A scale, so that it broadcasts over the tensor as a matrix."""
+    if not math.prod(shape):
+        return scale.new_ones(())
+    scale = scale.reshape(grid_of(shape, block))
+    for dim, size in enumerate(as_matrix(shape)):
+        if scale.shape[dim] not in (1, size):
+            scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, size)
+    return scale
+
+
+def as_matrix(shape: Sequence[int]) -> Block:
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def granularity_beside(scale: object, granularity: Granularity) -> Granularity | None:
+    """When quantising with a given scale: None where that scale's own shape tells the blocks."""
+    single = isinstance(scale, Tensor) and scale.numel() == 1
+    return None if granularity == "tensor" or single else granularity
+
+
+def _check_scale(like: Tensor, scale: Tensor, granularity: Granularity | None) -> None:
+    if not isinstance(scale, Tensor) or not scale.is_floating_point():
+        raise InvalidArgument("scale", "a floating-point tensor", getattr(scale, "dtype", scale))
+    if scale.device != like.device:
+        raise InvalidArgument("scale", f"a tensor on {like.device}", f"one on {scale.device}")
+    grid = grid_of(like.shape, block_of(like.shape, scale.shape, granularity))
+    fits = scale.shape == grid if min(grid) > 1 else scale.numel() == math.prod(grid)
+    if like.numel() and not fits:
+        raise InvalidArgument("scale", f"one for each of {list(grid)} blocks", list(scale.shape))
+
+
+def _validate_quantize(
+    x: Tensor, *, format: str, granularity: Granularity, scale: Tensor | float | None
+) -> None:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        raise InvalidArgument("x", "a floating-point tensor", getattr(x, "dtype", type(x).__name__))
+    check_choice("format", format, tuple(FORMATS))
+    asked_block(x.shape, granularity)
+    if scale is None:
+        return
+    if isinstance(scale, int | float):
+        scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
+    else:
+        _check_scale(x, scale, granularity_beside(scale, granularity))
+    if scale.is_cpu and has_values(scale):
+        held = scale.detach().float().flatten()
+        if len(bad := held[~(held.isfinite() & (held > 0))]):
+            raise InvalidArgument("scale", "finite fp32 values above 0", float(bad[0]))
+
+
+def _validate_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> None:
+    if getattr(q, "dtype", None) not in FORMATS.values():
+        raise InvalidArgument("q", "an e4m3 or e5m2 tensor", getattr(q, "dtype", type(q).__name__))
+    _check_scale(q, scale, granularity)
+    if granularity is None and q.dim() == scale.dim() == 2:
+        _refuse_if_partial(q.shape, scale.shape)
+
+
+def _refuse_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
+    """Eight scales across 960 values may be for blocks of 120, but more likely for ones of 128."""
+    for size, count in zip(shape, grid, strict=True):
+        usual = 1 << (size // max(count, 1) - 1).bit_length()
+        if count > 1 and usual >= 16 and size % usual and -(-size // usual) == count:
+            expected = (
+                f"a block's size, since {size} values may be blocks of {size // count} or {usual}"
+            )
+            raise InvalidArgument("granularity", expected, None)
+
+
+def _validate_linear(
+    x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
+) -> None:
+    _validate_dequantize(q, scale, granularity=granularity)
+    dims = Dims()
+    dims.floats("q", q, "NK")
+    dims.floats("x", x, "*K")
+    dims.optional_floats("bias", bias, "N")
+    check_dtype("bias", bias, x.dtype)
+    if x.dtype in FORMATS.values():
+        raise InvalidArgument("x", "a dtype of 16 bits or more", x.dtype)
+
+
+def _validate_embedding(ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity) -> None:
+    _validate_dequantize(q, scale, granularity=granularity)
+    dims = Dims()
+    dims.floats("q", q, "NK")
+    dims.ids("ids", ids, len(q))
+    if not q.numel():
+        raise InvalidArgument("q", "a table that is not empty", list(q.shape))
+
+
+def _validate_matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> None:
+    dims = Dims()
+    for arg, q, scale, letters in ("a", a, a_scale, "MK"), ("b", b, b_scale, "NK"):
+        dims.floats(arg, q, letters)
+        _validate_dequantize(q, scale, granularity="tensor")
 
 
 def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granularity]]:
@@ -73,7 +221,7 @@ def _dequantize_samples() -> Iterator[Sample]:
         yield Sample(q, scale, granularity=granularity)
 
 
-@op(samples=_samples, validate=validate.quantize)
+@op(samples=_samples, validate=_validate_quantize)
 def fp8_quantize(
     x: Tensor,
     *,
@@ -116,14 +264,14 @@ def _largest(matrix: Tensor, block: Block) -> Tensor:
     return sizes.reshape(down, block[0], across, block[1]).amax((1, 3))
 
 
-@op(samples=_dequantize_samples, validate=validate.dequantize)
+@op(samples=_dequantize_samples, validate=_validate_dequantize)
 def fp8_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None = None) -> Tensor:
     """q * scale, in fp32. The scale's shape tells the granularity, unless blocks are partial."""
     scales = spread(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
     return (q.float().reshape(as_matrix(q.shape)) * scales).view(q.shape)
 
 
-@op(samples=_linear_samples, validate=validate.linear)
+@op(samples=_linear_samples, validate=_validate_linear)
 def fp8_linear(
     x: Tensor,
     q: Tensor,
@@ -141,7 +289,7 @@ def fp8_linear(
     return F.linear(x, weight.to(x.dtype), bias)
 
 
-@op(samples=_matmul_samples, validate=validate.matmul)
+@op(samples=_matmul_samples, validate=_validate_matmul)
 def fp8_matmul(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
@@ -150,7 +298,7 @@ def fp8_matmul(
     return linear(left, right)
 
 
-@op(samples=_embedding_samples, validate=validate.embedding)
+@op(samples=_embedding_samples, validate=_validate_embedding)
 def fp8_embedding(
     ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
 ) -> Tensor:

@@ -80,7 +80,11 @@ def sample_token(
     The draw is where `uniform`, from [0, 1), falls among the tokens left, laid out in order of id.
     A row with a NaN, or with nothing above -inf, gives -1.
     """
-    wide = logits.float() if seen is None else penalized(logits, seen, repetition_penalty)
+    wide = (
+        logits.float()
+        if seen is None
+        else apply_repetition_penalty(logits, seen, repetition_penalty)
+    )
     best, chosen = wide.max(-1, keepdim=True)
     if uniform is not None:
         tiny = torch.finfo(torch.float32).tiny
@@ -100,7 +104,7 @@ def sample_token(
     return torch.where(best > -torch.inf, chosen, -1)[:, 0]
 
 
-def penalized(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+def apply_repetition_penalty(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """An fp32 copy of logits [B, V], with those of the ids seen [B, L] lowered once each."""
     wide, ids = logits.float(), seen.long()
     repeated = wide.gather(1, ids)

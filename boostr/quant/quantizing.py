@@ -14,7 +14,7 @@ from boostr.quant.calibration import calibrate
 from boostr.quant.calibration_text import Calibration, documents_of
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory, matrices
-from boostr.runtime.memory import require_room
+from boostr.runtime.memory import require_memory
 
 
 def quantize(
@@ -41,7 +41,7 @@ def quantize(
     }
     size = sum(weight.nbytes for weight in weights.values())
     cure = f"load(..., quant={quant!r}) does not hold the floats as well"
-    require_room(f"the model in {quant}", size, model.device, lambda free: cure)
+    require_memory(f"the model in {quant}", size, model.device, lambda free: cure)
     give_memory(weights.values(), model.dtype, model.device)
     with evaluating(model), _undone_on_error(model):
         for tensor, weight in weights.items():  # first, to find bad values before the long work

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr import ops
-from boostr.ops.scale_blocks import Block, asked_block, grid_of
+from boostr.ops.fp8 import Block, asked_block, grid_of
 
 FORMATS = ("fp8", "int8", "int4")
 FP8 = torch.float8_e4m3fn

@@ -19,7 +19,7 @@ from boostr.quant.layers import (
 )
 from boostr.quant.schemes import Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
-from boostr.runtime.memory import require_room
+from boostr.runtime.memory import require_memory
 
 FloatLayer = nn.Linear | nn.Embedding | StackedLinear
 
@@ -112,7 +112,7 @@ def dequantize(model: nn.Module, only: QuantizedWeight | None = None) -> None:
     if only is None and (held := quantized_weights(model)):
         more = sum(w.shape.numel() * w.dtype.itemsize - w.nbytes for w in held)
         cure = "keep it quantised, or use a 16-bit dtype"
-        require_room("dequantising the model", more, held[0].device, lambda free: cure)
+        require_memory("dequantising the model", more, held[0].device, lambda free: cure)
         del held  # which would keep all the codes alive
     for path in list(layers):
         layer = layers.pop(path)  # so that its codes are freed as the floats come

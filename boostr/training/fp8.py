@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models import Decoder
 from boostr.models.layers import Linear
-from boostr.ops.fp8 import fp8_matmul
-from boostr.ops.precision import multiplies_fp8
+from boostr.ops.fp8 import fp8_matmul, multiplies_fp8
 from boostr.quant.layers import QuantizedLinear
 
 

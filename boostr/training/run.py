@@ -15,9 +15,9 @@ from boostr.errors import DataError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.layers import Router
-from boostr.ops.precision import fastest_dtype
 from boostr.progress import on_terminal
 from boostr.quant.surgery import named_codes
+from boostr.runtime.devices import fastest_dtype
 from boostr.training.communicators import Communicator, NoOpCommunicator, summed
 from boostr.training.data import Batches, Examples
 from boostr.training.options import PRECISIONS, Options

@@ -15,7 +15,7 @@ import torch
 from boostr import ops
 from boostr.ops import checking, registry
 from boostr.ops.cpu import isa
-from boostr.ops.cpu.library import DTYPES, NativePlan
+from boostr.ops.cpu.library import DTYPES, NativeCalls
 from fuzz.mutations import Choices
 
 _SIZES = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 65, 97, 128, 129, 257, 513]
@@ -69,7 +69,7 @@ def native_plan(data):
         (4096 * n, 4096 * n + choices.among(_SIZES) * 8) for n in range(1, choices.below(6))
     ]
     with _refusable():
-        plan = NativePlan(library, struct.pack(f"{len(words)}q", *words), temporaries)
+        plan = NativeCalls(library, struct.pack(f"{len(words)}q", *words), temporaries)
         assert plan.barriers < 5
 
 

@@ -8,7 +8,7 @@ import boostr
 import tiny
 from boostr.models import Cache
 from boostr.ops import InvalidArgument
-from boostr.ops.cpu.library import Library, NativePlan
+from boostr.ops.cpu.library import Library, NativeCalls
 
 PROMPTS = ["a long shared beginning, and then " + "x" * count for count in range(12)]
 
@@ -17,7 +17,7 @@ PROMPTS = ["a long shared beginning, and then " + "x" * count for count in range
 def held(monkeypatch):
     """The caches, their tensors and the plans that are alive. The collector frees none."""
     alive = weakref.WeakValueDictionary()
-    for kind in Cache, NativePlan:
+    for kind in Cache, NativeCalls:
 
         def noting(self, *arguments, init=kind.__init__):
             init(self, *arguments)
@@ -43,7 +43,7 @@ class TestMemory:
         model = tiny.talker(family)
         answers = boostr.generate_batch(model, PROMPTS, batch_size=3, max_new_tokens=5)
         first = next(answers)
-        assert first.tokens and any(isinstance(part, NativePlan) for part in held.values())
+        assert first.tokens and any(isinstance(part, NativeCalls) for part in held.values())
         del answers
         assert not held
 
@@ -84,7 +84,7 @@ def test_bad_input_reaches_no_native_code(model, no_grad, monkeypatch, name, arg
     want = model(ids(7), cache=cache.fork()).logits
     with monkeypatch.context() as patch, pytest.raises(InvalidArgument) as raised:
         patch.delattr(Library, "run")
-        patch.delattr(NativePlan, "run")
+        patch.delattr(NativeCalls, "run")
         model(**arguments, cache=cache)
     assert raised.value.arg == name
     tiny.assert_matches(model(ids(7), cache=cache).logits, want)
@@ -94,6 +94,6 @@ def test_a_replayed_step_does_not_run_past_a_full_cache(model, no_grad, monkeypa
     cache = model.new_cache(1, 3)
     for token in range(3):
         model(ids(token), cache=cache)
-    monkeypatch.delattr(NativePlan, "run")
+    monkeypatch.delattr(NativeCalls, "run")
     with pytest.raises(InvalidArgument, match="room for 4 tokens"):
         model(ids(1), cache=cache)

@@ -2,7 +2,7 @@ import gc
 
 import torch
 
-from boostr.ops import heap
+from boostr.ops.cpu import memory
 from boostr.runtime.memory import allocate
 
 
@@ -29,7 +29,7 @@ def test_freeing_a_tensor_leaves_its_neighbours_and_its_views_whole():
 
 
 def test_a_large_output_is_aligned_and_no_view():
-    heap.begin_training()
-    tensor = heap.activation((300, 1001), torch.bfloat16)
+    memory.begin_training()
+    tensor = memory.activation((300, 1001), torch.bfloat16)
     assert tensor.shape == (300, 1001) and tensor.is_contiguous() and not tensor._is_view()
     assert tensor.data_ptr() % 64 == 0 and tensor.fill_(2).float().mean() == 2

@@ -14,7 +14,7 @@ import boostr
 import tiny
 import zoo
 from boostr.lora.surgery import adapted_layers
-from boostr.ops import heap
+from boostr.ops.cpu import memory
 
 ROWS = tiny.rows(9, 7, 8, 6)
 
@@ -124,7 +124,7 @@ boostr.finetune(model, rows, sys.argv[2], steps=9, on_step=hang_up)
 """
 
 
-@pytest.mark.skipif(not heap._glibc(), reason="needs glibc")
+@pytest.mark.skipif(not memory._glibc(), reason="needs glibc")
 def test_freed_memory_is_returned_afterwards_and_a_hang_up_saves(tmp_path):
     command = [sys.executable, "-c", IN_A_PROCESS, tiny.ROOT / "weights/tiny-llama", tmp_path]
     heard = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731

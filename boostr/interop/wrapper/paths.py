@@ -10,7 +10,7 @@ from torch import nn
 
 from boostr.models import Decoder
 from boostr.models.registry import find_family
-from boostr.ops import heap
+from boostr.runtime.memory import end_training
 
 
 def their_path(decoder: Decoder, path: str) -> str:
@@ -65,7 +65,7 @@ class View(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self._decoder.training = mode
         if not mode:
-            heap.end_training()
+            end_training()
         return super().train(mode)
 
     def _replicate_for_data_parallel(self) -> Self:

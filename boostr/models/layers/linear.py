@@ -10,7 +10,7 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models.overrides import forward_of, hooks_of
 from boostr.ops.arguments import has_values
 from boostr.ops.context import recomputed
-from boostr.ops.linear import summed_cross_entropy
+from boostr.ops.loss import summed_cross_entropy
 
 _LOGITS = 1 << 21  # that a loss holds at a time
 _LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops import heap
+from boostr.ops.cpu import memory
 
 
 class Function(torch.autograd.Function):
     @classmethod
     def run(cls, *args: Any) -> Tensor:
-        heap.begin_training()
+        memory.begin_training()
         out: Tensor = cls.apply(*args)  # type: ignore[no-untyped-call]
         return out

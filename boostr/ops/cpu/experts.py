@@ -16,9 +16,9 @@ from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projection_gradients import product
 from boostr.ops.experts import by_choice, sorted_choices
+from boostr.ops.fp8 import Granularity, asked_block
 from boostr.ops.gradients import Gradients, first_order
 from boostr.ops.recipes import recipe_of
-from boostr.ops.scale_blocks import Granularity, asked_block
 
 BandsOf = Callable[[int, torch.dtype], quantized.Bands]  # an expert's weight, in floats
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from boostr.ops import heap
+from boostr.ops.cpu import memory
 from boostr.ops.cpu.library import Library
 from boostr.ops.cpu.selftest import disagreement
 
@@ -52,7 +52,7 @@ def chosen() -> Choice:
         warnings.warn(f"{reason}, so ops run on their slower PyTorch references", stacklevel=2)
         return Choice(None, reason)
 
-    heap.begin_inference()
+    memory.begin_inference()
     reason = f"the best that BOOSTR_CPU_ISA={cap} allows" if cap else "the best for this processor"
     for isa in filter(portable.supports, _ALLOWED[cap]):
         if (library := open_library(isa)) is None:

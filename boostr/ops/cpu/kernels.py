@@ -23,7 +23,8 @@ from boostr.ops.cpu.launch import readable
 from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
 from boostr.ops.fp8 import fp8_embedding, fp8_linear
 from boostr.ops.integer import CHUNK, int_embedding, int_linear
-from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
+from boostr.ops.linear import linear, lora_linear
+from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import Op, replayable_kernels

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from boostr.ops import context, heap
-from boostr.ops.cpu import isa
+from boostr.ops import context
+from boostr.ops.cpu import isa, memory
 from boostr.ops.cpu.library import DTYPES, MAX_DIMS, RARE_DTYPES
 
 
@@ -31,7 +31,7 @@ def readable(*values: object, rare: bool = False) -> bool:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """An output. The kernel must write all of it."""
-    tensor = heap.activation(shape, dtype)
+    tensor = memory.activation(shape, dtype)
     if (tape := context.recording.get()) is not None:
         tape.add_temporary(tensor)
     return tensor

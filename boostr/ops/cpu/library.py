@@ -1,17 +1,21 @@
 """One build of the C++ kernels, and the encoding of calls to it."""
 
+import contextlib
 import ctypes
+import functools
 import itertools
+import os
 import struct
 import weakref
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from boostr.ops import heap, openmp
+from boostr.ops.cpu import memory
 
 # The same numbers as in csrc/runtime/tensor.h.
 DTYPES = {
@@ -27,6 +31,7 @@ DTYPES = {
 }
 RARE_DTYPES = torch.float64, torch.float8_e4m3fn, torch.float8_e5m2  # few kernels take these
 MAX_DIMS = 5
+_OMP_PAUSE_SOFT = 1  # as in omp.h
 
 _SIGNATURES = {
     "supports": (ctypes.c_bool, c_char_p),
@@ -52,15 +57,18 @@ class Library:
         names = itertools.takewhile(bool, map(self._c.boostr_kernel_name, itertools.count()))
         self._numbers = {name.decode(): number for number, name in enumerate(names)}
         self.share_threads(True)
+        make_fork_safe()
 
     def supports(self, isa: str) -> bool:
         return bool(self._c.boostr_supports(isa.encode()))
 
     def share_threads(self, share: bool) -> None:
         """Run on torch's OpenMP threads if it has any, or else on a private pool."""
-        entries = _torch_openmp() if share else None
-        self.threading = "torch's OpenMP" if entries else "a private pool"
-        self._c.boostr_use_openmp(*entries or (None, None, None))
+        names = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+        entries = [_openmp_function(name) for name in names]
+        share = share and all(entries)
+        self.threading = "torch's OpenMP" if share else "a private pool"
+        self._c.boostr_use_openmp(*entries if share else (None, None, None))
 
     def encode(
         self, kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
@@ -84,7 +92,7 @@ class Library:
         _raise(self._c.boostr_run(calls, len(calls) // 8, _threads()))
 
 
-class NativePlan:
+class NativeCalls:
     """Encoded calls, checked once and then run any number of times. It holds no tensor alive."""
 
     def __init__(self, library: Library, calls: bytes, temporaries: list[tuple[int, int]]) -> None:
@@ -110,7 +118,7 @@ def _threads() -> int:
 
     Not in training: the last bits of gradients depend on the count, and a run must be repeatable.
     """
-    return torch.get_num_threads() if heap.is_training() else -torch.get_num_threads()
+    return torch.get_num_threads() if memory.is_training() else -torch.get_num_threads()
 
 
 def _raise(error: bytes | None) -> None:
@@ -120,8 +128,19 @@ def _raise(error: bytes | None) -> None:
         raise ValueError(error.decode())
 
 
-def _torch_openmp() -> list[c_void_p] | None:
-    entries = [
-        openmp.function(n) for n in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
-    ]
-    return [ctypes.cast(entry, c_void_p) for entry in entries] if all(entries) else None
+@functools.cache
+def make_fork_safe() -> None:
+    """End OpenMP's idle threads before every fork. Both processes then start new ones as needed.
+
+    A forked child has none of its parent's threads, and GNU's runtime would wait for them forever.
+    """
+    if hasattr(os, "register_at_fork") and (pause := _openmp_function("omp_pause_resource_all")):
+        os.register_at_fork(before=lambda: pause(_OMP_PAUSE_SOFT))
+
+
+def _openmp_function(name: str) -> Any:
+    """Return a function of the OpenMP runtime that torch is linked to, or None."""
+    for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        with contextlib.suppress(OSError, AttributeError):
+            return getattr(ctypes.CDLL(str(path)), name)
+    return None

@@ -5,12 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops import heap
-from boostr.ops.chunked_loss import Steps, chunked_loss
-from boostr.ops.cpu import forward
+from boostr.ops.cpu import forward, memory
 from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.gradients import Gradients, as_rows, first_order
+from boostr.ops.loss import Steps, chunked_loss
 from boostr.ops.recipes import recipe_of
 
 _DEPTH = 4096  # terms of a sum at a time, which bounds a product's scratch
@@ -39,8 +38,15 @@ def linear_cross_entropy(
     narrow: Tensor | None,
     up: Tensor | None,
 ) -> Tensor:
-    heap.begin_training()
-    steps = Steps(_LOGITS_BYTES, empty, product, _losses, lambda *tensors: launch("mul", tensors))
+    memory.begin_training()
+    steps = Steps(
+        _LOGITS_BYTES,
+        empty,
+        lambda *spec: memory.zeros([spec])[0],
+        product,
+        _losses,
+        lambda *tensors: launch("mul", tensors),
+    )
     return chunked_loss(steps, x, weight, labels, bias, narrow, up)
 
 

@@ -16,8 +16,8 @@ from boostr.ops.cpu import forward
 from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projection_gradients import product
+from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
 from boostr.ops.gradients import Gradients, as_rows, first_order
-from boostr.ops.scale_blocks import Block, Granularity, block_of, grid_of
 
 # Outputs, and their rows of the weight. Each band overwrites the last.
 Bands = Iterator[tuple[slice, Tensor]]

@@ -19,7 +19,7 @@ from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.one_row import float_sums, integer_sums, row_terms
 from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.experts import by_choice
-from boostr.ops.scale_blocks import Granularity, asked_block
+from boostr.ops.fp8 import Granularity, asked_block
 
 _TILE = 64
 

@@ -9,9 +9,8 @@ from torch import Tensor
 from boostr.ops import fp8
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.fp8 import Granularity, grid_of, multiplies_fp8, scale_shape
 from boostr.ops.gradients import as_rows
-from boostr.ops.precision import multiplies_fp8
-from boostr.ops.scale_blocks import Granularity, grid_of, scale_shape
 
 _VALUES = 4096  # to a program
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)

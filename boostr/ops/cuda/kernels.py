@@ -37,15 +37,15 @@ from boostr.ops.cuda import (
 from boostr.ops.cuda.guard import Guarded, always, filled
 from boostr.ops.cuda.launch import FLOATS, readable
 from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
+from boostr.ops.fp8 import Granularity, multiplies_fp8
 from boostr.ops.integer import int_embedding, int_linear
-from boostr.ops.linear import linear, linear_cross_entropy, lora_linear
+from boostr.ops.linear import linear, lora_linear
+from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
-from boostr.ops.precision import multiplies_fp8
 from boostr.ops.registry import Op, replayable_kernels
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_experts, route
-from boostr.ops.scale_blocks import Granularity
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
 

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.chunked_loss import Steps, chunked_loss
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import launch, view
 from boostr.ops.cuda.projections import product
+from boostr.ops.loss import Steps, chunked_loss
 
 _LOGITS_BYTES = 256 << 20
 
@@ -26,6 +26,7 @@ def linear_cross_entropy(
     steps = Steps(
         _LOGITS_BYTES,
         lambda shape, dtype: torch.empty(tuple(shape), dtype=dtype, device=device),
+        lambda shape, dtype: torch.zeros(tuple(shape), dtype=dtype, device=device),
         product,
         row_losses,
         lambda out, a, b: torch.mul(a, b, out=out),

@@ -10,8 +10,8 @@ from torch import Tensor
 from boostr.ops import fp8, integer
 from boostr.ops.cuda.language import at
 from boostr.ops.cuda.launch import blocks, capability, launch, view
+from boostr.ops.fp8 import Granularity, block_of, grid_of
 from boostr.ops.linear import linear
-from boostr.ops.scale_blocks import Granularity, block_of, grid_of
 
 _NATIVE_E4M3 = 89  # the capability from which a card converts it by itself
 

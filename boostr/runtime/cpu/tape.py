@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops import context
-from boostr.ops.cpu.library import Library, NativePlan
+from boostr.ops.cpu.library import Library, NativeCalls
 from boostr.runtime.recording import Recording
 from boostr.runtime.replay import Tensors
 
@@ -48,7 +48,7 @@ class Tape(Recording):
         for output in outputs:
             self._temporaries.pop(output.untyped_storage().data_ptr(), None)
         ranges = [(start, start + held.nbytes()) for start, held in self._temporaries.items()]
-        native = NativePlan(self.library, b"".join(self._calls), ranges)
+        native = NativeCalls(self.library, b"".join(self._calls), ranges)
         kept = {at: held for at, held in self._storages.items() if at not in self._temporaries}
         return NativeStep(native, inputs, outputs, kept, self._labels)
 
@@ -60,7 +60,7 @@ class NativeStep:
 
     def __init__(
         self,
-        native: NativePlan,
+        native: NativeCalls,
         inputs: Tensors,
         outputs: Tensors,
         storages: dict[int, torch.UntypedStorage],

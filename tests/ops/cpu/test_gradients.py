@@ -8,7 +8,6 @@ from torch.utils._pytree import tree_map_only
 
 import tiny
 from boostr import ops
-from boostr.ops import chunked_loss
 from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import assert_close, sample_calls
 from boostr.ops.cpu import isa, projection_gradients
@@ -123,7 +122,7 @@ def test_the_scan_at_any_size(length, sharing, width, size):
 
 def test_the_loss_is_taken_in_chunks_of_labelled_rows(monkeypatch):
     monkeypatch.setattr(projection_gradients, "_LOGITS_BYTES", 1)
-    monkeypatch.setattr(chunked_loss, "_LEAST_ROWS", 7)
+    monkeypatch.setattr("boostr.ops.loss._LEAST_ROWS", 7)
     x, labels = torch.randn(50, 9), torch.randint(33, (50,))
     labels[::3] = -100
     assert_like_float64(ops.linear_cross_entropy, x, torch.randn(33, 9), labels, torch.randn(33))

@@ -8,7 +8,7 @@ import struct
 import pytest
 
 from boostr.ops.cpu import isa
-from boostr.ops.cpu.library import NativePlan
+from boostr.ops.cpu.library import NativeCalls
 
 
 def planned(kernel, shapes, address=4096, scalars=0):
@@ -18,7 +18,7 @@ def planned(kernel, shapes, address=4096, scalars=0):
     for shape in shapes:
         words += [len(shape), 0, address, *shape, *[0] * (len(shape) - 1), 1] if shape else [0]
     words += [0] * scalars
-    return NativePlan(library, struct.pack(f"{len(words)}q", *words), [])
+    return NativeCalls(library, struct.pack(f"{len(words)}q", *words), [])
 
 
 def test_data_that_would_wrap_around_is_refused():

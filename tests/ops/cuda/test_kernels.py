@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_map_only
 import card
 import tiny
 from boostr import ops
-from boostr.ops import attention_runs, chunked_loss, fp8, integer
+from boostr.ops import attention_runs, fp8, integer
 from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import assert_close, check_kernel, sample_calls
 from boostr.ops.cuda import fused, loss, quantized
-from boostr.ops.precision import multiplies_fp8
+from boostr.ops.fp8 import multiplies_fp8
 from boostr.ops.registry import all_ops
 from boostr.ops.samples import documents, normal, padding
 from card import DEVICE, assert_like_reference
@@ -240,7 +240,7 @@ def test_fp8_codes_are_torchs_to_the_bit(format):
 
 def test_the_loss_in_several_chunks(monkeypatch):
     monkeypatch.setattr(loss, "_LOGITS_BYTES", 1)
-    monkeypatch.setattr(chunked_loss, "_LEAST_ROWS", 3)
+    monkeypatch.setattr("boostr.ops.loss._LEAST_ROWS", 3)
     x, weight, labels = torch.randn(8, 16), torch.randn(9000, 16) / 4, torch.randint(9000, (8,))
     assert_like_reference(ops.linear_cross_entropy, x, weight, labels, trains=True)
 
