@@ -1,68 +1,89 @@
-"""Generation options: the caller's, checked, over the checkpoint's defaults."""
+"""The options of generation: the caller's, validated, with the checkpoint's as defaults."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, InstanceOf, PlainValidator
 from torch import Tensor
 
 from boostr.errors import CheckpointError
-from boostr.generation.schema import Schema
+from boostr.generation.schema import Schema, schema_source
 from boostr.generation.stopping import EndTokens, spelled_tokens
-from boostr.keywords import refuse_unknown
+from boostr.keywords import (
+    Count,
+    Flag,
+    Integer,
+    NonNegative,
+    OneOrMany,
+    Positive,
+    Size,
+    validated,
+    validated_options,
+)
 from boostr.models import Cache, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+Probability = Annotated[NonNegative, Field(le=1)]
 
 
 @dataclass(frozen=True)
 class Options:
-    max_new_tokens: int = 256
-    temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    stop_tokens: tuple[int, ...] = ()
-    ignore_eos: bool = False
-    logprobs: bool = False
-    logits_processor: tuple[LogitsProcessor, ...] = ()
-    json_schema: Schema | None = None
-    chat: bool | None = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    cache: Cache | None = None
-    batch_size: int = 8
-    keep_going: bool = False
-    # `resolve` works these out.
+    """The keyword options of `generate`, `stream` and `generate_batch`, as `resolve` makes them."""
+
+    max_new_tokens: Count = 256
+    temperature: NonNegative = 1.0  # 0 is greedy
+    top_k: Count = 0  # 0 keeps every token
+    top_p: Probability = 1.0
+    min_p: Probability = 0.0
+    repetition_penalty: Positive = 1.0
+    seed: Integer | None = None  # None uses torch's global generator
+    stop: OneOrMany[Annotated[str, Field(strict=True, min_length=1)]] = ()
+    stop_tokens: OneOrMany[Count] = ()  # in addition to the checkpoint's end tokens
+    ignore_eos: Flag = False  # continue past the checkpoint's end tokens
+    logprobs: Flag = False
+    logits_processor: OneOrMany[LogitsProcessor] = ()  # each maps (input_ids, scores) to scores
+    json_schema: Annotated[Schema | None, PlainValidator(schema_source)] = None
+    chat: Flag | None = None  # whether a string is a user's message; None asks the tokenizer
+    template_args: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    cache: InstanceOf[Cache] | None = None  # a cache of one row to continue from; not for batches
+    batch_size: Size = 8  # for batches only
+    keep_going: Flag = False  # for batches only: a bad prompt fails its own answer, not the call
+    # These two are not options. `resolve` derives them.
     end_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
-    stop_specials: Mapping[int, str] = field(default_factory=dict)  # the tokens that `stop` spells
+    stop_specials: Mapping[int, str] = field(default_factory=dict)  # special tokens within `stop`
+
+
+def checked(name: str, value: Any, shown: str | None = None) -> Any:
+    """Validate the value of one option. An error calls it `shown`, if that is given."""
+    return validated(shown or name, value, Options.__annotations__[name])
 
 
 def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
-    """An option that is None counts as unset."""
+    """Validate the caller's options, and take those that are absent or None from the checkpoint.
+
+    Raises TypeError for an unknown option, ValueError for a bad value, and CheckpointError for a
+    generation config that is invalid or asks for something that boostr does not implement.
+    """
     unwrapped(model)  # refuses any other kind of model
-    others = ("cache",) if batch else ("batch_size", "keep_going")
-    refuse_unknown("generation", given, [name for name in _RULES if name not in others])
-    values = {name: checked(name, value) for name, value in given.items() if value is not None}
+    others = "end_tokens", "stop_specials", *(["cache"] if batch else ["batch_size", "keep_going"])
+    kinds = {name: kind for name, kind in Options.__annotations__.items() if name not in others}
+    values = validated_options("generation", given, kinds)
     if "json_schema" in values and values.setdefault("stop", ()):
         raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}
     samples = bool(values.keys() & {"temperature", "top_k", "top_p", "min_p"})
-    for key, idle in UNIMPLEMENTED.items():
-        if stored.get(key, idle) != idle:
+    for key, neutral in UNIMPLEMENTED.items():
+        if stored.get(key, neutral) != neutral:
             raise CheckpointError(
                 f"generation_config.json sets {key} to {stored[key]!r:.100}, which boostr does not "
                 "implement; remove the key from that file, or from model.generation_config"
             )
     try:
-        samples |= _checked_by(_FLAG, stored.get("do_sample", False), "do_sample")
+        samples |= validated("do_sample", stored.get("do_sample", False), Flag)
         for key, name in FOLLOWED.items():
             if key in stored and name not in values:
                 values[name] = checked(name, stored[key], key)
@@ -94,74 +115,3 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
             )
         values["end_tokens"] = EndTokens(schema.ends)
     return Options(**values if samples else values | {"temperature": 0.0})
-
-
-@dataclass(frozen=True)
-class _Rule:
-    expected: str
-    holds: Callable[[Any], bool]
-    convert: Callable[[Any], Any] = lambda value: value
-    many: bool = False  # takes one such value, or a list of them
-
-
-def checked(name: str, value: Any, shown: str | None = None) -> Any:
-    return _checked_by(_RULES[name], value, shown or name)
-
-
-def _checked_by(rule: _Rule, value: Any, name: str) -> Any:
-    value = value.tolist() if rule.many and hasattr(value, "tolist") else value
-    listed = (
-        rule.many and isinstance(value, Sequence | set | frozenset) and not isinstance(value, str)
-    )
-    items = list(value) if listed else [value]
-    if not all(map(rule.holds, items)):
-        raise ValueError(f"{name} must be {rule.expected}, not {value!r:.100}")
-    return tuple(map(rule.convert, items)) if rule.many else rule.convert(value)
-
-
-def _integer(expected: str, least: float, many: bool = False) -> _Rule:
-    def holds(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-    return _Rule(expected, holds, int, many)
-
-
-def _number(expected: str, within: Callable[[float], bool]) -> _Rule:
-    def holds(value: Any) -> bool:
-        try:
-            return isinstance(value, Real) and not isinstance(value, bool) and within(float(value))
-        except OverflowError:  # an integer past any float
-            return False
-
-    return _Rule(expected, holds, float)
-
-
-_FLAG = _Rule("True or False", lambda value: value in (True, False), bool)
-_SHARE = _number("a number from 0 to 1", lambda value: 0 <= value <= 1)
-
-_RULES = {
-    "max_new_tokens": _integer("an integer, 0 or more", 0),
-    "temperature": _number("a finite number, 0 or more", lambda value: 0 <= value < math.inf),
-    "top_k": _integer("an integer, 0 (no limit) or more", 0),
-    "top_p": _SHARE,
-    "min_p": _SHARE,
-    "repetition_penalty": _number("a finite number above 0", lambda value: 0 < value < math.inf),
-    "seed": _integer("an integer", -math.inf),
-    "stop": _Rule(
-        "strings, none of them empty", lambda s: isinstance(s, str) and s != "", many=True
-    ),
-    "stop_tokens": _integer("token ids", 0, many=True),
-    "ignore_eos": _FLAG,
-    "logprobs": _FLAG,
-    "logits_processor": _Rule("functions of (input_ids, scores)", callable, many=True),
-    "json_schema": _Rule(
-        "a dict, JSON text or a pydantic model",
-        lambda value: isinstance(value, dict | str) or hasattr(value, "model_json_schema"),
-        lambda value: value if isinstance(value, dict | str) else value.model_json_schema(),
-    ),
-    "chat": _FLAG,
-    "template_args": _Rule("a dict", lambda value: isinstance(value, Mapping), dict),
-    "cache": _Rule("a cache from model.new_cache", lambda value: isinstance(value, Cache)),
-    "batch_size": _integer("an integer, 1 or more", 1),
-    "keep_going": _FLAG,
-}

@@ -35,6 +35,15 @@ _MOST_BLANKS = 4  # tokens of white space, between a reasoning block and the val
 _vocabularies: "WeakKeyDictionary[Any, tuple[object, LLTokenizer]]" = WeakKeyDictionary()
 
 
+def schema_source(value: Any) -> Any:
+    """Return the `json_schema` option as a dict or as JSON text, or raise ValueError."""
+    if isinstance(value, dict | str):
+        return value
+    if hasattr(value, "model_json_schema"):
+        return value.model_json_schema()
+    raise ValueError("it should be a dict, JSON text or a pydantic model")
+
+
 class Schema:
     """Compiled for one tokenizer, and for logits of `size`."""
 

@@ -82,7 +82,7 @@ def _rendezvous() -> tuple[Any, int, int]:
     return store, rank, size
 
 
-def summed(comm: Communicator, *numbers: float) -> list[float]:
+def all_sum(comm: Communicator, *numbers: float) -> list[float]:
     """Each over all ranks, which also makes them wait for each other."""
     tensor = torch.tensor(numbers, dtype=torch.float64, device=comm.device)
     comm.all_reduce(tensor)()

@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -90,15 +91,17 @@ class Examples:
 class Batches:
     """The examples of each optimiser step, over all ranks. They depend on nothing but the step."""
 
-    def __init__(self, examples: Examples, options: Options, size: int) -> None:
-        self._examples, self._options, self._size = examples, options, size
+    def __init__(self, examples: Examples, options: Options, ranks: int) -> None:
+        self._examples, self._options = examples, options
+        self.size = options.batch_size * options.grad_accum * ranks
         streamed = examples.may_be_endless and options.steps is not None
         self._all = None if streamed else examples.all()
-        self._per_epoch = math.ceil(len(self._all or ()) / size)
+        self._per_epoch = math.ceil(len(self._all or ()) / self.size)
         self.steps = options.steps or math.ceil(
             (options.epochs or 1) * self._per_epoch * (1 - 1e-12)
         )
 
+    @cached_property
     def fingerprint(self) -> str | None:
         if self._all is None:
             return None
@@ -118,8 +121,8 @@ class Batches:
             order = np.arange(len(examples))
             if self._options.shuffle:  # the legacy generator's stream is fixed for good
                 np.random.RandomState([*divmod(self._options.seed, 2**32), epoch]).shuffle(order)
-            for start in range(skipped * self._size, len(order), self._size):
-                yield [examples[i] for i in order[start : start + self._size]]
+            for start in range(skipped * self.size, len(order), self.size):
+                yield [examples[i] for i in order[start : start + self.size]]
             skipped = 0
 
     def _streamed(self) -> Iterator[list[Example]]:
@@ -127,7 +130,7 @@ class Batches:
         made = 0
         while True:
             stream, before = iter(self._examples), made
-            while batch := list(itertools.islice(stream, self._size)):
+            while batch := list(itertools.islice(stream, self.size)):
                 made += 1
                 yield batch
             if not made:

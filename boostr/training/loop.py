@@ -1,16 +1,19 @@
-"""`finetune`, and its loop."""
+"""`finetune` and its training loop."""
 
+import hashlib
 import math
 import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Any
 
 import numpy as np
 import torch
 
+from boostr.checkpoint import fingerprints
 from boostr.checkpoint.atomic import claimed
 from boostr.checkpoint.loading import Location
 from boostr.checkpoint.savable import non_finite_parameter
@@ -19,169 +22,250 @@ from boostr.checkpoint.source import Source
 from boostr.checkpoint.unread import carried
 from boostr.data.end_tokens import listed_ends
 from boostr.data.sources import Data
-from boostr.errors import CheckpointError
+from boostr.errors import CheckpointError, DataError
 from boostr.interrupts import ending_as_on_ctrl_c, interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder, spare
 from boostr.models.decoder import unwrapped
+from boostr.models.layers import Router
 from boostr.models.metadata import Origin
-from boostr.quant.surgery import format_of
+from boostr.progress import on_terminal
+from boostr.quant.surgery import format_of, named_codes
+from boostr.runtime.devices import fastest_dtype
 from boostr.training import packing, progress
-from boostr.training.communicators import joined, summed
+from boostr.training.communicators import Communicator, NoOpCommunicator, all_sum, joined
+from boostr.training.data import Batches, Examples
 from boostr.training.examples import Example
 from boostr.training.fp8 import projecting_in_fp8
 from boostr.training.optimizer import Optimizer, learning_rate
-from boostr.training.options import resolve
-from boostr.training.run import Run
-from boostr.training.state import State
+from boostr.training.options import DTYPES, Options, resolve
+from boostr.training.output import Output
+from boostr.training.state import RunInfo, State, restore_targets
 from boostr.training.weights import Replicated, Weights
 
-_DIVERGED = 3  # steps in a row
-_MOST_SKIPPED = 30  # steps in a row; by then no loss scale can be the cause
+_ADAPTER_LR, _FULL_LR = 2e-4, 2e-5
+_DIVERGED = 3  # this many non-finite losses in a row are not worth saving
+_MAX_SKIPPED = 30  # after this many overflows in a row, the loss scale cannot be the cause
 
 
 @dataclass(frozen=True)
 class Result:
-    losses: list[float]  # for each optimiser step, the mean over its labelled tokens
+    """The losses of a run, each a mean over labelled tokens."""
+
+    losses: list[float]  # one for each optimiser step
     eval_losses: list[float]  # before the first step, every `eval_every` steps, and after the last
-    eval_steps: list[int]  # how many steps came before each of those
+    eval_steps: list[int]  # the number of steps taken before each of those
 
 
 def finetune(model: Decoder, data: Data, output: Location | None, **options: Any) -> Result:
-    """Train the parameters that require gradients, in place, and end in eval mode.
+    """Train the parameters that require gradients with AdamW, in place, and end in eval mode.
 
-    `data` is a file or an iterable of rows. `output` is a folder for the adapter if there is one,
-    else for the whole model, or None to write nothing. docs/training.md lists the options.
+    Args:
+        model: The model to train. Call `add_lora` first to train only an adapter.
+        data: A file, a list of files, a DataFrame, a Dataset, or any iterable of rows.
+        output: The folder for the adapter (or else the whole model), the metrics and the state to
+            resume from. None writes nothing. Ctrl-C or an exception saves the last finished step.
+        **options: The fields of `boostr.training.options.Options`, such as `epochs` and `lr`.
+
+    Raises:
+        TypeError, ValueError: An option is unknown or invalid, or there is nothing to train.
+        DataError: A row is bad, or the data has nothing to learn.
+        CheckpointError: The output cannot be written, or holds a run that cannot be resumed.
+        FloatingPointError: Training diverged. The last good save is kept.
     """
     settings, model = resolve(options), unwrapped(model)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
+    trainable = [parameter.requires_grad for parameter in model.parameters()]
+    if not any(trainable):
         raise ValueError("no parameter requires a gradient; call add_lora, or requires_grad_()")
-    is_chosen = not all(parameter.requires_grad for parameter in model.parameters())
-    if (held := format_of(model.layers)) and not adapted_layers(model) and not is_chosen:
+    if (quant := format_of(model.layers)) and not adapted_layers(model) and all(trainable):
         raise ValueError(
-            f"{held} weights do not train; call add_lora, or freeze all but the float parameters "
+            f"{quant} weights do not train; call add_lora, or freeze all but the float parameters "
             "to train"
         )
     if settings.resume and output is None:
         raise ValueError("resume needs the output folder of the earlier run")
     spare.drop(model)
     with ending_as_on_ctrl_c(then_die=True), joined(model.device) as comm, ExitStack() as stack:
+        if settings.shard and isinstance(comm, NoOpCommunicator):
+            raise ValueError("shard needs several processes; start them with torchrun")
         if output is not None and comm.rank == 0:
             stack.enter_context(claimed(folder_at(output)))
-        return _Loop(Run(model, data, output, settings, comm)).finish()
+        folder = None if output is None else Output(output, model, writes=comm.rank == 0)
+        return _Trainer(model, data, folder, settings, comm).run()
 
 
-class _Loop:
-    """Steps, evaluations and saves, in their order."""
+class _Trainer:
+    """One run. The constructor makes every check that is possible before training starts."""
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(
+        self,
+        model: Decoder,
+        data: Data,
+        output: Output | None,
+        options: Options,
+        comm: Communicator,
+    ) -> None:
+        self.model, self.output, self.comm = model, output, comm
+        self.is_adapter = bool(adapted_layers(model))
+        self.resumes = bool(output and output.check(options.resume, options.overwrite))
+        if output and self.resumes:
+            earlier = RunInfo.read(output.folder)
+            restore_targets(model, output.folder)
+            steps = options.steps or (None if options.epochs else earlier.steps)
+            precision = options.precision or earlier.precision
+            options, started = replace(options, steps=steps, precision=precision), earlier.started
+        else:
+            started = int(all_sum(comm, 0 if comm.rank else time.time())[0])  # rank 0's clock
+        self.options, when = options, datetime.fromtimestamp(started)
+
+        self.examples = Examples(model, data, options, when=when)
+        self.batches = Batches(self.examples, options, comm.world_size)
+        self.held_out = None
+        if options.eval_data is not None:
+            self.held_out = Examples(model, options.eval_data, options, "eval_data", when).all()
+        self.steps = self.batches.steps
+        checksum = int(self.batches.fingerprint or "0", 16) % 2**32 + self.steps
+        if all_sum(comm, checksum) != [checksum * comm.world_size]:
+            raise DataError(
+                "the ranks were given different data or steps; give every rank all of the data, "
+                "and each will take its own share"
+            )
+
+        fastest = fastest_dtype(comm.device if options.shard else model.device, model.dtype)
+        name = options.precision or next(name for name in DTYPES if DTYPES[name] == fastest)
+        routers = (module for module in model.modules() if isinstance(module, Router))
+        trains_routers = any(router.weight.requires_grad for router in routers)
+        self.aux_weight = model.config.router_loss[0] if trains_routers else 0.0
+        default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
+        self.lr = default_lr if options.lr is None else options.lr
+        self.info = RunInfo(self.steps, name, started, self._settings(name))  # type: ignore[arg-type]
         self.show: progress.Show = lambda metrics: None
-        self.torn = False  # while only some weights are updated
-        self.saved = self.skipped = 0  # the step of the latest save; steps skipped in a row
+        self.mid_update = False  # True while only some of the weights have been updated
+        self.saved_step = self.skipped_in_a_row = 0
 
-    def finish(self) -> Result:
-        run = self.run
-        shapes = {name: parameter.shape for name, parameter in run.model.named_parameters()}
-        settings = run.settings()
-        if run.output:
-            run.output.find_base()  # while the model still has its own dtypes
-        with self._training() as weights, ExitStack() as stack:
-            optimizer = Optimizer(weights, run.options, run.plan.precision)
-            state = State(weights, optimizer, run.plan, settings)
-            if run.output:
-                if run.resumes:
-                    state.read(run.output.folder, shapes)
-                self.saved = len(state.losses)
-                summed(run.comm, 0)  # no rank is still reading
-                run.output.begin(state)
-            if run.shows:
-                self.show = stack.enter_context(progress.showing(self.saved, run.batches.steps))
+    def _settings(self, precision: str) -> dict[str, Any]:
+        """Return the settings that the losses depend on, which a resumed run must share."""
+        kept = "seed", "shuffle", "warmup_steps", "weight_decay", "max_grad_norm"
+        layers = adapted_layers(self.model).values()
+        shapes = {(a.rank, a.scale * a.rank, a.dropout) for a in layers}
+        frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
+        base = [*frozen, *named_codes(self.model)]
+        # The earliest saved states have only this sample of each weight, and no checksum.
+        samples = (t.detach().flatten()[:: t.numel() // 61 + 1] for _, t in base)
+        values = [sample.bfloat16().tolist() for sample in samples]
+        return {
+            "max_length": self.examples.encoder.max_length,
+            "data fingerprint": self.batches.fingerprint,
+            "batch_size * grad_accum * ranks": self.batches.size,
+            "lr": self.lr,
+            "precision": precision,
+            "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
+            "base model's fingerprint": hashlib.sha256(str(values).encode()).hexdigest()[:16],
+            "base model's checksum": self.output and fingerprints.of_tensors(base, torch.bfloat16),
+            **{name: getattr(self.options, name) for name in kept},
+        }
+
+    def run(self) -> Result:
+        model, output, options = self.model, self.output, self.options
+        shown = on_terminal() if options.progress is None else options.progress
+        shown = shown and self.comm.rank == 0
+        if output:
+            output.find_base()  # while the model still has its own dtypes
+        with ExitStack() as stack:
+            weights = self._prepare_model(stack)
+            optimizer = Optimizer(weights, options.weight_decay, self.info.precision)
+            state = State(weights, optimizer, self.info)
+            if output:
+                if self.resumes:
+                    state.read(output.folder)
+                self.saved_step = len(state.losses)
+                all_sum(self.comm, 0)  # wait until no rank is still reading
+                output.begin(state)
+            if shown:
+                self.show = stack.enter_context(progress.showing(self.saved_step, self.steps))
             try:
                 self._train(state)
             except BaseException as error:
-                spoilt = self.torn or isinstance(error, CheckpointError | FloatingPointError)
-                if not spoilt and weights.is_whole and len(state.losses) > self.saved:
+                unfit = self.mid_update or isinstance(error, CheckpointError | FloatingPointError)
+                # A sharded save needs every rank, and the others may not have stopped.
+                if not unfit and not options.shard and len(state.losses) > self.saved_step:
                     self._save(state)
                 raise
-        if run.output and not run.is_adapter:
-            files = Source(str(run.output.folder), run.output.folder)
-            outer_type = carried(run.model, None).outer_type
-            run.model.metadata.origin = Origin(
-                files.address, None, files, run.model.dtype, None, outer_type
+        if output and not self.is_adapter:
+            files = Source(str(output.folder), output.folder)
+            outer_type = carried(model, None).outer_type
+            model.metadata.origin = Origin(
+                files.address, None, files, model.dtype, None, outer_type
             )
-        summed(run.comm, 0)  # any rank may now open the output
-        run.examples.report_cuts()
-        if skipped := len(state.losses) - state.optimizer.updates:
+        all_sum(self.comm, 0)  # from here on, any rank may open the output
+        self.examples.report_cuts()
+        if skipped := len(state.losses) - optimizer.updates:
             count = f"{skipped} of {len(state.losses)} steps"
-            warnings.warn(f"{count} were skipped, their gradients not finite", stacklevel=3)
-        if run.shows:
+            warnings.warn(f"{count} were skipped, as their gradients were not finite", stacklevel=3)
+        if shown:
             progress.show_curve(state.losses)
         return Result(state.losses, list(state.eval_losses.values()), list(state.eval_losses))
 
-    @contextmanager
-    def _training(self) -> Iterator[Weights]:
-        run, model, kind = self.run, self.run.model, Replicated
-        if run.options.shard:
+    def _prepare_model(self, undo: ExitStack) -> Weights:
+        """Put the model into training mode and precision, until `undo` is closed."""
+        model, kind = self.model, Replicated
+        if self.options.shard:
             from boostr.training.sharding import Sharded as kind  # type: ignore[assignment]
-        with ExitStack() as undo:
-            undo.callback(setattr, model, "recompute", model.recompute)
-            undo.callback(model.eval)
-            if run.options.recompute is not None:
-                model.recompute = run.options.recompute
-            if run.plan.precision == "fp8":
-                undo.enter_context(projecting_in_fp8(model))
-            with interrupt_deferred():
-                weights = kind(model.train(), run.dtype, run.comm)
-                undo.callback(weights.close)
-            yield weights
+        undo.callback(setattr, model, "recompute", model.recompute)
+        undo.callback(model.eval)
+        if self.options.recompute is not None:
+            model.recompute = self.options.recompute
+        if self.info.precision == "fp8":
+            undo.enter_context(projecting_in_fp8(model))
+        with interrupt_deferred():
+            weights = kind(model.train(), DTYPES[self.info.precision], self.comm)
+            undo.callback(weights.close)
+        return weights
 
     def _train(self, state: State) -> None:
-        run, options, steps = self.run, self.run.options, self.run.batches.steps
-        if not run.is_adapter:
-            run.model.metadata.origin = None  # its weights are about to be like no file's
+        if not self.is_adapter:
+            self.model.metadata.origin = None  # its weights will no longer match any file
         self._evaluate(state)
-        # With no step left it is saved again, since another model may have been saved there since.
-        is_over = len(state.losses) >= steps
-        for batch in run.batches.after(min(len(state.losses), steps)):
+        # A finished run is saved again, since another model may have been saved over it since.
+        was_finished = len(state.losses) >= self.steps
+        for batch in self.batches.after(min(len(state.losses), self.steps)):
             metrics = self._step(state, batch)
             self.show(metrics)
             metrics |= self._evaluate(state)
-            if metrics["step"] % options.save_every == 0 or metrics["step"] == steps:
+            if metrics["step"] % self.options.save_every == 0 or metrics["step"] == self.steps:
                 self._save(state)
-            if options.on_step:
-                options.on_step(metrics)
-        ran_out = self._evaluate(state, last=True) or len(state.losses) > self.saved
-        if ran_out or is_over:
+            if self.options.on_step:
+                self.options.on_step(metrics)
+        ran_out = self._evaluate(state, last=True) or len(state.losses) > self.saved_step
+        if ran_out or was_finished:
             self._save(state)
-        self._stop_at_trained_ends()
+        self._add_end_tokens()
         with state.weights.published():  # a sharded run gathers its weights into the model
             pass
 
     def _step(self, state: State, batch: list[Example]) -> dict[str, Any]:
-        run, weights, optimizer = self.run, state.weights, state.optimizer
-        options, comm = run.options, run.comm
+        options, comm, weights, optimizer = self.options, self.comm, state.weights, state.optimizer
         start, done = time.perf_counter(), len(state.losses)
-        if not weights.model.training:  # `on_step` may have generated
+        if not weights.model.training:  # `on_step` may have generated text
             weights.model.train()
-        own = packing.own_batches(batch, options.batch_size, comm)
-        examples = [example for part in own for example in part]
+        micro_batches = packing.own_batches(batch, options.batch_size, comm)
+        examples = [example for micro_batch in micro_batches for example in micro_batch]
         counts = sum(e.trained for e in examples), sum(len(e.ids) for e in examples)
-        trained, tokens = summed(comm, *counts)
-        # Ranks' gradients are averaged, so each token weighs the same wherever it falls.
-        weight, total = optimizer.loss_scale * comm.world_size / trained, 0.0
+        trained, tokens = all_sum(comm, *counts)
+        # The ranks' gradients are averaged, so this weighs each token the same on any rank.
+        scale, total = optimizer.loss_scale * comm.world_size / trained, 0.0
         with _seeded(weights.device, options.seed, done, comm.rank), torch.enable_grad():
-            for part in own:
-                loss, aim = packing.summed_losses(
-                    weights.model, part, weights.device, options.packing, run.balancing
+            for micro_batch in micro_batches:
+                loss, objective = packing.summed_losses(
+                    weights.model, micro_batch, weights.device, options.packing, self.aux_weight
                 )
-                weights.backward(aim * weight, last=part is own[-1])
+                weights.backward(objective * scale, last=micro_batch is micro_batches[-1])
                 total += loss.item()
         grads, norm, found_inf = weights.gradients(options.max_grad_norm, optimizer.loss_scale)
-        lr = learning_rate(run.lr, done, run.batches.steps, options.warmup_steps)
+        lr = learning_rate(self.lr, done, self.steps, options.warmup_steps)
         metrics: dict[str, Any] = dict(
             step=done + 1,
-            loss=summed(comm, total)[0] / trained,
+            loss=all_sum(comm, total)[0] / trained,
             lr=lr,
             grad_norm=None if found_inf else norm,
             loss_scale=optimizer.loss_scale,
@@ -190,34 +274,33 @@ class _Loop:
             trained_tokens=int(trained),
         )
         with interrupt_deferred():
-            self.torn = True
+            self.mid_update = True
             optimizer.step(grads, found_inf, lr)
             state.losses.append(metrics["loss"])
-            self.torn = False
+            self.mid_update = False
             metrics["tokens_per_second"] = tokens / (time.perf_counter() - start)
-            if run.output:
-                run.output.log(metrics)
-        self.skipped = self.skipped + 1 if found_inf else 0
-        if self.skipped == _MOST_SKIPPED:
+            if self.output:
+                self.output.log(metrics)
+        self.skipped_in_a_row = self.skipped_in_a_row + 1 if found_inf else 0
+        if self.skipped_in_a_row == _MAX_SKIPPED:
             raise FloatingPointError(
-                f"the gradients were not finite in {_MOST_SKIPPED} steps in a row; try a lower lr, "
+                f"the gradients were not finite in {_MAX_SKIPPED} steps in a row; try a lower lr, "
                 "or another precision"
             )
         return metrics
 
     def _evaluate(self, state: State, *, last: bool = False) -> dict[str, float]:
-        """If it is due, and not yet done."""
-        run, done, weights = self.run, len(state.losses), state.weights
-        every = run.options.eval_every or run.batches.steps
-        due = last or done % every == 0 or done == run.batches.steps
-        if run.held_out is None or not due or done in state.eval_losses:
+        """Measure the held-out loss if it is due at this step and has not been measured yet."""
+        done, weights = len(state.losses), state.weights
+        due = last or done % (self.options.eval_every or self.steps) == 0 or done == self.steps
+        if self.held_out is None or not due or done in state.eval_losses:
             return {}
         state.eval_losses[done] = loss = packing.held_out_loss(
-            weights.model, run.held_out, weights.device, run.options.batch_size, run.comm
+            weights.model, self.held_out, weights.device, self.options.batch_size, self.comm
         )
         metrics = {"step": done, "eval_loss": loss}
-        if run.output:
-            run.output.log(metrics)
+        if self.output:
+            self.output.log(metrics)
         self.show(metrics)
         return metrics
 
@@ -228,30 +311,29 @@ class _Loop:
                 f"the loss was not finite in the last {_DIVERGED} steps, so they are not saved; "
                 "try a lower lr, or another precision"
             )
-        self._stop_at_trained_ends()
-        output = self.run.output
-        tensors = state.tensors(keep=self.run.comm.rank == 0) if output else {}
+        self._add_end_tokens()
+        tensors = state.tensors(keep=self.comm.rank == 0) if self.output else {}
         with state.weights.published():
-            # In the model's own dtypes, which may overflow where the fp32 masters do not.
-            if name := non_finite_parameter(self.run.model):
+            # The model's own dtypes may overflow where the fp32 master weights do not.
+            if name := non_finite_parameter(self.model):
                 raise FloatingPointError(
                     f"after step {len(state.losses)}, {name} is not finite in "
-                    f"{self.run.model.dtype}, so it is not saved; try a lower lr, or another dtype"
+                    f"{self.model.dtype}, so it is not saved; try a lower lr, or another dtype"
                 )
-            if output:
-                output.save(state, tensors)
-        self.saved = len(state.losses)
+            if self.output:
+                self.output.save(state, tensors)
+        self.saved_step = len(state.losses)
 
-    def _stop_at_trained_ends(self) -> None:
-        """A base model's template may end a turn with a token at which generation would not."""
-        known = listed_ends(self.run.model.generation_config)
-        if new := sorted(self.run.examples.encoder.ends.difference(known)):
-            self.run.model.generation_config["eos_token_id"] = known + new
+    def _add_end_tokens(self) -> None:
+        """Make generation stop at the tokens that ended the answers, which a base model may not."""
+        known = listed_ends(self.model.generation_config)
+        if new := sorted(self.examples.encoder.ends.difference(known)):
+            self.model.generation_config["eos_token_id"] = known + new
 
 
 @contextmanager
 def _seeded(device: torch.device, *keys: int) -> Iterator[None]:
-    """For dropout. The caller's random state is left as it was."""
+    """Seed torch's generators for dropout, and restore the caller's random state afterwards."""
     seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
     on_gpu = device.type == "cuda"
     with torch.random.fork_rng(devices=[device] if on_gpu else []):

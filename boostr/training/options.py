@@ -1,58 +1,56 @@
-"""The options of `finetune`, checked."""
+"""The options of `finetune`."""
 
-import dataclasses
-import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import BeforeValidator, Field, StrictStr
 
 from boostr.data.rows import Columns
-from boostr.keywords import refuse_unknown
+from boostr.keywords import Count, Flag, NonNegative, OneOrMany, Positive, Size, validated_options
 
-_PLAIN = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PRECISIONS = {**_PLAIN, "fp8": torch.bfloat16}  # the dtype that each computes in
-
-_LONG_NAMES = {str(dtype).removeprefix("torch."): name for name, dtype in _PLAIN.items()}
-_LEAST = {"max_length": 2, "seed": 0, "warmup_steps": 0}  # of an integer, where it is not 1
-_MAY_BE_ZERO = ("lr", "weight_decay", "max_grad_norm")
+# The dtype that the model computes in, for each precision.
+DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16, fp8=torch.bfloat16)
+_TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+Precision = Annotated[
+    Literal["fp32", "bf16", "fp16", "fp8"], BeforeValidator(lambda v: _TORCH_NAMES.get(str(v), v))
+]
 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/training.md gives their meanings."""
+    """The keyword options of `finetune`, as `resolve` makes them. docs/training.md says more."""
 
-    steps: int | None = None
-    epochs: float | None = None
-    batch_size: int = 8
-    grad_accum: int = 1
-    max_length: int | None = None
-    lr: float | None = None
-    warmup_steps: int | None = None
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
-    seed: int = 0
-    shuffle: bool = True
-    packing: bool = True
-    precision: str | None = None
-    recompute: bool | None = None
-    shard: bool = False
-    eval_data: Any = None
-    eval_every: int | None = None
-    save_every: int = 100
-    resume: bool = False
-    overwrite: bool = False
-    chat: bool | None = None
-    template_args: Mapping[str, Any] = field(default_factory=dict)
-    prompt_column: str | None = None
-    completion_column: str | None = None
-    messages_column: str | None = None
-    text_column: str | None = None
-    ignore_columns: Collection[str] = ()
-    progress: bool | None = None
-    on_step: Callable[[dict[str, Any]], object] | None = None
+    steps: Size | None = None  # optimiser steps; give this or `epochs`
+    epochs: Positive | None = None  # one by default
+    batch_size: Size = 8  # examples on each device in one forward pass
+    grad_accum: Size = 1  # forward passes in one optimiser step
+    max_length: Annotated[Size, Field(ge=2)] | None = None  # tokens in an example; 1024 by default
+    lr: NonNegative | None = None  # the peak; by default 2e-4 for an adapter, and 2e-5 without
+    warmup_steps: Count | None = None  # 5% of the steps by default
+    weight_decay: NonNegative = 0.0
+    max_grad_norm: NonNegative = 1.0  # 0 turns clipping off
+    seed: Annotated[Count, Field(lt=2**63)] = 0  # for shuffling and dropout
+    shuffle: Flag = True
+    packing: Flag = True  # concatenate a batch into one row instead of padding it
+    precision: Precision | None = None  # the device's fastest by default
+    recompute: Flag | None = None  # activation checkpointing; `model.recompute` by default
+    shard: Flag = False  # shard weights, gradients and optimiser state over the ranks with FSDP2
+    eval_data: Any = None  # held-out rows, in any form that `data` takes
+    eval_every: Size | None = None  # steps; by default only before and after training
+    save_every: Size = 100  # steps; the last one is always saved
+    resume: Flag = False  # continue the run in `output`
+    overwrite: Flag = False  # replace what is in `output`
+    chat: Flag | None = None  # whether prompt-completion pairs go through the chat template
+    template_args: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    prompt_column: StrictStr | None = None
+    completion_column: StrictStr | None = None
+    messages_column: StrictStr | None = None
+    text_column: StrictStr | None = None
+    ignore_columns: OneOrMany[StrictStr] = ()
+    progress: Flag | None = None  # show a progress bar; by default only on a terminal
+    on_step: Callable[[dict[str, Any]], object] | None = None  # called with each step's metrics
 
     @property
     def columns(self) -> Columns:
@@ -61,44 +59,12 @@ class Options:
 
 
 def resolve(given: Mapping[str, Any]) -> Options:
-    """An option that is None counts as unset."""
-    kinds = {option.name: option.type for option in dataclasses.fields(Options)}
-    refuse_unknown("training", given, kinds)
-    values = {n: _checked(n, kinds[n], value) for n, value in given.items() if value is not None}
-    if values.keys() >= {"steps", "epochs"}:
+    """Validate the caller's options, raising TypeError or ValueError. None leaves one unset."""
+    options = Options(**validated_options("training", given, Options.__annotations__))
+    if options.steps and options.epochs:
         raise ValueError("give steps or epochs, not both")
-    if values.get("resume") and values.get("overwrite"):
+    if options.resume and options.overwrite:
         raise ValueError("give resume or overwrite, not both")
-    if "eval_every" in values and "eval_data" not in values:
+    if options.eval_every and options.eval_data is None:
         raise ValueError("eval_every needs eval_data")
-    return Options(**values)
-
-
-def _checked(name: str, kind: Any, value: Any) -> Any:
-    def require(holds: bool, expected: str) -> None:
-        if not holds:
-            raise ValueError(f"{name} must be {expected}, not {value!r:.80}")
-
-    number = isinstance(value, Real) and not isinstance(value, bool)
-    if kind in (int, int | None):
-        least = _LEAST.get(name, 1)
-        whole = number and isinstance(value, Integral)
-        require(whole and least <= value < 2**63, f"an integer, {least} or more")
-        return int(value)
-    if kind in (float, float | None):
-        require(number and 0 <= value < math.inf, "a finite number, 0 or more")
-        require(value > 0 or name in _MAY_BE_ZERO, "above 0")
-        return float(value)
-    if name == "ignore_columns":
-        names = [value] if isinstance(value, str) else value
-        require(isinstance(names, Collection) and all(isinstance(n, str) for n in names), "names")
-        return tuple(names)
-    if kind in (bool, bool | None):
-        require(isinstance(value, bool), "True or False")
-    elif kind == str | None:
-        require(isinstance(value, str), "a string")
-        value = _LONG_NAMES.get(value, value) if name == "precision" else value
-        require(name != "precision" or value in PRECISIONS, f"one of {', '.join(PRECISIONS)}")
-    require(name != "template_args" or isinstance(value, Mapping), "a dict")
-    require(name != "on_step" or callable(value), "a function")
-    return value
+    return options

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from boostr.labels import IGNORED_LABEL
 from boostr.models.modes import evaluating
 from boostr.models.overrides import may_pack
-from boostr.training.communicators import Communicator, summed
+from boostr.training.communicators import Communicator, all_sum
 from boostr.training.examples import Example
 
 # For a rank with no examples of its own, which must still take part in the others' collectives.
@@ -52,7 +52,7 @@ def held_out_loss(
     with evaluating(model):
         batches = own_batches(examples, batch_size, comm)
         total = sum(float(summed_losses(model, batch, device, True)[0]) for batch in batches)
-    return summed(comm, total)[0] / sum(example.trained for example in examples)
+    return all_sum(comm, total)[0] / sum(example.trained for example in examples)
 
 
 def _packed(examples: Sequence[Example]) -> Iterator[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Weights, gradients and optimiser state shared out among the ranks, by FSDP2."""
+"""Shards weights, gradients and optimiser state over the ranks with FSDP2."""
 
 import copy
 import math
@@ -15,19 +15,18 @@ from torch.distributed.tensor import DTensor
 from boostr import ops
 from boostr.models import Decoder
 from boostr.quant.surgery import quantized_weights
-from boostr.training.communicators import Communicator, summed
+from boostr.training.communicators import Communicator, all_sum
+from boostr.training.weights import Weights
 
 
-class Sharded:
-    """A sharded twin trains. The caller's model, which may stay on the host, gets the results."""
-
-    is_whole = False
+class Sharded(Weights):
+    """Trains a sharded copy. The caller's model, which may stay on the host, gets the results."""
 
     def __init__(self, model: Decoder, dtype: torch.dtype, comm: Communicator) -> None:
         self._target, self._comm, self.device = model, comm, comm.device
         shared: dict[int, Any] = {id(model.metadata.load_tokenizer): None}
         shared |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in model.parameters()}
-        for weight in quantized_weights(model):  # which every rank holds whole
+        for weight in quantized_weights(model):  # these are not sharded
             shared |= {id(buffer): buffer.data for buffer in weight.buffers()}
             shared[id(weight.like)] = weight.like.to(dtype, copy=True)
         twin = copy.deepcopy(model, shared)
@@ -38,49 +37,48 @@ class Sharded:
                 if not isinstance(parameter, DTensor):
                     held = torch.float32 if parameter.requires_grad else dtype
                     parameter.data = parameter.data.to(self.device, held, copy=True)
-                    if parameter.requires_grad:  # an adapter's start is random
+                    if parameter.requires_grad:  # each rank initialised its adapter differently
                         torch.distributed.broadcast(parameter.data, 0)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         self.model: nn.Module = twin
-        self._trained: dict[str, Any] = {
-            name: p for name, p in twin.named_parameters() if p.requires_grad
-        }
-        self.masters = {name: p.detach().to_local() for name, p in self._trained.items()}
+        self.trained = {name: p for name, p in twin.named_parameters() if p.requires_grad}
+        self.masters = {name: p.detach().to_local() for name, p in self.trained.items()}
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         loss.backward()
 
     def gradients(self, max_norm: float, loss_scale: float) -> tuple[list[Tensor], float, bool]:
         grads = []
-        for name, parameter in self._trained.items():
+        for name, parameter in self.trained.items():
             grad, parameter.grad = parameter.grad, None
             grads.append(torch.zeros_like(self.masters[name]) if grad is None else grad.to_local())
         _, own_norm, own_inf = ops.fused_grad_unscale_clip(grads, 0.0, loss_scale, inplace=True)
-        squares, overflows = summed(self._comm, own_norm**2, own_inf)
-        norm = 0.0 if overflows else math.sqrt(squares)
+        squared_norm, overflows = all_sum(self._comm, own_norm**2, own_inf)
+        norm = 0.0 if overflows else math.sqrt(squared_norm)
         if 0 < max_norm < norm:
-            torch._foreach_mul_(grads, max_norm / (norm + 1e-6))
+            for grad in grads:
+                grad.mul_(max_norm / (norm + 1e-6))
         return grads, norm, bool(overflows)
 
     def refresh(self) -> None:
         self.model.reshard()  # type: ignore[operator]  # the root stays gathered after an evaluation
 
-    def gathered(self, name: str, part: Tensor) -> Tensor:
-        like = self._trained[name]
+    def gather(self, name: str, shard: Tensor) -> Tensor:
+        like = self.trained[name]
         spread = DTensor.from_local(
-            part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+            shard, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
         )
         return spread.full_tensor().cpu()
 
-    def own_part(self, name: str, whole: Tensor) -> Tensor:
+    def own_shard(self, name: str, whole: Tensor) -> Tensor:
         rows = math.ceil(len(whole) / self._comm.world_size)
         return whole[rows * self._comm.rank :][:rows]
 
     @contextmanager
     def published(self) -> Iterator[None]:
         for name, master in self.masters.items():
-            self._target.get_parameter(name).data.copy_(self.gathered(name, master))
+            self._target.get_parameter(name).data.copy_(self.gather(name, master))
         yield
 
     def close(self) -> None:
-        """Gathering here could wait for a rank that has failed, so the last save must serve."""
+        """Do nothing: gathering the weights here could wait for a rank that has failed."""

@@ -1,171 +1,186 @@
-"""All that a run needs to go on as if it had never stopped.
+"""The training state: all that a resumed run needs to match an uninterrupted one exactly.
 
 The order of the data and every random draw follow from the seed and the step, and are not stored.
 """
 
+import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from boostr.checkpoint.bases import users_buffers
 from boostr.checkpoint.json_file import read_object, write_object
-from boostr.checkpoint.matching import FLOATS
-from boostr.checkpoint.safetensors_file import list_safetensors, write_safetensors
-from boostr.checkpoint.stored import damaged
 from boostr.errors import CheckpointError
+from boostr.keywords import Count, Number, Size, validated
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
-from boostr.models.reader import Reader, reading
 from boostr.training.optimizer import Optimizer
-from boostr.training.options import PRECISIONS
+from boostr.training.options import Precision
 from boostr.training.weights import Weights
 
 STATE, STATE_TENSORS = "training_state.json", "training_state.safetensors"
 VERSION = 1
-_LATEST = 2**35  # Unix seconds, in the year 3058
+_LossScale = Annotated[Number, Field(ge=2.0**-149, lt=2.0**128)]  # within fp32's range
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What a run settles at its start, and a resumed one takes over unless it is told otherwise."""
+class RunInfo:
+    """What a run fixes at its start. A resumed run inherits the first three."""
 
-    steps: int
-    precision: str
-    started: int  # in Unix seconds; a chat template that writes the date must write the same again
+    steps: Size
+    precision: Precision
+    started: Annotated[Count, Field(lt=2**35)]  # Unix seconds, for templates that write the date
+    settings: dict[str, Any]  # everything else that the losses depend on
 
     @classmethod
-    def read(cls, folder: Path) -> "Plan":
-        keys = Reader(read_object(folder / STATE))
-        with _resuming(folder), reading(STATE):
-            if keys.size("version") > VERSION:
-                raise CheckpointError("it is from a later version of boostr; upgrade it")
-            if (started := keys.number("started")) >= _LATEST:
-                raise keys.refuse("started", "a time, in Unix seconds")
-            precision = keys.choice("precision", "", PRECISIONS)
-            return cls(keys.size("steps"), precision, int(started))
+    def read(cls, folder: Path) -> "RunInfo":
+        with _reading(folder, STATE):
+            saved = read_object(folder / STATE)
+            if validated("version", saved.get("version"), Size) > VERSION:
+                raise ValueError("it is from a later version of boostr; upgrade boostr")
+            return cls(*(validated(k, saved.get(k), t) for k, t in cls.__annotations__.items()))
 
 
 @dataclass
 class State:
     weights: Weights
     optimizer: Optimizer
-    plan: Plan
-    settings: dict[str, Any]  # those on which the losses depend
+    info: RunInfo
     losses: list[float] = field(default_factory=list)  # one for each step so far
-    eval_losses: dict[int, float] = field(default_factory=dict)  # by the steps before each
+    eval_losses: dict[int, float] = field(default_factory=dict)  # by the number of steps taken
 
     def tensors(self, keep: bool) -> dict[str, Tensor]:
-        """Every rank must call this, but only the one that writes need `keep` them."""
-        tensors = {}
-        for key, name, part in self._parts():
-            whole = self.weights.gathered(name, part)
+        """Gather the tensors to save. All ranks must call this; only the writer needs to `keep`."""
+        tensors = {key: buffer.clone() for key, buffer in self._buffers().items()}
+        for key, name, shard in self._shards():
+            whole = self.weights.gather(name, shard)
             if keep:
                 tensors[key] = whole
-        tensors |= self._buffers()
         wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tensors["losses"] = torch.tensor(self.losses, **wide)
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
         return tensors
 
     def write(self, folder: Path, tensors: dict[str, Tensor] | None) -> None:
-        """Before the first step there is no need of `tensors`."""
-        if tensors is not None:
-            write_safetensors(folder / STATE_TENSORS, tensors)
+        """Write the state's files. Before the first step, `tensors` may be None."""
         counts = "updates", "loss_scale", "growth_tracker"
-        values = {name: getattr(self.optimizer, name) for name in counts}
-        values |= {"version": VERSION, "step": len(self.losses), "settings": self.settings}
-        write_object(folder / STATE, values | asdict(self.plan))
+        values = {name: getattr(self.optimizer, name) for name in counts} | asdict(self.info)
+        write_object(folder / STATE, values | {"version": VERSION, "step": len(self.losses)})
+        if tensors is not None:
+            _save_tensors(tensors, folder / STATE_TENSORS)
+            shutil.copymode(folder / STATE, folder / STATE_TENSORS)  # safetensors ignores the umask
 
-    def read(self, folder: Path, shapes: dict[str, torch.Size]) -> None:
-        """`shapes` are those of the whole parameters. The weights change only if all of it fits."""
-        values = read_object(folder / STATE)
-        with _resuming(folder):
-            with reading(STATE):
-                step = self._read_counts(Reader(values))
-            if not step:
-                return
-            stored = list_safetensors(folder / STATE_TENSORS)
-            expected = {key: tuple(shapes[name]) for key, name, _ in self._parts()}
-            evaluations = stored["eval_losses"].count // 2 if "eval_losses" in stored else 0
-            expected |= {"losses": (step,), "eval_losses": (evaluations, 2)}
-            buffers = {key: buffer for key, buffer in self._buffers().items() if key in stored}
-            expected |= {key: tuple(buffer.shape) for key, buffer in buffers.items()}
-            for key in sorted(expected.keys() | stored.keys()):
-                if key not in stored or stored[key].shape != expected.get(key):
-                    raise CheckpointError(
-                        f"{STATE_TENSORS} and this model differ in {key}; give the same model, "
-                        "with the same parts trainable"
+    def read(self, folder: Path) -> None:
+        """Restore the state from `folder`. The weights change only after all checks have passed."""
+        with _reading(folder, STATE):
+            saved, optimizer = read_object(folder / STATE), self.optimizer
+            for name, value in self.info.settings.items():
+                if (earlier := saved["settings"].get(name, value)) != value:
+                    raise ValueError(
+                        f"that run's {name} was {earlier!s:.200}, and this one's is {value}. "
+                        "Make them the same, or start a new run from that folder's weights"
                     )
-                if stored[key].dtype not in FLOATS and key not in buffers:
-                    raise damaged(stored[key].path, f"{key} is {stored[key].dtype}, and not floats")
+            step = validated("step", saved.get("step"), Count)
+            at_most_step = Annotated[Count, Field(le=step)]
+            for name in "updates", "growth_tracker":
+                setattr(optimizer, name, validated(name, saved.get(name), at_most_step))
+            optimizer.loss_scale = validated("loss_scale", saved.get("loss_scale"), _LossScale)
+        if step:
+            with _open_tensors(folder) as file:
+                self._read_tensors(file, step)
+            self.weights.refresh()
 
-            def tensor(key: str, dtype: torch.dtype = torch.float64) -> Tensor:
-                stored[key].read_into(held := torch.empty(expected[key], dtype=dtype, device="cpu"))
-                return held
-
-            self.losses = tensor("losses").tolist()
-            evaluated = tensor("eval_losses").tolist()
-            if not all(at.is_integer() and 0 <= at <= step for at, _ in evaluated):
-                raise damaged(folder / STATE_TENSORS, "eval_losses has a step that was not taken")
-            self.eval_losses = {int(at): loss for at, loss in evaluated}
-            for key, name, part in self._parts():
-                part.copy_(self.weights.own_part(name, tensor(key, part.dtype)))
-            for key, buffer in buffers.items():
-                buffer.copy_(tensor(key, buffer.dtype))
-        self.weights.refresh()
-
-    def _read_counts(self, keys: Reader) -> int:
-        if not isinstance(earlier := keys.values.get("settings"), dict):
-            raise keys.refuse("settings", "an object")
-        for name, value in self.settings.items():
-            if earlier.get(name, value) != value:
-                raise CheckpointError(
-                    f"that run's {name} was {earlier[name]!s:.200}, and this one's is {value}. "
-                    "Make them the same, or start a new run from that folder's weights"
+    def _read_tensors(self, file: Any, step: int) -> None:
+        stored = {key: file.get_slice(key) for key in file.offset_keys()}
+        shapes = {key: torch.Size(tensor.get_shape()) for key, tensor in stored.items()}
+        buffers = {key: buffer for key, buffer in self._buffers().items() if key in stored}
+        evaluations = shapes.get("eval_losses", torch.Size()).numel() // 2
+        expected: dict[str, tuple[int, ...]] = {"losses": (step,), "eval_losses": (evaluations, 2)}
+        expected |= {key: self.weights.trained[name].shape for key, name, _ in self._shards()}
+        expected |= {key: buffer.shape for key, buffer in buffers.items()}
+        for key in sorted(expected.keys() | stored.keys()):
+            if shapes.get(key) != expected.get(key):
+                raise ValueError(
+                    f"the file and this model differ in {key:.200}; give the same model, with the "
+                    "same parts trainable"
                 )
-        step = keys.size("step", least=0)
-        for name in "updates", "growth_tracker":
-            if (count := keys.size(name, least=0)) > step:
-                raise keys.refuse(name, f"at most the {step} steps that were taken")
-            setattr(self.optimizer, name, count)
-        self.optimizer.loss_scale = keys.number("loss_scale", positive=True)
-        return step
+            if key not in buffers and stored[key].get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                raise ValueError(f"{key} is {stored[key].get_dtype()}, but must hold floats")
+        evaluated = file.get_tensor("eval_losses").tolist() if evaluations else []
+        if not all(at.is_integer() and 0 <= at <= step for at, _ in evaluated):
+            raise ValueError("eval_losses has a step that was not taken")
+        self.losses = file.get_tensor("losses").tolist()
+        self.eval_losses = {int(at): loss for at, loss in evaluated}
+        for key, name, shard in self._shards():
+            shard.copy_(self.weights.own_shard(name, file.get_tensor(key)))
+        for key, buffer in buffers.items():
+            buffer.copy_(file.get_tensor(key))
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Those of a user's layers, by their keys in the file."""
+        """Return the buffers of the user's own layers, by their keys in the file."""
         return {f"buffer/{n}": buffer for n, buffer in users_buffers(self.weights.model).items()}
 
-    def _parts(self) -> list[tuple[str, str, Tensor]]:
-        """Each one's key in the file, its parameter's name, and this rank's part."""
+    def _shards(self) -> list[tuple[str, str, Tensor]]:
+        """List each saved tensor's key, its parameter's name, and this rank's shard of it."""
         kinds = {
             "weight": self.weights.masters,
-            "exp_avg": self.optimizer.means,
-            "exp_avg_sq": self.optimizer.squares,
+            "exp_avg": self.optimizer.exp_avg,
+            "exp_avg_sq": self.optimizer.exp_avg_sq,
         }
-        return [(f"{kind}/{n}", n, t) for kind, parts in kinds.items() for n, t in parts.items()]
+        return [(f"{kind}/{n}", n, t) for kind, shards in kinds.items() for n, t in shards.items()]
 
 
 def restore_targets(model: Decoder, folder: Path) -> None:
-    """Adapts the layers that peft refuses, if the run did. In 0.1.0 they were default targets."""
+    """Adapt any layer that the saved run trained but peft refuses, as 0.1.0 did by default."""
     adapted = adapted_layers(model)
     if adapted and model.config.peft_refuses and (folder / STATE_TENSORS).is_file():
         like = next(iter(adapted.values()))
-        with _resuming(folder):
-            stored = list_safetensors(folder / STATE_TENSORS)
+        with _open_tensors(folder) as file:
+            keys = set(file.keys())
         for path in adaptable_layers(model):
-            was_trained = f"weight/{path}.lora_A" in stored
+            was_trained = f"weight/{path}.lora_A" in keys
             if was_trained and peft_refuses(model, path) and path not in adapted:
                 adapt(model, path, like.rank, like.scale, like.dropout)
 
 
+def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    # `save_file` would hold a GPU's whole state on the host at once, 12 bytes for each parameter.
+    # It gets placeholders instead, whose untouched pages take no memory, and they are overwritten.
+    on_host = {k: t if t.is_cpu else torch.empty_like(t, device="cpu") for k, t in tensors.items()}
+    try:
+        save_file({k: t.contiguous() for k, t in on_host.items()}, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(error) from error
+    with safe_open(path, "pt", backend="pread") as saved, path.open("r+b") as file:
+        file.seek(-sum(tensor.nbytes for tensor in tensors.values()), os.SEEK_END)
+        for tensor in (tensors[key].detach() for key in saved.offset_keys()):
+            if tensor.is_cpu:
+                file.seek(tensor.nbytes, os.SEEK_CUR)
+            else:
+                file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+
+
 @contextmanager
-def _resuming(folder: Path) -> Iterator[None]:
+def _open_tensors(folder: Path) -> Iterator[Any]:
+    with _reading(folder, STATE_TENSORS):
+        if not (folder / STATE_TENSORS).stat().st_size:  # also a pipe, on which opening would block
+            raise ValueError("the file is empty")
+        with safe_open(folder / STATE_TENSORS, "pt", backend="pread") as file:
+            yield file
+
+
+@contextmanager
+def _reading(folder: Path, name: str) -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, OSError) as error:
-        raise CheckpointError(f"cannot resume from {folder}: {error}") from None
+    except (CheckpointError, OSError, SafetensorError, ValueError) as error:
+        raise CheckpointError(f"cannot resume from {folder / name}: {error!s:.600}") from None

@@ -1,9 +1,9 @@
-"""A model while it trains: computed in one dtype, and updated in fp32."""
+"""Mixed precision: the model computes in one dtype, and fp32 master weights take the updates."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -20,59 +20,61 @@ _BUCKET_BYTES = 25 << 20
 
 
 class Weights(Protocol):
-    model: nn.Module  # the one to call
+    """How a run holds its weights: `Replicated` on every rank, or `Sharded` over them."""
+
+    model: nn.Module  # the model to call
     device: torch.device
-    masters: dict[str, Tensor]  # this rank's part of each trained parameter, by name
-    is_whole: bool  # whether a rank can save without the others
+    trained: dict[str, Any]  # the parameters that require gradients, by name
+    masters: dict[str, Tensor]  # this rank's shard of each of those, in fp32
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
-        """Add to the step's gradients."""
+        """Accumulate the gradients of one micro-batch, which may be the step's `last`."""
 
     def gradients(self, max_norm: float, loss_scale: float) -> tuple[list[Tensor], float, bool]:
-        """Take them, averaged over the ranks, as `fused_grad_unscale_clip` leaves them."""
+        """Return the averaged, unscaled, clipped gradients, their norm, and if any overflowed."""
 
     def refresh(self) -> None:
-        """Have the model compute with the masters' present values."""
+        """Make the model compute with the current values of the master weights."""
 
-    def gathered(self, name: str, part: Tensor) -> Tensor:
-        """From every rank's part of a tensor that is laid out as that parameter."""
+    def gather(self, name: str, shard: Tensor) -> Tensor:
+        """Assemble a tensor that is sharded like the named parameter."""
+        return shard
 
-    def own_part(self, name: str, whole: Tensor) -> Tensor: ...
+    def own_shard(self, name: str, whole: Tensor) -> Tensor:
+        return whole
 
     def published(self) -> AbstractContextManager[None]:
-        """A block in which the caller's model has its own dtypes, and the trained values."""
+        """Within this context, the caller's model has the trained values in its own dtypes."""
 
     def close(self) -> None:
-        """Leave the caller's model so for good."""
+        """Hand the model back to the caller."""
 
 
-class Replicated:
-    """Every rank holds all the weights. The caller's own model runs, with other data swapped in."""
-
-    is_whole = True
+class Replicated(Weights):
+    """Every rank holds all the weights. The caller's own model runs, with its `.data` swapped."""
 
     def __init__(self, model: Decoder, dtype: torch.dtype, comm: Communicator) -> None:
         self.model: nn.Module = model
         self.device = model.device
-        self._trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         floats = [*model.parameters(), *(weight.like for weight in quantized_weights(model))]
         self._originals = {tensor: tensor.data for tensor in floats}
-        # Each of these is the original itself wherever that has the right dtype.
-        self.masters = {name: p.data.to(wide_dtype(p)) for name, p in self._trained.items()}
+        # `.to` makes no copy of a tensor that already has the dtype.
+        self.masters = {name: p.data.to(wide_dtype(p)) for name, p in self.trained.items()}
         self._computed = {tensor: tensor.data.to(dtype) for tensor in floats}
-        for name, parameter in self._trained.items():
+        for name, parameter in self.trained.items():
             if self.masters[name].dtype == dtype:
                 self._computed[parameter] = self.masters[name]
         self._sums: dict[str, Tensor] = {}
         self._last = False
         self._buckets = None
         if comm.world_size > 1:
-            for master in self.masters.values():  # an adapter's start is random
+            for master in self.masters.values():  # each rank initialised its adapter differently
                 dist.broadcast(master, 0)
             sizes = [(name, t.numel(), t.dtype) for name, t in reversed(self.masters.items())]
             self._buckets = GradientBucketManager(sizes, comm, _BUCKET_BYTES)
         self._hooks = ExitStack()
-        for name, parameter in self._trained.items():
+        for name, parameter in self.trained.items():
             parameter.grad = None
             hook = parameter.register_post_accumulate_grad_hook(partial(self._collect, name))
             self._hooks.callback(hook.remove)
@@ -87,7 +89,7 @@ class Replicated:
     def gradients(self, max_norm: float, loss_scale: float) -> tuple[list[Tensor], float, bool]:
         sums, self._sums = self._sums, {}
         if self._buckets is not None:
-            for name, early in sums.items():  # which the last backward pass did not reach
+            for name, early in sums.items():  # gradients that the last backward pass missed
                 self._buckets.mark_grad_ready(name, early)
             sums = {str(name): mean for name, mean in self._buckets.wait_and_unflatten().items()}
             self._buckets.reset()
@@ -99,12 +101,6 @@ class Replicated:
 
     def refresh(self) -> None:
         self._copy_masters(self._computed)
-
-    def gathered(self, name: str, part: Tensor) -> Tensor:
-        return part
-
-    def own_part(self, name: str, whole: Tensor) -> Tensor:
-        return whole
 
     @contextmanager
     def published(self) -> Iterator[None]:
@@ -123,13 +119,13 @@ class Replicated:
         _swap_in(self._originals)
 
     def _copy_masters(self, targets: dict[Tensor, Tensor]) -> None:
-        for name, parameter in self._trained.items():
+        for name, parameter in self.trained.items():
             parameter.grad = None
             if targets[parameter].data_ptr() != self.masters[name].data_ptr():
                 targets[parameter].copy_(self.masters[name])
 
     def _collect(self, name: str, parameter: Tensor) -> None:
-        """Micro-steps add up in fp32."""
+        """Accumulate a gradient in fp32, and start averaging it after the last micro-batch."""
         grad, parameter.grad = parameter.grad, None
         assert grad is not None
         if name in self._sums:
