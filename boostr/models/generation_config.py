@@ -1,4 +1,4 @@
-"""The keys of a generation_config.json that bear on which tokens come out."""
+"""The keys of a generation_config.json that affect which tokens are generated."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ from boostr.models.reader import Reader
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 
-# Those that boostr follows, each with the name of its option.
+# The keys that boostr implements, each with the option of `generate` that it sets.
 FOLLOWED = {
     "max_new_tokens": "max_new_tokens",
     "temperature": "temperature",
@@ -18,7 +18,7 @@ FOLLOWED = {
     "stop_strings": "stop",
 }
 
-# Those that it does not implement, each with the value at which it does nothing.
+# The keys that boostr does not implement, each with the value at which it has no effect.
 UNIMPLEMENTED: dict[str, object] = {
     "num_beams": 1,
     "penalty_alpha": 0,
@@ -43,16 +43,16 @@ GENERATION_KEYS = ("do_sample", *_TOKEN_IDS, *FOLLOWED, *UNIMPLEMENTED)
 
 
 def check_types(values: Mapping[str, Any]) -> None:
-    """Training and exporting read these too. Ranges are left to generation, which may override."""
+    """Raise CheckpointError for a value of the wrong type. Generation checks ranges later."""
     keys = Reader(values)
-    keys.flag("do_sample", False)
+    keys.get("do_sample", bool, False)
     for key in filter(keys.has, (*_TOKEN_IDS, *FOLLOWED)):
         items = value if isinstance(value := values[key], list | tuple) else [value]
         if key in _TOKEN_IDS:
-            if not all(type(item) is int and abs(item) < 2**31 for item in items):
-                raise keys.refuse(key, "a token id, or a list of them")
+            are_ids = all(type(item) is int and abs(item) < 2**31 for item in items)
+            keys.require(are_ids, key, "a token id, or a list of them")
         elif key == "stop_strings":
-            if not all(isinstance(item, str) for item in items):
-                raise keys.refuse(key, "a string, or a list of them")
-        elif not isinstance(value, int | float) or not abs(value) < 2**31:
-            raise keys.refuse(key, "a number below 2**31")
+            keys.require(all(isinstance(item, str) for item in items), key, "one or more strings")
+        else:
+            is_number = isinstance(value, int | float) and abs(value) < 2**31
+            keys.require(is_number, key, "a number below 2**31")

@@ -1,4 +1,4 @@
-"""Eval mode for the length of a block."""
+"""A context manager for inference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import nn
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """With no dropout and no gradients."""
+    """Put the model in eval mode and turn gradients off, then restore both."""
     training = model.training
     try:
         with torch.no_grad():

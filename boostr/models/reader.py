@@ -1,153 +1,139 @@
-"""Typed access to the values of a config.json."""
+"""Reads the keys of a config.json by type. pydantic validates them, and errors name the key."""
 
+import functools
 import math
+import re
 import reprlib
 import types
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, TypeAdapter, ValidationError
+
 from boostr.errors import CheckpointError
 
-Count = Annotated[int, "0 or more"]
-Positive = Annotated[float, "above 0"]
-Chance = Annotated[float, "below 1"]
-_SCALARS = int, Count, float, Positive, Chance, bool, str
-MAX_ITEMS = 65_536  # in a list that is read; they have an entry for each layer, or each frequency
-_LEAST, _MOST = 2.0**-149, 2.0**128 - 2.0**104  # fp32's range, in which models compute
+MAX_ITEMS = 65_536  # in a list, which has an entry for each layer or for each RoPE frequency
+_FP32_MIN, _FP32_MAX = 2.0**-149, 2.0**128 - 2.0**104
+
+
+def _check_fp32(number: float) -> float:
+    if number and not _FP32_MIN <= number <= _FP32_MAX:
+        raise ValueError("it must be a number that fp32 can hold")
+    return number
+
+
+def _read_bound(value: Any) -> Any:
+    """Read a number that may be infinite, which configs also spell as 1e308 or as an object."""
+    is_huge = isinstance(value, int | float) and value > _FP32_MAX
+    if is_huge or value == {"__float__": "Infinity"}:
+        return math.inf
+    return _adapter(float).validate_python(value)
+
+
+# Validation is strict, so "48" is not a number. Published configs do write 48.0, and 1 for true.
+_AS_INT = BeforeValidator(lambda v: int(v) if isinstance(v, float) and v.is_integer() else v)
+_AS_BOOL = BeforeValidator(lambda v: bool(v) if v in (0, 1) else v)
+Count = Annotated[int, Field(strict=True, ge=0, lt=2**53), _AS_INT]
+Positive = Annotated[float, Field(strict=True, gt=0), AfterValidator(_check_fp32)]
+Probability = Annotated[float, Field(strict=True, ge=0, lt=1), AfterValidator(_check_fp32)]
+_SCALARS = {
+    int: Annotated[int, Field(strict=True, gt=0, lt=2**53), _AS_INT],
+    float: Annotated[float, Field(strict=True, ge=0), AfterValidator(_check_fp32)],
+    bool: Annotated[bool, Field(strict=True), _AS_BOOL],
+    str: StrictStr,
+    **{kind: kind for kind in (Count, Positive, Probability)},
+}
+
+
+def strict_type(kind: Any) -> Any:
+    """Return the pydantic type that validates a field's annotation. Raises TypeError if none."""
+    origin, args = get_origin(kind), get_args(kind)
+    inner = set(args) - {..., type(None)}
+    if origin in (Union, types.UnionType) and len(inner) == 1:
+        return strict_type(*inner) | None
+    if origin is tuple and len(inner) == 1:
+        item, least, most = strict_type(*inner), 0, MAX_ITEMS
+        if ... not in args:  # a fixed number of floats is often a range, with no upper bound
+            item = Annotated[float, BeforeValidator(_read_bound)] if float in inner else item
+            least = most = len(args)
+        return Annotated[tuple[item, ...], Field(min_length=least, max_length=most)]  # type: ignore[valid-type]
+    if origin is Literal and all(isinstance(arg, str) for arg in args):
+        return kind
+    if kind in _SCALARS:
+        return _SCALARS[kind]
+    raise TypeError(
+        "a field must be an int, float, bool, str, Literal of strings or tuple of one of those, "
+        "with or without None"
+    )
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(strict_type(kind))
 
 
 class Reader:
-    """Typed access to a config's keys. A key that is absent or null takes the default, if any."""
+    """The keys of a JSON object. In errors, `prefix` comes before each key's name."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values = values
-        self.prefix = prefix
+        self.values, self.prefix = values, prefix
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def refuse(self, key: str, expected: str) -> CheckpointError:
-        found = f"is {shown(self.values[key])}" if key in self.values else "is missing"
-        return CheckpointError(
-            f"the config key '{self.prefix:.200}{key:.200}' {found}; it must be {expected}"
-        )
-
-    def typed(self, key: str, kind: Any, default: Any) -> Any:
-        """As a field of this type. Where that allows None, null means None and not the default."""
-        parts, origin = get_args(kind), get_origin(kind)
-        if origin in (Union, types.UnionType):
-            [inner] = set(parts) - {type(None)}
-            return (
-                None if self.values.get(key, default) is None else self.typed(key, inner, default)
-            )
-        if origin is tuple and parts == (float,) * len(parts):
-            return self.numbers(key, len(parts), default)
-        if origin is tuple:
-            items = self._get(key, default)
-            if not isinstance(items, list | tuple) or (
-                ... not in parts and len(items) != len(parts)
-            ):
-                raise self.refuse(key, "a list" if ... in parts else f"a list of {len(parts)}")
-            if len(items) > MAX_ITEMS:
-                raise self.refuse(key, f"a list of at most {MAX_ITEMS:,}")
-            each = Reader({f"{key}[{i}]": item for i, item in enumerate(items)}, self.prefix)
-            return tuple(each.typed(name, parts[0], None) for name in each.values)
-        if origin is Literal:
-            return self.choice(key, default, parts)
-        if kind in (int, Count):
-            return self.size(key, default, least=int(kind is int and default != 0))
-        if kind is str:
-            if not isinstance(text := self._get(key, default), str):
-                raise self.refuse(key, "a string")
-            return text
-        if kind is bool:
-            return self.flag(key, default)
-        number = self.number(key, default, positive=kind == Positive)
-        if kind == Chance and number >= 1:
-            raise self.refuse(key, "below 1")
-        return number
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        """Validate a key as a `kind`. A null takes the default too, unless `kind` allows None."""
+        value = self.values.get(key, default)
+        if value is None and type(None) not in get_args(kind):
+            value = default
+        try:
+            return _adapter(Count if kind is int and default == 0 else kind).validate_python(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+        name = key + "".join(f"[{index}]" for index in first["loc"])
+        advice = re.sub(r"^\w+ should", "it must", first["msg"].removeprefix("Value error, "))
+        advice = advice.replace(" after validation", "").replace("valid tuple", "list")
+        found = {name: first["input"]} if key in self.values else {}
+        raise Reader(found, self.prefix)._error(name, advice)
 
     def inside(self, key: str) -> "Reader":
-        if not isinstance(values := self.values.get(key), dict):
-            raise self.refuse(key, "an object")
-        return Reader(values, f"{self.prefix}{key}.")
+        """Return a reader of the object under a key."""
+        self.require(isinstance(self.values.get(key), dict), key, "an object")
+        return Reader(self.values[key], f"{self.prefix}{key}.")
+
+    def require(self, condition: object, key: str, expected: str) -> None:
+        """Unless `condition` holds, raise a CheckpointError that says what the key must be."""
+        if not condition:
+            raise self._error(key, f"it must be {expected}")
+
+    def _error(self, key: str, advice: str) -> CheckpointError:
+        found = reprlib.repr(self.values[key])[:200] if key in self.values else "missing"
+        return CheckpointError(f"the config key '{self.prefix + key:.300}' is {found}; {advice}")
+
+    def refuse(self, key: str, expected: str) -> CheckpointError:
+        return self._error(key, f"it must be {expected}")
+
+    def typed(self, key: str, kind: Any, default: Any) -> Any:
+        return self.get(key, kind, default)
 
     def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        value = self._get(key, default)
-        if not _is_number(value) or not least <= value < 2**53 or value != int(value):
-            raise self.refuse(key, "a positive integer" if least else "an integer, 0 or more")
-        return int(value)
+        return int(self.get(key, int if least else Count, default))
 
     def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
-        value = self._get(key, default)
-        if not _is_number(value) or not 0 <= value < math.inf or (positive and not value):
-            raise self.refuse(key, "a number above 0" if positive else "a number, 0 or more")
-        if not _fits_fp32(value):
-            raise self.refuse(key, "a number that fp32 can hold")
-        return float(value)
-
-    def numbers(
-        self, key: str, count: int, default: tuple[float, ...] | None = None
-    ) -> tuple[float, ...]:
-        value = self._get(key, default)
-        if isinstance(value, list | tuple) and len(value) == count:
-            numbers = [_decode_float(item) for item in value]
-            if all(_is_number(n) and (_fits_fp32(n) or n == math.inf) for n in numbers):
-                return tuple(map(float, numbers))
-        raise self.refuse(key, f"a list of {count} numbers, each 0 or more, that fp32 can hold")
+        return float(self.get(key, Positive if positive else float, default))
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if value not in (True, False):
-            raise self.refuse(key, "true or false")
-        return bool(value)
+        return bool(self.get(key, bool, default))
 
     def choice(self, key: str, default: str, choices: Collection[str]) -> str:
-        value = self._get(key, default)
-        if not isinstance(value, str) or value not in choices:
-            raise self.refuse(key, f"one that boostr implements: {', '.join(choices)}")
-        return value
-
-    def _get(self, key: str, default: Any) -> Any:
-        return self.values[key] if self.has(key) else default
+        return str(self.get(key, Literal[tuple(choices)], default))
 
 
 @contextmanager
 def reading(where: object) -> Iterator[None]:
-    """Names the file in a refusal, which by itself names only the key."""
+    """Put the file's name in front of any CheckpointError, which by itself names only the key."""
     try:
         yield
     except CheckpointError as error:
         raise CheckpointError(f"{where}: {error}") from None
-
-
-def shown(value: object) -> str:
-    """For a message, however large or deep it is."""
-    short = reprlib.Repr()
-    short.maxlevel, short.maxlist, short.maxdict, short.maxstring = 3, 12, 12, 200
-    return short.repr(value)[:200]
-
-
-def is_readable(kind: Any) -> bool:
-    """Whether `Reader.typed` knows the type."""
-    if get_origin(kind) in (tuple, Union, types.UnionType):
-        parts = [part for part in get_args(kind) if part not in (..., type(None))]
-        return len(set(parts)) == 1 and is_readable(parts[0])
-    if get_origin(kind) is Literal:
-        return all(isinstance(choice, str) for choice in get_args(kind))
-    return kind in _SCALARS
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def _fits_fp32(number: float) -> bool:
-    return number == 0 or _LEAST <= number <= _MOST
-
-
-def _decode_float(value: object) -> Any:
-    """A limit past fp32's range, such as 1e308, is how some configs spell an infinite one."""
-    is_vast = isinstance(value, float | int) and value > _MOST
-    return math.inf if is_vast or value == {"__float__": "Infinity"} else value

@@ -13,17 +13,14 @@ from boostr.models.decoder import Decoder
 
 Build = TypeVar("Build", bound=Callable[[Any], Decoder])
 
-_LLAMA_NAMES = {
-    "embed_tokens": "model.embed_tokens",
-    "layers": "model.layers",
-    "norm": "model.norm",
-}
-_STALE = "rotary_emb.inv_freq"  # which old checkpoints hold, and nothing reads
-_EXPERTS = ".experts."
+_LLAMA_NAMES = {child: f"model.{child}" for child in ("embed_tokens", "layers", "norm")}
+_OBSOLETE = "rotary_emb.inv_freq"  # old checkpoints store this buffer, which nothing reads
 
 
 @dataclass(frozen=True)
 class Family:
+    """A registered model type. `family` describes the fields."""
+
     config: type[Config]
     build: Callable[[Any], Decoder]
     architecture: str | None
@@ -32,7 +29,7 @@ class Family:
     adapter_names: Mapping[str, str]
 
     def checkpoint_name(self, name: str) -> str:
-        """The name on disk of a module, or of an entry in the decoder's `state_dict`."""
+        """Return the checkpoint's name for a module, or for a key of the `state_dict`."""
         child, dot, rest = name.partition(".")
         for own, theirs in self.names.items():
             if own.startswith("."):
@@ -40,28 +37,28 @@ class Family:
         return self.names.get(child, child) + dot + rest
 
     def adapter_name(self, name: str) -> str:
-        """From a name on disk, the one that peft knows: transformers' in memory."""
+        """Convert a checkpoint's name to the one in transformers' model, which peft uses."""
         for pattern, replacement in self.adapter_names.items():
             name = re.sub(pattern, replacement, name, count=1)
         return name
 
     def respelled(self, name: str) -> str | None:
-        """A stored tensor's name as `checkpoint_name` gives it, or None if it is not read."""
+        """Convert a stored name to `checkpoint_name`'s spelling, or to None if it is not loaded."""
         for pattern, replacement in self.spellings.items():
             if re.search(pattern, name):
                 if replacement is None:
                     return None
                 name = re.sub(pattern, replacement, name, count=1)
-        return None if name.endswith(_STALE) else name
+        return None if name.endswith(_OBSOLETE) else name
 
     def passes_over(self, name: str) -> bool:
-        """Whether a stored tensor belongs to a part that is not run, and is no stale table."""
-        return self.respelled(name) is None and not name.endswith(_STALE)
+        """Whether a stored tensor is of a part that boostr does not run, such as a vision tower."""
+        return self.respelled(name) is None and not name.endswith(_OBSOLETE)
 
 
 def by_expert(name: str, count: int) -> list[str]:
-    """From a stack's name on disk, that of each expert's matrix, or itself if it lies whole."""
-    before, found, after = name.rpartition(_EXPERTS)
+    """Return the stored names of a stack of experts: one for each, or its own if stored whole."""
+    before, found, after = name.rpartition(".experts.")
     return [f"{before}{found}{expert}.{after}" for expert in range(count)] if found else [name]
 
 
@@ -77,32 +74,38 @@ def family(
     spellings: Mapping[str, str | None] | None = None,
     adapter_names: Mapping[str, str] | None = None,
 ) -> Callable[[Build], Build]:
-    """Register a function that builds a Decoder from a config. The latest for a type wins.
+    """Decorate a function that builds a Decoder from a config, to register it for `model_type`.
 
-    `config` is by default the class that its parameter is annotated with. `architecture` is the
-    class in transformers. `names` gives the checkpoint's name for a child of the decoder where that
-    is not Llama's or, if both start with a dot, for a path inside the blocks. `spellings` maps
-    patterns in stored names to replacements, or to None for tensors that are not read.
-    `adapter_names` does so for the names in an adapter that is written.
+    A later registration replaces an earlier one. Raises TypeError for a config that cannot be read.
+
+    Args:
+        config: The Config subclass. By default, the annotation of the function's parameter.
+        architecture: The name of the model's class in transformers, for the saved config.
+        names: Checkpoint names that differ from Llama's, for a child of the decoder or, if both
+            names start with a dot, for a path inside the blocks.
+        spellings: Regular expressions for other names that files use, each with its replacement,
+            or with None for tensors that are not loaded.
+        adapter_names: The same kind of replacements, applied to names when an adapter is saved.
     """
     if not isinstance(model_type, str):
         raise TypeError('family takes the model_type first: @boostr.family("my_model")')
 
     def register(build: Build) -> Build:
-        kind = config or _annotated_config(build)
+        parameter = next(iter(inspect.signature(build).parameters), "")
+        kind = config or get_type_hints(build).get(parameter, Config)
         if not (isinstance(kind, type) and issubclass(kind, Config)):
             raise TypeError(f"a family's config must be a subclass of Config, not {kind!r}")
         key_types(kind)
-        every = {**_LLAMA_NAMES, **(names or {})}
-        _families[model_type] = Family(
-            kind, build, architecture, every, dict(spellings or {}), dict(adapter_names or {})
-        )
+        renames = (dict(given or {}) for given in (spellings, adapter_names))
+        all_names = {**_LLAMA_NAMES, **(names or {})}
+        _families[model_type] = Family(kind, build, architecture, all_names, *renames)
         return build
 
     return register
 
 
 def find_family(model_type: object) -> Family:
+    """Look up a family, loading plugins if it is unknown. Raises CheckpointError if none has it."""
     if isinstance(model_type, str):
         if model_type not in _families:
             plugins.load()
@@ -110,10 +113,6 @@ def find_family(model_type: object) -> Family:
             return _families[model_type]
     found = "has no model_type" if model_type is None else f"has model_type {model_type!r:.200}"
     raise CheckpointError(
-        f"the config {found}; boostr opens {', '.join(sorted(_families))}. For a family of your "
+        f"the config {found}; boostr supports {', '.join(sorted(_families))}. For a family of your "
         "own, first import the module that registers it"
     )
-
-
-def _annotated_config(build: Callable[[Any], Decoder]) -> Any:
-    return get_type_hints(build).get(next(iter(inspect.signature(build).parameters), ""), Config)

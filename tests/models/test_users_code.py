@@ -42,7 +42,7 @@ def test_it_runs_at_every_step(way, monkeypatch):
         owner, name = {
             "instance": (block.mlp, "forward"),
             "class": (layers.GatedMLP, "forward"),
-            "method": (block.self_attn, "_projected"),
+            "method": (block.self_attn, "_project"),
             "activation": (block.mlp, "activation"),
         }[way]
         monkeypatch.setattr(owner, name, noting(getattr(owner, name), note))

@@ -1,20 +1,7 @@
 """One file for each family, which says what sets it apart. Importing a file registers it."""
 
-from boostr.models.families import (  # noqa: F401
-    bamba,
-    falcon_h1,
-    gemma3,
-    granite,
-    granitemoehybrid,
-    llama,
-    mamba2,
-    mistral,
-    mixtral,
-    nemotron_h,
-    olmo2,
-    phi3,
-    qwen2,
-    qwen3,
-    qwen3_moe,
-    smollm3,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,5 +1,7 @@
 """Bamba: Mamba2 mixers, with attention in a few layers, and an MLP in all."""
 
+from typing import Any
+
 from boostr.models.decoder import Decoder
 from boostr.models.families.hybrid import HybridConfig
 from boostr.models.layers import Block, Branch, Rope, RopeConfig
@@ -18,31 +20,28 @@ class BambaConfig(HybridConfig):
     _default_pad = 0
 
     @classmethod
-    def _read_rope(cls, keys: Reader, head_dim: int, positions: int) -> RopeConfig:
-        """Half of each head turns. Only a share inside the RoPE settings changes that."""
+    def _read_rope(cls, keys: Reader, fields: dict[str, Any]) -> RopeConfig:
+        """RoPE rotates half of each head. As in transformers, the top-level key is ignored."""
         halved = Reader({**keys.values, "partial_rotary_factor": 0.5})
-        return RopeConfig.read(halved, head_dim, positions, partial=True)
+        return RopeConfig.read(halved, fields, partial=True)
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
-        if keys.number("z_loss_coefficient", 0.0):
-            raise keys.refuse("z_loss_coefficient", "0, since boostr has no such loss")
+        key = "z_loss_coefficient"
+        keys.require(keys.get(key, float, 0) == 0, key, "0, since boostr has no z-loss")
 
 
 @family("bamba", architecture="BambaForCausalLM", names={"norm": "model.final_layernorm"})
 def bamba(config: BambaConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
 
-    def mixing(layer: int) -> Branch:
+    def block(layer: int) -> Block:
         if layer in (config.attn_layer_indices or ()):
-            attention = config._attention(rope, bias=config.attention_bias)
-            return Branch(input_layernorm=config._norm(), self_attn=attention)
-        return Branch(input_layernorm=config._norm(), mamba=config._mamba())
+            attention = config.attention(rope, bias=config.attention_bias)
+            mixer = Branch(input_layernorm=config.norm(), self_attn=attention)
+        else:
+            mixer = Branch(input_layernorm=config.norm(), mamba=config.mamba())
+        mlp = config.mlp(bias=config.mlp_bias)
+        return Block(mixer, Branch(pre_ff_layernorm=config.norm(), feed_forward=mlp))
 
-    return config._decoder(
-        Block(
-            mixing(layer),
-            Branch(pre_ff_layernorm=config._norm(), feed_forward=config._mlp(bias=config.mlp_bias)),
-        )
-        for layer in range(config.num_hidden_layers)
-    )
+    return config.decoder(block)

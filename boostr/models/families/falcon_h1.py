@@ -3,19 +3,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.decoder import Decoder
 from boostr.models.families.hybrid import HybridConfig
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, Linear, Mamba2Mixer, Rope
 from boostr.models.layers.linear import times
-from boostr.models.layers.norm import Gate, NormThenGate
+from boostr.models.layers.norm import GatedRMSNorm
 from boostr.models.reader import Reader
 from boostr.models.registry import family
 from boostr.models.step import Step
 
-MAX_PROJECTED = 1 << 22  # channels; their multipliers are made even on the meta device
+MAX_PROJECTED = 1 << 22  # outputs of in_proj; their multipliers are allocated before any weights
 
 
 class FalconH1Config(HybridConfig):
@@ -42,78 +42,87 @@ class FalconH1Config(HybridConfig):
     peft_refuses = ("out_proj",)
 
     @property
-    def _mamba_width(self) -> int:
-        return self.mamba_d_ssm or super()._mamba_width
+    def mamba_width(self) -> int:
+        return self.mamba_d_ssm or super().mamba_width
 
     @property
-    def _widths(self) -> list[int]:
-        """Of z, x, B, C and dt."""
+    def projected_widths(self) -> list[int]:
+        """The widths of z, x, B, C and dt in the output of the mixer's in_proj."""
         states = self.mamba_n_groups * self.mamba_d_state
-        return [self._mamba_width] * 2 + [states] * 2 + [self.mamba_n_heads]
+        return [self.mamba_width] * 2 + [states] * 2 + [self.mamba_n_heads]
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
-        if sum(self._widths) > MAX_PROJECTED:
-            key = "mamba_d_ssm" if self._mamba_width == max(self._widths) else "mamba_d_state"
-            raise keys.refuse(key, f"such that in_proj has at most {MAX_PROJECTED:,} outputs")
+        widths = self.projected_widths
+        key = "mamba_d_ssm" if self.mamba_width == max(widths) else "mamba_d_state"
+        keys.require(sum(widths) <= MAX_PROJECTED, key, f"within {MAX_PROJECTED:,} in_proj outputs")
 
 
 class _Attention(Attention):
     def __init__(self, *args: Any, config: FalconH1Config, **options: Any) -> None:
-        scale = config.key_multiplier * config.head_dim**-0.5  # RoPE is linear, so it can wait
+        scale = config.key_multiplier * config.head_dim**-0.5  # the same as scaling the keys
         super().__init__(*args, scale=scale, bias=config.attention_bias, **options)
-        self.before, self.after = config.attention_in_multiplier, config.attention_out_multiplier
+        self.in_scale = config.attention_in_multiplier
+        self.out_scale = config.attention_out_multiplier
 
     def forward(self, x: Tensor, step: Step, state: Any) -> Tensor:
-        return times(super().forward(times(x, self.before), step, state), self.after)
+        return times(super().forward(times(x, self.in_scale), step, state), self.out_scale)
+
+
+class _NormThenGate(GatedRMSNorm):
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        groups = zip(x.chunk(self.groups, -1), self.weight.chunk(self.groups), strict=True)
+        return ops.swiglu(gate, torch.cat([ops.rms_norm(*g, self.eps) for g in groups], -1))
+
+
+class _Gate(nn.Module):
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return ops.swiglu(gate, x)
 
 
 class _Mamba(Mamba2Mixer):
     def __init__(self, *args: Any, config: FalconH1Config, factors: Tensor, **options: Any) -> None:
         super().__init__(*args, **options)
         if not config.mamba_rms_norm:
-            self.norm = Gate()
+            self.norm = _Gate()
         elif config.mamba_norm_before_gate:
-            self.norm = NormThenGate(self.inner, config.rms_norm_eps, self.groups)
+            self.norm = _NormThenGate(self.inner, config.rms_norm_eps, self.groups)
         self.out_proj = Linear(self.inner, config.hidden_size, config.projectors_bias)
-        self.before, self.after = config.ssm_in_multiplier, config.ssm_out_multiplier
-        self._factors = factors  # a plain attribute, as it is in no checkpoint
+        self.in_scale, self.out_scale = config.ssm_in_multiplier, config.ssm_out_multiplier
+        self._factors = factors  # not a buffer, since checkpoints do not store it
 
-    def _projected(self, x: Tensor, step: Step) -> Tensor:
-        out = super()._projected(times(x, self.before), step)
+    def _project(self, x: Tensor, step: Step) -> Tensor:
+        out = super()._project(times(x, self.in_scale), step)
         return out * step.once(_Mamba, lambda: self._factors.to(out))
 
     def forward(self, x: Tensor, step: Step, state: Any) -> Tensor:
-        return times(super().forward(x, step, state), self.after)
+        return times(super().forward(x, step, state), self.out_scale)
 
 
 class _MLP(GatedMLP):
     def __init__(self, config: FalconH1Config) -> None:
         super().__init__(config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
-        self.on_gate, self.after = config.mlp_multipliers
+        self.gate_scale, self.out_scale = config.mlp_multipliers
 
-    def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *experts: Tensor) -> Tensor:
         gate, up, down = self._projections()
-        return times(down(ops.swiglu(times(gate(x), self.on_gate), up(x))), self.after)
+        return times(down(ops.swiglu(times(gate(x), self.gate_scale), up(x))), self.out_scale)
 
 
 @family("falcon_h1", architecture="FalconH1ForCausalLM", names={"norm": "model.final_layernorm"})
 def falcon_h1(config: FalconH1Config) -> Decoder:
     rope = Rope(config.rope_parameters)
-    with torch.device("cpu"):
-        multipliers, widths = torch.tensor(config.ssm_multipliers), torch.tensor(config._widths)
-        factors = multipliers.repeat_interleave(widths)
+    widths = torch.tensor(config.projected_widths, device="cpu")
+    factors = torch.tensor(config.ssm_multipliers, device="cpu").repeat_interleave(widths)
 
-    def block() -> Block:
-        mamba = config._mamba(_Mamba, config=config, factors=factors)
-        attention = config._attention(rope, kind=_Attention, config=config)
+    def block(layer: int) -> Block:
+        mamba = config.mamba(_Mamba, config=config, factors=factors)
+        attention = config.attention(rope, kind=_Attention, config=config)
         return Block(
-            Branch(input_layernorm=config._norm(), mamba=mamba).beside(self_attn=attention),
-            Branch(pre_ff_layernorm=config._norm(), feed_forward=_MLP(config)),
+            Branch(input_layernorm=config.norm(), mamba=mamba).beside(self_attn=attention),
+            Branch(pre_ff_layernorm=config.norm(), feed_forward=_MLP(config)),
         )
 
-    return config._decoder(
-        (block() for _ in range(config.num_hidden_layers)),
-        embedding_scale=config.embedding_multiplier,
-        logit_scale=config.lm_head_multiplier,
+    return config.decoder(
+        block, embedding_scale=config.embedding_multiplier, logit_scale=config.lm_head_multiplier
     )

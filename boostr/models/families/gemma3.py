@@ -1,13 +1,13 @@
-"""Gemma 3: norms on both sides of each layer, GELU, and mostly windows, which have their own RoPE.
+"""Gemma 3: norms before and after each layer, GELU, and sliding windows with their own RoPE.
 
-Of a multimodal checkpoint, only the text model is read. The rest is kept on saving.
+Only the text model of a multimodal checkpoint is loaded. Saving copies the rest.
 """
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from boostr import ops
-from boostr.models.config import IMPLIED
+from boostr.models.config import DERIVED
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import WindowsConfig
 from boostr.models.layers import Block, Branch, GatedMLP, OffsetRMSNorm, Rope, RopeConfig
@@ -15,7 +15,7 @@ from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family
 
 _KINDS = "full_attention", "sliding_attention"
-# A multimodal config's keys that go for its text model too.
+# The keys of a multimodal config that also apply to its text model.
 _OUTER = "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "eos_token_id"
 
 
@@ -33,9 +33,9 @@ class Gemma3Config(WindowsConfig):
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
     attention_bias: bool = False
     query_pre_attn_scalar: int = 256
-    final_logit_softcapping: Positive | None = None  # transformers ignores the cap on scores
+    final_logit_softcapping: Positive | None = None  # as in transformers, scores have no cap
     sliding_window_pattern: int | None = None
-    ropes: tuple[RopeConfig, RopeConfig] = IMPLIED  # for the global layers, and for the others
+    ropes: tuple[RopeConfig, RopeConfig] = DERIVED  # for full attention, then for sliding windows
     _default_pad = 0
 
     @classmethod
@@ -43,33 +43,29 @@ class Gemma3Config(WindowsConfig):
         if values["model_type"] == "gemma3":
             outer = {key: values[key] for key in _OUTER if values.get(key) is not None}
             text = Reader(values).inside("text_config").values
-            uncapped = {"final_logit_softcapping": None}  # as transformers' multimodal class is
+            uncapped = {"final_logit_softcapping": None}  # as in transformers' multimodal class
             values = {**text, **outer, **uncapped, "model_type": "gemma3_text"}
         return super().from_dict(values)
 
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
         fields = super()._read(keys)
-        if keys.flag("use_bidirectional_attention", False):
-            raise keys.refuse(
-                "use_bidirectional_attention", "false, since boostr's models are causal"
-            )
-        each = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
-        if each.values.keys() - _KINDS:
-            raise keys.refuse("rope_parameters", f"settings under {' and '.join(_KINDS)}")
-        whole, local = (dict(each.inside(k).values) if each.has(k) else {} for k in _KINDS)
-        if keys.has("rope_scaling"):  # transformers 4 has only this, and the two thetas
-            whole |= keys.inside("rope_scaling").values
-        sizes = fields["head_dim"], fields["max_position_embeddings"]
+        key = "use_bidirectional_attention"
+        keys.require(not keys.get(key, bool, False), key, "false, since boostr's models are causal")
+        nested = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
+        keys.require(not nested.values.keys() - _KINDS, "rope_parameters", f"keyed by {_KINDS}")
+        full, sliding = (dict(nested.inside(k).values) if nested.has(k) else {} for k in _KINDS)
+        if keys.has("rope_scaling"):  # older configs have only this and the two thetas
+            full |= keys.inside("rope_scaling").values
 
-        def rope(own: dict[str, Any], key: str, default: float) -> RopeConfig:
-            theta = keys.number(key, default, positive=True)
-            return RopeConfig.read(Reader({"rope_parameters": own}), *sizes, theta=theta)
+        def rope(settings: dict[str, Any], theta_key: str, default: float) -> RopeConfig:
+            theta = keys.get(theta_key, Positive, default)
+            return RopeConfig.read(Reader({"rope_parameters": settings}), fields, theta=theta)
 
-        ropes = rope(whole, "rope_theta", 1e6), rope(local, "rope_local_base_freq", 1e4)
+        ropes = rope(full, "rope_theta", 1e6), rope(sliding, "rope_local_base_freq", 1e4)
         return fields | {"ropes": ropes}
 
-    def _slides_by_default(self, layer: int) -> bool:
+    def _is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % (self.sliding_window_pattern or 6) > 0
 
 
@@ -94,8 +90,8 @@ def gemma3(config: Gemma3Config) -> Decoder:
         return OffsetRMSNorm(width, config.rms_norm_eps)
 
     def block(layer: int) -> Block:
-        attention = config._attention(
-            ropes[config._slides(layer)],
+        attention = config.attention(
+            ropes[config.is_sliding(layer)],
             window=config.layer_window(layer),
             scale=config.query_pre_attn_scalar**-0.5,
             norms=(norm(config.head_dim), norm(config.head_dim)),

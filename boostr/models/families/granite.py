@@ -1,6 +1,6 @@
 """Granite: Llama with multipliers on the embedding, the scores, each branch and the logits."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 from boostr.models.decoder import Decoder
@@ -14,11 +14,11 @@ class MultipliersConfig(LlamaStyleConfig):
     embedding_multiplier: float = 1.0
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
-    logits_scaling: Positive = 1.0  # a divisor
+    logits_scaling: Positive = 1.0  # logits are divided by it
 
-    def _decoder(self, blocks: Iterable[Block], **options: Any) -> Decoder:
+    def decoder(self, block: Callable[[int], Block], **options: Any) -> Decoder:
         scales = {"input_scale": self.embedding_multiplier, "logit_scale": 1 / self.logits_scaling}
-        return super()._decoder(blocks, **scales, **options)
+        return super().decoder(block, **scales, **options)
 
 
 class GraniteConfig(BiasesConfig, MultipliersConfig):
@@ -27,12 +27,11 @@ class GraniteConfig(BiasesConfig, MultipliersConfig):
 
 @family("granite", architecture="GraniteForCausalLM")
 def granite(config: GraniteConfig) -> Decoder:
-    rope = Rope(config.rope_parameters)
-    return config._decoder(
-        config._block(
-            config._attention(rope, scale=config.attention_multiplier, bias=config.attention_bias),
-            config._mlp(bias=config.mlp_bias),
-            scale=config.residual_multiplier,
-        )
-        for _ in range(config.num_hidden_layers)
-    )
+    rope, scale = Rope(config.rope_parameters), config.attention_multiplier
+
+    def block(layer: int) -> Block:
+        attention = config.attention(rope, scale=scale, bias=config.attention_bias)
+        mlp = config.mlp(bias=config.mlp_bias)
+        return config.block(attention, mlp, scale=config.residual_multiplier)
+
+    return config.decoder(block)

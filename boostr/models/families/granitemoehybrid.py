@@ -1,4 +1,4 @@
-"""Granite 4: Mamba2 or attention in each layer, then a shared MLP beside any experts."""
+"""Granite 4: Mamba2 or attention in each layer, then a shared MLP, plus experts in some models."""
 
 from typing import Literal
 
@@ -25,8 +25,6 @@ class GraniteHybridConfig(HybridConfig, MultipliersConfig, ExpertsConfig):
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
         self._check_each_layer(keys, "layer_types")
-        if self.num_local_experts:
-            keys.size("num_experts_per_tok", self.num_experts_per_tok)
 
 
 @family(
@@ -43,24 +41,22 @@ def granitemoehybrid(config: GraniteHybridConfig) -> Decoder:
     dim, count = config.hidden_size, config.num_local_experts
     rope = Rope(config.rope_parameters) if config.position_embedding_type == "rope" else None
 
-    def mixing(layer: int) -> Branch:
+    def mixer(layer: int) -> Branch:
         if config.layer_types and config.layer_types[layer] in ("full_attention", "attention"):
-            attention = config._attention(
-                rope, scale=config.attention_multiplier, bias=config.attention_bias
-            )
-            return Branch(input_layernorm=config._norm(), self_attn=attention)
-        return Branch(input_layernorm=config._norm(), mamba=config._mamba())
+            scale = config.attention_multiplier
+            attention = config.attention(rope, scale=scale, bias=config.attention_bias)
+            return Branch(input_layernorm=config.norm(), self_attn=attention)
+        return Branch(input_layernorm=config.norm(), mamba=config.mamba())
 
-    def feeding() -> Branch:
+    def feed_forward() -> Branch:
         shared = FusedGatedMLP(dim, config.shared_intermediate_size, names=_PROJECTIONS)
-        branch = Branch(post_attention_layernorm=config._norm(), shared_mlp=shared)
+        branch = Branch(post_attention_layernorm=config.norm(), shared_mlp=shared)
         if not count:
             return branch
         experts = FusedGatedMLP(dim, config.intermediate_size, names=_PROJECTIONS, experts=count)
         router = Router(dim, count, config.num_experts_per_tok)
         return branch.beside(block_sparse_moe=MixtureOfExperts(router, experts))
 
-    return config._decoder(
-        Block(mixing(layer), feeding(), scale=config.residual_multiplier)
-        for layer in range(config.num_hidden_layers)
+    return config.decoder(
+        lambda layer: Block(mixer(layer), feed_forward(), scale=config.residual_multiplier)
     )

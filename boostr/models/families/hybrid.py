@@ -1,4 +1,4 @@
-"""The keys for a Mamba2 mixer that bamba, granitemoehybrid and falcon_h1 share."""
+"""The Mamba2 settings that bamba, granitemoehybrid and falcon_h1 share."""
 
 import math
 from typing import Any
@@ -8,13 +8,10 @@ from boostr.models.layers import Mamba2Mixer
 from boostr.models.reader import Reader
 
 
-def check_mamba(
-    keys: Reader, groups_key: str, heads: int, groups: int, limit: tuple[float, float]
-) -> None:
-    if heads % groups:
-        raise keys.refuse(groups_key, f"a divisor of the {heads} heads, which {groups} is not")
-    if limit[0] > limit[1]:
-        raise keys.refuse("time_step_limit", "[low, high]")
+def check_mamba(keys: Reader, key: str, groups: int, heads: int, limit: tuple[float, ...]) -> None:
+    """Check the number of groups, which was read from `key`, and the limits on the time step."""
+    keys.require(heads % groups == 0, key, f"a divisor of the {heads} heads, which {groups} is not")
+    keys.require(limit[0] <= limit[1], "time_step_limit", "[low, high]")
 
 
 class HybridConfig(LlamaStyleConfig):
@@ -30,25 +27,22 @@ class HybridConfig(LlamaStyleConfig):
     time_step_limit: tuple[float, float] = (0.0, math.inf)
 
     @property
-    def _mamba_width(self) -> int:
+    def mamba_width(self) -> int:
         return self.mamba_expand * self.hidden_size
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
-        heads, width = self.mamba_n_heads, self._mamba_width
-        if width % heads:
-            raise keys.refuse("mamba_n_heads", f"a divisor of the mixer's {width} channels")
-        if keys.values.get("mamba_d_head") not in (None, "auto", width // heads):
-            raise keys.refuse(
-                "mamba_d_head", f"the mixer's channels over its heads, {width // heads}"
-            )
-        check_mamba(keys, "mamba_n_groups", heads, self.mamba_n_groups, self.time_step_limit)
+        heads, width = self.mamba_n_heads, self.mamba_width
+        keys.require(width % heads == 0, "mamba_n_heads", f"a divisor of the {width} channels")
+        fits = keys.values.get("mamba_d_head") in (None, "auto", width // heads)
+        keys.require(fits, "mamba_d_head", f"the mixer's channels per head, {width // heads}")
+        check_mamba(keys, "mamba_n_groups", self.mamba_n_groups, heads, self.time_step_limit)
 
-    def _mamba(self, kind: type[Mamba2Mixer] = Mamba2Mixer, **options: Any) -> Mamba2Mixer:
+    def mamba(self, kind: type[Mamba2Mixer] = Mamba2Mixer, **options: Any) -> Mamba2Mixer:
         return kind(
             self.hidden_size,
             self.mamba_n_heads,
-            self._mamba_width // self.mamba_n_heads,
+            self.mamba_width // self.mamba_n_heads,
             groups=self.mamba_n_groups,
             state_size=self.mamba_d_state,
             taps=self.mamba_d_conv,

@@ -16,13 +16,13 @@ NAMES = {
     "norm": "backbone.norm_f",
 }
 _SPELLINGS = {
-    r"^model\.(?=backbone\.|lm_head\.)": "",  # some Codestral files
-    r"^backbone\.embedding\.": "backbone.embeddings.",  # state-spaces
+    r"^model\.(?=backbone\.|lm_head\.)": "",  # in some Codestral checkpoints
+    r"^backbone\.embedding\.": "backbone.embeddings.",  # in state-spaces' checkpoints
 }
 
 
 class MixerConfig(Config):
-    """The keys that nemotron_h has too."""
+    """The Mamba2 settings that mamba2 and nemotron_h share."""
 
     n_groups: int = 8
     conv_kernel: int = 4
@@ -31,15 +31,15 @@ class MixerConfig(Config):
     use_conv_bias: bool = True
     layer_norm_epsilon: float = 1e-5
     time_step_limit: tuple[float, float] = (0.0, math.inf)
-    time_step_min: Positive = 0.001  # this and the next three shape fresh weights only
+    time_step_min: Positive = 0.001  # this and the next three only affect initialisation
     time_step_max: Positive = 0.1
     time_step_floor: float = 1e-4
     rescale_prenorm_residual: bool = False
 
-    def _norm(self) -> RMSNorm:
+    def norm(self) -> RMSNorm:
         return RMSNorm(self.hidden_size, self.layer_norm_epsilon)
 
-    def _mamba(self, heads: int, head_dim: int, state_size: int) -> Mamba2Mixer:
+    def mamba(self, heads: int, head_dim: int, state_size: int) -> Mamba2Mixer:
         return Mamba2Mixer(
             self.hidden_size,
             heads,
@@ -74,21 +74,19 @@ class Mamba2Config(MixerConfig):
     peft_refuses = ("out_proj",)
 
     def _check(self, keys: Reader) -> None:
-        inner = int(keys.number("expand", 2) * self.hidden_size)
-        if self.num_heads * self.head_dim != inner:
-            raise keys.refuse(
-                "num_heads", f"expand * hidden_size / head_dim = {inner / self.head_dim:g}"
-            )
-        check_mamba(keys, "n_groups", self.num_heads, self.n_groups, self.time_step_limit)
+        heads = int(keys.get("expand", float, 2) * self.hidden_size) / self.head_dim
+        expected = f"expand * hidden_size / head_dim = {heads:g}"
+        keys.require(self.num_heads == heads, "num_heads", expected)
+        check_mamba(keys, "n_groups", self.n_groups, self.num_heads, self.time_step_limit)
 
 
 @family("mamba2", architecture="Mamba2ForCausalLM", names=NAMES, spellings=_SPELLINGS)
 def mamba2(config: Mamba2Config) -> Decoder:
     sizes = config.num_heads, config.head_dim, config.state_size
     blocks = [
-        Block(Branch(norm=config._norm(), mixer=config._mamba(*sizes)))
+        Block(Branch(norm=config.norm(), mixer=config.mamba(*sizes)))
         for _ in range(config.num_hidden_layers)
     ]
     return Decoder(
-        config, blocks, config._norm(), fp32_residual=config.residual_in_fp32, fp32_logits=True
+        config, blocks, config.norm(), fp32_residual=config.residual_in_fp32, fp32_logits=True
     )

@@ -1,8 +1,8 @@
-"""Mistral: Llama with a sliding window, and never a bias."""
+"""Mistral: Llama with sliding-window attention and no biases."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
-from boostr.models.layers import Rope
+from boostr.models.layers import Block, Rope
 from boostr.models.registry import family
 
 
@@ -15,7 +15,8 @@ class MistralConfig(LlamaStyleConfig, WindowsConfig):
 @family("mistral", architecture="MistralForCausalLM")
 def mistral(config: MistralConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
-    return config._decoder(
-        config._block(config._attention(rope, window=config.layer_window(layer)), config._mlp())
-        for layer in range(config.num_hidden_layers)
-    )
+
+    def block(layer: int) -> Block:
+        return config.block(config.attention(rope, window=config.layer_window(layer)), config.mlp())
+
+    return config.decoder(block)

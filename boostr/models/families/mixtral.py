@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with experts for its MLP."""
+"""Mixtral: Mistral with a mixture of experts in place of the MLP."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import ExpertsConfig, LlamaStyleConfig
@@ -26,16 +26,16 @@ class MixtralConfig(LlamaStyleConfig, ExpertsConfig):
 def mixtral(config: MixtralConfig) -> Decoder:
     count, rope = config.num_local_experts, Rope(config.rope_parameters)
 
-    def block() -> Block:
-        attention = config._attention(rope, window=config.sliding_window)
+    def block(layer: int) -> Block:
+        attention = config.attention(rope, window=config.sliding_window)
         experts = MixtureOfExperts(
             Router(config.hidden_size, count, config.num_experts_per_tok),
-            config._mlp(names=("w1", "w3", "w2"), experts=count),
+            config.mlp(names=("w1", "w3", "w2"), experts=count),
             jitter=config.router_jitter_noise,
         )
         return Block(
-            Branch(input_layernorm=config._norm(), self_attn=attention),
-            Branch(post_attention_layernorm=config._norm(), block_sparse_moe=experts),
+            Branch(input_layernorm=config.norm(), self_attn=attention),
+            Branch(post_attention_layernorm=config.norm(), block_sparse_moe=experts),
         )
 
-    return config._decoder(block() for _ in range(config.num_hidden_layers))
+    return config.decoder(block)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from boostr.models.config import IMPLIED, LIMITS
+from boostr.models.config import DERIVED, LIMITS
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig, Silu
 from boostr.models.families.hybrid import check_mamba
@@ -24,7 +24,7 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
     num_key_value_heads: int = 8
     head_dim: int = 128
     max_position_embeddings: int = 4096
-    layers_block_type: tuple[Kind, ...] = IMPLIED
+    layers_block_type: tuple[Kind, ...] = DERIVED
     mlp_hidden_act: Literal["relu2"] = "relu2"
     mlp_bias: bool = False
     mamba_hidden_act: Silu = "silu"
@@ -58,29 +58,25 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
     def _read(cls, keys: Reader) -> dict[str, Any]:
         fields = super()._read(keys)
         if not fields.get("layers_block_type"):
-            pattern = keys.typed("hybrid_override_pattern", str, "ME*-")
-            most = LIMITS["num_hidden_layers"]
-            if not 0 < len(pattern) <= most or set(pattern) - _LETTERS.keys():
-                letters = " ".join(_LETTERS)
-                raise keys.refuse("hybrid_override_pattern", f"made of {letters}, up to {most:,}")
+            key, most = "hybrid_override_pattern", LIMITS["num_hidden_layers"]
+            pattern = keys.get(key, str, "ME*-")
+            is_valid = 0 < len(pattern) <= most and set(pattern) <= _LETTERS.keys()
+            keys.require(is_valid, key, f"1 to {most:,} of the characters {' '.join(_LETTERS)}")
             fields["layers_block_type"] = tuple(map(_LETTERS.get, pattern))
         return fields | {"num_hidden_layers": len(fields["layers_block_type"])}
 
     def _check(self, keys: Reader) -> None:
-        check_mamba(keys, "n_groups", self.mamba_num_heads, self.n_groups, self.time_step_limit)
-        if "moe" not in self.layers_block_type:
-            return
-        size, rest = divmod(self.n_routed_experts, self.n_group)
-        if rest or self.topk_group > self.n_group or (size < 2 <= self.n_group):
-            raise keys.refuse(
-                "n_group", "at least topk_group, and make equal groups of two or more"
-            )
-        if self.num_experts_per_tok > size * self.topk_group:
-            raise keys.refuse("num_experts_per_tok", f"at most {size * self.topk_group}")
+        check_mamba(keys, "n_groups", self.n_groups, self.mamba_num_heads, self.time_step_limit)
+        if "moe" in self.layers_block_type:
+            size, rest = divmod(self.n_routed_experts, self.n_group)
+            fits = not rest and self.topk_group <= self.n_group and (size > 1 or self.n_group == 1)
+            keys.require(fits, "n_group", "at least topk_group, and give equal groups of 2 or more")
+            most = size * self.topk_group
+            keys.require(self.num_experts_per_tok <= most, "num_experts_per_tok", f"at most {most}")
 
 
 class _Experts(MixtureOfExperts):
-    """The routed ones may work at a narrower width, between two projections."""
+    """Routed experts, which may run at a narrower latent width, plus a shared expert."""
 
     def __init__(self, config: NemotronHConfig) -> None:
         dim, count, latent = config.hidden_size, config.n_routed_experts, config.moe_latent_size
@@ -88,16 +84,15 @@ class _Experts(MixtureOfExperts):
             dim, count, config.num_experts_per_tok, normalize=config.norm_topk_prob,
             scale=config.routed_scaling_factor, groups=config.n_group, top_groups=config.topk_group,
         )  # fmt: skip
-        super().__init__(
-            router, SquaredReluMLP(latent or dim, config.moe_intermediate_size, experts=count)
-        )
+        experts = SquaredReluMLP(latent or dim, config.moe_intermediate_size, experts=count)
+        super().__init__(router, experts)
         width, bias = config.moe_shared_expert_intermediate_size, config.mlp_bias
         self.shared_experts = SquaredReluMLP(dim, width, bias=bias)
         self.fc1_latent_proj = Linear(dim, latent, bias) if latent else nn.Identity()
         self.fc2_latent_proj = Linear(latent, dim, bias) if latent else nn.Identity()
 
-    def _mixed(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        routed = super()._mixed(self.fc1_latent_proj(x), weights, chosen)
+    def _run_experts(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        routed = super()._run_experts(self.fc1_latent_proj(x), weights, chosen)
         out: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
         return out
 
@@ -110,16 +105,14 @@ class _Experts(MixtureOfExperts):
     adapter_names={r"^backbone\.": "model."},
 )
 def nemotron_h(config: NemotronHConfig) -> Decoder:
+    dim, sizes = config.hidden_size, (config.mamba_num_heads, config.mamba_head_dim)
+
     def mixer(kind: Kind) -> nn.Module:
         if kind == "mlp":
-            return SquaredReluMLP(
-                config.hidden_size, config.intermediate_size, bias=config.mlp_bias
-            )
+            return SquaredReluMLP(dim, config.intermediate_size, bias=config.mlp_bias)
         if kind in ("linear_attention", "mamba"):
-            return config._mamba(
-                config.mamba_num_heads, config.mamba_head_dim, config.ssm_state_size
-            )
-        return _Experts(config) if kind == "moe" else config._attention()
+            return config.mamba(*sizes, config.ssm_state_size)
+        return _Experts(config) if kind == "moe" else config.attention()
 
-    blocks = [Block(Branch(norm=config._norm(), mixer=mixer(k))) for k in config.layers_block_type]
-    return Decoder(config, blocks, config._norm(), fp32_logits=True)
+    blocks = [Block(Branch(norm=config.norm(), mixer=mixer(k))) for k in config.layers_block_type]
+    return Decoder(config, blocks, config.norm(), fp32_logits=True)

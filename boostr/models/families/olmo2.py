@@ -1,4 +1,4 @@
-"""OLMo 2: norms after each layer and not before, and over the whole of the queries and keys."""
+"""OLMo 2: norms after each layer rather than before, and on the full width of q and k."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
@@ -15,17 +15,15 @@ class Olmo2Config(LlamaStyleConfig):
 
 @family("olmo2", architecture="Olmo2ForCausalLM")
 def olmo2(config: Olmo2Config) -> Decoder:
-    rope, heads = (
-        Rope(config.rope_parameters),
-        (config.num_attention_heads, config.num_key_value_heads),
-    )
+    rope = Rope(config.rope_parameters)
+    heads = config.num_attention_heads, config.num_key_value_heads
 
-    def block() -> Block:
-        norms = tuple(config._norm(count * config.head_dim) for count in heads)
-        attention = config._attention(rope, norms=norms, bias=config.attention_bias)
+    def block(layer: int) -> Block:
+        norms = tuple(config.norm(count * config.head_dim) for count in heads)
+        attention = config.attention(rope, norms=norms, bias=config.attention_bias)
         return Block(
-            Branch(self_attn=attention, post_attention_layernorm=config._norm()),
-            Branch(mlp=config._mlp(), post_feedforward_layernorm=config._norm()),
+            Branch(self_attn=attention, post_attention_layernorm=config.norm()),
+            Branch(mlp=config.mlp(), post_feedforward_layernorm=config.norm()),
         )
 
-    return config._decoder(block() for _ in range(config.num_hidden_layers))
+    return config.decoder(block)

@@ -1,11 +1,13 @@
 """Phi-3 and Phi-4: fused projections, RoPE on part of each head, and often longrope."""
 
+from typing import Any
+
 from torch import nn
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
 from boostr.models.layers import Block, Branch, FusedAttention, FusedGatedMLP, Rope, RopeConfig
-from boostr.models.reader import Chance, Reader
+from boostr.models.reader import Probability, Reader
 from boostr.models.registry import family
 
 
@@ -17,24 +19,22 @@ class Phi3Config(LlamaStyleConfig):
     original_max_position_embeddings: int = 4096
     rms_norm_eps: float = 1e-5
     sliding_window: int | None = None
-    resid_pdrop: Chance = 0.0
+    resid_pdrop: Probability = 0.0
     _default_pad = 32000
 
     @classmethod
-    def _read_rope(cls, keys: Reader, head_dim: int, positions: int) -> RopeConfig:
-        values: dict[str, object] = {
-            "original_max_position_embeddings": cls.original_max_position_embeddings
-        }
-        values |= keys.values
+    def _read_rope(cls, keys: Reader, fields: dict[str, Any]) -> RopeConfig:
+        original = "original_max_position_embeddings"
+        values = {original: fields[original], **keys.values}
         for place in filter(keys.has, ("rope_scaling", "rope_parameters")):
             own = keys.inside(place).values
-            if own.get("rope_type", own.get("type")) in ("su", "yarn"):  # its earlier names
+            if own.get("rope_type", own.get("type")) in ("su", "yarn"):  # older names for longrope
                 values[place] = {**own, "rope_type": "longrope"}
-        return RopeConfig.read(Reader(values), head_dim, positions, partial=True)
+        return RopeConfig.read(Reader(values), fields, partial=True)
 
     @property
     def rope_switch_length(self) -> int | None:
-        """Keys that were made under the short factors are no use under the long ones."""
+        """Keys that were cached under longrope's short factors are wrong under its long ones."""
         rope = self.rope_parameters
         return rope.original_max_position_embeddings if rope.rope_type == "longrope" else None
 
@@ -46,16 +46,13 @@ def phi3(config: Phi3Config) -> Decoder:
     def dropout(name: str) -> dict[str, nn.Module]:
         return {name: nn.Dropout(config.resid_pdrop)} if config.resid_pdrop else {}
 
-    def block() -> Block:
-        attention = config._attention(rope, kind=FusedAttention, window=config.sliding_window)
+    def block(layer: int) -> Block:
+        attention = config.attention(rope, kind=FusedAttention, window=config.sliding_window)
         mlp = FusedGatedMLP(config.hidden_size, config.intermediate_size)
+        after_attention, after_mlp = dropout("resid_attn_dropout"), dropout("resid_mlp_dropout")
         return Block(
-            Branch(
-                input_layernorm=config._norm(), self_attn=attention, **dropout("resid_attn_dropout")
-            ),
-            Branch(
-                post_attention_layernorm=config._norm(), mlp=mlp, **dropout("resid_mlp_dropout")
-            ),
+            Branch(input_layernorm=config.norm(), self_attn=attention, **after_attention),
+            Branch(post_attention_layernorm=config.norm(), mlp=mlp, **after_mlp),
         )
 
-    return config._decoder(block() for _ in range(config.num_hidden_layers))
+    return config.decoder(block)

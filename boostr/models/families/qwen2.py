@@ -1,8 +1,8 @@
-"""Qwen2 and Qwen2.5: biases on q, k and v, and a window for the later layers if asked."""
+"""Qwen2 and Qwen2.5: biases on q, k and v, and optional sliding windows in the later layers."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
-from boostr.models.layers import Rope
+from boostr.models.layers import Block, Rope
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -18,23 +18,23 @@ class Qwen2Config(LlamaStyleConfig, WindowsConfig):
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
-        if self.use_sliding_window and self.sliding_window == 0:
-            raise keys.refuse("sliding_window", "a positive integer, or null")
+        if self.use_sliding_window:
+            keys.require(self.sliding_window != 0, "sliding_window", "above 0, or null")
 
-    def _slides(self, layer: int) -> bool:
-        return self.use_sliding_window and super()._slides(layer)
+    def is_sliding(self, layer: int) -> bool:
+        return self.use_sliding_window and super().is_sliding(layer)
 
-    def _slides_by_default(self, layer: int) -> bool:
+    def _is_sliding_by_default(self, layer: int) -> bool:
         return layer >= self.max_window_layers
 
 
 @family("qwen2", architecture="Qwen2ForCausalLM")
 def qwen2(config: Qwen2Config) -> Decoder:
     rope = Rope(config.rope_parameters)
-    return config._decoder(
-        config._block(
-            config._attention(rope, window=config.layer_window(layer), bias=True, out_bias=False),
-            config._mlp(),
-        )
-        for layer in range(config.num_hidden_layers)
-    )
+
+    def block(layer: int) -> Block:
+        window = config.layer_window(layer)
+        attention = config.attention(rope, window=window, bias=True, out_bias=False)
+        return config.block(attention, config.mlp())
+
+    return config.decoder(block)

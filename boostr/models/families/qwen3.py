@@ -1,4 +1,4 @@
-"""Qwen3: a norm on each head of the queries and keys, and Qwen2's windows."""
+"""Qwen3: a norm on each head of the queries and keys, and Qwen2's sliding windows."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.qwen2 import Qwen2Config
@@ -16,10 +16,9 @@ def qwen3(config: Qwen3Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 
     def block(layer: int) -> Block:
-        norms = config._norm(config.head_dim), config._norm(config.head_dim)
-        attention = config._attention(
-            rope, window=config.layer_window(layer), norms=norms, bias=config.attention_bias
-        )
-        return config._block(attention, config._mlp())
+        norms = config.norm(config.head_dim), config.norm(config.head_dim)
+        window = config.layer_window(layer)
+        attention = config.attention(rope, window=window, norms=norms, bias=config.attention_bias)
+        return config.block(attention, config.mlp())
 
-    return config._decoder(map(block, range(config.num_hidden_layers)))
+    return config.decoder(block)

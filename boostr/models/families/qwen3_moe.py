@@ -31,8 +31,8 @@ class Qwen3MoeConfig(LlamaStyleConfig, ExpertsConfig):
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
         fields = super()._read(keys)
-        if not keys.has("num_local_experts"):  # as transformers 4 names it
-            fields["num_local_experts"] = keys.size("num_experts", cls.num_local_experts, least=0)
+        if not keys.has("num_local_experts"):  # published configs use the older name
+            fields["num_local_experts"] = keys.get("num_experts", Count, cls.num_local_experts)
         return fields
 
     def to_dict(self) -> dict[str, Any]:
@@ -46,15 +46,15 @@ def qwen3_moe(config: Qwen3MoeConfig) -> Decoder:
 
     def mlp(layer: int) -> nn.Module:
         if not count or layer in config.mlp_only_layers or (layer + 1) % config.decoder_sparse_step:
-            return config._mlp()
+            return config.mlp()
         return MixtureOfExperts(
             Router(dim, count, config.num_experts_per_tok, normalize=config.norm_topk_prob),
             GatedMLP(dim, config.moe_intermediate_size, experts=count),
         )
 
     def block(layer: int) -> Block:
-        norms = config._norm(config.head_dim), config._norm(config.head_dim)
-        attention = config._attention(rope, window=window, norms=norms, bias=config.attention_bias)
-        return config._block(attention, mlp(layer))
+        norms = config.norm(config.head_dim), config.norm(config.head_dim)
+        attention = config.attention(rope, window=window, norms=norms, bias=config.attention_bias)
+        return config.block(attention, mlp(layer))
 
-    return config._decoder(map(block, range(config.num_hidden_layers)))
+    return config.decoder(block)

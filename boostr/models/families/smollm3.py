@@ -1,4 +1,4 @@
-"""SmolLM3: Llama, but every few layers go without RoPE, and those may have a window."""
+"""SmolLM3: Llama, but every few layers have no RoPE, and those may have a sliding window."""
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import BiasesConfig, WindowsConfig
@@ -26,13 +26,13 @@ class SmolLM3Config(BiasesConfig, WindowsConfig):
         super()._check(keys)
         self._check_each_layer(keys, "no_rope_layers")
 
-    def _turns(self, layer: int) -> bool:
+    def uses_rope(self, layer: int) -> bool:
         if self.no_rope_layers is None:
             return (layer + 1) % self.no_rope_layer_interval > 0
         return self.no_rope_layers[layer] > 0
 
-    def _slides_by_default(self, layer: int) -> bool:
-        return self.use_sliding_window and not self._turns(layer)
+    def _is_sliding_by_default(self, layer: int) -> bool:
+        return self.use_sliding_window and not self.uses_rope(layer)
 
 
 @family("smollm3", architecture="SmolLM3ForCausalLM")
@@ -40,11 +40,8 @@ def smollm3(config: SmolLM3Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 
     def block(layer: int) -> Block:
-        attention = config._attention(
-            rope if config._turns(layer) else None,
-            window=config.layer_window(layer),
-            bias=config.attention_bias,
-        )
-        return config._block(attention, config._mlp(bias=config.mlp_bias))
+        layer_rope, window = rope if config.uses_rope(layer) else None, config.layer_window(layer)
+        attention = config.attention(layer_rope, window=window, bias=config.attention_bias)
+        return config.block(attention, config.mlp(bias=config.mlp_bias))
 
-    return config._decoder(map(block, range(config.num_hidden_layers)))
+    return config.decoder(block)

@@ -1,4 +1,4 @@
-"""Grouped-query attention. B batch, S new tokens, D head width."""
+"""Grouped-query attention. Shapes: B batch, S new tokens, D head width."""
 
 from collections.abc import Sequence
 from typing import cast
@@ -16,10 +16,15 @@ from boostr.ops.arguments import check_count
 
 
 class Attention(Mixer):
-    """`bias` is for every projection, unless `out_bias` says otherwise for the last.
+    """Causal attention with `heads` query heads, which share `kv_heads` heads of keys and values.
 
-    Scores are multiplied by `scale`, by default D ** -0.5. The `norms` of queries and keys come
-    before RoPE. Each takes a head at a time, or the whole projection if it is that wide.
+    Args:
+        rope: Rotates the queries and keys. Without it, the layer does not see positions.
+        window: How many keys a query sees, its own included. By default, all earlier ones.
+        scale: Multiplies the scores. By default, `head_dim ** -0.5`.
+        norms: For the queries and the keys, before RoPE. Each is as wide as one head or as all.
+        bias: Whether the projections have biases. `out_bias` overrides it for `o_proj`.
+        dropout: The probability of dropping an attention weight in training.
     """
 
     def __init__(
@@ -44,13 +49,13 @@ class Attention(Mixer):
         self._widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
         self._add_projections(dim, bias)
         self.o_proj = Linear(heads * head_dim, dim, bias if out_bias is None else out_bias)
-        self.q_norm, self.k_norm = (norms[i] if norms else None for i in range(2))
+        self.q_norm, self.k_norm = norms or (None, None)
         self.rope = rope
 
     def _add_projections(self, dim: int, bias: bool) -> None:
         self.q_proj, self.k_proj, self.v_proj = (Linear(dim, width, bias) for width in self._widths)
 
-    def _projected(self, x: Tensor) -> Sequence[Tensor]:
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
         return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> AttentionState:
@@ -59,20 +64,20 @@ class Attention(Mixer):
         return AttentionState(keys, values, self.window)
 
     def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
-        batch, length, _ = x.shape
-        q, k, v = self._projected(x)
-        q, k, v = self._by_head(q, self.q_norm), self._by_head(k, self.k_norm), self._by_head(v)
+        q, k, v = self._project(x)
+        q, k = self._split_heads(q, self.q_norm), self._split_heads(k, self.k_norm)
+        v = self._split_heads(v)
         if self.rope is not None:
             q, k = self.rope(q, k, step)
         k, v, spans = visible(k, v, step, state, self.window)
         dropout = self.dropout if self.training else 0.0
         if k.dtype != q.dtype:  # the model was cast after the cache was made
             k, v = k.to(q.dtype), v.to(q.dtype)
-        mixed = ops.attention(q, k, v, spans=spans, scale=self.scale, dropout=dropout)
-        return cast(Tensor, self.o_proj(mixed.transpose(1, 2).reshape(batch, length, -1)))
+        out = ops.attention(q, k, v, spans=spans, scale=self.scale, dropout=dropout)
+        return cast(Tensor, self.o_proj(out.transpose(1, 2).reshape(*x.shape[:2], -1)))
 
-    def _by_head(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        """[B, heads, S, D]."""
+    def _split_heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
+        """Apply the norm, if any, to [B, S, heads * D], and return [B, heads, S, D]."""
         tokens = x.shape[:2]
         if norm is not None:
             x = norm(x.view(*tokens, -1, len(cast(Tensor, norm.weight)))).to(x.dtype)
@@ -80,10 +85,10 @@ class Attention(Mixer):
 
 
 class FusedAttention(Attention):
-    """One projection gives the queries, then the keys, then the values."""
+    """`Attention` with one projection, `qkv_proj`, for the queries, the keys and the values."""
 
     def _add_projections(self, dim: int, bias: bool) -> None:
         self.qkv_proj = Linear(dim, sum(self._widths), bias)
 
-    def _projected(self, x: Tensor) -> Sequence[Tensor]:
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
         return cast(Sequence[Tensor], self.qkv_proj(x).split(self._widths, -1))

@@ -10,12 +10,14 @@ from boostr.ops.arguments import has_values
 
 
 def amplified(rows: Tensor, gain: float) -> Tensor:
-    """By an embedding's gain, which is first rounded to their dtype, as Gemma was trained."""
+    """Multiply embeddings by `gain`, first rounded to their dtype as it was in Gemma's training."""
     step = 2.0 ** (math.frexp(gain)[1] - 1) * torch.finfo(rows.dtype).eps
     return times(rows, round(gain / step) * step)
 
 
 class Embedding(nn.Embedding):
+    """An embedding whose output is multiplied by `gain`."""
+
     def __init__(
         self, rows: int, dim: int, padding_idx: int | None = None, *, gain: float = 1.0
     ) -> None:
@@ -23,20 +25,17 @@ class Embedding(nn.Embedding):
         self.gain = gain
 
     def forward(self, ids: Tensor) -> Tensor:
-        return amplified(self._looked_up(ids), self.gain)
-
-    def _looked_up(self, ids: Tensor) -> Tensor:
         table = self.weight
         trains = table.requires_grad and torch.is_grad_enabled()
         if trains and table.is_cpu and table.itemsize == 2 and has_values(ids):
-            # On the CPU, torch would add up a frequent token's gradients in 16 bits.
+            # Gather in fp32, or torch would sum a frequent token's gradients in 16 bits.
             distinct, places = ids.unique(return_inverse=True)
-            rows = super().forward(distinct).float()
-            return nn.functional.embedding(places, rows).to(table.dtype)
-        return super().forward(ids)
+            rows = nn.functional.embedding(places, super().forward(distinct).float())
+            return amplified(rows.to(table.dtype), self.gain)
+        return amplified(super().forward(ids), self.gain)
 
     def reset_parameters(self) -> None:
-        if not self.weight.is_meta:
+        if not self.weight.is_meta:  # where normal_ would import torch's compiler, taking a second
             super().reset_parameters()
 
     def initialize_weights(self, std: float) -> None:

@@ -1,4 +1,4 @@
-"""Mixtures of experts. T tokens, E experts, J choices for each token."""
+"""Mixtures of experts. Shapes: T tokens, E experts, J experts chosen for each token."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -12,9 +12,10 @@ from boostr.ops.arguments import wide_dtype
 
 
 class Router(nn.Module):
-    """Gives tokens [T, dim] weights and experts [T, J], by a softmax.
+    """Picks `top_k` experts for each token [T, dim], and returns their weights and indices [T, J].
 
-    It is no `nn.Linear`, so it is never quantised or adapted: a small error changes the choice.
+    The weights are softmax probabilities, rescaled to sum to 1 if `normalize` is set. A router is
+    not an `nn.Linear`, so it is never quantised or adapted: a small error would change its choice.
     """
 
     def __init__(self, dim: int, experts: int, top_k: int, *, normalize: bool = True) -> None:
@@ -37,20 +38,18 @@ class Router(nn.Module):
 
 
 class SigmoidRouter(Router):
-    """Balanced by a bias on the choice, and not by a loss. `options` are those of `ops.route`."""
+    """A router that balances the load by a bias, not by a loss. `options` go to `ops.route`."""
 
-    _keeps_fp32 = True  # when a model is loaded in 16 bits
+    _keeps_fp32 = True  # even when the model is loaded in 16 bits
     e_score_correction_bias: Tensor
 
-    def __init__(
-        self, dim: int, experts: int, top_k: int, *, normalize: bool = True, **options: Any
-    ) -> None:
-        super().__init__(dim, experts, top_k, normalize=normalize)
+    def __init__(self, dim: int, experts: int, top_k: int, **options: Any) -> None:
+        super().__init__(dim, experts, top_k, normalize=options.pop("normalize", True))
         self.register_buffer("e_score_correction_bias", torch.zeros(experts, dtype=torch.float32))
         self.options = options
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast passes the bias by. Its values lie close, and 16 bits would merge them."""
+        """Keep the bias in fp32 when the module is cast: its values are too close for 16 bits."""
         bias = self.e_score_correction_bias
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if self.e_score_correction_bias.dtype != bias.dtype:
@@ -60,18 +59,16 @@ class SigmoidRouter(Router):
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         dtype, bias = wide_dtype(x), self.e_score_correction_bias
         logits = ops.linear(x.to(dtype), self.weight.to(dtype))
-        return ops.route(
-            logits,
-            self.top_k,
-            scoring="sigmoid",
-            normalize=self.normalize,
-            bias=bias,
-            **self.options,
-        )
+        options = self.options | {"normalize": self.normalize, "bias": bias}
+        return ops.route(logits, self.top_k, scoring="sigmoid", **options)
 
 
 class MixtureOfExperts(nn.Module):
-    """`experts` is an MLP of stacks. In training, inputs are multiplied by 1 +- up to `jitter`."""
+    """Runs each token through the experts that `gate` picks, and sums them by its weights.
+
+    `experts` is an MLP that was built with `experts=`. In training, the inputs are multiplied by
+    uniform noise between `1 - jitter` and `1 + jitter`.
+    """
 
     def __init__(self, gate: Router, experts: nn.Module, *, jitter: float = 0.0) -> None:
         super().__init__()
@@ -81,21 +78,21 @@ class MixtureOfExperts(nn.Module):
         rows = x.flatten(0, 1)
         if self.training and self.jitter:
             rows = rows * torch.empty_like(rows).uniform_(1 - self.jitter, 1 + self.jitter)
-        return self._mixed(rows, *self.gate(rows, step)).view(x.shape)
+        return self._run_experts(rows, *self.gate(rows, step)).view(x.shape)
 
-    def _mixed(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    def _run_experts(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         return ops.combine_experts(self.experts(x, chosen), weights)
 
 
 def balancing_loss(routes: Sequence[tuple[Tensor, Tensor]], mask: Tensor | None) -> Tensor:
-    """E times the sum of each expert's share of the tokens by its mean probability.
+    """Return the load-balancing loss, which is J when every expert gets as many tokens.
 
-    `routes` has each layer's logits [T, E] and choices [T, J]; the layers are pooled, as
-    transformers pools them. It is J when the load is even.
+    It is E times the sum, over experts, of the share of tokens times the mean probability. `routes`
+    has each layer's logits [T, E] and choices [T, J]. The layers are pooled, as in transformers.
     """
     logits, chosen = (torch.stack(parts) for parts in zip(*routes, strict=True))
-    chances = logits.to(wide_dtype(logits)).softmax(-1)
-    real = torch.ones_like(chances[0, :, :1]) if mask is None else mask.reshape(-1, 1).to(chances)
+    probs = logits.to(wide_dtype(logits)).softmax(-1)
+    real = torch.ones_like(probs[0, :, :1]) if mask is None else mask.reshape(-1, 1).to(probs)
     shares = real / (real.sum().clamp(min=1) * len(routes))
-    load = torch.zeros_like(chances).scatter(2, chosen, 1.0)
-    return logits.shape[2] * ((load * shares).sum((0, 1)) * (chances * shares).sum((0, 1))).sum()
+    load = torch.zeros_like(probs).scatter(2, chosen, 1.0)
+    return logits.shape[2] * ((load * shares).sum((0, 1)) * (probs * shares).sum((0, 1))).sum()

@@ -1,4 +1,4 @@
-"""Projections, and the head, which also gives the loss."""
+"""Projections, and the language-model head, which also computes the loss."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,15 @@ from boostr.ops.arguments import has_values
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 
-_LOGITS = 1 << 21  # that a loss holds at a time
-_LEAST_ROWS = 64  # of them; with fewer, dequantising the head for its gradient would show
+_LOGITS = 1 << 21  # how many logits a chunked loss holds at a time
+_LEAST_ROWS = 64  # with smaller chunks, dequantising the head for each would be a noticeable cost
 
 
 class Linear(nn.Linear):
+    """An `nn.Linear` that runs on boostr's kernels."""
+
     def reset_parameters(self) -> None:
-        if not self.weight.is_meta:  # drawing on the meta device imports torch's compiler
+        if not self.weight.is_meta:  # there are no values to draw, and trying slows loading
             super().reset_parameters()
 
     def initialize_weights(self, std: float) -> None:
@@ -44,26 +46,25 @@ class StackedLinear(nn.Module):
         self.weight.normal_(0, std)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        """As `ops.expert_linear` takes them."""
         return ops.expert_linear(x, experts, self.weight)
 
 
 class Head(Linear):
-    """The output projection. The loss runs inside it, since sharded weights are whole only here."""
+    """The output projection. It computes the loss, since FSDP gathers its weight only in here."""
 
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """The logits or, given `labels`, their summed cross-entropy."""
+        """Return the logits or, given `labels`, their summed cross-entropy."""
         if labels is None:
             return super().forward(x)
         return ops.linear_cross_entropy(x, self.weight, labels, self.bias)
 
 
-# Those that take `labels` as Head's does.
+# The `forward` functions that take `labels` as Head's does. Quantised and LoRA heads add theirs.
 loss_forwards: set[object] = {Head.forward}
 
 
 def gives_loss(head: nn.Module) -> bool:
-    """False for someone else's head, or one with a hook, since those deal in logits."""
+    """Whether the head can compute the loss. A user's head or hook needs to see the logits."""
     only_sharded = all(
         getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
         for hook in hooks_of(head)
@@ -74,7 +75,7 @@ def gives_loss(head: nn.Module) -> bool:
 def loss_in_chunks(
     head: Callable[[Tensor], Tensor], x: Tensor, labels: Tensor, vocabulary: int
 ) -> Tensor:
-    """The summed cross-entropy of head(x). The backward pass makes each chunk's logits again."""
+    """Return the summed cross-entropy of head(x), recomputing logits by chunk for backward."""
     x, labels = x.flatten(0, -2), labels.flatten()
     if has_values(labels):
         x, labels = x[labelled := labels != IGNORED_LABEL], labels[labelled]
@@ -91,4 +92,5 @@ def loss_in_chunks(
 
 
 def times(x: Tensor, factor: float) -> Tensor:
+    """Multiply, but skip the op when the factor is 1."""
     return x if factor == 1 else x * factor

@@ -1,8 +1,8 @@
-"""The Mamba2 mixer. B batch, S new tokens, H heads, P head width, G groups, N state, K taps."""
+"""Mamba2. Shapes: B batch, S tokens, H heads, P head width, G groups, N state, K taps."""
 
 import math
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,18 @@ class CausalConv(nn.Conv1d):
 
 
 class Mamba2Mixer(Mixer):
+    """A Mamba2 layer: a projection, a causal convolution, the SSM, a gated norm and a projection.
+
+    Args:
+        groups: How many sets of B and C, each `state_size` wide, the heads share.
+        taps: The length of the convolution's kernel.
+        chunk_size: How many tokens the scan takes at a time. It affects only speed and rounding.
+        bias, conv_bias: Whether the projections, and the convolution, have biases.
+        dt_limit: The range that the time step is clamped to.
+        dt_init: The minimum, maximum and floor of the time steps that a new layer starts with.
+        out_init_scale: Multiplies the initial weights of `out_proj`.
+    """
+
     def __init__(
         self,
         dim: int,
@@ -58,16 +70,12 @@ class Mamba2Mixer(Mixer):
         conv_bias: bool = True,
         eps: float = 1e-5,
         dt_limit: tuple[float, float] = (0.0, math.inf),
-        dt_init: tuple[float, float, float] = (0.001, 0.1, 1e-4),  # least, most, floor
+        dt_init: tuple[float, float, float] = (0.001, 0.1, 1e-4),
         out_init_scale: float = 1.0,
     ) -> None:
         super().__init__()
-        self.heads, self.head_dim, self.groups, self.state_size = (
-            heads,
-            head_dim,
-            groups,
-            state_size,
-        )
+        self.heads, self.head_dim = heads, head_dim
+        self.groups, self.state_size = groups, state_size
         self.taps, self.chunk_size, self.dt_limit = taps, chunk_size, dt_limit
         self.dt_init, self.out_init_scale = dt_init, out_init_scale
         self.inner = heads * head_dim
@@ -81,9 +89,9 @@ class Mamba2Mixer(Mixer):
         self.out_proj = Linear(self.inner, dim, bias)
 
     def initialize_weights(self, std: float) -> None:
-        least, most, floor = self.dt_init
+        low, high, floor = self.dt_init
         share = torch.rand(self.heads, dtype=torch.float32, device=self.D.device)
-        dt = (least * (most / least) ** share).clamp(min=floor)
+        dt = (low * (high / low) ** share).clamp(min=floor)
         self.dt_bias.copy_(dt.expm1().log())  # so that softplus gives dt
         self.A_log.copy_(torch.ones_like(dt).cumsum(0).log())
         self.D.fill_(1)
@@ -94,33 +102,28 @@ class Mamba2Mixer(Mixer):
         shape = (batch, self.heads, self.head_dim, self.state_size)
         return Mamba2State(conv, torch.empty(shape, dtype=wide_dtype(conv)))
 
-    def _projected(self, x: Tensor, step: Step) -> Tensor:
+    def _project(self, x: Tensor, step: Step) -> Tensor:
         return cast(Tensor, self.in_proj(x))
 
     def forward(self, x: Tensor, step: Step, state: Mamba2State | None) -> Tensor:
         batch, length, _ = x.shape
         a = -self.A_log.to(wide_dtype(self.A_log)).exp()
-        gate, xbc, dt = self._projected(x, step).split([self.inner, self.channels, self.heads], -1)
+        gate, xbc, dt = self._project(x, step).split([self.inner, self.channels, self.heads], -1)
         xbc = self.conv1d(xbc, step, None if state is None else state.conv)
         x, b, c = xbc.split([self.inner, *[self.groups * self.state_size] * 2], -1)
 
-        single = state is not None and length == 1
-        tokens = (batch,) if single else (batch, length)
+        decoding = state is not None and length == 1
+        tokens = (batch,) if decoding else (batch, length)
         x, dt = x.view(*tokens, self.heads, -1), dt.view(*tokens, self.heads)
         b, c = b.view(*tokens, self.groups, -1), c.view(*tokens, self.groups, -1)
         mask = None if step.mask is None else step.mask.view(tokens)
-        if state is not None and single:
-            y = ops.ssd_step(
-                x, dt, a, b, c, state.ssm,
-                d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit, mask=mask,
-            )  # fmt: skip
+        options: dict[str, Any] = dict(d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit)
+        if state is not None and decoding:
+            y = ops.ssd_step(x, dt, a, b, c, state.ssm, mask=mask, **options)
         else:
-            y, final = ops.ssd_scan(
-                x, dt, a, b, c,
-                d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit, mask=mask,
-                chunk_size=self.chunk_size, seq_idx=step.seq_idx,
-                initial_state=None if state is None else state.ssm,
-            )  # fmt: skip
+            options.update(mask=mask, seq_idx=step.seq_idx, chunk_size=self.chunk_size)
+            initial = None if state is None else state.ssm
+            y, final = ops.ssd_scan(x, dt, a, b, c, initial_state=initial, **options)
             if state is not None:
                 state.ssm.copy_(final)
         return cast(Tensor, self.out_proj(self.norm(y.reshape(batch, length, -1), gate)))

@@ -1,7 +1,8 @@
 """Feed-forward layers.
 
-With `experts`, each projection is a stack, and `forward` also takes each token's choice of them.
-`names` are the projections' in the checkpoint.
+Each maps `dim` channels to `inner` and back. `names` are the projections' names in the checkpoint.
+With `experts=n`, every projection holds n weights, and `forward` also takes the indices of the
+experts chosen for each token. Experts have no biases: asking for both raises ValueError.
 """
 
 from collections.abc import Callable
@@ -21,16 +22,15 @@ class _FeedForward(nn.Module):
             raise ValueError("experts have no biases")
         self._names = names
         for name, shape in zip(names, shapes, strict=True):
-            self.add_module(
-                name, StackedLinear(experts, *shape) if experts else Linear(*shape, bias)
-            )
+            layer = StackedLinear(experts, *shape) if experts else Linear(*shape, bias)
+            self.add_module(name, layer)
 
     def _projections(self) -> list[Callable[..., Tensor]]:
         return [getattr(self, name) for name in self._names]
 
 
 class GatedMLP(_FeedForward):
-    """down(activation(gate(x), up(x)))."""
+    """Computes down(activation(gate(x), up(x))). The default activation makes it SwiGLU."""
 
     def __init__(
         self,
@@ -51,7 +51,7 @@ class GatedMLP(_FeedForward):
 
 
 class FusedGatedMLP(_FeedForward):
-    """SwiGLU, with the gate's rows and then the up projection's in one weight."""
+    """A SwiGLU MLP whose first weight holds the gate's rows and then the up projection's."""
 
     def __init__(
         self,
@@ -69,6 +69,8 @@ class FusedGatedMLP(_FeedForward):
 
 
 class SquaredReluMLP(_FeedForward):
+    """Computes down(relu(up(x)) ** 2)."""
+
     def __init__(
         self, dim: int, inner: int, *, bias: bool = False, experts: int | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Norms."""
+"""RMS normalisation over the last dimension."""
 
 import torch
 from torch import Tensor, nn
@@ -20,13 +20,15 @@ class _Norm(nn.Module):
 
 
 class RMSNorm(_Norm):
+    """Computes x / sqrt(mean(x ** 2) + eps) * weight over `dim` channels."""
+
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        return ops.rms_norm(x.to(weight.dtype), weight, self.eps)  # the residual may be wider
+        return ops.rms_norm(x.to(weight.dtype), weight, self.eps)  # the residual may be in fp32
 
 
 class OffsetRMSNorm(_Norm):
-    """Scales by 1 + weight."""
+    """An RMSNorm that multiplies by 1 + weight, as Gemma's does."""
 
     def initialize_weights(self, std: float) -> None:
         self.weight.zero_()
@@ -36,24 +38,11 @@ class OffsetRMSNorm(_Norm):
 
 
 class GatedRMSNorm(_Norm):
+    """Normalises x * silu(gate), in each of `groups` groups of channels."""
+
     def __init__(self, dim: int, eps: float, groups: int) -> None:
         super().__init__(dim, eps)
         self.groups = groups
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return ops.gated_rms_norm(x, gate, self.weight, self.eps, groups=self.groups)
-
-
-class NormThenGate(GatedRMSNorm):
-    """The gate comes after the norm, not before."""
-
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        groups = zip(x.chunk(self.groups, -1), self.weight.chunk(self.groups), strict=True)
-        return ops.swiglu(gate, torch.cat([ops.rms_norm(*g, self.eps) for g in groups], -1))
-
-
-class Gate(nn.Module):
-    """Stands in for a gated norm, and has only the gate."""
-
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return ops.swiglu(gate, x)
