@@ -3,8 +3,6 @@
 The order of the data and every random draw follow from the seed and the step, and are not stored.
 """
 
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -14,11 +12,11 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from boostr.checkpoint.bases import users_buffers
 from boostr.checkpoint.json_file import read_object, write_object
+from boostr.checkpoint.safetensors_file import write_safetensors
 from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
@@ -60,7 +58,7 @@ class State:
 
     def tensors(self, keep: bool) -> dict[str, Tensor]:
         """Gather the tensors to save. All ranks must call this; only the writer needs to `keep`."""
-        tensors = {key: buffer.clone() for key, buffer in self._buffers().items()}
+        tensors = self._buffers()
         for key, name, shard in self._shards():
             whole = self.weights.gather(name, shard)
             if keep:
@@ -76,8 +74,7 @@ class State:
         values = {name: getattr(self.optimizer, name) for name in counts} | asdict(self.info)
         write_object(folder / STATE, values | {"version": VERSION, "step": len(self.losses)})
         if tensors is not None:
-            _save_tensors(tensors, folder / STATE_TENSORS)
-            shutil.copymode(folder / STATE, folder / STATE_TENSORS)  # safetensors ignores the umask
+            write_safetensors(folder / STATE_TENSORS, tensors)
 
     def read(self, folder: Path) -> None:
         """Restore the state from `folder`. The weights change only after all checks have passed."""
@@ -150,23 +147,6 @@ def restore_targets(model: Decoder, folder: Path) -> None:
             was_trained = f"weight/{path}.lora_A" in keys
             if was_trained and peft_refuses(model, path) and path not in adapted:
                 adapt(model, path, like.rank, like.scale, like.dropout)
-
-
-def _save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    # `save_file` would hold a GPU's whole state on the host at once, 12 bytes for each parameter.
-    # It gets placeholders instead, whose untouched pages take no memory, and they are overwritten.
-    on_host = {k: t if t.is_cpu else torch.empty_like(t, device="cpu") for k, t in tensors.items()}
-    try:
-        save_file({k: t.contiguous() for k, t in on_host.items()}, path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(error) from error
-    with safe_open(path, "pt", backend="pread") as saved, path.open("r+b") as file:
-        file.seek(-sum(tensor.nbytes for tensor in tensors.values()), os.SEEK_END)
-        for tensor in (tensors[key].detach() for key in saved.offset_keys()):
-            if tensor.is_cpu:
-                file.seek(tensor.nbytes, os.SEEK_CUR)
-            else:
-                file.write(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
 @contextmanager
