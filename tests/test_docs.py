@@ -1,18 +1,61 @@
+"""The examples in the README and the manual run, and their links lead somewhere."""
+
 import re
-from pathlib import Path
+import shlex
+import sys
 
-from boostr import ops
+import pytest
+import torch
+
+import boostr
+import tiny
+from boostr import cli, ops
+from boostr.evaluation import speed
 from boostr.ops import context, registry
+from tiny import ROOT
 
-ROOT = Path(__file__).parents[1]
-PAGE = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+WITHOUT_EXAMPLE = "architecture.md", "files.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in PAGES if page.name not in WITHOUT_EXAMPLE]
+OPS_PAGE = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
+CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
+
+
+@pytest.fixture
+def offline_clone(tmp_path, monkeypatch, threads):
+    """Work in a folder like a clone, where SmolLM2's name is the path of a tiny model."""
+    boostr.save(tiny.talker(max_position_embeddings=2048), tmp_path / tiny.SMOL)
+    for name in "examples", "weights":
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+    # Measuring the machine's limits takes seconds.
+    monkeypatch.setattr(speed.Ceilings, "measure", lambda device: speed.Ceilings(1e10, 1e11))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_page_opens_with_an_example_that_runs(page, offline_clone, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    example = CODE_BLOCK.search(text)
+    assert example and "\n## " not in text[: example.start()]
+    language, code = example.groups()
+    if language == "python":
+        if not torch.cuda.is_available():
+            code = code.replace('device="cuda"', 'device="cpu"')
+        exec(compile(code, page.name, "exec"), {"__name__": "example"})
+        return
+    # Other shell commands, such as `pip install`, are left to .ci/installs.
+    commands = [line for line in code.splitlines() if line.startswith("boostr ")]
+    assert commands
+    for command in commands:
+        monkeypatch.setattr(sys, "argv", shlex.split(command, comments=True))
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        assert exit.value.code == 0
 
 
 def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
     monkeypatch.setattr(context, "known_backends", set(context.known_backends))
-    [example] = [
-        code for code in re.findall(r"```python\n(.*?)```", PAGE, re.S) if "@ops.op" in code
-    ]
+    [example] = [code for _, code in CODE_BLOCK.findall(OPS_PAGE) if "@ops.op" in code]
     names = {"__name__": "example"}
     try:
         exec(example, names)
@@ -31,7 +74,7 @@ def test_every_op_is_listed():
         "int_expert_linear",
         "fp8_expert_linear",
     }
-    assert [name for name in names if f"`{name}" not in PAGE] == []
+    assert [name for name in names if f"`{name}" not in OPS_PAGE] == []
 
 
 def test_every_link_leads_to_a_file_and_a_heading():
