@@ -1,7 +1,7 @@
 """The perplexity of exported GGUF files in llama.cpp, beside that of the models that wrote them.
 
 The model is a checkpoint folder, with llama.cpp's own FOLDER-bf16.gguf, FOLDER-Q8_0.gguf and
-FOLDER-Q4_0.gguf beside it. docs/gguf.md gives the method.
+FOLDER-Q4_0.gguf beside it. docs/performance.md gives the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Each CUDA kernel against its reference in eager and compiled torch, and the card's bandwidth.
 
-The shapes are an 8B Llama's and a 2.7B Mamba2's, in bf16. docs/cuda.md gives the method.
+The shapes are an 8B Llama's and a 2.7B Mamba2's, in bf16. docs/performance.md gives the method.
 """
 
 import argparse

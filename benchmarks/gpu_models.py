@@ -1,6 +1,6 @@
 """Decoding and LoRA training on a GPU, against transformers and peft, on random weights.
 
-docs/cuda.md gives the method.
+docs/performance.md gives the method.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Size, fidelity and speed of each quantisation, beside llama.cpp's, in one run.
 
 Each model is a checkpoint folder, with FOLDER-bf16.gguf, FOLDER-Q8_0.gguf and FOLDER-Q4_0.gguf
-beside it. docs/quantization.md gives the method.
+beside it. docs/performance.md gives the method.
 """
 
 import argparse
