@@ -1,8 +1,8 @@
-"""Errors whose message is meant for the user as it stands."""
+"""Errors whose messages are written for the user, and are shown without a traceback."""
 
 
 class CheckpointError(Exception):
-    """A checkpoint cannot be found, read or written. The message names the cause and the cure."""
+    """A checkpoint cannot be found, read or written. The message says why, and what to do."""
 
 
 class DataError(Exception):

@@ -1,30 +1,56 @@
-"""Ctrl-C and the signals that end a process, around work that must not be left half done."""
+"""Keeps Ctrl-C, SIGTERM and SIGHUP from leaving work half done."""
 
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 
-# From a scheduler or a container, and from a terminal that closes.
-ENDING_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
+# A scheduler or a container sends SIGTERM, and a closing terminal SIGHUP, which Windows lacks.
+_TERMINATING = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGHUP")]
 
 
 @contextmanager
-def interrupt_deferred() -> Iterator[None]:
-    """Hold a first Ctrl-C, or an ending signal that Python handles, until the block ends."""
-    with ExitStack() as stack:
-        for which in signal.SIGINT, *ENDING_SIGNALS:
-            stack.enter_context(_deferred(which))
+def handling(
+    signals: Iterable[int], handler: Callable[[int, FrameType | None], None]
+) -> Iterator[None]:
+    """Install `handler` for the block. Outside the main thread, this does nothing."""
+    with ExitStack() as undo:
+        for number in signals if threading.current_thread() is threading.main_thread() else ():
+            undo.callback(signal.signal, number, signal.signal(number, handler))
         yield
 
 
 @contextmanager
-def ending_as_on_ctrl_c(*, then_die: bool) -> Iterator[None]:
-    """A signal that would kill the process raises KeyboardInterrupt in the block instead.
+def interrupt_deferred() -> Iterator[None]:
+    """Delay the Python handlers of these signals until the block ends, unless one comes twice."""
+    handlers = {
+        int(s): h for s in (signal.SIGINT, *_TERMINATING) if callable(h := signal.getsignal(s))
+    }
+    held: set[int] = set()
 
-    With `then_die`, it kills the process once the block has unwound. One that the program handles
-    or ignores, as nohup does SIGHUP, is left alone.
+    def hold(number: int, frame: FrameType | None) -> None:
+        if number in held:
+            held.remove(number)
+            handlers[number](number, frame)
+        else:
+            held.add(number)
+
+    try:
+        with handling(handlers, hold):
+            yield
+    finally:
+        with ExitStack() as deliver:  # which calls every handler, even if one of them raises
+            for number in held:
+                deliver.callback(handlers[number], number, None)
+
+
+@contextmanager
+def ending_as_on_ctrl_c(*, then_die: bool) -> Iterator[None]:
+    """Raise KeyboardInterrupt in the block on SIGTERM or SIGHUP.
+
+    With `then_die`, the signal kills the process once the block has unwound. A signal that the
+    program already handles or ignores, as nohup ignores SIGHUP, is left alone.
     """
     received: list[int] = []
 
@@ -33,37 +59,10 @@ def ending_as_on_ctrl_c(*, then_die: bool) -> Iterator[None]:
         if len(received) == 1:  # a closing terminal sends several, which must not cut a save short
             raise KeyboardInterrupt
 
-    in_main = threading.current_thread() is threading.main_thread()
-    taken = [s for s in ENDING_SIGNALS if in_main and signal.getsignal(s) == signal.SIG_DFL]
+    unhandled = [s for s in _TERMINATING if signal.getsignal(s) == signal.SIG_DFL]
     try:
-        for which in taken:
-            signal.signal(which, interrupt)
-        yield
+        with handling(unhandled, interrupt):
+            yield
     finally:
-        for which in taken:
-            signal.signal(which, signal.SIG_DFL)
         if received and then_die:
             signal.raise_signal(received[0])
-
-
-@contextmanager
-def _deferred(which: signal.Signals) -> Iterator[None]:
-    handler = signal.getsignal(which)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[FrameType | None] = []
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if held:
-            handler(number, held.pop())
-        else:
-            held.append(frame)
-
-    signal.signal(which, hold)
-    try:
-        yield
-    finally:
-        signal.signal(which, handler)
-        if held:
-            handler(which, held.pop())

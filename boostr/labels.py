@@ -1,3 +1,3 @@
-"""What data readers, models and ops agree on about labels."""
+"""The label convention that data readers, models and ops share."""
 
-IGNORED_LABEL = -100  # of a token that is not learnt, as in transformers
+IGNORED_LABEL = -100  # excludes a token from the loss, as in transformers

@@ -6,7 +6,7 @@ import warnings
 
 @functools.cache
 def load() -> None:
-    """Import each. One that is broken must not stop the models that do not need it."""
+    """Import every plugin, once. A broken one only warns, since most models will not need it."""
     from importlib.metadata import entry_points
 
     for plugin in entry_points(group="boostr.plugins"):

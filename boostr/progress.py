@@ -1,4 +1,4 @@
-"""Shows long work on standard error: a bar on a terminal, and a line now and then elsewhere."""
+"""Shows progress on standard error: a bar on a terminal, and an occasional line elsewhere."""
 
 import contextlib
 import sys
@@ -15,7 +15,7 @@ SECONDS_A_LINE = 10
 
 
 class StandardError:
-    """Drops what cannot be written. Work must not end because nobody is watching it any more."""
+    """Standard error with write errors ignored, so that work goes on if the stream is closed."""
 
     def __init__(self) -> None:
         # While a bar is shown, rich puts a proxy there that leads back to its console.
@@ -31,7 +31,7 @@ class StandardError:
         return len(text)
 
     def flush(self) -> None:
-        """`write` has done so."""
+        """Do nothing, since `write` flushes."""
 
     def isatty(self) -> bool:
         return self._stream is not None and not self._stream.closed and self._stream.isatty()
@@ -42,12 +42,12 @@ def on_terminal() -> bool:
 
 
 def plain_console() -> Console:
-    """Standard error, with no text taken for markup."""
+    """Return a console on standard error that never interprets text as markup."""
     return Console(file=cast(TextIO, StandardError()), markup=False, highlight=False)
 
 
 def tracked(items: Sequence[T], description: str, shown: bool | None) -> Iterator[T]:
-    """`shown=None` shows it only on a terminal."""
+    """Yield the items while showing progress. `shown=None` shows it only on a terminal."""
     console, printed = plain_console(), time.monotonic()
     if shown is not False and on_terminal():
         yield from track(items, description, console=console)

@@ -6,8 +6,13 @@ from typing import NoReturn
 from boostr.cli import ctrl_c, terminal
 from boostr.errors import CheckpointError, DataError
 
+# These are shown as a message alone. Any other exception is a bug, and keeps its traceback.
+_USER_ERRORS = CheckpointError, DataError, ValueError, FloatingPointError
+_SYSTEM_ERRORS = ImportError, MemoryError, OSError
+
 
 def main() -> None:
+    """Run the command in `sys.argv`, and exit with its status."""
     terminal.prepare()
     try:
         with ctrl_c.watched():
@@ -15,21 +20,13 @@ def main() -> None:
 
             app(prog_name="boostr")
     except SystemExit as ending:
-        terminal.note("", end="")  # which finds out whether standard error has been closed
+        terminal.note("", end="")  # if standard error is closed, this discards what it holds
         if not isinstance(ending.__context__, BrokenPipeError):
             raise
         _end_as_on_sigpipe()  # typer and rich turn that error into status 1
     except BrokenPipeError:
         _end_as_on_sigpipe()
-    except (
-        CheckpointError,
-        DataError,
-        ValueError,
-        FloatingPointError,
-        ImportError,
-        MemoryError,
-        OSError,
-    ) as error:
+    except _USER_ERRORS + _SYSTEM_ERRORS as error:
         terminal.note(f"error: {error}")
         sys.exit(1)
     except RuntimeError as error:  # how torch reports a failed allocation
@@ -40,6 +37,6 @@ def main() -> None:
 
 
 def _end_as_on_sigpipe() -> NoReturn:
-    """The reader of standard output has seen enough."""
+    """Exit quietly with the shell's status for SIGPIPE: standard output's reader has gone."""
     terminal.discard(sys.stdout)
     sys.exit(141)

@@ -10,9 +10,9 @@ from boostr.cli.info import machine_rows
 
 def bench(
     context: Context,
-    prompt_tokens: Annotated[int, Option(min=1, help="The length of the prefill.")] = 512,
+    prompt_tokens: Annotated[int, Option(min=1, help="The number of tokens to prefill.")] = 512,
     max_new_tokens: Annotated[int, Option(min=1, help="The number of tokens to decode.")] = 128,
-    profile: Annotated[bool, Option("--profile", help="Also give the time in each op.")] = False,
+    profile: Annotated[bool, Option("--profile", help="Also show the time per op.")] = False,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
     adapter: flags.Adapter = None,
@@ -22,7 +22,7 @@ def bench(
     revision: flags.Revision = None,
     threads: flags.Threads = None,
 ) -> None:
-    """Measure prefill and decode speed, and their share of this machine's ceilings."""
+    """Measure prefill and decode speed, against this machine's compute and memory limits."""
     from boostr.evaluation.report import machine_report
     from boostr.evaluation.speed import speed_report
 

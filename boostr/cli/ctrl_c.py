@@ -1,7 +1,7 @@
-"""Makes Ctrl-C end a command within two seconds, and quietly.
+"""Makes Ctrl-C end a command within two seconds, with status 130 and no traceback.
 
-A KeyboardInterrupt alone does not. It waits for a native call to return, a finaliser swallows it
-with a traceback, and in the middle of importing torch it can abort the process.
+The handler raises KeyboardInterrupt. Python cannot run it during a long native call, so a watchdog
+thread ends the process if it is still alive at a deadline. Saves are atomic, so that is safe.
 """
 
 import _thread
@@ -18,94 +18,86 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
-STATUS = 130
-_DEADLINE, _TICK = 1.25, 0.05  # seconds; the rest of the two is for the system to free the memory
+from boostr.cli import terminal
+from boostr.interrupts import handling
 
+_STATUS = 130
+_DEADLINE = 1.25  # seconds; the system may need the rest of the two to free the memory
 
-class _Watch:
-    def __init__(self) -> None:
-        self.pressed = False
-        self.owed = False  # a KeyboardInterrupt could not be raised, or was swallowed
-        self.excuse: str | None = None
-
-    def on_signal(self, number: int, frame: FrameType | None) -> None:
-        self.pressed = True
-        callers = traceback.walk_stack(frame) if frame else ()
-        self.owed = any(caller.f_code.co_name == "_find_and_load" for caller, _ in callers)
-        if not self.owed:
-            raise KeyboardInterrupt
-
-    def on_unraisable(self, report: Any) -> None:
-        if issubclass(report.exc_type, KeyboardInterrupt):
-            self.owed = True
-        else:
-            sys.__unraisablehook__(report)
-
-    def patrol(self, signals: socket.socket) -> None:
-        """In a thread, which hears of a signal even while the main one is in native code."""
-        with signals:
-            while numbers := signals.recv(64):
-                if signal.SIGINT in numbers:
-                    self._see_through()
-
-    def _see_through(self) -> None:
-        deadline = time.monotonic() + _DEADLINE
-        while time.monotonic() < deadline:
-            time.sleep(_TICK)
-            if self.owed:
-                self.owed = False
-                _thread.interrupt_main()
-        if self.excuse is None:
-            _leave()
-        if self.excuse:
-            with contextlib.suppress(OSError):
-                os.write(2, f"{self.excuse}\n".encode())
-            self.excuse = ""
-
-
-_watch = _Watch()
+_pressed = False
+_slow_message: str | None = None  # None while the deadline applies
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[None]:
-    """The block gets a moment to unwind. Saves are atomic, so it may be cut off after that."""
-    global _watch
-    watch = _watch = _Watch()
+    """Run a command under the handler and the watchdog, unless SIGINT is ignored or handled."""
+    global _pressed, _slow_message
+    _pressed, _slow_message = False, None
     with contextlib.ExitStack() as undo:
         in_main = threading.current_thread() is threading.main_thread()
         if in_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            _install(watch, undo)
+            reader, writer = socket.socketpair()
+            undo.enter_context(writer).setblocking(False)
+            threading.Thread(target=_watchdog, args=(reader,), daemon=True).start()
+            undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
+            undo.enter_context(handling([signal.SIGINT], _on_sigint))
+            undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+            sys.unraisablehook = _on_unraisable
+            # Exit handlers run in reverse order, so no library's handler gets a KeyboardInterrupt.
+            undo.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
         try:
             yield
         except BaseException as error:
-            # A library may have turned the interrupt into an error of its own.
-            if watch.pressed and watch.excuse is None:
-                _leave()
+            if _pressed and _slow_message is None:  # even if a library has replaced the exception
+                _exit()
             if isinstance(error, KeyboardInterrupt):
-                sys.exit(STATUS)
+                sys.exit(_STATUS)
             raise
 
 
-def lift_deadline(excuse: str = "") -> None:
-    """For a command that now has work to lose. `excuse` is shown if it is slow to stop."""
-    if _watch.excuse is None:
-        _watch.excuse = excuse
+def lift_deadline(slow_message: str = "") -> None:
+    """Let the command take its time to stop. The message is shown when the deadline passes."""
+    global _slow_message
+    _slow_message = slow_message
 
 
-def _install(watch: _Watch, undo: contextlib.ExitStack) -> None:
-    reader, writer = socket.socketpair()
-    undo.enter_context(writer).setblocking(False)
-    threading.Thread(target=watch.patrol, args=(reader,), daemon=True).start()
-    undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer.fileno()))
-    undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, watch.on_signal))
-    undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
-    sys.unraisablehook = watch.on_unraisable
-    # The last to be registered runs first, so no library's exit handler gets a KeyboardInterrupt.
-    undo.callback(atexit.register, signal.signal, signal.SIGINT, signal.SIG_DFL)
+def _on_sigint(number: int, frame: FrameType | None) -> None:
+    global _pressed
+    _pressed = True
+    callers = traceback.walk_stack(frame) if frame else ()
+    if not any(caller.f_code.co_name == "_find_and_load" for caller, _ in callers):
+        raise KeyboardInterrupt
+    _interrupt_again()  # an exception in the middle of importing torch can abort the process
 
 
-def _leave() -> NoReturn:
-    """Without waiting for other threads, such as a download's. All output is flushed as it goes."""
+def _on_unraisable(report: Any) -> None:
+    if issubclass(report.exc_type, KeyboardInterrupt):  # a finaliser has swallowed it
+        _interrupt_again()
+    else:
+        sys.__unraisablehook__(report)
+
+
+def _interrupt_again() -> None:
+    timer = threading.Timer(0.05, _thread.interrupt_main)
+    timer.daemon = True
+    timer.start()
+
+
+def _watchdog(signals: socket.socket) -> None:
+    explained = False
+    with signals:
+        while numbers := signals.recv(64):
+            if signal.SIGINT in numbers:
+                time.sleep(_DEADLINE)
+                if _slow_message is None:
+                    _exit()
+                if _slow_message and not explained:
+                    terminal.note(_slow_message)
+                    explained = True
+
+
+def _exit() -> NoReturn:
+    """Exit without waiting for other threads, such as a download's. Output is already flushed."""
     if os.isatty(2):
-        os.write(2, b"\x1b[?25h")  # a progress bar hides the cursor
-    os._exit(STATUS)
+        os.write(2, b"\x1b[?25h")  # show the cursor, which a progress bar hides
+    os._exit(_STATUS)

@@ -15,7 +15,7 @@ def evaluate(
     context: Context,
     data: flags.Data,
     reference: Annotated[
-        str | None, Option(help="A model to compare with; with --quant, by default the same one.")
+        str | None, Option(help="A model to compare with. With --quant, the default is --model.")
     ] = None,
     as_json: flags.Json = False,
     model: flags.Model = flags.DEFAULT_MODEL,
@@ -36,9 +36,9 @@ def evaluate(
     text_column: flags.TextColumn = None,
     ignore_columns: flags.IgnoreColumns = None,
 ) -> None:
-    """Give the mean loss on a file of examples, as finetune gives it for --eval-data.
+    """Measure the mean loss and perplexity on a file of examples, as finetune --eval-data does.
 
-    With --quant or --reference, also give how far the model lies from the unquantised one.
+    With --quant or --reference, also measure the KL divergence from the reference model.
     """
     from boostr.evaluation.fidelity import perplexity_of
     from boostr.training.communicators import NoOpCommunicator
@@ -75,9 +75,8 @@ def _reference(given: dict[str, Any]) -> "Decoder":
         return flags.load_model_as(None, given | other)
     model = flags.load_model_as(None, given)
     if held := format_of(model):
-        raise ValueError(
-            f"{given['model']} is stored in {held}; name the float one with --reference"
-        )
+        name = given["model"]
+        raise ValueError(f"{name} is stored in {held}; name an unquantised one with --reference")
     return model
 
 
@@ -85,19 +84,15 @@ def _compared(model: "Decoder", reference: "Decoder", examples: "list[Example]")
     from boostr.evaluation.fidelity import compare, perplexity_of
     from boostr.evaluation.report import weight_bytes
 
-    def own(which: "Decoder", loss: float) -> dict[str, Any]:
-        return {
-            "loss": loss,
-            "perplexity": perplexity_of(loss),
-            "weight_bytes": weight_bytes(which),
-        }
+    def summary(which: "Decoder", loss: float) -> dict[str, Any]:
+        return dict(loss=loss, perplexity=perplexity_of(loss), weight_bytes=weight_bytes(which))
 
     found = compare(model, reference, ((e.ids.tolist(), e.labels.tolist()) for e in examples))
     return {
-        **own(model, found.loss),
+        **summary(model, found.loss),
         "kl_divergence": found.kl_divergence,
         "top_token_agreement": found.top_token_agreement,
-        "reference": own(reference, found.reference_loss),
+        "reference": summary(reference, found.reference_loss),
     }
 
 

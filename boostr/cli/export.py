@@ -36,7 +36,9 @@ def export(
     gguf = context.with_resource(reserved(output, overwrite))
     loaded = flags.load_model({**context.params, "device": "cpu"})
     if gguf is None or dtype not in (None, "auto"):
-        dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)  # with no second copy
+        dequantize(
+            merge_lora(loaded) if adapted_layers(loaded) else loaded
+        )  # in place, to save memory
     save(loaded, output)
     if as_json:
         terminal.show_json({"output": output})
@@ -46,10 +48,7 @@ def export(
 
 @contextmanager
 def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
-    """Refuses an output that should not be written to, and keeps other writers from a folder.
-
-    Gives the output's path if it is a GGUF file.
-    """
+    """Check the output and lock it against other writers. Yield its path if it is a GGUF file."""
     from boostr.checkpoint.atomic import claimed
     from boostr.checkpoint.saving import check_writable, folder_at
     from boostr.checkpoint.source import is_gguf

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from boostr.models import Decoder
 
 _LORA = "rank", "alpha", "targets", "dropout"
-_SAVING = "saving the last finished step; Ctrl-C again leaves only the earlier save"
+_SAVING = "saving the last finished step; press Ctrl-C again to keep only the previous save"
 
 
 def _lora(help: str, *names: str) -> Any:
@@ -30,7 +30,7 @@ def finetune(
     context: Context,
     data: flags.Data,
     output: Annotated[str | None, Option(help="The folder for the adapter or the model.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on with the run in the output.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Resume the run saved in --output.")] = False,
     overwrite: flags.Overwrite = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Check the data, and show the first example.")
@@ -45,32 +45,39 @@ def finetune(
     tokenizer: flags.Tokenizer = None,
     threads: flags.Threads = None,
     full: Annotated[bool, _lora("Train every weight, with no adapter.", "--full")] = False,
-    rank: Annotated[int | None, _lora("By default 16.")] = None,
-    alpha: Annotated[float | None, _lora("By default 32.")] = None,
+    rank: Annotated[int | None, _lora("The adapter's rank. Default: 16.")] = None,
+    alpha: Annotated[
+        float | None, _lora("The update is scaled by alpha / rank. Default: 32.")
+    ] = None,
     targets: Annotated[
-        list[str] | None, _lora("Such as q_proj,v_proj; by default all in the blocks.")
+        list[str] | None,
+        _lora("Layers to adapt, such as q_proj,v_proj. Default: all in the blocks."),
     ] = None,
-    dropout: Annotated[float | None, _lora("By default 0.")] = None,
-    steps: Annotated[int | None, _run("Optimiser steps, in place of epochs.")] = None,
-    epochs: Annotated[float | None, _run("By default 1.")] = None,
+    dropout: Annotated[float | None, _lora("Dropout on the adapter's input. Default: 0.")] = None,
+    steps: Annotated[
+        int | None, _run("The number of optimiser steps, instead of --epochs.")
+    ] = None,
+    epochs: Annotated[float | None, _run("Passes over the data. Default: 1.")] = None,
     batch_size: flags.BatchSize = None,
-    grad_accum: Annotated[int | None, _run("Batches in each step; by default 1.")] = None,
-    lr: Annotated[float | None, _run("The peak; by default 2e-4, or 2e-5 with --full.")] = None,
-    warmup_steps: Annotated[int | None, _run("By default a twentieth of the steps.")] = None,
-    weight_decay: Annotated[float | None, _run("Of matrices; by default 0.")] = None,
-    max_grad_norm: Annotated[float | None, _run("By default 1; 0 clips nothing.")] = None,
-    seed: Annotated[int, _run("Of the adapter, the order and the dropout.")] = 0,
-    shuffle: Annotated[bool, _run("A new order for each epoch.")] = True,
-    packing: Annotated[bool, _run("Join a batch into one row, or pad it.")] = True,
-    precision: Annotated[
-        str | None, _run("fp32, bf16, fp16 or fp8; by default the fastest.")
+    grad_accum: Annotated[int | None, _run("Batches per optimiser step. Default: 1.")] = None,
+    lr: Annotated[
+        float | None, _run("Peak learning rate. Default: 2e-4; with --full, 2e-5.")
     ] = None,
-    recompute: Annotated[bool, _run("Less memory, for more time.", "--recompute")] = False,
-    shard: Annotated[bool, _run("Share the model out among torchrun's ranks.", "--shard")] = False,
-    eval_data: Annotated[str | None, _run("A file of held-out examples.")] = None,
-    eval_every: Annotated[int | None, _run("Steps; else only at the start and the end.")] = None,
-    save_every: Annotated[int | None, _run("Steps; by default 100.")] = None,
-    progress: Annotated[bool, _run("Show the run on standard error.")] = True,
+    warmup_steps: Annotated[int | None, _run("Warm-up steps. Default: 5% of all steps.")] = None,
+    weight_decay: Annotated[float | None, _run("Weight decay on matrices. Default: 0.")] = None,
+    max_grad_norm: Annotated[float | None, _run("Clipping norm; 0 is off. Default: 1.")] = None,
+    seed: Annotated[int, _run("The seed for adapter weights, shuffling and dropout.")] = 0,
+    shuffle: Annotated[bool, _run("Shuffle the examples in each epoch.")] = True,
+    packing: Annotated[
+        bool, _run("Pack each batch into one sequence instead of padding it.")
+    ] = True,
+    precision: Annotated[str | None, _run("fp32, bf16, fp16 or fp8. Default: the fastest.")] = None,
+    recompute: Annotated[bool, _run("Use gradient checkpointing.", "--recompute")] = False,
+    shard: Annotated[bool, _run("Shard the model across torchrun's ranks.", "--shard")] = False,
+    eval_data: Annotated[str | None, _run("Held-out examples, evaluated first and last.")] = None,
+    eval_every: Annotated[int | None, _run("Also evaluate after every N steps.")] = None,
+    save_every: Annotated[int | None, _run("Save after every N steps. Default: 100.")] = None,
+    progress: Annotated[bool, _run("Show progress on standard error.")] = True,
     max_length: flags.MaxLength = None,
     chat: flags.ChatData = None,
     template_args: flags.DataTemplateArgs = None,
@@ -93,10 +100,9 @@ def finetune(
     resolve(options)  # before the model is fetched
     with joined(asked_device(device)) as comm, warnings.catch_warnings():
         if comm.rank:
-            warnings.simplefilter("ignore")  # the first rank says the same
-        loaded = _trainable(
-            flags.load_model({**given, "device": "cpu" if shard else device}), given
-        )
+            warnings.simplefilter("ignore")  # rank 0 gives the same warnings
+        loaded = flags.load_model({**given, "device": "cpu" if shard else device})
+        loaded = _trainable(loaded, given)
         if dry_run:
             if output:
                 Output(output, loaded, writes=False).check(resume, overwrite)
@@ -131,7 +137,7 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     lora = {name: given[name] for name in _LORA if given[name] not in (None, (), [])}
     if lora and (given["full"] or adapted_layers(model)):
         reason = "--full" if given["full"] else "a model that has an adapter already"
-        raise ValueError(f"--{next(iter(lora))} shapes a new adapter, and cannot go with {reason}")
+        raise ValueError(f"--{next(iter(lora))} is for a new adapter, and cannot go with {reason}")
     if adapted_layers(model):
         return merge_lora(model) if given["full"] else model
     if "targets" in lora:

@@ -1,4 +1,4 @@
-"""Flags that several commands share, and what they lead to."""
+"""Flags that several commands share, and the functions that turn them into models and options."""
 
 import dataclasses
 import json
@@ -24,52 +24,50 @@ def _model_flag(help: str, **limits: Any) -> Any:
 
 
 def _decoding_flag(help: str, *names: str) -> Any:
-    return Option(*names, help=help, rich_help_panel="Decoding (by default, the checkpoint's)")
+    return Option(*names, help=help, rich_help_panel="Decoding (defaults come from the model)")
 
 
 def _data_flag(help: str) -> Any:
     return Option(help=help, rich_help_panel="Data")
 
 
-Model = Annotated[str | None, _model_flag("A hub name, a folder or a GGUF file; or an adapter.")]
-Adapter = Annotated[str | None, _model_flag("A LoRA adapter to put on the model.")]
-Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16; by default as stored.")]
-Quant = Annotated[str | None, _model_flag("fp8, int8 or int4: round the weights as they load.")]
-Device = Annotated[str, _model_flag("A torch device; auto prefers CUDA.")]
+Model = Annotated[str | None, _model_flag("A hub name, a folder, a GGUF file or an adapter.")]
+Adapter = Annotated[str | None, _model_flag("A LoRA adapter to apply to the model.")]
+Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16. Default: as stored.")]
+Quant = Annotated[str | None, _model_flag("Quantise while loading: fp8, int8 or int4.")]
+Device = Annotated[str, _model_flag("A torch device. auto uses CUDA if it is available.")]
 Revision = Annotated[str | None, _model_flag("A branch, tag or commit on the hub.")]
-Tokenizer = Annotated[str | None, _model_flag("Another source for the tokenizer.")]
-Threads = Annotated[int | None, _model_flag("By default, the cores allowed.", min=1, max=1024)]
+Tokenizer = Annotated[str | None, _model_flag("A hub name or folder to take the tokenizer from.")]
+Threads = Annotated[int | None, _model_flag("CPU threads. Default: all cores.", min=1, max=1024)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Output = Annotated[str, Option(help="The folder to write.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what the output holds.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 
 Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV, Parquet or plain text.")]
-BatchSize = Annotated[int | None, _data_flag("Examples on each device at a time; by default 8.")]
-MaxLength = Annotated[int | None, _data_flag("Tokens in an example; by default 1024.")]
-ChatData = Annotated[
-    bool | None, _data_flag("Pairs as messages; by default if there is a template.")
-]
-DataTemplateArgs = Annotated[str | None, _data_flag("A JSON object for the chat template.")]
+BatchSize = Annotated[int | None, _data_flag("Examples per batch on each device. Default: 8.")]
+MaxLength = Annotated[int | None, _data_flag("The most tokens in an example. Default: 1024.")]
+ChatData = Annotated[bool | None, _data_flag("Use the chat template. Default: if there is one.")]
+DataTemplateArgs = Annotated[str | None, _data_flag("Chat template variables, as JSON.")]
 PromptColumn = Annotated[str | None, _data_flag("The column of prompts.")]
 CompletionColumn = Annotated[str | None, _data_flag("The column of answers.")]
 MessagesColumn = Annotated[str | None, _data_flag("The column of conversations.")]
 TextColumn = Annotated[str | None, _data_flag("The column of plain text.")]
-IgnoreColumns = Annotated[
-    list[str] | None, _data_flag("Columns to leave out, such as label,choices.")
-]
+IgnoreColumns = Annotated[list[str] | None, _data_flag("Columns to ignore, such as label,choices.")]
 
-MaxNewTokens = Annotated[int | None, _decoding_flag("The longest answer; else 256.")]
-Temperature = Annotated[float | None, _decoding_flag("0 is greedy.")]
-TopK = Annotated[int | None, _decoding_flag("Sample from this many tokens.")]
-TopP = Annotated[float | None, _decoding_flag("Sample from this much of the probability.")]
-MinP = Annotated[float | None, _decoding_flag("Drop tokens below this share of the likeliest.")]
-RepetitionPenalty = Annotated[float | None, _decoding_flag("Above 1, discourages repeats.")]
-Seed = Annotated[int | None, _decoding_flag("Makes sampling repeatable.")]
-Stop = Annotated[list[str] | None, _decoding_flag("End before this text. May be repeated.")]
-StopTokens = Annotated[list[int] | None, _decoding_flag("End at this token id. May be repeated.")]
-IgnoreEos = Annotated[bool, _decoding_flag("Go on past the end tokens.", "--ignore-eos")]
-TemplateArgs = Annotated[str | None, _decoding_flag("A JSON object for the chat template.")]
-JsonSchema = Annotated[str | None, _decoding_flag("A file with a schema that answers must fit.")]
+MaxNewTokens = Annotated[int | None, _decoding_flag("The token limit; 256 if the model has none.")]
+Temperature = Annotated[float | None, _decoding_flag("The sampling temperature. 0 is greedy.")]
+TopK = Annotated[int | None, _decoding_flag("Sample only from the k most likely tokens.")]
+TopP = Annotated[
+    float | None, _decoding_flag("Sample only from the top p of the probability mass.")
+]
+MinP = Annotated[float | None, _decoding_flag("Drop tokens under p times the top probability.")]
+RepetitionPenalty = Annotated[float | None, _decoding_flag("Over 1 discourages repetition.")]
+Seed = Annotated[int | None, _decoding_flag("A random seed, to make sampling repeatable.")]
+Stop = Annotated[list[str] | None, _decoding_flag("Stop before this text. May be repeated.")]
+StopTokens = Annotated[list[int] | None, _decoding_flag("Stop at this token id. May be repeated.")]
+IgnoreEos = Annotated[bool, _decoding_flag("Do not stop at end-of-text tokens.", "--ignore-eos")]
+TemplateArgs = Annotated[str | None, _decoding_flag("Chat template variables, as JSON.")]
+JsonSchema = Annotated[str | None, _decoding_flag("A JSON Schema file that answers must match.")]
 
 _GENERATION = (
     *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
@@ -78,7 +76,7 @@ _GENERATION = (
 
 
 def start(threads: int | None) -> None:
-    """What every command does before it runs an op."""
+    """Load plugins and set the thread count, as every command must before it runs an op."""
     import torch
 
     from boostr import plugins
@@ -95,24 +93,23 @@ def load_model(flags: Mapping[str, Any]) -> "Decoder":
 
 
 def load_model_as(recipe: "Recipe | None", flags: Mapping[str, Any]) -> "Decoder":
-    """With no recipe, as it is stored, whatever --quant or an adapter says."""
+    """Load with this quantisation recipe, or with none, ignoring --quant and an adapter's."""
     from boostr.checkpoint.loading import load_as
 
     return load_as(recipe, flags["model"], **_loading(flags))
 
 
 def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Also calls `start`."""
+    """Call `start`, and return the arguments for loading a model."""
     if flags["device"] == "meta":
         raise ValueError("a model cannot run on the meta device, which holds no values")
     start(flags["threads"])
-    return {
-        name: flags.get(name) for name in ("dtype", "device", "adapter", "revision", "tokenizer")
-    }
+    names = "dtype", "device", "adapter", "revision", "tokenizer"
+    return {name: flags.get(name) for name in names}
 
 
 def check_output(output: str, overwrite: bool) -> None:
-    """Refuses a folder that a checkpoint should not be written to."""
+    """Raise CheckpointError if a checkpoint should not be written to this folder."""
     from boostr.checkpoint.saving import check_writable, folder_at, refuse_adapter_in
 
     refuse_adapter_in(folder := folder_at(output))
@@ -135,11 +132,8 @@ def training_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     from boostr.training.options import Options
 
     options = {option.name: flags.get(option.name) for option in dataclasses.fields(Options)}
-    return {
-        **options,
-        "ignore_columns": ignored_columns(flags),
-        "template_args": _template_args(flags),
-    }
+    options.update(ignore_columns=ignored_columns(flags), template_args=_template_args(flags))
+    return options
 
 
 def ignored_columns(flags: Mapping[str, Any]) -> list[str]:

@@ -18,7 +18,7 @@ def info(
     revision: flags.Revision = None,
     threads: flags.Threads = None,
 ) -> None:
-    """Show the processor and the backend of each op; with --model, its shape and memory too."""
+    """Show the processor and each op's backend. With --model, also show its shape and memory."""
     from boostr.checkpoint.loading import asked_device, asked_dtype
     from boostr.evaluation import report
 
@@ -44,12 +44,10 @@ def info(
 
 def machine_rows(found: dict[str, Any]) -> list[tuple[str, object]]:
     pool = f", on {found['thread_pool']}" if found["thread_pool"] else ""
+    instruction_set = found["instruction_set"] or "none"
     return [
         ("processor", found["processor"]),
-        (
-            "instruction set",
-            f"{found['instruction_set'] or 'none'}: {found['instruction_set_reason']}",
-        ),
+        ("instruction set", f"{instruction_set}: {found['instruction_set_reason']}"),
         ("threads", f"{found['threads']}{pool}"),
         *((f"cuda:{number}", name) for number, name in enumerate(found["gpus"])),
         ("torch", found["torch"]),
@@ -58,8 +56,8 @@ def machine_rows(found: dict[str, Any]) -> list[tuple[str, object]]:
 
 def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
     shape = "{model_type}, {layers} layers of width {hidden_size}, vocabulary {vocab_size}"
-    sizes = {"a token": model["cache_bytes_per_token"], "a row": model["cache_bytes_per_row"]}
-    cache = " and ".join(f"{size / 1e3:,.1f} kB {per}" for per, size in sizes.items() if size)
+    sizes = {unit: model[f"cache_bytes_per_{unit}"] for unit in ("token", "row")}
+    cache = " and ".join(f"{n / 1e3:,.1f} kB per {unit}" for unit, n in sizes.items() if n)
     most = model["cache_bytes_at_context"]
     obstacle = model["replay_obstacle"]
     held = " and ".join(filter(None, (model["quant"], model["dtype"])))
@@ -67,10 +65,7 @@ def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
         ("shape", shape.format(**model)),
         ("context", f"{model['context_length'] or 'any number of'} tokens"),
         ("parameters", f"{model['parameters']:,}"),
-        (
-            "weights",
-            f"{model['weight_bytes'] / 1e6:,.1f} MB in {held} on {model['device']}",
-        ),
-        ("cache", cache + (f"; {most / 1e6:,.1f} MB a row at the most" if most else "")),
+        ("weights", f"{model['weight_bytes'] / 1e6:,.1f} MB in {held} on {model['device']}"),
+        ("cache", cache + (f"; at most {most / 1e6:,.1f} MB per row" if most else "")),
         ("decode step", f"op by op: {obstacle}" if obstacle else "replayed"),
     ]

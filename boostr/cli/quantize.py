@@ -14,16 +14,16 @@ def quantize(
     output: Output,
     calibration: Annotated[
         str | None,
-        Option(help="A file of text or examples. For int4, by default the model writes its own."),
+        Option(help="A file of text or examples. By default, int4 samples text from the model."),
     ] = None,
     no_calibration: Annotated[
         bool, Option("--no-calibration", help="Round to nearest, which takes seconds.")
     ] = False,
-    group_size: Annotated[int, Option(help="Integer weights that share a scale.")] = 32,
-    embeddings: Annotated[bool, Option(help="Also hold the embedding and head in 8 bits.")] = True,
-    progress: Annotated[bool, Option(help="Show calibration on standard error.")] = True,
+    group_size: Annotated[int, Option(help="How many integer weights share a scale.")] = 32,
+    embeddings: Annotated[bool, Option(help="Store the embedding and head in 8 bits.")] = True,
+    progress: Annotated[bool, Option(help="Show progress on standard error.")] = True,
     compact: Annotated[
-        bool, Option("--compact", help="The smallest folder, even if transformers cannot open it.")
+        bool, Option("--compact", help="Save space, even if transformers cannot open the result.")
     ] = False,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
@@ -60,21 +60,17 @@ def quantize(
     except MemoryError as error:
         if not needs_floats:
             raise
-        cure = "Calibrating and merging need it in float; with no adapter, pass --no-calibration"
-        raise MemoryError(f"{error}. {cure}") from None
+        hint = "Calibrating and merging need float weights; with no adapter, try --no-calibration"
+        raise MemoryError(f"{error}. {hint}") from None
     if needs_floats:
         refuse_quantized(loaded)  # before merging hides it
         if gguf:
             from boostr.checkpoint.gguf.writing import described
 
-            described(loaded, gguf)  # a refusal should not wait for the calibration
-        options: dict[str, Any] = {
-            "group_size": group_size,
-            "embeddings": embeddings,
-            "progress": progress,
-        }
+            described(loaded, gguf)  # fail now, and not after calibrating, if GGUF cannot hold it
+        options: dict[str, Any] = dict(group_size=group_size, embeddings=embeddings)
         loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
-        quantize_model(loaded, quant, calibration=text, **options)
+        quantize_model(loaded, quant, calibration=text, progress=progress, **options)
     size = weight_bytes(loaded)
     save(loaded, output, compact=compact)
     if as_json:

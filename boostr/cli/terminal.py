@@ -1,4 +1,4 @@
-"""Output. Text from a model, a file or a user is never markup, and carries no escape codes."""
+"""Prints results and notes. Control characters are escaped, so text cannot drive the terminal."""
 
 import io
 import json
@@ -14,6 +14,7 @@ _CONTROLS = {
 
 
 def prepare() -> None:
+    """Make the standard streams safe to write to, and show warnings as single lines."""
     # A file that is opened later would take a closed stream's descriptor, and get its output.
     if sys.stdout is None:
         reader, writer = os.pipe()
@@ -34,12 +35,12 @@ def show(text: str, end: str = "\n") -> None:
 def note(text: str, end: str = "\n") -> None:
     try:
         print(text.translate(_CONTROLS), end=end, file=sys.stderr, flush=True)
-    except OSError:  # nobody reads it any more, which is no reason to stop
+    except OSError:  # standard error is closed, which is no reason to stop
         discard(sys.stderr)
 
 
 def discard(stream: TextIO) -> None:
-    """All that it still holds, or is given. Python would fail again on flushing it at exit."""
+    """Redirect a broken stream to the null device, or Python would fail to flush it at exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -51,7 +52,7 @@ def _reopened(descriptor: int, number: int) -> TextIO:
 
 
 def show_json(value: dict[str, Any]) -> None:
-    """Strict JSON: a number that is not finite becomes null."""
+    """Print strict JSON, in which NaN and infinity become null."""
     print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
 
 

@@ -1,4 +1,4 @@
-"""What a model must write, after the generation prompt, to give a certain message.
+"""Works out what a model must write, after the generation prompt, to produce a given message.
 
 That is usually what the template adds when the message joins the conversation. But a template may
 also rewrite what came before, open a reasoning block for generation alone, or strip reasoning.
@@ -16,6 +16,7 @@ from boostr.data.template import ChatTemplate, cannot_show, name_of_calls
 
 _HALF_A_TAG = re.compile(r"<[^<>]*\Z|\[[^\[\]]*\Z")
 _BEFORE = "zq7before"  # marks the end of the message before the answer
+_NOT_FOUND = "the answer cannot be found in the chat template's output"
 
 
 def answer_ids(
@@ -25,14 +26,14 @@ def answer_ids(
     answer: Message,
     ends: Collection[int],
 ) -> tuple[list[int], bool]:
-    """The tokens up to the one that ends the turn, and whether the template writes such a token.
+    """Return the answer's ids, and whether the last of them is a token that ends the turn.
 
     `prompt` is the rendered `history`, and `ends` are the tokens at which generation stops.
     """
     tokenizer = template.tokenizer
     text, closing = _answer_text(template, history, prompt, answer)
     ids = encoding.encode_sequel(tokenizer, text, after=prompt)
-    # Only what the template adds can end the turn: the answer may spell a special token too.
+    # Only what the template adds can end the turn: the answer may contain a special token too.
     added = range(max(len(ids) - len(encoding.encode_sequel(tokenizer, closing)), 0), len(ids))
     if (end := next((at for at in added if ids[at] in ends), None)) is not None:
         return ids[: end + 1], True
@@ -48,20 +49,19 @@ def answer_ids(
 def _answer_text(
     template: ChatTemplate, history: list[Message], prompt: str, answer: Message
 ) -> tuple[str, str]:
-    """The whole text, and the end of it that comes after all of the message's own words."""
+    """Return the answer's whole text, and the suffix of it that the template added."""
     block, dialect = "", template.dialect
     content, thought = answer["content"], answer.get("reasoning_content", "")
     if not (content.strip() or thought or "tool_calls" in answer):
-        raise ValueError('an answer is empty; to leave it unlearnt, give it "weight": 0')
+        raise ValueError('an answer is empty; to skip it, give it "weight": 0')
     is_unclosed = content.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE not in content
     if is_unclosed and dialect.reasons:
         raise ValueError(f"an answer opens {reasoning.OPEN} and never closes it")
     if dialect.reasons_inline:  # such a template may strip the block, so it gets the rest alone
         block, content = reasoning.split_inline(content)
         block = f"{thought.strip()}\n{reasoning.CLOSE}\n\n" if thought else block
-        answer = {k: v for k, v in answer.items() if k != "reasoning_content"} | {
-            "content": content
-        }
+        answer = answer | {"content": content}
+        answer.pop("reasoning_content", None)
     else:
         answer = dialect.with_reasoning_placed(answer)
     has_thought = "reasoning_content" in answer or block.strip() not in ("", reasoning.CLOSE)
@@ -71,11 +71,10 @@ def _answer_text(
             "template_args or chat_template_kwargs (usually enable_thinking), or remove it"
         )
 
-    tail = _after_own_words(template, history, answer)
+    tail = _template_suffix(template, history, answer)
     whole = template.render([*history, answer], prompt=False)
-    text = (
-        whole[len(prompt) :] if whole.startswith(prompt) else _realigned(template, history, answer)
-    )
+    is_prefix = whole.startswith(prompt)
+    text = whole[len(prompt) :] if is_prefix else _realigned(template, history, answer)
     if tag := reasoning.awaited_tag(prompt):
         if text.lstrip().startswith(tag):
             text = block.rstrip().removesuffix(reasoning.CLOSE) + text
@@ -87,11 +86,11 @@ def _answer_text(
     return text, os.path.commonprefix([text[::-1], tail[::-1]])[::-1]  # noqa: RUF071  (not paths)
 
 
-def _after_own_words(template: ChatTemplate, history: list[Message], answer: Message) -> str:
-    """What the template writes after them. Refuses an answer of which it leaves out a part."""
+def _template_suffix(template: ChatTemplate, history: list[Message], answer: Message) -> str:
+    """Return what the template writes after the answer. Raise if it drops part of the answer."""
     marked, wanted = dict(answer), {}
     calls = answer.get("tool_calls", [])
-    template.require_form(answer)
+    template.require_supported(answer)
     if "reasoning_content" in answer:
         marked["reasoning_content"], wanted["reasoning"] = f"{MARK}r{MARK}", f"{MARK}r"
     marked["tool_calls"] = [_marked_call(call, number) for number, call in enumerate(calls)]
@@ -114,13 +113,13 @@ def _marked_call(call: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _realigned(template: ChatTemplate, history: list[Message], answer: Message) -> str:
-    """The answer's text where the whole conversation does not start with the prompt."""
+    """Find the answer's text when the rendered conversation does not start with the prompt."""
     marked = [*history[:-1], history[-1] | {"content": _BEFORE}]
 
     def tail(*more: Message) -> str:
         _, found, after = template.render([*marked, *more], prompt=not more).rpartition(_BEFORE)
         if not found:
-            raise ValueError("the answer cannot be found in what the chat template makes of it")
+            raise ValueError(_NOT_FOUND)
         return after
 
     opening, text = tail(), tail(answer)
@@ -130,12 +129,12 @@ def _realigned(template: ChatTemplate, history: list[Message], answer: Message) 
     plain = tail({"role": "assistant", "content": MARK}).partition(MARK)[0]
     header = _HALF_A_TAG.sub("", os.path.commonprefix([opening, plain]))  # noqa: RUF071
     if not text.startswith(header):
-        raise ValueError("the answer cannot be found in what the chat template makes of it")
+        raise ValueError(_NOT_FOUND)
     return text[len(header) :]
 
 
 def _result_opener(template: ChatTemplate, ends: Collection[int]) -> list[int]:
-    """The end token that opens a tool's result, for a template that closes a call with none."""
+    """Return the end token that opens a tool's result, if the template ends calls that way."""
     try:
         call, answered = (
             template.render([QUESTION, example_call(), *more], prompt=False)
@@ -148,15 +147,11 @@ def _result_opener(template: ChatTemplate, ends: Collection[int]) -> list[int]:
 
 
 def _closes_each_call(template: ChatTemplate, token: int) -> bool:
-    """Then it cannot end the turn, or the model could never make two calls."""
+    """Return whether this token follows every call. Stopping at it would rule out a second call."""
     one = example_call()
+    two = one | {"tool_calls": one["tool_calls"] * 2}
     try:
-        counts = [
-            template.render(
-                [QUESTION, one | {"tool_calls": one["tool_calls"] * count}], prompt=False
-            ).count(template.specials[token])
-            for count in (1, 2)
-        ]
+        once, twice = (template.render([QUESTION, calls], prompt=False) for calls in (one, two))
     except ValueError:
         return False
-    return counts[1] > counts[0]
+    return twice.count(template.specials[token]) > once.count(template.specials[token])

@@ -1,4 +1,4 @@
-"""The tokens with which a checkpoint ends an answer. It may name them in any of four places."""
+"""Collects the tokens that end an answer, which a checkpoint may name in any of four places."""
 
 import contextlib
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from boostr.data.template import ChatTemplate
 
 
 def listed_ends(settings: Mapping[str, Any]) -> list[int]:
-    """Those of a generation config, or of a model's config."""
+    """Return the `eos_token_id` of a generation config or a model config, as a list."""
     ends = settings.get("eos_token_id")
     return [] if ends is None else list(ends) if isinstance(ends, list | tuple) else [ends]
 
@@ -22,18 +22,13 @@ def all_ends(
     tokenizer: Any,
     template_args: Mapping[str, Any],
 ) -> list[int]:
-    """The tokenizer's own first, then both configs', then those that close a template's turns."""
-    specials = special_tokens(tokenizer)
+    """Return the end tokens of the tokenizer, both configs and the template, in that order."""
     # A config often keeps its class's default id, which in another vocabulary is ordinary text.
-    stated = [
-        token
-        for token in listed_ends(config)
-        if token in specials and token not in (tokenizer.bos_token_id, tokenizer.unk_token_id)
-    ]
-    own = [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
-    ends = [
-        token for token in (*own, *listed_ends(generation_config), *stated) if token is not None
-    ]
+    plausible = special_tokens(tokenizer).keys() - {tokenizer.bos_token_id, tokenizer.unk_token_id}
+    ends = [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
+    ends += listed_ends(generation_config)
+    ends += [token for token in listed_ends(config) if token in plausible]
+    ends = [token for token in ends if token is not None]
     with contextlib.suppress(ValueError):  # there is no template
         template = ChatTemplate(tokenizer, template_args)
         ends += template.turn_ends[-1:] * set(ends).isdisjoint(template.turn_ends)

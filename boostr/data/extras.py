@@ -1,7 +1,7 @@
-"""The columns that stand beside a row's main ones.
+"""Handles a row's other columns, beyond its prompt and answer.
 
-One that plainly belongs to the example either counts or is refused. Any other, such as an id, a
-source or a date, is bookkeeping and is ignored.
+A column that clearly belongs to the example is either used or refused, never silently dropped.
+Any other, such as an id, a source or a date, is ignored.
 """
 
 import itertools
@@ -9,31 +9,31 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from boostr.data.fields import plain, structured
+from boostr.data.fields import json_column, normal_name
 from boostr.data.messages import Message, normalized_messages, normalized_tools, text_content
 
-BESIDE_PROMPT = "input", "context", "passage"  # which follow it, each after a blank line
+CONTEXT = "input", "context", "passage"  # appended to the prompt, each after a blank line
 SYSTEM = "system", "system_prompt", "systemprompt", "system_message", "system_instruction"
-_TOOLS, _SWITCHES = ("tools", "functions"), "chat_template_kwargs"
-OF_CONVERSATIONS = (*SYSTEM, *_TOOLS, _SWITCHES)
+_TOOLS, _KWARGS = ("tools", "functions"), "chat_template_kwargs"
+TEMPLATE_INPUTS = (*SYSTEM, *_TOOLS, _KWARGS)
 
 HISTORY = "history", "chat_history"
 
-# The usual names of the two sides. Naming a column for a side sets the others aside.
+# The usual names of prompts and answers. If the caller names a column, the others are ignored.
 PROMPTS = "prompt", "question", "instruction", "query", "text"
 ANSWERS = (
     *("completion", "answer", "response", "output", "target", "summary", "ideal"),
     *("chosen", "rejected"),
 )
-# What the model would have to read, to give the answer.
+# Columns that the model would need to see in order to answer.
 QUESTION_PARTS = (
-    *(*PROMPTS, *HISTORY, *BESIDE_PROMPT, *OF_CONVERSATIONS, "instructions", "enable_thinking"),
+    *(*PROMPTS, *HISTORY, *CONTEXT, *TEMPLATE_INPUTS, "instructions", "enable_thinking"),
     *("contexts", "passages", "paragraph", "document", "documents", "article", "table"),
     *("schema", "sql_context", "image", "images", "audio", "video", "videos"),
     *("choices", "options", "endings", "a", "opa", "ending0", "sol1"),
     *(kind + gap + mark for kind in ("option", "choice") for gap in ("", "_") for mark in "a1"),
 )
-# What it would have to write, or what says whether it should.
+# Columns that belong in the answer, or that say whether the answer is a good one.
 ANSWER_PARTS = (
     *(*ANSWERS, "label", "labels", "tool_calls", "function_call"),
     *("reasoning", "reasoning_content", "thinking", "rationale", "explanation", "solution"),
@@ -51,18 +51,20 @@ def system_of(values: Mapping[str, Any]) -> str:
 
 
 def template_args_of(values: Mapping[str, Any], messages: Sequence[Message] = ()) -> dict[str, Any]:
-    switches = structured(values, _SWITCHES) or {}
-    if not isinstance(switches, Mapping):
-        raise ValueError(f"the row's {_SWITCHES} must be an object, not {switches!r:.80}")
-    arguments = {name: value for name, value in switches.items() if value is not None}
+    kwargs = json_column(values, _KWARGS) or {}
+    if not isinstance(kwargs, Mapping):
+        raise ValueError(f"the row's {_KWARGS} must be an object, not {kwargs!r:.80}")
+    arguments = {name: value for name, value in kwargs.items() if value is not None}
     if "chat_template" in arguments:  # a template is a program, and data must not bring one
-        raise ValueError(f"the row's {_SWITCHES} has a chat_template; give that in template_args")
-    tools = next(filter(None, (structured(values, name) for name in _TOOLS)), None)
-    return arguments | ({"tools": tools} if tools and not _are_listed(tools, messages) else {})
+        raise ValueError(f"the row's {_KWARGS} has a chat_template; give that in template_args")
+    tools = next(filter(None, (json_column(values, name) for name in _TOOLS)), None)
+    if tools and not _in_system_message(tools, messages):
+        arguments["tools"] = tools
+    return arguments
 
 
-def _are_listed(tools: Any, messages: Sequence[Message]) -> bool:
-    """Hermes' rows have them in a column and again in the system message, where once is enough."""
+def _in_system_message(tools: Any, messages: Sequence[Message]) -> bool:
+    """Return whether the system message already lists these tools, as in the Hermes data sets."""
     system = messages[0]["content"] if messages and messages[0]["role"] == "system" else ""
     listed = system.partition("<tools>")[2].rpartition("</tools>")[0]
     return bool(listed) and all(
@@ -71,8 +73,8 @@ def _are_listed(tools: Any, messages: Sequence[Message]) -> bool:
 
 
 def history_of(values: Mapping[str, Any]) -> list[Any]:
-    """The earlier turns, from [prompt, answer] lists or from messages."""
-    history: Any = next(filter(None, (structured(values, name) for name in HISTORY)), [])
+    """Return the earlier turns, which the row holds as messages or as [prompt, answer] lists."""
+    history: Any = next(filter(None, (json_column(values, name) for name in HISTORY)), [])
     if isinstance(history, list) and all(isinstance(turn, Mapping) for turn in history):
         return history
     if not isinstance(history, list) or any(
@@ -84,7 +86,7 @@ def history_of(values: Mapping[str, Any]) -> list[Any]:
 
 
 def with_system(turns: Any, values: Mapping[str, Any]) -> list[Message]:
-    """The normalised conversation, after the row's system message if it has one."""
+    """Normalise a conversation, and put the row's system message before it."""
     messages, system = normalized_messages(turns), system_of(values)
     if not system or not messages:
         return messages
@@ -104,25 +106,25 @@ def refuse_unused(
     used: Sequence[str],
     messages: Sequence[Message] = (),
 ) -> None:
-    """Refuses a value in one of the columns `names`, unless it is `used` or repeats the messages.
+    """Raise if a column in `names` has a value that is neither `used` nor already in `messages`.
 
-    `used` starts with the column of the prompt, the conversation or the text.
+    The first name in `used` must be the column of the prompt, the conversation or the text.
     """
     for name in names:
         value = values.get(name)
         if name in used or value is None or (isinstance(value, Collection) and not len(value)):
             continue
-        if name == "a":  # the first of a question's options only if a second follows
-            is_spare = "b" not in values
-        elif name == "text" and isinstance(value, str) and _renders(value, values, used, messages):
-            is_spare = True
+        if name == "a":  # this is a multiple-choice option only if there is also a "b"
+            is_redundant = "b" not in values
+        elif name == "text" and _is_rendering(value, values, used, messages):
+            is_redundant = True
         else:
-            holders = _answer_of(messages) if name in ANSWER_PARTS else messages
-            is_spare = name not in ("label", "labels") and _is_in(value, holders)
-        if not is_spare:
+            searched = _answer_of(messages) if name in ANSWER_PARTS else messages
+            is_redundant = name not in ("label", "labels") and _appears_in(value, searched)
+        if not is_redundant:
             raise ValueError(
                 f"the row's {name} ({value!r:.40}) would be left out of the example. "
-                f"{_cure(name, value, used)}, or drop it with ignore_columns=[{name!r}] "
+                f"{_hint(name, value, used)}, or drop it with ignore_columns=[{name!r}] "
                 f"(--ignore-columns {name})"
             )
 
@@ -131,39 +133,40 @@ def _answer_of(messages: Sequence[Message]) -> list[Message]:
     return [message for message in messages[-1:] if message["role"] == "assistant"]
 
 
-def _is_in(value: Any, messages: Sequence[Message]) -> bool:
-    """As whole words, so that "no" is not found in "know"."""
+def _appears_in(value: Any, messages: Sequence[Message]) -> bool:
+    """Return whether the messages contain `value` as whole words: "no" is not in "know"."""
     if not isinstance(value, str):
         return False
     value = value.strip()
     texts = (m.get(key) for m in messages for key in ("content", "reasoning_content"))
-    holders = [text for text in texts if isinstance(text, str) and value in text]
-    if not value or len(value) > _SHORT or value in holders:
-        return not value or bool(holders)
+    searched = [text for text in texts if isinstance(text, str) and value in text]
+    if not value or len(value) > _SHORT or value in searched:
+        return not value or bool(searched)
     pattern = rf"(?<!\w){re.escape(value)}(?!\w)"
-    return any(re.search(pattern, text, re.ASCII) for text in holders)
+    return any(re.search(pattern, text, re.ASCII) for text in searched)
 
 
-def _renders(
-    text: str, values: Mapping[str, Any], used: Sequence[str], messages: Sequence[Message]
+def _is_rendering(
+    text: Any, values: Mapping[str, Any], used: Sequence[str], messages: Sequence[Message]
 ) -> bool:
-    """Whether it is the example itself, written out in some template, as Alpaca's `text` is."""
+    """Return whether `text` is the example itself in some template, as Alpaca's `text` is."""
     asked = [m["content"] for m in messages if m["role"] == "user"][:1]
     if values.get(used[0]) and isinstance(values[used[0]], str) and len(asked) == 1:
-        asked.append(values[used[0]])  # without the columns that follow it
+        asked.append(values[used[0]])  # the prompt without its context columns
     answers = [message["content"].strip() for message in _answer_of(messages)]
-    return any(q.strip() in text for q in asked) and all(answer in text for answer in answers)
+    has_prompt = isinstance(text, str) and any(prompt.strip() in text for prompt in asked)
+    return has_prompt and all(answer in text for answer in answers)
 
 
-def _cure(name: str, value: Any, used: Sequence[str]) -> str:
+def _hint(name: str, value: Any, used: Sequence[str]) -> str:
     if name in ("chosen", "rejected"):
         return "To learn the better answers, name completion_column='chosen'"
     if name == "enable_thinking":
-        return f"Move it into a column {_SWITCHES}"
+        return f"Move it into a column {_KWARGS}"
     if name == "text":
         return "Rename it to input, so that it follows the prompt"
     is_text = tuple(used) == ("text",)
-    if name in ("label", "labels") and plain(value) == "false" and not is_text:
+    if name in ("label", "labels") and normal_name(value) == "false" and not is_text:
         return "Keep only the rows whose answers are good"
     if name in (*ANSWERS, "label", "labels") or (is_text and name in ANSWER_PARTS):
         return (

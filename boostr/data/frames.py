@@ -1,7 +1,7 @@
-"""The rows of columnar data, as JSONL would hold them: Parquet, Arrow, pandas, polars, datasets.
+"""Reads Parquet, Arrow, pandas, polars and datasets tables into the rows that JSONL would give.
 
-Arrow gives every object in a column the keys of all the others, as nulls. Left in, those would
-become arguments of tool calls that never had them.
+Arrow pads each object in a column with the other objects' keys, as nulls. These are removed, or
+they would become arguments of tool calls that never had them.
 """
 
 import json
@@ -21,7 +21,7 @@ def is_parquet(path: Path) -> bool:
 
 
 def is_frame(data: object) -> bool:
-    """Whether it is a table with named columns, over which `for` may not give the rows."""
+    """Return whether this is a table with named columns. Iterating over one may not give rows."""
     return hasattr(type(data), "columns") or hasattr(type(data), "column_names")
 
 
@@ -39,58 +39,56 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def rows_of(data: Any) -> Iterator[Any]:
-    """The items of any other iterable are its rows already."""
+    """Return the rows of a table as dicts, or the items of any other iterable."""
     libraries = {kind.__module__.partition(".")[0] for kind in type(data).__mro__}
     if "pandas" in libraries and is_frame(data):
         if data.columns.has_duplicates:
             raise DataError(f"two columns are named {data.columns[data.columns.duplicated()][0]!r}")
         rows = data.astype(object).where(data.notna(), None).to_dict("records")
-        return ({name: _unpacked(value) for name, value in row.items()} for row in rows)
+        return ({name: _from_pandas(value) for name, value in row.items()} for row in rows)
     if "pyarrow" in libraries and is_frame(data):
         return _arrow_rows(data)
     if "polars" in libraries and is_frame(data):
         return _arrow_rows(data.to_arrow())
     if "datasets" in libraries and getattr(data, "features", None):
         schema = data.features.arrow_schema
-        return (_restored_row(row, schema, parse=False) for row in data)
+        return (_from_arrow_row(row, schema, parse=False) for row in data)
     return (row for row in data)
 
 
 def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
     for start in range(0, table.num_rows, _BATCH):
         for row in table.slice(start, _BATCH).to_pylist():
-            yield _restored_row(row, table.schema, parse=True)
+            yield _from_arrow_row(row, table.schema, parse=True)
 
 
-def _restored_row(row: Any, schema: Any, *, parse: bool) -> Any:
+def _from_arrow_row(row: Any, schema: Any, *, parse: bool) -> Any:
     if not isinstance(row, dict):
         return row
     kinds = dict(zip(schema.names, schema.types, strict=True))
-    return {name: _restored(value, kinds.get(name), parse) for name, value in row.items()}
+    return {name: _from_arrow(value, kinds.get(name), parse) for name, value in row.items()}
 
 
-def _restored(value: Any, kind: Any, parse: bool) -> Any:
-    """A value of that Arrow type. `parse` says that those of its JSON type are still text."""
+def _from_arrow(value: Any, kind: Any, parse: bool) -> Any:
+    """Convert a value of the Arrow type `kind`. With `parse`, JSON-typed text is parsed."""
     if getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads(value) if parse and isinstance(value, str) else value
     if isinstance(value, list) and hasattr(kind, "item_type"):  # a map comes as its pairs
-        return {key: _restored(item, kind.item_type, parse) for key, item in value}
+        return {key: _from_arrow(item, kind.item_type, parse) for key, item in value}
     if isinstance(value, list | np.ndarray) and hasattr(kind, "value_type"):
         is_nested = len(value) and not isinstance(value[0], int | float | np.number)
-        return [_restored(item, kind.value_type, parse) for item in value] if is_nested else value
+        return [_from_arrow(item, kind.value_type, parse) for item in value] if is_nested else value
     if isinstance(value, dict) and hasattr(kind, "fields"):
         kinds = {field.name: field.type for field in kind.fields}
-        return {k: _restored(v, kinds.get(k), parse) for k, v in value.items() if v is not None}
+        return {k: _from_arrow(v, kinds.get(k), parse) for k, v in value.items() if v is not None}
     return value
 
 
-def _unpacked(value: Any, from_arrow: bool = False) -> Any:
-    """pandas holds the lists that it reads from Arrow as arrays."""
+def _from_pandas(value: Any, from_arrow: bool = False) -> Any:
+    """Convert a cell. Lists that pandas read from Arrow are arrays, with null padding inside."""
     if isinstance(value, np.ndarray):
-        return (
-            [_unpacked(item, True) for item in value] if value.dtype == object else value.tolist()
-        )
+        return [_from_pandas(x, True) for x in value] if value.dtype == object else value.tolist()
     if isinstance(value, dict):
         items = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
-        return {key: _unpacked(item, from_arrow) for key, item in items}
+        return {key: _from_pandas(item, from_arrow) for key, item in items}
     return value

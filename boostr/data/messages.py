@@ -1,25 +1,27 @@
-"""Conversations as clients and data sets write them, normalised to one form.
+"""Normalises conversations, as API clients and data sets write them, to one form.
 
-The spellings are those of OpenAI's Chat Completions and Responses, Anthropic's Messages, ShareGPT
-and TRL. A normalised message has a `role`, and text as its `content`. An assistant's may also have
+The formats read are those of OpenAI's Chat Completions and Responses, Anthropic's Messages,
+ShareGPT and TRL.
+
+A normalised message has a `role`, and text as its `content`. An assistant's may also have
 `reasoning_content` and `tool_calls`, whose arguments are a dict. A tool's result has the role
-"tool", and its content may be a dict or a list. A fault raises ValueError.
+"tool", and its content may be a dict or a list. A malformed message raises ValueError.
 """
 
-import dataclasses
 import itertools
 import json
 import re
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict, is_dataclass
 from typing import Any
 
-from boostr.data.fields import parsed, plain, text_of
+from boostr.data.fields import normal_name, parse_json, text_of
 
 Message = dict[str, Any]
 
 ROLES = "system", "developer", "user", "assistant", "tool"
-_OTHER_NAMES = {
+_ROLE_ALIASES = {
     **dict.fromkeys(("human", "prompter"), "user"),
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
     **dict.fromkeys(("observation", "function", "ipython"), "tool"),
@@ -34,45 +36,49 @@ _KEYS = (
     *("tool_calls", "function_call", "tool_call_id", "reasoning_details"),
     *(*_REASONING_KEYS, *_MEDIA_KEYS),
 )
-_SPELLINGS = {spelling: key for key in _KEYS for spelling in (key, key.replace("_", ""))}
+_KEY_ALIASES = {spelling: key for key in _KEYS for spelling in (key, key.replace("_", ""))}
 _LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'])""", re.DOTALL)
 
 
-def spells_messages(value: object) -> bool:
-    """Whether it is text that holds a list of messages, as JSON or as Python prints one."""
+def is_messages_as_text(value: object) -> bool:
+    """Return whether this is a string that holds a list of messages, as JSON or a Python repr."""
     return isinstance(value, str) and bool(_LIST_AS_TEXT.match(value))
 
 
 def is_message(value: object) -> bool:
-    """Whether it is a dict, or one of the objects that the clients return in place of one."""
-    return (
-        isinstance(value, Mapping)
-        or hasattr(value, "model_dump")
-        or dataclasses.is_dataclass(value)
-    )
+    """Return whether this is a dict, or a pydantic model or dataclass as API clients return."""
+    return isinstance(value, Mapping) or hasattr(value, "model_dump") or is_dataclass(value)
 
 
 def normalized_messages(turns: Any) -> list[Message]:
     if not isinstance(turns, list | tuple):
         raise ValueError(f"a conversation must be a list of messages, not {turns!r:.80}")
     messages: list[Message] = []
+    previous_kind = None
     for turn in turns:
-        for message, continues in _read_turn(_as_dict(turn, "a message")):
-            if continues and messages and messages[-1]["role"] == "assistant":
-                _extend(messages[-1], message)
+        for message, kind in _read_turn(_as_dict(turn, "a message")):
+            # Some formats split one answer into separate items for its reasoning, text and calls.
+            last = messages[-1] if messages else {}
+            is_more = last.get("role") == message["role"] == "assistant"
+            if is_more and kind == "calls":
+                calls = [*last.get("tool_calls", ()), *message["tool_calls"]]
+                last |= message | {"content": last["content"], "tool_calls": calls}
+            elif is_more and previous_kind == "reasoning":
+                last |= message
             else:
                 messages.append(message)
+            previous_kind = kind
     _link_results(messages)
     return _in_order_of_calls(messages)
 
 
 def normalized_tools(tools: Any) -> list[dict[str, Any]]:
-    """Each as {"type": "function", "function": {"name", "description", "parameters"}}."""
-    return [_tool(tool) for tool in _listed(tools, "tools")]
+    """Return tools in OpenAI's form: {"type": "function", "function": {"name": ..., ...}}."""
+    return [_tool(tool) for tool in _as_list(tools, "tools")]
 
 
 def text_content(content: Any) -> str:
-    """Of a string, a number or a list of text parts."""
+    """Return the text of a string, a number or a list of text parts."""
     if not isinstance(content, list | tuple) and not is_message(content):
         return text_of({"content": content}, "content")
     texts = []
@@ -88,34 +94,32 @@ def text_content(content: Any) -> str:
     return "".join(texts)
 
 
-def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, bool]]:
-    """Its messages, each with whether it is more of an assistant's message just before it."""
-    keys = {_SPELLINGS.get(plain(key), key): value for key, value in turn.items()}
+def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, str]]:
+    """Yield a turn's messages, each with its kind: "calls" or "reasoning" alone, or "whole"."""
+    keys = {_KEY_ALIASES.get(normal_name(key), key): value for key, value in turn.items()}
     if media := [key for key in _MEDIA_KEYS if keys.pop(key, None)]:
         raise ValueError(f"a message has {media[0]}, and boostr reads only text")
     kind, named = keys.pop("type", None), keys.pop("from", None) or keys.pop("role", None)
     contents = [keys.pop(key) for key in ("value", "content", "parts", "refusal") if key in keys]
     content = contents[0] if contents else None
-    role = _OTHER_NAMES.get(plain(named), plain(named))
+    role = _ROLE_ALIASES.get(normal_name(named), normal_name(named))
     if named is None and kind == "function_call":
-        yield _answer(tool_calls=[_call(keys)]), True
+        yield _answer(tool_calls=[_call(keys)]), "calls"
     elif named is None and kind == "function_call_output":
-        yield _result(keys.get("output"), keys.get("call_id")), False
+        yield _result(keys.get("output"), keys.get("call_id")), "whole"
     elif named is None and kind == "reasoning":
         thought = text_content(content or keys.get("summary") or "")
-        yield _answer(reasoning_content=thought, unfinished=True), False
-    elif named is None:
-        raise ValueError(f"a message needs a 'role' and 'content', but one is {turn!r:.80}")
+        yield _answer(reasoning_content=thought), "reasoning"
     elif role in _CALLING_ROLES:
-        yield keys | _answer(tool_calls=[*map(_call, _listed(content, f"a {role} turn"))]), True
+        yield keys | _answer(tool_calls=[*map(_call, _as_list(content, f"a {role} turn"))]), "calls"
     elif role == "assistant":
-        yield _assistant(keys, content, turn), False
-    elif content is None:
+        yield _assistant(keys, content, turn), "whole"
+    elif named is None or content is None:
         raise ValueError(f"a message needs a 'role' and 'content', but one is {turn!r:.80}")
     elif role == "tool":
-        yield keys | _result(content, keys.get("tool_call_id")), False
+        yield keys | _result(content, keys.get("tool_call_id")), "whole"
     else:
-        yield from ((message, False) for message in _with_results(keys | {"role": role}, content))
+        yield from ((m, "whole") for m in _with_results(keys | {"role": role}, content))
 
 
 def _answer(**fields: Any) -> Message:
@@ -128,7 +132,7 @@ def _assistant(keys: dict[str, Any], content: Any, turn: dict[str, Any]) -> Mess
     details = _parts(keys.pop("reasoning_details", None))  # OpenRouter's, some of them encrypted
     thoughts = thoughts or [*filter(None, (p.get("text") or p.get("summary") for p in details))]
     given = (keys.pop(key, None) for key in ("tool_calls", "function_call"))
-    calls = [_call(call) for call in _listed(next(filter(None, given), []), "tool_calls")]
+    calls = [_call(call) for call in _as_list(next(filter(None, given), []), "tool_calls")]
     texts = []
     for part in _parts(content):
         match part.get("type"):
@@ -147,7 +151,7 @@ def _assistant(keys: dict[str, Any], content: Any, turn: dict[str, Any]) -> Mess
 
 
 def _with_results(message: Message, content: Any) -> Iterator[Message]:
-    """Anthropic puts the results of tools in the user's message, before any text."""
+    """Split off the tool results that Anthropic puts at the start of a user's message."""
     parts = _parts(content)
     texts = [part for part in parts if part.get("type") != "tool_result"]
     for part in parts:
@@ -177,7 +181,7 @@ def _call(given: Any) -> dict[str, Any]:
     spellings = (function.get(key) for key in ("arguments", "input", "parameters", "args"))
     arguments: Any = next(filter(None, spellings), {})
     while isinstance(arguments, str):  # some exports encode it twice
-        arguments = parsed(arguments, f"the arguments of the call to {name:.80}") or {}
+        arguments = parse_json(arguments, f"the arguments of the call to {name:.80}") or {}
     if not isinstance(arguments, Mapping):
         raise ValueError(f"the arguments of {name:.80} must be an object, not {arguments!r:.80}")
     call_id = call.get("call_id") or call.get("id")
@@ -185,34 +189,21 @@ def _call(given: Any) -> dict[str, Any]:
     return ({"id": call_id} if call_id else {}) | {"type": "function", "function": function}
 
 
-def _extend(message: Message, more: Message) -> None:
-    calls = [*message.get("tool_calls", ()), *more["tool_calls"]]
-    message |= more | {"content": message["content"], "tool_calls": calls}
-
-
 def _link_results(messages: list[Message]) -> None:
-    """Joins reasoning to the answer after it, and gives each result its call's name and id."""
+    """Give each tool result the name and the id of its call."""
     waiting: deque[dict[str, Any]] = deque()
-    linked: list[Message] = []
     for message in messages:
-        follows_reasoning = linked and linked[-1].pop("unfinished", False)
-        if follows_reasoning and message["role"] == "assistant" and "tool_calls" not in linked[-1]:
-            message = linked.pop() | message
         if message["role"] == "assistant":
             waiting = deque(message.get("tool_calls", ()))
-        elif message["role"] == "tool" and (call := _answered_call(message, waiting)):
+        elif message["role"] == "tool" and (call := _matching_call(message, waiting)):
             waiting.remove(call)
             message.setdefault("name", call["function"]["name"])
             if "id" in call:
                 message["tool_call_id"] = call["id"]
-        linked.append(message)
-    if linked:
-        linked[-1].pop("unfinished", None)
-    messages[:] = linked
 
 
 def _in_order_of_calls(messages: list[Message]) -> list[Message]:
-    """Results may arrive in any order. Most templates show no ids, and pair them by place."""
+    """Sort tool results like their calls, since most templates pair them by position, not id."""
     ordered: list[Message] = []
     for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
@@ -221,8 +212,8 @@ def _in_order_of_calls(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _answered_call(result: Message, calls: deque[dict[str, Any]]) -> dict[str, Any] | None:
-    """By its id if it has one; else the first call of its name, or simply the first."""
+def _matching_call(result: Message, calls: deque[dict[str, Any]]) -> dict[str, Any] | None:
+    """Find a result's call by its id, or else by its name, or else take the first call."""
     if call_id := result.get("tool_call_id"):
         return next((call for call in calls if call.get("id", call_id) == call_id), None)
     named = (call for call in calls if call["function"]["name"] == result.get("name"))
@@ -239,7 +230,7 @@ def _tool(given: Any) -> dict[str, Any]:
             raise ValueError(f"cannot describe the tool {given!r:.80}: {error}") from error
     tool: dict[str, Any] = _without_nulls(_as_dict(given, "a tool"))
     if "function" in tool or "name" not in tool or "parameter_definitions" in tool:
-        return tool  # already so, or in a form that only its own template reads
+        return tool  # it is normalised already, or in a form that only its own template reads
     schemas = dict.fromkeys(("input_schema", "inputSchema"), "parameters")
     dropped = "type", "cache_control"
     function = {schemas.get(key, key): value for key, value in tool.items() if key not in dropped}
@@ -247,7 +238,7 @@ def _tool(given: Any) -> dict[str, Any]:
 
 
 def _without_nulls(schema: Any) -> Any:
-    """A table gives each tool the properties of all the others, as nulls."""
+    """Remove the null properties with which Arrow pads each tool to match the others."""
     if isinstance(schema, list):
         return [_without_nulls(item) for item in schema]
     if not isinstance(schema, dict):
@@ -268,20 +259,20 @@ def _parts(content: Any) -> list[dict[str, Any]]:
     return [{"text": p} if isinstance(p, str) else _as_dict(p, "a part") for p in content]
 
 
-def _listed(value: Any, what: str) -> list[Any]:
-    """From a list, one item alone, or JSON text for either."""
-    value = parsed(value, what) if isinstance(value, str) else value
+def _as_list(value: Any, what: str) -> list[Any]:
+    """Return a list, given a list, a single item, or JSON text for either."""
+    value = parse_json(value, what) if isinstance(value, str) else value
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 def _as_dict(value: Any, what: str) -> dict[str, Any]:
-    """Without its null fields, which clients and tables write for those that are absent."""
+    """Convert to a dict and drop null fields, which clients and tables write for absent ones."""
     if hasattr(value, "model_dump"):
         value = value.model_dump()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = dataclasses.asdict(value)
+    elif is_dataclass(value) and not isinstance(value, type):
+        value = asdict(value)
     elif isinstance(value, str) and value.lstrip().startswith("{"):
-        value = parsed(value, what)
+        value = parse_json(value, what)
     if not isinstance(value, Mapping):
         raise ValueError(f"{what} must be an object, not {value!r:.80}")
     return {key: item for key, item in value.items() if item is not None}

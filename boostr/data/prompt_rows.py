@@ -1,4 +1,4 @@
-"""Reads a file of prompts. A row that holds none comes with its fault, and the others go on."""
+"""Reads a file of prompts. A bad row carries its error, so that the other rows can still run."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from boostr.data import extras, fields
-from boostr.data.messages import spells_messages
+from boostr.data.fields import normal_name, normalized_row
+from boostr.data.messages import is_messages_as_text
 from boostr.data.records import PlainText, read_records
 from boostr.data.rows import Chat, Pair
 from boostr.data.tables import Cells
@@ -15,7 +16,7 @@ from boostr.errors import DataError
 
 _CONVERSATIONS = "messages", "conversations", "conversation"
 _LISTS = *_CONVERSATIONS, "input_ids"
-# The first that a row has decides.
+# A row's prompt is in the first of these columns that it has.
 _COLUMNS = *_CONVERSATIONS, "prompt", "input_ids", "question", "instruction", "text"
 
 
@@ -29,25 +30,23 @@ class PromptRow:
 def read_prompts(
     path: Path, column: str | None = None, ignored: Collection[str] = ()
 ) -> Iterator[PromptRow]:
-    """From JSONL, JSON, a table, or plain text with a prompt on each line."""
-    columns = (fields.plain(column),) if column else _COLUMNS
-    ignored = set(map(fields.plain, ignored))
+    """Yield the rows of a data file, or the lines of plain text. `column` holds the prompts."""
+    columns = (normal_name(column),) if column else _COLUMNS
 
     def read(line: int, record: Any) -> PromptRow:
         row = record if isinstance(record, dict) else {columns[0] if column else "prompt": record}
         try:
             if not isinstance(record, dict | list | str):
                 raise ValueError(f"a row must be an object, a string or a list, not {record!r:.80}")
-            kept = {name: value for name, value in row.items() if fields.plain(name) not in ignored}
-            prompt = _prompt(fields.by_plain_name(kept), columns, isinstance(record, Cells))
+            prompt = _prompt(normalized_row(row, ignored), columns, isinstance(record, Cells))
             return PromptRow(line, row, prompt)
         except ValueError as error:
             return PromptRow(line, row, DataError(f"{path}, line {line}: {error}"))
 
-    records = read_records(
-        path, lambda names: not set(columns).isdisjoint(map(fields.plain, names)), lenient=True
-    )
-    for line, record in records:
+    def is_row(names: Collection[str]) -> bool:
+        return any(normal_name(name) in columns for name in names)
+
+    for line, record in read_records(path, is_row, lenient=True):
         if isinstance(record, DataError):
             yield PromptRow(line, {}, record)
         elif not isinstance(record, PlainText):
@@ -69,20 +68,20 @@ def _prompt(
         )
     name = next((name for name in present if values[name] not in ("", [])), present[0])
     fields.refuse_whole_column(values, name)
-    is_list = name in _LISTS or (in_table and spells_messages(values[name]))
-    value = fields.structured(values, name) if is_list else values[name]
+    is_list = name in _LISTS or (in_table and is_messages_as_text(values[name]))
+    value = fields.json_column(values, name) if is_list else values[name]
     if isinstance(value, list) and all(type(item) is int for item in value):
         return value
-    used = [name, *extras.OF_CONVERSATIONS]
+    used = [name, *extras.TEMPLATE_INPUTS]
     used += extras.PROMPTS * (columns is not _COLUMNS)
     prompt: Pair | Chat
     if isinstance(value, list) or is_list:
         turns = extras.with_system(value, values)
         prompt = Chat(turns, 0, extras.template_args_of(values, turns))
     else:
-        used += extras.HISTORY + extras.BESIDE_PROMPT
+        used += extras.HISTORY + extras.CONTEXT
         arguments = extras.template_args_of(values)
-        if not (text := fields.joined(values, [name, *extras.BESIDE_PROMPT])):
+        if not (text := fields.joined_text(values, [name, *extras.CONTEXT])):
             raise ValueError(f"the row's {name} is empty")
         prompt = Pair(text, "", extras.system_of(values))
         if (history := extras.history_of(values)) or arguments:

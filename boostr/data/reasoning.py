@@ -1,4 +1,4 @@
-"""The block in which a reasoning model thinks before it answers."""
+"""Finds the block, such as <think>...</think>, in which a model reasons before it answers."""
 
 OPEN, CLOSE = "<think>", "</think>"  # which data sets also write inside an answer's text
 
@@ -11,21 +11,21 @@ _CLOSING_TAGS = {
 
 
 def awaited_tag(prompt: str) -> str | None:
-    """The tag that the answer must write first, if the prompt ends by opening a block."""
+    """Return the closing tag that the answer must write, if the prompt ends by opening a block."""
     end = prompt[-200:].rstrip()
     return next((close for tag, close in _CLOSING_TAGS.items() if end.endswith(tag)), None)
 
 
 def is_turned_off(prompt: str) -> bool:
-    """Whether the prompt ends by closing a block, which is how templates forbid reasoning."""
+    """Return whether the prompt ends by closing a block, which is how templates stop reasoning."""
     return prompt[-200:].rstrip().endswith(tuple(_CLOSING_TAGS.values()))
 
 
 def split_inline(content: str) -> tuple[str, str]:
-    """The block at the start of an answer's text, from inside its opening tag, and the rest.
+    """Split an answer's text into its leading reasoning block, which may be "", and the rest.
 
-    The block has its closing tag and the space after that, and is "" if there is none. A model
-    whose prompt opened the block writes no opening tag.
+    The block keeps its closing tag and the white space after it. It loses its opening tag, which
+    is absent anyway if the prompt opened the block.
     """
     _, found, after = content.partition(CLOSE)
     if not found:

@@ -6,22 +6,20 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from boostr.data import extras
-from boostr.data.fields import (
-    as_number,
-    by_plain_name,
-    joined,
-    plain,
-    refuse_whole_column,
-    structured,
-    text_of,
+from boostr.data import extras, fields
+from boostr.data.fields import as_number, json_column, normal_name, text_of
+from boostr.data.messages import (
+    ROLES,
+    Message,
+    is_message,
+    is_messages_as_text,
+    normalized_messages,
 )
-from boostr.data.messages import ROLES, Message, is_message, normalized_messages, spells_messages
 from boostr.data.records import PlainText
 from boostr.data.tables import Cells
 from boostr.labels import IGNORED_LABEL
 
-# The columns that make each kind of row. The first that a row has decides.
+# The columns that make each kind of row. The first form that a row fits decides.
 _FORMS = (
     ("ids", ("input_ids",)),
     ("chat", ("messages",)),
@@ -36,7 +34,7 @@ _FORMS = (
     ("text", ("text",)),
 )
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
-_BESIDE_IDS = ("labels", "attention_mask", *_MASKS)
+_PER_TOKEN = ("labels", "attention_mask", *_MASKS)
 _WEIGHTS = "weight", "sample_weight", "loss_weight"
 
 
@@ -49,15 +47,15 @@ class Ids:
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]  # normalised
-    context: int = 0  # leading messages that are not trained on, whoever wrote them
+    context: int = 0  # the number of leading messages that are never trained on
     template_args: Mapping[str, Any] = field(default_factory=dict)
 
     def learnt_turns(self) -> list[int]:
-        """The places of the answers to learn."""
+        """Return the indices of the assistant's messages to train on."""
         turns = itertools.islice(enumerate(self.messages), max(self.context, 1), None)
         answers = ((at, m) for at, m in turns if m["role"] == "assistant")
         unmasked = ((at, m) for at, m in answers if not as_number(m.get("masked")))
-        return [at for at, m in unmasked if _counts(m, "train", "training")]
+        return [at for at, m in unmasked if _is_learnt(m, "train", "training")]
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Pair:
 
     @property
     def opening(self) -> str:
-        """What comes before the answer, as raw text."""
+        """The raw text before the answer, for use without a chat template."""
         return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
 
     def as_chat(self) -> Chat:
@@ -77,28 +75,30 @@ class Pair:
 
 
 Row = Ids | Pair | Chat | str | PlainText
+_Form = tuple[str, tuple[str, ...]]  # a kind of row, and its columns
 
 
 @dataclass(frozen=True)
 class Columns:
-    """The caller's names for them, where they are not the usual ones, and those to leave out."""
+    """Which columns to read, if not the usual ones, and which to ignore."""
 
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
     text: str | None = None
     ignored: Collection[str] = ()
-    strict: bool = True  # false where rows are only a sample of text, and nothing is learnt
+    strict: bool = True  # False for calibration, where unused columns and weights do not matter
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.prompt or self.completion, self.messages, self.text))) > 1:
             raise ValueError("name the columns of one kind only: a pair, messages, or text")
 
-    def form_of(self, names: Collection[str]) -> tuple[str, tuple[str, ...]] | None:
-        return next(iter(self._fitting(names)), None)
+    def matching_forms(self, names: Collection[str]) -> list[_Form]:
+        present = set(map(normal_name, names)).difference(map(normal_name, self.ignored))
+        return [form for form in self._forms() if present.issuperset(form[1])]
 
     def read(self, row: Any) -> Row | None:
-        """None for a row whose weight is 0."""
+        """Return the example that a row holds, or None if its weight is 0."""
         row = row.tolist() if hasattr(row, "tolist") else row
         if isinstance(row, PlainText) and self._forms() is not _FORMS:
             raise ValueError("columns were named, but the file has no header that holds them")
@@ -106,85 +106,76 @@ class Columns:
             return row
         if isinstance(row, list | tuple) and row:
             if is_message(row[0]):
-                return _answered(_chat(row, {}))
+                return _require_answer(_chat(row, {}))
             if not isinstance(row[0], str):
                 return _ids(row, {})
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
-        ignored = set(map(plain, self.ignored))
-        values = by_plain_name({name: v for name, v in row.items() if plain(name) not in ignored})
-        # A table of mixed rows has every column in each, and blanks in those of the other forms.
-        filled = (
-            form for form in self._fitting(row) if any(values.get(n, "") != "" for n in form[1])
-        )
-        if (form := next(filled, None) or self.form_of(row)) is None:
+        values = fields.normalized_row(row, self.ignored)
+        if not (forms := self.matching_forms(row)):
             known = "; ".join(" and ".join(names) for _, names in self._forms())
             raise ValueError(
                 f"the row has the columns {list(row)!r:.200}. Name those to use, with "
                 "prompt_column and completion_column (--prompt-column, --completion-column), "
                 f"messages_column or text_column. Otherwise it needs one of: {known}"
             )
-        kind, names = form
+        # A table may mix forms. Then a row has blanks in the columns of the other forms.
+        filled = (form for form in forms if any(values.get(name, "") != "" for name in form[1]))
+        kind, names = next(filled, forms[0])
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
-        if kind == "pair":  # outside a table, one side alone may be text about a conversation
-            spelled = [name for name in names if spells_messages(values[name])]
-            if isinstance(row, Cells) or len(spelled) == len(names):
-                values |= {name: structured(values, name) for name in spelled}
-        refuse_whole_column(values, names[0])
-        if self.strict and not _counts(
-            {name: value for name, value in values.items() if name not in names}
-        ):
+        if kind == "pair":  # outside CSV, JSON on one side only may be meant as literal text
+            as_json = [name for name in names if is_messages_as_text(values[name])]
+            if isinstance(row, Cells) or len(as_json) == len(names):
+                values |= {name: json_column(values, name) for name in as_json}
+        fields.refuse_whole_column(values, names[0])
+        if self.strict and not _is_learnt({k: v for k, v in values.items() if k not in names}):
             return None
-        if kind != "text" and "label" not in names and plain(values.get("label")) == "true":
+        if kind != "text" and "label" not in names and normal_name(values.get("label")) == "true":
             del values["label"]  # in TRL's unpaired preferences, it marks an answer to learn
         return self._example(kind, names, values)
 
     def _example(self, kind: str, names: tuple[str, ...], values: Mapping[str, Any]) -> Row:
         parts = (*extras.QUESTION_PARTS, *extras.ANSWER_PARTS) * self.strict
-        if kind == "ids":  # any text beside them is what they were made from
+        if kind == "ids":  # any text columns are taken to be the source of the ids
             extras.refuse_unused(values, ["label"] * self.strict, names)
-            return _ids(structured(values, names[0]), values)
+            return _ids(json_column(values, names[0]), values)
         if kind == "text":
             text = text_of(values, names[0])
             as_answer = {"role": "assistant", "content": text}
             extras.refuse_unused(values, () if self.text else parts, names, [as_answer])
             return text
-        used = [*names, *extras.OF_CONVERSATIONS]
+        used = [*names, *extras.TEMPLATE_INPUTS]
         used += extras.PROMPTS * bool(self.prompt or self.messages)
         used += extras.ANSWERS * bool(self.completion or self.messages)
         example: Pair | Chat
         if kind == "chat":
-            example = _chat(structured(values, names[0]), values)
+            example = _chat(json_column(values, names[0]), values)
         else:
             example = _pair(values, names[0], names[-1])
-            used += extras.HISTORY + extras.BESIDE_PROMPT * (not _is_conversation(values[names[0]]))
+            used += extras.HISTORY + extras.CONTEXT * (not _is_conversation(values[names[0]]))
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
         extras.refuse_unused(values, parts, used, messages)
-        return example if isinstance(example, Pair) else _answered(example)
+        return example if isinstance(example, Pair) else _require_answer(example)
 
-    def _fitting(self, names: Collection[str]) -> list[tuple[str, tuple[str, ...]]]:
-        present = set(map(plain, names)).difference(map(plain, self.ignored))
-        return [form for form in self._forms() if present.issuperset(form[1])]
-
-    def _forms(self) -> Sequence[tuple[str, tuple[str, ...]]]:
-        if self.messages or self.text:
-            return [("chat" if self.messages else "text", (plain(self.messages or self.text),))]
+    def _forms(self) -> Sequence[_Form]:
+        if column := self.messages or self.text:
+            return [("chat" if self.messages else "text", (normal_name(column),))]
         if not (self.prompt or self.completion):
             return _FORMS
-        pairs = (names for kind, names in _FORMS if kind == "pair")
-        named = ((plain(self.prompt or p[0]), plain(self.completion or p[-1])) for p in pairs)
-        return [("pair", names) for names in dict.fromkeys(named)]
+        usual = (names for kind, names in _FORMS if kind == "pair")
+        pairs = dict.fromkeys((self.prompt or p[0], self.completion or p[-1]) for p in usual)
+        return [("pair", tuple(map(normal_name, names))) for names in pairs]
 
 
-def _counts(values: Mapping[str, Any], *switches: str) -> bool:
-    """Whether a row or a message is to be learnt, by its weight."""
+def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:
+    """Return whether a row or a message has the weight 1, and not 0. No weight means 1."""
     for name in (*_WEIGHTS, *switches):
         if values.get(name, "") != "" and (weight := as_number(values[name])) != 1:
             if weight != 0:
                 raise ValueError(
                     f"a {name} is {values[name]!r:.40}, but it can only be 1 to learn or 0 to "
-                    "skip. Repeat a row to stress it, or drop such a column with "
+                    "skip. Repeat a row to give it more weight, or drop the column with "
                     f"ignore_columns=[{name!r}] (--ignore-columns {name})"
                 )
             return False
@@ -206,29 +197,28 @@ def _as_turns(values: Mapping[str, Any], name: str, text: str | None, role: str)
 
 
 def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
-    """Either side may be text or messages."""
-    beside = [name for name in (asked, *extras.BESIDE_PROMPT) if name != answered]
-    prompt = None if _is_conversation(values[asked]) else joined(values, beside)
+    """Read a prompt column and an answer column, each of which may hold text or messages."""
+    parts = [name for name in (asked, *extras.CONTEXT) if name != answered]
+    prompt = None if _is_conversation(values[asked]) else fields.joined_text(values, parts)
     answer = None if _is_conversation(values[answered]) else text_of(values, answered)
     if prompt == "" or (answer is not None and not answer.strip()):
-        raise ValueError(
-            f"the row's {asked if prompt == '' else answered} is empty; fill it, or remove the row"
-        )
+        empty = asked if prompt == "" else answered
+        raise ValueError(f"the row's {empty} is empty; fill it, or remove the row")
     history = extras.history_of(values)
     if prompt and answer and not history and not extras.template_args_of(values):
         return Pair(prompt, answer, extras.system_of(values))
     question = history + _as_turns(values, asked, prompt, "user")
-    sequel = _as_turns(values, answered, answer, "assistant")
-    if length := _repeated_length(question, sequel):
-        question, sequel = sequel[:length], sequel[length:]
-    return _chat(question + sequel, values, question if prompt is None else ())
+    reply = _as_turns(values, answered, answer, "assistant")
+    if length := _repeated_length(question, reply):
+        question, reply = reply[:length], reply[length:]
+    return _chat(question + reply, values, question if prompt is None else ())
 
 
-def _repeated_length(question: list[Message], sequel: list[Message]) -> int:
-    """Of the start of `sequel` that holds the question again, as UltraFeedback's `chosen` does."""
-    if not sequel or sequel[0]["role"] == "assistant":
+def _repeated_length(question: list[Message], reply: list[Message]) -> int:
+    """Count the leading messages of `reply` that repeat the question, as UltraFeedback's do."""
+    if not reply or reply[0]["role"] == "assistant":
         return 0
-    rest, length = enumerate(sequel, 1), 0
+    rest, length = enumerate(reply, 1), 0
     for asked in normalized_messages(question):
         alike = (n for n, m in rest if all(m[key] == asked[key] for key in ("role", "content")))
         if not (length := next(alike, 0)):
@@ -237,20 +227,18 @@ def _repeated_length(question: list[Message], sequel: list[Message]) -> int:
 
 
 def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
-    beside = {name: structured(values, name) for name in (*_BESIDE_IDS, "position_ids")}
+    beside = {name: json_column(values, name) for name in (*_PER_TOKEN, "position_ids")}
     given = {"input_ids": ids} | {name: value for name, value in beside.items() if value}
     for name, numbers in given.items():
-        if not isinstance(numbers, list | tuple) or not all(
-            isinstance(n, Integral) for n in numbers
-        ):
+        is_list = isinstance(numbers, list | tuple)
+        if not is_list or not all(isinstance(number, Integral) for number in numbers):
             raise ValueError(f"the row's {name} must be a list of integers, not {numbers!r:.80}")
         if len(numbers) != len(ids):
             raise ValueError(f"the row has {len(ids)} input_ids, but {len(numbers)} in {name}")
     labels, real = given.get("labels", ids), given.get("attention_mask", [1] * len(ids))
     starts = [*itertools.compress(given.get("position_ids", ()), real)].count(0)
-    if starts > 1 or (
-        isinstance(lengths := structured(values, "seq_lengths"), list) and lengths[1:]
-    ):
+    lengths = json_column(values, "seq_lengths")
+    if starts > 1 or (isinstance(lengths, list) and len(lengths) > 1):
         raise ValueError(
             "the row packs several documents, which would see each other; give each a row of its "
             "own, and boostr packs them"
@@ -261,7 +249,7 @@ def _ids(ids: Any, values: Mapping[str, Any]) -> Ids:
 
 
 def _chat(turns: Any, values: Mapping[str, Any], unlearnt: Sequence[Any] = ()) -> Chat:
-    """`unlearnt` is a start of `turns`."""
+    """Build a conversation. `unlearnt` is the prefix of `turns` that is not trained on."""
     messages = extras.with_system(turns, values)
     if unknown := [message["role"] for message in messages if message["role"] not in ROLES]:
         raise ValueError(
@@ -271,7 +259,7 @@ def _chat(turns: Any, values: Mapping[str, Any], unlearnt: Sequence[Any] = ()) -
     return Chat(messages, opening, extras.template_args_of(values, messages))
 
 
-def _answered(chat: Chat) -> Chat:
+def _require_answer(chat: Chat) -> Chat:
     if not chat.learnt_turns():
         raise ValueError("the conversation has no answer from the assistant to learn")
     return chat

@@ -1,4 +1,4 @@
-"""The rows of whatever a caller gives as data: files, a table in memory, or any iterable."""
+"""Iterates over whatever a caller gives as data: files, a table in memory, or any iterable."""
 
 import io
 import os
@@ -14,7 +14,7 @@ Data = str | os.PathLike[str] | Iterable[Any]
 
 
 def check_data(data: Any, name: str) -> None:
-    """Raises TypeError for something whose items are not rows, such as a dict's keys."""
+    """Raise TypeError if iterating over `data` would not give rows, as with a dict."""
     if isinstance(data, Mapping):
         raise TypeError(
             f"{name} must be a file or an iterable of rows, not a {type(data).__name__} with the "
@@ -31,16 +31,16 @@ def check_data(data: Any, name: str) -> None:
 def may_be_endless(data: Any) -> bool:
     try:
         return not (isinstance(data, os.PathLike) or (isinstance(data, Sized) and len(data) >= 0))
-    except TypeError:  # a DataLoader over a stream has the method, and no length
+    except TypeError:  # a DataLoader over a stream has a `__len__` that raises
         return True
 
 
 def placed_rows(data: Data, columns: Columns, name: str) -> Iterator[tuple[str, Any]]:
-    """Each row, unread, after words that say where it stands. `name` is for rows in memory."""
+    """Yield (location, raw row) pairs. A location has the file's path, or else `name`."""
     if isinstance(data, str | os.PathLike):
         path = Path(os.path.expanduser(data))
         unit = "row" if frames.is_parquet(path) else "line"
-        for number, row in read_records(path, lambda names: bool(columns.form_of(names))):
+        for number, row in read_records(path, lambda names: bool(columns.matching_forms(names))):
             yield f"{data}, {unit} {number}", row
         return
     are_files = isinstance(data, list | tuple | set) and all(map(_names_a_file, data))

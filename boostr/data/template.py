@@ -1,4 +1,4 @@
-"""The one way from messages to tokens, for generation, scoring, training and calibration."""
+"""Renders messages through a chat template, for generation, scoring, training and calibration."""
 
 import functools
 import json
@@ -15,15 +15,16 @@ from boostr.data.messages import ROLES, Message, normalized_messages, normalized
 
 SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is meant to read
 
-_OWN_FIELDS = "tools", "functions", "function_calls"  # of a message; OLMo's and Phi's read them
+_EXTRA_FIELDS = "tools", "functions", "function_calls"  # of a message; OLMo's and Phi's read them
 _SEAM_IN_JSON = SEAM.encode("unicode_escape").decode()
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, with its arguments. A fault raises ValueError.
+    """A tokenizer's chat template, bound to its arguments.
 
-    With `when`, the template writes that date wherever it would ask the clock.
+    `when` replaces the current time in templates that print the date. ValueError is raised if
+    there is no template, or if it rejects a conversation or would silently drop part of one.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class ChatTemplate:
         self._tools = normalized_tools(given.pop("tools", None)) or None
         self._documents = given.pop("documents", None) or None
         self._continues = given.pop("continue_final_message", False)
-        self._opens_answer = given.pop("add_generation_prompt", True) and not self._continues
+        self._opens = given.pop("add_generation_prompt", True) and not self._continues
         source: str = tokenizer.get_chat_template(given.pop("chat_template", None), self._tools)
         if when is not None:
             source = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), source)
@@ -44,51 +45,53 @@ class ChatTemplate:
         self.dialect = _dialect(source, json.dumps(self._variables, default=repr, skipkeys=True))
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
-        """For a row that has its own tools or switches."""
+        """Return the template for a row that has its own tools or `chat_template_kwargs`."""
         if not arguments:
             return self
         other = ChatTemplate(self.tokenizer, {**self._given, **arguments}, self._when)
         other.specials = self.specials
-        for name, value in arguments.items():  # a switch that a template lacks changes nothing
+        for name, value in arguments.items():  # an unknown flag is harmless; unknown text is lost
             is_text = isinstance(value, str | list) and value and name not in SHOWN_ARGUMENTS
             if is_text and name not in other._source:
                 raise cannot_show(f"the {name:.40} in a row's chat_template_kwargs")
         return other
 
     def prompt_ids(self, turns: Any) -> list[int]:
-        """Of a conversation in any spelling, up to the opening of the next answer."""
+        """Tokenise a conversation in any supported format, up to the start of the next answer."""
         return encoding.encode_rendered(self.tokenizer, self.prompt_text(turns))
 
     def prompt_text(self, turns: Any) -> str:
-        messages = self.defused(normalized_messages(turns))
+        messages = self.escaped(normalized_messages(turns))
         self.require_shown(messages)
-        return self.render(messages, prompt=self._opens_answer, continues=self._continues)
+        return self.render(messages, prompt=self._opens, continue_final_message=self._continues)
 
-    def defused(self, messages: list[Message]) -> list[Message]:
-        """With a seam inside any special token that a user or a tool spelled out.
+    def escaped(self, messages: list[Message]) -> list[Message]:
+        """Put a `SEAM` inside each special token that appears in a user's or a tool's text.
 
-        The two sides of a seam are encoded apart, so such text stays text and cannot end a turn.
+        The two halves are tokenised separately, so the text stays text and cannot end a turn.
         """
 
-        def defused(value: Any) -> Any:
+        def escaped(value: Any) -> Any:
             if isinstance(value, str):
-                return self._spelled.sub(lambda found: found[0][0] + SEAM + found[0][1:], value)
+                return self._special_pattern.sub(lambda m: m[0][0] + SEAM + m[0][1:], value)
             if isinstance(value, Mapping):
-                return {defused(key): defused(item) for key, item in value.items()}
-            return [defused(item) for item in value] if isinstance(value, list | tuple) else value
+                return {escaped(key): escaped(item) for key, item in value.items()}
+            return [escaped(item) for item in value] if isinstance(value, list | tuple) else value
 
         return [
-            m if m["role"] in ("system", "developer", "assistant") else defused(m) for m in messages
+            m if m["role"] in ("system", "developer", "assistant") else escaped(m) for m in messages
         ]
 
-    def render(self, messages: list[Message], *, prompt: bool, continues: Any = False) -> str:
-        """Normalised messages as text for `encode_rendered`. `prompt` opens the next answer."""
-        return self._run(messages, prompt, self._tools, self._documents, continues)
+    def render(self, messages: list[Message], *, prompt: bool, **overrides: Any) -> str:
+        """Render normalised messages for `encode_rendered`. `prompt` adds the generation prompt."""
+        variables = self._variables | {"tools": self._tools, "documents": self._documents}
+        text = _render(self._source, variables | overrides, self.dialect.adapted(messages), prompt)
+        return text.replace(_SEAM_IN_JSON, SEAM)
 
     def require_shown(self, messages: list[Message]) -> None:
-        """Refuses a prompt of which the template would leave out a part that the model needs.
+        """Raise if the template would drop a part of this prompt that the model needs.
 
-        It may leave out earlier answers and their reasoning, as templates do by design.
+        Earlier answers and their reasoning may be dropped, since templates do that by design.
         """
         names: list[str] = []
 
@@ -104,15 +107,15 @@ class ChatTemplate:
             for label in [mark("documents")]
         ]
         if names:
-            text = self._run(marked, True, tools, documents)
+            text = self.render(marked, prompt=True, tools=tools, documents=documents)
             shown = set(map(int, re.findall(rf"{MARK}(\d{{1,9}})x", text)))
             if missing := [name for number, name in enumerate(names) if number not in shown]:
                 raise cannot_show(missing[0])
 
-    def require_form(self, message: Message) -> None:
-        """Refuses a message of a kind that the template has no way to show."""
+    def require_supported(self, message: Message) -> None:
+        """Raise if the template has no way to show this kind of message."""
         dialect = self.dialect
-        for key in _OWN_FIELDS:
+        for key in _EXTRA_FIELDS:
             if message.get(key) and not dialect.shows_field(message, key):
                 raise cannot_show(f"a message's field {key!r}")
         if message["role"] != "assistant":
@@ -131,11 +134,11 @@ class ChatTemplate:
 
     @cached_property
     def turn_ends(self) -> list[int]:
-        """The special tokens with which it closes an answer, wherever that stands. May be none."""
+        """The special tokens, if any, that close an answer whether or not it is the last."""
         answer: Message = {"role": "assistant", "content": MARK}
         try:
             last, followed = (
-                self.ids_after_mark(self.render([QUESTION, answer, *more], prompt=False))
+                self._ids_after_mark(self.render([QUESTION, answer, *more], prompt=False))
                 for more in ([], [QUESTION])
             )
         except ValueError:
@@ -144,17 +147,17 @@ class ChatTemplate:
         closing = followed[: encoding.shared_length(last, followed)] if last else followed[:1]
         return [token for token in closing if token in self.specials]
 
-    def ids_after_mark(self, text: str) -> list[int]:
+    def _ids_after_mark(self, text: str) -> list[int]:
         _, found, after = text.rpartition(MARK)
         return encoding.encode_sequel(self.tokenizer, after.strip() if found else "")
 
     @cached_property
-    def _spelled(self) -> re.Pattern[str]:
-        spellings = [re.escape(token) for token in self.specials.values() if token[1:]]
-        return re.compile("|".join(spellings) or "(?!)")
+    def _special_pattern(self) -> re.Pattern[str]:
+        tokens = [re.escape(token) for token in self.specials.values() if token[1:]]
+        return re.compile("|".join(tokens) or "(?!)")
 
     def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:
-        self.require_form(message)
+        self.require_supported(message)
         if (role := message["role"]) == "user":
             return message
         if role != "assistant":
@@ -164,19 +167,6 @@ class ChatTemplate:
             return message
         what = name_of_calls(calls)
         return message | {"tool_calls": [_marked_tool(call, mark(what)) for call in calls]}
-
-    def _run(
-        self,
-        messages: list[Message],
-        prompt: bool,
-        tools: Any,
-        documents: Any,
-        continues: Any = False,
-    ) -> str:
-        arguments = {"tools": tools, "documents": documents, "continue_final_message": continues}
-        adapted = self.dialect.adapted(messages)
-        text = _render(self._source, self._variables | arguments, adapted, prompt)
-        return text.replace(_SEAM_IN_JSON, SEAM)
 
 
 def cannot_show(what: str) -> ValueError:
@@ -191,7 +181,7 @@ def name_of_calls(calls: list[Any]) -> str:
 
 
 def _marked_tool(tool: dict[str, Any], label: str) -> dict[str, Any]:
-    """A tool or a call, with the label after its name."""
+    """Return a tool or a tool call with `label` appended to its name."""
     if isinstance(function := tool.get("function"), dict):
         return tool | {"function": _marked_tool(function, label)}
     return tool | {"name": f"{tool.get('name', '')}{label}"}

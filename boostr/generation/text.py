@@ -1,54 +1,57 @@
-"""Turns tokens into text as they come."""
+"""Turns generated tokens into text, one token at a time."""
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
-_PARTIAL = "\ufffd"  # what a decoder shows for a character whose bytes have not all come
-_MOST_PARTIAL = 64  # of those in a row, after which they are stray bytes and not worth waiting on
+from tokenizers.decoders import DecodeStream
+
+_PARTIAL = "\ufffd"  # what a decoder writes for an incomplete or invalid character
+_STRAY_BYTES = _PARTIAL * 65  # so many in a row will never become a character
 
 
 class Detokenizer:
-    """Gives the text that each token adds.
+    """Returns the text that each token adds after `prompt`, without special tokens.
 
-    A token is decoded after those before it, since its leading space can depend on them, and a
-    character can span several tokens.
+    `DecodeStream` does the work while the text is valid UTF-8. On stray bytes it raises or takes
+    quadratic time, and it has no flush, so then the pending tokens are decoded directly.
     """
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._start(list(prompt))
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)  # None if it is pure Python
+        self._restart(list(prompt))
 
     def add(self, token: int) -> str:
+        """Return the new text, which is empty while a character is incomplete."""
+        # Skip a token with no text. It is decoded twice, because a lone space would be stripped.
+        if not self._decode([token, token]):
+            return ""
         self._pending.append(token)
-        text = self._pending_text()
-        whole = text.rstrip(_PARTIAL)
-        piece = whole[self._given :]
-        self._given += len(piece)
-        if text and text == whole:
-            self._start(self._pending)
-        elif not piece and not self._decode([token, token]):  # twice, or a space would be stripped
-            self._pending.pop()  # it has no text, and a run of such would take quadratic time
-        elif len(text) - len(whole) > _MOST_PARTIAL:
-            self._start(self._pending)
-            return piece + text[len(whole) :]
+        with contextlib.suppress(Exception):  # tokenizers raises no narrower class
+            if self._stream and (piece := self._stream.step(self._backend, token)):
+                self._context, self._pending = self._pending, []
+                return str(piece)
+        piece = self.flush()
+        if not piece or (piece.endswith(_PARTIAL) and not piece.endswith(_STRAY_BYTES)):
+            return ""
+        self._restart(self._pending)
         return piece
 
     def flush(self) -> str:
-        """What is left, though its last character be incomplete."""
-        return self._pending_text()[self._given :] if self._pending else ""
+        """Return the text that `add` has held back, even if its last character is incomplete."""
+        before, text = self._decode(self._context), self._decode(self._context + self._pending)
+        shared = len(os.path.commonprefix([before, text]))  # noqa: RUF071  (not paths)
+        # With byte fallback, a stray byte also spoils the characters just before it.
+        is_intact = shared >= len(before.rstrip(_PARTIAL))
+        return text[shared:] if is_intact else self._decode(self._pending)
 
-    def _start(self, context: list[int]) -> None:
-        self._context, self._before = context, self._decode(context)
-        self._pending: list[int] = []
-        self._given = 0  # characters of the pending tokens' text
-
-    def _pending_text(self) -> str:
-        text = self._decode(self._context + self._pending)
-        shared = len(os.path.commonprefix([self._before, text]))  # noqa: RUF071  (not paths)
-        if shared >= len(self._before.rstrip(_PARTIAL)):
-            return text[shared:]
-        return self._decode(self._pending)  # stray bytes have spoiled the context's characters too
+    def _restart(self, context: list[int]) -> None:
+        self._context, self._pending = context, list[int]()
+        # After an incomplete character, a stream would return the context's text as well.
+        can_stream = self._backend is not None and not self._decode(context).endswith(_PARTIAL)
+        self._stream = DecodeStream(context, skip_special_tokens=True) if can_stream else None
 
     def _decode(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import ctypes, os, pathlib, signal, sys, time
+import ctypes, os, pathlib, signal, sys, threading, time
 from boostr.cli import ctrl_c
 
 def press():
@@ -52,8 +52,9 @@ ctrl_c.lift_deadline("saving")
 try:
     press()
 finally:
-    while ctrl_c._watch.excuse:
-        time.sleep(0.01)
+    note, noted = ctrl_c.terminal.note, threading.Event()
+    ctrl_c.terminal.note = lambda text: (note(text), noted.set())
+    noted.wait()
 """
 
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from boostr import DataError
 from boostr.cli.resumable_output import AnswerWriter
-from boostr.data import json_rows, text
+from boostr.data import records, text
 from boostr.data.prompt_rows import PromptRow, read_prompts
 
 PROMPTS = ["Why, then?", "Où; 2 | 3"]
@@ -53,13 +53,14 @@ def prompts(path):
         ("spaces.txt", "prompt,source url\n" + BODY.replace("\n", ",a\n")),
         ("joined.csv", "".join(f"\ufeffprompt\r\n{line}\r\n" for line in BODY.splitlines())),
         ("joined.txt", "".join(f"\ufeff{prompt}\r\n" for prompt in PROMPTS)),
+        ("unmarked.jsonl", JSONL.encode("utf-16-le")),
         ("commas.jsonl", JSONL.replace("\n", ",\n")),
         ("wrapped.json", json.dumps({"tags": ["a"], "data": ROWS, "count": 2})),
         ("wrapped.jsonl", json.dumps({"data": ROWS})),
     ],
     ids=lambda value: ascii(value)[:16],
 )
-def test_an_ordinary_file_gives_the_clean_ones_rows(tmp_path, monkeypatch, name, content, piece):
+def test_an_untidy_file_gives_the_same_rows(tmp_path, monkeypatch, name, content, piece):
     monkeypatch.setattr(text, "PIECE", piece)
     assert prompts(saved(tmp_path, name, content)) == PROMPTS
 
@@ -87,22 +88,23 @@ def workbook():
         ("a.txt", r"{\rtf1\ansi Hi}", "is rich text"),
         ("a.txt", "%PDF-1.7", "is a PDF"),
         ("a.csv", "prompt\nOù".encode("cp1252"), "line 2: .*byte 0xf9.*CSV UTF-8"),
-        ("a.csv", "prompt\nHi".encode("utf-16-le"), "line 1: .*UTF-16 with no byte order mark"),
+        ("a.csv", "prompt\nПривет".encode("cp1251"), "line 2: .*byte 0xcf.*CSV UTF-8"),  # noqa: RUF001
+        ("a.csv", "prompt\nHi\0\0", "line 2: .*byte 0x00"),
         ("a.csv", "prompt\nHi".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.csv", "Report\nprompt\nHi", "If line 2 is one, remove the lines above"),
         ("a.csv", "\n" * 30 + "prompt\nHi", "no header"),
-        ("a.csv", 'prompt\n"Hi", she said', "line 2: the line's end is expected"),
+        ("a.csv", 'prompt\n"Hi", she said', "line 2: text follows a closing quote"),
         ("a.csv", "prompt,prompt\na,b", "line 1: two columns are named 'prompt'"),
-        ("a.tsv", "prompt\nHi\t1", "line 2: 2 cells stand under 1"),
-        ("a.csv", "messages\n[{'role': 'user'}]", "line 2: .*single quotes"),
+        ("a.tsv", "prompt\nHi\t1", "line 2: the row has 2 cells, but the header 1"),
+        ("a.csv", "messages\n[{'role': 'user'}]", "line 2: .*double quotes at \"'role'"),
         ("a.jsonl", f"```json\n{JSONL}```", "code fence"),
-        ("a.jsonl", f"{JSONL}// more", "line 3: .*a comment"),
-        ("a.jsonl", "{\u201cprompt\u201d: 1}", "line 1: .*column 2: it has curly quotes"),
-        ("a.jsonl", r'{"prompt": "C:\Users"}', "backslash in a string must be doubled"),
-        ("a.jsonl", "<!DOCTYPE html>", "HTML"),
-        ("a.json", '[{"prompt": "a",\n  }]', "line 2: .*comma follows the last"),
-        ("a.json", '[{"prompt": "a\nb"}]', "line 1: .*line break"),
-        ("a.json", '[{"prompt": None}]', "column 13: it has Python's spelling"),
+        ("a.jsonl", f"{JSONL}// more", "line 3: .*column 1: .*'// more'"),
+        ("a.jsonl", "{\u201cprompt\u201d: 1}", "line 1: .*column 2: .* at '\u201cprompt"),
+        ("a.jsonl", r'{"prompt": "C:\Users"}', r"line 1: .*column 15: Invalid \\escape"),
+        ("a.jsonl", "<!DOCTYPE html>", "not valid JSON.*DOCTYPE html"),
+        ("a.json", '[{"prompt": "a",\n  }]', "line (1: .*trailing comma|2: .*property name)"),
+        ("a.json", '[{"prompt": "a\nb"}]', r"line 1: .*control character at '\\nb"),
+        ("a.json", '[{"prompt": None}]', "column 13: Expecting value at 'None"),
         ("a.json", '{"prompt": {"0": "a", "1": "b"}}', "whole column.*orient"),
         ("a.json", json.dumps({"prompt": PROMPTS}), "whole column"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "in 'train' and in 'test'"),
@@ -111,18 +113,18 @@ def workbook():
     ],
     ids=lambda value: ascii(value)[:16] if isinstance(value, str) else "bytes",
 )
-def test_any_other_is_refused_with_the_cause(tmp_path, name, content, cause):
+def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, name, content, cause):
     with pytest.raises(DataError, match=f"{name}.*{cause}"):
         prompts(saved(tmp_path, name, content))
 
 
-def test_a_folder_is_called_one(tmp_path):
+def test_a_folder_is_refused(tmp_path):
     with pytest.raises(DataError, match="is a folder"):
         prompts(tmp_path)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a pipe has no path")
-def test_a_pipe_is_judged_by_its_start_and_says_when_it_is_plain_text():
+def test_a_pipes_format_is_detected_and_plain_text_gets_a_warning():
     def piped(content):
         reading, writing = os.pipe()
         with open(reading):
@@ -145,9 +147,9 @@ values = st.recursive(
 @given(st.lists(values), st.sampled_from([None, 1]), st.booleans())
 def test_json_may_be_cut_anywhere_as_it_is_read(monkeypatch, items, indent, wrapped):
     def read(content):
-        return list(json_rows.json_values("a.json", iter(content), lambda names: "row" in names))
+        return list(records._JsonReader("a.json", iter(content)).rows(lambda names: "row" in names))
 
-    monkeypatch.setattr(json_rows, "_AHEAD", 1)
+    monkeypatch.setattr(records, "_READ_AHEAD", 1)
     parts = [json.dumps(item, indent=indent) for item in [{"row": 1}, *items]]
     array = "[\n" + ",\n".join(parts) + "\n]"
     lines = [2 + sum(part.count("\n") + 1 for part in parts[:n]) for n in range(len(parts))]

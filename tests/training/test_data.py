@@ -266,7 +266,7 @@ def test_the_locale_plays_no_part(tmp_path):
         ("a.json", '[\n{"text": "a"},\n3]', "line 3: a row must be an object"),
         ("a.json", '[\n{"text": "a"},\n', "never closed"),
         ("a.json", "[" * 100_000, "not valid JSON"),
-        ("a.csv", table() + "a,b,c\n", "line 6: 3 cells stand under 2 columns"),
+        ("a.csv", table() + "a,b,c\n", "line 6: the row has 3 cells, but the header 2"),
         ("a.csv", table() + 'a,"b\nc,d\n', "line 6: unexpected end"),
         ("a.csv", "sentence,label\nwhat,that\nhi,text\na,b\n", "no header"),
         ("a.jsonl", '{"prompt": "x", "completion": null, "text": "y"}', "completion is null"),
