@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from boostr.checkpoint.json_file import read_object
 from boostr.errors import CheckpointError
 
 if TYPE_CHECKING:
@@ -121,6 +120,8 @@ def check_output(output: str, overwrite: bool) -> None:
 
 
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
+    from boostr.checkpoint.json_file import read_object
+
     options = {name: flags.get(name) for name in _GENERATION}
     options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
     schema = flags["json_schema"]

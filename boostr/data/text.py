@@ -60,8 +60,9 @@ def decode(file: io.BufferedReader | gzip.GzipFile, name: str) -> Iterator[str]:
         with io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape") as text:
             while piece := text.readline(PIECE):
                 if found := _BAD_BYTE.search(piece):
-                    cause = f"this is not UTF-8 text (byte {ord(found[0]) & 0xFF:#04x})"
-                    raise DataError(f"{name}, line {line}: {cause}. {_AS_UTF8}")
+                    byte = ord(found[0]) & 0xFF
+                    cause = f"is not UTF-8 text (byte {byte:#x})" if byte else "holds a NUL byte"
+                    raise DataError(f"{name}, line {line}: this {cause}. {_AS_UTF8}")
                 # Concatenated files have a byte order mark where each of them began.
                 yield piece.removeprefix("\ufeff") if starts_line else piece
                 line += (starts_line := piece.endswith("\n"))

@@ -135,6 +135,12 @@ def test_bench_reports_both_phases_and_their_ops(run, folder, monkeypatch):
     assert "decode of 5 tokens" in run(*flags)[1]
 
 
+def test_help_does_not_import_torch():
+    command = [sys.executable, "-X", "importtime", "-m", "boostr", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "typer" in done.stderr and "torch" not in done.stderr
+
+
 def started(*arguments):
     pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     # A shell that runs the tests in the background has them ignore SIGINT, and children inherit it.

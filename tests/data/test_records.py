@@ -89,7 +89,7 @@ def workbook():
         ("a.txt", "%PDF-1.7", "is a PDF"),
         ("a.csv", "prompt\nOù".encode("cp1252"), "line 2: .*byte 0xf9.*CSV UTF-8"),
         ("a.csv", "prompt\nПривет".encode("cp1251"), "line 2: .*byte 0xcf.*CSV UTF-8"),  # noqa: RUF001
-        ("a.csv", "prompt\nHi\0\0", "line 2: .*byte 0x00"),
+        ("a.csv", "prompt\nHi\0\0", "line 2: .*NUL"),
         ("a.csv", "prompt\nHi".encode("utf-16")[:-1], "not valid UTF-16"),
         ("a.csv", "Report\nprompt\nHi", "If line 2 is one, remove the lines above"),
         ("a.csv", "\n" * 30 + "prompt\nHi", "no header"),

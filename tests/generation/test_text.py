@@ -55,6 +55,23 @@ def test_pieces_join_to_what_the_tokens_add(text, cut):
     assert ("".join(pieces), detokenizer.flush()) == (text[cut:], "")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "answer", "text"),
+    [
+        (b"a\xe6", b"\x97\xa5 b", "日 b"),
+        (b"a", b"\xe6\x97\xa5\xff b", "日\ufffd b"),
+        (b"a\xff", b" b c", " b c"),
+    ],
+    ids=["a prompt cut inside a character", "a stray byte in the answer", "one in the prompt"],
+)
+def test_invalid_utf8_neither_raises_nor_repeats_text(prompt, answer, text):
+    def ids(data):
+        return [3 if byte == ord(" ") else 4 + byte for byte in data]
+
+    detokenizer = Detokenizer(tiny.tokenizer(), ids(prompt.replace(b"a", b"a ")))
+    assert "".join(map(detokenizer.add, ids(answer))) + detokenizer.flush() == text
+
+
 def test_an_answer_cut_inside_a_character_keeps_what_came_before():
     model = tiny.script(tiny.talker(), [4 + byte for byte in "日本".encode()])
     assert boostr.generate(model, "Hi", max_new_tokens=4).text == "日\ufffd"
