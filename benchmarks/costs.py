@@ -20,9 +20,10 @@ import torch
 import boostr
 from boostr.evaluation import speed
 from boostr.evaluation.report import used_bytes, weight_bytes
-from boostr.generation import passes, sampler
-from boostr.generation.completion import Draft
+from boostr.generation import prefill
 from boostr.generation.options import resolve
+from boostr.generation.request import Request
+from boostr.generation.sampler import Sample
 
 QUESTION = "What is the capital of France?"
 PIPELINE = """
@@ -102,13 +103,14 @@ def sampling(folder: Path, args: Any) -> None:
     settings["sampled"] = dict(temperature=0.8, top_p=0.9, repetition_penalty=1.1, seed=0)
     for name, given in settings.items():
         options, cache = resolve(model, speed.GREEDY | given), model.new_cache(1, 512)
-        draft = Draft(model, model.tokenizer.encode(QUESTION), options)
-        logits, draws, steps = passes.prefill(model, draft.prompt, cache), [], []
-        while draft.finish_reason is None:
+        request = Request(model, model.tokenizer.encode(QUESTION), options)
+        logits, draws, steps = prefill.extend(model, request.prompt, cache), [], []
+        while request.finish_reason is None:
             start = time.perf_counter()
-            sampler.extend([draft], logits, options)
+            Sample([request], logits).commit()
             draws.append(time.perf_counter() - start)
-            logits = passes.decode(model, draft.tokens[-1:], cache, undisturbed=True)
+            with torch.no_grad():
+                logits = model(torch.tensor([request.tokens[-1:]]), cache=cache).logits[:, -1]
             steps.append(time.perf_counter() - start)
         draw, step = statistics.median(draws), statistics.median(steps)
         print(

@@ -36,7 +36,7 @@ def materialise(
 
     Gives those, by the ones that they replace. Tied ones stay tied.
     """
-    _require_room(model, weights, dtype, device, may_round)
+    _require_memory(model, weights, dtype, device, may_round)
     places = [place for place in _places(model) if place[2] not in weights]
     dtypes = {shell: _dtype_of(module, shell, dtype) for module, _, shell in places}
     tensors = allocate([(shell.shape, own) for shell, own in dtypes.items()], device)
@@ -104,7 +104,7 @@ def _size(model: Decoder, weights: Weights, dtype: torch.dtype) -> int:
     return sum(weights[shell].nbytes if shell in weights else size for shell, size in sizes.items())
 
 
-def _require_room(
+def _require_memory(
     model: Decoder, weights: Weights, dtype: torch.dtype, device: torch.device, may_round: bool
 ) -> None:
     def cure(free: int) -> str:

@@ -67,27 +67,27 @@ def generate(
         if context.params[name]:
             context.fail(f"--{name.replace('_', '-')} goes with --input")
 
-    from boostr.generation import single
+    from boostr.generation.api import new_request, steps
     from boostr.generation.options import resolve
+    from boostr.generation.runner import Runner
 
     if logprobs and not as_json:
         raise ValueError("--logprobs needs --json")
     text = _standard_input() if prompt == "-" else prompt
     given = flags.generation_options(context.params)
     loaded = flags.load_model(context.params)
-    options = resolve(loaded, given)
-    draft = single.begin(loaded, text, options, streams=True)
+    request = new_request(loaded, text, resolve(loaded, given), streams=True)
     times = [time.perf_counter()]  # then one for each token drawn
     try:
-        for piece in single.write(loaded, draft, options):
+        for piece in steps(Runner(loaded), request, trusted=True):
             times.append(time.perf_counter())
             if not as_json:
                 terminal.show(piece, end="")
     finally:
-        if draft.pieces and not as_json:
+        if request.pieces and not as_json:
             terminal.show("")
 
-    done = draft.completion()
+    done = request.completion()
     if as_json:
         names = "text", "tokens", "prompt_tokens", "finish_reason", "logprobs"
         terminal.show_json({name: getattr(done, name) for name in names})

@@ -7,7 +7,7 @@ from torch import nn
 
 from boostr.evaluation.machine import processor_name
 from boostr.models import Decoder
-from boostr.models.cache import State
+from boostr.models.state import State
 from boostr.ops.checking import explain
 from boostr.ops.registry import all_ops
 from boostr.quant.surgery import format_of, quantized_weights

@@ -1,8 +1,7 @@
-"""Generating text: one prompt, a stream, or a batch. Scoring choices."""
+"""Generating text for one prompt, a stream or a batch, and scoring choices, all on one engine."""
 
+from boostr.generation.api import generate, score, stream
 from boostr.generation.batch import generate_batch
-from boostr.generation.completion import Completion
-from boostr.generation.scoring import score
-from boostr.generation.single import generate, stream
+from boostr.generation.request import Completion
 
 __all__ = ["Completion", "generate", "generate_batch", "score", "stream"]

@@ -1,15 +1,16 @@
-"""A chat of many turns, which reads as little as it safely can a second time."""
+"""A chat of many turns, which keeps its cache from one turn to the next."""
 
 from collections.abc import Generator
 from typing import Any
 
 from boostr.data.encoding import is_chat
 from boostr.data.messages import Message
-from boostr.generation import passes, single
-from boostr.generation.completion import Draft
+from boostr.generation.api import steps
 from boostr.generation.options import resolve
 from boostr.generation.prompts import encode
-from boostr.models import Cache, Decoder
+from boostr.generation.request import Request
+from boostr.generation.runner import Runner
+from boostr.models import Decoder
 
 
 class Conversation:
@@ -19,26 +20,25 @@ class Conversation:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reused = 0  # tokens of the latest prompt that were already in the cache
         self._model, self._options = model, resolve(model, options)
-        self._cache: Cache | None = None
-        self._cached: list[int] = []
+        self._cache = model.new_cache(1, 1)
 
     def say(self, text: str) -> Generator[str, None, None]:
-        """Stream the reply. If it is interrupted, the part that came stays in the history."""
+        """Stream the reply. If it is interrupted, the part so far stays in the history."""
         model, asked = self._model, [*self.messages, {"role": "user", "content": text}]
         prompt = encode(model, asked, self._options)
         # Templates may rewrite earlier turns, and text need not encode to the tokens it came from.
-        # State cannot rewind, so the cache serves only if all of it still stands.
-        cache, self._cache = self._cache, None  # it comes back only after a whole answer
-        self.reused = len(self._cached)
-        if cache is None or self.reused >= len(prompt) or prompt[: self.reused] != self._cached:
-            cache, self.reused = None, 0
-        draft = Draft(model, prompt, self._options, streams=True, cached=self.reused)
-        room = passes.room(len(prompt), draft.budget)
-        cache = passes.with_room(cache or model.new_cache(1, room), room)
+        # Recurrent state cannot rewind, so the cache is reused only if all of it is a prefix.
+        held = self._cache.known_ids()
+        self.reused = len(held) if len(held) < len(prompt) and prompt[: len(held)] == held else 0
+        request = Request(model, prompt, self._options, streams=True, cached=self.reused)
+        if not self.reused:
+            self._cache.reset()
+        self._cache = self._cache.with_capacity(request.capacity)
+        runner = Runner(model, cache=self._cache)
         try:
-            row = single.Row(model, draft, cache)
-            yield from single.write(model, draft, self._options, row=row)
-            self._cache, self._cached = row.cache, prompt + draft.tokens
+            yield from steps(runner, request)
         finally:
-            if draft.pieces or draft.finish_reason:
-                self.messages = [*asked, {"role": "assistant", "content": "".join(draft.pieces)}]
+            self._cache = runner.cache or self._cache  # it grows if the answer is very long
+            if request.pieces or request.finish_reason:
+                reply = {"role": "assistant", "content": "".join(request.pieces)}
+                self.messages = [*asked, reply]

@@ -23,7 +23,7 @@ def answer_fields(logprobs: bool) -> tuple[str, ...]:
 def answered(
     model: Decoder, rows: Iterator[PromptRow], options: Options, *, ready: bool, first: int
 ) -> Iterator[tuple[PromptRow, dict[str, Any]]]:
-    """Each row with its `answer_fields`. `ready` and `first` are as for `batch.answers`."""
+    """Yield each row with its `answer_fields`. `ready` and `first` are as in `answers`."""
     taken: deque[PromptRow] = deque()
 
     def prompts() -> Iterator[Prompt | DataError]:
@@ -53,13 +53,17 @@ def _prompt(model: Decoder, row: PromptRow, options: Options) -> Prompt | DataEr
                 template_of(model, options).with_arguments(prompt.template_args)
             arguments = {**options.template_args, **prompt.template_args}
             options = dataclasses.replace(options, template_args=arguments)
-            prompt = prompt.messages if arguments.get("continue_final_message") else _asked(prompt)
+            prompt = (
+                prompt.messages
+                if arguments.get("continue_final_message")
+                else _without_answer(prompt)
+            )
         return encode(model, prompt, options)
     except (TypeError, ValueError) as error:
         return DataError(str(error))
 
 
-def _asked(chat: Chat) -> list[Message]:
+def _without_answer(chat: Chat) -> list[Message]:
     """A training file's conversations end with the right answer, which the model must not see."""
     *before, last = chat.messages or [{}]
     return before if before and last["role"] == "assistant" else chat.messages

@@ -18,7 +18,7 @@ Prompt = str | Sequence[Any] | Tensor
 def encode(
     model: Decoder, prompt: Prompt, options: Options, *, continues: bool = False
 ) -> list[int]:
-    """`continues` says that the text follows other tokens, and so needs no start token."""
+    """Return the prompt's ids. If it `continues` other tokens, it gets no start token."""
     given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if (messages := as_messages(model, given, options)) is not None:
         tokenizer, ids = model.tokenizer, template_of(model, options).prompt_ids(messages)
@@ -46,7 +46,7 @@ def encode(
 
 
 def as_messages(model: Decoder, prompt: Any, options: Options) -> Sequence[Any] | None:
-    """The prompt as a conversation, or None if it is raw text or token ids."""
+    """Return the prompt as a conversation, or None if it is raw text or token ids."""
     prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if isinstance(prompt, str):
         chat = is_chat(model.tokenizer, options.chat, options.template_args)
@@ -63,7 +63,7 @@ def template_of(model: Decoder, options: Options) -> ChatTemplate:
 
 
 def token_ids(model: Decoder, given: Any, name: str) -> list[int] | None:
-    """A list of the model's ids, or None if these are not integers at all."""
+    """Return ids checked against the vocabulary, or None if these are not integers at all."""
     given = given.tolist() if hasattr(given, "tolist") else given
     if not _list_of(given, Integral):
         return None

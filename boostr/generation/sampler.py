@@ -1,5 +1,6 @@
-"""From logits to the next token of each answer."""
+"""Samples the next token of each request from its logits."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,7 @@ import torch
 from torch import Tensor
 
 from boostr import ops
-from boostr.generation.completion import Draft
-from boostr.generation.options import Options
+from boostr.generation.request import Request
 from boostr.ops.sampling import apply_repetition_penalty
 
 _NO_TOKEN = (
@@ -19,19 +19,21 @@ _NO_TOKEN = (
 )
 
 
-def extend(drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
-    """Add a token to each draft, from its row of logits [B, V]."""
-    Choice(drafts, logits, options).add()
+class Sample:
+    """The next token of each request, from its row of logits [B, V].
 
+    On a GPU nothing waits for the device until `commit`, so more work can be queued before that.
+    """
 
-class Choice:
-    """The next token of each draft. A GPU may be given more work before they are read."""
-
-    def __init__(self, drafts: Sequence[Draft], logits: Tensor, options: Options) -> None:
-        self._drafts = drafts
-        self._chosen = _chosen(drafts, logits, options)
+    def __init__(self, requests: Sequence[Request], logits: Tensor) -> None:
+        self._requests = requests
+        runs = [[*run] for _, run in itertools.groupby(requests, lambda r: id(r.options))]
+        if len(runs) == 1:
+            self._chosen = _chosen(requests, logits)
+        else:
+            self._chosen = torch.cat([*map(_chosen, runs, logits.split([*map(len, runs)]))])
         logprobs = None
-        if options.logprobs:
+        if any(run[0].options.logprobs for run in runs):
             logprobs = logits.float().log_softmax(-1).gather(1, self.ids[:, None])[:, 0]
         self._tokens, self._logprobs = (
             t if t is None else t.to("cpu", non_blocking=t.is_cuda)
@@ -43,63 +45,71 @@ class Choice:
 
     @property
     def ids(self) -> Tensor:
-        """[B], on the device. They are valid ids even where `add` will fail a draft."""
+        """[B], on the device. They are valid ids even where `commit` will fail a request."""
         return self._chosen.clamp(min=0)
 
-    def add(self) -> None:
+    def commit(self) -> None:
+        """Add the tokens to the requests, and fail those for which none could be chosen."""
         if self._arrival is not None:
             self._arrival.synchronize()
         assert self._tokens is not None
         tokens = self._tokens.tolist()
         logprobs = [0.0] * len(tokens) if self._logprobs is None else self._logprobs.tolist()
-        for draft, token, logprob in zip(self._drafts, tokens, logprobs, strict=True):
+        for request, token, logprob in zip(self._requests, tokens, logprobs, strict=True):
             if token >= 0:
-                draft.add(token, logprob)
+                request.add(token, logprob)
             else:
-                draft.fail((draft.guide and draft.guide.error) or FloatingPointError(_NO_TOKEN))
+                request.fail(
+                    (request.guide and request.guide.error) or FloatingPointError(_NO_TOKEN)
+                )
 
 
-def _chosen(drafts: Sequence[Draft], logits: Tensor, options: Options) -> Tensor:
-    guides = [draft.guide.token_mask() for draft in drafts if draft.guide]
-    barred = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None
-    scores = _without(logits, barred)
+def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
+    """Return ids [B] for requests that have the same options, with -1 where there is none."""
+    options = requests[0].options
+    guides = [request.guide.token_mask() for request in requests if request.guide]
+    token_mask = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None
+    scores = _masked(logits, token_mask)
     settings: dict[str, Any] = {}
     if options.logits_processor:  # they come after the penalty, as in transformers
-        rows = [_processed(*pair, options) for pair in zip(scores, drafts, strict=True)]
-        scores = _without(torch.cat(rows), barred)  # again, since they may set any score
+        rows = [_processed(*pair) for pair in zip(scores, requests, strict=True)]
+        scores = _masked(torch.cat(rows), token_mask)  # again, since they may set any score
     elif options.repetition_penalty != 1:
         settings.update(
-            seen=_seen(drafts, logits.device), repetition_penalty=options.repetition_penalty
+            seen=_seen(requests, logits.device), repetition_penalty=options.repetition_penalty
         )
     uniform = None
     if options.temperature:
-        uniform = _tensor(array("f", [draft.random.random() for draft in drafts]), logits.device)
+        uniform = _tensor(
+            array("f", [request.random.random() for request in requests]), logits.device
+        )
         settings.update(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         settings.update(top_k=min(options.top_k, logits.shape[1]))
     return ops.sample_token(scores, uniform, **settings)
 
 
-def _without(scores: Tensor, barred: Tensor | None) -> Tensor:
-    return scores if barred is None else scores.masked_fill(barred, -torch.inf)
+def _masked(scores: Tensor, token_mask: Tensor | None) -> Tensor:
+    return scores if token_mask is None else scores.masked_fill(token_mask, -torch.inf)
 
 
-def _seen(drafts: Sequence[Draft], device: torch.device) -> Tensor:
-    """[B, L]: each draft's distinct ids. Shorter rows repeat their first."""
-    longest, rows = max(len(draft.seen) for draft in drafts), array("q")
-    for draft in drafts:
-        rows += draft.seen + draft.seen[:1] * (longest - len(draft.seen))
+def _seen(requests: Sequence[Request], device: torch.device) -> Tensor:
+    """Return [B, L]: each request's distinct ids. Shorter rows repeat their first."""
+    longest, rows = max(len(request.seen) for request in requests), array("q")
+    for request in requests:
+        rows += request.seen + request.seen[:1] * (longest - len(request.seen))
     return _tensor(rows, device).view(-1, longest)
 
 
 def _tensor(values: "array[Any]", device: torch.device) -> Tensor:
-    """Takes the array's memory, where `torch.tensor` would convert each item."""
+    """Wrap the array's memory, which is faster than `torch.tensor` converting each item."""
     dtype = torch.int64 if values.typecode == "q" else torch.float32
     return torch.frombuffer(values, dtype=dtype).to(device, non_blocking=device.type == "cuda")
 
 
-def _processed(logits: Tensor, draft: Draft, options: Options) -> Tensor:
-    """Scores [1, V] from one row of logits [V]."""
-    ids = torch.tensor([draft.prompt + draft.tokens], device=logits.device)
+def _processed(logits: Tensor, request: Request) -> Tensor:
+    """Return scores [1, V]: one row of logits [V] after the penalty and the processors."""
+    options = request.options
+    ids = torch.tensor([request.prompt + request.tokens], device=logits.device)
     scores = apply_repetition_penalty(logits[None], ids, options.repetition_penalty)
     for processor in options.logits_processor:
         scores = processor(ids, scores)

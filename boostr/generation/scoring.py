@@ -1,125 +1,93 @@
-"""The log-probabilities of continuations. What sequences share is read once, and then forked.
+"""Computes the log-probabilities of continuations, prefilling what they share only once.
 
-Sorted, the sequences form a tree of prefixes. It is walked depth first, many branches a pass.
+Once sorted, the sequences form a tree of prefixes. It is walked depth first, many branches a pass.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from boostr.data.encoding import encode_sequel, shared_length
-from boostr.generation import branches
-from boostr.generation.branches import Branch
-from boostr.generation.options import Options, checked
-from boostr.generation.prompts import Prompt, encode, token_ids
+from boostr.data.encoding import shared_length
+from boostr.generation import prefill
+from boostr.generation.request import ScoreRequest
 from boostr.models import Cache, Decoder, Output
-from boostr.models.decoder import unwrapped
-from boostr.models.modes import evaluating
 
-_SHORTEST = 8  # shared tokens; fewer take less time to read again than a cache does to copy
-
-
-def score(
-    model: Decoder,
-    prompt: Prompt,
-    choices: Iterable[str | Sequence[int]],
-    *,
-    chat: bool | None = None,
-    template_args: Mapping[str, Any] | None = None,
-) -> list[float]:
-    """Each choice's summed log-probability after the prompt, which is as in `generate`.
-
-    A choice is a string or token ids. It is encoded alone, with no end token.
-    """
-    if isinstance(choices, str):
-        raise TypeError("choices must be a list of strings; for one choice, pass [choice]")
-    unwrapped(model)  # refuses any other kind of model
-    given_options = {"chat": chat, "template_args": template_args}.items()
-    options = Options(**{n: checked(n, value) for n, value in given_options if value is not None})
-    context = encode(model, prompt, options)
-    requests = []
-    for number, choice in enumerate(choices):
-        given = encode_sequel(model.tokenizer, choice) if isinstance(choice, str) else choice
-        if (ids := token_ids(model, given, f"choice {number}")) is None:
-            raise TypeError(f"a choice is a string or a list of token ids, not {choice!r:.80}")
-        if not ids:
-            raise ValueError(f"choice {number} is empty, and so would beat every other")
-        if (limit := model.config.context_length) and len(context) + len(ids) > limit:
-            raise ValueError(
-                f"the prompt has {len(context)} tokens and choice {number} has {len(ids)}, which "
-                f"together are past the model's context of {limit}; shorten them"
-            )
-        requests.append(Request(context, ids))
-    with evaluating(model):
-        for _ in scored(model, requests):
-            pass
-    return [request.logprob for request in requests]
+_SHORTEST = 8  # shared tokens; fewer take less time to prefill again than a cache takes to copy
 
 
 @dataclass(eq=False)
-class Request:
-    context: list[int]  # not empty
-    continuation: list[int]  # not empty
-    logprob: float = 0.0
-    greedy: bool = True  # whether each token of the continuation is the likeliest
-    tokens: list[int] = field(init=False)  # those that are read
-
-    def __post_init__(self) -> None:
-        self.tokens = self.context + self.continuation[:-1]
+class _Node(prefill.Branch):
+    requests: Sequence[ScoreRequest] = ()  # all that pass through it, sorted by their tokens
 
 
-@dataclass(eq=False)
-class _Fork(Branch):
-    requests: Sequence[Request] = ()  # that pass through it, sorted by their tokens
+class ScoreTree:
+    """The requests that are being scored. Those added between two steps share their prefixes."""
+
+    def __init__(self, model: Decoder) -> None:
+        self._model = model
+        self._added: dict[ScoreRequest, None] = {}  # an ordered set
+        self._groups: list[list[_Node]] = []  # a stack of the passes to make
+
+    def add(self, request: ScoreRequest) -> None:
+        self._added[request] = None
+
+    def discard(self, request: ScoreRequest) -> None:
+        self._added.pop(request, None)
+        for node in itertools.chain(*self._groups):
+            node.requests = [other for other in node.requests if other is not request]
+        groups = ([node for node in group if node.requests] for group in self._groups)
+        self._groups = [group for group in groups if group]
+
+    def step(self) -> list[ScoreRequest]:
+        """Prefill one group of branches, and return the requests that end in it."""
+        model = self._model
+        if self._added:
+            ropes, trees = prefill.ropes_of(model), defaultdict(list)
+            for request in sorted(self._added, key=lambda request: request.tokens):
+                trees[prefill.rope_regime(ropes, request.tokens)].append(request)
+            self._push([node for tree in trees.values() for node in _children(tree, 0, None, 0)])
+            self._added.clear()
+        cache = prefill.new_cache(model, group := self._groups.pop())
+        _accumulate(model, group, prefill.outputs(model, group, cache, logits=False))
+        children = (_children(n.requests, n.stop, cache, row) for row, n in enumerate(group))
+        self._push([*itertools.chain(*children)])
+        return [r for node in group for r in node.requests if len(r.tokens) == node.stop]
+
+    def _push(self, nodes: list[_Node]) -> None:
+        # The largest subtree runs last, when its parent's cache can be freed, so few are alive.
+        groups = prefill.grouped(self._model, nodes)
+        self._groups += sorted(groups, key=lambda group: -sum(len(n.requests) for n in group))
 
 
-def scored(model: Decoder, requests: Iterable[Request]) -> Iterator[Request]:
-    """Fill in the requests, and give each as it is finished, in no set order."""
-    regime, trees = branches.regimes(model), defaultdict(list)
-    for request in sorted(requests, key=lambda request: request.tokens):
-        trees[regime(request.tokens)].append(request)
-    forks = [fork for tree in trees.values() for fork in _forks(tree, 0, None, 0)]
-    pending: list[list[_Fork]] = []
-    while forks or pending:
-        # The largest subtree goes last, when its parent's cache can be freed, so few are alive.
-        groups = branches.grouped(model, forks)
-        pending += sorted(groups, key=lambda group: -sum(len(fork.requests) for fork in group))
-        cache, outputs = branches.read(model, group := pending.pop(), logits=False)
-        _add_up(model, group, outputs)
-        forks = []
-        for row, fork in enumerate(group):
-            forks += _forks(fork.requests, fork.stop, cache, row)
-            yield from (request for request in fork.requests if len(request.tokens) == fork.stop)
-
-
-def _forks(requests: Sequence[Request], start: int, cache: Cache | None, row: int) -> list[_Fork]:
-    """The ways in which the requests go on, after the `start` tokens that they share."""
+def _children(
+    requests: Sequence[ScoreRequest], start: int, cache: Cache | None, row: int
+) -> list[_Node]:
+    """Return a node for each way in which the requests go on after their `start` shared tokens."""
     longer = (request for request in requests if len(request.tokens) > start)
-    forks = []
+    nodes = []
     for _, alike in itertools.groupby(longer, lambda r: r.tokens[start : start + _SHORTEST]):
-        first, *_, last = (together := list(alike)) * 2
-        stop = shared_length(first.tokens, last.tokens)
-        forks.append(_Fork(first.tokens, stop, cache, row, together))
-    return forks
+        together = list(alike)
+        first, last = together[0].tokens, together[-1].tokens
+        nodes.append(_Node(first, shared_length(first, last), cache, row, together))
+    return nodes
 
 
 @torch.no_grad()
-def _add_up(model: Decoder, group: Sequence[_Fork], outputs: Iterator[Output]) -> None:
-    """Each position that predicts a token of some continuation meets the head once."""
-    remaining = max(fork.count for fork in group)  # columns; the rows end together
+def _accumulate(model: Decoder, group: Sequence[_Node], outputs: Iterator[Output]) -> None:
+    """Add up the log-probabilities. Only positions that predict a continuation meet the head."""
+    remaining = max(node.count for node in group)  # columns; the rows end together
     for output in outputs:
         width = output.last_hidden_state.shape[1]
-        wanted = defaultdict(list)  # by token of the pass: requests, each with its next token
-        for row, fork in enumerate(group):
-            first = fork.stop - remaining  # the position of the first column
-            for request in fork.requests:
+        wanted = defaultdict(list)  # for a token of the chunk: requests, each with its next token
+        for row, node in enumerate(group):
+            first = node.stop - remaining  # the position of the first column
+            for request in node.requests:
                 skipped = len(request.context) - 1
-                for at in range(max(first, fork.start, skipped), first + width):
+                for at in range(max(first, node.start, skipped), first + width):
                     token = request.continuation[at - skipped]
                     wanted[row * width + at - first].append((request, token))
         remaining -= width
@@ -129,8 +97,8 @@ def _add_up(model: Decoder, group: Sequence[_Fork], outputs: Iterator[Output]) -
             _add(model.compute_logits(hidden[part]), [wanted[place] for place in part])
 
 
-def _add(logits: Tensor, wanted: Sequence[Sequence[tuple[Request, int]]]) -> None:
-    """From logits [N, V], and for each row those who ask about it."""
+def _add(logits: Tensor, wanted: Sequence[Sequence[tuple[ScoreRequest, int]]]) -> None:
+    """Add from logits [N, V]. `wanted[n]` has the requests that need row n, and their tokens."""
     asked = [(row, *pair) for row, pairs in enumerate(wanted) for pair in pairs]
     rows, _, tokens = map(list, zip(*asked, strict=True))
     logprobs = logits.float().log_softmax(1)[rows, tokens].tolist()

@@ -25,7 +25,9 @@ from tqdm import tqdm
 from boostr.checkpoint import load
 from boostr.data.encoding import encode_sequel, special_tokens
 from boostr.generation import generate_batch
-from boostr.generation.scoring import Request, scored
+from boostr.generation.engine import Engine
+from boostr.generation.request import ScoreRequest
+from boostr.generation.runner import Runner
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
 
@@ -35,7 +37,11 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 @register_model("boostr")
 class BoostrLM(TemplateLM):  # type: ignore[misc]
-    """`pretrained` is a source for `boostr.load`, which takes `loading` too, or else a model."""
+    """A boostr model for the harness.
+
+    `pretrained` is a model, or a source that `boostr.load` opens with the `loading` arguments. The
+    other arguments are those of the `hf` type. Raises ValueError for one that boostr cannot use.
+    """
 
     def __init__(
         self,
@@ -78,7 +84,7 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         self._answer_limit = min(
             self.max_length, pretrained.config.context_length or self.max_length
         )
-        # The harness passes 1 when none is given, so only more than that is a wish.
+        # The harness passes 1 when none is given, so only a larger value is the user's choice.
         self._batch_size = int(str(batch_size)) if str(batch_size).isdigit() else 1
         self._add_bos, self._template_args = add_bos_token, dict(chat_template_args or {})
         if enable_thinking is not None:
@@ -156,9 +162,9 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
                     f"tokens; {key!r:.200} has {len(context)} and {len(continuation)}"
                 )
             kept = self._tail(context, self.max_length + 1 - len(continuation))
-            keys[Request(kept, continuation)] = key
+            keys[ScoreRequest(kept, continuation)] = key
         with evaluating(self.model):
-            finished = scored(self.model, keys)
+            finished = Engine(Runner(self.model)).run(keys)
             for done in tqdm(finished, "Scoring", len(keys), disable=kwargs.get("disable_tqdm")):
                 if keys[done] is not None:
                     self.cache_hook.add_partial(
@@ -185,9 +191,8 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        alike = defaultdict(
-            list
-        )  # by settings. Sorted, prompts that share a prefix are neighbours.
+        # Requests are grouped by settings, and sorted so that shared prefixes are neighbours.
+        alike = defaultdict(list)
         for number in sorted(range(len(requests)), key=lambda number: requests[number].args[0]):
             alike[repr(requests[number].args[1])].append(number)
         texts = [""] * len(requests)
@@ -197,8 +202,8 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         ):
             for numbers in alike.values():
                 until, options = self._options(requests[numbers[0]].args[1])
-                room = self._answer_limit - options["max_new_tokens"]
-                prompts = [self._tail(self.tok_encode(requests[n].args[0]), room) for n in numbers]
+                limit = self._answer_limit - options["max_new_tokens"]
+                prompts = [self._tail(self.tok_encode(requests[n].args[0]), limit) for n in numbers]
                 for number, done in zip(
                     numbers, generate_batch(self.model, prompts, **options), strict=True
                 ):
@@ -211,7 +216,7 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         return texts
 
     def _options(self, settings: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-        """A task's stop strings, and its settings as options for `generate_batch`."""
+        """Return a task's stop strings, and its settings as options for `generate_batch`."""
         options: dict[str, Any] = dict(normalize_gen_kwargs(settings))
         until, budget = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         if budget >= self._answer_limit:
@@ -241,7 +246,7 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
             "batch_size": self._batch_size if self._batch_size > 1 else None,
         }
 
-    def _tail(self, ids: list[int], room: int) -> list[int]:
-        if len(ids) > room:
+    def _tail(self, ids: list[int], limit: int) -> list[int]:
+        if len(ids) > limit:
             warnings.warn("contexts that are too long lose their start", stacklevel=1)
-        return ids[-room:]
+        return ids[-limit:]

@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from torch import Tensor, nn
 
 from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
-from boostr.models import Decoder, spare
+from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
@@ -53,7 +53,7 @@ def merge_lora(model: Decoder) -> Decoder:
     """
     if not (layers := adapted_layers(model)):
         raise ValueError("this model has no adapter to merge")
-    spare.drop(model)
+    model.cache_pool.clear()
     if {"embed_tokens", "lm_head"} & layers.keys():
         untie(model)
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)

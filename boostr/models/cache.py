@@ -1,81 +1,38 @@
-"""What a model remembers of the tokens it has read."""
+"""The cache: what a model keeps of the tokens that it has seen, and the operations on its rows."""
 
 import bisect
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import copy
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from boostr.models.config import Config
+from boostr.models.state import State, bytes_of
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
-from boostr.runtime.memory import allocate, require_memory
+from boostr.runtime.memory import allocate_releasable, require_memory
 from boostr.runtime.replay import Replay
 
 
-@dataclass(eq=False)
-class State:
-    """One layer's part of a cache. A subclass is a dataclass. Its tensors have the batch first."""
+@dataclass
+class History:
+    """What went into a cache of one row. `generate` recognises a repeated conversation by it."""
 
-    def tensors(self) -> list[Tensor]:
-        return list(self._named().values())
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return dataclasses.replace(self, **{n: change(t) for n, t in self._named().items()})
-
-    def resized(self, batch: int, max_length: int) -> Self:
-        """A state of the same kind that holds nothing. Its tensors may be on any device."""
-        return self.map(lambda tensor: tensor.new_empty(batch, *tensor.shape[1:], device="meta"))
-
-    def used(self, length: int) -> Self:
-        """Views of the parts that hold anything after `length` tokens."""
-        return self
-
-    def _windows(self) -> set[int]:
-        """The sizes of the rings in it, for which a pass must work out slots."""
-        return set()
-
-    def _named(self) -> dict[str, Any]:
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
-
-
-@dataclass(eq=False)
-class JointState(State):
-    """Of a block with several mixers. It has the attributes of all its parts."""
-
-    parts: tuple[State, ...]
-
-    def __getattr__(self, name: str) -> Any:
-        for part in vars(self).get("parts", ()):
-            if name in vars(part):
-                return getattr(part, name)
-        raise AttributeError(f"no part of this layer's state has {name!r}")
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for part in self.parts for tensor in part.tensors()]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        return type(self)(tuple(part.map(change) for part in self.parts))
-
-    def resized(self, batch: int, max_length: int) -> Self:
-        return type(self)(tuple(part.resized(batch, max_length) for part in self.parts))
-
-    def used(self, length: int) -> Self:
-        return type(self)(tuple(part.used(length) for part in self.parts))
-
-    def _windows(self) -> set[int]:
-        return {window for part in self.parts for window in part._windows()}
+    ids: list[int | Tensor] = field(default_factory=list)
+    has_answer: bool = False  # whether the model has generated into the cache
+    in_chat: bool = False  # whether the latest prompt went through the chat template
 
 
 class Cache:
-    """The state of each layer, and a length for each row. Pads take no room and are not counted.
+    """The state of every layer, and the number of tokens in each row. Pads take no space.
 
-    A forward pass advances it in place. It serves one thread at a time.
+    `model.new_cache` makes one, and a forward pass advances it in place. It serves one thread at a
+    time. A method raises `InvalidArgument` for a row or a length that is out of range. After a
+    pass that failed midway, using a row raises RuntimeError until it is reset or restored.
     """
 
     def __init__(
@@ -86,28 +43,32 @@ class Cache:
         max_length: int,
         device: torch.device,
     ) -> None:
-        """`layers` give only shapes and dtypes; the memory is allocated here."""
+        """Allocate zeros with the shapes and dtypes of `layers`, or raise MemoryError."""
         what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
         require_memory(
-            what, bytes_of(layers), device, lambda free: _cure(layers, batch, max_length, free)
+            what, bytes_of(layers), device, lambda free: _what_fits(layers, batch, max_length, free)
         )
-        self.layers = _zeroed(layers, device)
-        self.max_length = max_length
-        self.device = device
-        self.replay = Replay()
-        self._config = config  # of the model that it is for
+        specs = [(tensor.shape, tensor.dtype) for state in layers for tensor in state.tensors()]
+        with torch.inference_mode(False):  # inference tensors cannot be written outside that mode
+            tensors, self._release_pages = allocate_releasable(specs, device)
+        zeros = iter(tensors)
+        # Whatever lies past a row's length stays zero, since a NaN there would get through a mask.
+        self.layers = tuple(state.map(lambda _: next(zeros)) for state in layers)
+        self.batch_size, self.max_length, self.device = batch, max_length, device
+        self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
+        self.history = History()
+        self._config = config
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
-        self._horizon: Sequence[int] | None = None
+        self._final_lengths: Sequence[int] | None = None
         self._in_graph = False  # whether a backward pass may still need the tensors as they are
-        self._torn = False  # whether a pass stopped with only some layers advanced
-        # With one row: its ids, by which generation knows a history that is passed again; whether
-        # it has answered here; and whether the latest prompt was a chat's.
-        self._ids: list[int | Tensor] = []
-        self._has_answer = self._in_answer = False
+        self._torn: set[int] = set()  # the rows in which only some layers were updated
 
     def __repr__(self) -> str:
         return f"Cache(lengths={self._lengths}, max_length={self.max_length})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_release_pages": None}
 
     def __copy__(self) -> "Cache":
         return self.fork()
@@ -120,118 +81,208 @@ class Cache:
         """The number of tokens in each row: [B], int64, on the CPU."""
         return torch.tensor(self._lengths, device="cpu")
 
+    def length(self, row: int = 0) -> int:
+        """Return the number of tokens in a row."""
+        return self._lengths[self._checked(row)]
+
+    def known_ids(self) -> list[int]:
+        """Return the ids in a cache of one row, or [] if it was not filled from ids alone."""
+        ids = self.history.ids
+        return list(map(int, ids)) if [len(ids)] == self._lengths and not self._torn else []
+
+    def reset(self) -> None:
+        """Empty every row, and give the pages back to the system. The recorded step stays valid."""
+        for row in range(self.batch_size):
+            self.reset_row(row)
+        if self._release_pages is not None:
+            self._release_pages()
+
+    def reset_row(self, row: int) -> None:
+        """Empty a row."""
+        row = self._checked(row)
+        if held := self.max_length if row in self._torn else self._lengths[row]:
+            with self._writing({row}):
+                for state in self.layers:
+                    state.reset_row(row, held)
+                self._lengths[row] = 0
+        self.history = History()
+
+    def copy_row(self, row: int, source: "Cache", source_row: int = 0) -> None:
+        """Overwrite a row with `source_row` of `source`: this cache, or another for the model."""
+        if not isinstance(source, Cache) or not source._is_for(self._config, len(self.layers)):
+            raise InvalidArgument("source", "a cache made for the same model", repr(source))
+        row, source_row = self._checked(row), source._checked(source_row)
+        source._check_whole(source_row)
+        if (length := source._lengths[source_row]) > self.max_length:
+            raise InvalidArgument("max_length", f"room for {length} tokens", self.max_length)
+        if source is self and source_row == row:
+            return
+        if row in self._torn or self._lengths[row] > length:
+            self.reset_row(row)
+        with self._writing({row}):
+            for ours, theirs in zip(self.layers, source.layers, strict=True):
+                ours.copy_row(row, theirs, source_row, length)
+            self._lengths[row] = length
+        self._in_graph |= source._in_graph and torch.is_grad_enabled()
+        self.history = copy.copy(source.history) if self.batch_size == 1 else History()
+        self.history.ids = [*self.history.ids]
+
+    def can_trim(self, row: int, length: int) -> bool:
+        """Return whether `trim` can do this. Recurrent state and a wrapped window cannot rewind."""
+        held = self.length(row)
+        if type(length) is not int or not 0 <= length <= held:
+            raise InvalidArgument("length", f"0 to {held}, the tokens in the row", repr(length))
+        return length in (0, held) or all(state.can_trim(held) for state in self.layers)
+
+    def trim(self, row: int, length: int) -> None:
+        """Rewind a row to its first `length` tokens. Raises ValueError unless `can_trim`."""
+        if not self.can_trim(row, length):
+            raise ValueError(
+                "this cache cannot be trimmed, since recurrent state or a sliding window has "
+                "overwritten what it would need; take a snapshot before the tokens to undo"
+            )
+        row = self._checked(row)
+        if not length:
+            return self.reset_row(row)
+        self._check_whole(row)
+        if length < (held := self._lengths[row]):
+            ids = self.known_ids()
+            with self._writing({row}):
+                for state in self.layers:
+                    state.trim(row, held, length)
+                self._lengths[row], self.history.ids = length, [*ids[:length]]
+
+    def snapshot(self, row: int = 0) -> "Cache":
+        """Return a copy of a row for `restore`: a cache of one row, no longer than it must be."""
+        return self._copy([row], max(self.length(row), 1))
+
+    def restore(self, snapshot: "Cache", row: int = 0) -> None:
+        """Put a row back as it was at a `snapshot`, which can be restored any number of times."""
+        self.copy_row(row, snapshot)
+
+    def reorder_rows(self, rows: Sequence[int]) -> None:
+        """Make row i what `rows[i]` was, all at once and in place, as beam search needs."""
+        if len(rows := [*map(self._checked, rows)]) != self.batch_size:
+            raise InvalidArgument("rows", f"{self.batch_size} row numbers", rows)
+        self._check_whole()
+        if moved := {row: source for row, source in enumerate(rows) if row != source}:
+            targets, sources = torch.tensor([*moved.items()], device=self.device).unbind(1)
+            with self._writing({*moved}):
+                for state in self.layers:
+                    for tensor in state.used(max(self._lengths)).tensors():
+                        tensor[targets] = tensor[sources]
+                self._lengths = [self._lengths[row] for row in rows]
+
     def fork(self, *, max_length: int | None = None) -> "Cache":
-        """An independent copy, with room for `max_length` tokens if that is given."""
+        """Return an independent copy, with a capacity of `max_length` tokens if that is given."""
         max_length = self.max_length if max_length is None else max_length
         check_count("max_length", max_length)
-        return self._copy(range(len(self._lengths)), max_length)
+        return self._copy(range(self.batch_size), max_length)
+
+    def with_capacity(self, length: int) -> "Cache":
+        """Return this cache if a row can hold `length` tokens, or else a larger copy."""
+        if length <= self.max_length:
+            return self
+        return self.fork(max_length=max(length, 2 * self.max_length))
 
     def select(self, rows: Sequence[int] | Tensor) -> "Cache":
-        """An independent copy of these rows, in this order. A row may repeat."""
-        batch = len(self._lengths)
-        chosen = rows.tolist() if isinstance(rows, Tensor) else list(rows)
+        """Return an independent copy of these rows, in this order. A row may repeat."""
+        batch, chosen = self.batch_size, rows.tolist() if isinstance(rows, Tensor) else list(rows)
         if not chosen or any(type(row) is not int or not -batch <= row < batch for row in chosen):
             raise InvalidArgument("rows", f"one or more row numbers below {batch}", chosen)
         return self._copy(chosen, self.max_length)
 
     def detach(self) -> Self:
-        """Cut the cache off from the graph of the passes that filled it, in place."""
+        """Cut the cache off from the autograd graph of the passes that filled it, in place."""
         self.layers = tuple(state.map(Tensor.detach) for state in self.layers)
         self.replay.forget()
         return self
 
-    def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
-        layers = [state.resized(len(rows), max_length) for state in self.layers]
-        copy = Cache(self._config, layers, len(rows), max_length, self.device)
-        for target, row in enumerate(rows):
-            copy._put(target, self, row)
-        copy._in_graph = any(t.requires_grad for state in copy.layers for t in state.tensors())
-        if len(rows) == len(self._lengths) == 1:
-            copy._ids, copy._has_answer, copy._in_answer = (
-                [*self._ids],
-                self._has_answer,
-                self._in_answer,
-            )
-        return copy
-
-    def _note_ids(self, tokens: Tensor, mask: Tensor | None) -> None:
-        """Those of a pass [B, S]. One token on a GPU stays a tensor, so nothing waits for it."""
-        if (
-            len(tokens) == 1
-            and tokens.dim() == 2
-            and not torch.compiler.is_compiling()
-            and has_values(tokens)
-        ):
-            row = tokens[0] if mask is None else tokens[0][mask[0]]
-            self._ids += [row.clone()] if row.is_cuda and len(row) == 1 else row.tolist()
-
-    def _known_ids(self) -> list[int]:
-        """Those in its one row, or none if it was filled in some other way."""
-        return [int(token) for token in self._ids] if [len(self._ids)] == self._lengths else []
-
-    def _put(self, row: int, source: "Cache", source_row: int = 0) -> None:
-        """Overwrite a row with one from another cache of the same model."""
-        source._check_whole()
-        length = source._lengths[source_row]
-        if length > self.max_length:
-            raise InvalidArgument("max_length", f"room for {length} tokens", self.max_length)
-        for ours, theirs in zip(self.layers, source.layers, strict=True):
-            pairs = zip(ours.used(length).tensors(), theirs.used(length).tensors(), strict=True)
-            for target, values in pairs:
-                target[row] = values[source_row]
-        self._lengths[row] = length
+    def crosses_rope_switch(self, row: int, new: int) -> bool:
+        """Return whether `new` more tokens take a row past the length where longrope changes its
+        frequencies, so that the keys in it must be computed again.
+        """
+        limit, held = self._config.rope_switch_length, self._lengths[row]
+        return limit is not None and 0 < held <= limit < held + new
 
     @contextmanager
-    def _expecting(self, lengths: Sequence[int]) -> Iterator[None]:
-        """Give the lengths that rows will have once a prompt, read in slices, is all in."""
-        self._horizon = lengths
+    def prefilling(self, final_lengths: Sequence[int]) -> Iterator[None]:
+        """Surround the chunks of a prompt, so that RoPE scales each as for the whole prompt."""
+        self._final_lengths = final_lengths
         try:
             yield
         finally:
-            self._horizon = None
+            self._final_lengths = None
+
+    def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
+        layers = [state.resized(len(rows), max_length) for state in self.layers]
+        other = Cache(self._config, layers, len(rows), max_length, self.device)
+        for target, row in enumerate(rows):
+            other._in_graph = False  # no pass has saved these tensors yet
+            other.copy_row(target, self, row)
+        return other
 
     @contextmanager
-    def _advancing(self, counts: Sequence[int], builds_graph: bool) -> Iterator[None]:
-        """Surrounds a pass that adds `counts` tokens to the rows."""
+    def _advancing(
+        self, tokens: Tensor, mask: Tensor | None, builds_graph: bool
+    ) -> Iterator[list[int]]:
+        """Surround a forward pass over tokens [B, S], and give the lengths that it will leave."""
         self._check_whole()
+        counts = [tokens.shape[1]] * self.batch_size
+        if mask is not None and has_values(mask):
+            counts = mask.sum(1).tolist()
         lengths = [length + count for length, count in zip(self._lengths, counts, strict=True)]
         if max(lengths) > self.max_length:
             expected = f"room for {max(lengths)} tokens"
             raise InvalidArgument("cache", expected, f"one with max_length {self.max_length}")
-        if builds_graph or self._in_graph:  # layers write in place, so give them copies
+        self._leave_graph(builds_graph)
+        self._torn = set(range(self.batch_size))
+        are_ids = tokens.dim() == 2 and not torch.compiler.is_compiling() and has_values(tokens)
+        if are_ids and self.batch_size == 1:
+            row = tokens[0] if mask is None else tokens[0][mask[0]]
+            # One token on a GPU stays a tensor, so that a decode step never waits for the device.
+            self.history.ids += [row.clone()] if row.is_cuda and len(row) == 1 else row.tolist()
+        yield lengths
+        self._lengths, self._torn = lengths, set()
+
+    @contextmanager
+    def _writing(self, rows: set[int]) -> Iterator[None]:
+        """Surround an edit of these rows, which stay torn if it is interrupted."""
+        if self._in_graph:
+            self._leave_graph(torch.is_grad_enabled())
+        self._torn |= rows
+        yield
+        self._torn -= rows
+
+    def _leave_graph(self, builds_graph: bool) -> None:
+        """Writes are in place, so clone the tensors first if a backward pass may need them."""
+        if builds_graph or self._in_graph:
             with torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
                 self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
             self.replay.forget("gradients are enabled")
-        self._in_graph, self._torn = builds_graph, True
-        yield
-        self._lengths, self._torn = lengths, False
+        self._in_graph = builds_graph
 
-    def _check_whole(self) -> None:
-        if self._torn:
+    def _is_for(self, config: Config, layers: int) -> bool:
+        return (self._config is config or self._config == config) and len(self.layers) == layers
+
+    def _checked(self, row: int) -> int:
+        if type(row) is not int or not -self.batch_size <= row < self.batch_size:
+            raise InvalidArgument("row", f"a row number below {self.batch_size}", repr(row))
+        return row % self.batch_size
+
+    def _check_whole(self, row: int | None = None) -> None:
+        if self._torn and (row is None or row in self._torn):
             raise RuntimeError(
                 "this cache was left half advanced by a forward pass that failed or was "
-                "interrupted; start from a new one, or from an earlier fork"
+                "interrupted; reset it, restore a snapshot, or start from an earlier fork"
             )
 
 
-def bytes_of(layers: Iterable[State]) -> int:
-    return sum(tensor.nbytes for state in layers for tensor in state.tensors())
-
-
-def _cure(layers: Sequence[State], batch: int, max_length: int, free: int) -> str:
+def _what_fits(layers: Sequence[State], batch: int, max_length: int, free: int) -> str:
     def size(rows: int, length: int) -> int:
         return bytes_of(state.resized(rows, length) for state in layers)
 
     length = bisect.bisect_right(range(1, max_length), free, key=lambda n: size(batch, n))
     rows = free // size(1, max_length)
-    cures = [f"max_length={length}"] * (length > 0) + [f"a batch of {rows}"] * (rows > 0)
-    return f"{' or '.join(cures)} would fit" if cures else "use fewer rows, and shorter ones"
-
-
-def _zeroed(layers: Sequence[State], device: torch.device) -> tuple[State, ...]:
-    with torch.inference_mode(False):  # such tensors could not be written outside that mode
-        if device.type != "cpu":
-            return tuple(s.map(lambda t: torch.zeros_like(t, device=device)) for s in layers)
-        specs = [(tensor.shape, tensor.dtype) for state in layers for tensor in state.tensors()]
-        zeros = iter(allocate(specs))  # pages that are never reached cost no memory
-        return tuple(state.map(lambda _: next(zeros)) for state in layers)
+    hints = [f"max_length={length}"] * (length > 0) + [f"a batch of {rows}"] * (rows > 0)
+    return f"{' or '.join(hints)} would fit" if hints else "use fewer rows, and shorter ones"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, Self, cast
@@ -12,8 +11,9 @@ from torch import Tensor, nn
 
 from boostr.errors import CheckpointError
 from boostr.labels import IGNORED_LABEL
-from boostr.models import inputs, spare
-from boostr.models.cache import Cache, State
+from boostr.models import inputs
+from boostr.models.cache import Cache
+from boostr.models.cache_pool import CachePool
 from boostr.models.config import Config
 from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
@@ -21,8 +21,9 @@ from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
+from boostr.models.state import State
 from boostr.models.step import Step, cached_table
-from boostr.ops.arguments import check_count, has_values, wide_dtype
+from boostr.ops.arguments import check_count, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 from boostr.runtime.devices import make_fork_safe
@@ -32,7 +33,7 @@ from boostr.runtime.memory import end_training
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
-    _unwatched = ("metadata",)
+    _unwatched = ("metadata", "cache_pool")
 
     def __init__(
         self,
@@ -47,14 +48,21 @@ class Decoder(nn.Module):
         fp32_residual: bool = False,
         fp32_logits: bool = False,
     ) -> None:
-        """`embedding_scale` is part of the embedding, and `input_scale` takes `inputs_embeds` too.
+        """Assemble an embedding, the `blocks`, the final `norm` and a head, sized by `config`.
 
-        A `logit_cap` c makes logits c * tanh(logits / c).
+        Args:
+            embedding_scale: Multiplies the embedding's output.
+            input_scale: Multiplies the first block's input, whether from ids or `inputs_embeds`.
+            logit_scale: Multiplies the logits.
+            logit_cap: With a cap c, the logits become c * tanh(logits / c).
+            fp32_residual: Keep the residual stream in fp32 between blocks.
+            fp32_logits: Return the logits in fp32.
         """
         super().__init__()
         make_fork_safe()  # loading uses torch's threads, and the caller may fork afterwards
         self.config = config
         self.metadata = Metadata()
+        self.cache_pool = CachePool()  # for the engine; no forward pass uses it
         self.embed_tokens = Embedding(
             config.vocab_size, config.hidden_size, config._padding_idx, gain=embedding_scale
         )
@@ -63,7 +71,7 @@ class Decoder(nn.Module):
         self.lm_head = Head(config.hidden_size, config.vocab_size, bias=False)
         if config.tie_word_embeddings:
             self.lm_head.weight = self.embed_tokens.weight
-        self.recompute = False  # keep only each block's input, and run it again for its gradients
+        self.recompute = False  # gradient checkpointing: keep only each block's input
         self._input_scale, self.logit_scale, self.logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
         self._fp32_logits = fp32_logits
@@ -78,12 +86,12 @@ class Decoder(nn.Module):
 
     @property
     def num_embeddings(self) -> int:
-        """The number of ids, which is not the config's if the embedding has been replaced."""
+        """The vocabulary size. It differs from the config's if the embedding was replaced."""
         return getattr(self.embed_tokens, "num_embeddings", self.config.vocab_size)
 
     @property
     def head_chunk_size(self) -> int:
-        """How many positions to score at a time, for some eight million logits."""
+        """How many positions to score at a time, so that a chunk has about eight million logits."""
         return max((1 << 23) // self.config.vocab_size, 64)
 
     @property
@@ -97,7 +105,7 @@ class Decoder(nn.Module):
 
     @property
     def tokenizer(self) -> Any:
-        """A transformers tokenizer, loaded on first use."""
+        """A transformers tokenizer, loaded on first use. Raises CheckpointError without one."""
         if self.metadata.load_tokenizer is None:
             raise CheckpointError(
                 "this model has no tokenizer; pass tokenizer= when loading it, or use token ids"
@@ -113,7 +121,7 @@ class Decoder(nn.Module):
     @torch.no_grad()
     def initialize(self) -> None:
         """Draw fresh weights from torch's generator, as transformers does for the family."""
-        for module in reversed(list(self.modules())):  # a layer may redo its own projections
+        for module in reversed(list(self.modules())):  # a layer may redraw its projections
             if draw := getattr(module, "initialize_weights", None):
                 draw(self.config.initializer_range)
 
@@ -123,11 +131,14 @@ class Decoder(nn.Module):
         return super().train(mode)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        spare.drop(self)
+        self.cache_pool.clear()
         return cast(Self, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
 
     def new_cache(self, batch: int, max_length: int) -> Cache:
-        """An empty cache for `batch` rows of up to `max_length` tokens."""
+        """Return an empty cache for `batch` rows of up to `max_length` tokens.
+
+        Raises InvalidArgument unless both are positive integers, and MemoryError if it cannot fit.
+        """
         check_count("batch", batch)
         check_count("max_length", max_length)
         return Cache(
@@ -135,7 +146,7 @@ class Decoder(nn.Module):
         )
 
     def cache_spec(self, batch: int, max_length: int) -> list[State]:
-        """The shapes of a cache, with no memory."""
+        """Return each layer's state on the meta device: a cache's shapes, with no memory."""
         dtype = self.dtype
         with torch.device("meta"):
             return [cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers]
@@ -154,10 +165,23 @@ class Decoder(nn.Module):
         output_hidden_states: bool = False,
         num_items_in_batch: int | Tensor | None = None,
     ) -> Output:
-        """Read tokens [B, S], after those in `cache` if there is one.
+        """Run the model on `input_ids` [B, S], or on `inputs_embeds` [B, S, hidden].
 
-        Arguments mean what they mean in transformers. Without a cache, `position_ids` that
-        restart at 0 mark packed documents, which see nothing of each other.
+        Args:
+            attention_mask: 1 for a token and 0 for a pad. With a cache it covers either the new
+                tokens or all so far.
+            position_ids: Without a cache, positions that restart at 0 mark packed documents,
+                which see nothing of each other.
+            cache: Holds the earlier tokens, and is advanced in place.
+            labels: [B, S], unshifted, with -100 where there is no loss.
+            logits_to_keep: Compute logits only for the last so many positions (0 is all), or for
+                a tensor of positions.
+            keep_logits: Return the logits even in training mode with labels.
+            output_hidden_states: Also return each block's input, and the last hidden state.
+            num_items_in_batch: Divide the summed loss by this, not by the number of labels.
+
+        Raises:
+            InvalidArgument: An argument is wrong, or the cache is full. Nothing has changed.
         """
         vocabulary = self.num_embeddings
         tokens = inputs.checked_tokens(
@@ -173,18 +197,16 @@ class Decoder(nn.Module):
 
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
-            out = self._read(tokens, step, None, output_hidden_states)
+            out = self._run_blocks(tokens, step, None, output_hidden_states)
         else:
-            table, counts = cached_table(cache, length, mask, positions), _counts(tokens, mask)
+            table = cached_table(cache, length, mask, positions)
             builds_graph = self._builds_graph(tokens, cache)
-            with cache._advancing(counts, builds_graph):
-                cache._note_ids(tokens, mask)
+            with cache._advancing(tokens, mask, builds_graph) as lengths:
                 plain = labels is None and kept is None and not output_hidden_states
                 if length == 1 and plain and not builds_graph:
                     return self._decode(tokens, table, mask, cache)
-                longest = max(map(operator.add, cache._lengths, counts))
-                step = Step.cached(table, mask, cache._windows, longest)
-                out = self._read(tokens, step, cache, output_hidden_states)
+                step = Step.cached(table, mask, cache._windows, max(lengths))
+                out = self._run_blocks(tokens, step, cache, output_hidden_states)
 
         hidden = out.last_hidden_state
         if labels is None or keep_logits or not self.training:
@@ -200,7 +222,7 @@ class Decoder(nn.Module):
         return out
 
     def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
-        """One token for each row: the step that is recorded once and then replayed."""
+        """Run one token in each row. This step is recorded once and then replayed."""
 
         def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
             hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
@@ -213,20 +235,22 @@ class Decoder(nn.Module):
             hidden, logits = cache.replay.run(step, given, self, cache.layers)
         return Output(hidden, kept_logits=logits)
 
-    def _read(self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool) -> Output:
-        """Any other pass, as far as the head."""
+    def _run_blocks(
+        self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool
+    ) -> Output:
+        """Run any pass but a decode step, up to and including the final norm."""
         seen: list[Tensor] | None = [] if keeps_states else None
         routes: list[tuple[Tensor, Tensor]] = []
         step._note_route = routes.append
         hidden = self._hidden(tokens, step, cache, seen)
-        step._note_route = None  # a block that is run again for its gradients must add none
+        step._note_route = None  # recomputing a block for its gradients must not add routes
         states = None if seen is None else (*seen, hidden)
         return Output(hidden, hidden_states=states, routes=tuple(routes))
 
     def _hidden(
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
     ) -> Tensor:
-        """[B, S, hidden], after the final norm. `seen` is given each block's input."""
+        """Return [B, S, hidden] after the final norm, and append each block's input to `seen`."""
         x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
         x = times(x, self._input_scale)
         for index, block in enumerate(self.layers):
@@ -241,6 +265,7 @@ class Decoder(nn.Module):
         return cast(Tensor, self.norm(x))
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
+        """Return the logits for hidden states [..., hidden]: the head, its scale and its cap."""
         logits = times(self.lm_head(hidden), self.logit_scale)
         if self.logit_cap is not None:
             logits = (logits / self.logit_cap).tanh() * self.logit_cap
@@ -269,9 +294,9 @@ class Decoder(nn.Module):
 
 
 def unwrapped(model: Any) -> Decoder:
-    """From inside the wrappers of torch.compile and DistributedDataParallel.
+    """Return the decoder inside the wrappers of torch.compile and DistributedDataParallel.
 
-    Raises TypeError for anything that is no boostr model.
+    Raises TypeError for anything that is not a boostr model.
     """
     while not isinstance(model, Decoder):
         if (inner := getattr(model, "_orig_mod", getattr(model, "module", None))) is None:
@@ -284,18 +309,12 @@ def unwrapped(model: Any) -> Decoder:
     return model
 
 
-def _counts(tokens: Tensor, mask: Tensor | None) -> list[int]:
-    """Of each row's tokens, without its pads."""
-    batch, length = tokens.shape[:2]
-    return mask.sum(1).tolist() if mask is not None and has_values(mask) else [length] * batch
-
-
 def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
     if not torch.compiler.is_compiling():
         return cast(Tensor, recomputed(block, x, step, None))
 
     def pure(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """The compiler lets it change nothing outside, such as the step."""
+        """Under torch.compile a checkpointed function may not change the shared step."""
         routes: list[tuple[Tensor, Tensor]] = []
         own = dataclasses.replace(step, _shared={}, _note_route=routes.append)
         return block(x, own, None), routes

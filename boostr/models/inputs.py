@@ -13,7 +13,7 @@ from boostr.ops.arguments import Dims, check_range, has_values
 def checked_tokens(
     input_ids: Tensor | None, inputs_embeds: Tensor | None, vocabulary: int, hidden: int
 ) -> Tensor:
-    """Whichever was given: ids [B, S] or embeddings [B, S, hidden]."""
+    """Return whichever was given: ids [B, S] or embeddings [B, S, hidden]."""
     if input_ids is not None and inputs_embeds is None:
         arg, tokens = "input_ids", input_ids
         Dims().integers(arg, tokens, "BS")
@@ -30,7 +30,7 @@ def checked_tokens(
 
 
 def checked_mask(mask: Tensor | None, tokens: Tensor, cache: Cache | None) -> Tensor | None:
-    """The new tokens' mask [B, S] as bools, or None if it hides nothing."""
+    """Return the new tokens' mask [B, S] as bools, or None if it hides nothing."""
     if mask is None:
         return None
     batch, length = tokens.shape[:2]
@@ -54,7 +54,7 @@ def checked_mask(mask: Tensor | None, tokens: Tensor, cache: Cache | None) -> Te
 
 
 def checked_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None:
-    """[B, S] as int64. One row serves the whole batch."""
+    """Return the positions as int64 [B, S]. A single row is repeated over the batch."""
     if positions is None:
         return None
     batch, length = tokens.shape[:2]
@@ -74,7 +74,7 @@ def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Te
 
 
 def checked_kept(kept: int | Tensor, tokens: Tensor) -> slice | Tensor | None:
-    """The positions whose logits are wanted, or None for all."""
+    """Return the positions whose logits are wanted, or None for all."""
     length = tokens.shape[1]
     if isinstance(kept, Tensor):
         Dims().integers("logits_to_keep", kept, "K")
@@ -91,7 +91,7 @@ def check_cache(cache: Cache, tokens: Tensor, config: Config, layers: int) -> No
     if cache._config is not config and cache._config != config:
         raise InvalidArgument("cache", "one made for this model", "one for another config")
     expected = (len(tokens), layers, tokens.device)
-    got = (len(cache._lengths), len(cache.layers), cache.device)
+    got = (cache.batch_size, len(cache.layers), cache.device)
     if got != expected:
         form = "{} rows and {} layers on {}"
         raise InvalidArgument("cache", form.format(*expected), form.format(*got))

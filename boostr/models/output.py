@@ -8,14 +8,14 @@ from torch.utils import _pytree
 
 @dataclass
 class Output:
-    """A dataclass and a pytree, so that DDP and FSDP2 can find the tensors in it."""
+    """The result of `Decoder.forward`. It is a pytree, so that DDP and FSDP2 find its tensors."""
 
     last_hidden_state: Tensor  # [B, S, hidden], after the final norm
     loss: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None  # the input of each block, then the last
     kept_logits: Tensor | None = None
     aux_loss: Tensor | None = None  # with labels and experts: the routers' balancing loss
-    token_loss: Tensor | None = None  # `loss` without any of that
+    token_loss: Tensor | None = None  # the cross-entropy alone, without `aux_loss`
     routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
 
     @property

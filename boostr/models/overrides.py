@@ -1,4 +1,4 @@
-"""Whose code runs when a module is called. A shortcut past it is right only if all is ours."""
+"""Finds users' code on a module. A shortcut may skip a module's call only if there is none."""
 
 from torch import nn
 
@@ -7,22 +7,22 @@ from boostr.runtime.watch import GLOBAL_HOOKS
 
 
 def runs_as(module: nn.Module, forward: object) -> bool:
-    """Whether calling the module runs this function and nobody else's code."""
+    """Return whether calling the module runs this function, with no override and no hook."""
     return forward_of(module) is forward and not hooks_of(module)
 
 
 def forward_of(module: nn.Module) -> object:
-    """The function behind its `forward`, or None if that was replaced by something unbound."""
+    """Return the function behind `module.forward`, or None if that is not a bound method."""
     return getattr(module.forward, "__func__", None)
 
 
 def hooks_of(module: nn.Module) -> list[object]:
-    """All that run when it is called, or when gradients pass through it."""
+    """Return the hooks that run in the module's forward or backward pass."""
     own = module._forward_hooks, module._forward_pre_hooks
     backward = module._backward_hooks, module._backward_pre_hooks
     return [hook for hooks in (*own, *backward, *GLOBAL_HOOKS) for hook in hooks.values()]
 
 
 def may_pack(model: nn.Module) -> bool:
-    """Whether every layer is known to keep packed documents apart, and to pass over pads."""
+    """Return whether every layer is known to keep packed documents apart and to ignore pads."""
     return next(foreign_modules(model, "packable"), None) is None

@@ -1,6 +1,6 @@
-"""Where the tokens of one forward pass stand: positions, padding, documents and cache slots.
+"""The positions, padding, packed documents and cache slots of the tokens in a forward pass.
 
-B batch, S new tokens. A masked token is as good as absent: it takes no position and no slot.
+B batch, S new tokens. A masked token counts as absent: it takes no position and no slot.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,7 +19,10 @@ T = TypeVar("T")
 
 @dataclass
 class Step:
-    """All tensors, so that a recorded pass can be replayed at another position."""
+    """What every layer needs to know about the tokens in this pass.
+
+    It is made of tensors, so that a recorded pass can be replayed at another position.
+    """
 
     positions: Tensor  # [B, S]
     extents: Tensor  # [B, S]: the largest position in the token's sequence, plus 1
@@ -28,11 +31,10 @@ class Step:
     spans: Tensor | None = None  # [B, S, 2]: the slots that a token sees; None for plain causal
     mask: Tensor | None = None  # [B, S]: false for a pad
     seq_idx: Tensor | None = None  # [B, S]: the number of the packed document
-    # With a cache: the longest row after a pass of several tokens, or for one token and by window,
-    # its slot and span in a ring of that size.
-    _longest: int | None = None
+    _longest: int | None = None  # with a cache and several tokens: the longest row after the pass
+    # With a cache, for each window size: the slots and spans in a ring buffer of that size.
     _rings: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
-    # Takes a router's logits and choices, if they are wanted. FSDP2 would hand on a copy of a list.
+    # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
 
@@ -45,6 +47,7 @@ class Step:
         positions: Tensor | None,
         device: torch.device,
     ) -> "Step":
+        """Return the step for a pass with no cache. Positions that restart mark documents."""
         real = torch.ones(batch, length, dtype=torch.bool, device=device) if mask is None else mask
         ends = real.cumsum(1)
         slots = torch.where(real, ends - 1, -1)
@@ -69,7 +72,7 @@ class Step:
     def cached(
         cls, table: Tensor, mask: Tensor | None, windows: Sequence[int], longest: int | None = None
     ) -> "Step":
-        """Views into a `cached_table`."""
+        """Return the step for a pass with a cache, as views into a `cached_table`."""
         whole, *rings = (
             (table[..., i], table[..., i + 1 : i + 3]) for i in range(3, table.shape[2], 3)
         )
@@ -78,13 +81,13 @@ class Step:
         return step
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
-        """A value that the layers of this pass share, computed by the first to ask."""
+        """Return a value that the layers of this pass share. The first to ask computes it."""
         if key not in self._shared:
             self._shared[key] = compute()
         return self._shared[key]  # type: ignore[no-any-return]
 
     def targets(self, labels: Tensor) -> Tensor:
-        """For each token, the label of the next real token of its document, else -100."""
+        """Shift labels: each token gets that of the next real token of its document, or -100."""
         if self.seq_idx is not None:
             labels = labels.masked_fill(self.positions == 0, IGNORED_LABEL)
         labels = F.pad(labels, (0, 1), value=IGNORED_LABEL)
@@ -99,13 +102,18 @@ class Step:
 def cached_table(
     cache: Cache, length: int, mask: Tensor | None, positions: Tensor | None
 ) -> Tensor:
-    """[B, S, 6 or more]: the position, extent, number, slot and span of a cache's next tokens.
+    """Return [B, S, 6 or more]: the position, extent, number, slot and span of each new token.
 
-    Then come a slot and a span for each window's ring. It is one tensor, so that a replayed step
-    has one small input to refresh.
+    A slot and a span for each window's ring buffer follow. It is all one tensor, so that a replayed
+    step has one small input to refresh.
     """
-    lengths, horizon, windows, device = cache._lengths, cache._horizon, cache._windows, cache.device
-    if length == 1 and mask is None and positions is None and horizon is None:
+    lengths, final, windows, device = (
+        cache._lengths,
+        cache._final_lengths,
+        cache._windows,
+        cache.device,
+    )
+    if length == 1 and mask is None and positions is None and final is None:
         rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
         for window in windows:
             for [row], at in zip(rows, lengths, strict=True):
@@ -118,8 +126,8 @@ def cached_table(
     slots = torch.where(real, ends - 1, -1)
     positions = slots.clamp(min=0) if positions is None else positions
     extents = torch.where(real, positions + 1, 0).amax(1, keepdim=True)
-    if horizon is not None:
-        extents = extents.maximum(torch.tensor(horizon, device=device)[:, None])
+    if final is not None:
+        extents = extents.maximum(torch.tensor(final, device=device)[:, None])
     tokens = torch.arange(batch * length, device=device).view(batch, length)
     zeros, ends = torch.zeros_like(ends), ends * real
     columns = [positions, extents.expand_as(ends), tokens, slots, zeros, ends]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from boostr.models import Decoder, spare
+from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 from boostr.quant import surgery
@@ -53,7 +53,7 @@ def quantize(
         if documents := documents_of(model, calibration, progress) if is_real else None:
             calibrate(model, weights, documents, progress)
         surgery.swap_in(model, weights)
-    spare.drop(model)
+    model.cache_pool.clear()
     # An adapter can name its base only if `load(quant=)` makes the same one again.
     origin, model.metadata.origin = model.metadata.origin, None
     if origin and not origin.quant and not documents and recipe == Recipe(quant):

@@ -38,6 +38,13 @@ def format_size(size: int) -> str:
 
 def allocate(specs: memory.Specs, device: torch.device = _CPU) -> list[Tensor]:
     """Return a zero tensor for each (shape, dtype). On the CPU, large ones use huge pages."""
+    return allocate_releasable(specs, device)[0]
+
+
+def allocate_releasable(
+    specs: memory.Specs, device: torch.device
+) -> tuple[list[Tensor], Callable[[], None] | None]:
+    """Like `allocate`, with a function that frees the CPU pages of tensors that are zero again."""
     if device.type == "cpu":
         return memory.zeros(specs)
-    return [torch.zeros(tuple(shape), dtype=dtype, device=device) for shape, dtype in specs]
+    return [torch.zeros(tuple(size), dtype=dtype, device=device) for size, dtype in specs], None

@@ -1,4 +1,4 @@
-"""Runs a decode step from a recording, whichever backend makes it."""
+"""Records a decode step once and replays it, for as long as the recording stays valid."""
 
 import importlib.util
 from collections import Counter
@@ -15,23 +15,23 @@ Tensors = tuple[Tensor, ...]
 StepFunction = Callable[..., Tensors]  # from tensors to tensors
 
 
-class Plan(Protocol):
+class RecordedStep(Protocol):
     asynchronous: bool  # whether a call returns while a device still works on the step
 
     def __call__(self, inputs: Tensors) -> Tensors: ...
 
     def moved(self) -> bool:
-        """Whether memory that the plan points at is no longer where it was."""
+        """Return whether a tensor that the recording points at has moved to other memory."""
 
 
-# A recorder runs the step once, and returns its outputs with a plan that repeats it on new
-# inputs, or else with the reason why there can be none.
-Recorder = Callable[[StepFunction, Tensors], tuple[Tensors, Plan | str]]
+# A recorder runs the step once, and returns its outputs with a recording that repeats it on
+# new inputs, or else with the reason why it cannot be recorded.
+Recorder = Callable[[StepFunction, Tensors], tuple[Tensors, RecordedStep | str]]
 _DEVICES = "cpu", "cuda"  # each names its own backend
 
 
 class Replay:
-    """One cache's recorded step. A copy starts afresh.
+    """The recorded step of one cache. A copy of the cache starts without one.
 
     `steps` counts the steps that were replayed. `obstacle` says why the latest step ran op by op,
     and is None if it was recorded or replayed.
@@ -40,57 +40,54 @@ class Replay:
     def __init__(self) -> None:
         self.steps = 0
         self.obstacle: str | None = None
-        self._plan: Plan | None = None
+        self.recorded: RecordedStep | None = None
         self._calls: context.Calls = Counter()
         self._watch: Watch | None = None
         self._setting: tuple[object, ...] = ()
-        self.trusted = False  # while set, the model is taken to be as it was at the last step
+        self.trusted = False  # while set, the check that the model is unchanged is skipped
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replay, ()
 
-    @property
-    def asynchronous(self) -> bool:
-        return self._plan is not None and self._plan.asynchronous
-
     def forget(self, obstacle: str | None = None) -> None:
-        self._plan, self._watch, self.obstacle = None, None, obstacle
+        """Drop the recording, so that the next step makes a new one."""
+        self.recorded, self._watch, self.obstacle = None, None, obstacle
 
     def run(
         self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
     ) -> Tensors:
-        """`step(*inputs)`, whose other inputs are the attributes of `model` and of `states`."""
+        """Return `step(*inputs)`, which may also read the attributes of `model` and `states`."""
         if registry.torch_is_intercepted() or context.recording.get() is not None:
             self.forget("torch ops are being traced")
             return step(*inputs)
         requested = context.requested_backend()
         backend = requested if requested in _DEVICES else inputs[0].device.type
         registry.load(backend)
-        setting = (  # what a plan depends on, apart from the model and the cache
+        setting = (  # what a recording depends on, apart from the model and the cache
             id(model),
             requested,
             registry.revision,
-            torch._C._is_any_autocast_enabled(),
+            _autocast_is_on(),
             torch.is_inference_mode_enabled(),
             [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         )
         if setting != self._setting or self.outdated():
             self._setting = setting
             return self._record(backend, step, inputs, model, states)
-        if self._plan is None:
+        if self.recorded is None:
             return step(*inputs)
-        outputs = self._plan(inputs)
+        outputs = self.recorded(inputs)
         context.count_all(self._calls)
         self.steps += 1
         return outputs
 
     def outdated(self) -> bool:
-        """Whether the model or the cache has changed since the step was recorded."""
+        """Return whether the model or the cache has changed since the step was recorded."""
         if self._watch is None:
             return True
         if self.trusted:
             return False
-        return self._watch.changed() or (self._plan is not None and self._plan.moved())
+        return self._watch.changed() or (self.recorded is not None and self.recorded.moved())
 
     def _record(
         self,
@@ -103,8 +100,8 @@ class Replay:
         self.forget()
         watch = Watch(model, states)
         recorder = _recorder(backend)
-        outcome: Plan | str | None = watch.obstacle
-        if torch._C._is_any_autocast_enabled():
+        outcome: RecordedStep | str | None = watch.obstacle
+        if _autocast_is_on():
             outcome = "autocast is on"
         if outcome or recorder is None:
             outputs = step(*inputs)
@@ -117,9 +114,13 @@ class Replay:
         if isinstance(outcome, str):
             self.obstacle = outcome
         else:
-            self._plan = outcome
+            self.recorded = outcome
         self._watch = watch
         return outputs
+
+
+def _autocast_is_on() -> bool:
+    return any(map(torch.is_autocast_enabled, _DEVICES))
 
 
 def _recorder(backend: str) -> Recorder | None:

@@ -29,7 +29,7 @@ _IRRELEVANT = vars(nn.Module()).keys() - {
 }
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 _NOT_STATE = (type, types.ModuleType, types.FunctionType, enum.Enum, Op)
-_MOST_OBJECTS = 100_000  # beyond this, looking them over would cost more than a replay saves
+_MOST_OBJECTS = 100_000  # beyond this, checking them would cost more than a replay saves
 
 
 class Watch:
@@ -42,7 +42,7 @@ class Watch:
 
     def __init__(self, model: nn.Module, others: Iterable[object]) -> None:
         self.obstacle: str | None = None  # why the model's Python must run on every step
-        self._model = weakref.ref(model)  # so that a cache kept for a model does not keep it
+        self._model = weakref.ref(model)  # the model's cache pool holds this watch
         self._containers: list[Collection[Any]] = [*GLOBAL_HOOKS]
         self._views: list[Iterable[Any]] = []  # live views of the containers that hold anything
         self._owners: list[object] = []
@@ -62,6 +62,7 @@ class Watch:
         self._aliases = [tensor.detach() for tensor in self._tensors]
 
     def changed(self) -> bool:
+        """Return whether anything differs from the snapshot."""
         # This runs once a token, so the loops are left to map and all.
         try:
             return not (
@@ -103,10 +104,13 @@ class Watch:
                 pending += self._attributes(value, seen)
 
     def _attributes(self, owner: object, seen: set[int]) -> list[Any]:
-        if owner is not self._model():
+        own: Mapping[str, Any] = vars(owner)
+        if owner is self._model():
+            own = _WeakAttributes(owner)
+        else:
             self._owners.append(owner)
         names = vars(owner).keys() - getattr(type(owner), "_unwatched", ())
-        places: list[tuple[Mapping[str, Any], Collection[str]]] = [(vars(owner), names)]
+        places: list[tuple[Mapping[str, Any], Collection[str]]] = [(own, names)]
         if isinstance(owner, nn.Module):
             names -= _IRRELEVANT
             self._note_obstacle(owner)
@@ -133,3 +137,24 @@ class Watch:
             names = (name for name, other in model.named_modules() if other is module)
             reason = "has a hook" if hooked else "sets replayable = False"
             self.obstacle = f"{next(names, '') or type(module).__name__} {reason}"
+
+
+class _WeakAttributes(Mapping[str, Any]):
+    """A live view of `vars(owner)`. Holding that dict itself would make a reference cycle through
+    the model's cache pool, and `del model` would not free the weights at once.
+    """
+
+    def __init__(self, owner: object) -> None:
+        self._owner = weakref.ref(owner)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._current()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._current())
+
+    def __len__(self) -> int:
+        return len(self._current())
+
+    def _current(self) -> dict[str, Any]:
+        return getattr(self._owner(), "__dict__", {})

@@ -25,7 +25,7 @@ from boostr.data.sources import Data
 from boostr.errors import CheckpointError, DataError
 from boostr.interrupts import ending_as_on_ctrl_c, interrupt_deferred
 from boostr.lora.surgery import adapted_layers
-from boostr.models import Decoder, spare
+from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.layers import Router
 from boostr.models.metadata import Origin
@@ -84,7 +84,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
         )
     if settings.resume and output is None:
         raise ValueError("resume needs the output folder of the earlier run")
-    spare.drop(model)
+    model.cache_pool.clear()
     with ending_as_on_ctrl_c(then_die=True), joined(model.device) as comm, ExitStack() as stack:
         if settings.shard and isinstance(comm, NoOpCommunicator):
             raise ValueError("shard needs several processes; start them with torchrun")

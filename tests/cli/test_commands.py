@@ -150,9 +150,9 @@ def started(*arguments):
 
 ANNOUNCE_PREFILL = """
 from boostr import cli
-from boostr.generation import passes
-prefill = passes.prefill
-passes.prefill = lambda *args: print("reading", flush=True) or prefill(*args)
+from boostr.generation import prefill
+extend = prefill.extend
+prefill.extend = lambda *args: print("reading", flush=True) or extend(*args)
 cli.main()
 """
 

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import boostr
 import tiny
 import zoo
-from boostr.generation import passes, prefixes
-from boostr.models.cache import Cache, bytes_of
+from boostr.generation import prefixes
+from boostr.models import Cache
+from boostr.models.state import bytes_of
 
 prompts = st.lists(st.lists(st.integers(0, tiny.VOCAB - 1), min_size=1, max_size=33), max_size=9)
 
@@ -120,10 +121,10 @@ def test_dynamic_rope_shares_a_prefix_only_within_its_trained_length():
 
 
 def test_old_prefixes_are_let_go(monkeypatch):
-    monkeypatch.setattr(prefixes, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(prefixes, "_MAX_BYTES", 0)
     store = prefixes.Prefixes(tiny.model("llama"))
     for n in range(5):
-        assert store.rest([n] * 30, [[n] * 20]).start == 18
+        assert store.branch([n] * 30, [[n] * 20]).start == 18
     assert [prompt[0] for prompt in store._kept.values()] == [3, 4]
 
 
@@ -155,11 +156,13 @@ def test_a_batch_that_keeps_going_gives_each_failure_its_own_row(backend):
     ],
 )
 def test_as_many_rows_run_as_memory_holds(monkeypatch, family, room, lengths, too_long, batch_size):
-    """`room` is in caches of one token. A prompt takes twice its size as it joins the rows."""
+    """`room` is in caches of one token. A prompt takes twice its size as it joins other rows."""
+    too_long = too_long if batch_size > 1 else None  # alone, it is prefilled in place
     model, alive = tiny.model(family), weakref.WeakSet()
     prompts = [([1] * 20 + tiny.ids(n).tolist())[:n] for n in lengths]
     options = dict(max_new_tokens=4, keep_going=True)
     want = list(boostr.generate_batch(model, prompts, **options))
+    model.cache_pool.clear()
     total = room * bytes_of(model.cache_spec(1, 1))
 
     def noted(self, *arguments, made=Cache.__init__):
@@ -178,7 +181,7 @@ def test_as_many_rows_run_as_memory_holds(monkeypatch, family, room, lengths, to
 
 def test_an_answer_that_outgrows_memory_fails_alone(monkeypatch):
     model = tiny.model("llama")
-    monkeypatch.setattr(passes, "_FIRST_ROOM", 2)
+    monkeypatch.setattr("boostr.generation.request._INITIAL_ANSWER", 2)
     monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
     monkeypatch.setattr(
         "boostr.runtime.host.free_memory", lambda: bytes_of(model.cache_spec(2, 30))

@@ -53,7 +53,7 @@ def test_the_turn_after_an_interrupt_is_like_a_fresh_run(family, passes):
 
 
 def test_memory_follows_the_answer_and_not_its_limit(monkeypatch):
-    monkeypatch.setattr("boostr.generation.passes._FIRST_ROOM", 2)
+    monkeypatch.setattr("boostr.generation.request._INITIAL_ANSWER", 2)
     model = tiny.script(tiny.talker(max_position_embeddings=1 << 30), [70, 2])
     chat = Conversation(model, max_new_tokens=1_000_000)
     assert "".join(chat.say("Hi")) == "B" and chat._cache.max_length < 100

@@ -47,13 +47,17 @@ class TestMemory:
         del answers
         assert not held
 
-    def test_finished_work_keeps_none(self, family, held):
+    def test_finished_work_keeps_only_empty_caches_which_die_with_the_model(self, family, held):
         model = tiny.talker(family)
         results = [
             boostr.generate(model, "Hi", max_new_tokens=5, temperature=1, logprobs=True),
             *boostr.generate_batch(model, PROMPTS, max_new_tokens=5),
             boostr.score(model, PROMPTS[3], ["yes", "no"]),
         ]
+        caches = {part for part in held.values() if isinstance(part, Cache)}
+        assert caches and caches == set(model.cache_pool._caches.values())
+        assert not any(t.any() for c in caches for state in c.layers for t in state.tensors())
+        del model, caches
         assert all(results) and not held
 
 

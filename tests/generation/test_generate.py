@@ -117,7 +117,7 @@ def test_a_cache_ends_up_with_the_prompt_and_exactly_the_tokens(model, no_grad, 
 
 def test_a_cache_of_our_own_grows_with_the_answer(model, monkeypatch):
     want = generate(model, PROMPT, max_new_tokens=30, temperature=1, seed=0).tokens
-    monkeypatch.setattr("boostr.generation.passes._FIRST_ROOM", 2)
+    monkeypatch.setattr("boostr.generation.request._INITIAL_ANSWER", 2)
     assert generate(model, PROMPT, max_new_tokens=30, temperature=1, seed=0).tokens == want
 
 

@@ -6,10 +6,16 @@ from hypothesis import strategies as st
 import boostr
 import tiny
 import zoo
-from boostr.generation import branches, passes
-from boostr.generation.scoring import Request, scored
+from boostr.generation import prefill
+from boostr.generation.engine import Engine
+from boostr.generation.request import ScoreRequest
+from boostr.generation.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("no_grad")
+
+
+def scored(model, requests):
+    return Engine(Runner(model)).run(requests)
 
 
 def in_one_pass(model, context, continuation):
@@ -26,8 +32,8 @@ def in_one_pass(model, context, continuation):
     size=st.sampled_from([7, 60, 512]),
 )
 def test_requests_score_as_they_would_alone(model, monkeypatch, pairs, size):
-    monkeypatch.setattr(passes, "_SLICE", size)
-    requests = [Request(*pair) for pair in pairs]
+    monkeypatch.setattr(prefill, "_CHUNK", size)
+    requests = [ScoreRequest(*pair) for pair in pairs]
     assert sorted(map(id, scored(model, requests))) == sorted(map(id, requests))
     assert [(r.logprob, r.greedy) for r in requests] == [in_one_pass(model, *p) for p in pairs]
 
@@ -42,7 +48,7 @@ def test_scores_are_transformers(family, tmp_path):
 
 def test_a_greedy_continuation_is_known_as_one(model):
     tokens = boostr.generate(model, [1, 2], max_new_tokens=5).tokens
-    requests = [Request([1, 2], tokens), Request([1, 2], [*tokens[:-1], tokens[-1] - 1])]
+    requests = [ScoreRequest([1, 2], tokens), ScoreRequest([1, 2], [*tokens[:-1], tokens[-1] - 1])]
     list(scored(model, requests))
     assert [request.greedy for request in requests] == [True, False]
 
@@ -51,15 +57,15 @@ def test_what_requests_share_is_read_once(model):
     examples, counts = tiny.ids(40).tolist(), tiny.reading(model)
     questions = [examples + [n] * (10 + n) for n in range(5)]
     choices = [[20], [21], [22, 1, 1], [23, 1, 1, 1]]
-    list(scored(model, [Request(q, choice) for q in questions for choice in choices]))
+    list(scored(model, [ScoreRequest(q, choice) for q in questions for choice in choices]))
     assert counts == [40, sum(range(10, 15)), 5 * (2 + 3)]
 
 
 def test_a_group_keeps_to_its_share_of_memory(monkeypatch):
     model = tiny.model("mamba2")
     each = sum(t.nbytes for state in model.new_cache(1, 1).layers for t in state.tensors())
-    monkeypatch.setattr(branches, "_GROUP_BYTES", 3 * each)
-    groups = branches.grouped(model, [branches.Branch([1] * 5, 5) for _ in range(7)])
+    monkeypatch.setattr(prefill, "_GROUP_BYTES", 3 * each)
+    groups = prefill.grouped(model, [prefill.Branch([1] * 5, 5) for _ in range(7)])
     assert [len(group) for group in groups] == [3, 3, 1]
 
 

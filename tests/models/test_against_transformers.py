@@ -89,7 +89,7 @@ def test_replayed_steps_cross_the_threshold_as_transformers_does(name, no_grad):
 
 @pytest.mark.parametrize("name", ["dynamic", "longrope factor"])
 def test_a_prompt_read_in_slices_uses_its_whole_length(name, no_grad, monkeypatch):
-    monkeypatch.setattr("boostr.generation.passes._SLICE", 7)
+    monkeypatch.setattr("boostr.generation.prefill._CHUNK", 7)
     theirs, ids = scaled(name), tiny.ids(1, 60)
     done = boostr.generate(tiny.twin(theirs), ids[0], max_new_tokens=1, logprobs=True)
     assert done.logprobs[0] == pytest.approx(

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 import typer
+from boostr.generation.completion import Completion
 
 import boostr
 from boostr import models, ops, training
 from boostr.cli.app import app
 from boostr.generation import options as generation_options
-from boostr.generation.completion import Completion
 from boostr.interop.lm_eval import BoostrLM
 from boostr.models import layers, registry
 from boostr.training import options as training_options
@@ -33,7 +33,8 @@ MEMBERS = {
     "layers norm lm_head recompute",
     "model.config": "vocab_size hidden_size num_hidden_layers tie_word_embeddings "
     "initializer_range context_length source",
-    "cache": "lengths layers fork select detach replay.steps replay.obstacle",
+    "cache": "lengths layers fork select detach replay.steps replay.obstacle reset_row copy_row "
+    "can_trim trim snapshot restore",
     "attention_state": "keys values resized used",
     "mamba2_state": "conv ssm",
     "output": "logits loss last_hidden_state hidden_states aux_loss",

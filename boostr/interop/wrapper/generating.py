@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
-from boostr.generation.passes import room
+from boostr.generation.request import initial_capacity
 from boostr.interop.wrapper.caches import CACHE, GrowingCache, checked_cache
 from boostr.models import Decoder
 
@@ -30,7 +30,7 @@ class Generating(GenerationMixin):
             )
         given = checked_cache(model_kwargs.get(CACHE))
         if given is None and generation_config.use_cache is not False:
-            model_kwargs[CACHE] = GrowingCache(room(0, max_cache_length))
+            model_kwargs[CACHE] = GrowingCache(initial_capacity(max_cache_length))
 
     def prepare_inputs_for_generation(
         self,
@@ -40,7 +40,7 @@ class Generating(GenerationMixin):
         **kwargs: Any,
     ) -> dict[str, Any]:
         cache, new = checked_cache(kwargs.get(CACHE)), next_sequence_length
-        if cache is not None and new and cache._goes_stale(self._decoder, new):
+        if cache is not None and new and cache._crosses_rope_switch(new):
             if input_ids.shape[1] != cache.get_seq_length() + new:
                 raise ValueError(
                     "past longrope's threshold the earlier tokens must be read again, so pass all "

@@ -28,7 +28,7 @@ from boostr.interop.wrapper.generating import Generating
 from boostr.interop.wrapper.outputs import LaterLogits, TrainingOutput
 from boostr.interop.wrapper.paths import View, mount
 from boostr.lora.layers import Adapted
-from boostr.models import Config, Decoder, Output, spare
+from boostr.models import Config, Decoder, Output
 from boostr.models.decoder import unwrapped
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, gives_loss
@@ -282,7 +282,7 @@ class Wrapper(View, PreTrainedModel, Generating):
         return table
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        spare.drop(self._decoder)
+        self._decoder.cache_pool.clear()
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 

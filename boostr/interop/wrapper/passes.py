@@ -1,4 +1,4 @@
-"""A forward pass from transformers' arguments. B batch, S tokens."""
+"""Makes a forward pass from transformers' arguments. B batch, S tokens."""
 
 from typing import Any
 
@@ -32,7 +32,7 @@ def run(
     frozen_row: int | None,
     **options: Any,
 ) -> tuple[Output, GrowingCache | None]:
-    """`others` are the arguments with no name in `forward`, and `options` go to the decoder.
+    """Run the decoder. `others` are the wrapper's extra keywords; `options` go to the decoder.
 
     Look-ups of the embedding's `frozen_row` give it no gradient.
     """
@@ -60,7 +60,7 @@ def run(
         frozen = (input_ids == frozen_row % vocabulary)[..., None]
         input_ids, inputs_embeds = None, torch.where(frozen, rows.detach(), rows)
 
-    own = None if cache is None else cache._making_room(decoder, *tokens.shape[:2])
+    own = None if cache is None else cache._with_room_for(decoder, *tokens.shape[:2])
     options.update(position_ids=position_ids, inputs_embeds=inputs_embeds, cache=own)
     out = decoder(input_ids, attention_mask, **options)
     if cache is not None:
@@ -83,7 +83,7 @@ def _check_unused(others: dict[str, Any]) -> None:
 
 
 def _starts(tokens: Tensor, seq_idx: Tensor | None, bounds: Tensor | None) -> Tensor | None:
-    """[B, S]: true where a packed document starts, past the first column."""
+    """Return [B, S]: true where a packed document starts, past the first column."""
     batch, length = tokens.shape[:2]
     if seq_idx is not None:
         return (seq_idx.diff(dim=1, prepend=seq_idx[:, :1]) != 0).to(tokens.device)
@@ -95,7 +95,7 @@ def _starts(tokens: Tensor, seq_idx: Tensor | None, bounds: Tensor | None) -> Te
 
 
 def _packed_positions(starts: Tensor, given: Tensor | None) -> Tensor:
-    """The decoder knows of documents only by positions that restart."""
+    """Return positions that restart at each document, which is how the decoder finds them."""
     if given is None:
         columns = torch.arange(starts.shape[1], device=starts.device)
         return columns - torch.where(starts, columns, 0).cummax(1).values

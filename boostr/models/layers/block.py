@@ -6,40 +6,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.models.cache import JointState, State
 from boostr.models.layers.linear import times
+from boostr.models.state import JointState, State
 from boostr.models.step import Step
 
 
 class Mixer(nn.Module):
-    """A layer through which tokens see each other. Any module with a `new_state` is taken for one.
+    """A layer through which tokens see each other. Any module with `new_state` counts as one.
 
     `forward(x, step, state)` takes x [B, S, hidden], and advances `state` in place unless it is
     None.
     """
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> State:
-        """The tensors that a cache must hold for this layer. The cache makes them zeros."""
+        """Return the tensors that a cache holds for this layer. The cache fills them with zeros."""
         raise NotImplementedError
 
 
 class Branch:
-    """Layers that run in turn, under their names in the checkpoint."""
+    """Layers that run one after another. Each keyword is the layer's name in the checkpoint."""
 
     def __init__(self, **layers: nn.Module) -> None:
         self._stages = [{name: layer} for name, layer in layers.items()]
 
     def beside(self, **layers: nn.Module) -> "Branch":
-        """With more layers that take the last one's input, and add to its output."""
+        """Return a branch where `layers` run in parallel with the last one, and add to it."""
         branch = Branch()
         branch._stages = [*self._stages[:-1], self._stages[-1] | layers]
         return branch
 
 
 class Block(nn.Module):
-    """x + scale * branch(x), for each branch in turn. Their layers become its children.
+    """Computes x + scale * branch(x) for each branch in turn. Their layers become its children.
 
     A layer is called with x, and with the `Step` too if its `forward` has a parameter `step`.
+    Raises ValueError if two layers have the same name.
     """
 
     def __init__(self, *branches: Branch, scale: float = 1.0) -> None:

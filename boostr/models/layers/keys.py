@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from boostr import ops
-from boostr.models.cache import State
+from boostr.models.state import State
 from boostr.models.step import Step
 
 Visible = tuple[Tensor, Tensor, Tensor | None]  # keys, values and spans, for `ops.attention`
@@ -31,22 +31,27 @@ class AttentionState(State):
     def used(self, length: int) -> Self:
         return self.map(lambda tensor: tensor[:, :, :length])
 
+    def can_trim(self, held: int) -> bool:
+        return self.window is None or held <= self.window  # until the ring buffer wraps
+
+    def trim(self, row: int, held: int, length: int) -> None:
+        for tensor in self.tensors():
+            tensor[row, :, length:held] = 0
+
     def _windows(self) -> set[int]:
         return set() if self.window is None else {self.window}
 
-    def _written(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         return ops.write_cache(self.keys, k, slots), ops.write_cache(self.values, v, slots)
 
 
 def visible(
     k: Tensor, v: Tensor, step: Step, state: AttentionState | None, window: int | None
 ) -> Visible:
-    """Store the new keys and values [B, G, S, D], and give all that the new queries attend to."""
+    """Store the new keys and values [B, G, S, D], and return what the queries attend to."""
     if state is None:
-        if step.slots is not None:  # together, past the pads
-            k, v = AttentionState(torch.zeros_like(k), torch.zeros_like(v))._written(
-                k, v, step.slots
-            )
+        if step.slots is not None:  # move the real tokens together, leaving out the pads
+            k, v = AttentionState(torch.zeros_like(k), torch.zeros_like(v))._write(k, v, step.slots)
         if window is None or k.shape[2] <= window:
             return k, v, step.spans
         return k, v, step.once(("spans", window), lambda: _narrowed(step, window))
@@ -56,19 +61,21 @@ def visible(
         )
     assert step.slots is not None
     if window is None or (step._longest is not None and step._longest <= window):
-        return *state._written(k, v, step.slots), step.spans
+        return *state._write(k, v, step.slots), step.spans
     if k.shape[2] == 1:  # attention does not care in what order the keys lie
         slots, spans = step._rings[window]
-        return *state._written(k, v, slots), spans
-    # The later tokens would overwrite keys that the earlier ones see, so all meet in a wider row.
+        return *state._write(k, v, slots), spans
+    # In the ring, later tokens would overwrite keys that earlier ones still see. So the old and
+    # the new keys are laid out in order in a temporary, wider row.
     old, new, kept, spans = step.once(("ring", window), lambda: _unrolled(step, window))
     wide = state.map(lambda t: t.new_zeros(*t.shape[:2], window + k.shape[2], t.shape[3]))
-    wide._written(state.keys, state.values, old)
-    state._written(k, v, kept)
-    return *wide._written(k, v, new), spans
+    wide._write(state.keys, state.values, old)
+    state._write(k, v, kept)
+    return *wide._write(k, v, new), spans
 
 
 def _narrowed(step: Step, window: int) -> Tensor:
+    """Return the step's spans, each cut to its last `window` keys."""
     if step.spans is None:
         starts, ends = torch.zeros_like(step.positions), step.positions + 1
     else:
@@ -77,8 +84,8 @@ def _narrowed(step: Step, window: int) -> Tensor:
 
 
 def _unrolled(step: Step, window: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """In the wider row, the slots of the ring's tokens and of the new ones. Then the new ones'
-    slots in the ring, where they stay, and their spans in the wider row.
+    """Return the wider row's slots for the ring's tokens and for the new tokens, the ring's slots
+    for the new tokens that stay in it, and the new tokens' spans in the wider row.
     """
     assert step.slots is not None
     slots, real = step.slots, step.slots >= 0

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.models.cache import State
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.norm import GatedRMSNorm
+from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
 

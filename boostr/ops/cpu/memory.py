@@ -11,7 +11,7 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -28,17 +28,18 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 _training = False
 
 
-def zeros(specs: Specs) -> list[Tensor]:
+def zeros(specs: Specs) -> tuple[list[Tensor], Callable[[], None] | None]:
     """Return zero tensors that lie side by side in one mapping, in huge pages where allowed.
 
     Decoding reads every weight once per token, and with 4 KiB pages it stalls on TLB misses. Most
     weights are smaller than a huge page, so they have to share pages. Each tensor still has its own
-    storage, and releases its pages when that is freed.
+    storage, and releases its pages when that is freed. A function that may come with them
+    releases all the pages while the tensors live. Call it only when they are all zeros again.
     """
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
     total = sum(_round_up(size, _CACHE_LINE) for size in sizes)
     if not hasattr(mmap, "MAP_ANONYMOUS") or total < _HUGE_PAGE // 8:
-        return [torch.zeros(tuple(shape), dtype=dtype, device="cpu") for shape, dtype in specs]
+        return [torch.zeros(tuple(size), dtype=dtype, device="cpu") for size, dtype in specs], None
     try:
         mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
@@ -56,7 +57,7 @@ def zeros(specs: Specs) -> list[Tensor]:
             tensor.set_(torch.frombuffer(window, dtype=dtype).untyped_storage())
         tensors.append(tensor.resize_(tuple(shape)))
         offset += _round_up(size, _CACHE_LINE)
-    return tensors
+    return tensors, lambda: _release(mapping, 0, len(mapping))
 
 
 def _release(mapping: mmap.mmap, start: int, end: int) -> None:

@@ -42,7 +42,7 @@ def linear_cross_entropy(
     steps = Steps(
         _LOGITS_BYTES,
         empty,
-        lambda *spec: memory.zeros([spec])[0],
+        lambda *spec: memory.zeros([spec])[0][0],
         product,
         _losses,
         lambda *tensors: launch("mul", tensors),

@@ -27,9 +27,14 @@ def lower(tape: Tape, func: Any, args: Any, kwargs: Any, out: Any) -> None:
     if rule is None or not isinstance(out, Tensor) or "out" in kwargs:
         raise Unsupported
     tape.label = f"torch.{name}"
+    first = len(tape.calls)
+    rule(tape, out, *args, **kwargs)
     if not name.endswith("_"):
         tape.add_temporary(out)
-    rule(tape, out, *args, **kwargs)
+        # The native cos, exp and products can differ from torch's in the last bit. With their
+        # values in `out`, an answer does not depend on which of its steps was the recorded one.
+        for call in tape.calls[first:]:
+            tape.library.run(call)
 
 
 def _emit(tape: Tape, kernel: str, *tensors: Tensor | None) -> None:

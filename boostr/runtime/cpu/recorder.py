@@ -30,5 +30,5 @@ class _LoweringTape(Tape):
     def add_torch_op(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         try:
             lowering.lower(self, func, args, kwargs, result)
-        except lowering.Unsupported:
+        except (lowering.Unsupported, ValueError):  # the library refuses a call with ValueError
             self.give_up(f"a layer uses {func} in a way that has no native form")

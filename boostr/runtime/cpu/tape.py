@@ -21,7 +21,7 @@ class Tape(Recording):
     def __init__(self, library: Library) -> None:
         self.library = library
         self.label = ""  # of the op being run, for profiles
-        self._calls: list[bytes] = []
+        self.calls: list[bytes] = []
         self._labels: list[str] = []
         # Storages by address, not tensors: `.to()` gives a parameter another storage, and a plan
         # must never point at freed memory.
@@ -33,7 +33,7 @@ class Tape(Recording):
         return super().run_op(op, args, kwargs, run)
 
     def add_call(self, call: bytes, tensors: Sequence[Tensor | None]) -> None:
-        self._calls.append(call)
+        self.calls.append(call)
         self._labels.append(self.label)
         for tensor in tensors:
             if tensor is not None:
@@ -48,7 +48,7 @@ class Tape(Recording):
         for output in outputs:
             self._temporaries.pop(output.untyped_storage().data_ptr(), None)
         ranges = [(start, start + held.nbytes()) for start, held in self._temporaries.items()]
-        native = NativeCalls(self.library, b"".join(self._calls), ranges)
+        native = NativeCalls(self.library, b"".join(self.calls), ranges)
         kept = {at: held for at, held in self._storages.items() if at not in self._temporaries}
         return NativeStep(native, inputs, outputs, kept, self._labels)
 

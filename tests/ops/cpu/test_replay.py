@@ -91,7 +91,7 @@ def test_a_trace_counts_replayed_steps(model):
 
 def test_calls_that_do_not_depend_on_each_other_share_a_barrier():
     model = tiny.model("llama", hidden_size=256, intermediate_size=512)
-    plan = decode(model, model.new_cache(1, 9))._plan
+    plan = decode(model, model.new_cache(1, 9)).recorded
     assert 0 < plan.native.barriers < plan.labels.count("linear") * 3 / 2
 
 

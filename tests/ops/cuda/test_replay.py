@@ -13,7 +13,6 @@ import boostr
 import card
 import tiny
 from boostr import ops
-from boostr.models import spare
 from boostr.ops.registry import Op
 from boostr.runtime.cuda import recorder
 from card import DEVICE
@@ -40,7 +39,7 @@ def decode(model, cache, steps=3, tolerance=1e-4):
 
 def fused_calls(replay):
     return Counter(
-        t.name.strip("_") if isinstance(t, Op) else "torch" for t in replay._plan.targets
+        t.name.strip("_") if isinstance(t, Op) else "torch" for t in replay.recorded.targets
     )
 
 
@@ -174,8 +173,8 @@ def test_a_trace_counts_a_replay_as_the_ops_of_the_model():
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
 def test_later_answers_reuse_the_step_and_nothing_else(family, monkeypatch):
-    model, plans, make = small(family), [], recorder.Plan
-    monkeypatch.setattr(recorder, "Plan", lambda *args: plans.append(None) or make(*args))
+    model, plans, make = small(family), [], recorder.GraphStep
+    monkeypatch.setattr(recorder, "GraphStep", lambda *args: plans.append(None) or make(*args))
     options = {"max_new_tokens": 4, "temperature": 1, "seed": 1, "repetition_penalty": 1.5}
     for prompt in [1, 2, 3], [4, 5, 6]:
         with ops.use_backend("reference"):
@@ -192,7 +191,7 @@ def test_later_answers_reuse_the_step_and_nothing_else(family, monkeypatch):
 def test_a_kept_step_holds_on_to_no_old_weights(change):
     model = small("llama")
     boostr.generate(model, [1, 2], max_new_tokens=2)
-    kept = weakref.ref(spare._spares[model][0])
+    kept = weakref.ref(*model.cache_pool._caches.values())
     gc.disable()
     try:
         model = change and change(model)

@@ -1,4 +1,4 @@
-"""One answer: while it grows, and when it is done."""
+"""What the engine works on: a request to generate or to score, and the finished `Completion`."""
 
 import functools
 import random
@@ -15,9 +15,13 @@ from boostr.generation.stopping import StopFilter
 from boostr.generation.text import Detokenizer
 from boostr.models import Decoder
 
+_INITIAL_ANSWER = 4096  # tokens that a cache first has room for; it grows if an answer needs more
+
 
 @dataclass
 class Completion:
+    """The answer to one prompt."""
+
     prompt_tokens: list[int]
     tokens: list[int]  # without the end token
     finish_reason: str  # "stop" or "length"; in a batch that keeps going, also "error"
@@ -34,8 +38,22 @@ class Completion:
         return self._text
 
 
-class Draft:
-    """An answer in progress. Text is decoded as it grows only if something needs it."""
+@dataclass(eq=False)
+class ScoreRequest:
+    """Asks for the log-probability of a continuation after a context. Neither may be empty."""
+
+    context: list[int]
+    continuation: list[int]
+    logprob: float = 0.0
+    greedy: bool = True  # whether each token of the continuation is the most likely one
+    tokens: list[int] = field(init=False)  # those that go through the model
+
+    def __post_init__(self) -> None:
+        self.tokens = self.context + self.continuation[:-1]
+
+
+class Request:
+    """A prompt and its answer so far. Text is decoded as it grows only if something needs it."""
 
     def __init__(
         self,
@@ -43,14 +61,15 @@ class Draft:
         prompt: list[int],
         options: Options,
         *,
-        row: int = 0,
+        index: int = 0,
         streams: bool = False,
         cached: int = 0,
     ) -> None:
-        """`cached` counts the prompt's tokens that are in a cache already."""
-        self.prompt, self.unread = prompt, prompt[cached:]
+        """`index` is its place in a batch, and `cached` counts prompt tokens already in a cache."""
+        self.prompt, self.uncached, self.options = prompt, prompt[cached:], options
         self.tokens: list[int] = []
-        self.budget = _budget(model, len(prompt if options.cache is None else self.unread), options)
+        new = prompt if options.cache is None else self.uncached
+        self.budget = _budget(model, len(new), options)
         self.finish_reason = None if self.budget else "length"
         self.error: Exception | None = None
         self.guide = Guide(options.json_schema, prompt) if options.json_schema else None
@@ -58,7 +77,6 @@ class Draft:
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
-        self._ends = options.end_tokens
         self._load_tokenizer = model.metadata.load_tokenizer or functools.partial(
             getattr, model, "tokenizer"
         )
@@ -66,13 +84,19 @@ class Draft:
         self._detokenizer = (
             Detokenizer(model.tokenizer, prompt) if streams or options.stop or self.guide else None
         )
-        seed = None if options.seed is None else options.seed + row
+        seed = None if options.seed is None else options.seed + index
         if seed is None:  # from torch's generator, so that torch.manual_seed governs it
             seed = int(torch.randint(2**62, (), device="cpu")) if options.temperature else 0
         self.random = random.Random(seed % 2**64)
 
+    @property
+    def capacity(self) -> int:
+        """How many tokens its row of a cache should have room for."""
+        return len(self.prompt) + max(initial_capacity(self.budget), len(self.tokens))
+
     def add(self, token: int, logprob: float) -> None:
-        if ends := token in self._ends:
+        """Take the next token, and finish if a stop rule or the budget says so."""
+        if ends := token in self.options.end_tokens:
             self.finish_reason = "stop"
         else:
             self.tokens.append(token)
@@ -116,23 +140,25 @@ class Draft:
         )
 
 
+def initial_capacity(max_new_tokens: int) -> int:
+    return min(max_new_tokens, _INITIAL_ANSWER)
+
+
 def _decoded(load_tokenizer: Callable[[], Any], prompt: list[int], tokens: list[int]) -> str:
     detokenizer = Detokenizer(load_tokenizer(), prompt)
     return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
 
 
 def _budget(model: Decoder, prompt: int, options: Options) -> int:
-    """How many tokens may follow the prompt."""
+    """Return how many tokens may follow a prompt of this length, or raise ValueError if none."""
     budget, limits = options.max_new_tokens, {"the model's context": model.config.context_length}
     cached = ""
     if options.cache is not None:
-        if len(options.cache._lengths) != 1:
-            raise ValueError(
-                f"one prompt needs a cache of one row, not {len(options.cache._lengths)}"
-            )
+        if options.cache.batch_size != 1:
+            raise ValueError(f"one prompt needs a cache of one row, not {options.cache.batch_size}")
         limits["the cache's max_length"] = options.cache.max_length
-        prompt += options.cache._lengths[0]
-        cached = f", {options.cache._lengths[0]} of them cached"
+        prompt += options.cache.length()
+        cached = f", {options.cache.length()} of them cached"
     for name, limit in limits.items():
         if limit is not None:
             if prompt + min(budget, 1) > limit:

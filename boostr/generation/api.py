@@ -1,0 +1,115 @@
+"""`generate`, `stream` and `score`: each hands its requests to an engine."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from boostr.data.encoding import encode_sequel
+from boostr.generation.continuing import continued
+from boostr.generation.engine import Engine
+from boostr.generation.options import Options, checked, resolve
+from boostr.generation.prompts import Prompt, encode, token_ids
+from boostr.generation.request import Completion, Request, ScoreRequest
+from boostr.generation.runner import Runner
+from boostr.models import Decoder
+from boostr.models.decoder import unwrapped
+from boostr.models.modes import evaluating
+
+
+def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
+    """Generate an answer to one prompt.
+
+    Args:
+        model: A model from `load` or `from_config`.
+        prompt: A string, a list of chat messages, or a list of token ids. With a chat template a
+            string is a user's message. Without one, or with `chat=False`, it is raw text.
+        **options: `max_new_tokens`, `temperature`, `stop`, `cache` and the other fields of
+            `Options`. Those not given come from the checkpoint.
+
+    Raises:
+        TypeError: An option is unknown, or the prompt has none of those forms.
+        ValueError: An option has a bad value, or the prompt is empty or fills the context.
+        FloatingPointError: The logits are NaN, or all -inf.
+        MemoryError: The cache does not fit in memory.
+    """
+    request = new_request(model, prompt, resolve(model, options))
+    for _ in steps(Runner(model, cache=request.options.cache), request, trusted=True):
+        pass
+    return request.completion()
+
+
+def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
+    """Generate an answer to one prompt, and yield its text piece by piece.
+
+    The arguments and errors are those of `generate`, except that `logprobs` is refused. Bad
+    arguments raise at once, before the first piece is asked for.
+    """
+    settings = resolve(model, options)
+    if settings.logprobs:
+        raise ValueError("a stream gives only text; for logprobs, use generate or generate_batch")
+    request = new_request(model, prompt, settings, streams=True)
+    return (piece for piece in steps(Runner(model, cache=settings.cache), request) if piece)
+
+
+def score(
+    model: Decoder,
+    prompt: Prompt,
+    choices: Iterable[str | Sequence[int]],
+    *,
+    chat: bool | None = None,
+    template_args: Mapping[str, Any] | None = None,
+) -> list[float]:
+    """Return the summed log-probability of each choice, as a continuation of the prompt.
+
+    Args:
+        model, prompt, chat, template_args: As in `generate`.
+        choices: Strings or lists of token ids. Each is encoded alone, with no end token.
+
+    Raises:
+        TypeError: The prompt or a choice has another form.
+        ValueError: One is empty, or together they are longer than the model's context.
+    """
+    if isinstance(choices, str):
+        raise TypeError("choices must be a list of strings; for one choice, pass [choice]")
+    unwrapped(model)  # refuses any other kind of model
+    given_options = {"chat": chat, "template_args": template_args}.items()
+    options = Options(**{n: checked(n, value) for n, value in given_options if value is not None})
+    context = encode(model, prompt, options)
+    requests = []
+    for number, choice in enumerate(choices):
+        given = encode_sequel(model.tokenizer, choice) if isinstance(choice, str) else choice
+        if (ids := token_ids(model, given, f"choice {number}")) is None:
+            raise TypeError(f"a choice is a string or a list of token ids, not {choice!r:.80}")
+        if not ids:
+            raise ValueError(f"choice {number} is empty, and so would beat every other")
+        if (limit := model.config.context_length) and len(context) + len(ids) > limit:
+            raise ValueError(
+                f"the prompt has {len(context)} tokens and choice {number} has {len(ids)}, which "
+                f"together are past the model's context of {limit}; shorten them"
+            )
+        requests.append(ScoreRequest(context, ids))
+    with evaluating(model):
+        list(Engine(Runner(model)).run(requests))
+    return [request.logprob for request in requests]
+
+
+def new_request(
+    model: Decoder, prompt: Prompt, options: Options, *, streams: bool = False
+) -> Request:
+    ids, cached = continued(model, prompt, options)
+    return Request(model, ids, options, streams=streams, cached=cached)
+
+
+def steps(runner: Runner, request: Request, *, trusted: bool = False) -> Iterator[str]:
+    """Run one request to its end, and yield the new text after each token, which may be empty.
+
+    `trusted` promises that the model is not changed between tokens.
+    """
+    engine = Engine(runner)
+    engine.add(request)
+    while engine.busy:
+        given = len(request.pieces)
+        engine.step(trusted=trusted)
+        if request.error is not None:
+            raise request.error
+        yield "".join(request.pieces[given:])
+    engine.close()

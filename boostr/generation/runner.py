@@ -1,0 +1,243 @@
+"""The runner: owns the cache in which requests decode, and makes the engine's forward passes."""
+
+import contextlib
+from collections.abc import Sequence
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from boostr.generation import prefill
+from boostr.generation.prefixes import Prefixes
+from boostr.generation.request import Request
+from boostr.generation.sampler import Sample
+from boostr.generation.scoring import ScoreTree
+from boostr.models import Cache, Decoder
+from boostr.models.overrides import runs_as
+
+_FORWARD = Decoder.forward
+_IDLE_LENGTH = 64  # a row with no request decodes dummy tokens, and is reset after this many
+
+
+class Runner:
+    """Decodes up to `max_rows` requests together. With `cache`, it continues that one-row cache.
+
+    A recorded step is valid for one shape of cache, so the shape changes as seldom as it can. Each
+    shape comes from the model's pool, with its recording, if an earlier call left it there.
+    """
+
+    def __init__(self, model: Decoder, max_rows: int = 1, cache: Cache | None = None) -> None:
+        self.max_rows, self.cache, self.keeps_cache = max_rows, cache, cache is not None
+        self.scores = ScoreTree(model)
+        self._model, self._prefixes = model, Prefixes(model)
+        self._rows: dict[Request, int] = {}  # in the order of the rows
+        self._prefilled: dict[Request, tuple[Cache, int]] = {}  # where each prompt lies meanwhile
+        self._next_logits: Tensor | None = None  # if the next decode pass has already been made
+        self._trusted = False  # as given to `Engine.step`
+        self._checked = False  # whether no user code has run since the recording was last checked
+
+    def begin_step(self, trusted: bool) -> None:
+        self._trusted, self._checked = trusted, self._checked and trusted
+
+    @torch.no_grad()
+    def prefill(self, waiting: Sequence[Request]) -> Sequence[Request]:
+        """Prefill as many of the first requests as fill a pass, sample for them, and return them.
+
+        Raises MemoryError before any of them has changed.
+        """
+        if self.max_rows == 1:
+            self._prefill_in_place(waiting[0], waiting[1:])
+            return waiting[:1]
+        model, prompts = self._model, [request.prompt for request in waiting]
+        most = min(self.max_rows, prefill.max_group_rows(model, max(map(len, prompts))))
+        requests: dict[prefill.Branch, Request] = {}
+        for count, request in enumerate(waiting[:most], 1):
+            requests[self._prefixes.branch(request.prompt, prompts[count:])] = request
+            if sum(branch.count for branch in requests) >= prefill.chunk_size(model.device):
+                break
+        groups = prefill.grouped(model, [*requests])
+        for group, cache in [(group, prefill.new_cache(model, group)) for group in groups]:
+            logits = prefill.last_logits(model, group, cache)
+            Sample([requests[branch] for branch in group], logits).commit()
+            self._prefilled |= {requests[branch]: (cache, row) for row, branch in enumerate(group)}
+        return waiting[: len(requests)]
+
+    def place(self, request: Request, upcoming: Sequence[Request]) -> None:
+        """Copy a prefilled request into a free row. Raises MemoryError if there can be none."""
+        if request not in self._rows:
+            cache, row = self._free_row(request, upcoming)
+            cache.copy_row(row, *self._prefilled.pop(request))
+            self._rows = dict(sorted((self._rows | {request: row}).items(), key=itemgetter(1)))
+
+    @torch.no_grad()
+    def decode(self, *, may_shrink: bool) -> None:
+        """Add a token to each request that has a row. `may_shrink` lets idle rows be dropped."""
+        assert self.cache is not None
+        if may_shrink and 2 * len(self._rows) <= self.cache.batch_size:
+            with contextlib.suppress(MemoryError):
+                self._reshape(len(self._rows), self.cache.max_length)
+        logits, self._next_logits = self._next_logits, None
+        if logits is not None or (logits := self._decode_last_tokens()) is not None:
+            self._sample(logits)
+
+    def release(self, request: Request) -> None:
+        """Free whatever a request holds."""
+        self._prefilled.pop(request, None)
+        if self._rows.pop(request, None) is not None:
+            self._next_logits = None
+
+    def free_memory(self) -> bool:
+        """With no request running, drop something that is kept for speed. False if nothing is."""
+        if self.cache is not None and not self.keeps_cache:
+            self.cache = None
+            return True
+        return self._model.cache_pool.clear() or self._prefixes.free_memory()
+
+    def close(self) -> None:
+        if not self.keeps_cache:
+            self._replace_cache(None)
+
+    def _prefill_in_place(self, request: Request, upcoming: Sequence[Request]) -> None:
+        """With one row, the prompt goes straight into the cache in which it will decode."""
+        if self.keeps_cache:
+            tokens, cache = request.uncached, self._make_room(request, 0, len(request.uncached))
+        else:
+            branch = self._prefixes.branch(request.prompt, (later.prompt for later in upcoming))
+            tokens, (cache, _) = request.prompt[branch.start :], self._free_row(request, upcoming)
+            cache.reset_row(0)
+            if branch.source is not None:
+                cache.restore(branch.source)
+        logits = prefill.extend(self._model, tokens, cache)
+        self._rows[request] = 0
+        if request.finish_reason is None:
+            self._sample(logits)
+
+    def _sample(self, logits: Tensor) -> None:
+        """Give each request that has a row its next token, from logits [requests, V]."""
+        first, *_ = requests = [*self._rows]
+        count, sample = len(first.tokens), Sample(requests, logits)
+        self._checked &= not any(request.options.logits_processor for request in requests)
+        if self._can_run_ahead(first):
+            self._next_logits = self._forward(sample.ids)
+        sample.commit()
+        if self.keeps_cache and first.error is None and len(first.tokens) > count:
+            # The caller's cache must hold every token given out, even if the stream is dropped.
+            self._next_logits = self._decode_last_tokens()
+            assert self.cache is not None
+            self.cache.history.has_answer = True
+
+    def _can_run_ahead(self, request: Request) -> bool:
+        """A GPU can start the next step before the token reaches the host, and so never idles."""
+        cache = self.cache
+        if cache is None or cache.replay.recorded is None or not cache.replay.recorded.asynchronous:
+            return False
+        return (
+            self.max_rows == 1
+            and self._trusted
+            and not (self.keeps_cache or request.options.logits_processor)
+            and len(request.tokens) + 1 < request.budget
+            and cache.length() < cache.max_length
+            and not cache.crosses_rope_switch(0, 1)
+            and self._unobserved()
+        )
+
+    def _decode_last_tokens(self) -> Tensor | None:
+        """Run each request's last token, and return logits [requests, V], or None if all fail."""
+        for request, row in [*self._rows.items()]:
+            try:
+                self._make_room(request, row, 1)
+            except MemoryError as error:
+                request.fail(error)
+                del self._rows[request]
+        if not self._rows or (cache := self.cache) is None:
+            return None
+        last = {row: request.tokens[-1] for request, row in self._rows.items()}
+        for row in range(cache.batch_size):
+            if row not in last and cache.length(row) >= min(_IDLE_LENGTH, cache.max_length):
+                cache.reset_row(row)
+        logits = self._forward([last.get(row, 0) for row in range(cache.batch_size)])
+        return logits if len(last) == cache.batch_size else logits[[*last]]
+
+    def _forward(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        """Run one token in every row of the cache, and return the logits [rows, V]."""
+        assert self.cache is not None
+        ids, replay = torch.as_tensor(tokens, device=self.cache.device), self.cache.replay
+        replay.trusted = self._checked and self._unobserved()
+        try:
+            logits: Tensor = self._model(ids.view(-1, 1), cache=self.cache).logits
+        finally:
+            replay.trusted = False
+        self._checked = True
+        return logits[:, -1]
+
+    def _make_room(self, request: Request, row: int, new: int) -> Cache:
+        """Prepare a row for `new` more tokens: recompute stale keys, and grow the cache if full."""
+        cache = self.cache
+        assert cache is not None
+        held = cache.length(row)
+        if cache.crosses_rope_switch(row, new):
+            tokens = cache.known_ids() if self.keeps_cache else request.prompt + request.tokens
+            if not tokens:
+                raise ValueError(
+                    "past longrope's threshold the cached tokens must be read again, but this "
+                    "cache was not filled from the ids of one row; pass the whole prompt with a "
+                    "new cache"
+                )
+            fresh = self._model.new_cache(1, held)
+            prefill.extend(self._model, tokens[:held], fresh, upcoming=new)
+            fresh.history = cache.history
+            cache.restore(fresh, row)
+        self.cache = cache.with_capacity(held + new)
+        return self.cache
+
+    def _free_row(self, request: Request, upcoming: Sequence[Request]) -> tuple[Cache, int]:
+        """Return the cache and a row of it for the request, after enlarging it if need be."""
+        rows, length = (self.cache.batch_size, self.cache.max_length) if self.cache else (0, 0)
+        if len(self._rows) == rows or length < request.capacity:
+            self._grow([*self._rows, request], upcoming)
+        assert self.cache is not None
+        return self.cache, min(set(range(len(self._rows) + 1)).difference(self._rows.values()))
+
+    def _grow(self, present: Sequence[Request], upcoming: Sequence[Request]) -> None:
+        """Reshape for the upcoming requests too if memory allows, else for as few as must run."""
+        if not self._rows:
+            self._replace_cache(None)
+        rows = min(self.max_rows, len(present) + len(upcoming))
+        needed = max(request.capacity for request in present)
+        length = _bucketed(max([needed, *(request.capacity for request in upcoming)]), rows)
+        while (rows, length) != (len(present), needed):
+            with contextlib.suppress(MemoryError):
+                return self._reshape(rows, length)
+            rows, length = rows if length > needed else max(rows // 2, len(present)), needed
+        self._reshape(rows, needed)
+
+    def _reshape(self, rows: int, length: int) -> None:
+        """Move the running requests to the first rows of a cache of this shape."""
+        model, pool = self._model, self._model.cache_pool
+        cache = pool.take(rows, length, model.device) if self._unobserved() else None
+        try:
+            cache = cache or model.new_cache(rows, length)
+        except MemoryError:
+            if not pool.clear():
+                raise
+            cache = model.new_cache(rows, length)
+        for row, old in enumerate(self._rows.values()):
+            assert self.cache is not None
+            cache.copy_row(row, self.cache, old)
+        self._rows = {request: row for row, request in enumerate(self._rows)}
+        self._replace_cache(cache)
+
+    def _replace_cache(self, cache: Cache | None) -> None:
+        old, self.cache = self.cache, cache
+        if old is not None and self._unobserved():
+            self._model.cache_pool.put(old)
+
+    def _unobserved(self) -> bool:
+        """Return whether no hook or override on the model itself can see, or keep, the cache."""
+        return runs_as(self._model, _FORWARD)
+
+
+def _bucketed(length: int, rows: int) -> int:
+    """Round a capacity up, so that similar calls share a shape. A long one gains up to 1/8."""
+    step = max(128 // rows, 16, 1 << max(length.bit_length() - 4, 0))
+    return length + -length % step
