@@ -8,35 +8,18 @@ from boostr.models.reader import Reader
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 
 # The keys that boostr implements, each with the option of `generate` that it sets.
-FOLLOWED = {
-    "max_new_tokens": "max_new_tokens",
-    "temperature": "temperature",
-    "top_k": "top_k",
-    "top_p": "top_p",
-    "min_p": "min_p",
-    "repetition_penalty": "repetition_penalty",
-    "stop_strings": "stop",
-}
+_SAME_NAME = "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+FOLLOWED = {key: key for key in _SAME_NAME} | {"stop_strings": "stop"}
 
 # The keys that boostr does not implement, each with the value at which it has no effect.
 UNIMPLEMENTED: dict[str, object] = {
-    "num_beams": 1,
-    "penalty_alpha": 0,
-    "typical_p": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "top_h": None,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0,
-    "guidance_scale": 1,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
-    "exponential_decay_length_penalty": None,
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("top_h", "exponential_decay_length_penalty"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
+    **{key: [] for key in ("bad_words_ids", "sequence_bias")},
+    **{key: [] for key in ("suppress_tokens", "begin_suppress_tokens")},
 }
 
 GENERATION_KEYS = ("do_sample", *_TOKEN_IDS, *FOLLOWED, *UNIMPLEMENTED)

@@ -37,7 +37,7 @@ _AS_BOOL = BeforeValidator(lambda v: bool(v) if v in (0, 1) else v)
 Count = Annotated[int, Field(strict=True, ge=0, lt=2**53), _AS_INT]
 Positive = Annotated[float, Field(strict=True, gt=0), AfterValidator(_check_fp32)]
 Probability = Annotated[float, Field(strict=True, ge=0, lt=1), AfterValidator(_check_fp32)]
-_SCALARS = {
+_SCALARS: dict[Any, Any] = {
     int: Annotated[int, Field(strict=True, gt=0, lt=2**53), _AS_INT],
     float: Annotated[float, Field(strict=True, ge=0), AfterValidator(_check_fp32)],
     bool: Annotated[bool, Field(strict=True), _AS_BOOL],
@@ -122,6 +122,9 @@ class Reader:
 
     def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
         return float(self.get(key, Positive if positive else float, default))
+
+    def numbers(self, key: str, count: int, default: Any = None) -> Any:
+        return self.get(key, tuple[(float,) * count], default)  # type: ignore[misc]
 
     def flag(self, key: str, default: bool) -> bool:
         return bool(self.get(key, bool, default))

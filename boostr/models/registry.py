@@ -96,8 +96,8 @@ def family(
         if not (isinstance(kind, type) and issubclass(kind, Config)):
             raise TypeError(f"a family's config must be a subclass of Config, not {kind!r}")
         key_types(kind)
-        renames = (dict(given or {}) for given in (spellings, adapter_names))
         all_names = {**_LLAMA_NAMES, **(names or {})}
+        renames = dict(spellings or {}), dict(adapter_names or {})
         _families[model_type] = Family(kind, build, architecture, all_names, *renames)
         return build
 

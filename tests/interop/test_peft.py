@@ -9,7 +9,6 @@ import boostr
 import tiny
 import zoo
 from boostr import ops
-from boostr.interop.wrapper.caches import CACHE
 from tiny import assert_matches
 
 
@@ -81,7 +80,7 @@ def test_generating_disabling_and_merging(pair, tmp_path):
     done = ours.generate(input_ids=ids, max_new_tokens=6, return_dict_in_generate=True)
     logits = ours(done.sequences).logits
     assert logits[0, 4:-1].argmax(-1).tolist() == done.sequences[0, 5:].tolist()
-    assert done[CACHE].own.replay.steps == 4
+    assert done.cache.own.replay.steps == 4
     with ours.disable_adapter():
         assert_matches(ours(ids).logits, theirs(ids).logits)
     with pytest.raises(boostr.CheckpointError, match="merge_and_unload"):
@@ -133,7 +132,7 @@ def test_prompt_tuning_and_transformers_own_add_adapter(pair, tmp_path):
         ("qwen3_moe", dict(target_modules=["q_proj"], modules_to_save=["experts"]), "mlp.experts"),
     ],
 )
-def test_what_would_differ_is_refused_and_taken_off(name, options, message):
+def test_an_adapter_that_would_differ_is_refused_and_removed(name, options, message):
     model = zoo.model(name)
     wrapper, names = boostr.as_transformers(model), list(model.state_dict())
     with pytest.raises(ValueError, match=message):

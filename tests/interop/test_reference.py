@@ -1,4 +1,4 @@
-"""TRL's reference model is the model in hand."""
+"""TRL's reference model is a copy of the model in memory."""
 
 import copy
 import gc

@@ -4,6 +4,7 @@ import copy
 import pickle
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers
@@ -14,7 +15,6 @@ import boostr
 import tiny
 import zoo
 from boostr import ops
-from boostr.interop.wrapper.caches import CACHE
 from boostr.models import Config, Decoder, layers, registry
 from tiny import assert_matches
 
@@ -53,7 +53,18 @@ def test_a_family_answers_saves_and_resumes_as_in_transformers(name, pair, tmp_p
     assert_matches(fresh.state_dict(), ours.state_dict(), 0)
 
 
-def test_the_two_share_their_layers_and_mode(model):
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("prefix", ["activation", "gradient"])
+def test_checkpointing_is_switched_under_both_names(prefix):
+    wrapper = boostr.as_transformers(model := tiny.model("llama"))
+    wrapper.add_adapter(peft.LoraConfig())
+    getattr(wrapper, f"{prefix}_checkpointing_enable")({"use_reentrant": False})
+    assert model.recompute and wrapper.is_activation_checkpointing
+    getattr(wrapper, f"{prefix}_checkpointing_disable")()
+    assert not model.recompute and not wrapper.is_activation_checkpointing
+
+
+def test_wrapper_and_model_share_their_layers_and_mode(model):
     wrapper = boostr.as_transformers(model)
     assert list(map(id, wrapper.parameters())) == list(map(id, model.parameters()))
     assert boostr.as_transformers(wrapper) is wrapper
@@ -77,7 +88,7 @@ def test_a_copy_has_layers_of_its_own(duplicate):
     assert not other(ids).logits.any() and torch.equal(wrapper(ids).logits, want)
 
 
-def test_in_training_logits_are_formed_only_when_read():
+def test_in_training_logits_are_computed_only_when_read():
     model, ids = tiny.model("llama"), tiny.ids(2, 6)
     wrapper, want = boostr.as_transformers(model), model(ids).logits
     with ops.trace() as calls:
@@ -106,17 +117,15 @@ def test_generate_pads_samples_and_replays(name, pair):
             torch.manual_seed(0)
             outputs.append(model.generate(**batch, **options))
         assert outputs[0].sequences.tolist() == outputs[1].sequences.tolist()
-        assert outputs[0][CACHE].own.replay.steps == 6
+        assert outputs[0].cache.own.replay.steps == 6
 
 
-def test_generate_goes_on_from_a_cache_without_one_and_with_drafts(pair):
+def test_generate_matches_with_a_given_cache_no_cache_or_speculation(pair):
     ours, theirs = pair("llama", eos_token_id=None)
     ids = tiny.ids(1, 4).repeat(1, 3)
     want = theirs.generate(ids, max_new_tokens=10).tolist()
     first = ours.generate(ids, max_new_tokens=3, return_dict_in_generate=True)
-    assert (
-        ours.generate(first.sequences, max_new_tokens=7, **{CACHE: first[CACHE]}).tolist() == want
-    )
+    assert ours.generate(first.sequences, max_new_tokens=7, cache=first.cache).tolist() == want
     for options in dict(use_cache=False), dict(prompt_lookup_num_tokens=3):
         assert ours.generate(ids, max_new_tokens=10, **options).tolist() == want
     assert theirs.generate(ids, max_new_tokens=10, assistant_model=ours).tolist() == want
@@ -124,7 +133,7 @@ def test_generate_goes_on_from_a_cache_without_one_and_with_drafts(pair):
     assert ours.generate(inputs_embeds=rows, max_new_tokens=10)[0].tolist() == want[0][12:]
 
 
-def test_generate_reads_the_prompt_again_past_longropes_threshold(pair):
+def test_generate_prefills_again_past_longropes_threshold(pair):
     options = dict(max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
     ours, theirs = pair("phi3", eos_token_id=None)
     got = ours.generate(tiny.ids(1, 62).clamp(min=4), **options)
@@ -142,7 +151,7 @@ def test_a_cache_grows_and_follows_its_rows(splits, data):
         out = wrapper(ids[:, -count:], mask, past_key_values=cache)
         assert_matches(out.logits[:, -1], wrapper(ids, mask, use_cache=False).logits[:, -1])
         rows = torch.tensor(data.draw(st.lists(st.integers(0, 2), min_size=3, max_size=3)))
-        (cache := out[CACHE]).reorder_cache(rows)
+        (cache := out.cache).reorder_cache(rows)
         ids, mask = ids[rows], mask[rows]
     assert cache.get_seq_length() == sum(splits)
 
@@ -181,7 +190,7 @@ def test_resizing_keeps_the_tie_and_the_fused_loss(name, pair, tmp_path):
         assert_matches(reopened(ids).logits, theirs(ids).logits)
 
 
-def test_an_adapter_does_not_lean_on_an_earlier_checkpoints_base(tmp_path):
+def test_an_adapter_does_not_depend_on_an_earlier_checkpoints_base(tmp_path):
     model, ids = tiny.randomise_adapter(boostr.add_lora(tiny.model("llama"))), tiny.ids(1, 5)
     boostr.as_transformers(model).save_pretrained(tmp_path / "earlier")
     boostr.as_transformers(boostr.load(tmp_path / "earlier")).save_pretrained(tmp_path / "later")
@@ -189,7 +198,7 @@ def test_an_adapter_does_not_lean_on_an_earlier_checkpoints_base(tmp_path):
     assert_matches(boostr.load(tmp_path / "later")(ids).logits, model(ids).logits)
 
 
-def test_another_models_tokenizer_goes_with_that_model(tmp_path):
+def test_saving_over_another_model_replaces_its_tokenizer(tmp_path):
     boostr.save(tiny.talker(), tmp_path)
     boostr.as_transformers(tiny.talker(pieces=["new"])).save_pretrained(tmp_path)
     assert "new" in boostr.load(tmp_path).tokenizer.get_vocab()
@@ -244,9 +253,9 @@ def test_a_family_of_ones_own(monkeypatch, tmp_path):
         ("DynamicCache", lambda m, ids: m(ids, past_key_values=transformers.DynamicCache())),
         ("no offloaded cache", lambda m, ids: m.generate(ids, cache_implementation="offloaded")),
         ("generate_batch", lambda m, ids: m.generate(ids, cache_implementation="paged")),
-        ("cannot crop", lambda m, ids: m(ids)[CACHE].crop(-1)),
+        ("cannot crop", lambda m, ids: m(ids).cache.crop(-1)),
         ("every_n_layers", lambda m, ids: m.activation_checkpointing_enable(every_n_layers=2)),
-        ("context_fn", lambda m, ids: m.gradient_checkpointing_enable({"context_fn": print})),
+        ("context_fn", lambda m, ids: m.activation_checkpointing_enable({"context_fn": print})),
         ("variant", lambda m, ids: m.save_pretrained("out", variant="fp16")),
         ("lacks", lambda m, ids: m.save_pretrained("out", state_dict={})),
         ("Missing|missing", lambda m, ids: m.load_state_dict({})),

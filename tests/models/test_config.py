@@ -90,13 +90,13 @@ def test_yarns_attention_factor(given, want):
         (MAMBA | {"time_step_limit": [1, 0]}, "time_step_limit"),
     ],
 )
-def test_a_value_that_cannot_be_followed_is_named(config, named):
+def test_a_value_that_is_not_supported_is_named(config, named):
     with pytest.raises(boostr.CheckpointError, match=named):
         boostr.from_config(config)
 
 
 @pytest.mark.parametrize("config", [LLAMA, MAMBA | {"rescale_prenorm_residual": True}])
-def test_fresh_weights_are_spread_as_transformers_spreads_them(config):
+def test_fresh_weights_have_the_variance_that_transformers_gives_them(config):
     config = config | {"hidden_size": 256, "num_heads": 64, "pad_token_id": None}
     theirs = tiny.twin(
         transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))

@@ -71,7 +71,7 @@ def test_a_config_as_publishers_write_it_is_read_and_saved(name, changes, tmp_pa
     ],
     ids=str,
 )
-def test_a_value_that_cannot_be_followed_is_refused_by_name(name, key, value):
+def test_a_value_that_is_not_supported_is_refused_by_name(name, key, value):
     with pytest.raises(boostr.CheckpointError, match=key):
         boostr.from_config(zoo.values(name, **{key: value}), device="meta")
 
@@ -105,14 +105,14 @@ def test_gemmas_embedding_scale_is_rounded_as_in_transformers(tmp_path):
     assert torch.equal(got, theirs.get_input_embeddings()(ids))
 
 
-def test_nemotrons_prediction_heads_are_passed_over(tmp_path):
+def test_nemotrons_prediction_heads_are_not_loaded(tmp_path):
     zoo.saved(tmp_path, "nemotron_h")
     tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {"mtp.layers.0.norm.weight": torch.ones(3)}, tmp_path / "model.safetensors")
     assert torch.equal(boostr.load(tmp_path).norm.weight, tensors["backbone.norm_f.weight"])
 
 
-def test_phi3_reads_its_prompt_again_when_the_long_factors_begin(no_grad):
+def test_phi3_prefills_again_when_the_long_factors_begin(no_grad):
     model = zoo.model("phi3", original_max_position_embeddings=8, sliding_window=None)
     prompts, options = (
         [[5, 6, 7, 8, 9], [4] * 8],

@@ -114,7 +114,7 @@ def test_a_configs_fields_are_read_by_their_types():
 @pytest.mark.parametrize(
     "kind", [list[int], int | float, tuple[int, str], Literal[2, 4], dict], ids=str
 )
-def test_a_field_that_would_be_passed_over_is_refused(kind):
+def test_a_field_of_an_unreadable_type_is_refused(kind):
     config = type("Odd", (Config,), {"__annotations__": {"odd": kind}, "odd": None})
     with pytest.raises(TypeError, match=r"cannot read Odd\.odd"):
         boostr.family("odd", config=config)(lambda config: None)

@@ -1,4 +1,4 @@
-"""A boostr model as transformers, TRL and peft expect one."""
+"""Wraps a boostr model in the interface that transformers, TRL and peft expect."""
 
 from boostr.interop.wrapper.model import as_transformers
 

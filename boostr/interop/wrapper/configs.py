@@ -1,4 +1,4 @@
-"""A decoder's settings as transformers' config objects, and back."""
+"""Converts a decoder's settings to transformers' config objects, and back."""
 
 import copy
 import json
@@ -7,15 +7,15 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
 
-from boostr.models import Decoder
-from boostr.models.config import Config
+from boostr.models import Config, Decoder
 
 _NOT_SETTINGS = "_name_or_path", "transformers_version", "dtype", "torch_dtype"
 
 
 def model_config(decoder: Decoder) -> PreTrainedConfig:
-    """Of the family's own class, unless transformers has none that takes these values."""
-    values = json.loads(json.dumps(decoder.config.to_dict()), object_hook=_untagged)  # no tuples
+    """Return a config of the family's class in transformers, or a generic one if none fits."""
+    # JSON turns tuples into the lists that transformers requires.
+    values = json.loads(json.dumps(decoder.config.to_dict()), object_hook=_decode_float)
     for key in (*_NOT_SETTINGS, "auto_map"):
         values.pop(key, None)
     try:
@@ -25,7 +25,7 @@ def model_config(decoder: Decoder) -> PreTrainedConfig:
         vars(config).update({"use_cache": True, **values})
     config.dtype = decoder.dtype
     config.name_or_path = decoder.metadata.origin.name if decoder.metadata.origin else ""
-    # TRL makes the logits itself, and looks for these two in the config.
+    # TRL computes the logits itself, and looks for their scale and cap in the config.
     if decoder.logit_scale != 1 or hasattr(config, "logit_scale"):
         config.logit_scale = decoder.logit_scale
     if decoder.logit_cap is not None or hasattr(config, "final_logit_softcapping"):
@@ -33,8 +33,8 @@ def model_config(decoder: Decoder) -> PreTrainedConfig:
     return config
 
 
-def _untagged(value: dict[str, Any]) -> Any:
-    """transformers writes an infinity as an object."""
+def _decode_float(value: dict[str, Any]) -> Any:
+    """Decode the object that transformers writes for an infinite number."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
@@ -43,14 +43,14 @@ def settings(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def edited(ours: Config, theirs: PreTrainedConfig, before: dict[str, Any]) -> Config:
-    """With the settings that have changed since `before`, such as the pad that Trainer sets."""
+    """Apply the changes made to `theirs` since `before`, such as the pad that Trainer sets."""
     changes = {k: v for k, v in settings(theirs).items() if k not in before or v != before[k]}
     return type(ours).from_dict(ours.to_dict() | changes) if changes else ours
 
 
 def generation_config(decoder: Decoder) -> GenerationConfig:
     config = GenerationConfig.from_dict(copy.deepcopy(decoder.generation_config))
-    config._from_model_config = None  # or transformers would look for newer values in the config
+    config._from_model_config = None  # or transformers would override it from the model's config
     return config
 
 

@@ -42,7 +42,7 @@ def run(
     tokens = inputs_embeds if input_ids is None else input_ids
     assert tokens is not None
     others = {name: value for name, value in others.items() if value is not None}
-    older = others.pop("cache_params", None)
+    older = others.pop("past_key_values", others.pop("cache_params", None))  # deprecated names
     cache = checked_cache(older if cache is None else cache)
     starts = _starts(tokens, others.pop("seq_idx", None), others.pop("cu_seq_lens_q", None))
     _check_unused(others)

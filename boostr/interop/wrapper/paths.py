@@ -1,9 +1,9 @@
-"""The decoder's children, seen under the paths that transformers gives them in memory.
+"""Shows the decoder's children under the paths that they have in transformers' model.
 
-peft names an adapter's tensors by those paths, and Trainer picks what to decay by them.
+peft names an adapter's tensors by those paths, and Trainer uses them to choose what to decay.
 """
 
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
 from typing import Any, Self
 
 from torch import nn
@@ -13,53 +13,40 @@ from boostr.models.registry import find_family
 from boostr.runtime.memory import end_training
 
 
-def their_path(decoder: Decoder, path: str) -> str:
-    """Of one of the decoder's modules."""
-    kind, origin = decoder.config.model_type, decoder.metadata.origin
-    stored = find_family(kind).checkpoint_name(f"{path}.weight")
-    known = find_family((origin and origin.model_type) or kind).adapter_name(stored)
-    return known.removesuffix(".weight")
+def stated_type(decoder: Decoder) -> str:
+    """Return the checkpoint's `model_type`, which may be that of a multimodal model."""
+    origin = decoder.metadata.origin
+    return (origin and origin.model_type) or decoder.config.model_type
 
 
-class Children(MutableMapping[str, Any]):
-    """Stands in for a module's `_modules`, so that one swapped on either side is so on both."""
+def transformers_path(decoder: Decoder, path: str) -> str:
+    """Convert the path of one of the decoder's modules to its path in transformers' model."""
+    stored = find_family(decoder.config.model_type).checkpoint_name(f"{path}.weight")
+    return find_family(stated_type(decoder)).adapter_name(stored).removesuffix(".weight")
 
-    def __init__(self, decoder: Decoder) -> None:
-        self._own: dict[str, Any] = {}
-        self._shared = decoder._modules
-        self._aliases: dict[str, str | None] = {}  # to the decoder's name; None for an own child
 
-    def share(self, name: str, child: str) -> None:
-        self._aliases[name] = child
+class SharedModules(UserDict[str, Any]):
+    """A module's `_modules` that shares entries with the decoder's, so a swap reaches both.
+
+    `data` maps each name to the dict that holds the child, and to the child's key in that dict.
+    """
 
     def __getitem__(self, name: str) -> Any:
-        child = self._aliases[name]
-        return self._own[name] if child is None else self._shared[child]
+        holder, key = self.data[name]
+        return holder[key]
 
     def __setitem__(self, name: str, module: Any) -> None:
-        if (child := self._aliases.setdefault(name, None)) is None:
-            self._own[name] = module
-        else:
-            self._shared[child] = module
-
-    def __delitem__(self, name: str) -> None:
-        del self._aliases[name]
-        self._own.pop(name, None)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._aliases)
-
-    def __len__(self) -> int:
-        return len(self._aliases)
+        holder, key = self.data.setdefault(name, ({}, name))
+        holder[key] = module
 
 
 class View(nn.Module):
-    """A module that has some of a decoder's children. The decoder itself is no child of it."""
+    """A module that shares some of a decoder's children, without the decoder being its child."""
 
     _decoder: Decoder
 
     def _view(self, decoder: Decoder) -> None:
-        vars(self).update(_decoder=decoder, _modules=Children(decoder))
+        vars(self).update(_decoder=decoder, _modules=SharedModules())
         self.training = decoder.training
 
     def train(self, mode: bool = True) -> Self:
@@ -76,12 +63,9 @@ class View(nn.Module):
 
 
 def mount(root: View, kind: type[View]) -> dict[str, str]:
-    """Hang the decoder's children below `root`, with a `kind` at each level between.
-
-    Returns the path of each.
-    """
+    """Put the decoder's children under `root`, with a `kind` per level, and return their paths."""
     decoder = root._decoder
-    paths = {child: their_path(decoder, child) for child in decoder._modules}
+    paths = {child: transformers_path(decoder, child) for child in decoder._modules}
     for child, path in paths.items():
         *levels, name = path.split(".")
         parent: Any = root
@@ -89,7 +73,7 @@ def mount(root: View, kind: type[View]) -> dict[str, str]:
             if level not in parent._modules:
                 parent._modules[level] = kind(decoder)
             parent = parent._modules[level]
-        parent._modules.share(name, child)
+        parent._modules.data[name] = decoder._modules, child
     vars(root).update(_parameters=decoder._parameters, _buffers=decoder._buffers)
     vars(root).update(_non_persistent_buffers_set=decoder._non_persistent_buffers_set)
     return paths

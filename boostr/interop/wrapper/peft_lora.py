@@ -1,4 +1,4 @@
-"""peft's LoRA layer, on the kernel that makes the update together with the base's product."""
+"""Runs peft's LoRA layers on the kernel that fuses the update with the base projection."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from boostr.quant.layers import QuantizedLayer
 
 
 class FusedLinear(lora.Linear):
-    """For one plain adapter with no dropout at work. Anything else is left to peft."""
+    """Uses the fused kernel for one plain adapter with no active dropout, and peft otherwise."""
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs or (name := self._only_adapter()) is None:

@@ -1,8 +1,8 @@
-"""Gives TRL the model as it now is, where it would load its reference from the model's source.
+"""Makes TRL use a copy of the model in memory as its reference model.
 
-TRL's DPO, KTO, GRPO and RLOO trainers open `config.name_or_path` with the Auto classes. The
-source lacks whatever was trained, adapted or quantised since. So the name is that of a small
-temporary folder instead, which holds the tokenizer, and a config that leads back to the live model.
+TRL's DPO, KTO, GRPO and RLOO trainers load `config.name_or_path` with the Auto classes, which would
+miss any training, adapter or quantisation since loading. So that path is a temporary folder, with
+the tokenizer and a config that leads the Auto classes back to the model in memory.
 """
 
 import contextlib
@@ -33,7 +33,7 @@ class Reference:
 
     @staticmethod
     def from_pretrained(folder: str, *args: Any, **kwargs: Any) -> Any:
-        """A frozen copy, which shares the weights that do not train."""
+        """Return a frozen copy of the model, which shares the weights that do not train."""
         if (wrapper := _wrappers.get(str(folder))) is None:
             raise CheckpointError(f"{folder} stood for a model in memory, which is gone")
         decoder = wrapper._decoder
@@ -45,29 +45,25 @@ class Reference:
                 )
         frozen = (parameter for parameter in decoder.parameters() if not parameter.requires_grad)
         shared = *frozen, *quantized_weights(decoder), decoder.metadata.load_tokenizer
-        twin = copy.deepcopy(decoder, {id(part): part for part in shared})
-        return type(wrapper)(twin.requires_grad_(False).eval())
+        clone = copy.deepcopy(decoder, {id(part): part for part in shared})
+        return type(wrapper)(clone.requires_grad_(False).eval())
 
 
 def stand_in_for(wrapper: Any) -> str:
-    """The folder, which lasts as long as the wrapper. TRL names its output after the last part."""
+    """Make the folder, which lasts as long as the wrapper. TRL names its output after it."""
     top = Path(tempfile.mkdtemp(prefix="boostr-"))
     weakref.finalize(wrapper, _remove, top, os.getpid())
     (folder := top / (Path(wrapper.name_or_path).name or "model")).mkdir()
-    values = {
-        "model_type": ReferenceConfig.model_type,
-        "architectures": ["BoostrReference"],
-        "auto_map": {},
-    }
-    write_object(folder / "config.json", values)
-    with contextlib.suppress(CheckpointError):  # it has none
+    values = {"model_type": ReferenceConfig.model_type, "architectures": ["BoostrReference"]}
+    write_object(folder / "config.json", values | {"auto_map": {}})
+    with contextlib.suppress(CheckpointError):  # the model has no tokenizer
         wrapper._decoder.tokenizer.save_pretrained(folder)
     _wrappers[str(folder)] = wrapper
     return str(folder)
 
 
 def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # and not a data loader's worker
+    if os.getpid() == owner:  # a data loader's worker must not remove it
         shutil.rmtree(folder, ignore_errors=True)
 
 

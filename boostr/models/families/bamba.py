@@ -3,7 +3,7 @@
 from typing import Any
 
 from boostr.models.decoder import Decoder
-from boostr.models.families.hybrid import HybridConfig
+from boostr.models.families.common import HybridConfig
 from boostr.models.layers import Block, Branch, Rope, RopeConfig
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family

@@ -3,6 +3,7 @@
 Fields have the names and defaults that transformers gives them. The defaults here are Llama's.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
@@ -10,7 +11,15 @@ from torch import nn
 
 from boostr.models.config import DERIVED, Config
 from boostr.models.decoder import Decoder
-from boostr.models.layers import Attention, Block, Branch, GatedMLP, RMSNorm, RopeConfig
+from boostr.models.layers import (
+    Attention,
+    Block,
+    Branch,
+    GatedMLP,
+    Mamba2Mixer,
+    RMSNorm,
+    RopeConfig,
+)
 from boostr.models.reader import Probability, Reader
 
 Silu = Literal["silu", "swish"]
@@ -128,3 +137,52 @@ class ExpertsConfig(Config):
         super()._check(keys)
         count, top_k = self.num_local_experts, self.num_experts_per_tok
         keys.require(not count or 0 < top_k <= count, "num_experts_per_tok", f"from 1 to {count}")
+
+
+def check_mamba(keys: Reader, key: str, groups: int, heads: int, limit: tuple[float, ...]) -> None:
+    """Check the number of groups, which was read from `key`, and the limits on the time step."""
+    keys.require(heads % groups == 0, key, f"a divisor of the {heads} heads, which {groups} is not")
+    keys.require(limit[0] <= limit[1], "time_step_limit", "[low, high]")
+
+
+class HybridConfig(LlamaStyleConfig):
+    """The Mamba2 settings that bamba, granitemoehybrid and falcon_h1 share."""
+
+    attention_bias: bool = False
+    mamba_n_heads: int = 128
+    mamba_expand: int = 2
+    mamba_n_groups: int = 1
+    mamba_d_state: int = 256
+    mamba_d_conv: int = 4
+    mamba_chunk_size: int = 256
+    mamba_conv_bias: bool = True
+    mamba_proj_bias: bool = False
+    time_step_limit: tuple[float, float] = (0.0, math.inf)
+
+    @property
+    def mamba_width(self) -> int:
+        return self.mamba_expand * self.hidden_size
+
+    def _check(self, keys: Reader) -> None:
+        super()._check(keys)
+        heads, width = self.mamba_n_heads, self.mamba_width
+        keys.require(width % heads == 0, "mamba_n_heads", f"a divisor of the {width} channels")
+        fits = keys.values.get("mamba_d_head") in (None, "auto", width // heads)
+        keys.require(fits, "mamba_d_head", f"the mixer's channels per head, {width // heads}")
+        check_mamba(keys, "mamba_n_groups", self.mamba_n_groups, heads, self.time_step_limit)
+
+    def mamba(self, kind: type[Mamba2Mixer] = Mamba2Mixer, **options: Any) -> Mamba2Mixer:
+        return kind(
+            self.hidden_size,
+            self.mamba_n_heads,
+            self.mamba_width // self.mamba_n_heads,
+            groups=self.mamba_n_groups,
+            state_size=self.mamba_d_state,
+            taps=self.mamba_d_conv,
+            chunk_size=self.mamba_chunk_size,
+            bias=self.mamba_proj_bias,
+            conv_bias=self.mamba_conv_bias,
+            eps=self.rms_norm_eps,
+            dt_limit=self.time_step_limit,
+            **options,
+        )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.decoder import Decoder
-from boostr.models.families.hybrid import HybridConfig
+from boostr.models.families.common import HybridConfig
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, Linear, Mamba2Mixer, Rope
 from boostr.models.layers.linear import times
 from boostr.models.layers.norm import GatedRMSNorm

@@ -3,9 +3,8 @@
 from typing import Literal
 
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import ExpertsConfig
+from boostr.models.families.common import ExpertsConfig, HybridConfig
 from boostr.models.families.granite import MultipliersConfig
-from boostr.models.families.hybrid import HybridConfig
 from boostr.models.layers import Block, Branch, FusedGatedMLP, MixtureOfExperts, Rope, Router
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family

@@ -4,8 +4,7 @@ import math
 
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import Silu
-from boostr.models.families.hybrid import check_mamba
+from boostr.models.families.common import Silu, check_mamba
 from boostr.models.layers import Block, Branch, Mamba2Mixer, RMSNorm
 from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family

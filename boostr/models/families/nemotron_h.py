@@ -6,8 +6,7 @@ from torch import Tensor, nn
 
 from boostr.models.config import DERIVED, LIMITS
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import AttentionConfig, Silu
-from boostr.models.families.hybrid import check_mamba
+from boostr.models.families.common import AttentionConfig, Silu, check_mamba
 from boostr.models.families.mamba2 import NAMES, MixerConfig
 from boostr.models.layers import Block, Branch, Linear, MixtureOfExperts, SquaredReluMLP
 from boostr.models.layers.experts import SigmoidRouter

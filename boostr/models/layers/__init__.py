@@ -7,8 +7,7 @@ from boostr.models.layers.linear import Linear
 from boostr.models.layers.mamba2 import Mamba2Mixer
 from boostr.models.layers.mlp import FusedGatedMLP, GatedMLP, SquaredReluMLP
 from boostr.models.layers.norm import OffsetRMSNorm, RMSNorm
-from boostr.models.layers.rope import Rope
-from boostr.models.layers.rope_config import RopeConfig
+from boostr.models.layers.rope import Rope, RopeConfig
 
 __all__ = [
     "Attention",

@@ -49,7 +49,8 @@ class Attention(Mixer):
         self._widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
         self._add_projections(dim, bias)
         self.o_proj = Linear(heads * head_dim, dim, bias if out_bias is None else out_bias)
-        self.q_norm, self.k_norm = norms or (None, None)
+        self.q_norm = norms[0] if norms else None
+        self.k_norm = norms[1] if norms else None
         self.rope = rope
 
     def _add_projections(self, dim: int, bias: bool) -> None:

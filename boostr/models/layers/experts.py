@@ -59,7 +59,7 @@ class SigmoidRouter(Router):
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
         dtype, bias = wide_dtype(x), self.e_score_correction_bias
         logits = ops.linear(x.to(dtype), self.weight.to(dtype))
-        options = self.options | {"normalize": self.normalize, "bias": bias}
+        options: dict[str, Any] = self.options | {"normalize": self.normalize, "bias": bias}
         return ops.route(logits, self.top_k, scoring="sigmoid", **options)
 
 

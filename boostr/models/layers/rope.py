@@ -1,14 +1,132 @@
 """Rotary position embeddings, with their scalings. Shapes: B batch, S tokens, D head width."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, get_args
 
 import torch
 from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers.linear import times
-from boostr.models.layers.rope_config import RopeConfig
+from boostr.models.reader import Positive, Reader
 from boostr.models.step import Step
+from boostr.ops.arguments import check_choice
+
+RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+_TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
+_ORIGINAL = "original_max_position_embeddings"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeConfig:
+    """The settings of a `Rope`, under the names in transformers' `rope_parameters`."""
+
+    head_dim: int  # how many channels of each head are rotated
+    rope_type: str = "default"
+    rope_theta: float = 10000.0
+    max_position_embeddings: int = 2048
+    original_max_position_embeddings: int = 2048
+    factor: float = 1.0
+    attention_factor: float = 1.0  # multiplies both queries and keys
+    low_freq_factor: float = 1.0  # llama3
+    high_freq_factor: float = 4.0
+    beta_fast: float = 32.0  # yarn
+    beta_slow: float = 1.0
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()  # longrope
+    long_factor: tuple[float, ...] = ()
+    source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        check_choice("rope_type", self.rope_type, get_args(RopeType))
+
+    @classmethod
+    def read(
+        cls, config: Reader, sizes: Mapping[str, Any], *, theta: float = 1e4, partial: bool = False
+    ) -> Self:
+        """Read a whole config, whose `head_dim` and `max_position_embeddings` are in `sizes`.
+
+        `theta` is the family's default, and `partial` allows a `partial_rotary_factor` below 1.
+        """
+        keys, key = _gather(config), "partial_rotary_factor"
+        share, positions = keys.get(key, float, 1.0), sizes["max_position_embeddings"]
+        width = int(sizes["head_dim"] * share)
+        keys.require(share == 1 or partial, key, "1, since this family rotates whole heads")
+        keys.require(share <= 1 and width, key, "at most 1, and leave some channels to rotate")
+        config.require(width % 2 == 0, "head_dim", f"such that RoPE's width is even, not {width}")
+        kind = keys.get("rope_type", RopeType, "default")
+        original = keys.get(_ORIGINAL, int, positions)
+        implied = {"default": 1.0, "yarn": positions / original, "longrope": positions / original}
+        factor = keys.get("factor", Positive, implied.get(kind))
+        rope = cls(
+            head_dim=width,
+            rope_type=kind,
+            rope_theta=keys.get("rope_theta", Positive, theta),
+            max_position_embeddings=positions,
+            original_max_position_embeddings=original,
+            factor=1.0 if kind == "default" else factor,
+            source=keys.values,
+        )
+        return dataclasses.replace(rope, **_read_scaling(keys, rope))
+
+    def written_into(self, config: dict[str, Any]) -> dict[str, Any]:
+        """Add the settings in both spellings: older readers would silently use their defaults."""
+        values = {**self.source, "rope_type": self.rope_type, "rope_theta": self.rope_theta}
+        config = {**config, "rope_parameters": values, "rope_theta": self.rope_theta}
+        config.pop("rope_scaling", None)
+        return config if self.rope_type == "default" else {**config, "rope_scaling": dict(values)}
+
+    @property
+    def context_length(self) -> int:
+        """The scaled length, since configs often leave `max_position_embeddings` unscaled."""
+        stretches = self.rope_type in ("linear", "dynamic", "yarn", "longrope")
+        scaled = int(self.original_max_position_embeddings * self.factor) if stretches else 0
+        return max(self.max_position_embeddings, scaled)
+
+
+def _gather(config: Reader) -> Reader:
+    """Merge the top-level and the nested settings, with the same precedence as transformers."""
+    place = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    nested = config.values.get(place) or {}
+    is_flat = isinstance(nested, dict) and not any(isinstance(v, dict) for v in nested.values())
+    config.require(is_flat, place, "one set of RoPE settings")
+    values = {key: config.values[key] for key in _TOP_LEVEL if config.has(key)}
+    values |= {key: value for key, value in nested.items() if value is not None}
+    if "type" in values:
+        values.setdefault("rope_type", values.pop("type"))
+    if config.has(_ORIGINAL) and values.get("rope_type") in ("llama3", "yarn", "longrope"):
+        values[_ORIGINAL] = config.values[_ORIGINAL]
+    return Reader(values, f"{place}." if nested else "")
+
+
+def _read_scaling(keys: Reader, rope: RopeConfig) -> dict[str, Any]:
+    """Read the fields that belong to one `rope_type`."""
+    growth, fields = math.log(max(rope.factor, 1.0)), {}
+    if rope.rope_type == "dynamic":
+        keys.require(rope.head_dim != 2, "rope_type", "another type when head_dim is 2")
+    elif rope.rope_type == "llama3":
+        low, high = keys.get("low_freq_factor", float), keys.get("high_freq_factor", float)
+        keys.require(high >= low, "high_freq_factor", "at least low_freq_factor")
+        fields = {"low_freq_factor": low, "high_freq_factor": high}
+    elif rope.rope_type == "yarn":
+        keys.require(rope.rope_theta != 1, "rope_theta", "other than 1 for yarn")
+        upper, lower = keys.get("mscale", float, 0), keys.get("mscale_all_dim", float, 0)
+        upper, lower = (upper, lower) if upper and lower else (1.0, 0.0)
+        implied = (1 + 0.1 * upper * growth) / (1 + 0.1 * lower * growth)
+        fields["attention_factor"] = keys.get("attention_factor", float, implied)
+        fields["beta_fast"] = keys.get("beta_fast", float, 0) or rope.beta_fast
+        fields["beta_slow"] = keys.get("beta_slow", float, 0) or rope.beta_slow
+        fields["truncate"] = keys.get("truncate", bool, True)
+    elif rope.rope_type == "longrope":
+        implied = math.sqrt(1 + growth / math.log(max(rope.original_max_position_embeddings, 2)))
+        fields["attention_factor"] = keys.get("attention_factor", float, implied)
+        for key in "short_factor", "long_factor":
+            fields[key] = keys.get(key, tuple[(float,) * (rope.head_dim // 2)])  # type: ignore[misc]
+            keys.require(all(fields[key]), key, "a list of numbers above 0")
+    return fields
 
 
 class Rope(nn.Module):
