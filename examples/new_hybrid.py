@@ -1,4 +1,4 @@
-"""A family of your own: Mamba2 beside windowed attention, then a mixture of experts."""
+"""A family of your own: Mamba2 beside sliding-window attention, then a mixture of experts."""
 
 import sys
 
@@ -6,7 +6,7 @@ import boostr
 from boostr.models import Config, Decoder, layers
 
 
-class TandemConfig(Config):  # beside the sizes that every config has
+class TandemConfig(Config):  # Config itself has vocab_size, hidden_size and num_hidden_layers
     heads: int = 4
     window: int = 16
     experts: int = 4

@@ -1,4 +1,4 @@
-"""LoRA fine-tuning in plain PyTorch. The fast kernels come with the model, not with `finetune`.
+"""LoRA fine-tuning in plain PyTorch. The model uses its fast kernels in any training loop.
 
 python examples/plain_loop.py weights/tiny-llama some.txt adapter
 """

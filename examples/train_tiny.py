@@ -35,7 +35,7 @@ CONFIGS = {
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """A token for each byte, and one for the end of a text."""
+    """Build a tokenizer with a token for each byte, and one for the end of a text."""
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), END]
     core = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -69,7 +69,7 @@ def main() -> None:
         progress=True,
     )
     boostr.save(model.bfloat16(), args.output)
-    print(f"held-out loss: {result.eval_losses[-1]:.3f} nats a byte\n")
+    print(f"held-out loss: {result.eval_losses[-1]:.3f} nats per byte\n")
     done = boostr.generate(model, "ROMEO:\n", temperature=0.7, max_new_tokens=200, seed=0)
     print(f"ROMEO:\n{done.text}")
 

@@ -1,4 +1,4 @@
-"""torch.compile of a plain boostr model. The compiler sees the ops' references, not the kernels.
+"""Compiles a boostr model. torch.compile traces each op's PyTorch reference, not its kernel.
 
 python examples/with_compile.py weights/tiny-llama
 """

@@ -1,4 +1,4 @@
-"""A LoRA adapter from peft on a boostr model, which may be quantised.
+"""Trains a peft LoRA adapter on a boostr model, which may be quantised.
 
 python examples/with_peft.py weights/tiny-llama some.txt adapter --quant int8
 """
@@ -34,4 +34,4 @@ for step in range(1, args.steps + 1):
     optimizer.zero_grad()
     print(f"step {step}: loss {loss.item():.3f}")
 
-model.save_pretrained(args.output)  # boostr.load and peft both open it
+model.save_pretrained(args.output)  # both boostr.load and peft can load this

@@ -1,4 +1,4 @@
-"""transformers' text-generation pipeline, on boostr's replayed decode step.
+"""Runs a boostr model in transformers' text-generation pipeline.
 
 python examples/with_pipeline.py weights/tiny-mamba2 "ROMEO:"
 """

@@ -13,7 +13,7 @@ import boostr
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
-parser.add_argument("text", type=Path, help="with an example on each line")
+parser.add_argument("text", type=Path, help="a file with one example on each line")
 parser.add_argument("output")
 parser.add_argument("--steps", type=int, default=100)
 args = parser.parse_args()
@@ -27,9 +27,9 @@ trainer = transformers.Trainer(
     transformers.TrainingArguments(
         args.output, max_steps=args.steps, learning_rate=3e-4, use_cpu=not torch.cuda.is_available()
     ),
-    data_collator=transformers.DataCollatorWithFlattening(),  # one row, with no padding
+    data_collator=transformers.DataCollatorWithFlattening(),  # packs a batch into one row
     train_dataset=[tokenizer(line) for line in lines if line.strip()],
     processing_class=tokenizer,
 )
 trainer.train()
-trainer.save_model()  # boostr.load and transformers both open it
+trainer.save_model()  # both boostr.load and transformers can load this

@@ -14,7 +14,7 @@ import boostr
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
-parser.add_argument("text", type=Path, help="with an example on each line")
+parser.add_argument("text", type=Path, help="a file with one example on each line")
 parser.add_argument("output")
 parser.add_argument("--steps", type=int, default=100)
 args = parser.parse_args()
