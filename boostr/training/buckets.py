@@ -1,4 +1,4 @@
-"""Averages gradients over ranks, a bucket at a time, while the backward pass goes on."""
+"""Averages gradients over ranks, a bucket at a time, overlapped with the backward pass."""
 
 from collections.abc import Hashable, Iterable
 from contextlib import nullcontext
@@ -19,15 +19,22 @@ class _Bucket:
     size: int = 0  # in elements
     flat: Tensor | None = None
     shapes: dict[Hashable, torch.Size] = field(default_factory=dict)  # of the gradients so far
-    wait: Wait | None = None  # once it is launched
+    wait: Wait | None = None  # set once its all-reduce is launched
 
 
 class GradientBucketManager:
-    """`params` are (id, numel, dtype), best in the order in which their gradients come.
+    """Groups gradients into buckets, and all-reduces each bucket as soon as it is complete.
 
-    A bucket closes when the next parameter would overflow it, or has another dtype. Buckets are
-    launched in order, whatever the order of their gradients, so that all ranks pair them alike.
-    `stream` is a CUDA stream to launch them on.
+    Buckets are launched in a fixed order, however gradients arrive, so that all ranks agree.
+
+    Args:
+        params: (id, numel, dtype) for each parameter, ideally in the order of the backward pass.
+        comm: The communicator to average over.
+        bucket_bytes: A new bucket starts where one would exceed this size, or the dtype changes.
+        stream: A CUDA stream on which to launch the all-reduces.
+
+    Raises:
+        InvalidArgument: An id is repeated, a count is negative, or `bucket_bytes` is not positive.
     """
 
     def __init__(
@@ -40,45 +47,45 @@ class GradientBucketManager:
         check_count("bucket_bytes", bucket_bytes)
         self._comm, self._stream = comm, stream
         self._buckets: list[_Bucket] = []
-        self._homes: dict[Hashable, _Bucket] = {}
+        self._bucket_of: dict[Hashable, _Bucket] = {}
         self._launched = 0
         for key, count, dtype in params:
-            if key in self._homes or count < 0:
+            if key in self._bucket_of or count < 0:
                 raise InvalidArgument("params", "distinct ids, and counts", f"{key!r} of {count}")
             last = self._buckets[-1] if self._buckets else None
-            if (
-                not last
-                or last.dtype != dtype
-                or (last.size + count) * dtype.itemsize > bucket_bytes
-            ):
+            capacity = bucket_bytes // dtype.itemsize
+            if not last or last.dtype != dtype or last.size + count > capacity:
                 self._buckets.append(last := _Bucket(dtype))
             last.places[key] = slice(last.size, last.size + count)
             last.size += count
-            self._homes[key] = last
+            self._bucket_of[key] = last
 
     def num_buckets(self) -> int:
         return len(self._buckets)
 
     @torch.no_grad()
     def mark_grad_ready(self, id: Hashable, grad: Tensor) -> None:
-        """Copy in a final gradient, and launch what is then complete. An unknown id is ignored."""
-        if (bucket := self._homes.get(id)) is None:
+        """Copy in a parameter's gradient, and launch complete buckets. An unknown id is ignored.
+
+        Raises InvalidArgument for a wrong size or dtype, and RuntimeError if its bucket has left.
+        """
+        if (bucket := self._bucket_of.get(id)) is None:
             return
         place = bucket.places[id]
         if grad.numel() != place.stop - place.start or grad.dtype != bucket.dtype:
             expected = f"{place.stop - place.start} values of {bucket.dtype} for {id!r}"
             raise InvalidArgument("grad", expected, f"{grad.numel()} of {grad.dtype}")
         if bucket.wait is not None:
-            raise RuntimeError(f"the gradient of {id!r} is already on its way; call reset first")
+            raise RuntimeError(f"the gradient of {id!r} was already sent; call reset first")
         if bucket.flat is None:
             bucket.flat = torch.zeros(bucket.size, dtype=bucket.dtype, device=grad.device)
-        # Divided first, so that the sum overflows only if the mean would.
+        # Dividing first means that the sum overflows only if the mean would.
         torch.div(grad, self._comm.world_size, out=bucket.flat[place].view(grad.shape))
         bucket.shapes[id] = grad.shape
         self._launch(only_complete=True)
 
     def wait_and_unflatten(self) -> dict[Hashable, Tensor]:
-        """The mean of each gradient. One not marked here counts as zeros, and comes flat."""
+        """Return the mean gradients by id. One that this rank never marked is zeros, and flat."""
         self._launch(only_complete=False)
         means = {}
         for bucket in self._buckets:
@@ -89,7 +96,7 @@ class GradientBucketManager:
         return means
 
     def reset(self) -> None:
-        """Start another step. Means that were handed out stay as they are."""
+        """Prepare for the next step. Tensors that were already returned are not overwritten."""
         for bucket in self._buckets:
             bucket.flat, bucket.shapes, bucket.wait = None, {}, None
         self._launched = 0
@@ -102,9 +109,9 @@ class GradientBucketManager:
                 filled = (other.flat.device for other in self._buckets if other.flat is not None)
                 device = next(filled, self._comm.device)
                 bucket.flat = torch.zeros(bucket.size, dtype=bucket.dtype, device=device)
-            aside = self._stream is not None and bucket.flat.is_cuda
-            if aside:
+            on_side_stream = self._stream is not None and bucket.flat.is_cuda
+            if on_side_stream:
                 self._stream.wait_stream(torch.cuda.current_stream(bucket.flat.device))
-            with torch.cuda.stream(self._stream) if aside else nullcontext():
+            with torch.cuda.stream(self._stream) if on_side_stream else nullcontext():
                 bucket.wait = self._comm.all_reduce(bucket.flat)
             self._launched += 1

@@ -1,14 +1,14 @@
-"""How gradients travel between ranks."""
+"""Sums tensors over the ranks of a run."""
 
-import atexit
 import functools
 import itertools
 import os
 import sys
-import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -17,20 +17,23 @@ from torch.distributed.rendezvous import rendezvous
 
 Wait = Callable[[], object]
 
-_groups = itertools.count()  # that this process has made
+_group_numbers = itertools.count()
+# A gloo thread needs the GIL to free a collective's tensors, and aborts the process if Python is
+# exiting by then. So each group's last handles are kept here, for the main thread to free.
+_last_work: WeakKeyDictionary[Any, deque[Any]] = WeakKeyDictionary()
 
 
 class Communicator(Protocol):
     rank: int
     world_size: int
-    device: torch.device  # for a tensor that has no other reason to lie anywhere
+    device: torch.device  # where to create a tensor that is to be summed
 
     def all_reduce(self, tensor: Tensor) -> Wait:
-        """Start to sum a tensor over the ranks, in place."""
+        """Start summing a tensor over the ranks, in place. Returns a function that waits for it."""
 
 
 class NoOpCommunicator:
-    """A world of one rank."""
+    """The communicator of a single process, for which a sum over the ranks changes nothing."""
 
     rank, world_size, device = 0, 1, torch.device("cpu")
 
@@ -39,7 +42,10 @@ class NoOpCommunicator:
 
 
 class ProcessGroupCommunicator:
-    """The ranks of a torch.distributed group; by default, all."""
+    """Communicates within a `torch.distributed` process `group`, by default that of all ranks.
+
+    Raises RuntimeError if `init_process_group` has not been called.
+    """
 
     def __init__(self, group: Any = None) -> None:
         if not _is_initialized():
@@ -48,55 +54,43 @@ class ProcessGroupCommunicator:
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
-        _linger_at_exit()
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         work: Any = dist.all_reduce(tensor, group=self.group, async_op=True)
+        if dist.get_backend(self.group) != "nccl":
+            _last_work.setdefault(self.group or dist.group.WORLD, deque(maxlen=2)).append(work)
         return lambda: work.wait()
 
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Communicator]:
-    """The default process group. Under torchrun, one is made for the block if there is none."""
+    """Use the default process group. Under torchrun, make a temporary one if there is none."""
     with ExitStack() as undo:
         if not _is_initialized() and "WORLD_SIZE" in os.environ and "MASTER_ADDR" in os.environ:
             if device.type == "cuda":
                 undo.enter_context(torch.cuda.device(int(os.environ.get("LOCAL_RANK", 0))))
-            undo.callback(setattr, sys, "excepthook", sys.excepthook)  # which torch replaces
+            undo.callback(setattr, sys, "excepthook", sys.excepthook)  # torch replaces it
             store, rank, size = _rendezvous()
-            # The launcher's store outlives a group, and the next must not read its addresses.
-            own = dist.PrefixStore(  # type: ignore[attr-defined]
-                f"boostr/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_groups)}", store
-            )
-            dist.init_process_group(
-                "nccl" if device.type == "cuda" else "gloo", store=own, rank=rank, world_size=size
-            )
+            # The store outlives a group, so a prefix hides its addresses from the next group.
+            prefix = f"boostr/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/{next(_group_numbers)}"
+            own = dist.PrefixStore(prefix, store)  # type: ignore[attr-defined]
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=own, rank=rank, world_size=size)
             undo.callback(dist.destroy_process_group)
         yield ProcessGroupCommunicator() if _is_initialized() else NoOpCommunicator()
 
 
 @functools.cache
 def _rendezvous() -> tuple[Any, int, int]:
-    """The launcher's store, this process's rank, and how many there are."""
-    store, rank, size = next(rendezvous("env://"))
-    return store, rank, size
+    """Return the launcher's store, this process's rank and the world size."""
+    return next(rendezvous("env://"))  # type: ignore[no-any-return]
 
 
 def all_sum(comm: Communicator, *numbers: float) -> list[float]:
-    """Each over all ranks, which also makes them wait for each other."""
+    """Sum each number over all ranks. This also serves as a barrier."""
     tensor = torch.tensor(numbers, dtype=torch.float64, device=comm.device)
     comm.all_reduce(tensor)()
     return tensor.tolist()
-
-
-@functools.cache
-def _linger_at_exit() -> None:
-    """A gloo thread frees its tensors after the wait for them has ended, and needs the GIL to.
-
-    If Python is shutting down by then, the process aborts. Destroying the group does not join the
-    threads while a device mesh still holds it, and torch has no other way to wait for them.
-    """
-    atexit.register(time.sleep, 0.25)
 
 
 def _is_initialized() -> bool:

@@ -1,4 +1,4 @@
-"""Examples from a file or an iterable, and the order in which a run meets them."""
+"""Reads training examples from a file or an iterable, and orders them into batches."""
 
 import hashlib
 import itertools
@@ -19,7 +19,7 @@ from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
 
 _DEFAULT_LENGTH = 1024
-_MOST_FRUITLESS = 10_000  # rows in a row, after which a stream is taken to have nothing to learn
+_MAX_EMPTY_ROWS = 10_000  # a stream is abandoned after this many consecutive rows give no example
 
 
 class Examples:
@@ -50,7 +50,7 @@ class Examples:
         self._rows = self._cut = self._dropped = 0
 
     def __iter__(self) -> Iterator[Example]:
-        fruitless = 0
+        empty_rows = 0
         for place, row in placed_rows(self._data, self._columns, self.name):
             try:
                 example = self._columns.read(row)
@@ -60,8 +60,8 @@ class Examples:
             self._rows += 1
             self._cut += cut and bool(examples)
             self._dropped += cut and not examples
-            fruitless = 0 if examples else fruitless + 1
-            if self.may_be_endless and fruitless == _MOST_FRUITLESS:
+            empty_rows = 0 if examples else empty_rows + 1
+            if self.may_be_endless and empty_rows == _MAX_EMPTY_ROWS:
                 raise self.nothing_to_learn()
             yield from examples
 
@@ -72,7 +72,7 @@ class Examples:
         return examples
 
     def report_cuts(self) -> None:
-        """Warns of those since the last report."""
+        """Warn about the rows that `max_length` has truncated or dropped since the last call."""
         counts = (self._cut, "cut short"), (self._dropped, "dropped, with no answer token left")
         if found := [f"{count} of {self._rows} rows {fate}" for count, fate in counts if count]:
             limit = f"max_length={self.encoder.max_length}"
@@ -89,7 +89,7 @@ class Examples:
 
 
 class Batches:
-    """The examples of each optimiser step, over all ranks. They depend on nothing but the step."""
+    """The examples of each optimiser step, over all ranks. They depend only on the step."""
 
     def __init__(self, examples: Examples, options: Options, ranks: int) -> None:
         self._examples, self._options = examples, options
@@ -97,9 +97,8 @@ class Batches:
         streamed = examples.may_be_endless and options.steps is not None
         self._all = None if streamed else examples.all()
         self._per_epoch = math.ceil(len(self._all or ()) / self.size)
-        self.steps = options.steps or math.ceil(
-            (options.epochs or 1) * self._per_epoch * (1 - 1e-12)
-        )
+        epochs = (options.epochs or 1) * (1 - 1e-12)  # or 1.1 epochs of 50 steps would be 56
+        self.steps = options.steps or math.ceil(epochs * self._per_epoch)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -119,14 +118,14 @@ class Batches:
         first_epoch, skipped = divmod(done, self._per_epoch)
         for epoch in itertools.count(first_epoch):
             order = np.arange(len(examples))
-            if self._options.shuffle:  # the legacy generator's stream is fixed for good
+            if self._options.shuffle:  # numpy promises that RandomState's output never changes
                 np.random.RandomState([*divmod(self._options.seed, 2**32), epoch]).shuffle(order)
             for start in range(skipped * self.size, len(order), self.size):
                 yield [examples[i] for i in order[start : start + self.size]]
             skipped = 0
 
     def _streamed(self) -> Iterator[list[Example]]:
-        """In the order given, and from the start again if the iterable can start again."""
+        """Yield batches in the given order, and start over if the iterable can be restarted."""
         made = 0
         while True:
             stream, before = iter(self._examples), made

@@ -22,7 +22,7 @@ from boostr.models import Decoder
 
 
 class Example:
-    """All of a file's examples are held at once, so labels take a bit a token where they can."""
+    """Token ids and labels. To save memory, labels that equal the ids are stored as a bit mask."""
 
     __slots__ = ("_learnt", "ids")
 
@@ -33,7 +33,7 @@ class Example:
 
     @property
     def labels(self) -> NDArray[np.int32]:
-        """Not yet shifted, so the first is never learnt."""
+        """The labels are not shifted, so the first one is never trained on."""
         if not isinstance(self._learnt, bytes):
             return self._learnt
         learnt = np.unpackbits(np.frombuffer(self._learnt, np.uint8), count=len(self.ids))
@@ -45,7 +45,7 @@ class Example:
 
 
 class Encoder:
-    """Prompts get exactly the ids that generation gives them."""
+    """Tokenises rows. A prompt gets exactly the ids that it would get in generation."""
 
     def __init__(
         self,
@@ -56,12 +56,12 @@ class Encoder:
         when: datetime,
     ) -> None:
         self.max_length = max_length
-        self.ends: set[int] = set()  # the tokens that have closed an answer or a text
+        self.ends: set[int] = set()  # the end tokens that the examples have used so far
         self._when = when
         self._model, self._chat, self._template_args = model, chat, template_args
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
-        """The examples that have something to learn, and whether `max_length` cut the row."""
+        """Return the row's examples that have labels, and whether `max_length` truncated it."""
         limit = self.max_length
         if isinstance(row, Pair) and encoding.is_chat(
             self._tokenizer, self._chat, self._template_args
@@ -109,14 +109,14 @@ class Encoder:
         return Example(np.array(ids, np.int32), np.array(labels, np.int32))
 
     def _closed(self, ids: list[int]) -> list[int]:
-        """With one end token, if the model has any."""
+        """Append an end token, unless the ids already end with one or the model has none."""
         if self._end_tokens:
             ids = ids if ids[-1:] and ids[-1] in self._end_tokens else [*ids, self._end_tokens[0]]
             self.ends.add(ids[-1])
         return ids
 
     def _chunks(self, text: Iterable[str]) -> Iterator[Example]:
-        """Each starts with the last token of the one before, so that every token is learnt once."""
+        """Split a text into examples that overlap by one token, so each token is trained once."""
         if (parts := unless_blank(text)) is None:
             return
         ids: list[int] = []

@@ -1,7 +1,7 @@
 """FP8 training: the blocks' projections take e4m3 inputs and weights, and e5m2 gradients.
 
-Each tensor gets its scale from its own largest value, as it passes. Where a card cannot multiply
-FP8, and over quantised weights, the rounding is real but the products run in bf16.
+Each tensor is scaled by its own current maximum. On a device without FP8 matmuls, and for quantised
+weights, values are still rounded to FP8 but are multiplied in bf16.
 """
 
 import warnings
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from boostr import ops
 from boostr.models import Decoder
@@ -23,7 +23,9 @@ def _rounded(x: Tensor, format: str) -> Tensor:
     return ops.fp8_dequantize(*ops.fp8_quantize(x, format=format)).to(x.dtype)
 
 
-class _RoundValue(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
+    """Rounds to e4m3, and passes the gradient through unchanged."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return _rounded(x, "e4m3")
@@ -33,13 +35,8 @@ class _RoundValue(torch.autograd.Function):
         return grad
 
 
-def _entering(x: Tensor) -> Tensor:
-    rounded: Tensor = _RoundValue.apply(x)  # type: ignore[no-untyped-call]
-    return rounded
-
-
-class _Product(torch.autograd.Function):
-    """x [M, K] times the transpose of a weight [N, K]. It keeps both as FP8."""
+class _Matmul(torch.autograd.Function):
+    """x [M, K] times the transpose of a weight [N, K], with both saved for backward in FP8."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
@@ -58,10 +55,15 @@ class _Product(torch.autograd.Function):
         return d_x, d_weight
 
 
-def _leaving(out: Tensor, bias: Tensor | None) -> Tensor:
+def _emulated(layer: Linear | QuantizedLinear, x: Tensor) -> Tensor:
+    rounded: Any = _StraightThrough.apply
+    if isinstance(layer, QuantizedLinear):
+        out = layer.weight.project(rounded(x), None, precise=False)
+    else:
+        out = ops.linear(rounded(x), rounded(layer.weight))
     if out.requires_grad:
         out.register_hook(lambda grad: _rounded(grad, "e5m2"))
-    return out if bias is None else out + bias
+    return out if layer.bias is None else out + layer.bias
 
 
 class _Fp8Linear(Linear):
@@ -69,26 +71,24 @@ class _Fp8Linear(Linear):
         if not self.training:
             return super().forward(x)
         if not multiplies_fp8(x.device):
-            return _leaving(ops.linear(_entering(x), _entering(self.weight)), self.bias)
-        rows: Tensor = _Product.apply(x.flatten(0, -2), self.weight)  # type: ignore[no-untyped-call]
+            return _emulated(self, x)
+        rows: Tensor = _Matmul.apply(x.flatten(0, -2), self.weight)  # type: ignore[no-untyped-call]
         out = rows.reshape(*x.shape[:-1], -1)
         return out if self.bias is None else out + self.bias
 
 
 class _Fp8QuantizedLinear(QuantizedLinear):
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return super().forward(x)
-        return _leaving(self.weight.project(_entering(x), None, precise=False), self.bias)
+        return _emulated(self, x) if self.training else super().forward(x)
 
 
-_STAND_INS: dict[type, type[nn.Module]] = {Linear: _Fp8Linear, QuantizedLinear: _Fp8QuantizedLinear}
+_FP8_LAYERS: dict[type, type] = {Linear: _Fp8Linear, QuantizedLinear: _Fp8QuantizedLinear}
 
 
 @contextmanager
 def projecting_in_fp8(model: Decoder) -> Iterator[None]:
-    """The layers change class and no more, so they keep their parameters and hooks."""
-    kinds = {layer: type(layer) for layer in model.layers.modules() if type(layer) in _STAND_INS}
+    """Train the blocks' projections in FP8. Only their class changes, so hooks stay attached."""
+    kinds = {layer: type(layer) for layer in model.layers.modules() if type(layer) in _FP8_LAYERS}
     if not multiplies_fp8(model.device) or QuantizedLinear in kinds.values():
         warnings.warn(
             'precision="fp8" is an emulation here: values are rounded to FP8 and multiplied in '
@@ -97,7 +97,7 @@ def projecting_in_fp8(model: Decoder) -> Iterator[None]:
         )
     try:
         for layer, kind in kinds.items():
-            layer.__class__ = _STAND_INS[kind]
+            layer.__class__ = _FP8_LAYERS[kind]
         yield
     finally:
         for layer, kind in kinds.items():

@@ -22,18 +22,18 @@ METRICS = "metrics.jsonl"
 
 
 class Output:
-    """Only the rank that `writes` touches it. Nothing is changed before `begin`."""
+    """Only the rank with `writes=True` changes the folder, and not before `begin` is called."""
 
     def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
         self.folder = saving.folder_at(path).absolute()
         self._model, self._writes = model, writes
         self._is_adapter = bool(adapted_layers(model))
         self._base: Base | None = None
-        # An earlier run stays whole until this one's first save, so the metrics wait here.
-        self._held: list[bytes] | None = None
+        # When overwriting, the old run is kept until the first save, so metrics wait here.
+        self._pending: list[bytes] | None = None
 
     def check(self, resume: bool, overwrite: bool) -> bool:
-        """Refuses a model or a folder that cannot be written. True if there is a run to resume."""
+        """Check that the model can be saved here, and return whether there is a run to resume."""
         folder, origin = self.folder, self._model.metadata.origin
         check_fit(self._model)
         check_finite(self._model)
@@ -51,14 +51,14 @@ class Output:
             return True
         if resume and names:
             raise CheckpointError(f"cannot resume from {folder}: it has no {STATE}")
-        if resume:  # a job that may be restarted asks this from the first
-            warnings.warn(f"there is no run in {folder} to resume, so one starts", stacklevel=2)
+        if resume:  # a job that may be restarted passes resume=True from its first attempt
+            warnings.warn(f"there is no run in {folder} to resume; starting one", stacklevel=2)
         if names and not overwrite:
             raise CheckpointError(
                 f"{folder} is not empty. Choose another output, resume the run in it (--resume), "
                 "or replace it (--overwrite)"
             )
-        self._held = [] if names else None
+        self._pending = [] if names else None
         return False
 
     def find_base(self) -> None:
@@ -66,21 +66,22 @@ class Output:
             self._base = saving.base_for(self._model, self.folder)
 
     def begin(self, state: State) -> None:
-        """Keeps the metrics of the steps that are done."""
-        if not self._writes or self._held is not None:
+        """Start the metrics file, dropping any lines for steps after the resumed one."""
+        if not self._writes or self._pending is not None:
             return
         done = len(state.losses)
         with saving.writing(self.folder, set()) as staging:
-            kept = [line for line in self._metrics() if _step(line) <= done] if done else []
-            (staging / METRICS).write_bytes(b"".join(kept))
+            path = self.folder / METRICS
+            lines = path.read_bytes().splitlines(keepends=True) if done and path.is_file() else []
+            (staging / METRICS).write_bytes(b"".join(x for x in lines if _step(x) <= done))
             if not done:
                 state.write(staging, None)
 
     def log(self, metrics: dict[str, Any]) -> None:
-        strict = {key: None if _is_not_finite(value) else value for key, value in metrics.items()}
+        strict = {key: v if v is None or math.isfinite(v) else None for key, v in metrics.items()}
         line = json.dumps(strict).encode() + b"\n"
-        if self._held is not None:
-            self._held.append(line)
+        if self._pending is not None:
+            self._pending.append(line)
         elif self._writes:
             try:
                 with (self.folder / METRICS).open("ab") as file:
@@ -89,7 +90,7 @@ class Output:
                 raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        """While the model has its trained weights. `tensors` are the state's."""
+        """Atomically save the model and the state, whose gathered `tensors` are given."""
         model, folder = self._model, self.folder
         if self._writes:
             earlier = saving.earlier_files(folder, model) | saving.earlier_adapter(
@@ -102,21 +103,13 @@ class Output:
                 else:
                     saving.write_checkpoint(model, staging, folder)
                 state.write(staging, tensors)
-                if self._held is not None:
-                    (staging / METRICS).write_bytes(b"".join(self._held))
-        self._held = None
-
-    def _metrics(self) -> list[bytes]:
-        path = self.folder / METRICS
-        return path.read_bytes().splitlines(keepends=True) if path.is_file() else []
+                if self._pending is not None:
+                    (staging / METRICS).write_bytes(b"".join(self._pending))
+        self._pending = None
 
 
 def _step(line: bytes) -> float:
     try:
         return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):  # cut or damaged
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):  # a damaged line
         return math.inf
-
-
-def _is_not_finite(value: object) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)

@@ -19,7 +19,7 @@ _WIDTH, _HEIGHT = 60, 10  # of the curve, in characters
 
 @contextmanager
 def showing(done: int, steps: int) -> Iterator[Show]:
-    """Gives a function to call with each step's metrics, and with each held-out loss."""
+    """Yield a function to call with each step's metrics, and with each held-out loss."""
     console = plain_console()
     columns = bars.MofNCompleteColumn(), bars.BarColumn(), bars.TextColumn("{task.description}")
     bar = bars.Progress(
@@ -49,7 +49,7 @@ def showing(done: int, steps: int) -> Iterator[Show]:
 
 
 def show_curve(losses: Sequence[float]) -> None:
-    """Each column is the mean of its steps."""
+    """Plot the losses as text, with each column showing the mean of its steps."""
     finite = [loss for loss in losses if math.isfinite(loss)]
     if len(finite) < 2:
         return
