@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 T = TypeVar("T")
 
 # What transformers, TRL and OpenAI's API call our options.
-_ELSEWHERE = {
+_OUR_NAMES = {
     "learning_rate": "lr",
     "num_train_epochs": "epochs",
     "max_steps": "steps",
@@ -79,7 +79,7 @@ def validated_options(
     """Validate the options that are not None. An unknown one raises TypeError, with a hint."""
     for name in given:
         if name not in kinds:
-            usual = [_ELSEWHERE[name]] if _ELSEWHERE.get(name) in kinds else []
+            usual = [_OUR_NAMES[name]] if _OUR_NAMES.get(name) in kinds else []
             close = usual or difflib.get_close_matches(name, kinds, 1)
             hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(kinds)}"
             raise TypeError(f"unknown {purpose} option {name!r}; {hint}")

@@ -25,10 +25,9 @@ def all_ends(
     """Return the end tokens of the tokenizer, both configs and the template, in that order."""
     # A config often keeps its class's default id, which in another vocabulary is ordinary text.
     plausible = special_tokens(tokenizer).keys() - {tokenizer.bos_token_id, tokenizer.unk_token_id}
-    ends = [tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)]
-    ends += listed_ends(generation_config)
+    own = tokenizer.eos_token_id, getattr(tokenizer, "eot_token_id", None)
+    ends = [token for token in (*own, *listed_ends(generation_config)) if token is not None]
     ends += [token for token in listed_ends(config) if token in plausible]
-    ends = [token for token in ends if token is not None]
     with contextlib.suppress(ValueError):  # there is no template
         template = ChatTemplate(tokenizer, template_args)
         ends += template.turn_ends[-1:] * set(ends).isdisjoint(template.turn_ends)

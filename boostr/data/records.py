@@ -102,7 +102,7 @@ def _invalid(path: Path, line: int, column: int, cause: str) -> DataError:
 class _JsonReader:
     """Steps through the outer array or object of a JSON file, and has `json` parse each row.
 
-    `json.load` needs over twice the file's size in memory, and pyarrow reads only JSONL.
+    `json.load` holds the whole text and every row at once, and pyarrow reads only JSONL.
     """
 
     def __init__(self, path: Path, pieces: Iterator[str]) -> None:

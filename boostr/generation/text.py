@@ -23,6 +23,12 @@ class Detokenizer:
         self._backend = getattr(tokenizer, "backend_tokenizer", None)  # None if it is pure Python
         self._restart(list(prompt))
 
+    def _restart(self, context: list[int]) -> None:
+        self._context, self._pending = context, list[int]()
+        # After an incomplete character, a stream would return the context's text as well.
+        can_stream = self._backend is not None and not self._decode(context).endswith(_PARTIAL)
+        self._stream = DecodeStream(context, skip_special_tokens=True) if can_stream else None
+
     def add(self, token: int) -> str:
         """Return the new text, which is empty while a character is incomplete."""
         # Skip a token with no text. It is decoded twice, because a lone space would be stripped.
@@ -46,12 +52,6 @@ class Detokenizer:
         # With byte fallback, a stray byte also spoils the characters just before it.
         is_intact = shared >= len(before.rstrip(_PARTIAL))
         return text[shared:] if is_intact else self._decode(self._pending)
-
-    def _restart(self, context: list[int]) -> None:
-        self._context, self._pending = context, list[int]()
-        # After an incomplete character, a stream would return the context's text as well.
-        can_stream = self._backend is not None and not self._decode(context).endswith(_PARTIAL)
-        self._stream = DecodeStream(context, skip_special_tokens=True) if can_stream else None
 
     def _decode(self, ids: list[int]) -> str:
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}

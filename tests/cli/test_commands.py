@@ -74,7 +74,7 @@ def test_the_prompt_can_come_from_standard_input(run, folder, encoding):
     )
 
 
-def test_standard_input_that_is_no_text_is_named(run):
+def test_undecodable_standard_input_is_refused_with_its_line(run):
     code, _, err = run("generate", "-", stdin="a\nOù".encode("cp1252"))
     assert code == 1 and "standard input, line 2: this is not UTF-8" in err
 

@@ -69,7 +69,7 @@ finally:
     ],
     ids=["native code", "an import", "a finaliser", "a library's own error", "a slow save"],
 )
-def test_it_ends_a_command_quietly_in(tmp_path, code, out, err):
+def test_ctrl_c_exits_with_130_and_no_traceback_during(tmp_path, code, out, err):
     command = [sys.executable, "-c", PROGRAM, code]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout, done.stderr) == (128 + signal.SIGINT, out, err)

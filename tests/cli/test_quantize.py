@@ -23,7 +23,7 @@ def _beside_a_text(tmp_path, monkeypatch, no_grad):
     (tmp_path / "text.txt").write_text(TEXT)
 
 
-def test_a_model_too_large_in_float_can_still_be_rounded(run, monkeypatch):
+def test_a_model_too_large_in_float_can_be_quantised_without_calibration(run, monkeypatch):
     monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
     size = (VERSE / "model.safetensors").stat().st_size
     monkeypatch.setattr("boostr.runtime.host.free_memory", lambda: size // 2)
@@ -120,7 +120,7 @@ def test_a_mistake_gets_one_line_and_writes_nothing(run, arguments, message, tmp
 
 @pytest.mark.hub
 @pytest.mark.parametrize("quant", tiny.QUANTS)
-def test_smollm2_is_saved_with_its_table_once(run, quant):
+def test_smollm2s_tied_embedding_is_saved_once(run, quant):
     assert run("quantize", "--quant", quant, "--output", "out", "--no-calibration")[0] == 0
     want = boostr.load(tiny.SMOL, quant=quant)(IDS).logits
     assert torch.equal(boostr.load("out")(IDS).logits, want)

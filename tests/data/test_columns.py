@@ -41,7 +41,7 @@ def shown(data, **options):
         ({"chat_template_kwargs": '{"enable_thinking": false}'}, "</think>"),
     ],
 )
-def test_a_column_for_the_template_counts(row, extra, seen):
+def test_system_tools_and_kwargs_columns_reach_the_template(row, extra, seen):
     [(text, learnt)] = shown([row | extra])
     assert seen in text and seen not in learnt and learnt.endswith("High.<|im_end|>")
 
@@ -78,7 +78,7 @@ def test_a_passage_follows_its_question():
         ({"input_ids": [5, 6]}, "label", 0),
     ],
 )
-def test_any_other_part_of_an_example_is_refused_until_it_is_dropped(row, name, value):
+def test_an_unused_column_of_the_example_is_refused_unless_ignored(row, name, value):
     plain = name.lower().replace(" ", "_")
     with pytest.raises(boostr.DataError, match=f"row 1: .*{plain}.*--ignore-columns {plain}"):
         shown([row | {name: value}])
@@ -135,7 +135,7 @@ def test_a_file_of_conversations_is_answered_without_its_last_answers(tmp_path):
     assert texts(whole) != texts(whole, template_args={"continue_final_message": True})
 
 
-def test_the_way_to_map_a_label_works():
+def test_the_hint_for_a_label_column_works():
     with pytest.raises(
         boostr.DataError, match="prompt_column='text' and completion_column='label'"
     ):
@@ -144,7 +144,7 @@ def test_the_way_to_map_a_label_works():
 
 
 @pytest.mark.parametrize("row", [PAIR, CHAT])
-def test_bookkeeping_and_repeats_are_harmless(row):
+def test_metadata_and_duplicate_columns_are_ignored(row):
     kept = {"id": 7, "source": "web", "date": "2026-01-02", "category": "sea", "score": 0.3}
     idle = {"prompt": "Tide?", "choices": [], "weight": "1", "label": True, "passage": ""}
     assert shown([row | kept | idle, row | {"weight": 0}]) == shown([row])
@@ -165,7 +165,7 @@ def test_bookkeeping_and_repeats_are_harmless(row):
         (PAIR | {"answer": ["a", "b"]}, "row's answer must be text or messages"),
     ],
 )
-def test_a_row_that_cannot_be_learnt_as_it_stands(row, cause):
+def test_a_bad_row_is_refused_with_the_cause(row, cause):
     with pytest.raises(boostr.DataError, match=cause):
         shown([row])
 

@@ -50,7 +50,7 @@ class TestEveryTemplate:
             whole = model.tokenizer.decode(prompt).rpartition("Tide?")[2] + text
             assert whole.rfind("<think>") < whole.rfind("</think>") or "<think>" not in whole
 
-    def test_generation_stops_where_an_answer_was_taught_to(self, name):
+    def test_generation_stops_at_the_end_token_that_training_labels(self, name):
         model = templates.model(name)
         ids = templates.examples(model, [[USER, ANSWER]])[0].labels
         script = [*ids[ids >= 0].tolist(), 70]
@@ -163,7 +163,7 @@ SPELLINGS = {
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3_coder", "mistral_medium_3_5"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_gives_the_tokens_of_transformers_own(name, spelling):
+def test_every_message_format_gives_the_same_tokens_as_transformers(name, spelling):
     model, row = templates.model(name), SPELLINGS[spelling]
     chat = [SYSTEM, USER, calling(content=""), RESULT]
     want = model.tokenizer.apply_chat_template(chat, TOOLS, add_generation_prompt=True)["input_ids"]
@@ -316,7 +316,7 @@ def test_a_long_conversation_gives_what_each_answer_gives_alone(name, rounds):
     assert learnt(model, chat) == alone
 
 
-def test_a_template_that_goes_by_a_turns_number_is_not_abridged():
+def test_a_template_that_numbers_turns_is_given_the_whole_history():
     model = tiny.talker(
         template=tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content }}{{ loop.index }}")
     )
@@ -326,7 +326,7 @@ def test_a_template_that_goes_by_a_turns_number_is_not_abridged():
 
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5"])
-def test_rendering_grows_with_the_conversation(name, monkeypatch):
+def test_rendering_takes_linear_time(name, monkeypatch):
     def counting(*arguments):
         sizes[-1] += len(text := render(*arguments))
         return text
@@ -359,7 +359,7 @@ def test_text_far_past_max_length_is_never_tokenised(chat, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "gemma4", "gptoss", "glm4moe"])
-def test_generation_stops_where_a_call_was_taught_to_though_no_config_lists_that(name):
+def test_generation_stops_after_a_tool_call_even_if_no_config_lists_its_end_token(name):
     model = templates.model(name)
     model.generation_config = {}
     ids = templates.examples(model, [[USER, calling()]])[0].labels
