@@ -1,4 +1,4 @@
-"""Reading and writing checkpoints and adapters, in the layouts of transformers and peft."""
+"""Load and save checkpoints and adapters, in the layouts of transformers, peft and llama.cpp."""
 
 from boostr.checkpoint.loading import from_config, load
 from boostr.checkpoint.saving import save, save_adapter

@@ -1,118 +1,126 @@
-"""peft's adapter_config.json."""
+"""Read and write peft's adapter_config.json, and name the other parts of an adapter's folder."""
 
 import math
 import re
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, Literal
 
-from boostr.checkpoint.bounded import MAX_NAME
-from boostr.checkpoint.patterns import Endings
+from boostr.checkpoint.files import MAX_NAME, MAX_PATTERN, Pattern
 from boostr.models.metadata import Origin
-from boostr.models.reader import Count, Reader
+from boostr.models.reader import Count, Probability, Reader
 
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
+OWN_BASE = "boostr_base"  # the subfolder for a base model that is stored nowhere else
+PREFIX = "base_model.model."  # of every tensor's name
 
 # Any other key that is set, such as use_dora or one from a later peft, may change the maths.
-_UNDERSTOOD = frozenset(
-    (
-        *("peft_type", "task_type", "base_model_name_or_path", "revision", "modules_to_save"),
-        *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
-        *("bias", "init_lora_weights", "target_parameters", "trainable_token_indices"),
-        # The tensors in the file say which modules are adapted.
-        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-        *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
-        # These have no effect on a trained adapter, or none without a key that is refused.
-        *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "eva_config"),
-        *("megatron_core", "qalora_group_size"),
-    )
-)
-_INITS = (True, False, "gaussian", "eva", "orthogonal")  # the others rewrite the base's weights
+_UNDERSTOOD = {
+    *("peft_type", "task_type", "base_model_name_or_path", "revision", "modules_to_save"),
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("bias", "init_lora_weights", "target_parameters", "trainable_token_indices"),
+    # These are not needed, since the tensors in the file show which modules are adapted.
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
+    # These have no effect on a trained adapter, or only together with a key that is refused.
+    *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "eva_config"),
+    *("megatron_core", "qalora_group_size"),
+}
+_INITS = None, True, False, "gaussian", "eva", "orthogonal"  # the others change the base's weights
 
 
-T = TypeVar("T")
+class Overrides:
+    """`rank_pattern` or `alpha_pattern`: the first regex that matches a path's end gives its value.
+
+    A file may list thousands of experts, so plain paths are looked up and not tried in turn.
+    """
+
+    def __init__(self, keys: Reader, key: str, kind: type, default: float) -> None:
+        values = _read_each(keys, key, kind)
+        self._values = [*values.values(), default]
+        self._patterns: dict[int, Pattern] = {}
+        self._paths: dict[str, int] = {}
+        self._dots = defaultdict(set)  # the positions of the paths' dots, by the paths' lengths
+        for index, text in enumerate(values):
+            if len(text) <= MAX_PATTERN and re.fullmatch(r"\w+(\.\w+)*", text):
+                self._paths[text] = index
+                self._dots[len(text)].add(frozenset(i for i, c in enumerate(text) if c == "."))
+            else:
+                self._patterns[index] = Pattern(text, f"{ADAPTER_CONFIG}'s {key}", r"(.*\.)?({})\Z")
+
+    def __getitem__(self, path: str) -> Any:
+        found = [index for index, pattern in self._patterns.items() if pattern.matches(path)]
+        for end in path, *(path[i + 1 :] for i, c in enumerate(path) if c == "."):
+            for dots in self._dots.get(len(end), ()):  # in a regex, a dot matches any character
+                text = "".join("." if i in dots else c for i, c in enumerate(end))
+                found += [self._paths[text]] if text in self._paths else []
+        return self._values[min(found, default=-1)]
 
 
-class _ByModule(Generic[T]):
-    """A value for all modules, and others by a pattern for a path's end. The first match wins."""
-
-    def __init__(self, keys: Reader, key: str, read: Callable[[Reader, str], T], usual: T) -> None:
-        own = keys.inside(key) if keys.values.get(key) else Reader({})
-        self._values, self._usual = [read(own, pattern) for pattern in own.values], usual
-        self._endings = Endings(own.values, f"{ADAPTER_CONFIG}'s {key}")
-
-    def of(self, path: str) -> T:
-        found = self._endings.first(path)
-        return self._usual if found is None else self._values[found]
-
-
-@dataclass(frozen=True)
 class AdapterConfig:
-    base: Origin | None
-    ranks: _ByModule[int]
-    alphas: _ByModule[float]
-    dropout: float
-    stabilised: bool
-    whole_modules: tuple[str, ...]
-    parameters: tuple[str, ...]  # the ends of the paths of stacks and routers that are adapted
-    tokens: Mapping[str, tuple[int, ...]]  # that were trained, by the end of their table's path
+    """A validated config. A setting that boostr does not implement raises CheckpointError."""
 
-    @classmethod
-    def read(cls, values: Mapping[str, Any]) -> "AdapterConfig":
+    def __init__(self, values: Mapping[str, Any]) -> None:
         keys = Reader(values)
-        keys.choice("peft_type", "", ("LORA",))
-        keys.choice("task_type", "CAUSAL_LM", ("CAUSAL_LM",))
-        keys.choice("bias", "none", ("none",))
-        if keys.has("init_lora_weights") and values["init_lora_weights"] not in _INITS:
-            raise keys.refuse("init_lora_weights", "one that leaves the base model as it is")
+        keys.get("peft_type", Literal["LORA"])
+        keys.get("task_type", Literal["CAUSAL_LM"], "CAUSAL_LM")
+        keys.get("bias", Literal["none"], "none")
+        keeps_base = values.get("init_lora_weights") in _INITS
+        keys.require(keeps_base, "init_lora_weights", "one that does not change the base model")
         for key in sorted(values.keys() - _UNDERSTOOD):
-            if values[key]:
-                raise keys.refuse(key, "off, since boostr does not implement it; merge it in peft")
-        if (dropout := keys.number("lora_dropout", 0.0)) >= 1:
-            raise keys.refuse("lora_dropout", "below 1")
-        base, revision = (_text(keys, key) for key in ("base_model_name_or_path", "revision"))
-        return cls(
-            base=Origin(base, revision) if base else None,
-            ranks=_ByModule(keys, "rank_pattern", Reader.size, keys.size("r", 8)),
-            alphas=_ByModule(keys, "alpha_pattern", Reader.number, keys.number("lora_alpha", 8)),
-            dropout=dropout,
-            stabilised=keys.flag("use_rslora", False),
-            whole_modules=keys.typed("modules_to_save", tuple[str, ...], ()),
-            parameters=keys.typed("target_parameters", tuple[str, ...], ()),
-            tokens=_tokens(keys, "trainable_token_indices"),
-        )
+            keys.require(not values[key], key, "off, since boostr lacks it; merge with peft first")
+        self.base, self.revision = (_name(keys, k) for k in ("base_model_name_or_path", "revision"))
+        self.dropout: float = keys.get("lora_dropout", Probability, 0.0)
+        self.modules_to_save = keys.get("modules_to_save", tuple[str, ...], ())
+        self.target_parameters = keys.get("target_parameters", tuple[str, ...], ())
+        self._rslora = keys.get("use_rslora", bool, False)
+        self._ranks = Overrides(keys, "rank_pattern", int, keys.get("r", int, 8))
+        self._alphas = Overrides(keys, "alpha_pattern", float, keys.get("lora_alpha", float, 8))
+        key, ids = "trainable_token_indices", tuple[Count, ...]
+        by_table = isinstance(values.get(key), dict)
+        self._tokens = _read_each(keys, key, ids) if by_table else {"": keys.get(key, ids, ())}
 
     def trained_tokens(self, path: str) -> tuple[int, ...]:
-        return next((ids for end, ids in self.tokens.items() if path.endswith(end)), ())
+        return next((ids for end, ids in self._tokens.items() if path.endswith(end)), ())
 
     def rank_and_scale(self, path: str) -> tuple[int, float]:
-        rank, alpha = self.ranks.of(path), self.alphas.of(path)
-        return rank, alpha / (math.sqrt(rank) if self.stabilised else rank)
+        rank, alpha = self._ranks[path], self._alphas[path]
+        return rank, alpha / (math.sqrt(rank) if self._rslora else rank)
+
+
+def _read_each(keys: Reader, key: str, kind: Any) -> dict[str, Any]:
+    inner = keys.inside(key) if keys.values.get(key) else Reader({})
+    return {name: inner.get(name, kind) for name in inner.values}
+
+
+def _name(keys: Reader, key: str) -> str | None:
+    text: str = keys.get(key, str, "")
+    is_valid = len(text) <= MAX_NAME and not re.search("[\0\ud800-\udc7f\udd00-\udfff]", text)
+    keys.require(is_valid, key, f"a name of up to {MAX_NAME:,} characters that a path can hold")
+    return text or None
 
 
 def config_values(
     modules: Mapping[str, tuple[int, float]],
     parameters: Mapping[str, tuple[int, float]],
-    others: list[str],
-    whole_modules: list[str],
+    unadapted: list[str],
     base: Origin,
-    dropout: float,
 ) -> dict[str, Any]:
-    """For the rank and scale of `modules` and `parameters`, by their paths in transformers.
-
-    `others` are the paths that have no adapter.
-    """
-    # peft matches the ends of paths, and what comes before the blocks can differ from the disk's.
+    """Return a config that gives `modules` and stacked `parameters` their ranks and scales."""
+    # peft matches the ends of paths, and its prefix before "layers" can differ from the file's.
     layers, stacks = (
         {re.sub(r"^[\w.]+?\.(?=layers\.)", "", path): value for path, value in given.items()}
         for given in (modules, parameters)
     )
     ranks = {path: rank for path, (rank, _) in (layers | stacks).items()}
-    alphas = {path: _tidy(rank * scale) for path, (rank, scale) in (layers | stacks).items()}
+    alphas = {
+        path: _int_if_whole(rank * scale) for path, (rank, scale) in (layers | stacks).items()
+    }
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
-    leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in others)
+    leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in unadapted)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -120,32 +128,14 @@ def config_values(
         "revision": base.revision,
         "r": rank,
         "lora_alpha": alpha,
-        "lora_dropout": dropout,
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
         "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
         "target_modules": sorted(leaves) if leaves_suffice else list(layers),
         **({"target_parameters": list(stacks)} if stacks else {}),
-        "modules_to_save": whole_modules or None,
         "bias": "none",
         "inference_mode": True,
     }
 
 
-def _tokens(keys: Reader, key: str) -> dict[str, tuple[int, ...]]:
-    if isinstance(keys.values.get(key), dict):
-        tables = keys.inside(key)
-        return {name: tables.typed(name, tuple[Count, ...], ()) for name in tables.values}
-    return {"": keys.typed(key, tuple[Count, ...], ())}
-
-
-def _tidy(alpha: float) -> float:
+def _int_if_whole(alpha: float) -> float:
     return round(alpha) if math.isclose(alpha, round(alpha), rel_tol=1e-12) else alpha
-
-
-def _text(keys: Reader, key: str) -> str | None:
-    if not keys.has(key):
-        return None
-    text: str = keys.typed(key, str, None)
-    if len(text) > MAX_NAME or re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # in no path
-        raise keys.refuse(key, f"a name of up to {MAX_NAME:,} valid characters")
-    return text

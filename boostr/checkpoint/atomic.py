@@ -1,147 +1,136 @@
-"""Replaces a file, or several files of a folder, as one change.
+"""Replace a file, or several files in a folder, so that a crash leaves the old ones or the new.
 
-The files are written in a hidden folder, which one rename then marks as complete. Only after that
-are they moved into place, and if the process dies meanwhile, the next reader or writer finishes.
+New files are written to a hidden folder, which one rename marks as complete. Only then are they
+moved into place. If the process dies during the move, the next reader or writer finishes it.
 """
 
-import contextlib
 import os
 import shutil
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from boostr.errors import CheckpointError
 
-_STAGING, _COMPLETE = ".boostr-writing", ".boostr-written"
-_OUTDATED = ".boostr-outdated"  # a folder in those, with an empty namesake of each file to remove
-_CLAIM = ".boostr-lock"
-_MOST_UNFLUSHED = 128 << 20  # bytes
+_STAGING, _COMPLETE, _LOCK = ".boostr-writing", ".boostr-written", ".boostr-lock"
+_TO_DELETE = ".boostr-outdated"  # a subfolder with an empty file named after each file to delete
+_SYNC_BYTES = 128 << 20
 
-_claims: dict[Path, tuple[int, int]] = {}  # the process and the thread that hold each
+_owners: dict[Path, tuple[int, int]] = {}  # the process and thread that hold each lock file
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing(folder: Path, outdated: Set[str]) -> Iterator[Path]:
-    """Gives an empty folder to write in. If the block raises, `folder` is left as it was.
+    """Yield an empty folder, whose files enter `folder` together unless the block raises.
 
-    Otherwise `outdated` names go from it as part of the change, unless they were written again.
+    The `outdated` files are deleted in the same change, unless they were written again.
     """
-    folder.mkdir(parents=True, exist_ok=True)
     staging = folder / _STAGING
-    with _locked(folder):
+    with _saving_to(folder, folder):
         _move_in(folder)
         shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
         staging.mkdir()
         try:
             yield staging
-            (staging / _OUTDATED).mkdir()
+            (staging / _TO_DELETE).mkdir()
             for name in outdated - {path.name for path in staging.iterdir()}:
                 if os.path.lexists(folder / name):
-                    (staging / _OUTDATED / name).touch()
-            for path in staging.rglob("*"):
-                _flush(path)
-            _flush(staging)
+                    (staging / _TO_DELETE / name).touch()
+            for path in *staging.rglob("*"), staging:
+                _sync(path)
             staging.rename(folder / _COMPLETE)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
             _move_in(folder)
 
 
-@contextlib.contextmanager
+@contextmanager
 def replacing_file(path: Path) -> Iterator[Path]:
-    """Gives a path to write. If the block raises, the file at `path` is left as it was."""
-    if path.is_dir():
-        raise IsADirectoryError("it is a folder")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    staging = path.with_name(f"{_STAGING}-file")  # one name, so that a kill leaves one at most
-    with _locked(path.parent):
+    """Yield a path to write, which replaces `path` unless the block raises."""
+    staging = path.with_name(f"{_STAGING}-file")  # a fixed name, so that kills leave at most one
+    with _saving_to(path, path.parent):
+        if path.is_dir():
+            raise IsADirectoryError("it is a folder")
         try:
             staging.unlink(missing_ok=True)
             yield staging
-            _flush(staging)
+            _sync(staging)
             staging.replace(path)
-            _flush(path.parent)
+            _sync(path.parent)
         finally:
             staging.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def claimed(folder: Path, file: str = "") -> Iterator[None]:
-    """Makes this thread the only writer of a folder, or of a file in it.
+def finish_replacing(folder: Path) -> None:
+    """Finish a save that was killed while it moved its files into place."""
+    if (folder / _COMPLETE).exists():
+        with _locked(folder):
+            _move_in(folder)
 
-    Raises CheckpointError if another is. A folder that is made for this and stays empty is removed.
+
+@contextmanager
+def claimed(folder: Path, file: str = "") -> Iterator[None]:
+    """Make this thread the only writer of a folder or of a file in it, or raise CheckpointError.
+
+    A folder that is created for this and stays empty is removed again.
     """
-    owner, path = (
-        (os.getpid(), threading.get_ident()),
-        folder.resolve() / f"{_CLAIM}{file and '-'}{file}",
-    )
-    if _claims.get(path) == owner:
+    owner = os.getpid(), threading.get_ident()
+    path = folder.resolve() / (f"{_LOCK}-{file}" if file else _LOCK)
+    if _owners.get(path) == owner:
         yield
         return
-    made = [place for place in path.parents if not os.path.lexists(place)]
-    with contextlib.ExitStack() as undo:
-        for place in reversed(made):
-            undo.callback(_remove_if_empty, place)
+    with ExitStack() as undo:
+        for parent in reversed(path.parents):
+            if not os.path.lexists(parent):
+                undo.callback(_ignoring_errors, parent.rmdir)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = undo.enter_context(path.open("ab"))
-            # An owner removes the file as it leaves, so one that was opened before then is void.
-            is_free = (
-                not locked_by_another(lock)
-                and path.exists()
-                and os.path.samestat(os.fstat(lock.fileno()), path.stat())
-            )
+            lock = undo.enter_context(path.open("ab")).fileno()
+            # The last owner deletes the file as it leaves, so we may have locked a deleted one.
+            is_ours = _lock(lock, blocking=False) and path.exists()
+            is_ours = is_ours and os.path.samestat(os.fstat(lock), path.stat())
         except OSError as error:
             raise CheckpointError(f"cannot use {folder} as the output: {error.strerror}") from error
-        if not is_free:
+        if not is_ours:
             raise CheckpointError(
-                f"another run or save is writing to {folder / file}; wait for it, or choose "
-                "another output"
+                f"another run or save is writing to {folder / file}; wait, or choose another output"
             )
-        undo.callback(_remove_quietly, path)
-        _claims[path] = owner
-        undo.callback(_claims.pop, path)
+        undo.callback(_ignoring_errors, path.unlink)
+        _owners[path] = owner
+        undo.callback(_owners.pop, path)
         yield
 
 
-def locked_by_another(file: BinaryIO) -> bool:
-    """If not, it is ours until it is closed, where the file system has locks."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return isinstance(error, BlockingIOError)
-    return False
-
-
-def _remove_quietly(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
+def check_writable(folder: Path) -> None:
+    """Fail before any long work if `folder`, which need not exist yet, cannot be written to."""
+    nearest = next(filter(os.path.lexists, (folder, *folder.absolute().parents)))
+    try:
+        tempfile.NamedTemporaryFile(dir=nearest, prefix=".boostr-").close()
+    except OSError as error:
+        raise CheckpointError(f"cannot write to {folder}: {error.strerror}") from error
 
 
 def write_steadily(file: BinaryIO, content: memoryview) -> None:
-    """Flushes as it goes, since no signal ends the wait for the disk, and gigabytes take long."""
+    """Write, and sync every 128 MB. Ctrl-C could not interrupt one long sync at the end."""
     before = file.tell()
     file.write(content)
-    if file.tell() // _MOST_UNFLUSHED > before // _MOST_UNFLUSHED:
+    if file.tell() // _SYNC_BYTES > before // _SYNC_BYTES:
         file.flush()
         os.fsync(file.fileno())
 
 
-def finish_replacing(folder: Path) -> None:
-    if (folder / _COMPLETE).exists():
+@contextmanager
+def _saving_to(target: Path, folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
         with _locked(folder):
-            _move_in(folder)
+            yield
+    except OSError as error:
+        raise CheckpointError(f"cannot save to {target}: {error}") from error
 
 
 def _move_in(folder: Path) -> None:
@@ -149,48 +138,51 @@ def _move_in(folder: Path) -> None:
     if complete.is_symlink() or not complete.is_dir():
         return
     for path in sorted(complete.iterdir()):
-        if path.name != _OUTDATED:
+        if path.name != _TO_DELETE:
             if path.is_dir():
-                _remove(folder / path.name)
+                _delete(folder / path.name)
             path.replace(folder / path.name)
-    for path in (complete / _OUTDATED).glob("*"):
-        _remove(folder / path.name)
-    _flush(folder)
+    for path in (complete / _TO_DELETE).glob("*"):
+        _delete(folder / path.name)
+    _sync(folder)
     shutil.rmtree(complete)
 
 
-def _remove(path: Path) -> None:
-    """Of a link, only the link."""
+def _delete(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
+def _ignoring_errors(action: Callable[[], None]) -> None:
+    with suppress(OSError):
+        action()
+
+
+def _open(path: Path, stack: ExitStack) -> int:
     descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    stack.callback(os.close, descriptor)
+    return descriptor
 
 
-def _flush(path: Path) -> None:
-    # Some systems cannot flush a folder; any failure to flush a file is a failed write.
-    with contextlib.suppress(*[OSError] * path.is_dir()), _opened(path) as descriptor:
-        os.fsync(descriptor)
+def _sync(path: Path) -> None:
+    # Some systems cannot sync a folder, but a file that cannot be synced is a failed write.
+    with suppress(*[OSError] * path.is_dir()), ExitStack() as stack:
+        os.fsync(_open(path, stack))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """One writer at a time, where the file system has locks."""
-    if sys.platform == "win32":
+    with ExitStack() as stack:
+        with suppress(OSError):  # Windows cannot open a folder
+            _lock(_open(folder, stack), blocking=True)
         yield
-        return
-    import fcntl
 
-    with _opened(folder) as descriptor:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
+
+def _lock(descriptor: int, *, blocking: bool) -> bool:
+    from filelock import lock_descriptor
+
+    with suppress(OSError):  # some network file systems have no locks
+        return lock_descriptor(descriptor, blocking=blocking)
+    return True

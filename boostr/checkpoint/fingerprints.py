@@ -1,48 +1,40 @@
-"""Checksums of all the values of some weights, to tell whether they are still the same ones."""
+"""Checksums of weights, which show whether they have changed."""
 
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from boostr.checkpoint.stored import Stored
-
-_PIECE = 1 << 22  # elements
+from boostr.checkpoint.tensors import Tensors
 
 
 def of_tensors(tensors: Iterable[tuple[str, Tensor]], floats: torch.dtype | None = None) -> str:
-    """With `floats`, those are first cast to it, so that a model's dtype makes no difference."""
+    """Checksum named tensors. Casting to `floats` first makes the model's dtype irrelevant."""
     sums = {}
     for name, tensor in tensors:
-        pieces = tensor.detach().flatten().split(_PIECE)
-        casts = floats and tensor.is_floating_point()
-        sums[name] = _checksum(piece.to(floats) if casts else piece for piece in pieces)
+        dtype = floats if floats and tensor.is_floating_point() else tensor.dtype
+        sums[name] = _crc(chunk.to(dtype) for chunk in tensor.detach().flatten().split(1 << 22))
     return _digest(sums)
 
 
-def of_files(tensors: Mapping[str, Stored]) -> str:
-    """However they are split into shards."""
-    return _digest(
-        {
-            name: [_checksum(part.pieces()) for part in stored.parts()]
-            for name, stored in tensors.items()
-        }
-    )
+def of_stored(tensors: Tensors) -> str:
+    """Checksum a checkpoint's tensors, in a way that does not depend on its sharding."""
+    return _digest({k: [_crc(part.chunks()) for part in t.parts()] for k, t in tensors.items()})
 
 
-def stamp(tensors: Mapping[str, Stored]) -> str:
-    """Of their files' sizes and times. While that is the same, there is no need to read them."""
-    files = {str(path): path.stat() for path in {stored.path for stored in tensors.values()}}
-    return _digest({name: (s.st_size, s.st_mtime_ns, s.st_ino) for name, s in files.items()})
+def of_file_stats(tensors: Tensors) -> str:
+    """Digest the files' sizes and times. While those are the same, `of_stored` is not needed."""
+    stats = {str(path): path.stat() for path in {stored.path for stored in tensors.values()}}
+    return _digest({name: (s.st_size, s.st_mtime_ns, s.st_ino) for name, s in stats.items()})
 
 
-def _checksum(pieces: Iterable[Tensor]) -> int:
+def _crc(chunks: Iterable[Tensor]) -> int:
     total = 0
-    for piece in pieces:
-        total = zlib.crc32(piece.cpu().contiguous().view(torch.uint8).numpy().data, total)
+    for chunk in chunks:
+        total = zlib.crc32(chunk.cpu().contiguous().view(torch.uint8).numpy().data, total)
     return total
 
 

@@ -1,4 +1,4 @@
-"""`load` and `from_config`."""
+"""`load`, which runs the stages of loading in order, and `from_config`."""
 
 import os
 import warnings
@@ -7,36 +7,30 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from boostr.checkpoint import matching, placing, quantization_config, quantized
-from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-from boostr.checkpoint.adapters import BASE_DTYPE, OWN_BASE, AdapterFiles, attach, open_adapter
-from boostr.checkpoint.contents import (
+from boostr.checkpoint import adapter_loading, quantization_config
+from boostr.checkpoint.building import build_on_meta, initialize_weights, load_weights
+from boostr.checkpoint.files import read_json
+from boostr.checkpoint.matching import Matches, match_tensors, resolve_tied
+from boostr.checkpoint.reading import (
     DTYPES,
-    Contents,
+    config_dtype,
     generation_keys,
     parse_config,
-    read_contents,
-    stated_dtype,
+    read_checkpoint,
+    read_generation_config,
 )
-from boostr.checkpoint.json_file import read_object
-from boostr.checkpoint.source import Source, open_source
-from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.source import Location, open_source
+from boostr.checkpoint.tensors import FLOATS
 from boostr.checkpoint.tokenizer import find_tokenizer
-from boostr.checkpoint.unread import unread_in
+from boostr.checkpoint.writing import remember_unread
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.generation_config import check_types
 from boostr.models.metadata import Origin
 from boostr.models.reader import reading
-from boostr.quant import surgery
-from boostr.quant.schemes import GROUP_SIZE, Recipe
-from boostr.quant.weights import QuantizedWeight
-
-Location = str | os.PathLike[str]
+from boostr.quant.schemes import Recipe
 
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
@@ -51,12 +45,19 @@ def load(
     revision: str | None = None,
     tokenizer: Any = None,
 ) -> Decoder:
-    """Open a checkpoint's folder or a GGUF file, here or on the hub, in eval mode.
+    """Load a pretrained model, in eval mode.
 
-    `source` may be an adapter, whose config then names the base. With an adapter, only that is
-    trainable. `dtype=None` keeps the checkpoint's. `device=None` is torch's default, and "auto"
-    prefers CUDA. `quant` is "fp8", "int8" or "int4", to round the weights as they are read.
-    `tokenizer` is another such source to take it from, or a tokenizer.
+    Args:
+        source: A folder, a hub name or a GGUF file. It may be an adapter, which names its base.
+        dtype: A torch dtype or its name. By default, the checkpoint's.
+        device: By default, torch's default device. "auto" prefers CUDA.
+        quant: "fp8", "int8" or "int4", to quantise the weights as they are read.
+        adapter: A LoRA adapter's folder or hub name. Only the adapter is left trainable.
+        revision: A branch, tag or commit on the hub.
+        tokenizer: A tokenizer, or another source to take one from.
+
+    Raises CheckpointError if the files are missing, corrupt or unsupported, MemoryError if the
+    model does not fit, and ValueError for an unknown dtype, device or quant.
     """
     recipe = None if quant is None else Recipe(quant)
     return load_as(recipe, source, dtype, device, adapter, revision, tokenizer, as_trained=True)
@@ -73,41 +74,54 @@ def load_as(
     *,
     as_trained: bool = False,
 ) -> Decoder:
-    """`load` by any recipe. With none, and `as_trained`, an adapter's base is rounded as it was."""
-    dtype, device = asked_dtype(dtype), asked_device(device)
+    """`load` with any recipe. `as_trained` makes the default that of the adapter's training."""
+    dtype, device = parse_dtype(dtype), parse_device(device)
+
+    # 1. Resolve the source. Small files are downloaded first, so finished weights mean all is here.
     base = open_source(source, revision)
     try:
-        lora = None if adapter is None else open_adapter(open_source(adapter))
-        if lora is None and _opens_as_adapter(base):
-            lora = open_adapter(base)
-            base, revision = _open_base(lora)
-            dtype = dtype or DTYPES.get(str(lora.notes.get(BASE_DTYPE)))
-            if recipe is None and as_trained:
-                recipe = lora.base_recipe
+        lora = None if adapter is None else adapter_loading.read_adapter(open_source(adapter))
+        if lora is None and adapter_loading.is_adapter(base):
+            lora = adapter_loading.read_adapter(base)
+            base, revision = lora.open_base()
+            dtype, recipe = (
+                dtype or lora.base_dtype,
+                recipe or (lora.recipe if as_trained else None),
+            )
+        sources = [base] if lora is None else [lora.source, base]
+        generation = read_generation_config(*sources)
+        own_tokenizer = find_tokenizer(*sources) if tokenizer is None else None
 
-        # Small files first: then a download that got as far as the weights is whole.
-        contents = read_contents(base)
-        homes = [base] if lora is None else [lora.source, base]
-        generation = read_generation(homes, contents.generation)
-        own_tokenizer = None if tokenizer is not None else find_own_tokenizer(homes, contents)
+        # 2. Parse the config and list the tensors.
+        checkpoint = read_checkpoint(base)
+        if checkpoint.warning:
+            warnings.warn(checkpoint.warning, stacklevel=3)
+        if lora is not None and (adapter is None or lora.names_base(base, revision)):
+            lora.check_base(checkpoint)
+        checkpoint = resolve_tied(checkpoint)
 
-        if contents.notice:  # before the weights, since it explains the wait, or a refusal
-            warnings.warn(contents.notice, stacklevel=3)
-        if lora is not None and (adapter is None or lora.names(base, revision)):
-            lora.check_base(base.name, contents.list_tensors())
-        model = _with_weights(base.name, contents, dtype, device, recipe)
-        quant, files = recipe.format if recipe else None, base.on_disk()
+        # 3. Build the model on the meta device. 4. Match the names. 5. Read the tensors.
+        with reading(base.name):
+            model = build_on_meta(checkpoint.config)
+        matches = match_tensors(model, checkpoint)
+        dtype = dtype or config_dtype(checkpoint.config) or _stored_dtype(matches)
+        load_weights(model, matches, dtype, device, recipe)
+
+        # 6. Attach the origin, the adapter, the tokenizer and the generation defaults.
+        quant = recipe.format if recipe else None
         model.metadata.origin = Origin(
-            base.address, revision, files, model.dtype, quant, contents.stated_type
+            base.address, revision, base.offline(), model.dtype, quant, checkpoint.model_type
         )
-        model.metadata.unread = unread_in(base, contents)
-        if generation.get("eos_token_id") is None:  # or no answer would ever end
-            model.metadata.config_eos_ids = listed_ends(contents.generation)
+        remember_unread(model, checkpoint)
         if lora is not None:
-            attach(model, lora)
+            adapter_loading.apply_adapter(model, lora)
     except OSError as error:
         raise CheckpointError(f"cannot read the weights of {base.name}: {error}") from error
-    return _finished(model, generation, own_tokenizer, tokenizer)
+    model.generation_config = checkpoint.generation_config if generation is None else generation
+    if model.generation_config.get("eos_token_id") is None:  # or no answer would ever end
+        model.metadata.config_eos_ids = listed_ends(checkpoint.generation_config)
+    _set_tokenizer(model, tokenizer, own_tokenizer or checkpoint.tokenizer)
+    return model.eval()
 
 
 def from_config(
@@ -117,151 +131,54 @@ def from_config(
     device: torch.device | str | int | None = None,
     tokenizer: Any = None,
 ) -> Decoder:
-    """A model with fresh weights, from a config.json or its contents, in eval mode."""
-    dtype, device = asked_dtype(dtype), asked_device(device)
-    where = "the config"
+    """Build a model with random weights, in eval mode.
+
+    `config` is a dict, a Config, or the path of a config.json or of its folder. The other
+    arguments and the errors are those of `load`.
+    """
+    dtype, device, where = parse_dtype(dtype), parse_device(device), "the config"
     if isinstance(config, str | os.PathLike):
         path = Path(os.path.expanduser(config))
         path = path / "config.json" if path.is_dir() else path
-        config, where = read_object(path), str(path)
-    if isinstance(config, Mapping):
-        config = parse_config(dict(config), where)
-    elif not isinstance(config, Config):
-        raise TypeError(
-            f"config must be a dict or a path, not a {type(config).__name__}; try .to_dict()"
-        )
-    if config.source.get(quantization_config.KEY):
-        raise CheckpointError(
-            f"fresh weights are floats, so remove {quantization_config.KEY} from {where}; to "
-            "open a quantised checkpoint, use load"
-        )
+        config, where = read_json(path), str(path)
+    if not isinstance(config, Mapping | Config):
+        kind = type(config).__name__
+        raise TypeError(f"config must be a dict or a path, not a {kind}; try .to_dict()")
     with reading(where):
-        model = placing.skeleton(config)
-    dtype = dtype or stated_dtype(config) or torch.get_default_dtype()
-    placing.materialise(model, {}, dtype, device, may_round=False)
-    if device.type != "meta":
-        placing.initialise(model)
-    return _finished(model, generation_keys(config), None, tokenizer)
-
-
-def _opens_as_adapter(source: Source) -> bool:
-    """Beside a checkpoint, only an adapter that names that very one is applied.
-
-    One that names another base has usually been merged into the checkpoint already.
-    """
-    if not (path := source.find(ADAPTER_CONFIG)):
-        return False
-    if (
-        not source.find("config.json")
-        or read_object(path).get("base_model_name_or_path") == source.address
-    ):
-        return True
-    warnings.warn(
-        f"{source.name} holds a checkpoint, and an adapter for another. This opens the checkpoint "
-        "alone; to have both, also name the folder as the adapter",
-        stacklevel=4,
-    )
-    return False
-
-
-def _open_base(lora: AdapterFiles) -> tuple[Source, str | None]:
-    """And its revision."""
-    cure = "name the base as the model, and this folder as its adapter"
-    if (base := lora.config.base) is None:
-        raise CheckpointError(f"the adapter {lora.source.name} does not name its base; {cure}")
-    # Wherever the folder was when it was written.
-    if Path(base.name).name == OWN_BASE and (lora.source.folder / OWN_BASE).is_dir():
-        return open_source(lora.source.folder / OWN_BASE), None
-    try:
-        source = open_source(base.name, base.revision)
-        if not (source.gguf or source.find("config.json")):
-            source.refuse_ggufs()
-            raise CheckpointError(f"{source.name} has no config.json")
-        return source, base.revision
-    except CheckpointError as error:
-        raise CheckpointError(
-            f"cannot open the base of the adapter {lora.source.name}: {error}. If it moved, {cure}"
-        ) from None
-
-
-def read_generation(homes: list[Source], implied: dict[str, Any]) -> dict[str, Any]:
-    for home in homes:
-        if path := home.find("generation_config.json"):
-            values = read_object(path)
-            with reading(path):
-                check_types(values)
-            return values
-    return implied
-
-
-def find_own_tokenizer(homes: list[Source], contents: Contents) -> Callable[[], Any] | None:
-    return find_tokenizer(*homes) or contents.tokenizer
-
-
-def _with_weights(
-    where: str,
-    contents: Contents,
-    dtype: torch.dtype | None,
-    device: torch.device,
-    recipe: Recipe | None,
-) -> Decoder:
-    config, tensors = contents.config, contents.list_tensors()
-    model, stored = matching.paired(config, contents.family, tensors, where)
-    floats = (part for parts in stored.values() for part in parts if part.dtype in matching.FLOATS)
-    dtype = dtype or stated_dtype(config) or max(floats, key=lambda tensor: tensor.count).dtype
-    weights = _quantized_weights(model, stored, recipe, where)
-    is_coded = any(isinstance(tensor, quantized.Coded) for tensor in tensors.values())
-    real = placing.materialise(model, weights, dtype, device, may_round=not is_coded)
-    for shell, parts in () if device.type == "meta" else stored.items():
-        if shell in real:
-            for part, target in zip(parts, real[shell].detach().view(len(parts), -1), strict=True):
-                part.read_into(target)
-        else:
-            for part, weight in zip(parts, weights[shell].matrices(), strict=True):
-                quantized.read_into(weight, part)
-    return model
-
-
-def _quantized_weights(
-    model: Decoder, stored: Mapping[Tensor, list[Stored]], recipe: Recipe | None, where: str
-) -> dict[Tensor, QuantizedWeight]:
-    """Empty ones for the parameters that are stored quantised, or else that the recipe covers."""
-    coded = {
-        shell: first.empty_weight(shell.shape)
-        for shell, (first, *_) in stored.items()
-        if isinstance(first, quantized.Coded)
-    }
-    if recipe is None:
-        return coded
-    in_blocks = nn.ModuleList(coded[p] for p in model.layers.parameters() if p in coded)
-    held = surgery.format_of(in_blocks)
-    if held and (recipe.format, recipe.group_size) != (held, GROUP_SIZE):
-        raise CheckpointError(f"{where} {surgery.already(held)}")
-    return surgery.planned(model, recipe) | coded
-
-
-def _finished(
-    model: Decoder, generation: dict[str, Any], own: Callable[[], Any] | None, tokenizer: Any
-) -> Decoder:
-    model.generation_config, model.metadata.load_tokenizer = generation, own
-    if isinstance(tokenizer, str | os.PathLike):
-        model.metadata.load_tokenizer = _tokenizer_of(open_source(tokenizer))
-        if model.metadata.load_tokenizer is None:
-            raise CheckpointError(f"{tokenizer} has no tokenizer.json or other vocabulary file")
-    elif tokenizer is not None:
-        model.tokenizer = tokenizer
+        config = config if isinstance(config, Config) else parse_config(dict(config))
+        if config.source.get(quantization_config.KEY):
+            raise CheckpointError(
+                f"new weights are floats, so remove {quantization_config.KEY}; to open a "
+                "quantised checkpoint, use load"
+            )
+        model = build_on_meta(config)
+    initialize_weights(model, dtype or config_dtype(config) or torch.get_default_dtype(), device)
+    model.generation_config = generation_keys(config)
+    _set_tokenizer(model, tokenizer, None)
     return model.eval()
 
 
-def _tokenizer_of(source: Source) -> Callable[[], Any] | None:
-    if not source.gguf:
-        return find_tokenizer(source)
-    from boostr.checkpoint.gguf.reading import read_gguf_tokenizer
-
-    return read_gguf_tokenizer(source)
+def _stored_dtype(matches: Matches) -> torch.dtype:
+    floats = (part for parts in matches.values() for part in parts if part.dtype in FLOATS)
+    return max(floats, key=lambda stored: stored.numel).dtype
 
 
-def asked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+def _set_tokenizer(model: Decoder, given: Any, default: Callable[[], Any] | None) -> None:
+    if given is None:
+        model.metadata.load_tokenizer = default
+    elif not isinstance(given, str | os.PathLike):
+        model.tokenizer = given
+    elif (source := open_source(given)).gguf:
+        from boostr.checkpoint.gguf.reading import read_gguf_tokenizer
+
+        model.metadata.load_tokenizer = read_gguf_tokenizer(source)
+    else:
+        model.metadata.load_tokenizer = find_tokenizer(source)
+    if given is not None and model.metadata.load_tokenizer is None:
+        raise CheckpointError(f"{given} has no tokenizer.json or other vocabulary file")
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
     name = str(dtype).removeprefix("torch.")
@@ -270,7 +187,7 @@ def asked_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
     raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
 
 
-def asked_device(device: torch.device | str | int | None) -> torch.device:
+def parse_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         return torch.get_default_device()
     if device == "auto":
@@ -278,6 +195,5 @@ def asked_device(device: torch.device | str | int | None) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(
-            f"cannot use the device {device!r}: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).splitlines()[0]
+        raise ValueError(f"cannot use the device {device!r}: {cause}") from error

@@ -1,126 +1,88 @@
-"""Pairs a model's tensors with a checkpoint's, and refuses any that do not fit."""
+"""Match a model's parameters and buffers with a checkpoint's tensors, and check that they fit."""
 
-import dataclasses
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from boostr.checkpoint import placing, quantization_config
-from boostr.checkpoint.quantized import Coded
-from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.quantized import StoredQuantized
+from boostr.checkpoint.reading import Checkpoint
+from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
-from boostr.models.config import Config
 from boostr.models.layers.linear import StackedLinear
-from boostr.models.reader import reading
-from boostr.models.registry import Family, by_expert
+from boostr.models.registry import by_expert
 from boostr.quant.surgery import float_layers
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 
-
-def respelled(tensors: dict[str, Stored], family: Family) -> dict[str, Stored]:
-    """Under the names that the family writes, and without those that it does not read."""
-    current: dict[str, Stored] = {}
-    for given, stored in tensors.items():
-        if (name := family.respelled(given)) is None:
-            continue
-        if name in current:
-            raise CheckpointError(
-                f"{stored.path} holds both {stored.name} and {current[name].name}"
-            )
-        current[name] = stored
-    return current
+# For each tensor of the model, the stored tensor, or one for each expert if it is a stack.
+Matches = dict[Tensor, list[StoredTensor]]
 
 
-def paired(
-    config: Config, family: Family, tensors: dict[str, Stored], where: str
-) -> tuple[Decoder, dict[Tensor, list[Stored]]]:
-    """The model on the meta device, and what is stored for each of its tensors."""
-    kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
-    config = dataclasses.replace(config, source=kept)  # the layers themselves say how they are held
-    if config.tie_word_embeddings and not _merge_tied(tensors, family):
-        config = dataclasses.replace(config, tie_word_embeddings=False)
-    with reading(where):
-        model = placing.skeleton(config)
-    placing.require_values(model)
-    return model, _matched(model, family, tensors, where)
+def resolve_tied(checkpoint: Checkpoint) -> Checkpoint:
+    """Keep a tied weight only under the embedding's name, or untie it if the stored two differ."""
+    embedding, head = map(checkpoint.family.checkpoint_name, (EMBEDDING, HEAD))
+    tensors = dict(checkpoint.tensors)
+    if not checkpoint.config.tie_word_embeddings or head not in tensors:
+        return checkpoint
+    if embedding in tensors and not tensors[embedding].equals(tensors[head]):
+        return replace(checkpoint, config=replace(checkpoint.config, tie_word_embeddings=False))
+    tensors.setdefault(embedding, tensors.pop(head))
+    return replace(checkpoint, tensors=tensors)
 
 
-def _merge_tied(tensors: dict[str, Stored], family: Family) -> bool:
-    """Keep a tied table once, as the embedding. False if the two are stored and differ."""
-    embedding, head = family.checkpoint_name(EMBEDDING), family.checkpoint_name(HEAD)
-    if head in tensors:
-        if embedding in tensors and not tensors[embedding].equals(tensors[head]):
-            return False
-        tensors.setdefault(embedding, tensors.pop(head))
-    return True
-
-
-def _matched(
-    model: Decoder, family: Family, tensors: dict[str, Stored], where: str
-) -> dict[Tensor, list[Stored]]:
-    """What is stored for each parameter and buffer: a tensor, or for a stack each expert's."""
+def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
+    tensors, where = checkpoint.tensors, checkpoint.source.name
     stacks = {layer.weight for layer in model.modules() if isinstance(layer, StackedLinear)}
     wanted: dict[Tensor, list[str]] = {}
-    room = 2 * len(tensors) + 1000  # for names; past that, there are too many even to list
-    for own, shell in model.state_dict(keep_vars=True).items():
-        name = family.checkpoint_name(own)
-        if shell in stacks and by_expert(name, 1) != [name] and (room := room - len(shell)) < 0:
-            raise CheckpointError(
-                f"{where} has too few tensors for the config's {len(shell)} experts"
-            )
-        wanted.setdefault(shell, by_expert(name, len(shell)) if shell in stacks else [name])
+    budget = 2 * len(tensors) + 1000  # a bad config could ask for too many names even to list
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        name = checkpoint.family.checkpoint_name(key)
+        is_split = tensor in stacks and by_expert(name, 1) != [name]
+        if is_split and (budget := budget - len(tensor)) < 0:
+            raise CheckpointError(f"{where} has too few tensors for {len(tensor)} experts")
+        wanted.setdefault(tensor, by_expert(name, len(tensor)) if is_split else [name])
     _check_names({name: None for names in wanted.values() for name in names}, tensors, where)
-    projections = {layer.weight for layer in float_layers(model).values()}
-    found = {}
-    for shell, names in wanted.items():
+
+    quantizable = {layer.weight for layer in float_layers(model).values()}
+    matches = Matches()
+    for tensor, names in wanted.items():
         parts = [tensors[name] for name in names]
-        whole = shell not in stacks or (len(parts[0].shape) == 3 and len(parts) == 1)
+        is_whole = tensor not in stacks or (len(parts[0].shape) == 3 and len(parts) == 1)
+        shape = tensor.shape if is_whole else tensor.shape[1:]
         for stored in parts:
-            _check_fit(
-                stored, shell.shape if whole else shell.shape[1:], shell, shell in projections
-            )
-            if _held_as(stored) != _held_as(parts[0]):
-                raise CheckpointError(
-                    f"{stored.path}: {stored.name} is not quantised as {parts[0].name} is, but a "
-                    "layer's experts must all be alike"
-                )
-        found[shell] = parts[0].unstacked() if whole and shell in stacks else parts
-    return found
+            _check_fit(stored, shape, tensor.dtype, tensor in quantizable)
+            if _quantization(stored) != _quantization(parts[0]):
+                raise stored.error(f"is not quantised like {parts[0].name}, in the same layer")
+        matches[tensor] = parts[0].unbind() if is_whole and tensor in stacks else parts
+    return matches
 
 
-def _check_names(wanted: dict[str, None], tensors: dict[str, Stored], where: str) -> None:
+def _check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
     faults = []
     if missing := [name for name in wanted if name not in tensors]:
-        faults.append(f"is missing the tensors {_listed(missing)}")
+        faults.append(f"is missing the tensors {listed(missing)}")
     if unexpected := [tensors[name].name for name in tensors if name not in wanted]:
-        faults.append(f"has the unexpected tensors {_listed(unexpected)}")
+        faults.append(f"has the unexpected tensors {listed(unexpected)}")
     if faults:
         raise CheckpointError(
             f"{where} {' and '.join(faults)}. Check that the config belongs to these weights, "
-            "and that they were saved and downloaded whole"
+            "and that they were saved and downloaded completely"
         )
 
 
-def _check_fit(stored: Stored, shape: torch.Size, shell: Tensor, is_projection: bool) -> None:
+def _check_fit(
+    stored: StoredTensor, shape: torch.Size, dtype: torch.dtype, is_matrix: bool
+) -> None:
     if stored.shape != shape:
-        raise CheckpointError(
-            f"{stored.path}: the tensor {stored.name} has shape {list(stored.shape)}, but the "
-            f"config implies {list(shape)}. Check that the two belong together"
-        )
-    may_be_coded = isinstance(stored, Coded) and is_projection
-    if stored.dtype not in (*FLOATS, shell.dtype) and not may_be_coded:
-        raise CheckpointError(
-            f"{stored.path}: the tensor {stored.name} is {stored.dtype}, but only projections "
-            "and embeddings can be quantised"
-        )
+        raise stored.error(f"has shape {list(stored.shape)}, but the config implies {list(shape)}")
+    if stored.dtype not in (*FLOATS, dtype) and not (is_matrix and _quantization(stored)):
+        raise stored.error(f"is {stored.dtype}; only projections and embeddings can be quantised")
 
 
-def _held_as(stored: Stored) -> object:
-    return (stored.scheme, stored.parts()[-1].dtype) if isinstance(stored, Coded) else None
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+def _quantization(stored: StoredTensor) -> object:
+    return isinstance(stored, StoredQuantized) and (stored.scheme, stored.parts()[-1].dtype)

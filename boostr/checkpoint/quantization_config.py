@@ -1,69 +1,158 @@
-"""The `quantization_config` of config.json: transformers' "fp8", and "compressed-tensors".
+"""Read and write config.json's `quantization_config`: "fp8" or "compressed-tensors".
 
-Schemes for activations and for the cache are not read, since boostr quantises neither to them.
+Schemes for activations and for the cache are ignored, since boostr does not quantise those.
 """
 
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from boostr.checkpoint.patterns import Budget, Pattern
+from boostr.checkpoint.files import Pattern
 from boostr.models.reader import Reader
 from boostr.quant.schemes import Scheme
+from boostr.quant.weights import QuantizedWeight
 
 KEY = "quantization_config"
-ONLY_BOOSTR = "only-for-boostr"  # as the status, at which transformers raises and reads nothing
-_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+MAX_GROUPS = 1024  # each weight is tried against each group
+_Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
 _FP8_BLOCK = 128, 128
-MAX_GROUPS = 1024  # each weight is tried against each
 
 
 @dataclass(frozen=True)
 class Group:
+    """A scheme, and the modules that it is for."""
+
     scheme: Scheme
-    targets: frozenset[str] = frozenset()  # modules' names, or classes
+    targets: frozenset[str] = frozenset()  # names of modules or of classes
     patterns: tuple[Pattern, ...] = ()
 
-    def claim(self, module: str, is_table: bool) -> int:
-        """How closely it names the module. The higher claim wins."""
-        kind = "Embedding" if is_table else "Linear"
-        by_pattern = any(pattern.starts(module) for pattern in self.patterns)
-        return 3 if module in self.targets else 2 if by_pattern else int(kind in self.targets)
+    def priority(self, module: str, is_embedding: bool) -> int:
+        """Rank how it targets a module: by name, then by pattern, then by class."""
+        by_class = ("Embedding" if is_embedding else "Linear") in self.targets
+        by_pattern = any(pattern.matches(module) for pattern in self.patterns)
+        return 3 if module in self.targets else 2 if by_pattern else int(by_class)
 
 
 def read_groups(config: Mapping[str, Any]) -> list[Group]:
-    """The schemes that the checkpoint's tensors may have. Refuses any that boostr lacks."""
-    if not config.get(KEY):
-        return _fp8_groups(_FP8_BLOCK)  # FP8 tensors with scales speak for themselves
-    keys = Reader(config).inside(KEY)
-    if keys.choice("quant_method", "", ("compressed-tensors", "fp8")) == "fp8":
-        return _fp8_groups(_block(keys, "weight_block_size", _FP8_BLOCK))
-    keys.choice("format", "", (*_LAYOUTS, "mixed-precision"))
-    if keys.values.get("transform_config"):
-        raise keys.refuse("transform_config", "empty, since boostr does not rotate activations")
+    """Return the schemes that the tensors may have, and refuse any that boostr does not read."""
+    # FP8 tensors with scales need no config.
+    keys = Reader(config).inside(KEY) if config.get(KEY) else Reader({"quant_method": "fp8"})
+    if keys.get("quant_method", Literal["compressed-tensors", "fp8"]) == "fp8":
+        block = _read_block(keys, "weight_block_size", _FP8_BLOCK)
+        return [Group(Scheme("fp8", granularity)) for granularity in ("tensor", "row", block)]
+    keys.get("format", Literal[_Format, "mixed-precision"])
+    rotates = keys.values.get("transform_config")
+    keys.require(not rotates, "transform_config", "empty, since boostr does not rotate activations")
     if keys.values.get("sparsity_config"):
-        keys.inside("sparsity_config").choice("format", "dense", ("dense",))
-    groups, budget = keys.inside("config_groups"), Budget(f"config.json's {KEY}")
-    if len(groups.values) > MAX_GROUPS:
-        raise keys.refuse("config_groups", f"at most {MAX_GROUPS:,} groups")
-    return [Group(_scheme(g), *_targets(g, budget)) for g in map(groups.inside, groups.values)]
+        keys.inside("sparsity_config").get("format", Literal["dense"], "dense")
+    groups = keys.inside("config_groups")
+    keys.require(len(groups.values) <= MAX_GROUPS, "config_groups", f"at most {MAX_GROUPS} groups")
+    return [_read_group(groups.inside(name)) for name in groups.values]
 
 
-def config_values(
+def _read_group(group: Reader) -> Group:
+    group.get("format", _Format, "pack-quantized")
+    keys = group.inside("weights")
+    is_float = keys.get("type", Literal["int", "float"], "int") == "float"
+    bits, size = keys.get("num_bits", int, 8), keys.values.get("group_size")
+    keys.require(bits == 8 or (bits == 4 and not is_float), "num_bits", "8, or 4 for integers")
+    keys.require(keys.get("symmetric", bool, True), "symmetric", "true; asymmetric is unsupported")
+    is_in_order = keys.values.get("actorder") in (None, False, "weight", "static")
+    keys.require(is_in_order, "actorder", "'weight' or null, since boostr does not reorder groups")
+    implied = "tensor" if size is None else "channel" if size == -1 else "group"
+    strategy = keys.get("strategy", Literal["tensor", "channel", "group", "block"], implied)
+    granularity: str | tuple[int, int] = "tensor" if strategy == "tensor" else "row"
+    if strategy == "group":
+        granularity = 1, keys.get("group_size", int)
+    elif strategy == "block":
+        keys.require(is_float, "strategy", "'tensor', 'channel' or 'group' for integers")
+        granularity = _read_block(keys, "block_structure", None)
+    targets = group.values.get("targets") or []
+    are_names = isinstance(targets, list) and all(isinstance(name, str) for name in targets)
+    group.require(are_names, "targets", "a list of names")
+    patterns = (Pattern(t[3:], f"config.json's {KEY}") for t in targets if t.startswith("re:"))
+    scheme = Scheme("fp8" if is_float else f"int{bits}", granularity)
+    return Group(scheme, frozenset(targets), tuple(patterns))
+
+
+def _read_block(keys: Reader, key: str, default: tuple[int, int] | None) -> tuple[int, int]:
+    value: Any = keys.values.get(key) or default
+    if isinstance(value, str) and re.fullmatch(r"\d{1,9}x\d{1,9}", value):
+        value = [int(size) for size in value.split("x")]
+    height, width = Reader({key: value}, keys.prefix).get(key, tuple[int, int])
+    return height, width
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a model's quantised weights are saved."""
+
+    config: dict[str, Any] | None = None  # the value of `quantization_config`
+    as_floats: Collection[str] = ()
+    unpacked: Collection[str] = ()  # saved with a byte for each code
+
+
+def choose_layout(
+    modules: Mapping[str, object],
+    tables: tuple[str, str],
+    experts: Collection[str],
+    *,
+    must_dequantize: bool,
+    compact: bool,
+) -> Layout:
+    """Choose a layout that transformers reads correctly, saving as floats what it cannot read.
+
+    transformers has two ways to open compressed-tensors. The standard way follows each layer's
+    scheme, but fails on a packed embedding and on most packed Mamba2 layers. The other dequantises
+    while loading, and applies one scheme to every layer. Neither reads a width that the group size
+    does not divide, or a layer's experts in one tensor.
+
+    `modules` has each layer's weight, and `tables` names the embedding and the head. With
+    `compact`, nothing is saved as floats, and the config makes transformers refuse if need be.
+    """
+    weights = {name: w for name, w in modules.items() if isinstance(w, QuantizedWeight)}
+    kept = {name: weight.scheme for name, weight in weights.items() if _has_whole_groups(weight)}
+    counts = Counter(scheme for name, scheme in kept.items() if name not in tables)
+    usual = counts.most_common(1)[0][0] if counts else None
+    # transformers reads all experts with one scheme, which for FP8 cannot have blocks.
+    has_blocks = usual and usual.format == "fp8" and not isinstance(usual.granularity, str)
+    if float_experts := any(has_blocks or kept.get(name, False) != usual for name in experts):
+        kept = {name: scheme for name, scheme in kept.items() if name not in experts}
+    is_mixed = len(set(kept.values())) > 1
+    if dequantize := must_dequantize or (not is_mixed and not kept.keys().isdisjoint(tables)):
+        kept = {name: scheme for name, scheme in kept.items() if usual in (None, scheme)}
+    else:
+        kept = {name: s for name, s in kept.items() if name not in tables or s.bits == 8}
+    as_floats = weights.keys() - kept.keys()
+    if compact and as_floats:
+        config = _config({name: w.scheme for name, w in weights.items()}, modules, tables[0], ())
+        return Layout(config | {"quantization_status": "only-for-boostr"})
+    if not kept:
+        return Layout(None, as_floats)
+    unpacked = set() if dequantize else kept.keys() & tables
+    config = _config(kept, modules, tables[0], unpacked)
+    if float_experts:
+        # transformers takes the experts' scheme from a group whose pattern mentions them. It drops
+        # float experts under an integer scheme but keeps them under FP8. This matches no module.
+        decoy = _group(Scheme("fp8", "row"), True, ["re:^experts_are_floats$"])
+        config["config_groups"]["float_experts"] = decoy
+    return Layout(config | ({"dequantize": True} if dequantize else {}), as_floats, unpacked)
+
+
+def _has_whole_groups(weight: QuantizedWeight) -> bool:
+    block = (1, 1) if isinstance(weight.scheme.granularity, str) else weight.scheme.granularity
+    return len(weight.shape) == 2 and weight.shape[0] % block[0] == weight.shape[1] % block[1] == 0
+
+
+def _config(
     schemes: Mapping[str, Scheme],
     modules: Collection[str],
-    tables: Collection[str],
-    *,
-    dequantize: bool,
-    unpacked: Collection[str] = (),
+    embedding: str,
+    unpacked: Collection[str],
 ) -> dict[str, Any]:
-    """For the `schemes` of some `modules`, by their names on disk; the others are floats.
-
-    `tables` are the embedding and then the head. `dequantize` has transformers do so on loading.
-    """
-    embedding = next(iter(tables))
+    """Return the config for some modules' `schemes`. The other `modules` are floats."""
     kinds = {name: (scheme, name not in unpacked) for name, scheme in schemes.items()}
     usual = Counter(kind for name, kind in kinds.items() if name != embedding).most_common(1)
     targets = {kind: ["Linear"] for kind, _ in usual}
@@ -72,21 +161,20 @@ def config_values(
             targets.setdefault(kind, []).extend((name, "Embedding"))
         elif kind != usual[0][0]:
             targets.setdefault(kind, []).append(name)
-    groups = [_group_values(*kind, names) for kind, names in targets.items()]
-    layouts = {group["format"] for group in groups}
+    groups = [_group(*kind, names) for kind, names in targets.items()]
+    formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": [name for name in modules if name not in schemes and name != embedding],
-        **({"dequantize": True} if dequantize else {}),
     }
 
 
-def _group_values(scheme: Scheme, is_packed: bool, targets: list[str]) -> dict[str, Any]:
-    is_fp8 = scheme.format == "fp8"
-    weights: dict[str, Any] = {"num_bits": scheme.bits, "type": "float" if is_fp8 else "int"}
+def _group(scheme: Scheme, is_packed: bool, targets: list[str]) -> dict[str, Any]:
+    kind = "float" if scheme.format == "fp8" else "int"
+    weights = {"num_bits": scheme.bits, "type": kind, "symmetric": True, "dynamic": False}
     match scheme.granularity:
         case "tensor" | "row" as whole:
             weights["strategy"] = "tensor" if whole == "tensor" else "channel"
@@ -94,62 +182,5 @@ def _group_values(scheme: Scheme, is_packed: bool, targets: list[str]) -> dict[s
             weights |= {"strategy": "group", "group_size": size}
         case block:
             weights |= {"strategy": "block", "block_structure": list(block)}
-    return {
-        "targets": targets,
-        "weights": {**weights, "symmetric": True, "dynamic": False},
-        "format": "float-quantized"
-        if is_fp8
-        else "pack-quantized"
-        if is_packed
-        else "int-quantized",
-    }
-
-
-def _fp8_groups(block: tuple[int, int]) -> list[Group]:
-    return [Group(Scheme("fp8", granularity)) for granularity in ("tensor", "row", block)]
-
-
-def _scheme(group: Reader) -> Scheme:
-    group.choice("format", _LAYOUTS[0], _LAYOUTS)
-    keys = group.inside("weights")
-    is_float = keys.choice("type", "int", ("int", "float")) == "float"
-    if (bits := keys.size("num_bits", 8)) not in ((8,) if is_float else (4, 8)):
-        raise keys.refuse("num_bits", "8 for floats, and 4 or 8 for integers")
-    if not keys.flag("symmetric", True):
-        raise keys.refuse("symmetric", "true, since boostr does not read asymmetric schemes")
-    if keys.values.get("actorder") not in (None, False, "weight", "static"):
-        raise keys.refuse("actorder", "'weight' or null, since boostr does not reorder groups")
-    size = keys.values.get("group_size")
-    implied = "tensor" if size is None else "channel" if size == -1 else "group"
-    strategies = "tensor", "channel", "group", *(["block"] if is_float else [])
-    granularity: str | tuple[int, int]
-    match keys.choice("strategy", implied, strategies):
-        case "group":
-            granularity = 1, keys.size("group_size")
-        case "block":
-            granularity = _block(keys, "block_structure", None)
-        case whole:
-            granularity = "tensor" if whole == "tensor" else "row"
-    return Scheme("fp8" if is_float else f"int{bits}", granularity)
-
-
-def _block(keys: Reader, key: str, default: tuple[int, int] | None) -> tuple[int, int]:
-    match keys.values.get(key) or default:
-        case [int(height), int(width)] if 0 < height < 2**53 and 0 < width < 2**53:
-            return int(height), int(width)
-        case str(text) if found := re.fullmatch(r"([1-9]\d{0,8})x([1-9]\d{0,8})", text):
-            return int(found[1]), int(found[2])
-    raise keys.refuse(key, "two positive integers")
-
-
-def _targets(group: Reader, budget: Budget) -> tuple[frozenset[str], tuple[Pattern, ...]]:
-    targets = group.values.get("targets") or []
-    if not isinstance(targets, list) or not all(isinstance(target, str) for target in targets):
-        raise group.refuse("targets", "a list of names")
-    patterns = (Pattern(target[3:], budget) for target in targets if target.startswith("re:"))
-    return frozenset(targets), tuple(patterns)
-
-
-# transformers takes the experts' scheme from a group whose pattern mentions them, and under an
-# integer scheme it drops experts that are floats. Under FP8 it keeps them. This matches nothing.
-FLOAT_EXPERTS = _group_values(Scheme("fp8", "row"), True, ["re:^experts_are_floats$"])
+    prefix = "pack" if kind == "int" and is_packed else kind
+    return {"targets": targets, "weights": weights, "format": f"{prefix}-quantized"}

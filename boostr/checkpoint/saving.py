@@ -1,108 +1,119 @@
-"""`save` and `save_adapter`."""
+"""`save` and `save_adapter`, and the steps that training and the transformers wrapper share."""
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from boostr.checkpoint import unread, widened
-from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-from boostr.checkpoint.adapter_writing import write_adapter
-from boostr.checkpoint.adapters import ADAPTER_FILES, OWN_BASE
+from boostr.checkpoint import adapter_saving
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_FILES, OWN_BASE
+from boostr.checkpoint.adapter_saving import Base
 from boostr.checkpoint.atomic import claimed, replacing
-from boostr.checkpoint.bases import Base, base_of
-from boostr.checkpoint.contents import read_contents
-from boostr.checkpoint.json_file import read_object, write_object
-from boostr.checkpoint.loading import Location, find_own_tokenizer, read_generation
-from boostr.checkpoint.savable import check_finite, check_fit
-from boostr.checkpoint.shards import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, own_shards
-from boostr.checkpoint.source import is_gguf
-from boostr.checkpoint.state_spaces import is_original
-from boostr.checkpoint.tokenizer import TOKENIZER_FILES
-from boostr.checkpoint.weight_files import write_weights
+from boostr.checkpoint.files import read_json
+from boostr.checkpoint.quantized import SCALES
+from boostr.checkpoint.reading import (
+    GENERATION_CONFIG,
+    is_state_spaces,
+    read_checkpoint,
+    read_generation_config,
+)
+from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.source import Location, Source, is_gguf
+from boostr.checkpoint.tensors import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, deletable_shards
+from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
+from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
-from boostr.models.metadata import Origin
-
-_GENERATION = "generation_config.json"
 
 
 def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
-    """Write a folder that transformers also opens or, by its name, a GGUF file for llama.cpp.
+    """Save a model and its tokenizer, with any adapter merged into the saved weights.
 
-    The tokenizer goes with it, and an adapter is merged into what is written. A checkpoint already
-    there is replaced only once the new one is whole. No other file is touched. With `compact`,
-    every quantised weight is stored at its own size, even if transformers then cannot open it.
+    A checkpoint that is already there is replaced only once the new one is complete.
 
-    Raises CheckpointError if the model would not load as it is, or the folder holds an adapter.
+    Args:
+        path: A folder, which transformers can also open, or a `.gguf` file for llama.cpp.
+        compact: Keep every quantised weight packed, even if transformers then cannot open it.
+
+    Raises CheckpointError if the model would not load back the same, if the folder holds an
+    adapter, or if it cannot be written.
     """
-    check_fit(model := unwrapped(model))
-    check_finite(model)
+    check_savable(model := unwrapped(model))
     if is_gguf(path):
         from boostr.checkpoint.gguf.writing import write_gguf
 
         return write_gguf(model, Path(os.path.expanduser(path)))
-    with claimed(folder := folder_at(path)):
+    with claimed(folder := output_folder(path)):
         refuse_adapter_in(folder)
-        with writing(folder, earlier_files(folder, model)) as staging:
+        with replacing(folder, old_checkpoint_files(folder, model)) as staging:
             write_checkpoint(model, staging, folder, compact=compact)
 
 
 def save_adapter(model: Decoder, folder: Location) -> None:
-    """Write the model's adapter as peft does. One already there is replaced, safely.
+    """Save the model's LoRA adapter to `folder` in peft's format, replacing any earlier one.
 
-    A base that is stored nowhere as it now is goes into a subfolder. The tokenizer and the
-    generation config are written if they are not the base's.
+    If the base model's weights differ from its files, they are saved too, in a subfolder. So are
+    the tokenizer and the generation config, if they differ from the base's.
 
-    Raises CheckpointError if the model would not load as it is, or the folder holds a checkpoint.
+    Raises ValueError if the model has no adapter, and CheckpointError if it would not load back
+    the same, if the folder holds a checkpoint, or if it cannot be written.
     """
     if not adapted_layers(model := unwrapped(model)):
         raise ValueError("this model has no adapter to save; use save, or call add_lora first")
-    check_fit(model)
-    check_finite(model)
-    with claimed(folder := folder_at(folder)):
+    check_savable(model)
+    with claimed(folder := output_folder(folder)):
         refuse_checkpoint_in(folder)
-        base = base_for(model, folder)
-        has_own = any((folder / name).exists() for name in (_GENERATION, *TOKENIZER_FILES))
-        texts = base is None or has_own or not _has_text_settings_of(model, base.origin)
-        with writing(folder, earlier_adapter(folder, model, base, texts=texts)) as staging:
-            write_with_base(model, staging, folder, base)
-            if texts:
-                write_text_settings(model, staging)
+        base = adapter_saving.find_base(model, folder)
+        has_own = any((folder / name).exists() for name in (GENERATION_CONFIG, *TOKENIZER_FILES))
+        inherits = base is not None and not has_own and _generates_like(model, base)
+        with replacing(folder, old_adapter_files(folder, model, base)) as staging:
+            adapter_saving.write_adapter(model, staging, folder, base)
+            if not inherits:
+                write_generation_files(model, staging)
 
 
-def base_for(model: Decoder, folder: Path) -> Base | None:
-    """For an adapter in `folder`. None if the base must be written with it."""
-    base = base_of(model)
-    if base and (place := Path(base.origin.name)).name == OWN_BASE:
-        # Another adapter's is no lasting home, and in this one's it needs no check on loading.
-        return Base(base.origin) if place.resolve() == folder.resolve() / OWN_BASE else None
-    return base
+def write_checkpoint(model: Decoder, staging: Path, folder: Path, *, compact: bool = False) -> None:
+    """Write into `staging` a checkpoint that will be moved to `folder`."""
+    write_weights(model, staging, find_original(model, folder), compact=compact)
+    write_generation_files(model, staging)
+    # The source of the unread tensors may be deleted later, as Trainer does to old checkpoints.
+    unread, copy = model.metadata.unread, Source(str(folder), folder.absolute())
+    if unread and copy not in unread.places:
+        unread.places.append(copy)
 
 
-def write_with_base(model: Decoder, staging: Path, folder: Path, base: Base | None) -> None:
-    """The adapter that will lie in `folder` and, if `base` is None, the model under it."""
-    if base is None:
-        (staging / OWN_BASE).mkdir()
-        write_weights(
-            model, staging / OWN_BASE, carried := unread.carried(model, None), merged=False
-        )
-        write_text_settings(model, staging / OWN_BASE)
-        base = Base(Origin(str(folder.absolute() / OWN_BASE), model_type=carried.outer_type))
-    write_adapter(model, staging, base)
+def old_checkpoint_files(folder: Path, model: Decoder) -> set[str]:
+    """Return the files to delete when `model` replaces the checkpoint in `folder`, if any."""
+    try:
+        old = read_json(folder / "config.json")
+    except CheckpointError:
+        return set()
+    if "model_type" not in old and not is_state_spaces(old):
+        return set()
+    names, size = {"config.json", WEIGHTS, TORCH_WEIGHTS, SCALES}, model.config.vocab_size
+    # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
+    if model.metadata.load_tokenizer is not None or old.get("vocab_size", size) != size:
+        names.update(TOKENIZER_FILES)
+    for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
+        with suppress(CheckpointError, OSError):
+            names |= deletable_shards(folder / index)
+        names.add(index)
+    return names
 
 
-def earlier_adapter(folder: Path, model: Decoder, base: Base | None, *, texts: bool) -> set[str]:
-    """The files of the adapter that the model's would replace. `texts` includes the tokenizer's."""
-    names = set(ADAPTER_FILES)
-    if (folder / ADAPTER_CONFIG).exists():
-        keeps_base = base is not None and Path(base.origin.name).name == OWN_BASE
-        names.update([] if keeps_base else [OWN_BASE])
-    return names.union(TOKENIZER_FILES if texts and model.metadata.load_tokenizer else ())
+def old_adapter_files(folder: Path, model: Decoder, base: Base | None) -> set[str]:
+    """Return the files to delete when the model's adapter replaces the one in `folder`."""
+    names = {*ADAPTER_FILES, *(TOKENIZER_FILES if model.metadata.load_tokenizer else ())}
+    keeps_base = base is not None and Path(base.origin.name).name == OWN_BASE
+    return names | {OWN_BASE} if (folder / ADAPTER_CONFIG).exists() and not keeps_base else names
+
+
+def output_folder(path: Location) -> Path:
+    if is_gguf(folder := Path(os.path.expanduser(path))):
+        raise CheckpointError(f"{folder} must be a folder; `boostr export` can then make it GGUF")
+    return folder
 
 
 def refuse_adapter_in(folder: Path) -> None:
@@ -121,94 +132,23 @@ def refuse_checkpoint_in(folder: Path) -> None:
         )
 
 
-def check_writable(folder: Path) -> None:
-    """Before any long work whose result is to go there. The folder need not exist yet."""
-    nearest = next(
-        place for place in (folder, *folder.absolute().parents) if os.path.lexists(place)
-    )
-    try:
-        with tempfile.NamedTemporaryFile(dir=nearest, prefix=".boostr-"):
-            pass
-    except OSError as error:
-        raise CheckpointError(f"cannot write to {folder}: {error.strerror}") from error
+def _generates_like(model: Decoder, base: Base) -> bool:
+    """Return whether the model still has the base's tokenizer and generation config."""
 
-
-def _has_text_settings_of(model: Decoder, origin: Origin) -> bool:
     def described(tokenizer: Any) -> object:
         core = getattr(tokenizer, "backend_tokenizer", None)
         rules = core.to_str() if core else tokenizer.get_vocab()
         return rules, tokenizer.special_tokens_map, tokenizer.chat_template
 
-    assert origin.files is not None
-    homes, contents = [origin.files], read_contents(origin.files)
-    if model.generation_config != read_generation(homes, contents.generation):
+    source = base.origin.files
+    assert source is not None
+    checkpoint, stored = read_checkpoint(source), read_generation_config(source)
+    if model.generation_config != (checkpoint.generation_config if stored is None else stored):
         return False
-    own, theirs = model.metadata.load_tokenizer, find_own_tokenizer(homes, contents)
-    if own is None or theirs is None:
-        return own is None
+    ours, theirs = model.metadata.load_tokenizer, find_tokenizer(source) or checkpoint.tokenizer
+    if ours is None or theirs is None:
+        return ours is None
     try:
-        return own == theirs or described(own()) == described(theirs())
-    except CheckpointError:  # the base's does not load, and perhaps that is the model's too
-        return type(own) is type(theirs)
-
-
-def folder_at(path: Location) -> Path:
-    folder = Path(os.path.expanduser(path))
-    if is_gguf(folder):
-        raise CheckpointError(
-            f"cannot write {folder}: give a folder, from which `boostr export` can make a GGUF file"
-        )
-    return folder
-
-
-@contextlib.contextmanager
-def writing(folder: Path, earlier: set[str]) -> Iterator[Path]:
-    """Gives a place for files that then enter `folder` together, where they outdate `earlier`."""
-    try:
-        with replacing(folder, earlier) as staging:
-            yield staging
-    except OSError as error:
-        raise CheckpointError(f"cannot save to {folder}: {error}") from error
-
-
-def write_checkpoint(model: Decoder, staging: Path, folder: Path, *, compact: bool = False) -> None:
-    """The one that will lie in `folder`, with any adapter merged in."""
-    write_weights(model, staging, unread.carried(model, folder), compact=compact)
-    write_text_settings(model, staging)
-    unread.note_copy(model, folder)
-
-
-def write_text_settings(model: Decoder, folder: Path) -> None:
-    """The generation config, and the tokenizer if there is one."""
-    write_object(folder / _GENERATION, model.generation_config)
-    if model.metadata.load_tokenizer is not None:
-        tokenizer = model.tokenizer
-        try:
-            tokenizer.save_pretrained(folder)
-        except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
-            raise OSError(f"the tokenizer could not be written ({error})") from error
-
-
-def earlier_files(folder: Path, model: Decoder) -> set[str]:
-    """The files of the checkpoint that `model` would replace, if there is one."""
-    try:
-        earlier = read_object(folder / "config.json")
-    except CheckpointError:
-        return set()
-    if "model_type" not in earlier and not is_original(earlier):
-        return set()
-    names, vocabulary = (
-        {"config.json", WEIGHTS, TORCH_WEIGHTS, widened.SCALES},
-        model.config.vocab_size,
-    )
-    # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
-    if (
-        model.metadata.load_tokenizer is not None
-        or earlier.get("vocab_size", vocabulary) != vocabulary
-    ):
-        names.update(TOKENIZER_FILES)
-    for index in WEIGHTS + INDEX_SUFFIX, TORCH_WEIGHTS + INDEX_SUFFIX:
-        with contextlib.suppress(CheckpointError):
-            names |= own_shards(folder / index)
-        names.add(index)
-    return names
+        return ours == theirs or described(ours()) == described(theirs())
+    except CheckpointError:  # the base's tokenizer is broken, and the model's may be the same one
+        return type(ours) is type(theirs)

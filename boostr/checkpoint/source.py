@@ -1,203 +1,157 @@
-"""Where a checkpoint's files come from: a folder or a repository on the hub, or a GGUF in one."""
+"""Resolve what the user named (a folder, a hub repository or a GGUF file) to local files."""
 
 import os
 import re
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from boostr.checkpoint.atomic import finish_replacing
-from boostr.checkpoint.bounded import check_name
+from boostr.checkpoint.files import check_name, read_bytes
 from boostr.errors import CheckpointError
 
-_MARKS = (
+Location = str | os.PathLike[str]
+
+GGUF_MAGIC = b"GGUF"
+_CONFIGS = (
     "config.json",
     "adapter_config.json",
     "tokenizer_config.json",
-)  # a source has one at least
+)  # a source has at least one
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
-GGUF_MAGIC = b"GGUF"
 
 
+@dataclass(frozen=True)
 class Source:
-    """A folder, or the file `gguf` in one. `name` is what the user called it, for messages."""
+    """A local folder, or one GGUF file in it. A hub repository's folder is its cached snapshot."""
 
-    def __init__(
-        self, name: str, folder: Path, address: str | None = None, gguf: str | None = None
-    ) -> None:
-        self.name, self.folder, self.gguf = name, folder, gguf
-        # What opens it again, from any working directory.
-        self.address = address or str(folder / (gguf or ""))
+    name: str  # as the user gave it, for messages
+    folder: Path
+    gguf: str | None = None
+    repository: str | None = None
+    remote_files: tuple[str, ...] = ()  # those that `find` can download
 
-    def names(self, subfolder: str) -> list[str]:
-        """The files in a subfolder, as `find` takes them."""
-        files = filter(os.path.isfile, (self.folder / subfolder).glob("*"))
-        return [f"{subfolder}/{path.name}" for path in files]
+    @property
+    def address(self) -> str:
+        """The name that opens it again, from any working directory."""
+        if self.repository:
+            return f"{self.repository}/{self.gguf}" if self.gguf else self.repository
+        return str(self.folder / (self.gguf or ""))
 
     def find(self, name: str) -> Path | None:
-        """The file on disk, or None if the source has no such file."""
-        path = self.folder / (name if self.gguf else self._checked(name))  # the user named a GGUF
-        if not (self._covers(name) and os.path.exists(path)):
+        """Return a file's local path, downloading it first if need be, or None if there is none."""
+        if self.gguf and name != self.gguf and not is_gguf(name):
+            return None  # the files beside a GGUF file are not part of it, unless it is split
+        if not self.gguf:
+            parts = PurePosixPath(check_name(name, self.name))
+            if parts.is_absolute() or ".." in parts.parts or re.search(r"[\\:\0]", name):
+                raise CheckpointError(f"{self.name} names the file {name!r}, which is outside it")
+        if self.repository and name in self.remote_files:
+            return _download(self.repository, self.folder.name, name)
+        if not os.path.exists(path := self.folder / name):
             return None
         if not os.path.isfile(path):
-            raise CheckpointError(f"{path} is a folder, a pipe or a device; put the file there")
+            raise CheckpointError(f"{path} is a folder, a pipe or a device, and not a file")
         return path
 
-    def on_disk(self) -> "Source":
-        """The files that are on this machine by now, with no more downloads."""
-        return Source(self.name, self.folder, self.address, self.gguf)
+    def list_files(self, subfolder: str = "") -> list[str]:
+        """Return the names of the files in a subfolder, in the form that `find` takes."""
+        local = filter(os.path.isfile, (self.folder / subfolder).glob("*"))
+        names = self.remote_files or [path.relative_to(self.folder).as_posix() for path in local]
+        return [name for name in names if name.startswith(subfolder)]
 
-    def refuse_ggufs(self) -> None:
-        """For a source with no checkpoint: if it has GGUF files, says how to open one."""
-        _refuse_ggufs(self.name, self.address, self._listing())
+    def offline(self) -> "Source":
+        """Return the same source, limited to the files that are already downloaded."""
+        return replace(self, remote_files=())
 
-    def _listing(self) -> list[str]:
-        return [path.name for path in self.folder.glob("*")]
-
-    def _covers(self, name: str) -> bool:
-        """What lies beside a GGUF file is no part of it, unless that is split."""
-        return self.gguf in (None, name) or is_gguf(name)
-
-    def _checked(self, name: str) -> str:
-        path = PurePosixPath(check_name(name, self.name))
-        if path.is_absolute() or ".." in path.parts or re.search(r"[\\:\0]", name):
-            raise CheckpointError(f"{self.name} names the file {name!r}, which lies outside it")
-        return name
-
-
-class _Repository(Source):
-    """A repository whose files are downloaded when asked for, all from one commit."""
-
-    def __init__(self, name: str, revision: str | None, files: list[str], gguf: str | None) -> None:
-        self.name = self.address = f"{name}/{gguf}" if gguf else name
-        self._repository, self._revision, self._files, self.gguf = name, revision, files, gguf
-        # Asking by branch, once, is what lets the hub's cache find the commit when offline.
-        firsts = [file for file in ([gguf] if gguf else _MARKS) if file in files]
-        if not firsts:
-            _refuse_ggufs(f"{name} has no {gguf}, but" if gguf else name, name, files)
-            raise CheckpointError(
-                f"{name} has no {gguf or 'config.json, so it is not a checkpoint'}"
-            )
-        self.folder = _root(self._download(self._checked(firsts[0])), firsts[0])
-        self._revision = self.folder.name
-
-    def names(self, subfolder: str) -> list[str]:
-        return [file for file in self._files if file.startswith(f"{subfolder}/")]
-
-    def find(self, name: str) -> Path | None:
-        is_there = self._checked(name) in self._files and self._covers(name)
-        return self._download(name) if is_there else None
-
-    def _listing(self) -> list[str]:
-        return self._files
-
-    def _download(self, file: str) -> Path:
-        from huggingface_hub import hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self._repository, file, revision=self._revision))
-        except Exception as error:  # the hub's client raises its HTTP library's errors too
-            raise _explained(error, self._repository, self._revision, file) from error
+    def missing(self, what: str) -> CheckpointError:
+        """Return the error for a missing file. If there are GGUF files, it says how to open one."""
+        if found := sorted(filter(is_gguf, self.list_files())):
+            listed = ", ".join(found[:30]) + ", ..." * (len(found) > 30)
+            example = f"{self.repository or self.folder}/{found[0]}"
+            hint = f"It holds GGUF files ({listed}); name one, as in {example}"
+        else:
+            hint = "Check that this is the right folder, and that it was downloaded completely"
+        return CheckpointError(f"{self.name} has no {what}. {hint}")
 
 
-def is_gguf(path: str | os.PathLike[str]) -> bool:
-    """By its name."""
+def is_gguf(path: Location) -> bool:
     return os.fspath(path).lower().endswith(".gguf")
 
 
-def open_source(source: str | os.PathLike[str], revision: str | None = None) -> Source:
+def open_source(source: Location, revision: str | None = None) -> Source:
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         try:
             finish_replacing(path)
         except OSError as error:
-            raise CheckpointError(
-                f"cannot finish an interrupted save in {name}: {error}"
-            ) from error
+            raise CheckpointError(f"cannot finish an interrupted save in {name}: {error}") from None
         return Source(name, path.absolute())
     if os.path.isfile(path):
-        if is_gguf(path) or _starts_as_gguf(path):
-            return Source(name, path.absolute().parent, gguf=path.name)
-        raise CheckpointError(
-            f"{name} is a file; give the checkpoint's folder, its hub name, or a GGUF file"
-        )
+        # Some programs store GGUF files under a hash, with no suffix.
+        if is_gguf(path) or read_bytes(path, len(GGUF_MAGIC)) == GGUF_MAGIC:
+            return Source(name, path.absolute().parent, path.name)
+        raise CheckpointError(f"{name} is a file; give a folder, a hub name or a GGUF file")
     if is_gguf(name):
         on_hub = isinstance(source, str) and not os.path.isdir(path.parent)
-        if not (on_hub and (parts := _HUB_FILE.fullmatch(name))):
-            raise CheckpointError(
-                f"there is no file {name!r}; one on the hub is named as owner/model/file.gguf"
-            )
-        return _open_repository(parts[1], revision, parts[2])
-    if not isinstance(source, str) or not _HUB_NAME.fullmatch(name):
-        raise CheckpointError(
-            f"there is no folder {name!r}, and that is not a hub name (owner/model)"
-        )
-    return _open_repository(name, revision)
+        if on_hub and (parts := _HUB_FILE.fullmatch(name)):
+            return _open_repository(parts[1], revision, parts[2])
+        raise CheckpointError(f"there is no file {name!r}; on the hub, use owner/model/file.gguf")
+    if isinstance(source, str) and _HUB_NAME.fullmatch(name):
+        return _open_repository(name, revision)
+    raise CheckpointError(f"there is no folder {name!r}, and it is not a hub name (owner/model)")
 
 
-def _starts_as_gguf(path: Path) -> bool:
-    """Some programs keep their models under a hash, with no suffix."""
+def _open_repository(repository: str, revision: str | None, gguf: str | None = None) -> Source:
+    """Download one file, which pins the commit and records it in the cache for offline use."""
+    from huggingface_hub import errors, model_info, try_to_load_from_cache
+
+    name, wanted = (f"{repository}/{gguf}", [gguf]) if gguf else (repository, [*_CONFIGS])
     try:
-        with path.open("rb") as file:
-            return file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
-    except OSError:
-        return False
+        siblings = model_info(repository, revision=revision, timeout=10).siblings
+    except Exception as error:  # the hub's client also raises its HTTP library's errors
+        for file in () if isinstance(error, errors.HFValidationError) else wanted:
+            if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str):
+                name = f"the downloaded copy of {name} (the hub cannot be reached)"
+                return Source(name, Path(path).parents[file.count("/")], gguf, repository)
+        raise _hub_error(error, repository, revision, "its list of files") from error
+    listed = tuple(file.rfilename for file in siblings or ())
+    for file in filter(listed.__contains__, wanted):
+        folder = _download(repository, revision, file).parents[file.count("/")]
+        return Source(name, folder, gguf, repository, listed)
+    raise Source(repository, Path(os.devnull), None, repository, listed).missing(wanted[0])
 
 
-def _refuse_ggufs(name: str, address: str, files: list[str]) -> None:
-    if found := sorted(filter(is_gguf, files)):
-        listed = ", ".join(found[:30]) + ", ..." * (len(found) > 30)
-        raise CheckpointError(
-            f"{name} holds GGUF files ({listed}); name one, as in {address}/{found[0]}"
-        )
-
-
-def _root(downloaded: Path, file: str) -> Path:
-    """The folder of the commit."""
-    return downloaded.parents[file.count("/")]
-
-
-def _open_repository(name: str, revision: str | None, gguf: str | None = None) -> Source:
-    from huggingface_hub import model_info, try_to_load_from_cache
+def _download(repository: str, revision: str | None, file: str) -> Path:
+    # Not `snapshot_download`: after Ctrl-C, it waits until its threads finish their files.
+    from huggingface_hub import hf_hub_download
 
     try:
-        listing = model_info(name, revision=revision, timeout=10)
+        return Path(hf_hub_download(repository, file, revision=revision))
     except Exception as error:
-        for file in [gguf] if gguf else _MARKS:
-            try:
-                cached = try_to_load_from_cache(name, file, revision=revision)
-            except ValueError:  # not a valid name
-                break
-            if isinstance(cached, str):
-                address = f"{name}/{gguf}" if gguf else name
-                shown = f"the downloaded copy of {address} (the hub is out of reach)"
-                return Source(shown, _root(Path(cached), file), address, gguf)
-        raise _explained(error, name, revision, "its list of files") from error
-    return _Repository(name, revision, [file.rfilename for file in listing.siblings or ()], gguf)
+        raise _hub_error(error, repository, revision, file) from error
 
 
-def _explained(error: Exception, name: str, revision: str | None, what: str) -> CheckpointError:
+def _hub_error(error: Exception, name: str, revision: str | None, what: str) -> CheckpointError:
     from huggingface_hub import errors
 
     status = getattr(getattr(error, "response", None), "status_code", None)
     cause = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
     if isinstance(error, errors.GatedRepoError):
-        return CheckpointError(
-            f"{name} is gated: accept its terms at https://huggingface.co/{name}, then log in with "
-            "`hf auth login` or set HF_TOKEN"
+        text = f"{name} is gated: accept its terms at https://huggingface.co/{name}, then {log_in}"
+    elif isinstance(error, errors.RevisionNotFoundError):
+        text = f"{name} has no revision {revision!r}; check the branch, tag or commit"
+    elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        text = (
+            f"{name} is not a folder or on the hub; check the name or, if it is private, {log_in}"
         )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return CheckpointError(
-            f"{name} has no revision {revision!r}; check the branch, tag or commit"
+    elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+        text = f"cannot store {what} of {name} ({cause}); check the disk that holds HF_HOME"
+    else:
+        text = (
+            f"cannot reach the hub for {name} ({what}), and it is not downloaded; check the "
+            f"connection and HF_HUB_OFFLINE, or give a folder ({cause})"
         )
-    if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        return CheckpointError(
-            f"{name} is not a folder, and the hub does not offer it; check the name or, if it is "
-            "private, log in with `hf auth login`"
-        )
-    if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
-        return CheckpointError(f"cannot store {what} of {name} ({cause}); check HF_HOME's disk")
-    return CheckpointError(
-        f"cannot reach the hub for {name} ({what}), and it is not downloaded; check the connection "
-        f"and HF_HUB_OFFLINE, or give a folder ({cause})"
-    )
+    return CheckpointError(text)

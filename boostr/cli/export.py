@@ -49,13 +49,13 @@ def export(
 @contextmanager
 def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
     """Check the output and lock it against other writers. Yield its path if it is a GGUF file."""
-    from boostr.checkpoint.atomic import claimed
-    from boostr.checkpoint.saving import check_writable, folder_at
+    from boostr.checkpoint.atomic import check_writable, claimed
+    from boostr.checkpoint.saving import output_folder
     from boostr.checkpoint.source import is_gguf
 
     if not is_gguf(output):
         flags.check_output(output, overwrite)
-        with claimed(folder_at(output)):
+        with claimed(output_folder(output)):
             flags.check_output(output, overwrite)  # another writer may have just finished
             yield None
         return

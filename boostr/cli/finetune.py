@@ -89,7 +89,7 @@ def finetune(
 ) -> None:
     """Train a LoRA adapter, or the whole model, on a file of examples."""
     from boostr import training
-    from boostr.checkpoint.loading import asked_device
+    from boostr.checkpoint.loading import parse_device
     from boostr.training.communicators import joined
     from boostr.training.options import resolve
     from boostr.training.output import Output
@@ -98,7 +98,7 @@ def finetune(
         raise ValueError("give the folder to write to, with --output")
     given, options = context.params, flags.training_options(context.params)
     resolve(options)  # before the model is fetched
-    with joined(asked_device(device)) as comm, warnings.catch_warnings():
+    with joined(parse_device(device)) as comm, warnings.catch_warnings():
         if comm.rank:
             warnings.simplefilter("ignore")  # rank 0 gives the same warnings
         loaded = flags.load_model({**given, "device": "cpu" if shard else device})

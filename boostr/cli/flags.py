@@ -109,9 +109,10 @@ def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_output(output: str, overwrite: bool) -> None:
     """Raise CheckpointError if a checkpoint should not be written to this folder."""
-    from boostr.checkpoint.saving import check_writable, folder_at, refuse_adapter_in
+    from boostr.checkpoint.atomic import check_writable
+    from boostr.checkpoint.saving import output_folder, refuse_adapter_in
 
-    refuse_adapter_in(folder := folder_at(output))
+    refuse_adapter_in(folder := output_folder(output))
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{output} is a file; give a folder as the output")
     if not overwrite and folder.is_dir() and any(folder.glob("[!.]*")):
@@ -120,12 +121,12 @@ def check_output(output: str, overwrite: bool) -> None:
 
 
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
-    from boostr.checkpoint.json_file import read_object
+    from boostr.checkpoint.files import read_json
 
     options = {name: flags.get(name) for name in _GENERATION}
     options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
     schema = flags["json_schema"]
-    options["json_schema"] = None if schema is None else read_object(Path(schema).expanduser())
+    options["json_schema"] = None if schema is None else read_json(Path(schema).expanduser())
     return {**options, "template_args": _template_args(flags)}
 
 

@@ -19,14 +19,14 @@ def info(
     threads: flags.Threads = None,
 ) -> None:
     """Show the processor and each op's backend. With --model, also show its shape and memory."""
-    from boostr.checkpoint.loading import asked_device, asked_dtype
+    from boostr.checkpoint.loading import parse_device, parse_dtype
     from boostr.evaluation import report
 
     flags.start(threads)
     loaded = None if model is None else flags.load_model(context.params)
     found = report.machine_report()
     if loaded is None:
-        found["ops"] = report.ops_report(asked_dtype(dtype), asked_device(device))
+        found["ops"] = report.ops_report(parse_dtype(dtype), parse_device(device))
     else:
         found["ops"] = report.ops_report(loaded.dtype, loaded.device)
         found["model"] = report.model_report(loaded)

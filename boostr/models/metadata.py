@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Origin:
     """Where the weights were loaded from, which an adapter's config records as its base.
 
-    The model may have changed since, and so may the files. `checkpoint.bases` compares them.
+    The model may have changed since, and so may the files. Saving an adapter compares them.
     """
 
     name: str  # a hub name, or a folder's absolute path
@@ -31,7 +31,6 @@ class Unread:
 
     places: "list[Source]"  # where they were loaded from, then each folder that they were saved to
     shapes: Mapping[str, tuple[int, ...]]  # by the tensors' names in the checkpoint
-    outer_config: Mapping[str, Any] | None  # a multimodal model's, around the language model's
 
 
 @dataclass(eq=False)

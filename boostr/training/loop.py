@@ -15,11 +15,10 @@ import torch
 
 from boostr.checkpoint import fingerprints
 from boostr.checkpoint.atomic import claimed
-from boostr.checkpoint.loading import Location
 from boostr.checkpoint.savable import non_finite_parameter
-from boostr.checkpoint.saving import folder_at
-from boostr.checkpoint.source import Source
-from boostr.checkpoint.unread import carried
+from boostr.checkpoint.saving import output_folder
+from boostr.checkpoint.source import Location, Source
+from boostr.checkpoint.writing import find_original
 from boostr.data.end_tokens import listed_ends
 from boostr.data.sources import Data
 from boostr.errors import CheckpointError, DataError
@@ -89,7 +88,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
         if settings.shard and isinstance(comm, NoOpCommunicator):
             raise ValueError("shard needs several processes; start them with torchrun")
         if output is not None and comm.rank == 0:
-            stack.enter_context(claimed(folder_at(output)))
+            stack.enter_context(claimed(output_folder(output)))
         folder = None if output is None else Output(output, model, writes=comm.rank == 0)
         return _Trainer(model, data, folder, settings, comm).run()
 
@@ -193,7 +192,7 @@ class _Trainer:
                 raise
         if output and not self.is_adapter:
             files = Source(str(output.folder), output.folder)
-            outer_type = carried(model, None).outer_type
+            outer_type = original.model_type if (original := find_original(model)) else None
             model.metadata.origin = Origin(
                 files.address, None, files, model.dtype, None, outer_type
             )

@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor
 
 from boostr.checkpoint import saving
-from boostr.checkpoint.atomic import finish_replacing
-from boostr.checkpoint.bases import Base
-from boostr.checkpoint.loading import Location
-from boostr.checkpoint.savable import check_finite, check_fit
+from boostr.checkpoint.adapter_saving import Base, find_base, write_adapter
+from boostr.checkpoint.atomic import check_writable, finish_replacing, replacing
+from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.source import Location
+from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
@@ -25,7 +26,7 @@ class Output:
     """Only the rank with `writes=True` changes the folder, and not before `begin` is called."""
 
     def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
-        self.folder = saving.folder_at(path).absolute()
+        self.folder = saving.output_folder(path).absolute()
         self._model, self._writes = model, writes
         self._is_adapter = bool(adapted_layers(model))
         self._base: Base | None = None
@@ -35,8 +36,7 @@ class Output:
     def check(self, resume: bool, overwrite: bool) -> bool:
         """Check that the model can be saved here, and return whether there is a run to resume."""
         folder, origin = self.folder, self._model.metadata.origin
-        check_fit(self._model)
-        check_finite(self._model)
+        check_savable(self._model)
         if self._is_adapter and origin and Path(origin.name).resolve() == folder.resolve():
             raise CheckpointError(f"{folder} is the adapter's own base; choose another output")
         try:
@@ -46,7 +46,7 @@ class Output:
             raise CheckpointError(f"cannot use {folder} as the output: {error.strerror}") from error
         names = {name for name in names if not name.startswith(".")}
         if self._writes:
-            saving.check_writable(folder)
+            check_writable(folder)
         if resume and STATE in names:
             return True
         if resume and names:
@@ -63,14 +63,14 @@ class Output:
 
     def find_base(self) -> None:
         if self._writes and self._is_adapter:
-            self._base = saving.base_for(self._model, self.folder)
+            self._base = find_base(self._model, self.folder)
 
     def begin(self, state: State) -> None:
         """Start the metrics file, dropping any lines for steps after the resumed one."""
         if not self._writes or self._pending is not None:
             return
         done = len(state.losses)
-        with saving.writing(self.folder, set()) as staging:
+        with replacing(self.folder, set()) as staging:
             path = self.folder / METRICS
             lines = path.read_bytes().splitlines(keepends=True) if done and path.is_file() else []
             (staging / METRICS).write_bytes(b"".join(x for x in lines if _step(x) <= done))
@@ -93,13 +93,13 @@ class Output:
         """Atomically save the model and the state, whose gathered `tensors` are given."""
         model, folder = self._model, self.folder
         if self._writes:
-            earlier = saving.earlier_files(folder, model) | saving.earlier_adapter(
-                folder, model, self._base, texts=True
+            earlier = saving.old_checkpoint_files(folder, model) | saving.old_adapter_files(
+                folder, model, self._base
             )
-            with saving.writing(folder, earlier) as staging:
+            with replacing(folder, earlier) as staging:
                 if self._is_adapter:
-                    saving.write_with_base(model, staging, folder, self._base)
-                    saving.write_text_settings(model, staging)
+                    write_adapter(model, staging, folder, self._base)
+                    write_generation_files(model, staging)
                 else:
                     saving.write_checkpoint(model, staging, folder)
                 state.write(staging, tensors)

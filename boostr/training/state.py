@@ -14,9 +14,9 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from boostr.checkpoint.bases import users_buffers
-from boostr.checkpoint.json_file import read_object, write_object
-from boostr.checkpoint.safetensors_file import write_safetensors
+from boostr.checkpoint.adapter_saving import users_buffers
+from boostr.checkpoint.files import read_json, write_json
+from boostr.checkpoint.tensors import write_safetensors
 from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
@@ -42,7 +42,7 @@ class RunInfo:
     @classmethod
     def read(cls, folder: Path) -> "RunInfo":
         with _reading(folder, STATE):
-            saved = read_object(folder / STATE)
+            saved = read_json(folder / STATE)
             if validated("version", saved.get("version"), Size) > VERSION:
                 raise ValueError("it is from a later version of boostr; upgrade boostr")
             return cls(*(validated(k, saved.get(k), t) for k, t in cls.__annotations__.items()))
@@ -72,14 +72,14 @@ class State:
         """Write the state's files. Before the first step, `tensors` may be None."""
         counts = "updates", "loss_scale", "growth_tracker"
         values = {name: getattr(self.optimizer, name) for name in counts} | asdict(self.info)
-        write_object(folder / STATE, values | {"version": VERSION, "step": len(self.losses)})
+        write_json(folder / STATE, values | {"version": VERSION, "step": len(self.losses)})
         if tensors is not None:
             write_safetensors(folder / STATE_TENSORS, tensors)
 
     def read(self, folder: Path) -> None:
         """Restore the state from `folder`. The weights change only after all checks have passed."""
         with _reading(folder, STATE):
-            saved, optimizer = read_object(folder / STATE), self.optimizer
+            saved, optimizer = read_json(folder / STATE), self.optimizer
             for name, value in self.info.settings.items():
                 if (earlier := saved["settings"].get(name, value)) != value:
                     raise ValueError(

@@ -17,15 +17,8 @@ from safetensors.torch import load, save
 import boostr
 import tiny
 import zoo
-from boostr.checkpoint import (
-    bounded,
-    json_file,
-    patterns,
-    quantization_config,
-    stored,
-    tokenizer,
-    torch_file,
-)
+from boostr.checkpoint import files, quantization_config, tensors, tokenizer
+from boostr.checkpoint.adapter_config import AdapterConfig
 from boostr.checkpoint.gguf import header
 from boostr.checkpoint.source import open_source
 from boostr.models import config, reader
@@ -37,9 +30,9 @@ INDEX, STATE = f"{WEIGHTS}.index.json", "training_state.json"
 ENDLESS = r"(.|.)*\W\W"
 
 
-def lay(folder, files):
+def lay(folder, contents):
     folder.mkdir(exist_ok=True)
-    for name, content in files.items():
+    for name, content in contents.items():
         (folder / name).write_bytes(content)
     return folder
 
@@ -64,11 +57,11 @@ def folder(tmp_path):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(patterns, "_MOST_FOR_ONE", 0.01)
+    monkeypatch.setattr(files, "MAX_MATCH_SECONDS", 0.01)
 
 
 class TestJson:
-    @pytest.mark.parametrize("depth", [json_file.MAX_DEPTH, 600, 100_000])
+    @pytest.mark.parametrize("depth", [files.MAX_DEPTH, 600, 100_000])
     @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
     def test_deep_nesting(self, folder, name, depth):
         (folder / name).write_text('{"x": ' + "[" * depth + "]" * depth + "}")
@@ -76,22 +69,22 @@ class TestJson:
             boostr.load(folder)
 
     def test_the_deepest_that_is_read_can_be_saved(self, folder):
-        depth = json_file.MAX_DEPTH - 1
+        depth = files.MAX_DEPTH - 1
         tiny.edit_json(folder / "config.json", x=(nest := json.loads("[" * depth + "]" * depth)))
         boostr.save(boostr.load(folder), folder)
         assert boostr.load(folder).config.source["x"] == nest
 
     def test_a_config_of_countless_values(self, folder):
-        tiny.edit_json(folder / "config.json", x=[0] * json_file.MAX_SETTINGS)
+        tiny.edit_json(folder / "config.json", x=[0] * files.MAX_CONFIG_VALUES)
         with refused("config.json", "over 1,000,000 keys and values"):
             boostr.load(folder)
 
-    def test_a_header_of_countless_values_is_not_parsed(self, folder):
-        text = b'{"x":[' + b"{}," * (json_file.MAX_VALUES // 2) + b"0]}"
+    def test_a_header_of_millions_of_values_is_not_parsed_in_python(self, folder):
+        text = b'{"x":[' + b"{}," * (files.MAX_VALUES // 2) + b"0]}"
         (folder / WEIGHTS).write_bytes(len(text).to_bytes(8, "little") + text)
         tracemalloc.start()
         try:
-            with refused(WEIGHTS, "keys and values"):
+            with refused(WEIGHTS, "invalid JSON in header"):
                 boostr.load(folder)
             assert tracemalloc.get_traced_memory()[1] < 2 * len(text)
         finally:
@@ -124,7 +117,7 @@ class TestPipes:
             resume(tmp_path)
 
     def test_one_with_a_writer_is_read_up_to_the_limit(self, monkeypatch):
-        monkeypatch.setattr(bounded, "MAX_BYTES", 1000)
+        monkeypatch.setattr(files, "MAX_BYTES", 1000)
         with refused("/dev/zero is over"):
             boostr.from_config("/dev/zero")
         out, into = os.pipe()
@@ -198,7 +191,7 @@ def test_such_a_setting_made_after_loading(values):
     [
         ("x", dict(shape=[0, 2**63]), "no valid shape"),
         ("x" * 2000, {}, "name of over"),
-        ("x", dict(dtype="y" * 2000), "dtype is y{40}$"),
+        ("x", dict(dtype="y" * 2000), "unknown variant `y{40,200}\\)"),
     ],
     ids=["shape", "name", "dtype"],
 )
@@ -265,7 +258,7 @@ class TestTorchFile:
             boostr.load(path.parent)
 
     def test_an_archive_that_unpacks_to_far_more(self, path, monkeypatch):
-        monkeypatch.setattr(torch_file, "MAX_BYTES", 1000)
+        monkeypatch.setattr(files, "MAX_BYTES", 10_000)
         with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
             archive.writestr("archive/data/0", bytes(100_000))
         with refused(path.name, "unpack to 100,000 bytes"):
@@ -291,7 +284,7 @@ class TestAdapters:
             ("a{999999999}", "too large"),
             ("((a{99}){99}){99}", "too large"),
             ("(?x:a{9 9 9 9 9 9 9 9 9})", "too large"),
-            ("(" * 999, "broken"),
+            ("(" * 999, "invalid"),
         ],
         ids=["endless", "repeat", "repeats", "verbose", "deep"],
     )
@@ -306,8 +299,10 @@ class TestAdapters:
     )
     def test_patterns_match_as_in_peft(self, texts, path):
         texts = [*texts, path[-3:].replace("_", ".")]
-        found = (n for n, text in enumerate(texts) if re.match(rf"(.*\.)?({text})$", path))
-        assert patterns.Endings(texts, "").first(path) == next(found, None)
+        ranks = {text: 10 + n for n, text in enumerate(texts)}
+        found = (rank for text, rank in ranks.items() if re.match(rf"(.*\.)?({text})$", path))
+        config = AdapterConfig(dict(peft_type="LORA", r=3, rank_pattern=ranks))
+        assert config.rank_and_scale(path)[0] == next(found, 3)
 
     def test_a_vast_rank_that_a_tensor_of_no_size_agrees_with(self, folder, adapter):
         path = adapter / "adapter_model.safetensors"
@@ -346,7 +341,7 @@ class TestQuantized:
     def test_a_shape_that_is_not_finite(self, folder, dtype):
         shape = {"lm_head.weight_shape": torch.full((2,), math.inf).to(dtype)}
         (folder / WEIGHTS).write_bytes(with_tensors((folder / WEIGHTS).read_bytes(), **shape))
-        with refused(WEIGHTS, "lm_head", "no matrix"):
+        with refused(WEIGHTS, "lm_head", "shape of a matrix"):
             boostr.load(folder)
 
 
@@ -429,19 +424,29 @@ class TestTrainingState:
             resume(tmp_path)
 
 
-def test_the_limits_are_those_that_the_docs_state():
+def test_each_limit_in_the_docs_is_the_one_in_the_code():
+    limits = {  # by words that only its row has
+        "Bytes in a JSON file": files.MAX_BYTES,
+        "in a config or training state": files.MAX_CONFIG_VALUES,
+        "in an index": files.MAX_VALUES,
+        "`vocab.json`": tokenizer.MAX_VOCABULARY_VALUES,
+        "nesting": files.MAX_DEPTH,
+        "name of a tensor": files.MAX_NAME,
+        "in a GGUF file": header.MAX_NAMES,
+        "Dimensions": tensors.MAX_DIMS,
+        "Elements": tensors.MAX_ELEMENTS,
+        "Compression": tensors.MAX_COMPRESSION,
+        "Layers": config.LIMITS["num_hidden_layers"],
+        "Experts": config.LIMITS["num_local_experts"],
+        "`head_dim`": config.LIMITS["head_dim"],
+        "chunk size": config.LIMITS["chunk_size"],
+        "Falcon-H1": falcon_h1.MAX_PROJECTED,
+        "Items in a list": reader.MAX_ITEMS,
+        "Groups": quantization_config.MAX_GROUPS,
+        "counted repeats": files.MAX_PATTERN,
+        "Seconds": files.MAX_MATCH_SECONDS,
+    }
     page = (tiny.ROOT / "docs/files.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\|[^|]+\| ([\d,]+)[^|]*\|[^|]*\|$", page, re.M)
-    limits = [
-        *(bounded.MAX_BYTES, bounded.MAX_NAME, json_file.MAX_VALUES, json_file.MAX_DEPTH),
-        json_file.MAX_SETTINGS,
-        *(tokenizer.MAX_VOCABULARY_VALUES, header.MAX_NAMES, stored.MAX_DIMS, stored.MAX_ELEMENTS),
-        *(
-            torch_file.MAX_GROWTH,
-            reader.MAX_ITEMS,
-            falcon_h1.MAX_PROJECTED,
-            *config.LIMITS.values(),
-        ),
-        *(quantization_config.MAX_GROUPS, patterns.MAX_LENGTH, patterns.MAX_SECONDS),
-    ]
-    assert {int(row.replace(",", "")) for row in rows} == set(limits)
+    rows = re.findall(r"^\| ([^|]+) \| ([\d,]+) \|$", page, re.M)
+    stated = [(key, int(n.replace(",", ""))) for row, n in rows for key in limits if key in row]
+    assert stated == [*limits.items()] and len(rows) == len(limits)

@@ -223,7 +223,10 @@ def spoilt_scale(data, kind):
     [
         (lambda data, kind: None, f"missing the tensors {DOWN}"),
         (lambda data, kind: (data[:-1], kind), f"{DOWN} has shape"),
-        (lambda data, kind: (np.zeros((64, 96), np.int8), Type.I8), "whose type is I8"),
+        (
+            lambda data, kind: (np.zeros((64, 96), np.int8), Type.I8),
+            "is I8, which boostr",
+        ),
         (spoilt_scale, f"{DOWN} holds a scale that is not finite"),
     ],
 )

@@ -42,7 +42,7 @@ def test_what_transformers_saves_opens(tmp_path, family, shard):
 
 
 def test_the_dtype_is_the_callers_then_the_configs_then_the_tensors(tmp_path, monkeypatch):
-    monkeypatch.setattr("boostr.checkpoint.stored._PIECE", 100)
+    monkeypatch.setattr("boostr.checkpoint.tensors._CHUNK", 100)
     theirs = tiny.oracle("llama").half()
     theirs.save_pretrained(tmp_path)
     cast = boostr.load(tmp_path, dtype="bfloat16")
@@ -132,8 +132,8 @@ def test_a_tensor_that_does_not_fit_is_named(tmp_path, change, message):
         ),
         (lambda whole: b"", "empty"),
         (lambda whole: whole[:100], "truncated"),
-        (lambda whole: whole[: len(whole) // 2], r"truncated.*tensor model\."),
-        (lambda whole: whole + b"x", "stray"),
+        (lambda whole: whole[: len(whole) // 2], "truncated.*not fully covered"),
+        (lambda whole: whole + b"x", "damaged.*not fully covered"),
         (lambda whole: b"<!DOCTYPE html><html>Not found</html>", "damaged"),
     ],
 )
@@ -179,7 +179,7 @@ def test_what_is_not_a_checkpoint_is_said_so(tmp_path):
     config = tmp_path / "config.json"
     for text, message in (
         ("{", "not valid JSON"),
-        ('{"a": 1,\n// note\n"b": 2}', "line 2: it has a comment"),
+        ('{"a": 1,\n// note\n"b": 2}', "not valid JSON.*line 2 column 1"),
         ("[]", "JSON object"),
         ('{"model_type": "llama"}', "no weights"),
     ):

@@ -11,7 +11,7 @@ import boostr
 import tiny
 import zoo
 from boostr import ops
-from boostr.checkpoint.stored import Stored
+from boostr.checkpoint.tensors import StoredTensor
 from boostr.models.registry import find_family
 from boostr.quant import weights
 from boostr.quant.surgery import format_of, quantized_layers
@@ -64,8 +64,10 @@ def test_loading_rounds_as_quantize_does_and_saving_keeps_every_bit(
     monkeypatch.setattr(weights, "_BAND", 1)
     tiny.saved(tmp_path / "float", family, tie_word_embeddings=tied, max_shard_size="20KB")
     want = boostr.quantize(boostr.load(tmp_path / "float"), quant)
-    read, sizes = Stored.read, []
-    monkeypatch.setattr(Stored, "read", lambda *args: (sizes.append(len(t := read(*args))), t)[1])
+    read, sizes = StoredTensor.read, []
+    monkeypatch.setattr(
+        StoredTensor, "read", lambda *args: (sizes.append(len(t := read(*args))), t)[1]
+    )
     model = boostr.load(tmp_path / "float", quant=quant)
     assert max(sizes) == 16
     torch.testing.assert_close(model.state_dict(), want.state_dict(), atol=0, rtol=0)
@@ -234,7 +236,7 @@ def test_published_fp8_layouts_stay_fp8(granularity, leaf, config, tmp_path):
         ("top", dict(transform_config={"config_groups": {}}), "transform_config"),
         ("top", dict(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         ("top", dict(config_groups=[]), "config_groups"),
-        ("group", dict(targets=["re:("]), "broken pattern"),
+        ("group", dict(targets=["re:("]), "pattern.*is invalid"),
         ("weights", dict(symmetric=False), "asymmetric"),
         ("weights", dict(actorder="group"), "actorder"),
         ("weights", dict(num_bits=3), "num_bits"),
@@ -261,9 +263,9 @@ def test_other_schemes_are_refused_by_name(place, changes, named, tmp_path):
     [
         ("int4", "weight_scale", torch.full((101, 2), torch.nan), "not finite"),
         ("int4", "weight_scale", torch.ones(2, 101), "fit no scheme"),
-        ("int4", "weight_scale", torch.ones(101, 2).long(), "no dtype for scales"),
+        ("int4", "weight_scale", torch.ones(101, 2).long(), "not a dtype for scales"),
         ("int4", "weight_shape", torch.tensor([101, 47]), "config implies"),
-        ("int4", "weight_shape", torch.tensor([-1, 2**62]), "no matrix"),
+        ("int4", "weight_shape", torch.tensor([-1, 2**62]), "shape of a matrix"),
         ("int4", "weight_shape", None, "weight_shape is missing"),
         ("int4", "weight_packed", None, "missing the tensors"),
         ("int4", "weight_zero_point", torch.ones(13, 2).int(), "asymmetric"),

@@ -12,7 +12,7 @@ import boostr
 import tiny
 import zoo
 from boostr import CheckpointError
-from boostr.checkpoint.safetensors_file import write_safetensors
+from boostr.checkpoint.tensors import write_safetensors
 
 DTYPES = torch.float64, torch.float32, torch.bfloat16, torch.int32, torch.bool, torch.float8_e4m3fn
 IDS = torch.arange(40)[None]
@@ -98,7 +98,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint(tmp_path, monkeypatch, faul
 
     boostr.save(tiny.model("llama"), tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr("boostr.checkpoint.safetensors_file.write_steadily", write_half)
+    monkeypatch.setattr("boostr.checkpoint.tensors.write_steadily", write_half)
     with pytest.raises(raised):
         boostr.save(tiny.model("mamba2"), tmp_path)
     assert contents(tmp_path) == before

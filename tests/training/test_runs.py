@@ -48,7 +48,7 @@ def test_overwriting_keeps_the_old_run_until_the_new_one_has_saved(tmp_path, mon
     boostr.finetune(tiny.model("llama"), ROWS, tmp_path, steps=3)
     before = contents(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(boostr.CheckpointError, match="No space"):
-        patch.setattr("boostr.checkpoint.safetensors_file.write_steadily", fail)
+        patch.setattr("boostr.checkpoint.tensors.write_steadily", fail)
         boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path, steps=2, overwrite=True)
     assert contents(tmp_path) == before
     boostr.finetune(tiny.model("mamba2"), ROWS, tmp_path, steps=2, save_every=1, overwrite=True)

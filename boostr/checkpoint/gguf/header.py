@@ -14,10 +14,15 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
 
-from boostr.checkpoint.bounded import MAX_BYTES, check_name
-from boostr.checkpoint.json_file import MAX_VALUES, refuse_lfs_pointer
+from boostr.checkpoint.files import (
+    MAX_BYTES,
+    MAX_VALUES,
+    check_name,
+    damaged,
+    refuse_lfs_pointer,
+    truncated,
+)
 from boostr.checkpoint.source import GGUF_MAGIC, Source
-from boostr.checkpoint.stored import damaged, truncated
 from boostr.errors import CheckpointError
 
 Metadata = dict[str, Any]

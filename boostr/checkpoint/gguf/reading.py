@@ -1,4 +1,4 @@
-"""What a GGUF file holds, in the terms of a checkpoint's folder."""
+"""Read a GGUF file's config and list its tensors, in the same form as a folder's."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,16 +6,16 @@ from dataclasses import replace
 
 import torch
 
-from boostr.checkpoint.contents import Contents, generation_keys
 from boostr.checkpoint.gguf import decoding, layout
 from boostr.checkpoint.gguf.blocks import BY_BITS
 from boostr.checkpoint.gguf.config import read_config
 from boostr.checkpoint.gguf.header import read_header
-from boostr.checkpoint.gguf.tensors import WIDENED, Blocks, stored_tensors
+from boostr.checkpoint.gguf.tensors import EXACT_IN_INT8, Blocks, stored_tensor
 from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, deferred_tokenizer
+from boostr.checkpoint.reading import Checkpoint, generation_keys
 from boostr.checkpoint.source import Source
-from boostr.checkpoint.stored import Stored
-from boostr.checkpoint.tokenizer import DeferredTokenizer
+from boostr.checkpoint.tensors import StoredTensor
+from boostr.checkpoint.tokenizer import LazyTokenizer
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.models.generation_config import check_types
@@ -23,42 +23,41 @@ from boostr.models.reader import reading
 from boostr.models.registry import find_family
 
 
-def read_gguf(source: Source) -> Contents:
+def read_gguf(source: Source) -> Checkpoint:
     metadata, entries = read_header(source)
     with reading(source.name):
         values, vocabulary = read_config(metadata, entries), Vocabulary(metadata)
-        if len(vocabulary.tokens) not in (0, values["vocab_size"]):
-            raise CheckpointError(
-                f"it lists {len(vocabulary.tokens)} tokens for a model of {values['vocab_size']}"
-            )
+        if (count := len(vocabulary.tokens)) not in (0, values["vocab_size"]):
+            raise CheckpointError(f"it lists {count} tokens for a model of {values['vocab_size']}")
         values |= decoding.read_token_ids(vocabulary)
         config = find_family(values["model_type"]).config.from_dict(values)
         check_types(generation := generation_keys(config) | decoding.read_sampling(metadata))
     if "rope_parameters" in values:
         entries.pop(layout.ROPE_DIVISORS, None)
-    tensors = {stored.name: stored for stored in stored_tensors(entries, config)}
+    tensors = {name: stored_tensor(entry, config) for name, entry in entries.items()}
     dtype = str(_dtype(tensors.values(), config)).removeprefix("torch.")
-    return Contents(
+    return Checkpoint(
+        source,
         replace(config, source={**config.source, "dtype": dtype}),
         layout.family_of(config),
-        tensors.copy,
+        tensors,
         generation,
         tokenizer=deferred_tokenizer(metadata, source.name),
-        notice=_conversions(tensors.values(), source.name),
+        warning=_conversion_warning(tensors.values(), source.name),
     )
 
 
-def read_gguf_tokenizer(source: Source) -> DeferredTokenizer | None:
+def read_gguf_tokenizer(source: Source) -> LazyTokenizer | None:
     return deferred_tokenizer(read_header(source)[0], source.name)
 
 
-def _dtype(tensors: Iterable[Stored], config: Config) -> torch.dtype:
-    """That of the float matrices. Without any, bf16 if that loses nothing of the other tensors."""
+def _dtype(tensors: Iterable[StoredTensor], config: Config) -> torch.dtype:
+    """Return the dtype of the float matrices or, without any, bf16 if it holds the rest exactly."""
     floats = [stored for stored in tensors if not isinstance(stored, Blocks)]
     sizes: Counter[torch.dtype] = Counter()
     for stored in floats:
         if len(stored.shape) > 1 and not layout.reshaped(stored.name, config):
-            sizes[stored.dtype] += stored.count
+            sizes[stored.dtype] += stored.numel
     if sizes:
         return sizes.most_common(1)[0][0]
     for stored in floats:
@@ -69,16 +68,15 @@ def _dtype(tensors: Iterable[Stored], config: Config) -> torch.dtype:
     return torch.bfloat16
 
 
-def _conversions(tensors: Iterable[Stored], where: str) -> str | None:
+def _conversion_warning(tensors: Iterable[StoredTensor], where: str) -> str | None:
     others = [t for t in tensors if isinstance(t, Blocks) and t.type not in BY_BITS.values()]
     if not others:
         return None
-    counts = Counter(stored.type for stored in others)
     listed = ", ".join(
-        f"{count} {kind.name} ({'exactly' if kind in WIDENED else 'rounded'})"
-        for kind, count in counts.most_common()
+        f"{count} {kind.name} ({'exactly' if kind in EXACT_IN_INT8 else 'rounded'})"
+        for kind, count in Counter(stored.type for stored in others).most_common()
     )
-    before, after = sum(t.raw.count for t in others), sum(t.count for t in others) * 34 / 32
+    before, after = sum(t.tensors[0].numel for t in others), sum(t.numel for t in others) * 34 / 32
     return (
         f"{where}: tensors are converted to int8: {listed}. They take {after / 1e6:,.1f} MB, "
         f"against {before / 1e6:,.1f} in the file; Q4_0 and Q8_0 load as they are"

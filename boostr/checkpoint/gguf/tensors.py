@@ -1,6 +1,5 @@
-"""A GGUF file's tensors, as the loader takes them: in the model's shapes and order of rows."""
+"""Read a GGUF file's tensors in the model's shapes and row order."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import gguf
@@ -9,24 +8,24 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.blocks import BLOCK, BY_BITS, FLOATS, from_blocks
 from boostr.checkpoint.gguf.header import Entry, size_of
-from boostr.checkpoint.quantized import Coded
-from boostr.checkpoint.stored import Stored, damaged
+from boostr.checkpoint.quantized import StoredQuantized
+from boostr.checkpoint.tensors import StoredTensor
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.ops.integer import bands
 from boostr.quant.schemes import Scheme, inverse_of
-from boostr.quant.weights import QuantizedWeight
+from boostr.quant.weights import QuantizedWeight, new_weight
 
-# Their blocks too are an fp16 scale times 32 integers, which int8 holds as they are.
-WIDENED = Type.Q5_0, Type.IQ4_NL
+EXACT_IN_INT8 = Type.Q5_0, Type.IQ4_NL  # like Q8_0, a block is an fp16 scale times 32 integers
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interleaved(Stored):
-    """Queries or keys, which are read a whole head at a time."""
+class Interleaved(StoredTensor):
+    """A query or key projection, whose rows llama.cpp permutes within each head."""
 
     head: int
 
@@ -43,23 +42,22 @@ class Interleaved(Stored):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blocks(Coded):
-    """A matrix of any quantised type. Those that our formats cannot hold are rounded to int8."""
+class Blocks(StoredQuantized):
+    """A quantised matrix, stored as rows of bytes. Types other than Q4_0 are loaded as int8."""
 
     type: Type
-    raw: Stored  # a row of bytes for each row
 
-    def parts(self) -> list[Stored]:
-        return [self.raw]
+    def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
+        return new_weight(shape, self.scheme)
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         try:
             for rows in weight.bands():
-                self._read_band(weight, rows, self.raw.read(rows))
+                self._read_rows(weight, rows, self.tensors[0].read(rows))
         except ValueError:
             raise damaged(self.path, f"{self.name} holds a scale that is not finite") from None
 
-    def _read_band(self, weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
+    def _read_rows(self, weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
         if self.type in BY_BITS.values():
             words, scales = from_blocks(raw, self.scheme.bits)
             if not scales.isfinite().all():
@@ -70,7 +68,7 @@ class Blocks(Coded):
         with np.errstate(all="ignore"):
             flat = gguf.dequantize(raw.numpy().reshape(1, -1), self.type)
         values = torch.from_numpy(flat).view(len(raw), -1)
-        if self.type in WIDENED:
+        if self.type in EXACT_IN_INT8:
             groups = self.scheme.grouped(values)
             scales = raw.view(torch.float16).view(*groups.shape[:2], -1)[..., :1].float()
             codes = self.scheme.nearest_(groups * inverse_of(scales))
@@ -79,62 +77,49 @@ class Blocks(Coded):
             weight.round_rows(rows, values.to(weight.device))
 
 
-def stored_tensors(entries: dict[str, Entry], config: Config) -> Iterator[Stored]:
-    for entry in entries.values():
-        head = layout.interleaved_head(entry.name, config)
-        if head and entry.shape[0] % head:
-            raise _misshapen(entry, f"whole heads of {head} rows")
-        yield _floats(entry, config, head) if entry.type in FLOATS else _blocks(entry, head)
-
-
-def plain(entry: Entry) -> Stored:
-    """Floats, as they lie."""
+def stored_tensor(entry: Entry, config: Config) -> StoredTensor:
+    head = layout.interleaved_head(entry.name, config)
+    if head and entry.shape[0] % head:
+        raise _wrong_shape(entry, f"whole heads of {head} rows")
     if entry.type not in FLOATS:
-        raise CheckpointError(f"{entry.path}: {entry.name} must be floats, not {entry.type.name}")
-    return Stored(entry.name, entry.path, entry.shape, FLOATS[entry.type], entry.offset)
-
-
-def _floats(entry: Entry, config: Config, head: int | None) -> Stored:
+        return _blocks(entry, head)
     stored = plain(entry)
     if shapes := layout.reshaped(entry.name, config):
         if entry.shape not in shapes and (1, *entry.shape) != shapes[1]:
-            raise _misshapen(entry, str(list(shapes[1])))
+            raise _wrong_shape(entry, str(list(shapes[1])))
         stored = replace(stored, shape=shapes[0])
-    if entry.name.endswith(layout.DECAY):
+    if entry.name.endswith(layout.DECAY):  # the file holds -exp(A_log)
         if not (rates := -stored.read().double()).gt(0).all():
             raise damaged(entry.path, f"{entry.name} holds a value that is not negative")
-        return replace(stored, dtype=torch.float32, loaded=rates.log().float())
+        return replace(stored, dtype=torch.float32, values=rates.log().float())
     if head and len(entry.shape) == 1:
-        return replace(stored, loaded=layout.in_halves(stored.read(), head))
+        return replace(stored, values=layout.in_halves(stored.read(), head))
     return Interleaved(**vars(stored), head=head) if head else stored
 
 
+def plain(entry: Entry) -> StoredTensor:
+    """Return a float tensor exactly as the file stores it."""
+    if entry.type not in FLOATS:
+        raise CheckpointError(f"{entry.path}: {entry.name} must be floats, not {entry.type.name}")
+    return StoredTensor(entry.name, entry.path, entry.shape, FLOATS[entry.type], entry.offset)
+
+
 def _blocks(entry: Entry, head: int | None) -> Blocks:
+    shape, kind = (entry.shape[0], size_of(entry.shape[1:], entry.type)), entry.type
+    raw = StoredTensor(entry.name, entry.path, shape, torch.uint8, entry.offset)
     if len(entry.shape) != 2:
-        raise CheckpointError(
-            f"{entry.path}: the tensor {entry.name} is {entry.type.name}, but only projections "
-            "and embeddings can be quantised"
-        )
+        raise raw.error(f"is {kind.name}, but only projections and embeddings can be quantised")
     try:
-        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[entry.type][1]), np.uint8), entry.type)
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     except NotImplementedError:
-        raise CheckpointError(
-            f"{entry.path}: boostr cannot read {entry.name}, whose type is {entry.type.name}; "
-            "take another quantisation of the model"
-        ) from None
-    shape = entry.shape[0], size_of(entry.shape[1:], entry.type)
-    raw = Stored(entry.name, entry.path, shape, torch.uint8, entry.offset)
+        raise raw.error(f"is {kind.name}, which boostr cannot read; use another file") from None
+    scheme = Scheme("int4" if kind == Type.Q4_0 else "int8", (1, BLOCK))
+    parts = (Interleaved(**vars(raw), head=head) if head else raw,)
     return Blocks(
-        entry.name,
-        entry.path,
-        entry.shape,
-        torch.uint8,
-        scheme=Scheme("int4" if entry.type == Type.Q4_0 else "int8", (1, BLOCK)),
-        type=entry.type,
-        raw=Interleaved(**vars(raw), head=head) if head else raw,
+        raw.name, raw.path, entry.shape, raw.dtype, scheme=scheme, tensors=parts, type=kind
     )
 
 
-def _misshapen(entry: Entry, expected: str) -> CheckpointError:
+def _wrong_shape(entry: Entry, expected: str) -> CheckpointError:
     found = f"the tensor {entry.name} has shape {list(entry.shape)}"
     return damaged(entry.path, f"{found}, but its metadata implies {expected}")

@@ -6,10 +6,10 @@ from typing import Any
 
 from gguf import TokenType
 
-from boostr.checkpoint.bounded import MAX_NAME
+from boostr.checkpoint.files import MAX_NAME
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
-from boostr.checkpoint.tokenizer import DeferredTokenizer, is_failure
+from boostr.checkpoint.tokenizer import LazyTokenizer, is_failure
 from boostr.errors import CheckpointError
 from boostr.models.reader import Reader
 
@@ -53,11 +53,11 @@ class Vocabulary:
         return None if self.tokens and number >= len(self.tokens) else number
 
 
-def deferred_tokenizer(metadata: Metadata, where: str) -> DeferredTokenizer | None:
+def deferred_tokenizer(metadata: Metadata, where: str) -> LazyTokenizer | None:
     if metadata.get(f"{PREFIX}model", "none") in ("none", "no_vocab"):
         return None
     kept = {key: value for key, value in metadata.items() if key.startswith((PREFIX, TEMPLATE))}
-    return DeferredTokenizer(functools.partial(read_tokenizer, kept, where))
+    return LazyTokenizer(functools.partial(read_tokenizer, kept, where))
 
 
 def read_tokenizer(metadata: Metadata, where: str) -> Any:

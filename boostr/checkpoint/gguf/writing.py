@@ -53,17 +53,14 @@ class _Planned:
 def write_gguf(model: Decoder, path: Path) -> None:
     metadata, divisors, notes = described(model, path)
     plan = [_planned(name, held, model.config) for name, held in _weights(model, divisors).items()]
-    try:
-        with replacing_file(path) as staging:
-            _write_header(staging, metadata, plan)
-            with staging.open("ab") as file:
-                for tensor in plan:
-                    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                    for band in _bands(tensor):
-                        write_steadily(file, band.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    with replacing_file(path) as staging:
+        _write_header(staging, metadata, plan)
+        with staging.open("ab") as file:
+            for tensor in plan:
                 file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-    except OSError as error:
-        raise CheckpointError(f"cannot save to {path}: {error}") from error
+                for band in _bands(tensor):
+                    write_steadily(file, band.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
     changes = Counter(tensor.change for tensor in plan if tensor.change)
     for note in *notes, *(f"{count} tensors {change}" for change, count in changes.items()):
         warnings.warn(f"{path}: {note}", stacklevel=3)

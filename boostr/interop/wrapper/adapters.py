@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from boostr.checkpoint.bases import stored_base
+from boostr.checkpoint.adapter_saving import unchanged_base
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.interop.wrapper.paths import transformers_path
 from boostr.lora.surgery import State, adapted_layers
@@ -67,7 +67,7 @@ class PeftState:
             weights[f"{path}.weight"] = layer.weight
         inner = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
         plain = {inner.sub("", name): value for name, value in weights.items()}
-        return stored_base(self._decoder, plain, (EMBEDDING, HEAD) * self.was_resized) is None
+        return unchanged_base(self._decoder, plain, (EMBEDDING, HEAD) * self.was_resized) is None
 
     def _remove_layers(self) -> None:
         """Take peft's layers out again, and unfreeze what it froze."""

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from boostr.checkpoint import saving
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
-from boostr.checkpoint.atomic import claimed
-from boostr.checkpoint.json_file import read_object, write_object
-from boostr.checkpoint.placing import skeleton
-from boostr.checkpoint.safetensors_file import write_safetensors
-from boostr.checkpoint.savable import check_finite, check_fit
-from boostr.checkpoint.shards import WEIGHTS
+from boostr.checkpoint.adapter_saving import find_base, write_adapter
+from boostr.checkpoint.atomic import claimed, replacing
+from boostr.checkpoint.building import build_on_meta
+from boostr.checkpoint.files import read_json, write_json
+from boostr.checkpoint.savable import check_savable
 from boostr.checkpoint.source import Source
+from boostr.checkpoint.tensors import WEIGHTS, write_safetensors
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
+from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
 from boostr.interop.wrapper.adapters import peft_layers
 from boostr.lora.surgery import adapted_layers
@@ -45,8 +46,7 @@ def save(
         )
     model = copy.copy(decoder if gathered is None else _holding(decoder, paths, gathered))
     model.config, model.generation_config = config, generation
-    check_fit(model)
-    check_finite(model)
+    check_savable(model)
     with claimed(folder):
         if _keeps_its_tokenizer(folder, decoder):
             model.metadata.load_tokenizer = None
@@ -54,9 +54,9 @@ def save(
             _save_adapter(model, paths, folder)
             return
         saving.refuse_adapter_in(folder)
-        earlier = saving.earlier_files(folder, model)
+        earlier = saving.old_checkpoint_files(folder, model)
         earlier.difference_update(() if model.metadata.load_tokenizer else TOKENIZER_FILES)
-        with saving.writing(folder, earlier) as staging:
+        with replacing(folder, earlier) as staging:
             saving.write_checkpoint(model, staging, folder)
             _respell_rope(staging / "config.json")
 
@@ -82,18 +82,18 @@ def _keeps_its_tokenizer(folder: Path, decoder: Decoder) -> bool:
 
 def _respell_rope(path: Path) -> None:
     """As transformers 5 writes it. Trainer cannot resume beside the older keys for scaling."""
-    values = read_object(path)
+    values = read_json(path)
     if values.get("rope_scaling") and values["rope_scaling"] == values.get("rope_parameters"):
         older = "rope_scaling", "rope_theta"
-        write_object(path, {key: value for key, value in values.items() if key not in older})
+        write_json(path, {key: value for key, value in values.items() if key not in older})
 
 
 def _save_adapter(model: Decoder, paths: Paths, folder: Path) -> None:
     saving.refuse_checkpoint_in(folder)
-    base = saving.base_for(model, folder)
-    with saving.writing(folder, saving.earlier_adapter(folder, model, base, texts=True)) as staging:
-        saving.write_with_base(model, staging, folder, base)
-        saving.write_text_settings(model, staging)
+    base = find_base(model, folder)
+    with replacing(folder, saving.old_adapter_files(folder, model, base)) as staging:
+        write_adapter(model, staging, folder, base)
+        write_generation_files(model, staging)
         # Trainer resumes from no other file. With no config.json, nothing else reads it.
         trained = {name: p for name, p in model.named_parameters() if _is_saved(name, p)}
         write_safetensors(staging / WEIGHTS, {_outer(n, paths): p for n, p in trained.items()})
@@ -158,7 +158,7 @@ def _holding(decoder: Decoder, paths: Paths, gathered: Mapping[str, Tensor]) -> 
             "cannot save another state_dict than its own for a model that is quantised or has a "
             "boostr adapter; load it into the model first"
         )
-    twin = skeleton(decoder.config)
+    twin = build_on_meta(decoder.config)
     twin.load_state_dict(values, assign=True)
     if decoder.lm_head.weight is decoder.embed_tokens.weight:
         twin.lm_head.weight = twin.embed_tokens.weight

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from boostr.checkpoint.loading import Location
-from boostr.checkpoint.savable import check_fit
-from boostr.checkpoint.saving import folder_at
+from boostr.checkpoint.savable import check_matches_config
+from boostr.checkpoint.saving import output_folder
+from boostr.checkpoint.source import Location
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.interop.wrapper import adapters, checkpoints, configs, reference
@@ -42,7 +42,7 @@ def as_transformers(model: Decoder) -> Any:
         return model
     decoder = unwrapped(model)
     try:
-        check_fit(decoder)
+        check_matches_config(decoder)
     except CheckpointError as error:  # it can still run, but a trainer would fail late
         warnings.warn(f"a trainer's checkpoints will be refused: {error}", stacklevel=2)
     # Pipelines and Trainer's label smoothing recognise a causal model by the name of its class.
@@ -222,7 +222,7 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
         self._sync_eos_ids()
         if is_main_process:
             generation = configs.generation_values(self.generation_config)
-            folder, config = folder_at(save_directory), self._own_config()
+            folder, config = output_folder(save_directory), self._own_config()
             checkpoints.save(self._decoder, self._paths, folder, config, generation, state_dict)
 
     def load_state_dict(

@@ -17,7 +17,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from boostr.checkpoint.json_file import write_object
+from boostr.checkpoint.files import write_json
 from boostr.errors import CheckpointError
 from boostr.quant.surgery import quantized_weights
 
@@ -55,7 +55,7 @@ def stand_in_for(wrapper: Any) -> str:
     weakref.finalize(wrapper, _remove, top, os.getpid())
     (folder := top / (Path(wrapper.name_or_path).name or "model")).mkdir()
     values = {"model_type": ReferenceConfig.model_type, "architectures": ["BoostrReference"]}
-    write_object(folder / "config.json", values | {"auto_map": {}})
+    write_json(folder / "config.json", values | {"auto_map": {}})
     with contextlib.suppress(CheckpointError):  # the model has no tokenizer
         wrapper._decoder.tokenizer.save_pretrained(folder)
     _wrappers[str(folder)] = wrapper

@@ -1,0 +1,325 @@
+"""Read a LoRA adapter in peft's format, and apply it to a model."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from boostr.checkpoint import adapter_experts, fingerprints
+from boostr.checkpoint.adapter_config import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    OWN_BASE,
+    PREFIX,
+    TORCH_ADAPTER_WEIGHTS,
+    AdapterConfig,
+)
+from boostr.checkpoint.files import read_json
+from boostr.checkpoint.matching import EMBEDDING, HEAD
+from boostr.checkpoint.quantized import loads_as
+from boostr.checkpoint.reading import DTYPES, Checkpoint, respelled
+from boostr.checkpoint.source import Source, open_source
+from boostr.checkpoint.tensors import (
+    FLOATS,
+    StoredTensor,
+    Tensors,
+    list_safetensors,
+    list_torch_file,
+    read_metadata,
+)
+from boostr.errors import CheckpointError
+from boostr.lora import surgery
+from boostr.models import Decoder
+from boostr.models.reader import reading
+from boostr.models.registry import Family, by_expert, find_family
+from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
+from boostr.quant.schemes import FORMATS, Recipe
+from boostr.quant.surgery import dequantize, quantized_layers
+from boostr.runtime.memory import require_memory
+
+_TABLES = "embed_tokens", "lm_head"
+_CHECK_BASE = "Check that the adapter was made for this base"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    source: Source
+    config: AdapterConfig
+    tensors: Tensors
+    metadata: Mapping[str, str]  # as `adapter_saving.write_adapter` writes it
+
+    @property
+    def base_dtype(self) -> torch.dtype | None:
+        return DTYPES.get(self.metadata.get("boostr_base_dtype", ""))
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How the base was quantised for training."""
+        return Recipe(quant) if (quant := self.metadata.get("boostr_base_quant")) else None
+
+    def names_base(self, source: Source, revision: str | None) -> bool:
+        return (self.config.base, self.config.revision) == (source.address, revision)
+
+    def open_base(self) -> tuple[Source, str | None]:
+        """Return the base that the config names, and its revision."""
+        name, hint = self.source.name, "name the base as the model, and this folder as its adapter"
+        if self.config.base is None:
+            raise CheckpointError(f"the adapter {name} does not name its base; {hint}")
+        if Path(self.config.base).name == OWN_BASE and (self.source.folder / OWN_BASE).is_dir():
+            return open_source(self.source.folder / OWN_BASE), None  # the folder may have moved
+        try:
+            source = open_source(self.config.base, self.config.revision)
+            if not (source.gguf or source.find("config.json")):
+                raise source.missing("config.json")
+        except CheckpointError as error:
+            message = f"cannot open the base of the adapter {name}: {error}. If it moved, {hint}"
+            raise CheckpointError(message) from None
+        return source, self.config.revision
+
+    def check_base(self, base: Checkpoint) -> None:
+        """Refuse a base whose weights have changed, as they do if the adapter is merged into it."""
+        expected, stats = (self.metadata.get(f"boostr_base_{k}") for k in ("fingerprint", "stamp"))
+        is_untouched = expected is None or stats == fingerprints.of_file_stats(base.tensors)
+        if not is_untouched and expected != fingerprints.of_stored(base.tensors):
+            raise CheckpointError(
+                f"the base {base.source.name} has changed since the adapter {self.source.name} was "
+                "saved. If the adapter was merged into it, load the base alone. Otherwise name a "
+                "copy of the original as the model, and this folder as its adapter"
+            )
+
+    def rank_and_scale(self, path: str) -> tuple[int, float]:
+        with reading(self.source.name):
+            return self.config.rank_and_scale(path)
+
+    def pop(self, tensors: Tensors, name: str) -> StoredTensor:
+        if name not in tensors:
+            raise CheckpointError(f"{self.source.name} is missing the tensor {name}")
+        return tensors.pop(name)
+
+
+def is_adapter(source: Source) -> bool:
+    """Return whether to open a source as an adapter.
+
+    An adapter beside a checkpoint counts only if it names that checkpoint as its base. One that
+    names another base has usually been merged into the checkpoint already.
+    """
+    if not (path := source.find(ADAPTER_CONFIG)):
+        return False
+    names_it = read_json(path).get("base_model_name_or_path") == source.address
+    if names_it or not source.find("config.json"):
+        return True
+    warnings.warn(
+        f"{source.name} holds a checkpoint, and an adapter for another base. Only the checkpoint "
+        "is loaded; to apply the adapter too, also name the folder as the adapter",
+        stacklevel=4,
+    )
+    return False
+
+
+def read_adapter(source: Source) -> Adapter:
+    if source.gguf:
+        raise CheckpointError(f"{source.name} is a GGUF file; give an adapter in peft's format")
+    if (path := source.find(ADAPTER_CONFIG)) is None:
+        raise source.missing(ADAPTER_CONFIG)
+    values = read_json(path)
+    with reading(f"{ADAPTER_CONFIG} in {source.name}"):
+        config = AdapterConfig(values)
+    if path := source.find(ADAPTER_WEIGHTS):
+        metadata = read_metadata(path)
+        if (quant := metadata.get("boostr_base_quant")) not in (None, *FORMATS):
+            raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
+        return Adapter(source, config, list_safetensors(path), metadata)
+    if path := source.find(TORCH_ADAPTER_WEIGHTS):
+        return Adapter(source, config, list_torch_file(path), {})
+    raise source.missing(ADAPTER_WEIGHTS)
+
+
+@torch.no_grad()
+def apply_adapter(model: Decoder, adapter: Adapter) -> None:
+    """Add the adapter, and freeze all else. Each step removes the tensors that it has used."""
+    family = peft_family(model, getattr(model.metadata.origin, "model_type", None))
+    left = {name.removeprefix(PREFIX): stored for name, stored in adapter.tensors.items()}
+    model.requires_grad_(False)
+    router_updates = _adapt_experts(model, family, left, adapter)
+    # Beside a module of `modules_to_save`, peft may store the original and a second copy.
+    left = {name: stored for name, stored in left.items() if ".original_module." not in name}
+    for name in [*left]:
+        if (plain := re.sub(r"\.(modules_to_save|token_adapter\.base_layer)\.", ".", name)) != name:
+            left.setdefault(plain, left.pop(name))
+    left = respelled(left, family)
+    _resize_vocabulary(model, family, left, adapter)
+    _adapt_layers(model, family, left, adapter)
+    _replace_weights(model, family, left, adapter)
+    _replace_token_rows(model, family, left, adapter)
+    for name, update in router_updates.items():  # a router cannot hold an adapter, so merge it
+        model.get_parameter(name).add_(update).requires_grad_()
+        model.metadata.adapter_extras.add(name)
+    if left:
+        raise next(iter(left.values())).error(f"has no place in the model. {_CHECK_BASE}")
+    if not surgery.adapted_layers(model):
+        raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+
+
+def peft_family(model: Decoder, base_type: str | None) -> Family:
+    """Return the model's family, with peft's names for its base, which may be multimodal."""
+    names = find_family(base_type or model.config.model_type).adapter_names
+    return replace(find_family(model.config.model_type), adapter_names=names)
+
+
+def factor_names(path: str, layer: nn.Module) -> list[str]:
+    form = "{}.lora_embedding_{}" if isinstance(layer, TABLES) else "{}.lora_{}.weight"
+    return [form.format(path, factor) for factor in "AB"]
+
+
+def _adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+    for path, layer in surgery.adaptable_layers(model).items():
+        paths = [family.checkpoint_name(path)]
+        if isinstance(layer, STACKS):  # it may have factors for each expert
+            paths = by_expert(paths[0], layer.weight.shape[0])
+        names = [name for theirs in paths for name in factor_names(theirs, layer)]
+        if path.endswith(".base_layer") or left.keys().isdisjoint(names):
+            continue
+        factors = [adapter.pop(left, name) for name in names]
+        # The config's patterns are for the paths as the file spells them.
+        spelled = {stored.name.removeprefix(PREFIX).rpartition(".lora_")[0] for stored in factors}
+        (rank, scale), *others = set(map(adapter.rank_and_scale, spelled))
+        if others:
+            raise _misfit(factors[0], "a layer's experts must all have one rank and alpha")
+        if factors[0].shape[-2:-1] != (rank,):
+            raise _misfit(factors[0], f"the config gives it rank {rank}")
+        *stack, outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, TABLES) else 1]
+        stack = stack if len(paths) == 1 else []
+        for a, b in zip(factors[::2], factors[1::2], strict=True):  # before allocating by the rank
+            _check_fit(a, (*stack, rank, inputs))
+            _check_fit(b, (*stack, outputs, rank))
+        adapted = surgery.adapt(model, path, rank, scale, adapter.config.dropout)
+        for parts, factor in (factors[::2], adapted.lora_A), (factors[1::2], adapted.lora_B):
+            for stored, target in zip(parts, factor.detach().view(len(parts), -1), strict=True):
+                stored.read_into(target)
+
+
+def _adapt_experts(
+    model: Decoder, family: Family, left: Tensors, adapter: Adapter
+) -> dict[str, Tensor]:
+    """Apply the factors of `target_parameters`, and return the updates for the routers' weights."""
+
+    def read(module: str, path: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, float]:
+        (count, outputs, inputs), (rank, scale) = shape, adapter.rank_and_scale(path)
+        a, b = (
+            _check_fit(adapter.pop(left, f"{module}.lora_{factor}.weight"), size).read()
+            for factor, size in (("A", (count * rank, inputs)), ("B", (outputs, count * rank)))
+        )
+        return a.to(model.device, torch.float32), b.to(model.device, torch.float32), scale
+
+    updates, were_joined = {}, "boostr_experts" in adapter.metadata
+    ends = tuple(f".{end}" for end in adapter.config.target_parameters)
+    for own, router, stacks in [*adapter_experts.mixtures(model, family)]:
+        if f"{router}.lora_A.weight" in left:
+            weight = model.get_parameter(f"{own}.weight")
+            a, b, scale = read(router, f"{router}.weight", (1, *weight.shape))
+            updates[f"{own}.weight"] = (b @ a * scale).to(weight.dtype)
+        targeted = [stack for stack in stacks if f".{stack.path}".endswith(ends)]
+        for module, stack in adapter_experts.with_peft_paths(targeted):
+            if f"{module}.lora_A.weight" in left:  # `layers_to_transform` may have left it out
+                a, b, scale = read(module, stack.path, stack.shape)
+                for path, down, up in adapter_experts.split_factors(stack, a, b, were_joined):
+                    layer = surgery.adapt(model, path, down.shape[1], scale, adapter.config.dropout)
+                    layer.lora_A.copy_(down)
+                    layer.lora_B.copy_(up)
+    return updates
+
+
+def _replace_weights(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+    """Load `modules_to_save`, and any other base weights that the adapter's file holds."""
+
+    def is_saved_module(name: str) -> bool:
+        path = f".{family.checkpoint_name(name)}"
+        return any(f".{module}." in path for module in adapter.config.modules_to_save)
+
+    for path, layer in quantized_layers(model).items():
+        key, is_saved = family.checkpoint_name(f"{path}.weight"), is_saved_module(f"{path}.weight")
+        if key in left and not is_saved and loads_as(left[key], layer.weight):
+            del left[key]
+        elif key in left or is_saved:
+            dequantize(model, layer.weight)
+    if is_saved_module(HEAD) or is_saved_module(EMBEDDING):
+        surgery.untie(model)
+    for name, tensor in *model.named_parameters(remove_duplicate=False), *model.named_buffers():
+        key, is_parameter = family.checkpoint_name(name), isinstance(tensor, nn.Parameter)
+        is_saved = is_parameter and is_saved_module(name)
+        if key in left:
+            _check_fit(left.pop(key), tensor.shape).read_into(values := torch.empty_like(tensor))
+            if is_saved or not is_parameter or tensor.is_meta or not torch.equal(tensor, values):
+                tensor.copy_(values).requires_grad_(is_parameter)
+                model.metadata.adapter_extras.add(name)
+        elif is_saved and ".lora_" not in name:
+            raise CheckpointError(f"{adapter.source.name} is missing {key}, of modules_to_save")
+
+
+def _resize_vocabulary(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+    """Resize the embedding and the head to the adapter's own, or to fit the tokens that it adds."""
+    paths, old = [*map(family.checkpoint_name, _TABLES)], model.num_embeddings
+    embedding, head = (left.get(f"{p}.weight", left.get(f"{p}.base_layer.weight")) for p in paths)
+    added = {token for token in adapter.config.trained_tokens(paths[0]) if token >= old}
+    size, width, tied = old + len(added), model.config.hidden_size, surgery.is_tied(model)
+    if (table := embedding or head) and table.shape[1:] == (width,):
+        size = table.shape[0] or old
+    if size == old:
+        return
+    if not (embedding and head) and not (tied and (embedding or added)):
+        raise CheckpointError(
+            f"{adapter.source.name} has {size} tokens and its base has {old}, but it does not "
+            "store both the embedding and the head; save it with save_embedding_layers=True"
+        )
+    needed, weight = 2 * size * width * model.dtype.itemsize, None
+    require_memory("the adapter's tables", needed, model.device, lambda _: "free some memory")
+    for path, attribute in zip(_TABLES, ("num_embeddings", "out_features"), strict=True):
+        layer: Any = model.get_submodule(path)
+        if weight is None or not tied:
+            zeros = torch.zeros(size, width, dtype=model.dtype, device=model.device)
+            weight = nn.Parameter(zeros, requires_grad=False)
+            rows = layer.weight.dequantize() if isinstance(layer, QuantizedLayer) else layer.weight
+            weight[: min(size, old)] = rows[:size]
+            # A head that is not stored takes its new rows from the embedding.
+            if embedding and size > old and embedding.dtype in FLOATS:
+                weight[old:] = embedding.read(slice(old, size))
+        layer = layer.as_float(weight) if isinstance(layer, QuantizedLayer) else layer
+        layer.weight = weight
+        setattr(layer, attribute, size)
+        model.set_submodule(path, layer)
+        model.metadata.adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
+    model.config = replace(model.config, vocab_size=size)
+
+
+def _replace_token_rows(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+    """Load the rows of `trainable_token_indices`, which peft calls deltas but stores whole."""
+    for path, theirs in zip(_TABLES, map(family.checkpoint_name, _TABLES), strict=True):
+        stored = left.pop(f"{theirs}.token_adapter.trainable_tokens_delta", None)
+        if stored is None or (path == "lm_head" and surgery.is_tied(model)):
+            continue
+        ids, layer = adapter.config.trained_tokens(theirs), model.get_submodule(path)
+        _check_fit(stored, (len(ids), model.config.hidden_size))
+        if max(ids, default=0) >= model.num_embeddings:
+            raise _misfit(stored, "trainable_token_indices has ids outside the vocabulary")
+        if isinstance(layer, QuantizedLayer):
+            dequantize(model, layer.weight)
+        table = model.get_parameter(f"{path}.weight")
+        table[list(ids)] = stored.read().to(table)
+        model.metadata.adapter_extras.add(f"{path}.weight")
+
+
+def _check_fit(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
+    if stored.shape != shape or stored.dtype not in FLOATS:
+        raise _misfit(stored, f"the model needs floats of shape {list(shape)}")
+    return stored
+
+
+def _misfit(stored: StoredTensor, why: str) -> CheckpointError:
+    return stored.error(
+        f"is {stored.dtype} of shape {list(stored.shape)}, but {why}. {_CHECK_BASE}"
+    )

@@ -1,0 +1,158 @@
+"""Write a LoRA adapter in peft's format, and check that the base it names is still the model's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OWN_BASE, PREFIX
+from boostr.checkpoint.adapter_loading import factor_names, peft_family
+from boostr.checkpoint.building import build_on_meta, is_builtin
+from boostr.checkpoint.files import write_json
+from boostr.checkpoint.matching import EMBEDDING, HEAD, match_tensors, resolve_tied
+from boostr.checkpoint.quantized import StoredQuantized, loads_as
+from boostr.checkpoint.reading import read_checkpoint
+from boostr.checkpoint.tensors import StoredTensor, write_safetensors
+from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
+from boostr.errors import CheckpointError
+from boostr.lora import surgery
+from boostr.lora.layers import Adapted
+from boostr.models import Decoder
+from boostr.models.metadata import Origin
+from boostr.quant.weights import QuantizedWeight
+
+
+@dataclass(frozen=True)
+class Base:
+    """What an adapter records about its base model."""
+
+    origin: Origin
+    fingerprint: str | None = None  # None for a base inside the adapter's folder
+    file_stats: str | None = None
+
+
+def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None) -> None:
+    """Write into `staging` an adapter that will move to `folder`, and its base if that is None."""
+    if base is None:
+        (staging / OWN_BASE).mkdir()
+        write_weights(model, staging / OWN_BASE, original := find_original(model), merged=False)
+        write_generation_files(model, staging / OWN_BASE)
+        model_type = original.model_type if original else None
+        base = Base(Origin(str(folder.absolute() / OWN_BASE), model_type=model_type))
+    family, layers = peft_family(model, base.origin.model_type), surgery.adapted_layers(model)
+    stored_name, dropout = family.checkpoint_name, max(layer.dropout for layer in layers.values())
+
+    stacked: dict[str, Tensor] = {}
+    parameters: dict[str, tuple[int, float]] = {}
+    for _, _, stacks in adapter_experts.mixtures(model, family):
+        adapted = [s for s in stacks if any(isinstance(m, Adapted) for m in s.layers.values())]
+        for module, stack in adapter_experts.with_peft_paths(adapted):
+            a, b, rank, scale = adapter_experts.join_factors(stack)
+            parameters[stack.path] = rank, scale
+            stacked |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+            layers = {path: layer for path, layer in layers.items() if path not in stack.layers}
+    extras = _extra_weights(model)
+    tensors = {stored_name(name): tensor for name, tensor in extras.items()}
+    for path, layer in layers.items():
+        names = factor_names(stored_name(path), layer.base_layer)
+        tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
+
+    modules = {stored_name(path): (layer.rank, layer.scale) for path, layer in layers.items()}
+    unadapted = [stored_name(path) for path in surgery.adaptable_layers(model)]
+    values = adapter_config.config_values(modules, parameters, unadapted, base.origin)
+    # peft copies other weights into the base's own tensors, which would leave these two tied.
+    was_untied = model.config.tie_word_embeddings and not surgery.is_tied(model)
+    tables = [stored_name(path) for path in ("embed_tokens", "lm_head") if was_untied]
+    values["modules_to_save"] = [path for path in tables if f"{path}.weight" in tensors] or None
+    write_json(staging / ADAPTER_CONFIG, values | {"lora_dropout": dropout})
+
+    metadata = {  # not in the config, since peft warns of keys that it does not know
+        "boostr_base_quant": base.origin.quant,
+        # Loading in another dtype would round the extra weights.
+        "boostr_base_dtype": str(model.dtype).removeprefix("torch.") if extras else None,
+        "boostr_base_fingerprint": base.fingerprint,
+        "boostr_base_stamp": base.file_stats,
+        "boostr_experts": "1" if stacked else None,  # their factors come from `join_factors`
+    }
+    tensors = {family.adapter_name(name): tensor for name, tensor in tensors.items()} | stacked
+    tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
+    write_safetensors(
+        staging / ADAPTER_WEIGHTS, tensors, **{k: v for k, v in metadata.items() if v}
+    )
+
+
+def find_base(model: Decoder, folder: Path) -> Base | None:
+    """Return the base that an adapter in `folder` can name, or None if it must be saved too."""
+    skipped = {surgery.plain_name(name) for name in _extra_weights(model)}
+    if EMBEDDING in skipped and surgery.is_tied(model) and model.config.tie_word_embeddings:
+        skipped.add(HEAD)
+    base = unchanged_base(model, surgery.plain_state(model, merged=False), skipped)
+    if base and (path := Path(base.origin.name)).name == OWN_BASE:
+        # Another adapter's base may be deleted with it. This adapter's own needs no fingerprint.
+        return Base(base.origin) if path.resolve() == folder.resolve() / OWN_BASE else None
+    return base
+
+
+def _extra_weights(model: Decoder) -> dict[str, Tensor]:
+    """Return the base weights to save with an adapter: trainable ones, and any it came with."""
+    return {
+        name: tensor
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if ".lora_" not in name and (tensor.requires_grad or name in model.metadata.adapter_extras)
+    } | users_buffers(model)
+
+
+def users_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the persistent buffers of layers that are not boostr's, which training may change."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if not is_builtin(module) and name not in module._non_persistent_buffers_set
+    }
+
+
+@torch.no_grad()
+def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[str]) -> Base | None:
+    """Return the model's origin if its files still load as `weights`, apart from the `skipped`."""
+    origin = model.metadata.origin
+    if origin is None or origin.files is None or model.device.type == "meta":
+        return None
+    try:
+        tensors = (checkpoint := read_checkpoint(origin.files)).tensors
+        built = build_on_meta((checkpoint := resolve_tied(checkpoint)).config)
+        free = {key: getattr(model.config, key) for key in ("vocab_size", "tie_word_embeddings")}
+        if replace(built.config, **free) != model.config:
+            return None
+        matches = match_tensors(built, checkpoint)
+        for name, tensor in built.state_dict(keep_vars=True).items():
+            if name not in skipped and not _is_unchanged(
+                weights.get(name), matches[tensor], origin
+            ):
+                return None
+        return Base(origin, fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors))
+    except (CheckpointError, OSError):  # the files were deleted, or replaced by something else
+        return None
+
+
+def _is_unchanged(
+    weight: Tensor | QuantizedWeight | None, parts: list[StoredTensor], origin: Origin
+) -> bool:
+    if weight is None or weight.shape.numel() != sum(part.numel for part in parts):
+        return False
+    is_stored_quantized = isinstance(parts[0], StoredQuantized)
+    if isinstance(weight, QuantizedWeight):
+        loads_quantized = bool(origin.quant) or is_stored_quantized
+        return loads_quantized and all(map(loads_as, parts, weight.matrices()))
+    if is_stored_quantized:
+        return False
+    for part, ours in zip(parts, weight.reshape(len(parts), -1), strict=True):
+        part.read_into(theirs := torch.empty(len(ours), dtype=part.dtype, device="cpu"))
+        # A cast does not count as a change, since the adapter fits its base in any dtype.
+        casts = (theirs.to(dtype).to(ours.dtype) for dtype in (ours.dtype, origin.dtype) if dtype)
+        if not any(torch.equal(ours.cpu(), cast) for cast in casts):
+            return False
+    return True

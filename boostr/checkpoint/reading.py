@@ -1,0 +1,152 @@
+"""Parse a checkpoint's config and list its tensors, without reading the weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from boostr.checkpoint import quantization_config, quantized
+from boostr.checkpoint.files import read_json
+from boostr.checkpoint.source import Source
+from boostr.checkpoint.tensors import FLOATS, Tensors, list_weights
+from boostr.errors import CheckpointError
+from boostr.models.config import Config
+from boostr.models.generation_config import GENERATION_KEYS, check_types
+from boostr.models.reader import Reader, reading
+from boostr.models.registry import Family, find_family
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+GENERATION_CONFIG = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a file format supplies to the rest of loading."""
+
+    source: Source
+    config: Config
+    family: Family  # its `checkpoint_name` gives the keys of `tensors`
+    tensors: Tensors
+    generation_config: dict[str, Any]  # used if there is no generation_config.json
+    model_type: str | None = None  # as in config.json, where it may be a multimodal model's
+    outer_config: dict[str, Any] | None = None  # a multimodal model's whole config.json
+    unread: Tensors = field(default_factory=dict)  # of parts that boostr does not run
+    tokenizer: Callable[[], Any] | None = None  # if it is stored inside the weights' file
+    warning: str | None = None
+
+
+def read_checkpoint(source: Source) -> Checkpoint:
+    if source.gguf:
+        from boostr.checkpoint.gguf.reading import read_gguf
+
+        return read_gguf(source)
+    if (path := source.find("config.json")) is None:
+        raise source.missing("config.json")
+    values = read_json(path)
+    with reading(f"config.json in {source.name}"):  # before any weights are downloaded
+        config = parse_config(values)
+        groups = quantization_config.read_groups(config.source)
+    family, listed = find_family(config.model_type), list_weights(source)
+    tensors = respelled(quantized.with_saved_scales(source, listed), family)
+    kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
+    is_multimodal = values.get("model_type") != config.model_type and "text_config" in values
+    return Checkpoint(
+        source,
+        replace(config, source=kept),  # from here on, each layer knows how it is quantised
+        family,
+        quantized.group_parts(tensors, groups, family.checkpoint_name("embed_tokens")),
+        generation_keys(config),
+        values.get("model_type"),
+        values if is_multimodal else None,
+        {name: stored for name, stored in listed.items() if family.passes_over(name)},
+    )
+
+
+def parse_config(values: dict[str, Any]) -> Config:
+    if is_state_spaces(values):
+        values = _from_state_spaces(Reader(values))
+    config = find_family(values.get("model_type")).config.from_dict(values)
+    check_types(generation_keys(config))
+    config_dtype(config)
+    return config
+
+
+def generation_keys(config: Config) -> dict[str, Any]:
+    return {key: value for key in GENERATION_KEYS if (value := config.source.get(key)) is not None}
+
+
+def read_generation_config(*sources: Source) -> dict[str, Any] | None:
+    """Return the generation_config.json of the first source that has one."""
+    for source in sources:
+        if path := source.find(GENERATION_CONFIG):
+            values = read_json(path)
+            with reading(path):
+                check_types(values)
+            return values
+    return None
+
+
+def config_dtype(config: Config) -> torch.dtype | None:
+    for key in "dtype", "torch_dtype":
+        if (name := config.source.get(key)) not in (None, "auto"):
+            dtype = DTYPES.get(str(name).removeprefix("torch."))
+            Reader(config.source).require(dtype, key, f"one of {', '.join(DTYPES)}")
+            return dtype
+    return None
+
+
+def respelled(tensors: Tensors, family: Family) -> Tensors:
+    """Rename tensors to the family's current spelling, and drop those that it does not load."""
+    renamed = Tensors()
+    for given, stored in tensors.items():
+        if (name := family.respelled(given)) in renamed:
+            raise CheckpointError(f"{stored.path} holds both {given} and {renamed[name].name}")
+        if name is not None:
+            renamed[name] = stored
+    return renamed
+
+
+def is_state_spaces(values: dict[str, Any]) -> bool:
+    """Return whether this is the config of an original Mamba2 (state-spaces/mamba2-*)."""
+    return "model_type" not in values and {"d_model", "n_layer", "ssm_cfg"} <= values.keys()
+
+
+def _from_state_spaces(keys: Reader) -> dict[str, Any]:
+    """Translate such a config to the keys of transformers."""
+    ssm = keys.inside("ssm_cfg")
+    ssm.require(ssm.values.get("layer") == "Mamba2", "layer", "'Mamba2'; boostr has no Mamba 1")
+    hidden, vocabulary = keys.get("d_model", int), keys.get("vocab_size", int, 50277)
+    expand, head_dim = ssm.get("expand", int, 2), ssm.get("headdim", int, 64)
+    inner = expand * hidden
+    ssm.require(inner % head_dim == 0, "headdim", f"a divisor of expand * d_model = {inner}")
+    for reader, implemented in (
+        (keys, dict(d_intermediate=0, attn_layer_idx=[], rms_norm=True)),
+        (ssm, dict(d_ssm=inner, D_has_hdim=False, rmsnorm=True, norm_before_gate=False)),
+    ):
+        for key, value in implemented.items():
+            is_implemented = reader.values.get(key) in (None, value)
+            reader.require(is_implemented, key, f"{value}, the only value that boostr implements")
+    return {
+        "model_type": "mamba2",
+        "vocab_size": vocabulary + -vocabulary % keys.get("pad_vocab_size_multiple", int, 8),
+        "hidden_size": hidden,
+        "num_hidden_layers": keys.get("n_layer", int),
+        "tie_word_embeddings": keys.get("tie_embeddings", bool, True),
+        "residual_in_fp32": keys.get("residual_in_fp32", bool, True),
+        "expand": expand,
+        "head_dim": head_dim,
+        "num_heads": inner // head_dim,
+        "n_groups": ssm.get("ngroups", int, 1),
+        "state_size": ssm.get("d_state", int, 128),
+        "conv_kernel": ssm.get("d_conv", int, 4),
+        "chunk_size": ssm.get("chunk_size", int, 256),
+        "use_bias": ssm.get("bias", bool, False),
+        "use_conv_bias": ssm.get("conv_bias", bool, True),
+        "time_step_limit": ssm.get("dt_limit", tuple[float, float], (0.0, math.inf)),
+        # These models use GPT-NeoX's tokenizer, whose only special token is 0.
+        **{
+            key: keys.values.get(key, 0) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
+        },
+    }

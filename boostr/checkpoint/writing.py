@@ -1,0 +1,184 @@
+"""Write a model's weights, config and tokenizer into a folder, in the layout of transformers.
+
+Tensors that boostr does not run, such as a vision tower's, are copied from the source checkpoint.
+"""
+
+import functools
+import shutil
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from boostr.checkpoint import quantized
+from boostr.checkpoint.files import write_json
+from boostr.checkpoint.matching import HEAD
+from boostr.checkpoint.quantization_config import KEY, Layout, choose_layout
+from boostr.checkpoint.reading import GENERATION_CONFIG, Checkpoint, read_checkpoint
+from boostr.checkpoint.source import Source
+from boostr.checkpoint.tensors import WEIGHTS, LazyTensor, Writable, write_safetensors
+from boostr.errors import CheckpointError
+from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
+from boostr.models import Decoder
+from boostr.models.config import Config
+from boostr.models.layers import Mamba2Mixer, Router
+from boostr.models.metadata import Unread
+from boostr.models.registry import Family, by_expert, find_family
+from boostr.quant.layers import PROJECTIONS, STACKS
+from boostr.quant.weights import QuantizedWeight
+
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
+# Config keys that describe the files that the model came from, and not the new ones.
+_STALE_KEYS = {"auto_map", "_name_or_path", "torch_dtype"}
+_STALE_KEYS |= {"transformers_version", "transformers_weights"}
+
+
+def write_weights(
+    model: Decoder,
+    folder: Path,
+    original: Checkpoint | None,
+    *,
+    merged: bool = True,
+    compact: bool = False,
+) -> None:
+    """Write the weights and config.json, with the unread parts of `original`.
+
+    An adapter is merged into the weights, or left out if `merged` is false.
+    """
+    outer = original.outer_config if original else None
+    family = find_family(outer["model_type"] if outer else model.config.model_type)
+    unties = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
+    config = replace(model.config, tie_word_embeddings=is_tied(model) and not unties)
+    state = _renamed(model, family, plain_state(model, merged=merged))
+    # transformers renames a multimodal model's modules, and peft cannot adapt packed layers.
+    layout = _layout(model, family, state, bool(outer) or not merged, compact)
+    omits_head = config.tie_word_embeddings and config.transformers_ties
+    tensors: dict[str, Writable] = dict(original.unread if original else {})
+    as_floats = {}
+    for name, value in state.items():
+        module = name.removesuffix(".weight")
+        if omits_head and name == family.checkpoint_name(HEAD):
+            if isinstance(value, QuantizedWeight) and module in layout.unpacked:
+                tensors[f"{name}_scale"] = value.stored()[1]  # transformers ties only the codes
+        elif isinstance(value, Tensor):
+            tensors[name] = value
+        elif module in layout.as_floats:
+            dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype  # for its range
+            tensors[name] = LazyTensor(
+                value.shape, dtype, functools.partial(value.dequantize, dtype)
+            )
+            as_floats[name] = value
+        else:
+            tensors |= quantized.to_tensors(name, value, is_packed=module not in layout.unpacked)
+    write_safetensors(folder / WEIGHTS, tensors, **{quantized.HAS_SCALES: "1"} if as_floats else {})
+    if as_floats:
+        quantized.write_scales(folder, as_floats)
+    write_json(folder / "config.json", _config_json(config, model.dtype, layout, outer))
+    for name in _PROCESSOR_FILES:
+        if original and outer and (path := original.source.find(name)):
+            shutil.copyfile(path, folder / name)
+
+
+def write_generation_files(model: Decoder, folder: Path) -> None:
+    """Write the generation config, and the tokenizer if the model has one."""
+    write_json(folder / GENERATION_CONFIG, model.generation_config)
+    if model.metadata.load_tokenizer is not None:
+        tokenizer = model.tokenizer
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
+            raise OSError(f"the tokenizer could not be written ({error})") from error
+
+
+def _renamed(model: Decoder, family: Family, state: State) -> State:
+    """Use the checkpoint's names, and split each stack that it stores as a tensor per expert."""
+    stacks, renamed = _weights_of(model, STACKS), State()
+    for key, value in state.items():
+        name = family.checkpoint_name(key)
+        if key in stacks and (names := by_expert(name, value.shape[0])) != [name]:
+            parts = value.unbind() if isinstance(value, Tensor) else value.matrices()
+            renamed |= dict(zip(names, parts, strict=True))
+        else:
+            renamed[name] = value
+    return renamed
+
+
+def _weights_of(model: Decoder, kinds: tuple[type[nn.Module], ...]) -> dict[str, Any]:
+    modules = model.named_modules(remove_duplicate=False)
+    return {plain_name(f"{p}.weight"): m.weight for p, m in modules if isinstance(m, kinds)}
+
+
+def _layout(
+    model: Decoder, family: Family, state: State, must_dequantize: bool, compact: bool
+) -> Layout:
+    if all(isinstance(value, Tensor) for value in state.values()):
+        return Layout()
+    linears = _renamed(model, family, _weights_of(model, (*PROJECTIONS, *STACKS, Router)))
+    experts = _renamed(model, family, _weights_of(model, STACKS))
+    tables = family.checkpoint_name("embed_tokens"), family.checkpoint_name("lm_head")
+    modules = *(name.removesuffix(".weight") for name in linears), *tables
+    return choose_layout(
+        {module: state[f"{module}.weight"] for module in modules},
+        tables,
+        {name.removesuffix(".weight") for name in experts},
+        must_dequantize=must_dequantize or any(isinstance(m, Mamba2Mixer) for m in model.modules()),
+        compact=compact,
+    )
+
+
+def _config_json(
+    config: Config, dtype: torch.dtype, layout: Layout, outer: dict[str, Any] | None
+) -> dict[str, Any]:
+    """Return the saved config, inside the multimodal config `outer` if there is one."""
+
+    def without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in {*_STALE_KEYS, *keys}}
+
+    values = without(config.to_dict()) | {"dtype": str(dtype).removeprefix("torch.")}
+    if architecture := find_family(config.model_type).architecture:
+        values["architectures"] = [architecture]
+    if layout.config:
+        values[KEY] = layout.config
+    if not outer:
+        return values
+    shared = "dtype", "tie_word_embeddings", KEY
+    top = {key: values[key] for key in (*shared, "eos_token_id") if key in values}
+    return without(outer, *shared) | top | {"text_config": without(values, "architectures", KEY)}
+
+
+def remember_unread(model: Decoder, checkpoint: Checkpoint) -> None:
+    """Record where the tensors that boostr does not run are, so that a save can copy them."""
+    if checkpoint.unread:
+        for name in _PROCESSOR_FILES if checkpoint.outer_config else ():
+            checkpoint.source.find(name)  # downloads it now, while the hub is in reach
+        model.metadata.unread = Unread([checkpoint.source.offline()], _shapes(checkpoint))
+
+
+def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | None:
+    """Find a checkpoint with the model's unread tensors: its own, or a similar one at `target`."""
+    unread = model.metadata.unread
+    for source in unread.places if unread else ():
+        with suppress(CheckpointError, OSError):
+            if unread and _shapes(found := read_checkpoint(source)) == unread.shapes:
+                return found
+    if target is not None:
+        with suppress(CheckpointError, OSError):
+            found = read_checkpoint(Source(str(target), target))
+            kinds = {(c.model_type, c.hidden_size) for c in (found.config, model.config)}
+            if found.unread and len(kinds) == 1:
+                return found
+    if unread:  # an error would lose the language model too
+        warnings.warn(
+            f"{unread.places[0].name} is gone, and with it {next(iter(unread.shapes))} and the "
+            "other tensors that boostr does not run; only the language model is saved",
+            stacklevel=2,
+        )
+    return None
+
+
+def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
+    return {name: stored.shape for name, stored in checkpoint.unread.items()}
