@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 import boostr
 import tiny
 from boostr import ops
+from boostr.ops import registry
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.library import Library
 
@@ -20,6 +21,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+registry.load("cpu")  # some tests list or replace the kernels before they call any op
 
 
 def pytest_addoption(parser):

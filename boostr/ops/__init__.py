@@ -1,7 +1,5 @@
-"""Named ops. Each is a PyTorch reference, and runs on the fastest kernel that applies."""
+"""Named ops. Each is defined by a PyTorch reference, and runs on the fastest kernel for it."""
 
-from boostr.ops import cpu as _cpu  # noqa: F401  (attaches the kernels)
-from boostr.ops import cuda as _cuda  # noqa: F401
 from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache
@@ -14,10 +12,9 @@ from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
-from boostr.ops.registry import op
+from boostr.ops.registry import Sample, op
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_experts, route
-from boostr.ops.samples import Sample
 from boostr.ops.sampling import sample_token
 from boostr.ops.ssd import (
     ssd_chunk_cumsum,

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 
 def _validate(gate: Tensor, up: Tensor) -> None:
@@ -27,11 +27,11 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 @op(samples=_samples, validate=_validate)
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """silu(gate) * up."""
+    """Return silu(gate) * up. Raises `InvalidArgument` unless both are floats of one shape."""
     return F.silu(gate) * up
 
 
 @op(samples=_samples, validate=_validate)
 def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    """gelu(gate) * up, with GELU in its tanh form."""
+    """Return gelu(gate) * up, with GELU's tanh approximation. Raises like `swiglu`."""
     return F.gelu(gate, approximate="tanh") * up

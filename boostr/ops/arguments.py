@@ -1,6 +1,6 @@
-"""Argument checks that run before any backend is chosen, so that all backends refuse alike."""
+"""Argument checks, which run before a backend is chosen, and small helpers for arguments."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Real
 from typing import Any
 
@@ -14,7 +14,7 @@ _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class InvalidArgument(ValueError):
-    """An argument has the wrong shape, dtype or value. `arg` is its name."""
+    """An op's argument has the wrong shape, dtype, device or value. `arg` is its name."""
 
     def __init__(self, arg: str, expected: str, got: object) -> None:
         super().__init__(arg, expected, str(got))
@@ -25,12 +25,15 @@ class InvalidArgument(ValueError):
 
 
 class Dims(dict[str, int]):
-    """Sizes by letter. The first tensor to use a letter sets it, and later ones must agree."""
+    """Checks tensors against shapes written as letters, such as "BSD", and holds their sizes.
+
+    The first tensor to use a letter sets its size. Later ones must agree, and be on the same
+    device. A leading `*` stands for any number of dimensions.
+    """
 
     device: torch.device | None = None
 
     def floats(self, arg: str, tensor: Tensor | None, letters: str) -> None:
-        """Require a floating-point tensor. A leading `*` stands for any number of dimensions."""
         self._shape(arg, tensor, letters)
         assert tensor is not None
         if not tensor.is_floating_point():
@@ -47,7 +50,7 @@ class Dims(dict[str, int]):
             raise InvalidArgument(arg, "an int64 or int32 tensor", tensor.dtype)
 
     def ids(self, arg: str, tensor: Tensor, rows: int) -> None:
-        """Require indices into a table of this many rows, in any shape."""
+        """Require indices of any shape into a table that has `rows` rows."""
         self.integers(arg, tensor.flatten() if isinstance(tensor, Tensor) else tensor, "I")
         check_range(arg, tensor, 0, rows - 1)
 
@@ -68,24 +71,20 @@ class Dims(dict[str, int]):
         if letters[0] == "*":
             named = letters[1:]
             shape = shape[-len(named) :]
-        if len(shape) != len(named):
-            raise self._mismatch(arg, tensor, letters)
-        if shape != tuple(map(self.setdefault, named, shape)):
-            raise self._mismatch(arg, tensor, letters)
+        if len(shape) != len(named) or shape != tuple(map(self.setdefault, named, shape)):
+            sizes = [f"{c}={self[c]}" if c in self else c.replace("*", "...") for c in letters]
+            raise InvalidArgument(arg, f"shape [{', '.join(sizes)}]", list(tensor.shape))
         if self.device is None:
             self.device = tensor.device
         elif tensor.device != self.device:
             raise InvalidArgument(arg, f"a tensor on {self.device}", f"one on {tensor.device}")
 
-    def _mismatch(self, arg: str, tensor: Tensor, letters: str) -> InvalidArgument:
-        names = [f"{c}={self[c]}" if c in self else c.replace("*", "...") for c in letters]
-        return InvalidArgument(arg, f"shape [{', '.join(names)}]", list(tensor.shape))
-
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors among `values`, including those inside lists, tuples and dicts."""
     found = []
     for value in values:
-        if type(value) in _SCALARS:  # most arguments; this is faster than finding it no tensor
+        if type(value) in _SCALARS:  # the common case, and faster than isinstance(value, Tensor)
             continue
         if isinstance(value, Tensor):
             found.append(value)
@@ -96,25 +95,41 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Return `value` with `change` applied to each tensor inside its lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, dict):
+        return {name: map_tensors(change, item) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        items = [map_tensors(change, item) for item in value]
+        return getattr(value, "_make", type(value))(items)  # `_make` builds a named tuple
+    return value
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
 def has_values(tensor: Tensor) -> bool:
-    """False for meta and fake tensors, and while a graph is being compiled."""
+    """Return whether values can be read: not from meta or fake tensors, nor while compiling."""
     return not (torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is not Tensor)
 
 
 def capturing(tensor: Tensor) -> bool:
-    """Whether work on it is going into a CUDA graph, so that nothing may wait for its values."""
+    """Return whether a CUDA graph is being captured, so that nothing may wait for `tensor`."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def writable(*tensors: Tensor | None) -> bool:
-    """False for an expanded tensor, which torch also refuses to write to."""
+    """Return whether all can be written in place, which an expanded tensor cannot."""
     return all(t is None or not t.numel() or 0 not in t.stride() for t in tensors)
 
 
 def check_range(
     arg: str, indices: Tensor | None, low: int, high: int, *, wait: bool = False
 ) -> None:
-    """Require low <= index <= high. On a GPU the look stalls it, so there only with `wait`."""
+    """Require low <= index <= high. That synchronises a GPU, so there it needs `wait=True`."""
     if indices is None or not has_values(indices) or not indices.numel():
         return
     if not indices.is_cpu and (not wait or capturing(indices)):
@@ -145,5 +160,5 @@ def check_choice(arg: str, value: object, choices: Collection[object]) -> None:
 
 
 def wide_dtype(*tensors: Tensor) -> torch.dtype:
-    """The dtype that sums are kept in: fp32, or fp64 if any input is."""
+    """Return the dtype to accumulate in: fp32, or fp64 if any of the tensors is fp64."""
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32

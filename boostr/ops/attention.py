@@ -1,22 +1,29 @@
 """Attention and its cache. B batch, H heads, G key heads, S queries, T keys, D head width."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from boostr.ops.arguments import (
     Dims,
     InvalidArgument,
+    capturing,
     check_dtype,
     check_number,
     check_range,
     has_values,
 )
-from boostr.ops.attention_runs import aligned, in_runs, unshared
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, padding, sliced
+from boostr.ops.checking import normal, padding, sliced
+from boostr.ops.registry import Sample, op
+from boostr.ops.torch_internals import flash_attention, version_of
+
+_MAX_RUNS = 64
+_cached_runs = WeakTensorKeyDictionary()  # all layers share the spans, so the GPU is read once
 
 
 def _validate(
@@ -78,17 +85,18 @@ def attention(
     scale: float | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Softmax attention of q [B, H, S, D] over k and v [B, G, T, D], giving [B, H, S, D].
+    """Return the softmax attention [B, H, S, D] of q [B, H, S, D] over k and v [B, G, T, D].
 
-    Head h reads key head h // (H / G). Query s sees the keys from `spans[b, s, 0]` up to, and not
-    including, `spans[b, s, 1]`, and gives zeros if there are none. Without `spans` it is causal,
-    with the last query at the last key. Scores are multiplied by `scale`, by default D ** -0.5.
+    Head h reads key head h // (H / G). Query s sees the keys in `range(*spans[b, s])`, and gives
+    zeros if there are none. Without `spans`, attention is causal, with the last query at the last
+    key. Scores are multiplied by `scale`, by default D ** -0.5, and `dropout` applies to the
+    attention weights. Raises `InvalidArgument` for mismatched tensors or a span outside the keys.
     """
     queries, keys = q.shape[2], k.shape[2]
     if q.is_cuda and q.numel() and has_values(q) and (spans is None or has_values(spans)):
-        if (mixed := in_runs(q, k, v, spans, scale, dropout)) is not None:
+        if (mixed := attend_in_runs(q, k, v, spans, scale, dropout)) is not None:
             return mixed
-        q, (k, v) = aligned(q), unshared(q, k, v)
+        q, (k, v) = _aligned(q), _repeat_heads(q, k, v)
     if spans is None and queries == keys:
         return F.scaled_dot_product_attention(
             q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
@@ -113,7 +121,8 @@ def attention(
 def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
     """Store token s of new [B, G, S, D] at `slots[b, s]` of cache [B, G, T, D], and return cache.
 
-    Works in place. A slot of -1 stores nothing; a row's other slots must differ.
+    The cache is changed in place. A slot of -1 stores nothing, and a row's other slots must differ.
+    Raises `InvalidArgument` for mismatched tensors or a slot outside the cache.
     """
     if not slots.numel() or not cache.numel():
         return cache
@@ -127,3 +136,112 @@ def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
     values = torch.where(target[..., None, None] >= 0, values, cache[rows, :, safe])
     cache[rows, :, safe] = torch.where((source == token)[..., None, None], values, values.detach())
     return cache
+
+
+class _Run(NamedTuple):
+    """Consecutive queries with causal spans. The last one sees the keys from `start` to `end`."""
+
+    queries: int
+    start: int
+    end: int
+
+
+def attend_in_runs(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None, scale: float | None, dropout: float
+) -> Tensor | None:
+    """Compute `attention` on a GPU as a few causal runs, or return None if a mask is better.
+
+    torch's fastest kernels take no mask. But the spans of a prompt, and of packed or padded rows,
+    fall into a few runs that are each plain causal attention.
+    """
+    rows = [[_Run(q.shape[2], 0, k.shape[2])]] if spans is None else _runs(spans, k.shape[2])
+    if rows is None:
+        return None
+    # [B, S, H, D] is the layout of the projections before and after, so nothing is copied.
+    tensors = [_aligned(tensor).transpose(1, 2) for tensor in (q, k, v)]
+    each = zip(rows, *(t.split(1) if len(rows) > 1 else [t] for t in tensors), strict=True)
+    parts = [_attend_row(runs, *row, scale=scale, dropout=dropout) for runs, *row in each]
+    return _cat(parts, 0).transpose(1, 2)
+
+
+def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Repeat keys and values for each query head, which all but the flash kernels need."""
+    sharing = q.shape[1] // k.shape[1]
+    return k.repeat_interleave(sharing, 1), v.repeat_interleave(sharing, 1)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Copy `tensor` unless it is _aligned to 16 bytes, which some of torch's kernels assume."""
+    steps = tensor.storage_offset(), *tensor.stride()[:-1]
+    fits = tensor.stride(-1) == 1 and not any(step * tensor.itemsize % 16 for step in steps)
+    return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _attend_row(runs: list[_Run], *tensors: Tensor, scale: float | None, dropout: float) -> Tensor:
+    q, k, v = tensors
+    counts = [run.queries for run in runs]
+    starts = [0, *(run.end for run in runs)]
+    if starts == [*(run.start for run in runs), k.shape[1]]:  # split has a cheaper backward pass
+        lengths = [run.end - run.start for run in runs]
+        keys, values = (_split(t, lengths) for t in (k, v))
+    else:
+        keys, values = ([t[:, run.start : run.end] for run in runs] for t in (k, v))
+    parts = [
+        _causal([t.transpose(1, 2) for t in part], scale, dropout).transpose(1, 2)
+        for part in zip(_split(q, counts), keys, values, strict=True)
+    ]
+    return _cat(parts, 1)
+
+
+def _cat(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+
+
+def _split(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
+    return [tensor] if len(lengths) == 1 else list(tensor.split(lengths, 1))
+
+
+def _causal(tensors: list[Tensor], scale: float | None, dropout: float) -> Tensor:
+    q, k, v = tensors
+    if not k.shape[2]:
+        return torch.zeros_like(q)
+    settings = SDPAParams(q, k, v, None, dropout, False, True)
+    if q.is_cuda and q.shape[3] % 8 == 0 and can_use_flash_attention(settings):
+        # Called directly, this kernel aligns the last query with the last key. SDPA might also
+        # pick cuDNN's kernel instead, which is compiled again for each new length.
+        return flash_attention(q, k, v, dropout, is_causal=True, scale=scale)[0]  # type: ignore[no-any-return]
+    mask, earlier = None, k.shape[2] - q.shape[2]
+    if earlier:
+        mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(earlier)
+    k, v = _repeat_heads(q, k, v)
+    return F.scaled_dot_product_attention(q, k, v, mask, dropout, not earlier, scale=scale)
+
+
+def _runs(spans: Tensor, keys: int) -> list[list[_Run]] | None:
+    """Return each row's runs, or one row's if all are alike, or None if a mask is better."""
+    if capturing(spans):
+        return None
+    if spans.is_inference():  # it has no version counter, so a change could not be detected
+        return _find_runs(spans, keys)
+    state = version_of(spans), keys
+    if (known := _cached_runs.get(spans)) is None or known[0] != state:
+        _cached_runs[spans] = known = state, _find_runs(spans, keys)
+    return known[1]  # type: ignore[no-any-return]
+
+
+def _find_runs(spans: Tensor, keys: int) -> list[list[_Run]] | None:
+    spans = spans.cpu().clamp(0, keys)
+    spans = spans * (spans[..., :1] < spans[..., 1:])
+    starts, ends = (spans[:1] if (spans == spans[:1]).all() else spans).unbind(-1)
+    empty = ends == 0
+    follows = (starts.diff() == 0) & (ends.diff() == 1) & ~empty[:, :-1]
+    closes = F.pad(~(follows | empty[:, 1:] & empty[:, :-1]), (0, 1), value=True)
+    if closes.sum() > _MAX_RUNS or empty.all():
+        return None
+    rows = []
+    for row, flags in enumerate(closes):
+        lasts = flags.nonzero()[:, 0]
+        counts = lasts.diff(prepend=lasts.new_tensor([-1]))
+        columns = (column.tolist() for column in (counts, starts[row, lasts], ends[row, lasts]))
+        rows.append([_Run(*run) for run in zip(*columns, strict=True)])
+    return rows

@@ -1,15 +1,17 @@
-"""What the caller has asked of the registry, per thread and per asyncio task."""
+"""The requested backend, and any traces, profile or recording, for each thread and task."""
 
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from boostr.ops.torch_internals import current_autograd_node
 
 if TYPE_CHECKING:
     from boostr.runtime.recording import Recording
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 REFERENCE = "reference"
 known_backends = {REFERENCE, "cpu", "cuda"}
 
+T = TypeVar("T")
 Calls = Counter[tuple[str, str]]
 
 recording: ContextVar["Recording | None"] = ContextVar("boostr.recording", default=None)
@@ -26,60 +29,50 @@ _traces: ContextVar[tuple[Calls, ...]] = ContextVar("boostr.traces", default=())
 _FORWARD_BACKEND = "boostr.backend"  # a key in an autograd node's metadata
 
 
-@contextmanager
-def use_backend(name: str) -> Iterator[None]:
-    """Run ops on this backend's kernels where one applies, and on the references elsewhere."""
-    token = _backend.set(_known(name, "backend"))
-    try:
-        yield
-    finally:
-        _backend.reset(token)
+class _Setting(AbstractContextManager[T]):
+    """Sets a context variable inside a `with` block. It can be entered any number of times."""
 
+    def __init__(self, variable: ContextVar[Any], value: T) -> None:
+        self._variable, self._value = variable, value
 
-def same_backend() -> AbstractContextManager[None]:
-    """A block, for later and any number of times, in which the present request holds again."""
-    return _Requesting(_backend.get())
-
-
-def recomputed(function: Callable[..., Any], *args: Any) -> Any:
-    """Keeps only the arguments, and runs it again for its gradients, on the same backend."""
-    if torch.compiler.is_compiling():  # which takes the references, and traces no context variable
-        return checkpoint(function, *args, use_reentrant=False)
-    contexts = nullcontext(), same_backend()
-    return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts)
-
-
-class _Requesting(AbstractContextManager[None]):
-    def __init__(self, name: str | None) -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        self._token = _backend.set(self._name)
+    def __enter__(self) -> T:
+        self._token = self._variable.set(self._value)
+        return self._value
 
     def __exit__(self, *error: object) -> None:
-        _backend.reset(self._token)
+        self._variable.reset(self._token)
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run the block's ops on this backend's kernels, or on their references where none applies.
+
+    `name` is "reference", "cpu", "cuda" or a backend of your own, and any other raises ValueError.
+    The choice belongs to the current thread or asyncio task.
+    """
+    with _Setting(_backend, _known(name, "backend")):
+        yield
 
 
 @contextmanager
 def trace() -> Iterator[Calls]:
-    """Count the calls made inside the block by (op name, backend name), replayed ones included."""
+    """Yield a Counter of the block's calls by (op name, backend name), including replayed ones."""
     calls: Calls = Counter()
-    token = _traces.set((*_traces.get(), calls))
-    try:
+    with _Setting(_traces, (*_traces.get(), calls)):
         yield calls
-    finally:
-        _traces.reset(token)
 
 
-@contextmanager
-def profile() -> Iterator[defaultdict[str, float]]:
-    """Add up the seconds that the block spends in each op's kernels, replayed ones included."""
-    seconds: defaultdict[str, float] = defaultdict(float)
-    token = profiling.set(seconds)
-    try:
-        yield seconds
-    finally:
-        profiling.reset(token)
+def profile() -> AbstractContextManager[defaultdict[str, float]]:
+    """Add up the seconds that the block spends in each op's kernels, including replayed ones."""
+    return _Setting(profiling, defaultdict(float))
+
+
+def recomputed(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function` with activation checkpointing, and recompute it on the same backend."""
+    if torch.compiler.is_compiling():  # compiled code runs references and cannot read a ContextVar
+        return checkpoint(function, *args, use_reentrant=False)
+    contexts = nullcontext(), _Setting(_backend, _backend.get())
+    return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts)
 
 
 def count(op: str, backend: str) -> None:
@@ -93,8 +86,8 @@ def count_all(replayed: Calls) -> None:
 
 
 def requested_backend() -> str | None:
-    """The backend that was asked for, or None to take the best."""
-    node: Any = torch._C._current_autograd_node()
+    """Return the backend that was asked for, or None if the registry is free to choose."""
+    node: Any = current_autograd_node()
     if node is not None and _FORWARD_BACKEND in node.metadata:
         return node.metadata[_FORWARD_BACKEND]  # type: ignore[no-any-return]
     if name := _backend.get():
@@ -104,7 +97,7 @@ def requested_backend() -> str | None:
 
 
 def pin_backward(outputs: Iterable[Tensor], inputs: Iterable[Tensor], name: str | None) -> None:
-    """Have the ops that a kernel's backward calls see the request that its forward saw."""
+    """Make the ops in a kernel's backward pass use the backend `name`, as its forward did."""
     seen = {None, *(tensor.grad_fn for tensor in inputs)}
     nodes = [tensor.grad_fn for tensor in outputs]
     while nodes:

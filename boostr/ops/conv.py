@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument, check_choice, wide_dtype
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, documents, normal, padding, sliced
+from boostr.ops.checking import documents, normal, padding, sliced
+from boostr.ops.registry import Sample, op
 
 
 def _validate(
@@ -57,11 +57,12 @@ def causal_conv1d(
     mask: Tensor | None = None,
     seq_idx: Tensor | None = None,
 ) -> Tensor:
-    """Convolve each channel of x [B, S, C] with its taps in weight [C, K], the newest last.
+    """Convolve each channel of x [B, S, C] with its taps in weight [C, K], and add bias [C].
 
-    `state` [B, K-1, C] holds the inputs before x, and is moved on in place. Tokens where `mask`
-    [B, S] is false are passed over, and give zeros. Where `seq_idx` [B, S] changes, a document
-    starts, and earlier inputs count as zeros.
+    The last tap multiplies the current token. `activation` is "silu" or None. `state` [B, K-1, C]
+    holds the inputs before x, and is updated in place. Tokens where `mask` [B, S] is False are
+    skipped and give zeros. Where `seq_idx` [B, S] changes, a new document starts and earlier inputs
+    count as zeros. Raises `InvalidArgument` for mismatched tensors or an unknown activation.
     """
     batch, length, channels = x.shape
     past, dtype = weight.shape[1] - 1, wide_dtype(x)
@@ -99,5 +100,5 @@ def causal_conv1d(
 
 
 def number_documents(seq_idx: Tensor) -> Tensor:
-    """Renumber from 0, so that equal numbers mean one unbroken run of tokens."""
+    """Renumber `seq_idx` from 0, so that each number marks one unbroken run of tokens."""
     return seq_idx.diff(dim=1, prepend=seq_idx[:, :1]).ne(0).cumsum(1)

@@ -1,7 +1,7 @@
-"""Projections by stacks of weights, of which each token meets a few.
+"""Projections of a mixture of experts, in which each token uses a few weights from a stack.
 
-T tokens, J choices, E experts, K input width, N output width. A quantised stack is its experts'
-tensors, each laid out as for a single weight, along a new first dimension.
+T tokens, J choices, E experts, K input width, N output width. A quantised stack holds its experts'
+tensors, each laid out like a single weight, along a new first dimension.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,13 +13,13 @@ from torch import Tensor
 
 from boostr.ops import fp8, integer
 from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, has_values
+from boostr.ops.checking import normal, sliced
 from boostr.ops.fp8 import Granularity, asked_block, grid_of
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.registry import Sample, op
 
 
 def _check_inputs(dims: Dims, x: Tensor, experts: Tensor) -> None:
-    """`dims` has E and K. Letters of its own, since the stacks' layouts use T."""
+    """Check x and experts against E and K. Tokens are S here, since integer layouts use T."""
     dims.integers("experts", experts, "SJ")
     dims.floats("x", x, "SJK" if isinstance(x, Tensor) and x.dim() == 3 else "SK")
     check_range("experts", experts, 0, dims["E"] - 1)
@@ -32,16 +32,8 @@ def _validate(x: Tensor, experts: Tensor, weight: Tensor) -> None:
     check_dtype("x", x, weight.dtype)
 
 
-def _validate_int(
-    x: Tensor,
-    experts: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    *,
-    shape: tuple[int, int],
-    group_size: int,
-) -> None:
-    _check_inputs(integer.checked_weight(codes, scales, shape, group_size, "E"), x, experts)
+def _validate_int(x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, **layout: Any) -> None:
+    _check_inputs(integer.check_weight(codes, scales, stack="E", **layout), x, experts)
 
 
 def _validate_fp8(
@@ -58,7 +50,7 @@ def _validate_fp8(
 
 
 def _choices(values: Callable[[int, int], Tensor]) -> Iterator[tuple[Tensor, Tensor, int, int]]:
-    """x, experts, E and N: decode steps, and prompts that leave some experts few rows, or none."""
+    """Yield x, experts, E and N for decode steps, and for prompts that leave experts unused."""
     sizes = (1, 3, 5, 96, 70), (2, 1, 2, 1, 1), (9, 2, 4, 33, 21), (45, 2, 3, 70, 35)
     for tokens, choices, count, width, outputs in sizes:
         experts = (torch.rand(tokens, choices) ** 2 * (count - 1)).long() + 1
@@ -93,18 +85,18 @@ def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def by_choice(x: Tensor, experts: Tensor) -> Tensor:
-    """[T, J, K], as a view."""
+    """Return x as a view [T, J, K], with one row for each choice of each token."""
     return x if x.dim() == 3 else x[:, None].expand(*experts.shape, x.shape[1])
 
 
 def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor, list[int]]:
-    """The token and the choice of each pair, in order of expert, and how many each expert has."""
+    """Sort (token, choice) pairs by expert. Return their tokens, choices and count per expert."""
     order = experts.flatten().argsort(stable=True)
     sizes = experts.flatten().bincount(minlength=count).tolist()
     return order // experts.shape[1], order % experts.shape[1], sizes
 
 
-def _projected(
+def _project_each(
     x: Tensor, experts: Tensor, count: int, outputs: int, project: Callable[[Tensor, int], Tensor]
 ) -> Tensor:
     out, x = x.new_zeros(*experts.shape, outputs), by_choice(x, experts)
@@ -120,12 +112,13 @@ def _projected(
 
 @op(samples=_samples, validate=_validate, autocast=True)
 def expert_linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
-    """[T, J, N]: x times the transpose of each weight [E, N, K] that `experts` [T, J] names.
+    """Multiply each token by the transposes of its chosen experts' weights, giving [T, J, N].
 
-    x is [T, K], or [T, J, K] to give each choice a row of its own.
+    `experts` [T, J] indexes weight [E, N, K]. x is [T, K], or [T, J, K] to give each choice its own
+    row. Raises `InvalidArgument` for mismatched tensors or an expert that does not exist.
     """
-    each = weight.unbind()  # indexing would make a whole stack's gradient for each expert
-    return _projected(
+    each = weight.unbind()  # indexing would allocate a whole stack's gradient for each expert
+    return _project_each(
         x, experts, len(each), weight.shape[1], lambda rows, e: F.linear(rows, each[e])
     )
 
@@ -140,22 +133,22 @@ def int_expert_linear(
     shape: tuple[int, int],
     group_size: int,
 ) -> Tensor:
-    """`expert_linear` with each product as in `int_linear`."""
+    """Compute `expert_linear` with integer weights, each product as in `int_linear`."""
 
     def project(rows: Tensor, e: int) -> Tensor:
         weight = codes[e], scales[e], None
         return integer.int_linear.reference(rows, *weight, shape=shape, group_size=group_size)
 
-    return _projected(x, experts, len(codes), shape[0], project)
+    return _project_each(x, experts, len(codes), shape[0], project)
 
 
 @op(samples=_fp8_samples, validate=_validate_fp8)
 def fp8_expert_linear(
     x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
 ) -> Tensor:
-    """`expert_linear` with each product as in `fp8_linear`."""
+    """Compute `expert_linear` with FP8 weights, each product as in `fp8_linear`."""
 
     def project(rows: Tensor, e: int) -> Tensor:
         return fp8.fp8_linear.reference(rows, q[e], scale[e], granularity=granularity)
 
-    return _projected(x, experts, len(q), q.shape[1], project)
+    return _project_each(x, experts, len(q), q.shape[1], project)

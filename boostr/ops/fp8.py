@@ -1,13 +1,15 @@
-"""FP8 values, each of which stands for itself times its block's scale.
+"""FP8 tensors, whose real values are their codes times the scale of their block.
 
-K input width, N output width.
+For blocks, a tensor is seen as a matrix [rows, last dimension]. K input width, N output width.
 """
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import reduce
 from torch import Tensor
 
 from boostr.ops.arguments import (
@@ -18,9 +20,9 @@ from boostr.ops.arguments import (
     has_values,
     wide_dtype,
 )
+from boostr.ops.checking import normal, sliced
 from boostr.ops.linear import linear
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.registry import Sample, op
 
 FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 Granularity = str | Sequence[int]  # "tensor", "row", or a block's shape
@@ -28,13 +30,14 @@ Block = tuple[int, int]  # the height and width of the values that share a scale
 
 
 def multiplies_fp8(device: torch.device) -> bool:
-    """Whether it has FP8 tensor cores, as NVIDIA's cards have since Ada and Hopper."""
+    """Return whether `device` has FP8 tensor cores, as NVIDIA's GPUs do since Ada and Hopper."""
     nvidia = device.type == "cuda" and not torch.version.hip
     return nvidia and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def asked_block(shape: Sequence[int], granularity: Granularity) -> Block:
-    rows, width = (max(size, 1) for size in as_matrix(shape))
+    """Return the block that `granularity` stands for in a tensor of this shape."""
+    rows, width = (max(size, 1) for size in _as_matrix(shape))
     match granularity:
         case "tensor":
             return rows, width
@@ -48,8 +51,8 @@ def asked_block(shape: Sequence[int], granularity: Granularity) -> Block:
 
 
 def block_of(shape: Sequence[int], scale: Sequence[int], granularity: Granularity | None) -> Block:
-    """With no granularity, the shape of the `scale` tells it."""
-    rows, width = as_matrix(shape)
+    """Return the block for `granularity`, or if that is None, infer it from the scale's shape."""
+    rows, width = _as_matrix(shape)
     if granularity is not None:
         return asked_block(shape, granularity)
     if math.prod(scale) == 1:
@@ -58,16 +61,13 @@ def block_of(shape: Sequence[int], scale: Sequence[int], granularity: Granularit
         return 1, max(width, 1)
     if len(shape) == len(scale) == 2 and all(scale) and not (rows % scale[0] or width % scale[1]):
         return rows // scale[0], width // scale[1]
-    raise InvalidArgument(
-        "granularity",
-        f"the block shape, since scales {list(scale)} do not cut {list(shape)} into whole blocks",
-        None,
-    )
+    expected = f"a block shape, as scales {list(scale)} do not cut {list(shape)} into whole blocks"
+    raise InvalidArgument("granularity", expected, None)
 
 
 def grid_of(shape: Sequence[int], block: Block) -> Block:
-    """How many blocks there are, down and across."""
-    rows, width = as_matrix(shape)
+    """Return the number of blocks down and across."""
+    rows, width = _as_matrix(shape)
     return -(-rows // block[0]), -(-width // block[1])
 
 
@@ -77,23 +77,23 @@ def scale_shape(shape: Sequence[int], granularity: Granularity) -> tuple[int, ..
     return grid_of(shape, asked_block(shape, granularity))
 
 
-def spread(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
-    """A scale, so that it broadcasts over the tensor as a matrix."""
+def _broadcastable(scale: Tensor, shape: Sequence[int], block: Block) -> Tensor:
+    """Repeat `scale` so that it broadcasts over the tensor seen as a matrix."""
     if not math.prod(shape):
         return scale.new_ones(())
     scale = scale.reshape(grid_of(shape, block))
-    for dim, size in enumerate(as_matrix(shape)):
+    for dim, size in enumerate(_as_matrix(shape)):
         if scale.shape[dim] not in (1, size):
             scale = scale.repeat_interleave(block[dim], dim).narrow(dim, 0, size)
     return scale
 
 
-def as_matrix(shape: Sequence[int]) -> Block:
+def _as_matrix(shape: Sequence[int]) -> Block:
     return math.prod(shape[:-1]), math.prod(shape[-1:])
 
 
-def granularity_beside(scale: object, granularity: Granularity) -> Granularity | None:
-    """When quantising with a given scale: None where that scale's own shape tells the blocks."""
+def _granularity_with(scale: object, granularity: Granularity) -> Granularity | None:
+    """Return the granularity to use with a given scale, or None to infer it from the scale."""
     single = isinstance(scale, Tensor) and scale.numel() == 1
     return None if granularity == "tensor" or single else granularity
 
@@ -121,7 +121,7 @@ def _validate_quantize(
     if isinstance(scale, int | float):
         scale = torch.tensor(scale, dtype=torch.float32, device="cpu")
     else:
-        _check_scale(x, scale, granularity_beside(scale, granularity))
+        _check_scale(x, scale, _granularity_with(scale, granularity))
     if scale.is_cpu and has_values(scale):
         held = scale.detach().float().flatten()
         if len(bad := held[~(held.isfinite() & (held > 0))]):
@@ -137,13 +137,11 @@ def _validate_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity |
 
 
 def _refuse_if_partial(shape: Sequence[int], grid: Sequence[int]) -> None:
-    """Eight scales across 960 values may be for blocks of 120, but more likely for ones of 128."""
+    """Refuse an ambiguous grid: 8 scales for 960 values may mean blocks of 120 or of 128."""
     for size, count in zip(shape, grid, strict=True):
         usual = 1 << (size // max(count, 1) - 1).bit_length()
         if count > 1 and usual >= 16 and size % usual and -(-size // usual) == count:
-            expected = (
-                f"a block's size, since {size} values may be blocks of {size // count} or {usual}"
-            )
+            expected = f"a block shape: {size} values may be blocks of {size // count} or {usual}"
             raise InvalidArgument("granularity", expected, None)
 
 
@@ -178,12 +176,7 @@ def _validate_matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> 
 
 def _weights(outputs: int, width: int) -> Iterator[tuple[Tensor, Tensor, Granularity]]:
     weight = torch.randn(outputs, width) * (0.5 + torch.rand(outputs, 1)) * width**-0.5
-    kinds: list[tuple[str, Granularity]] = [
-        ("e4m3", "row"),
-        ("e4m3", "tensor"),
-        ("e4m3", (16, 24)),
-        ("e5m2", "row"),
-    ]
+    kinds: Any = ("e4m3", "row"), ("e4m3", "tensor"), ("e4m3", (16, 24)), ("e5m2", "row")
     for format, granularity in kinds:
         yield *fp8_quantize.reference(weight, format=format, granularity=granularity), granularity
 
@@ -229,46 +222,52 @@ def fp8_quantize(
     granularity: Granularity = "tensor",
     scale: Tensor | float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(q, scale), with x close to q * scale. Rounds to nearest even, and saturates.
+    """Return FP8 codes q and their scale, with x close to q * scale.
 
-    Unless given, the scale is the largest magnitude over the largest code, or 1 for zeros: an fp32
-    scalar for "tensor", [..., 1] for "row", or [down, across] for a matrix's blocks, of which the
-    last may be partial. An infinity or a NaN makes such a scale one too, so an overflow shows.
+    `format` is "e4m3" or "e5m2". Values round to nearest even, and saturate. The fp32 scale is a
+    scalar for the `granularity` "tensor", [..., 1] for "row", and [down, across] for a block's
+    shape, where the last blocks may be partial. Unless `scale` is given, it is a block's largest
+    magnitude divided by the largest code, or 1 for zeros. An infinity or a NaN spreads to that
+    scale, so an overflow shows. Raises `InvalidArgument` for a bad format, granularity or scale.
     """
     largest = torch.finfo(FORMATS[format]).max
-    wide = x.detach().to(wide_dtype(x)).reshape(as_matrix(x.shape))
+    wide = x.detach().to(wide_dtype(x)).reshape(_as_matrix(x.shape))
     scale, block = scale_and_block(x, granularity, scale)
     if scale is None:
         shape = scale_shape(x.shape, granularity)
         sizes = _largest(wide, block).view(shape) if x.numel() else wide.new_zeros(shape)
         scale = (sizes / largest).float().clamp(min=torch.finfo(torch.float32).tiny)
         scale = scale.masked_fill(sizes == 0, 1)
-    codes = (wide / spread(scale.detach(), x.shape, block)).clamp_(-largest, largest)
+    codes = (wide / _broadcastable(scale.detach(), x.shape, block)).clamp_(-largest, largest)
     return codes.to(FORMATS[format]).view(x.shape), scale
 
 
 def scale_and_block(
     x: Tensor, granularity: Granularity, scale: Tensor | float | None
 ) -> tuple[Tensor | None, Block]:
-    """A given scale in fp32, and the block that it or the granularity stands for."""
+    """Return the given scale in fp32, if any, and the block of values that share a scale."""
     if scale is None:
         return None, asked_block(x.shape, granularity)
     scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
-    return scale, block_of(x.shape, scale.shape, granularity_beside(scale, granularity))
+    return scale, block_of(x.shape, scale.shape, _granularity_with(scale, granularity))
 
 
 def _largest(matrix: Tensor, block: Block) -> Tensor:
     down, across = grid_of(matrix.shape, block)
     margins = 0, across * block[1] - matrix.shape[1], 0, down * block[0] - len(matrix)
     sizes = F.pad(matrix.abs(), margins) if any(margins) else matrix.abs()
-    return sizes.reshape(down, block[0], across, block[1]).amax((1, 3))
+    return reduce(sizes, "(down h) (across w) -> down across", "max", down=down, across=across)
 
 
 @op(samples=_dequantize_samples, validate=_validate_dequantize)
 def fp8_dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None = None) -> Tensor:
-    """q * scale, in fp32. The scale's shape tells the granularity, unless blocks are partial."""
-    scales = spread(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
-    return (q.float().reshape(as_matrix(q.shape)) * scales).view(q.shape)
+    """Return q * scale in fp32, for FP8 codes q.
+
+    Without `granularity`, the blocks are inferred from the scale's shape. Raises `InvalidArgument`
+    if the scale does not fit q, or if the blocks may be partial and no granularity is given.
+    """
+    scales = _broadcastable(scale.float(), q.shape, block_of(q.shape, scale.shape, granularity))
+    return (q.float().reshape(_as_matrix(q.shape)) * scales).view(q.shape)
 
 
 @op(samples=_linear_samples, validate=_validate_linear)
@@ -280,10 +279,10 @@ def fp8_linear(
     *,
     granularity: Granularity | None = None,
 ) -> Tensor:
-    """`linear` with the weight `fp8_dequantize(q [N, K], scale)`, which takes no gradient.
+    """Compute `linear` with the weight `fp8_dequantize(q [N, K], scale)`, which gets no gradient.
 
-    q must be finite: a kernel may take the code of NaN for a number. It may also overflow where
-    x passes 1e19.
+    q must be finite, since a kernel may read the code for NaN as a number. A kernel may also
+    overflow where x exceeds 1e19. Raises `InvalidArgument` like `linear` and `fp8_dequantize`.
     """
     weight = fp8_dequantize.reference(q.detach(), scale.detach(), granularity=granularity)
     return F.linear(x, weight.to(x.dtype), bias)
@@ -293,7 +292,7 @@ def fp8_linear(
 def fp8_matmul(
     a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: torch.dtype
 ) -> Tensor:
-    """a [M, K] times the transpose of b [N, K], both FP8 with one scale each."""
+    """Multiply a [M, K] by the transpose of b [N, K], where both are FP8 with one scale each."""
     left, right = (fp8_dequantize(*pair).to(dtype) for pair in ((a, a_scale), (b, b_scale)))
     return linear(left, right)
 
@@ -302,7 +301,7 @@ def fp8_matmul(
 def fp8_embedding(
     ids: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity, dtype: torch.dtype
 ) -> Tensor:
-    """Rows of `fp8_dequantize(q [N, K], scale)`."""
+    """Look up the rows `ids` of the table `fp8_dequantize(q [N, K], scale)`, in `dtype`."""
     height, width = asked_block(q.shape, granularity)
     scale = scale.reshape(grid_of(q.shape, (height, width)))
     codes = F.embedding(ids.flatten(), q.view(torch.uint8)).view(q.dtype)

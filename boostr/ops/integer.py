@@ -1,39 +1,41 @@
 """int8 and int4 weights [N, K], with a scale for each group of a row. The layout is private.
 
-A row's codes, each plus half their range, fill int32 words from the low bits up, as they do on
-disk. Then tiles of 16 rows are transposed, so that a vector holds the same word of each:
+Codes are made unsigned by adding half their range, and packed into int32 words from the low bits
+up, as on disk. Tiles of 16 rows are then transposed, so that a vector holds one word of each row:
 
     codes [N / 16, K / 32, bits, 16]    scales [N / 16, K / group_size, 16]
 
-All counts round up. What lies past the weight's edges is finite, and otherwise of no account.
+All divisions round up. The padding past the weight's edges may hold any finite values.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, check_count, check_dtype
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
 
 
 def bands(shape: Sequence[int], size: int, unit: int = TILE) -> list[slice]:
-    """Runs of a matrix's rows, of about `size` values, that start at multiples of `unit`."""
+    """Cut a matrix's rows into slices of about `size` values that start at multiples of `unit`."""
     height = max(size // shape[1] // unit, 1) * unit
     return [slice(first, min(first + height, shape[0])) for first in range(0, shape[0], height)]
 
 
 def covering(rows: slice, unit: int = TILE) -> slice:
-    """The tiles, or other units, that a band lies in."""
+    """Return the slice of tiles, or of other units of rows, that contains `rows`."""
     return slice(rows.start // unit, -(-rows.stop // unit))
 
 
 def packed(codes: Tensor, bits: int) -> Tensor:
-    """Signed codes [N, K] as int32 words [N, K * bits / 32]."""
+    """Pack signed codes [N, K] into int32 words [N, K * bits / 32]."""
     stored = codes.to(torch.int8).view(torch.uint8) + (1 << bits - 1)
     stored = F.pad(stored, (0, -codes.shape[1] % (32 // bits)))
     if bits == 4:
@@ -42,9 +44,9 @@ def packed(codes: Tensor, bits: int) -> Tensor:
 
 
 def tiled(rows: Tensor, multiple: int = 1) -> Tensor:
-    """[N, W] as [N / 16, W, 16], with W rounded up to a multiple."""
+    """Rearrange [N, W] to [N / 16, W, 16], with W padded to a multiple of `multiple`."""
     rows = F.pad(rows, (0, -rows.shape[1] % multiple, 0, -len(rows) % TILE))
-    return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
+    return rearrange(rows, "(tiles lanes) w -> tiles w lanes", lanes=TILE)
 
 
 def untiled(tiles: Tensor) -> Tensor:
@@ -52,7 +54,7 @@ def untiled(tiles: Tensor) -> Tensor:
 
 
 def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width: int) -> Tensor:
-    """Rows of words and of scales, as fp32 [rows, width]."""
+    """Return the fp32 weight [rows, width] for untiled rows of packed words and of scales."""
     stored = words.contiguous().view(-1).view(torch.uint8).view(len(words), 4 * words.shape[1])
     if bits == 4:
         stored = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
@@ -60,7 +62,7 @@ def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width
     return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
 
 
-def checked_weight(
+def check_weight(
     codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, stack: str = ""
 ) -> Dims:
     check_count("group_size", group_size)
@@ -73,15 +75,9 @@ def checked_weight(
 
 
 def _validate_linear(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    *,
-    shape: tuple[int, int],
-    group_size: int,
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
 ) -> None:
-    dims = checked_weight(codes, scales, shape, group_size)
+    dims = check_weight(codes, scales, options["shape"], options["group_size"])
     dims.floats("x", x, "*K")
     dims.optional_floats("bias", bias, "N")
     check_dtype("bias", bias, x.dtype)
@@ -90,7 +86,7 @@ def _validate_linear(
 def _validate_embedding(
     ids: Tensor, codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
 ) -> None:
-    checked_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
+    check_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
 
 
 def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
@@ -101,7 +97,7 @@ def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple
 
 
 def roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
-    """Values that a kernel's rounding keeps as they are, so that the usual tolerance holds."""
+    """Return inputs that 8-bit rounding leaves unchanged, so that the usual tolerance holds."""
     codes = torch.randint(-63, 64, (1, rows, -(-width // CHUNK), CHUNK))
     codes[..., 0], codes[..., 1] = 127, -codes[..., 1].abs()
     values = codes * 2.0 ** torch.randint(-8, -5, (*codes.shape[:-1], 1))
@@ -115,10 +111,8 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for rows, width, outputs, group_size in sizes:
         for bits in 4, 8:
             bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
-            x, weight = (
-                roundable(dtype, rows, width),
-                random_weight(outputs, width, bits, group_size),
-            )
+            x = roundable(dtype, rows, width)
+            weight = random_weight(outputs, width, bits, group_size)
             layout = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
 
@@ -140,11 +134,11 @@ def int_linear(
     group_size: int,
     precise: bool = False,
 ) -> Tensor:
-    """`linear` with the weight codes * scales, which takes no gradient.
+    """Compute `linear` with the weight codes * scales, which gets no gradient.
 
-    A kernel may first round each 32 values of x to 8 bits. The step is their largest magnitude over
-    127, where the sum of values 2i and 2i + 1 may count as one. For int8 weights, `precise` asks
-    for 16 bits or more.
+    A kernel may first round each 32 values of x to 8 bits. The step is their largest magnitude
+    divided by 127, where the sum of values 2i and 2i + 1 may also count as a magnitude. For int8
+    weights, `precise` asks for 16 bits or more.
     """
     words, rows = untiled(codes)[: shape[0]], untiled(scales)[: shape[0]]
     weight = dequantized(words, rows, codes.shape[2], group_size, shape[1])
@@ -161,7 +155,7 @@ def int_embedding(
     group_size: int,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Rows of codes * scales."""
+    """Look up the rows `ids` of the table codes * scales, in `dtype`."""
     tiles, lanes = ids.flatten() // TILE, ids.flatten() % TILE
     words, rows = codes.flatten(1, 2)[tiles, :, lanes], scales[tiles, :, lanes]
     values = dequantized(words, rows, codes.shape[2], group_size, shape[1])

@@ -11,25 +11,24 @@ from boostr.ops.arguments import (
     check_dtype,
     check_number,
 )
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 
-def validate_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def validate_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Dims:
     dims = Dims()
     dims.floats("weight", weight, "NK")
     dims.floats("x", x, "*K")
     dims.optional_floats("bias", bias, "N")
     check_dtype("x", x, weight.dtype)
     check_dtype("bias", bias, weight.dtype)
+    return dims
 
 
 def _validate_lora(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> None:
-    validate_linear(x, weight, bias)
-    dims = Dims()
-    dims.floats("weight", weight, "NK")
+    dims = validate_linear(x, weight, bias)
     dims.floats("down", down, "RK")
     dims.floats("up", up, "NR")
     check_dtype("up", up, down.dtype)
@@ -39,15 +38,8 @@ def _validate_lora(
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     # Row counts on both sides of each kernel's tiles and blocks, with widths that leave tails.
     sizes = [(1, 1, 1), (1, 576, 193), (2, 33, 7), (3, 64, 50), (5, 129, 31), (8, 200, 67)]
-    sizes += [
-        (13, 95, 16),
-        (33, 16, 3),
-        (32, 40, 99),
-        (4, 17, 300),
-        (37, 1601, 101),
-        (64, 128, 256),
-        (1100, 31, 35),
-    ]
+    sizes += [(13, 95, 16), (33, 16, 3), (32, 40, 99), (4, 17, 300), (37, 1601, 101)]
+    sizes += [(64, 128, 256), (1100, 31, 35)]
     for rows, width, outputs in sizes:
         weight = normal(dtype, outputs, width, scale=width**-0.5)
         yield Sample(normal(dtype, rows, width), weight)
@@ -67,7 +59,10 @@ def _lora_samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 @op(samples=_samples, validate=validate_linear, autocast=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x [..., K] times the transpose of weight [N, K], plus bias [N]."""
+    """Return x [..., K] times the transpose of weight [N, K], plus bias [N].
+
+    Raises `InvalidArgument` if their shapes, dtypes or devices do not match.
+    """
     return F.linear(x, weight, bias)
 
 
@@ -75,9 +70,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> Tensor:
-    """`linear` with the weight plus scale * up [N, R] @ down [R, K], a sum that is never formed.
+    """Compute `linear` with weight + scale * up [N, R] @ down [R, K], without forming that sum.
 
-    `down` and `up` may have a wider dtype than x. A kernel may round them to x's.
+    `down` and `up` may have a wider dtype than x, and a kernel may round them to x's. Raises
+    `InvalidArgument` for mismatched tensors.
     """
     update = F.linear(F.linear(x.to(down.dtype), down) * scale, up)
     return (F.linear(x, weight, bias) + update).to(x.dtype)

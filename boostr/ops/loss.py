@@ -1,20 +1,28 @@
-"""`linear_cross_entropy` a chunk of rows at a time, from the steps that a backend provides."""
+"""The output projection fused with its loss. K input width, N vocabulary size, R rank."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
-from boostr.ops.arguments import Dims, InvalidArgument, check_dtype, check_range, wide_dtype
-from boostr.ops.gradients import Gradients, as_rows, first_order
+from boostr.ops.arguments import (
+    InvalidArgument,
+    as_rows,
+    check_dtype,
+    check_range,
+    wide_dtype,
+)
+from boostr.ops.autograd import Gradients, first_order
+from boostr.ops.checking import normal, sliced
 from boostr.ops.linear import validate_linear
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.registry import Sample, op
 
-_LEAST_ROWS = 256  # of logits at a time; with fewer, reading the weight again would show
+_MIN_ROWS = 256  # per chunk; with fewer, rereading the weight for each chunk becomes slow
 
 
 def _validate(
@@ -26,20 +34,17 @@ def _validate(
     narrow: Tensor | None,
     up: Tensor | None,
 ) -> None:
-    validate_linear(x, weight, bias)
+    dims = validate_linear(x, weight, bias)
     if narrow is not None or up is not None:
-        dims = Dims()
-        dims.floats("weight", weight, "NK")
         dims.floats("up", up, "NR")
         dims.floats("narrow", narrow, "*R")
         check_dtype("up", up, x.dtype)
         check_dtype("narrow", narrow, x.dtype)
         if narrow is not None and narrow.shape[:-1] != x.shape[:-1]:
-            raise InvalidArgument("narrow", "a row for each of x's", list(narrow.shape))
+            raise InvalidArgument("narrow", "one row for each row of x", list(narrow.shape))
     if not isinstance(labels, Tensor) or labels.device != x.device:
-        raise InvalidArgument(
-            "labels", f"a tensor on {x.device}", getattr(labels, "device", labels)
-        )
+        got = getattr(labels, "device", labels)
+        raise InvalidArgument("labels", f"a tensor on {x.device}", got)
     if labels.shape != x.shape[:-1]:
         raise InvalidArgument("labels", f"shape {list(x.shape[:-1])}", list(labels.shape))
     check_dtype("labels", labels, torch.int64)
@@ -65,9 +70,10 @@ def linear_cross_entropy(
     narrow: Tensor | None = None,
     up: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of `linear(x, weight, bias)` at labels [...] other than -100.
+    """Return the summed cross-entropy of the logits `linear(x, weight, bias)` at labels [...].
 
-    An adapter adds `linear(narrow [..., R], up [N, R])` to the logits.
+    Labels of -100 are ignored. For a LoRA adapter, `linear(narrow [..., R], up [N, R])` is added to
+    the logits. Raises `InvalidArgument` for mismatched tensors or a label outside the vocabulary.
     """
     logits = F.linear(x, weight, bias)
     if narrow is not None and up is not None:
@@ -80,69 +86,68 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(wide, labels.flatten(), ignore_index=IGNORED_LABEL, reduction="sum")
 
 
-class Steps(NamedTuple):
-    logits_bytes: int  # to hold at a time
-    empty: Callable[[Sequence[int], torch.dtype], Tensor]
-    zeros: Callable[[Sequence[int], torch.dtype], Tensor]
+@dataclass(eq=False)
+class ChunkedLoss:
+    """The backends' kernel of `linear_cross_entropy`, which holds one chunk of logits at a time."""
+
+    logits_bytes: int  # the size of a chunk
     product: Callable[..., Tensor]  # (out, a, b, bias=, adds=): out = a @ b + bias, or out += that
-    # (logits, labels, differentiate): each row's loss. The logits give way to their gradients.
+    # (logits, labels, differentiate) -> each row's loss. Gradients overwrite the logits.
     losses: Callable[[Tensor, Tensor, bool], Tensor]
-    multiply: Callable[[Tensor, Tensor, Tensor], object]  # (out, a, b)
+    empty: Callable[..., Tensor] = torch.empty
+    zeros: Callable[..., Tensor] = torch.zeros
+    mul: Callable[..., object] = torch.mul
 
-
-def chunked_loss(
-    steps: Steps,
-    x: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    bias: Tensor | None,
-    narrow: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
-    factors = (x, weight) if narrow is None else (x, weight, narrow, up)
-    arguments = steps, labels, torch.is_grad_enabled(), bias, *factors
-    total: Tensor = _CrossEntropy.apply(*arguments)  # type: ignore[no-untyped-call]
-    return total
+    def __call__(self, *args: Any, narrow: Tensor | None, up: Tensor | None) -> Any:
+        x, weight, labels, bias = args
+        factors = (x, weight) if narrow is None else (x, weight, narrow, up)
+        return _CrossEntropy.apply(self, labels, torch.is_grad_enabled(), bias, *factors)  # type: ignore[no-untyped-call]
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """Takes the labelled rows, and their gradients while the logits are at hand.
+    """Computes the loss of the labelled rows, and its gradients while each chunk's logits exist.
 
-    Those are of the plain sum and stay in fp32 until the backward pass scales them, so that in fp16
-    neither the mean nor the loss scale pushes them out of range.
+    The gradients are those of the plain sum, and stay in fp32 until the backward pass scales them.
+    In fp16, the mean or the loss scale could otherwise push them out of range.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, steps: Steps, labels: Tensor, trains: bool, bias: Tensor | None, *factors: Tensor
+        ctx: Any,
+        kernel: ChunkedLoss,
+        labels: Tensor,
+        trains: bool,
+        bias: Tensor | None,
+        *factors: Tensor,
     ) -> Tensor:
-        """The logits are the sum of the products of `factors`: pairs of inputs and a weight."""
+        """`factors` are pairs of an input and a weight, whose products add up to the logits."""
         needs = [trains and needed for needed in ctx.needs_input_grad[3:]]
+        zeros = functools.partial(kernel.zeros, device=labels.device)
         d_bias, *d_factors = (
-            steps.zeros(t.shape, torch.float32) if needed and t is not None else None
+            zeros(t.shape, dtype=torch.float32) if needed and t is not None else None
             for t, needed in zip((bias, *factors), needs, strict=True)
         )
         xs, weights = [as_rows(x) for x in factors[::2]], factors[1::2]
-        width, ctx.dtype, ctx.steps = len(weights[0]), weights[0].dtype, steps
+        width, ctx.dtype, ctx.kernel = len(weights[0]), weights[0].dtype, kernel
         labelled = (labels.flatten() != IGNORED_LABEL).nonzero()[:, 0]
-        most = max(steps.logits_bytes // (width * ctx.dtype.itemsize), _LEAST_ROWS)
-        chunks = labelled.tensor_split(-(-len(labelled) // most)) if len(labelled) else ()
-        buffer = steps.zeros((len(chunks[0]) if chunks else 0, width), ctx.dtype)
+        max_rows = max(kernel.logits_bytes // (width * ctx.dtype.itemsize), _MIN_ROWS)
+        chunks = labelled.tensor_split(-(-len(labelled) // max_rows)) if len(labelled) else ()
+        buffer = zeros((len(chunks[0]) if chunks else 0, width), dtype=ctx.dtype)
         total = labels.new_zeros((), dtype=torch.float64)
         for rows in chunks:
             inputs = [x[rows] for x in xs]
-            logits = steps.product(buffer[: len(rows)], inputs[0], weights[0].t(), bias=bias)
+            logits = kernel.product(buffer[: len(rows)], inputs[0], weights[0].t(), bias=bias)
             for x, weight in zip(inputs[1:], weights[1:], strict=True):
-                steps.product(logits, x, weight.t(), adds=True)
-            losses = steps.losses(logits, labels.flatten()[rows], any(needs))
+                kernel.product(logits, x, weight.t(), adds=True)
+            losses = kernel.losses(logits, labels.flatten()[rows], any(needs))
             total += losses.sum(dtype=torch.float64)
             terms = zip(inputs, weights, d_factors[::2], d_factors[1::2], strict=True)
             for x, weight, d_x, d_weight in terms:
                 if d_x is not None:
-                    sums = steps.empty(x.shape, torch.float32)
-                    as_rows(d_x)[rows] = steps.product(sums, logits, weight)
+                    sums = kernel.empty(x.shape, dtype=torch.float32, device=x.device)
+                    as_rows(d_x)[rows] = kernel.product(sums, logits, weight)
                 if d_weight is not None:
-                    steps.product(d_weight, logits.t(), x, adds=True)
+                    kernel.product(d_weight, logits.t(), x, adds=True)
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
         ctx.save_for_backward(d_bias, *d_factors)
@@ -152,8 +157,8 @@ class _CrossEntropy(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         def scaled(sums: Tensor) -> Tensor:
-            out: Tensor = ctx.steps.empty(sums.shape, ctx.dtype)
-            ctx.steps.multiply(out, sums, grad.expand(sums.shape))
+            out: Tensor = ctx.kernel.empty(sums.shape, dtype=ctx.dtype, device=sums.device)
+            ctx.kernel.mul(sums, grad.expand(sums.shape), out=out)
             return out
 
         return None, None, None, *(None if t is None else scaled(t) for t in ctx.saved_tensors)

@@ -1,4 +1,4 @@
-"""What mixed-precision training does between the backward pass and the optimiser."""
+"""Gradient unscaling, clipping and loss-scale updates for mixed-precision training."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from boostr.ops.arguments import InvalidArgument, check_count, check_number
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 _DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SCALES = torch.finfo(torch.float32)  # a loss is fp32
@@ -62,9 +62,8 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(several, 2.0, 3.0)
     yield Sample([tensor.clone() for tensor in several], 2.0, 3.0, inplace=True)
     for bad in math.nan, -math.inf:
-        yield Sample(
-            [normal(dtype, 9), normal(dtype, 999).index_fill(0, torch.tensor(70), bad)], 1, 2
-        )
+        finite, overflowed = normal(dtype, 9), normal(dtype, 999)
+        yield Sample([finite, overflowed.index_fill(0, torch.tensor(70), bad)], 1, 2)
     yield Sample(torch.full((3,), torch.finfo(dtype).max, dtype=dtype), 0.0, 0.5)
 
 
@@ -72,10 +71,12 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
 def fused_grad_unscale_clip(
     grad: Tensor | Sequence[Tensor], max_norm: float, loss_scale: float, *, inplace: bool = False
 ) -> tuple[Any, float, bool]:
-    """Divide a tensor or a list by `loss_scale`, and clip it. Gives it, its norm and `found_inf`.
+    """Divide a tensor or a list by `loss_scale` and clip it. Return (grad, norm, found_inf).
 
-    The norm is over all the tensors, after unscaling and before clipping. A `max_norm` of 0 clips
-    nothing. An inf or a NaN, in the input or in what would be the result, gives zeros, 0.0, True.
+    The norm covers all the tensors, after unscaling and before clipping to `max_norm`. A `max_norm`
+    of 0 turns clipping off, and `inplace` overwrites `grad`. An inf or a NaN in the input or the
+    result gives (zeros, 0.0, True). Raises `InvalidArgument` unless `grad` holds floats and
+    `loss_scale` is finite and positive.
     """
     grads = listed(grad)
     measures = []
@@ -95,7 +96,10 @@ def fused_grad_unscale_clip(
 def norm_and_factor(
     grads: list[Tensor], measures: Sequence[Sequence[float]], max_norm: float, loss_scale: float
 ) -> tuple[float, float | None]:
-    """From each tensor's sum of squares and largest square. On overflow, 0.0 and None."""
+    """Return the norm and the factor to scale by, or (0.0, None) on overflow.
+
+    `measures` holds each tensor's sum of squares and its largest square.
+    """
     norm = math.sqrt(sum(total for total, _ in measures)) / loss_scale
     factor = (max_norm / (norm + 1e-6) if 0 < max_norm < norm else 1) / loss_scale
     fits = (
@@ -113,9 +117,11 @@ def dynamic_loss_scale_update(
     growth_interval: int,
     backoff_factor: float,
 ) -> tuple[float, int]:
-    """The next scale and tracker: lower after an overflow, doubled after enough steps without.
+    """Return the next `loss_scale` and `growth_tracker`, which counts steps without an overflow.
 
-    The scale stays within the normal numbers of fp32.
+    If `found_inf`, the scale is multiplied by `backoff_factor`. It doubles after `growth_interval`
+    steps without an overflow, and stays within fp32's normal range. Raises `InvalidArgument` for a
+    number outside its range.
     """
     if found_inf:
         return max(loss_scale * backoff_factor, _SCALES.tiny), 0

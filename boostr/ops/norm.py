@@ -7,24 +7,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument, check_number, wide_dtype
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 
-def _validate(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> None:
+def _validate(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> Dims:
     dims = Dims()
     dims.floats("x", x, "*D")
     dims.floats("weight", weight, "D")
     check_number("eps", eps)
     check_number("offset", offset)
+    return dims
 
 
 def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> None:
-    dims = Dims()
-    dims.floats("x", x, "*D")
+    dims = _validate(x, weight, eps)
     dims.floats("gate", gate, "*D")
-    dims.floats("weight", weight, "D")
-    check_number("eps", eps)
     if gate.shape != x.shape:
         raise InvalidArgument("gate", f"the shape of x, {list(x.shape)}", list(gate.shape))
     if not isinstance(groups, int) or groups < 1 or dims["D"] % groups:
@@ -53,7 +51,11 @@ def _unit_rms(wide: Tensor, eps: float) -> Tensor:
 
 @op(samples=_samples, validate=_validate)
 def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> Tensor:
-    """Scale the rows of x [..., D] to unit RMS, then by `offset` + weight [D], a sum in fp32."""
+    """Normalise the rows of x [..., D] to unit RMS, and multiply by `offset` + weight [D].
+
+    `eps` is added to the mean square, and `offset` is added in fp32. Raises `InvalidArgument` for
+    mismatched tensors.
+    """
     unit = _unit_rms(x.to(wide_dtype(x)), eps)
     if offset:
         scaled = unit * (offset + weight.to(wide_dtype(weight)))
@@ -65,7 +67,10 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> T
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int = 1
 ) -> Tensor:
-    """`rms_norm` of x * silu(gate), with the RMS taken over each of `groups` runs of channels."""
+    """Compute `rms_norm` of x * silu(gate), separately for `groups` equal groups of channels.
+
+    Raises `InvalidArgument` for mismatched tensors, or if `groups` does not divide D.
+    """
     dtype = wide_dtype(x)
     gated = (x.to(dtype) * F.silu(gate.to(dtype))).unflatten(-1, (groups, x.shape[-1] // groups))
     return _unit_rms(gated, eps).flatten(-2).to(x.dtype) * weight

@@ -1,54 +1,106 @@
-"""Ops, and the choice of a kernel for each call."""
+"""Defines ops, and chooses a kernel for each call."""
 
 import functools
+import importlib
 import inspect
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from boostr.ops import context
 from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.ops.context import REFERENCE
-from boostr.ops.kernel import Callee, Kernel, signature_of
-from boostr.ops.samples import Samples
+from boostr.ops.torch_internals import any_autocast_enabled, torch_is_intercepted
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 all_ops: dict[str, "Op[..., Any]"] = {}
-replayable_kernels: set[Callable[..., Any]] = set()  # those that report to a recording
-# Attach a backend's kernels, each when the backend, or a device of that type, is first used.
-loaders: dict[str, Callable[[], None]] = {}
-revision = 0  # counts changes to the kernels, which outdate recorded steps
+revision = 0  # counts attached kernels, since each one makes recorded steps out of date
+# The built-in backends that have not been used yet, and the modules whose `attach()` adds them.
+_unloaded = {"cpu": "boostr.ops.cpu.kernels", "cuda": "boostr.ops.cuda"}
 _loading = threading.Lock()
 
 
+class Sample:
+    """The arguments of one call, for `check`. Without keywords, a plain tuple will also do."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.args = args
+        self.kwargs = kwargs
+
+
+SampleList = Iterable[Sample | tuple[Any, ...]]
+Samples = SampleList | Callable[[], SampleList] | Callable[[torch.dtype], SampleList]
+
+
+def _signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function)
+    except ValueError:  # a builtin, such as torch.relu
+        return inspect.signature(lambda *args: None)
+
+
+class KeywordFilter:
+    """Calls a kernel, predicate or validator with only the keyword arguments that it declares."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        parameters = _signature_of(function).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        self.keywords = None if takes_any else frozenset(parameters)
+
+    def __call__(self, args: Args, kwargs: Kwargs) -> Any:
+        if kwargs and self.keywords is not None:
+            kwargs = {name: value for name, value in kwargs.items() if name in self.keywords}
+        return self.function(*args, **kwargs)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    backend: str
+    run: KeywordFilter
+    when: KeywordFilter | None
+    differentiable: bool
+    replayable: bool
+    defaults: Kwargs  # of the op's keyword-only arguments
+
+    def applies(self, args: Args, kwargs: Kwargs) -> bool:
+        """Return False if the call sets a keyword that the kernel lacks, or if `when` says no."""
+        if kwargs and self.run.keywords is not None:
+            for name in kwargs.keys() - self.run.keywords:
+                value, default = kwargs[name], self.defaults.get(name, inspect.Parameter.empty)
+                if tensors_in((value,)) or value != default:
+                    return False
+        return self.when is None or bool(self.when(args, kwargs))
+
+
 class Op(Generic[P, R]):
-    """A reference function, which is also the specification, and the kernels that can stand in."""
+    """A reference function, which is also the specification, and the kernels attached to it."""
 
     def __init__(
         self,
         reference: Callable[P, R],
         samples: Samples | None,
-        validate: Callable[..., None] | None,
-        autocast: bool,
+        validate: Callable[..., object] | None = None,
+        autocast: bool = False,
     ) -> None:
         functools.update_wrapper(self, reference)
         self.name = reference.__name__
         self.reference = reference
         self.samples = samples
         self.kernels: list[Kernel] = []
-        self._validate = None if validate is None else Callee(validate)
+        self._validate = None if validate is None else KeywordFilter(validate)
         self._autocast = autocast
         self._signature = inspect.signature(reference)
         parameters = self._signature.parameters.values()
-        self._positional = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.positional = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self._keywords = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._required = {n for n, v in self._keywords.items() if v is inspect.Parameter.empty}
 
@@ -67,28 +119,33 @@ class Op(Generic[P, R]):
         *,
         when: Callable[..., object] | None = None,
         differentiable: bool = False,
+        replayable: bool = False,
     ) -> Callable[[F], F]:
-        """Attach a kernel. Of those whose `when` holds for a call, the latest attached runs.
+        """Return a decorator that attaches a kernel to this op under the name `backend`.
 
-        A kernel is passed over when a gradient is needed and it is not `differentiable`, and when
-        the caller sets a keyword-only argument that it does not declare.
+        Of the kernels whose predicate `when` holds for a call, the one attached last runs. A kernel
+        is skipped when the call uses a keyword that it does not take, or needs a gradient and the
+        kernel is not `differentiable`. Only boostr's own kernels are `replayable`: they report
+        their work to a recording.
+
+        Raises ValueError if `backend` is empty or "reference", and TypeError if the kernel cannot
+        take the op's arguments.
         """
         if not isinstance(backend, str) or backend in ("", REFERENCE):
-            raise ValueError(
-                f"a kernel of {self.name} needs a backend name of its own: {backend!r}"
-            )
+            raise ValueError(f"{backend!r} cannot be the backend name of a kernel of {self.name}")
 
         def attach(function: F) -> F:
             global revision
-            run = Callee(function)
+            run = KeywordFilter(function)
             taken = self._keywords.keys() if run.keywords is None else run.keywords
             passed = dict.fromkeys(self._keywords.keys() & taken)
             try:
-                signature_of(function).bind(*[None] * self._positional, **passed)
+                _signature_of(function).bind(*[None] * self.positional, **passed)
             except TypeError as error:
                 raise TypeError(f"the kernel cannot be called like {self!r}: {error}") from None
-            predicate = None if when is None else Callee(when)
-            self.kernels.append(Kernel(backend, run, predicate, differentiable, self._keywords))
+            predicate = None if when is None else KeywordFilter(when)
+            kernel = Kernel(backend, run, predicate, differentiable, replayable, self._keywords)
+            self.kernels.append(kernel)
             context.known_backends.add(backend)
             revision += 1
             return function
@@ -97,7 +154,7 @@ class Op(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
-            return self._under_autocast(self._run_reference, args, kwargs)
+            return self._under_autocast(lambda a, k: self.reference(*a, **k), args, kwargs)
         bound = self.bind(args, kwargs)
         recording = context.recording.get()
         if recording is None:
@@ -114,12 +171,11 @@ class Op(Generic[P, R]):
         recording = context.recording.get()
         kernel = None
         if _are_plain(tensors, own_modes=recording is not None):
-            if loaders:
-                load(requested or ("cuda" if tensors and tensors[0].is_cuda else None))
+            load(requested or ("cuda" if tensors and tensors[0].is_cuda else "cpu"))
             kernel = self.choose(args, kwargs, requested, needs_grad)
         backend = REFERENCE if kernel is None else kernel.backend
         context.count(self.name, backend)
-        if recording and (kernel is None or kernel.run.function not in replayable_kernels):
+        if recording and (kernel is None or not kernel.replayable):
             recording.give_up(f"{self.name} runs on the {backend!r} backend")
         if kernel is None:
             return self.reference(*args, **kwargs)
@@ -134,20 +190,16 @@ class Op(Generic[P, R]):
     def choose(
         self, args: Args, kwargs: Kwargs, requested: str | None, needs_grad: bool
     ) -> Kernel | None:
-        """The latest attached that applies, of the `requested` backend if there is one."""
+        """Return the last attached kernel that applies, from the `requested` backend if any."""
         for kernel in reversed(self.kernels):
-            allowed = requested in (None, kernel.backend)
-            if (
-                allowed
-                and (kernel.differentiable or not needs_grad)
-                and kernel.applies(args, kwargs)
-            ):
+            usable = kernel.differentiable or not needs_grad
+            if usable and requested in (None, kernel.backend) and kernel.applies(args, kwargs):
                 return kernel
         return None
 
     def bind(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-        """Every argument with its default filled in, and positional unless it is keyword-only."""
-        if len(args) == self._positional and self._required <= kwargs.keys():
+        """Fill in the defaults, and pass by position all arguments that are not keyword-only."""
+        if len(args) == self.positional and self._required <= kwargs.keys():
             filled = self._keywords | kwargs
             if len(filled) == len(self._keywords):
                 return args, filled
@@ -156,7 +208,7 @@ class Op(Generic[P, R]):
         return bound.args, bound.kwargs
 
     def _under_autocast(self, run: Callable[[Args, Kwargs], R], args: Args, kwargs: Kwargs) -> R:
-        if not torch._C._is_any_autocast_enabled():
+        if not any_autocast_enabled():
             return run(args, kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
         device = tensors[0].device.type if tensors else "meta"
@@ -164,13 +216,10 @@ class Op(Generic[P, R]):
             return run(args, kwargs)
         if self._autocast:
             dtype = torch.get_autocast_dtype(device)
-            args = tuple(_narrowed(value, dtype) for value in args)
-            kwargs = {name: _narrowed(value, dtype) for name, value in kwargs.items()}
+            args = tuple(_autocast_input(value, dtype) for value in args)
+            kwargs = {name: _autocast_input(value, dtype) for name, value in kwargs.items()}
         with torch.autocast(device, enabled=False):
             return run(args, kwargs)
-
-    def _run_reference(self, args: Args, kwargs: Kwargs) -> R:
-        return self.reference(*args, **kwargs)
 
 
 @overload
@@ -179,7 +228,7 @@ def op(reference: Callable[P, R], /) -> Op[P, R]: ...
 def op(
     *,
     samples: Samples | None = None,
-    validate: Callable[..., None] | None = None,
+    validate: Callable[..., object] | None = None,
     autocast: bool = False,
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
 def op(
@@ -187,14 +236,15 @@ def op(
     /,
     *,
     samples: Samples | None = None,
-    validate: Callable[..., None] | None = None,
+    validate: Callable[..., object] | None = None,
     autocast: bool = False,
 ) -> Op[P, R] | Callable[[Callable[P, R]], Op[P, R]]:
-    """Make a PyTorch function an op that kernels can attach to.
+    """Turn the PyTorch function `reference` into an op that kernels can attach to.
 
-    `samples` are the inputs on which `check` compares kernels with it. `validate` takes the op's
-    arguments and raises if they are wrong. Under `torch.autocast`, an op with `autocast` gets its
-    inputs in the autocast dtype; any other op gets them as they are.
+    Use it as `@op` or `@op(...)`. `samples` are the inputs on which `check` compares kernels with
+    the reference: `Sample`s or tuples, or a function that yields them and may take a dtype.
+    `validate` takes the op's arguments and raises if they are wrong. Under `torch.autocast`, inputs
+    are cast to the autocast dtype only if `autocast` is True.
     """
 
     def define(function: Callable[P, R]) -> Op[P, R]:
@@ -205,27 +255,17 @@ def op(
     return define if reference is None else define(reference)
 
 
-def load(backend: str | None) -> None:
-    """Have a backend's kernels attached, beneath those that were attached meanwhile."""
-    if backend not in loaders:
+def load(backend: str) -> None:
+    """Attach a built-in backend's kernels, once. Kernels that users attached earlier still win."""
+    if backend not in _unloaded:
         return
     with _loading:
-        if backend in loaders:
+        if backend in _unloaded:
             earlier = [(op, len(op.kernels)) for op in all_ops.values()]
-            loaders[backend]()
+            importlib.import_module(_unloaded[backend]).attach()
             for op, count in earlier:
                 op.kernels = op.kernels[count:] + op.kernels[:count]
-            del loaders[backend]
-
-
-def torch_is_intercepted(own_modes: int = 0) -> bool:
-    """Whether a tracer or a transform needs to see torch ops, which a kernel would hide from it."""
-    return (
-        torch._C._len_torch_dispatch_stack() > own_modes
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    )
+            del _unloaded[backend]
 
 
 def _are_plain(tensors: list[Tensor], own_modes: int) -> bool:
@@ -235,6 +275,6 @@ def _are_plain(tensors: list[Tensor], own_modes: int) -> bool:
     return not torch_is_intercepted(own_modes)
 
 
-def _narrowed(value: Any, dtype: torch.dtype) -> Any:
+def _autocast_input(value: Any, dtype: torch.dtype) -> Any:
     eligible = isinstance(value, Tensor) and value.is_floating_point()
     return value.to(dtype) if eligible and value.dtype != torch.float64 else value

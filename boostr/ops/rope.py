@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument, check_number, check_range
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
+
+CACHES = "cos_cache", "sin_cache"  # only their gradients depend on x
 
 
 def _validate(
@@ -47,7 +49,7 @@ def _yarn_samples(dtype: torch.dtype) -> Iterator[Sample]:
         yield Sample(*sample.args, 1.0826, **sample.kwargs)
 
 
-def _turn(
+def _rotate(
     u: Tensor, v: Tensor, cos_cache: Tensor, sin_cache: Tensor, positions: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Rotate the points (u, v), each [B, H, S, D/2]."""
@@ -63,20 +65,22 @@ def _turn(
 def apply_rope(
     x: Tensor, cos_cache: Tensor, sin_cache: Tensor, *, positions: Tensor | None = None
 ) -> Tensor:
-    """Turn channel j of x [B, H, S, D] with channel j + D/2.
+    """Rotate each pair of channels (j, j + D/2) of x [B, H, S, D] by its token's angle.
 
-    The caches are [at least S, D/2]. Token s uses their row s, or row `positions[b, s]`.
+    The caches [at least S, D/2] hold the cosines and sines. Token s uses their row s, or row
+    `positions[b, s]`. Raises `InvalidArgument` for mismatched tensors, an odd D, or a position
+    outside the caches.
     """
     half = x.shape[-1] // 2
-    return torch.cat(_turn(x[..., :half], x[..., half:], cos_cache, sin_cache, positions), -1)
+    return torch.cat(_rotate(x[..., :half], x[..., half:], cos_cache, sin_cache, positions), -1)
 
 
 @op(samples=_samples, validate=_validate)
 def apply_rope_interleaved(
     x: Tensor, cos_cache: Tensor, sin_cache: Tensor, *, positions: Tensor | None = None
 ) -> Tensor:
-    """Like `apply_rope`, with channel 2j turning with channel 2j + 1."""
-    turned = _turn(x[..., 0::2], x[..., 1::2], cos_cache, sin_cache, positions)
+    """Like `apply_rope`, but the pairs of channels are (2j, 2j + 1)."""
+    turned = _rotate(x[..., 0::2], x[..., 1::2], cos_cache, sin_cache, positions)
     return torch.stack(turned, -1).flatten(-2)
 
 
@@ -89,5 +93,16 @@ def apply_rope_yarn(
     *,
     positions: Tensor | None = None,
 ) -> Tensor:
-    """`apply_rope` times `attn_scale`."""
+    """Like `apply_rope`, but the result is multiplied by `attn_scale`."""
     return apply_rope.reference(x, cos_cache, sin_cache, positions=positions) * attn_scale
+
+
+def cache_gradients(
+    grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool
+) -> dict[str, Tensor | None]:
+    """Return the caches' gradients for a kernel. No model trains them, so the reference will do."""
+    cos, sin = cos.detach().float().requires_grad_(), sin.detach().float().requires_grad_()
+    rotate = (apply_rope_interleaved if interleaved else apply_rope).reference
+    with torch.enable_grad():
+        out = rotate(x.detach().float(), cos, sin, positions=positions)
+    return dict(zip(CACHES, torch.autograd.grad(out, (cos, sin), grad), strict=True))

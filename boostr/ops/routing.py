@@ -1,9 +1,10 @@
-"""Sends tokens to experts, and joins the answers. T tokens, E experts, J choices, N width."""
+"""Routes tokens to experts and combines the outputs. T tokens, E experts, J choices, N width."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
 from boostr.ops.arguments import (
@@ -14,8 +15,8 @@ from boostr.ops.arguments import (
     check_number,
     wide_dtype,
 )
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 TINY = 1e-20  # keeps a sum of scores above 0; the same as in csrc/kernels/routing.cpp
 
@@ -77,7 +78,7 @@ def _highest(values: Tensor, count: int) -> Tensor:
 def weights_of(
     logits: Tensor, experts: Tensor, *, scoring: str, normalize: bool, scale: float, **_: Any
 ) -> Tensor:
-    """All of `route` that has a gradient."""
+    """Return the weights of the chosen experts, which is the differentiable part of `route`."""
     chosen = _scores(logits, scoring).gather(1, experts)
     return (chosen / (chosen.sum(1, keepdim=True) + TINY) if normalize else chosen) * scale
 
@@ -94,34 +95,41 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
 ) -> tuple[Tensor, Tensor]:
-    """From logits [T, E], each token's `top_k` weights (fp32) and experts (int64), the best first.
+    """Return each token's `top_k` weights (fp32) and experts (int64), best first.
 
-    A weight is the expert's score, over the sum of the chosen ones if `normalize`, times `scale`.
-    Experts are ranked by score plus `bias` [E], and of equals the first wins. With `groups`, they
-    come only from the `top_groups` runs of experts whose best two rank highest together.
+    Scores are the "softmax" or "sigmoid" of logits [T, E], as `scoring` says. Experts are ranked by
+    score plus `bias` [E], and ties go to the first. With `groups`, they are chosen only from the
+    `top_groups` groups whose two best experts rank highest together. A weight is the expert's
+    score, divided by the sum of the chosen scores if `normalize`, times `scale`. Raises
+    `InvalidArgument` for mismatched tensors, or counts that do not fit E.
     """
     ranks = logits.detach()
     if bias is not None or groups > 1:
         ranks = _scores(ranks, scoring) + (0 if bias is None else bias.detach())
     if groups > 1:
-        runs = torch.unflatten(ranks, 1, (groups, ranks.shape[1] // groups))
-        best = _highest(runs.topk(2).values.sum(-1), top_groups)
-        barred = torch.ones_like(runs[..., 0], dtype=torch.bool).scatter(1, best, False)
-        ranks = runs.masked_fill(barred[..., None], -torch.inf).flatten(1)
+        grouped = rearrange(ranks, "t (g e) -> t g e", g=groups)
+        best = _highest(grouped.topk(2).values.sum(-1), top_groups)
+        excluded = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
+        ranks = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
     experts = _highest(ranks, top_k).contiguous()
     return weights_of(logits, experts, scoring=scoring, normalize=normalize, scale=scale), experts
 
 
 @op(samples=_combine_samples, validate=_validate_combine)
 def combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
-    """The sum of each token's outputs [T, J, N] by its weights [T, J], in the outputs' dtype."""
+    """Sum each token's outputs [T, J, N], weighted by weights [T, J], in the outputs' dtype.
+
+    Raises `InvalidArgument` for mismatched tensors.
+    """
     return (outputs * weights.to(wide_dtype(outputs))[..., None]).sum(1).to(outputs.dtype)
 
 
-def combine_gradients(grad: Tensor, outputs: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """A choice at a time, so that the outputs are never whole in fp32."""
+def combine_backward(
+    grad: Tensor, needs: Collection[str], outputs: Tensor, weights: Tensor
+) -> dict[str, Tensor | None]:
+    """The backends' backward kernel. It takes one choice at a time, to bound its fp32 copies."""
     wide, d_outputs, sums = grad.float(), outputs.new_empty(outputs.shape), []
     for choice in range(outputs.shape[1]):
         d_outputs[:, choice] = wide * weights[:, choice, None]
         sums.append((wide * outputs[:, choice]).sum(1))
-    return d_outputs, torch.stack(sums, 1)
+    return {"outputs": d_outputs, "weights": torch.stack(sums, 1)}

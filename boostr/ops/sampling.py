@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument, check_number, check_range
-from boostr.ops.registry import op
-from boostr.ops.samples import Sample, normal, sliced
+from boostr.ops.checking import normal, sliced
+from boostr.ops.registry import Sample, op
 
 
 def _validate(
@@ -73,12 +73,12 @@ def sample_token(
     seen: Tensor | None = None,
     repetition_penalty: float = 1.0,
 ) -> Tensor:
-    """A token id [B] for each row of logits [B, V]: the likeliest, or a draw given `uniform` [B].
+    """Return a token id [B] for each row of logits [B, V]: the likeliest, or a random draw.
 
-    The penalty on the ids `seen` [B, L], temperature, top-k (0 for no limit), top-p and min-p
-    apply in that order, and ties rank by id.
-    The draw is where `uniform`, from [0, 1), falls among the tokens left, laid out in order of id.
-    A row with a NaN, or with nothing above -inf, gives -1.
+    To draw, pass `uniform` [B], whose values from 0 up to 1 index the cumulative distribution in
+    order of id. `repetition_penalty` on the ids `seen` [B, L], `temperature`, `top_k` (0 for no
+    limit), `top_p` and `min_p` apply in that order, and ties rank by id. A row with a NaN, or with
+    nothing above -inf, gives -1. Raises `InvalidArgument` for a bad tensor or setting.
     """
     wide = (
         logits.float()
@@ -105,7 +105,7 @@ def sample_token(
 
 
 def apply_repetition_penalty(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
-    """An fp32 copy of logits [B, V], with those of the ids seen [B, L] lowered once each."""
+    """Return logits [B, V] in fp32, with those of the ids `seen` [B, L] penalised once each."""
     wide, ids = logits.float(), seen.long()
     repeated = wide.gather(1, ids)
     return wide.scatter(1, ids, torch.where(repeated < 0, repeated * penalty, repeated / penalty))

@@ -1,1 +1,1 @@
-"""How ops are run: recording and replaying decode steps, and host memory."""
+"""How ops are run: recording and replaying decode steps, memory, and devices."""

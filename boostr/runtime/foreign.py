@@ -1,6 +1,6 @@
-"""Tells the modules that run a user's Python from those that run only boostr's and torch's.
+"""Finds the modules that run a user's Python, as opposed to only boostr's and torch's.
 
-Shortcuts that skip a layer's Python, or rely on how it treats pads, are safe only for the latter.
+Shortcuts that skip a layer's Python, or assume how it treats padding, are unsafe for those modules.
 """
 
 import functools
@@ -12,10 +12,10 @@ _LIBRARIES = "boostr", "torch", "peft", "builtins", "abc", "typing"
 
 
 def foreign_modules(model: nn.Module, opt_in: str) -> Iterator[str]:
-    """The paths of those that run a user's code, unless they set the attribute `opt_in` to True.
+    """Yield the paths of modules that run a user's code and do not set the attribute `opt_in`.
 
-    That is a class of the user's, a patched method, or a function that a layer was given. The
-    model's own `forward` does not count, since it runs around its layers.
+    A user's code is a class of their own, a patched method, or a function stored on a layer. The
+    model's own `forward` does not count, since it runs around the layers.
     """
     by_class: Callable[..., bool] = functools.cache(_class_is_foreign)
     for path, module in model.named_modules():
@@ -29,10 +29,11 @@ def foreign_modules(model: nn.Module, opt_in: str) -> Iterator[str]:
 
 
 def is_foreign(function: Callable[..., object]) -> bool:
+    """Return whether `function` was defined outside boostr and the libraries that it knows."""
     function = getattr(function, "__func__", function)
     if isinstance(function, functools.partial):
         return is_foreign(function.func)
-    # Its globals, since `functools.wraps` gives a patch the `__module__` of what it replaces.
+    # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.
     home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
     return str(home).partition(".")[0] not in _LIBRARIES
 

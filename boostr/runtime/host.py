@@ -1,11 +1,11 @@
-"""What Linux lets this process use. Elsewhere nothing is known."""
+"""The cores and memory that Linux lets this process use. On other systems nothing is known."""
 
 import math
 from pathlib import Path
 
 
 def core_quotas(root: Path) -> list[int]:
-    """Of this process's control groups and all above them, in versions 2 and 1."""
+    """Return the CPU quota, in cores, of this process's cgroups and their ancestors (v1 and v2)."""
     quotas = []
     for unified, legacy in _control_groups(root, "cpu"):
         old = f"{read(legacy / 'cpu.cfs_quota_us')} {read(legacy / 'cpu.cfs_period_us')}"
@@ -16,12 +16,12 @@ def core_quotas(root: Path) -> list[int]:
 
 
 def free_memory(root: Path = Path("/")) -> int | None:
-    """In bytes, with swap and cached files that can be dropped, within any container's limit."""
+    """Return the free bytes within any cgroup's limit, counting swap and droppable page cache."""
     machine = _table(root / "proc/meminfo")
     if "MemAvailable" not in machine:
         return None
     swap = 1024 * machine.get("SwapFree", 0)
-    rooms = [1024 * machine["MemAvailable"]]
+    available = [1024 * machine["MemAvailable"]]
     for unified, legacy in _control_groups(root, "memory"):
         for folder, names, prefix in (
             (unified, ("memory.max", "memory.current"), ""),
@@ -31,10 +31,10 @@ def free_memory(root: Path = Path("/")) -> int | None:
             if limit.isdigit() and used.isdigit():
                 counts = _table(folder / "memory.stat")
                 files = sum(counts.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
-                rooms.append(max(int(limit) - int(used) + files, 0))
+                available.append(max(int(limit) - int(used) + files, 0))
         if (allowed := read(unified / "memory.swap.max").strip()).isdigit():
             swap = min(swap, int(allowed))
-    return min(rooms) + swap
+    return min(available) + swap
 
 
 def read(path: Path) -> str:
@@ -50,7 +50,7 @@ def _table(path: Path) -> dict[str, int]:
 
 
 def _control_groups(root: Path, controller: str) -> list[tuple[Path, Path]]:
-    """Each one's folder in version 2 and in version 1."""
+    """Return the v2 and v1 folders of this process's cgroups and their ancestors."""
     groups, top = {Path()}, root / "sys/fs/cgroup"
     for line in read(root / "proc/self/cgroup").splitlines():
         own = Path(line.split(":", 2)[-1].lstrip("/"))

@@ -1,7 +1,7 @@
-"""Watches one decode step run, so that a backend can write it down.
+"""Observes one decode step as it runs, so that a backend can record it.
 
-The registry reports ops, and a dispatch mode sees the torch ops between them. On meeting anything
-that cannot be repeated the step simply finishes, and gets no plan.
+The registry reports boostr's ops, and a dispatch mode sees the torch ops between them. If the step
+does anything that cannot be replayed, it still finishes normally, but nothing is recorded.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
+from boostr.ops.torch_internals import ThreadDispatchMode, no_dispatch_modes, no_function_modes
 
 T = TypeVar("T")
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
 
-# These take a tensor's values into Python without passing the dispatcher.
+# These hand a tensor's values to Python without going through the dispatcher.
 _ESCAPES = frozenset(
     getattr(Tensor, name)
     for name in (
@@ -30,13 +30,13 @@ _ESCAPES = frozenset(
 
 
 class Recording:
-    """A backend's notes on a step."""
+    """What a backend records of one step. `obstacle` says why it cannot be replayed, if so."""
 
     obstacle: str | None = None
 
     def listen(self, step: Callable[..., T], inputs: tuple[Tensor, ...]) -> T:
-        # Torch pushes and pops modes in Python, around every op. An exception between two of those
-        # lines would leave the thread's stack of modes wrong for good.
+        # torch pops and pushes modes in Python around every op. A KeyboardInterrupt between those
+        # two lines would corrupt the thread's mode stack permanently.
         with interrupt_deferred(), _EscapeGuard(self), _Listener(self):
             token = context.recording.set(self)
             try:
@@ -45,26 +45,26 @@ class Recording:
                 context.recording.reset(token)
 
     def run_op(self, op: Any, args: Any, kwargs: Any, run: Callable[[], T]) -> T:
-        """Run an op without watching the torch ops inside it."""
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        """Run an op without recording the torch ops inside it."""
+        with no_function_modes(), no_dispatch_modes():
             return run()
 
     def add_torch_op(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """One that has just run, and is no view."""
+        """Record a torch op that has just run. Views are not reported."""
         raise NotImplementedError
 
     # Kernels report through these three. A backend ignores the reports of another's kernels.
     def add_call(self, call: bytes, tensors: Sequence[Tensor | None]) -> None:
-        """Note an encoded call to the CPU library, and the tensors that it points at."""
+        """Record an encoded call to the CPU library, and the tensors that it points at."""
 
     def add_temporary(self, tensor: Tensor) -> None:
-        """Note a tensor that a CPU kernel allocated for its output."""
+        """Record a tensor that a CPU kernel allocated for its output."""
 
     def add_write(self, tensor: Tensor) -> None:
-        """Note an argument that a CUDA kernel writes in place."""
+        """Record that a kernel writes this argument in place."""
 
     def give_up(self, obstacle: str) -> None:
-        """Let the step finish op by op, and remember why."""
+        """Stop recording, let the step finish, and remember the first reason."""
         self.obstacle = self.obstacle or obstacle
 
 
@@ -80,27 +80,16 @@ class _EscapeGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Listener(TorchDispatchMode):
+class _Listener(ThreadDispatchMode):
     def __init__(self, tape: Recording) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
-
-    # The base class also sets process-wide flags here, which concurrent recordings would garble.
-    def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *error: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # else torch imports its compiler here, which takes over a second
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs = self._tape, kwargs or {}
         if tape.obstacle:
             return func(*args, **kwargs)
-        if torch.is_inference_mode_enabled():  # which hands over reshape, to and linear whole
+        if torch.is_inference_mode_enabled():  # where reshape, to and linear arrive undecomposed
             with self:
                 result = func.decompose(*args, **kwargs)
             if result is not NotImplemented:
@@ -111,11 +100,11 @@ class _Listener(TorchDispatchMode):
         elif foreign := [kind for kind in types if kind not in (Tensor, nn.Parameter)]:
             tape.give_up(f"a layer uses the tensor subclass {foreign[0].__name__}")
         elif not _is_view(func):
-            with torch._C.DisableTorchFunction():
+            with no_function_modes():
                 tape.add_torch_op(func, args, kwargs, result)
         return result
 
 
 def _is_view(func: Any) -> bool:
-    # `lift_fresh` is how `torch.tensor(...)` arrives: its values come from Python.
+    # `torch.tensor(...)` arrives as the view `lift_fresh`, but its values come from Python.
     return (func.is_view and func is not aten.lift_fresh.default) or func in _UNDECLARED_VIEWS

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.ops import context, registry
+from boostr.ops.torch_internals import torch_is_intercepted
 from boostr.runtime.watch import Watch
 
 Tensors = tuple[Tensor, ...]
@@ -57,7 +58,7 @@ class Replay:
         self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
     ) -> Tensors:
         """Return `step(*inputs)`, which may also read the attributes of `model` and `states`."""
-        if registry.torch_is_intercepted() or context.recording.get() is not None:
+        if torch_is_intercepted() or context.recording.get() is not None:
             self.forget("torch ops are being traced")
             return step(*inputs)
         requested = context.requested_backend()

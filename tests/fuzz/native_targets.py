@@ -147,7 +147,7 @@ def _run_samples():
         for call in checking.sample_calls(op, torch.float32) if kernels else ():
             for kernel in kernels:
                 if kernel.applies(*call):
-                    checking._observe(kernel.run, *checking.moved(call), kernel.differentiable)
+                    checking._observe(kernel.run, checking.moved(call), kernel.differentiable)
 
 
 @contextlib.contextmanager

@@ -48,7 +48,7 @@ def test_the_latest_kernel_that_applies_wins(double):
     assert backend_of(lambda: double(x=torch.ones(2))) == "first"
 
 
-def test_a_kernel_is_passed_over_for_a_keyword_that_it_lacks(double):
+def test_a_kernel_is_skipped_for_a_keyword_that_it_does_not_take(double):
     double.kernel("mine")(lambda x: x + x)
     assert backend_of(lambda: double(torch.ones(2), offset=0.0)) == "mine"
     assert double(torch.ones(1), offset=3.0).item() == 5
@@ -90,7 +90,7 @@ def test_backends_and_traces_belong_to_their_thread():
     assert outer == {("rms_norm", "reference"): 1}
 
 
-def test_a_kernel_without_a_backward_gives_way_when_a_gradient_is_needed():
+def test_a_kernel_without_a_backward_is_skipped_when_a_gradient_is_needed():
     weight = torch.ones(4, requires_grad=True)
     ops.rms_norm.kernel("mine")(ops.rms_norm.reference)
     assert backend_of(lambda: norm(weight=weight)) == "cpu"

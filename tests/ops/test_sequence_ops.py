@@ -40,7 +40,7 @@ def test_write_cache_skips_pads_in_values_and_in_gradients(backend):
 
 
 @given(length=st.integers(1, 12), cut=st.integers(0, 12), taps=st.integers(1, 5))
-def test_the_convolution_passes_over_pads_and_resumes_from_its_state(backend, length, cut, taps):
+def test_the_convolution_skips_pads_and_resumes_from_its_state(backend, length, cut, taps):
     x, weight, bias = torch.randn(1, length, 6), torch.randn(6, taps), torch.randn(6)
     mask, state = torch.rand(1, length) < 0.7, torch.zeros(1, taps - 1, 6)
     parts = [

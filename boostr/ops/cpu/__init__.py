@@ -1,5 +1,1 @@
-"""The CPU backend: native kernels, and the Python that attaches them."""
-
-from boostr.ops.cpu import kernels
-
-__all__ = ["kernels"]
+"""The CPU backend: native kernels in `csrc`, and the Python that attaches them."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops.cpu.forward import modified
+from boostr.ops.autograd import modified
 from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.loss_scaling import listed, norm_and_factor
 
@@ -14,19 +14,19 @@ _PARTS = 64  # of each tensor; fixed, so that the norm does not depend on the th
 
 
 def applies(grad: Tensor | Sequence[Tensor], *_: float) -> bool:
-    firsts = (t[(0,) * t.dim()][None] if t.layout is torch.strided else t for t in _filled(grad))
+    firsts = (t[(0,) * t.dim()][None] if t.layout is torch.strided else t for t in _nonempty(grad))
     return readable(*firsts, rare=True)
 
 
 def unscale_clip(
     grad: Tensor | Sequence[Tensor], max_norm: float, loss_scale: float, *, inplace: bool
 ) -> tuple[Any, float, bool]:
-    filled = _filled(grad)
-    squares = empty((len(filled), _PARTS, 2), torch.float64)
-    for tensor, parts in zip(filled, squares, strict=True):
+    tensors = _nonempty(grad)
+    squares = empty((len(tensors), _PARTS, 2), torch.float64)
+    for tensor, parts in zip(tensors, squares, strict=True):
         launch("squares", (parts, _flat(tensor)))
     measures = torch.stack([squares[..., 0].sum(1), squares[..., 1].amax(1)], 1).tolist()
-    norm, factor = norm_and_factor(filled, measures, max_norm, loss_scale)
+    norm, factor = norm_and_factor(tensors, measures, max_norm, loss_scale)
 
     def scaled(tensor: Tensor) -> Tensor:
         out = tensor if inplace and tensor.is_contiguous() else empty(tensor.shape, tensor.dtype)
@@ -40,7 +40,7 @@ def unscale_clip(
     return results[0] if isinstance(grad, Tensor) else results, norm, factor is None
 
 
-def _filled(grad: Tensor | Sequence[Tensor]) -> list[Tensor]:
+def _nonempty(grad: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [tensor for tensor in listed(grad) if tensor.numel()]
 
 

@@ -1,27 +1,27 @@
-"""The Python side of the kernels that need no gradient.
+"""The Python side of the forward kernels.
 
-A function here may make views, `empty` outputs and `launch` calls, and nothing else: a recording
-sees only those.
+A function here may only make views, allocate with `empty` and call `launch`, because a recording
+sees nothing else.
 """
 
 import math
-from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops import context
+from boostr.ops.autograd import modified
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.launch import empty, launch
 
 _FEW_ROWS = 32  # up to here, transposing the weight costs more than it saves
 
 
-def by_token(like: Tensor) -> Tensor:
-    """An output [B, H, S, D] that lies as [B, S, H, D], so that heads join without a copy."""
+def empty_by_token(like: Tensor) -> Tensor:
+    """Return an output [B, H, S, D] stored as [B, S, H, D], so that merging heads is a view."""
     batch, heads, length, width = like.shape
-    # Detached, since autograd lets nobody write to a view that a kernel made.
+    # Detached, since autograd forbids writing to a view that a custom Function returns.
     return empty((batch, length, heads, width), like.dtype).transpose(1, 2).detach()
 
 
@@ -34,7 +34,7 @@ def linear_kernel_name(x: Tensor) -> str:
 
 
 def torch_is_faster(dtype: torch.dtype) -> bool:
-    """At a large product. A recording would not see it."""
+    """Return whether to leave a large matmul to torch. A recording would not see that call."""
     return dtype == torch.bfloat16 and context.recording.get() is None and isa.has_matrix_unit()
 
 
@@ -51,7 +51,7 @@ def lora_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> Tensor:
     if not has_few_rows(x) and not torch_is_faster(x.dtype):
-        return adapted_product(x, weight, bias, down, up, scale)[0]
+        return lora_product(x, weight, bias, down, up, scale)[0]
     out = linear(x, weight, bias)
     narrow = linear(cast(x, down.dtype), down, None)
     factor = torch.full((), scale, dtype=torch.float32, device="cpu")
@@ -60,10 +60,10 @@ def lora_linear(
     return out
 
 
-def adapted_product(
+def lora_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """`lora_linear` of matrices that may lie transposed, and scale * x @ down.T on the way."""
+    """Return `lora_linear` and scale * x @ down.T. The matrices may be transposed views."""
     narrow = empty((*x.shape[:-1], len(down)), x.dtype)
     out = empty((*x.shape[:-1], len(weight)), x.dtype)
     adapter = narrow, cast(down, x.dtype), cast(up, x.dtype)
@@ -89,29 +89,18 @@ def gated(kernel: str, gate: Tensor, up: Tensor) -> Tensor:
     return out
 
 
-swiglu, geglu = partial(gated, "swiglu"), partial(gated, "geglu")
-
-
-def turn(
-    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, interleaved: bool, scale: float
+def rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    scale: float = 1.0,
+    *,
+    positions: Tensor | None,
+    interleaved: bool = False,
 ) -> Tensor:
     out = empty(x.shape, x.dtype)
     launch("rope", (out, x, cos, sin, positions), (interleaved, scale))
     return out
-
-
-def rope(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
-    return turn(x, cos, sin, positions, False, 1.0)
-
-
-def rope_interleaved(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
-    return turn(x, cos, sin, positions, True, 1.0)
-
-
-def rope_yarn(
-    x: Tensor, cos: Tensor, sin: Tensor, scale: float, *, positions: Tensor | None
-) -> Tensor:
-    return turn(x, cos, sin, positions, False, scale)
 
 
 def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
@@ -126,7 +115,7 @@ def score_scale(q: Tensor, scale: float | None) -> float:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None
 ) -> Tensor:
-    out = by_token(q)
+    out = empty_by_token(q)
     kernel = "attention_decode" if q.shape[2] == 1 else "attention_tiled"
     launch(kernel, (out, q, k, v, spans), (score_scale(q, scale),))
     return out
@@ -159,7 +148,7 @@ def ssd_scan(
     dt_bias: Tensor | None,
     dt_softplus: bool,
     dt_limit: tuple[float, float],
-    chunk_size: int,  # the kernel's chunks fit its tiles instead
+    chunk_size: int,  # ignored: the kernel uses a size that fits its tiles
     initial_state: Tensor | None,
     seq_idx: Tensor | None,
     mask: Tensor | None,
@@ -214,9 +203,3 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     out = empty(tensor.shape, dtype)
     launch("cast", (out, tensor, None))
     return out
-
-
-def modified(tensor: Tensor) -> Tensor:
-    """Tell autograd of a write that it cannot see, in case it saved the earlier values."""
-    torch.autograd.graph.increment_version(tensor)
-    return tensor

@@ -1,4 +1,4 @@
-"""Chooses the library for this processor, on first use."""
+"""Chooses the build of the kernels for this processor's instruction set, on first use."""
 
 import functools
 import os
@@ -30,7 +30,7 @@ class Choice:
 
 
 def open_library(isa: str) -> Library | None:
-    """The library for an instruction set, if it was built. Open only one that can run here."""
+    """Load the build for `isa`, or return None if there is none. The processor must support it."""
     name = f"libboostr_{isa}.so"
     for folder in _folders():
         if (folder / name).exists():
@@ -40,6 +40,7 @@ def open_library(isa: str) -> Library | None:
 
 @functools.cache
 def chosen() -> Choice:
+    """Return the best build that the processor supports and that passes the self-test."""
     cap = os.environ.get("BOOSTR_CPU_ISA", "").strip().lower()
     if cap not in _ALLOWED:
         names = ", ".join(sorted(filter(None, _ALLOWED)))
@@ -59,26 +60,26 @@ def chosen() -> Choice:
             reason = f"the {isa} kernels were not built"
         elif kernel := disagreement(library, portable):
             reason = f"the {isa} build of {kernel} disagrees with the portable one"
-            warnings.warn(f"{reason}, so boostr steps down to slower kernels", stacklevel=2)
+            warnings.warn(f"{reason}, so boostr falls back to slower kernels", stacklevel=2)
         else:
             return Choice(library, reason)
     return Choice(portable, reason)
 
 
 def has_matrix_unit() -> bool:
-    """Whether torch multiplies bf16 on Intel's AMX tiles, which no vector code can match."""
-    supported = getattr(torch.cpu, "_is_amx_tile_supported", bool)
-    return multiplies_bf16() and bool(torch.backends.mkldnn.enabled and supported())
+    """Return whether torch multiplies bf16 with Intel's AMX, which beats any vector code."""
+    supported = multiplies_bf16() and torch.cpu.get_capabilities().get("amx_tile")
+    return bool(supported and torch.backends.mkldnn.enabled)
 
 
 def multiplies_bf16() -> bool:
-    """Whether bf16 has instructions of its own here, and is not widened to fp32 first."""
+    """Return whether the kernels multiply bf16 natively, without converting it to fp32."""
     library = chosen().library
     return library is not None and library.isa == "avx512bf16"
 
 
 def _folders() -> list[Path]:
-    """Beside this file; or in the environment, if this file is in a checkout and they are not."""
+    """Return where to look: beside this file, or for a checkout, in the installed package."""
     folders = [Path(__file__).parent]
     if not (folders[0] / "libboostr_portable.so").exists():
         installed = metadata.distributions(name="boostr")

@@ -1,4 +1,4 @@
-"""What a kernel's Python side uses. Inside a recording, these also write the call down."""
+"""Allocates outputs and runs native kernels, and reports both to any recording."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from boostr.ops.cpu.library import DTYPES, MAX_DIMS, RARE_DTYPES
 
 
 def readable(*values: object, rare: bool = False) -> bool:
-    """Whether the native library is there, and can read every tensor among `values`."""
+    """Return whether the native library is loaded and can read every tensor among `values`."""
     for value in values:
         if isinstance(value, Tensor) and not (
             value.is_cpu
@@ -30,7 +30,7 @@ def readable(*values: object, rare: bool = False) -> bool:
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """An output. The kernel must write all of it."""
+    """Return an uninitialised output, all of which the kernel must write."""
     tensor = memory.activation(shape, dtype)
     if (tape := context.recording.get()) is not None:
         tape.add_temporary(tensor)

@@ -46,7 +46,7 @@ _SIGNATURES = {
 
 
 class Library:
-    """Calls release the GIL, and use up to `torch.get_num_threads()` threads."""
+    """A loaded build. Calls release the GIL, and use up to `torch.get_num_threads()` threads."""
 
     def __init__(self, isa: str, path: Path) -> None:
         self.isa = isa
@@ -73,9 +73,9 @@ class Library:
     def encode(
         self, kernel: str, tensors: Sequence[Tensor | None], scalars: Sequence[float]
     ) -> bytes:
-        """8-byte words: the kernel's number, the two counts, the tensors, the scalars as doubles.
+        """Encode a call as 8-byte words: the kernel's number, two counts, tensors, and doubles.
 
-        A tensor is its rank, dtype, address, sizes and strides; an absent one is a single 0.
+        A tensor is its rank, dtype, address, sizes and strides. An absent one is a single 0.
         """
         words = [self._numbers[kernel], len(tensors), len(scalars)]
         for tensor in tensors:
@@ -93,15 +93,15 @@ class Library:
 
 
 class NativeCalls:
-    """Encoded calls, checked once and then run any number of times. It holds no tensor alive."""
+    """Encoded calls that are checked once and can then run many times. It owns no tensors."""
 
     def __init__(self, library: Library, calls: bytes, temporaries: list[tuple[int, int]]) -> None:
-        """`temporaries` are the address ranges that only these calls use; they get new places."""
+        """`temporaries` are address ranges that only these calls use, which get new memory."""
         self._c, self._handle = library._c, c_void_p()
         ranges = struct.pack(f"{2 * len(temporaries)}Q", *itertools.chain(*temporaries))
         result = ctypes.byref(self._handle)
         _raise(self._c.boostr_new_plan(calls, len(calls) // 8, ranges, len(temporaries), result))
-        # Not at exit, when a daemon thread may still be running the plan.
+        # Not at exit, when a daemon thread may still be running the calls.
         weakref.finalize(self, self._c.boostr_free_plan, self._handle).atexit = False
 
     @property
@@ -109,14 +109,14 @@ class NativeCalls:
         return int(self._c.boostr_plan_barriers(self._handle))
 
     def run(self, seconds: "ctypes.Array[ctypes.c_double] | None" = None) -> None:
-        """`seconds`, with an entry for each call, has that call's time added to it."""
+        """Run the calls, and add the time that each takes to its entry of `seconds`."""
         _raise(self._c.boostr_run_plan(self._handle, _threads(), seconds))
 
 
 def _threads() -> int:
-    """Negative, to let the library use fewer while the machine is busy.
+    """Return the thread count, negated to let the library use fewer on a busy machine.
 
-    Not in training: the last bits of gradients depend on the count, and a run must be repeatable.
+    In training the count is fixed, because the last bits of the gradients depend on it.
     """
     return torch.get_num_threads() if memory.is_training() else -torch.get_num_threads()
 

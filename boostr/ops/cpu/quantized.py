@@ -1,7 +1,7 @@
-"""The Python side of the kernels of quantised weights. K input width, N output width.
+"""The Python side of the kernels for quantised weights. K input width, N output width.
 
-The forward functions keep to the rule of `forward.py`. Where no kernel multiplies from the codes,
-as in a backward pass, a band of the weight's rows at a time is dequantised for a float product.
+The forward functions follow the rule in `forward.py`. Where no kernel can multiply by the codes
+directly, as in a backward pass, the weight is dequantised one band of rows at a time.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from boostr.ops import integer
+from boostr.ops.arguments import as_rows
+from boostr.ops.autograd import Gradients, first_order
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.cpu.projection_gradients import product
+from boostr.ops.cpu.projections import product
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
-from boostr.ops.gradients import Gradients, as_rows, first_order
 
-# Outputs, and their rows of the weight. Each band overwrites the last.
+# A slice of the outputs, and those rows of the weight as floats. Each band overwrites the last.
 Bands = Iterator[tuple[slice, Tensor]]
 
-_BAND = 1 << 22  # weights
+_BAND = 1 << 22  # values in a band
 
 
 def int_linear(
@@ -55,17 +55,10 @@ def fp8_linear(
     return out
 
 
-def int_embedding(
-    ids: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    *,
-    shape: tuple[int, int],
-    group_size: int,
-    dtype: torch.dtype,
-) -> Tensor:
-    out = empty((*ids.shape, shape[1]), dtype)
-    launch("int_rows", (out, codes, scales, torch.atleast_2d(ids)), (group_size, shape[0]))
+def int_embedding(ids: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Tensor:
+    count, width = options["shape"]
+    out = empty((*ids.shape, width), options["dtype"])
+    launch("int_rows", (out, codes, scales, torch.atleast_2d(ids)), (options["group_size"], count))
     return out
 
 
@@ -83,18 +76,19 @@ def trained_int_linear(
 ) -> Tensor:
     run = partial(int_linear, x, codes, scales, bias, **options)
     bands = partial(int_bands, codes, scales, options["shape"], options["group_size"])
-    return _Frozen.run(x, bias, run, bands)
+    return _Frozen.apply(x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def trained_fp8_linear(
     x: Tensor, q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
 ) -> Tensor:
     run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
-    return _Frozen.run(x, bias, run, partial(fp8_bands, q, *as_grid(q, scale, granularity)))
+    bands = partial(fp8_bands, q, *as_grid(q, scale, granularity))
+    return _Frozen.apply(x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
 
 
-class _Frozen(Function):
-    """A projection by a weight that takes no gradient, so that nothing of x is kept."""
+class _Frozen(torch.autograd.Function):
+    """A projection by a weight that gets no gradient, so that x need not be saved."""
 
     @staticmethod
     def forward(
@@ -135,26 +129,26 @@ def int_bands(
     codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype
 ) -> Bands:
     cuts = integer.bands(shape, _BAND)
-    room = empty((shape[1], cuts[0].stop), dtype)
+    buffer = empty((shape[1], cuts[0].stop), dtype)
     for rows in cuts:
         tiles = integer.covering(rows)
-        band = room[:, : rows.stop - rows.start]
+        band = buffer[:, : rows.stop - rows.start]
         launch("int_transposed", (band, codes[tiles], scales[tiles]), (group_size,))
         yield rows, band.t()
 
 
 def fp8_bands(q: Tensor, scale: Tensor, block: Block, dtype: torch.dtype) -> Bands:
     cuts = integer.bands(q.shape, _BAND, block[0])
-    room = empty((cuts[0].stop, q.shape[1]), dtype)
+    buffer = empty((cuts[0].stop, q.shape[1]), dtype)
     for rows in cuts:
-        band = room[: rows.stop - rows.start]
+        band = buffer[: rows.stop - rows.start]
         own = scale[integer.covering(rows, block[0])]
         launch("fp8_rows", (band, q[rows], own, None), _fp8_scalars(q, block))
         yield rows, band
 
 
 def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[Tensor, Block]:
-    """fp32 scales [down, across] and their block, with a single scale given to each row."""
+    """Return fp32 scales [down, across] and their block. A single scale is repeated by row."""
     block = block_of(q.shape, scale.shape, granularity)
     scale = forward.cast(scale.view(grid_of(q.shape, block)), torch.float32)
     return (scale.expand(len(q), 1), (1, block[1])) if scale.numel() == 1 else (scale, block)

@@ -1,4 +1,4 @@
-"""A few milliseconds' comparison of two libraries, to catch a faulty compiler or processor."""
+"""Compares two builds for a few milliseconds, to catch a faulty compiler or processor."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ Call = tuple[str, tuple[int, ...], tuple[Any, ...], tuple[float, ...]]
 
 
 def disagreement(library: Library, trusted: Library) -> str | None:
-    """The name of a kernel on which the two differ, if there is one."""
+    """Return the name of a kernel on which the two builds differ, or None."""
     for kernel, shape, tensors, scalars in _calls():
         dtype = tensors[0].dtype if tensors[0].itemsize > 1 else torch.float32
         got, want = torch.zeros(2, *shape, dtype=dtype, device="cpu")
@@ -24,11 +24,11 @@ def disagreement(library: Library, trusted: Library) -> str | None:
 
 
 def _calls() -> Iterator[Call]:
-    """Between them, these use every instruction-specific function of the vector type."""
+    """Yield calls that together use every instruction-specific function of the vector type."""
     generator = torch.Generator().manual_seed(0)  # the user's own random stream stays untouched
     values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
     one = values.new_ones(1, 1)
-    # Values that no library's rounding changes.
+    # Inputs that the integer kernels' rounding leaves unchanged.
     whole = values[:448].sign().view(14, 32, 1).mul(values.new_tensor([1, -1])).view(14, 64)
     for bits, precise in (4, False), (8, False), (8, True):
         codes = values[: 96 * bits].view(torch.int32).view(3, 2, bits, 16)

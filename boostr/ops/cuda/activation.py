@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.arguments import as_rows
 from boostr.ops.cuda.language import at, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.gradients import as_rows
 
 _COLUMNS = 2048
 
@@ -43,7 +43,7 @@ def _own_part(width: tl.tensor, COLUMNS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _activated(x: tl.tensor, GELU: tl.constexpr) -> tl.tuple:
-    """x * sigmoid(u) and its slope. For SiLU u is x, and for GELU's tanh form a cubic."""
+    """Return x * sigmoid(u) and its derivative. u is x for SiLU, and a cubic in x for GELU."""
     cubic, linear = (x * x * 0.071354816, 1.5957691) if GELU else (0.0, 1.0)
     share = sigmoid(x * (cubic + linear))
     return x * share, share * (1 + x * (1 - share) * (3 * cubic + linear))

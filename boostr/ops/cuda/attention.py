@@ -1,17 +1,18 @@
-"""The cache, and attention of one query over it. `ops/attention.py` gives the letters."""
+"""Writes to the KV cache, and attention for one query. `ops/attention.py` has the shapes."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.autograd import modified
 from boostr.ops.cuda.language import at, dot, read, wait
-from boostr.ops.cuda.launch import block_for, blocks, launch, modified, view
+from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.rope import angles
 
-MOST_WIDTH, MOST_SHARING = 256, 32
-_PROGRAMS = 256  # that keep a large card busy
-_MOST_SPLITS = 64
+MAX_WIDTH, MAX_SHARING = 256, 32
+_PROGRAMS = 256  # enough to keep a large GPU busy
+_MAX_SPLITS = 64
 _UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
 
 
@@ -56,11 +57,11 @@ def _attention(
     extras: tuple[Tensor | None, ...],
     rows: int,
 ) -> Tensor:
-    """The split depends on the cache's room alone, so a replay serves every length."""
+    """Split the keys by the cache's capacity, not its length, so one graph serves every step."""
     (batch, heads, _, width), (_, groups, keys, _) = q.shape, k.shape
     dims = block_for(width, 64)
     block = min(8192 // dims, 64) if q.itemsize == 2 else 16  # keys that fit in shared memory
-    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MOST_SPLITS)
+    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MAX_SPLITS)
     splits = 1 if keys <= _UNSPLIT else splits
     out = parts = q.new_empty(q.shape)
     weights = None
@@ -70,13 +71,13 @@ def _attention(
     launch(
         _attend, (batch * groups, splits), *map(view, (parts, weights, q, k, v, spans, *extras)),
         groups, heads // groups, keys, width, rows, float(width**-0.5 if scale is None else scale),
-        HEADS=16 if heads <= 16 * groups else MOST_SHARING, DIMS=dims, KEYS=block,
+        HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims, KEYS=block,
         num_stages=3 if q.itemsize == 2 else 1,
     )  # fmt: skip
     if splits > 1:
         launch(
             _join, (batch * heads, blocks(width, 64)), *map(view, (out, parts, weights)),
-            heads, splits, width, SPLITS=_MOST_SPLITS, DIMS=64,
+            heads, splits, width, SPLITS=_MAX_SPLITS, DIMS=64,
         )  # fmt: skip
     return out
 
@@ -103,7 +104,7 @@ def _write(
 
 
 @triton.jit
-def _turned(
+def _load_rotated(
     x: tl.tuple,
     batch: tl.tensor,
     head: tl.tensor,
@@ -112,7 +113,7 @@ def _turned(
     width: tl.tensor,
     rope: tl.tuple,
 ) -> tl.tensor:
-    """The one token of x, after `apply_rope` if there are tables."""
+    """Load the single token of x, and apply RoPE if caches are given."""
     values = read(x, (batch, head, 0, dim), live)
     if rope[0] is not None:
         low, half = dim < width // 2, width // 2
@@ -148,7 +149,7 @@ def _attend(
     KEYS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """The heads of one group over one part of their span, and the log of its softmax's sum."""
+    """Attend one group's heads over one split of the keys, and store the log-sum-exp too."""
     wait(HOPPER)
     batch, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -158,14 +159,14 @@ def _attend(
     if spans is not None:
         start = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 0))), 0), keys).to(tl.int32)
         end = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 1))), 0), keys).to(tl.int32)
-    share = tl.maximum((end - start + splits * KEYS - 1) // (splits * KEYS), 1) * KEYS
+    per_split = tl.maximum((end - start + splits * KEYS - 1) // (splits * KEYS), 1) * KEYS
     rope = (cos, sin, positions, rows)
-    query = _turned(q, batch, head, dim, live, width, rope)
+    query = _load_rotated(q, batch, head, dim, live, width, rope)
     if slots is not None:  # the one program that may read the new token stores it
         slot = tl.load(at(slots, (batch, 0)))
-        new_key = _turned(new_k, batch, group, dim, dim < width, width, rope)
+        new_key = _load_rotated(new_k, batch, group, dim, dim < width, width, rope)
         new_value = read(new_v, (batch, group, 0, dim), dim < width)
-        owner = tl.minimum(tl.maximum(slot - start, 0) // share, splits - 1)
+        owner = tl.minimum(tl.maximum(slot - start, 0) // per_split, splits - 1)
         stored = (dim < width) & (owner == split) & (slot >= 0) & (slot < keys)
         tl.store(at(k, (batch, group, slot, dim)), new_key, stored)
         tl.store(at(v, (batch, group, slot, dim)), new_value, stored)
@@ -173,18 +174,18 @@ def _attend(
 
     best, total = tl.full([HEADS, 1], float("-inf"), tl.float32), tl.zeros([HEADS, 1], tl.float32)
     mixed = tl.zeros([HEADS, DIMS], tl.float32)
-    end = tl.minimum(end, start + split * share + share)
-    for first in range(start + split * share, end, KEYS):
+    end = tl.minimum(end, start + split * per_split + per_split)
+    for first in range(start + split * per_split, end, KEYS):
         key = first + tl.arange(0, KEYS)
         place, there = (batch, group, key[:, None], dim), (key[:, None] < end) & (dim < width)
         block = tl.trans(tl.load(at(k, place), there, other=0.0))
         scores = dot(query, block, tl.zeros([HEADS, KEYS], tl.float32)) * scale
         scores = tl.where(key[None, :] < end, scores, float("-inf"))
         higher = tl.maximum(best, tl.max(scores, 1, keep_dims=True))
-        shares, fading = tl.exp(scores - higher), tl.exp(best - higher)
+        probs, rescale = tl.exp(scores - higher), tl.exp(best - higher)
         values = tl.load(at(v, place), there, other=0.0)
-        mixed = dot(shares.to(values.dtype), values, mixed * fading)
-        best, total = higher, total * fading + tl.sum(shares, 1, keep_dims=True)
+        mixed = dot(probs.to(values.dtype), values, mixed * rescale)
+        best, total = higher, total * rescale + tl.sum(probs, 1, keep_dims=True)
     total = tl.where(total == 0, 1.0, total)
     tl.store(at(parts, (batch, head, split, dim)), mixed / total, live)
     if weights is not None:
@@ -210,7 +211,7 @@ def _join(
     inside = (split < splits) & (dim[None, :] < width)
     values = read(parts, (batch, head, split, dim[None, :]), inside)
     best = tl.max(logs)
-    shares = tl.exp(logs - tl.where(best == float("-inf"), 0.0, best))
-    total = tl.sum(shares)
-    mixed = tl.sum(values * shares, 0) / tl.where(total == 0, 1.0, total)
+    probs = tl.exp(logs - tl.where(best == float("-inf"), 0.0, best))
+    total = tl.sum(probs)
+    mixed = tl.sum(values * probs, 0) / tl.where(total == 0, 1.0, total)
     tl.store(at(out, (batch, head, 0, dim)), mixed, dim < width)

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.cuda.launch import launch, modified
+from boostr.ops.autograd import modified
+from boostr.ops.cuda.launch import launch
 from boostr.ops.loss_scaling import listed, norm_and_factor
 
-_PARTS = 64  # programs to a tensor
+_PARTS = 64  # programs per tensor
 TILING = {"BLOCK": 2048, "num_warps": 8}
 
 
@@ -53,7 +54,7 @@ def unscale_clip(
 
 @triton.jit
 def _entry(like: tl.tensor, table: tl.tensor) -> tl.tuple:
-    """This program's source, target and count."""
+    """Return this program's source pointer, target pointer and element count."""
     row = table + tl.program_id(0) * 3
     return tl.load(row).to(like.dtype), tl.load(row + 1).to(like.dtype), tl.load(row + 2)
 

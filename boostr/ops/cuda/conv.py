@@ -1,6 +1,6 @@
 """The causal depthwise convolution. B batch, S sequence, C channels, K taps.
 
-A *place* counts a row's real tokens, passing over pads. Places below 0 lie in the state.
+A *place* is an index among a row's real tokens, skipping pads. Negative places are in the state.
 """
 
 from collections.abc import Collection
@@ -11,11 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.autograd import modified
 from boostr.ops.conv import number_documents
 from boostr.ops.cuda.language import at, read, silu, silu_slope, wait
-from boostr.ops.cuda.launch import block_for, blocks, launch, modified, view
+from boostr.ops.cuda.launch import block_for, blocks, launch, view
 
-# To a program. Only a row's first program reaches the state, so that one may overwrite it.
+# Per program. Only a row's first program reads the state, so it can safely overwrite it.
 TOKENS, _CHANNELS = 16, 128
 
 
@@ -77,7 +78,7 @@ def _tiling(x: Tensor, weight: Tensor) -> tuple[tuple[int, int], dict[str, int]]
 
 
 def _order(mask: Tensor | None, seq_idx: Tensor | None) -> tuple[Any, Any, Any]:
-    """The token at each place [B, S], the count of real ones [B], and each place's document."""
+    """Return each place's token [B, S], the count of real tokens [B], and each place's document."""
     documents = None if seq_idx is None else number_documents(seq_idx)
     if mask is None:
         return None, None, view(documents)
@@ -95,7 +96,7 @@ def _own_tile(length: tl.tensor, TOKENS: tl.constexpr, CHANNELS: tl.constexpr) -
 
 @triton.jit
 def _look_up(table: tl.tuple, batch: tl.tensor, place: tl.tensor, length: tl.tensor) -> tl.tensor:
-    """A place's token or document; 0 outside the row. With no table, the place itself."""
+    """Return a place's entry in `table`, or 0 outside the row. With no table, return the place."""
     found = place
     if table is not None:
         found = tl.load(at(table, (batch, place)), (place >= 0) & (place < length), other=0)
@@ -113,7 +114,7 @@ def _seen(
     live: tl.tensor,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """The inputs at some places, as the place `observer` sees them."""
+    """Load the inputs at `place`, with zeros for those in another document than `observer`."""
     if sources[3] is not None:
         document = _look_up(sources[3], batch, observer, length)
         live = live & (_look_up(sources[3], batch, place, length) == document)
@@ -202,7 +203,7 @@ def _sum_gradients(
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """The gradient before the activation, by place, and a part of the taps' and the bias's."""
+    """Store the gradient before the activation, and partial sums for the weight and the bias."""
     batch, place, channel = _own_tile(length, TOKENS, CHANNELS)
     sources = (x, None, order, documents)
     count = length if counts is None else tl.load(counts + batch)

@@ -1,8 +1,8 @@
-"""Projections by stacks of weights, in any format. `ops/experts.py` gives the letters.
+"""The experts' projections, for weights in any format. `ops/experts.py` has the shapes.
 
-A pair is a token and one of its choices. A few pairs are each a product of one row. Many are sorted
-by expert and meet tiles on the tensor cores. Nothing waits for the host. An expert that is out of
-range gives NaN.
+A pair is a token and one of its choices. With few pairs, each is a one-row product. With many, they
+are sorted by expert and multiplied in tiles on the tensor cores. Nothing synchronises with the
+host, so an expert that is out of range gives NaN.
 """
 
 from collections.abc import Callable, Collection
@@ -23,7 +23,7 @@ from boostr.ops.fp8 import Granularity, asked_block
 
 _TILE = 64
 
-# Each takes the arguments of its format's op, after x and the experts. `shape` is one expert's.
+# Like those in `weights`, for stacks. A stack's `shape` is that of one expert.
 
 
 def of_floats(weight: Tensor) -> Weight:
@@ -36,14 +36,8 @@ def of_fp8(q: Tensor, scale: Tensor, *, granularity: Granularity) -> Weight:
     return Weight(q.contiguous(), scale.contiguous(), None, (q.shape[1], q.shape[2]), block)
 
 
-def of_integers(
-    codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
-) -> Weight:
-    return Weight(codes.contiguous(), scales.contiguous(), None, shape, (1, group_size))
-
-
 def path(experts: Tensor, stack: Weight) -> Callable[[Tensor, Tensor, Weight], Tensor]:
-    """Up to as many pairs as there are experts, few share one."""
+    """Choose the kernel. With no more pairs than experts, few pairs would share a tile."""
     return _by_pair if experts.numel() <= len(stack.values) and one_row.takes(stack) else _by_expert
 
 
@@ -64,8 +58,8 @@ def gradients(
     return found
 
 
-def _held(stack: Weight) -> tuple[Any, ...]:
-    """Values and scales, and the step of each from one expert to the next."""
+def _parts(stack: Weight) -> tuple[Any, ...]:
+    """Return the values, the scales, and the stride of each from one expert to the next."""
     scales = stack.values if stack.scales is None else stack.scales
     return stack.stored, stack.scales, stack.values[0].numel(), scales[0].numel()
 
@@ -75,7 +69,7 @@ def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
     rows, warps = one_row.tiling(stack, paired=False, normed=True)
     launch(
         _project_pair, (experts.numel() * blocks(stack.shape[0], rows),), out,
-        view(by_choice(x.contiguous(), experts)), view(experts), _held(stack),
+        view(by_choice(x.contiguous(), experts)), view(experts), _parts(stack),
         len(stack.values), experts.shape[1], *stack.shape, stack.block[0],
         ROWS=rows, THREADS=32 * warps, num_warps=warps, **stack.constants(),
     )  # fmt: skip
@@ -83,18 +77,18 @@ def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
 
 
 def _sorted(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The pairs in order of expert, and where each expert's start, with the end after those."""
+    """Return the pairs sorted by expert, and the E + 1 boundaries between the experts."""
     chosen, pairs = experts.flatten().clamp(0, count - 1).sort(stable=True)
     edges = torch.arange(count + 1, dtype=chosen.dtype, device=chosen.device)
     return pairs, torch.searchsorted(chosen, edges)
 
 
 def _by_expert(x: Tensor, experts: Tensor, stack: Weight, *, backward: bool = False) -> Tensor:
-    """If `backward`, x is as wide as the outputs, and meets each weight untransposed."""
+    """With `backward`, x has the outputs' width, and is multiplied by untransposed weights."""
     count, out = len(stack.values), x.new_empty(*experts.shape, stack.shape[backward])
     grid = experts.numel() // _TILE + min(count, experts.numel()), blocks(out.shape[2], _TILE)
     launch(
-        _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _held(stack),
+        _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _parts(stack),
         *_sorted(experts, count), count, experts.shape[1], *stack.shape, stack.block[0],
         BACKWARD=backward, TILE=_TILE, EXPERTS=block_for(count, 32), **stack.constants(),
     )  # fmt: skip
@@ -168,7 +162,7 @@ def _project_sorted(
     SPAN: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    """A program takes up to TILE pairs of one expert. Those past the last expert's have none."""
+    """Each program takes up to TILE pairs of one expert. Surplus programs do nothing."""
     index, lane = tl.arange(0, EXPERTS), tl.arange(0, TILE)
     sizes = tl.load(starts + index + 1, index < count, other=0)
     programs = (sizes - tl.load(starts + index, index < count, other=0) + TILE - 1) // TILE

@@ -1,4 +1,4 @@
-"""Rounding to FP8, and products of two FP8 matrices. The codes are made bit by bit, on any card."""
+"""FP8 quantisation, done with integer arithmetic so that any GPU can, and FP8 matmuls."""
 
 import torch
 import torch.nn.functional as F
@@ -7,12 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops import fp8
+from boostr.ops.arguments import as_rows
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.fp8 import Granularity, grid_of, multiplies_fp8, scale_shape
-from boostr.ops.gradients import as_rows
 
-_VALUES = 4096  # to a program
+_VALUES = 4096  # per program
 _TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
 
 
@@ -30,14 +30,12 @@ def quantize(
     largest = None
     if scale is None:
         shape = scale_shape(x.shape, granularity)
-        scale, largest = (
-            x.new_empty(shape, dtype=torch.float32),
-            x.new_zeros(grid, dtype=torch.int32),
-        )
+        scale = x.new_empty(shape, dtype=torch.float32)
+        largest = x.new_zeros(grid, dtype=torch.int32)
         launch(_largest, programs, view(largest), view(matrix), *sizes, **tile)
     launch(
         _encode, programs, *map(view, (as_rows(codes), matrix, scale.reshape(grid), largest)),
-        *sizes, MANTISSA=3 if format == "e4m3" else 2, MOST=torch.finfo(dtype).max, **tile,
+        *sizes, MANTISSA=3 if format == "e4m3" else 2, MAX=torch.finfo(dtype).max, **tile,
     )  # fmt: skip
     return codes.view(dtype), scale
 
@@ -47,14 +45,15 @@ def multiplies(a: Tensor, a_scale: Tensor, b: Tensor, *_: object, **__: object) 
 
 
 def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: torch.dtype) -> Tensor:
-    def fitted(matrix: Tensor, margin: int) -> Tensor:
-        """cuBLAS takes rows that are contiguous, in multiples of 16."""
+    def padded(matrix: Tensor, margin: int) -> Tensor:
+        """cuBLAS needs contiguous rows, and sizes that are multiples of 16."""
         codes, margins = matrix.view(torch.uint8), (0, -matrix.shape[1] % 16, 0, margin)
         return (F.pad(codes, margins) if any(margins) else codes).contiguous().view(matrix.dtype)
 
-    left, right = fitted(a, 0), fitted(b, -len(b) % 16).t()
+    left, right = padded(a, 0), padded(b, -len(b) % 16).t()
     a_scale, b_scale = a_scale.float().reshape(()), b_scale.float().reshape(())
-    out = torch._scaled_mm(left, right, a_scale, b_scale, out_dtype=dtype)
+    whole = F.ScalingType.TensorWise
+    out = F.scaled_mm(left, right, a_scale, whole, b_scale, whole, output_dtype=dtype)
     return out[:, : len(b)]
 
 
@@ -62,7 +61,7 @@ def matmul(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, *, dtype: tor
 def _own_tile(
     rows: tl.tensor, width: tl.tensor, span: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """Rows and columns, whether they exist, and the one column of blocks in which they lie."""
+    """Return this program's rows and columns, their mask, and their column of blocks."""
     parts, across = (span + COLUMNS - 1) // COLUMNS, (width + span - 1) // span
     part, block = tl.program_id(0) % parts, tl.program_id(0) // parts % across
     row = tl.program_id(0) // parts // across * ROWS + tl.arange(0, ROWS)[:, None]
@@ -82,7 +81,7 @@ def _largest(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """As integers, magnitudes keep their order, and a NaN is the largest."""
+    """Find each block's largest magnitude, comparing bits as integers so that a NaN wins."""
     row, column, live, block = _own_tile(rows, width, span, ROWS, COLUMNS)
     bits = read(x, (row, column), live).to(tl.int32, bitcast=True) & 0x7FFFFFFF
     if height >= rows:
@@ -103,7 +102,7 @@ def _encode(
     height: tl.tensor,
     span: tl.tensor,
     MANTISSA: tl.constexpr,
-    MOST: tl.constexpr,
+    MAX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -115,16 +114,16 @@ def _encode(
         scale = tl.load(at(scales, place), row < rows, other=1.0)
     else:
         size = tl.load(at(largest, place), row < rows, other=0).to(tl.float32, bitcast=True)
-        scale = tl.div_rn(size, tl.full(size.shape, MOST, tl.float32))
+        scale = tl.div_rn(size, tl.full(size.shape, MAX, tl.float32))
         scale = tl.where(size == 0, 1.0, tl.where(scale < _TINY, _TINY, scale))
         tl.store(at(scales, place), scale, (row < rows) & (row % height == 0))
     ratios = tl.div_rn(read(x, (row, column), live), tl.broadcast_to(scale, [ROWS, COLUMNS]))
-    sizes = tl.minimum(tl.abs(ratios), MOST)
+    sizes = tl.minimum(tl.abs(ratios), MAX)
     bits = sizes.to(tl.int32, bitcast=True)
-    # Just under half a step, and the lowest kept bit, round to nearest even.
+    # Adding just under half a step, plus the lowest kept bit, rounds to nearest even.
     normal = (bits + (2 ** (DROPPED - 1) - 1) + (bits >> DROPPED & 1)) >> DROPPED
     normal -= (127 - BIAS) << MANTISSA
-    # Beside this number, fp32's own rounding counts the steps of the subnormal codes.
+    # Adding this constant makes fp32's own rounding leave the subnormal code in the low bits.
     subnormal = (sizes + 2.0 ** (24 - BIAS - MANTISSA)).to(tl.int32, bitcast=True) & 15
     code = tl.where(sizes < 2.0 ** (1 - BIAS), subnormal, normal)
     code = tl.where(ratios != ratios, 127, code) | (ratios.to(tl.int32, bitcast=True) >> 24 & 128)

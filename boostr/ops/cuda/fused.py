@@ -1,6 +1,6 @@
-"""Ops that stand for several of a decode step's, so that it takes fewer launches.
+"""Ops that each replace several ops of a decode step, so that it takes fewer launches.
 
-Only `fusion` calls them, and they are in no list of ops. B batch, K input width, N output width.
+Only `runtime.cuda.fusion` calls them, and they are not in `all_ops`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops import fp8, integer, ssd, ssd_samples
+from boostr.ops import fp8, integer, ssd
 from boostr.ops.activation import swiglu
 from boostr.ops.attention import attention, write_cache
+from boostr.ops.checking import normal, sliced
 from boostr.ops.cuda.weights import Weight, of_floats, of_fp8, of_integers
 from boostr.ops.norm import gated_rms_norm, rms_norm
-from boostr.ops.registry import Op
+from boostr.ops.registry import Op, Sample
 from boostr.ops.rope import apply_rope
-from boostr.ops.samples import Sample, normal, sliced
 
 
 def _project_row(
@@ -30,10 +30,10 @@ def _project_row(
     paired: bool = False,
     residual: Tensor | None = None,
 ) -> list[Tensor]:
-    """The one row of x in `dtype`, times each of up to three weights.
+    """Multiply the single row of x, in `dtype`, by each of up to three weights.
 
-    With a `gain` the row is normed first, with any `gate`. Two `paired` products give their SwiGLU.
-    A `residual` is added to a single result.
+    With a `gain`, the row first goes through RMSNorm, gated if there is a `gate`. Two `paired`
+    products are combined by SwiGLU. A `residual` is added to a single result.
     """
     x = x.to(dtype)
     if gain is not None and gate is not None:
@@ -56,17 +56,17 @@ def _attend_step(
     scale: float | None,
     rope: tuple[Tensor, Tensor, Tensor] | None,
 ) -> Tensor:
-    """Turn one token's query and key by (cos, sin, positions), store the token, and attend."""
+    """Rotate a token's query and key by (cos, sin, positions), cache the token, and attend."""
     if rope is not None:
         q, new_k = (apply_rope.reference(t, *rope[:2], positions=rope[2]) for t in (q, new_k))
     k, v = write_cache.reference(k, new_k, slots), write_cache.reference(v, new_v, slots)
     return attention.reference(q, k, v, spans=spans, scale=scale)
 
 
-def _ssd_step_from_logarithm(
+def _ssd_step_from_log(
     x: Tensor, dt: Tensor, a_log: Tensor, b: Tensor, c: Tensor, state: Tensor, options: Any
 ) -> Tensor:
-    """`ssd_step` with a = -exp(a_log), and a dict of its keywords."""
+    """Run `ssd_step` with a = -exp(a_log) and the keywords in the dict `options`."""
     return ssd.ssd_step.reference(x, dt, -a_log.float().exp(), b, c, state, **options)
 
 
@@ -115,11 +115,11 @@ def _attention_samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for sample in ssd_samples.step(dtype):
+    for sample in ssd.step_samples(dtype):
         (x, dt, a, *others), options = ssd.ssd_step.bind(sample.args, sample.kwargs)
         yield Sample(x, dt, (-a).log().to(dtype), *others, options)
 
 
-project_row = Op(_project_row, _row_samples, None, False)
-attend_step = Op(_attend_step, _attention_samples, None, False)
-ssd_step_from_logarithm = Op(_ssd_step_from_logarithm, _ssd_samples, None, False)
+project_row = Op(_project_row, _row_samples)
+attend_step = Op(_attend_step, _attention_samples)
+ssd_step_from_log = Op(_ssd_step_from_log, _ssd_samples)

@@ -1,4 +1,4 @@
-"""Attaches a kernel so that, if it fails on this card, its op's reference takes over."""
+"""Attaches a kernel so that its op's reference takes over if it fails on this GPU."""
 
 import contextvars
 import functools
@@ -14,35 +14,34 @@ from torch.overrides import TorchFunctionMode
 
 from boostr.ops import checking, context
 from boostr.ops.arguments import Args, Kwargs, capturing, tensors_in
+from boostr.ops.autograd import Differentiable
 from boostr.ops.cuda import KernelWarning
 from boostr.ops.cuda.launch import FLOATS, LaunchError, readable
-from boostr.ops.gradients import Gradients, first_order
-from boostr.ops.recipes import with_recipe
-from boostr.ops.registry import Op, replayable_kernels
+from boostr.ops.registry import Op
 
 Function = Callable[..., Any]
+Setting = tuple[torch.device, torch.dtype]
 
-# A trial is to catch a faulty compiler, and must pass where the caller has allowed TF32.
-_TRIAL_TOLERANCE = 2e-2
-_on_trial = contextvars.ContextVar("boostr.on_trial", default=False)
+# A self-test only has to catch a faulty compiler, and must pass when the caller has allowed TF32.
+_TOLERANCE = 2e-2
+_in_self_test = contextvars.ContextVar("boostr.in_self_test", default=False)
 
 
 def always(*args: object, **kwargs: object) -> bool:
     return True
 
 
-def filled(*args: object, **kwargs: object) -> bool:
+def nonempty(*args: object, **kwargs: object) -> bool:
     return all(tensor.numel() for tensor in tensors_in((args, kwargs)))
 
 
 class Guarded:
-    """A kernel that is tried on a sample before its first use in each dtype and on each device.
+    """A kernel that is tested on a sample before its first use with each dtype and device.
 
-    `forward` takes the op's arguments. `backward` takes the outputs' gradients and the names of
-    the arguments that need one, then the op's arguments, and gives gradients by name. Without it,
-    a `differentiable` kernel sees to its own. `variant` tells apart the calls that take different
-    code, and so need a trial each. A `cheap` result is made again where it would have to be kept.
-    The keywords that are `copied` may be overwritten by the caller before the backward pass.
+    `forward`, `backward` and the `autograd` options are those of `Differentiable`. A kernel with no
+    `backward` is `differentiable` if it handles autograd itself. It takes the calls for which
+    `sized` and `when` hold, with tensors of the usual dtypes or of `dtypes`. Calls for which
+    `variant` differs run different code, so each variant is tested.
     """
 
     def __init__(
@@ -52,22 +51,22 @@ class Guarded:
         backward: Function | None = None,
         *,
         when: Callable[..., bool] = always,
-        sized: Callable[..., bool] = filled,
+        sized: Callable[..., bool] = nonempty,
         variant: Callable[..., Hashable] = always,
         dtypes: tuple[torch.dtype, ...] = (),
         differentiable: bool = False,
-        cheap: bool = False,
-        copied: tuple[str, ...] = (),
+        **autograd: Any,
     ) -> None:
-        self.op, self.forward, self.backward = op, forward, backward
-        self.names = tuple(inspect.signature(op.reference).parameters)
-        self.differentiable = differentiable or backward is not None
-        self.tried: set[Hashable] = set()
-        self.failed: set[tuple[torch.device, torch.dtype]] = set()
-        self._when, self._sized, self._variant = when, sized, variant
-        self._dtypes, self._cheap, self._copied = dtypes, cheap, copied
-        op.kernel("cuda", when=self.applies, differentiable=self.differentiable)(self)
-        replayable_kernels.add(self)
+        self.op = op
+        self.differentiable = differentiable = differentiable or backward is not None
+        self.tested: set[Hashable] = set()
+        self.failed: set[Setting] = set()
+        self._forward, self._trained = forward, None
+        if backward is not None:
+            backward = functools.partial(self._backward, backward)
+            self._trained = Differentiable(op, forward, backward, **autograd)
+        self._when, self._sized, self._variant, self._dtypes = when, sized, variant, dtypes
+        op.kernel("cuda", when=self.applies, differentiable=differentiable, replayable=True)(self)
 
     def takes(self, *args: Any, **kwargs: Any) -> bool:
         return self._sized(*args, **kwargs) and self._when(*args, **kwargs)
@@ -77,25 +76,25 @@ class Guarded:
         if not (readable(tensors, self._dtypes) and self.takes(*args, **kwargs)):
             return False
         setting = _setting(tensors, kwargs)
-        trial = setting, self._variant(*args, **kwargs), self._trains(tensors)
-        if trial not in self.tried and setting not in self.failed and not capturing(tensors[0]):
-            fault = _fault_of(functools.partial(self._try, *trial))
-            if isinstance(fault, torch.OutOfMemoryError):
-                raise fault
-            self.tried.add(trial)
-            if fault is not None:
-                self.give_way(setting, fault)
+        test = setting, self._variant(*args, **kwargs), self._trains(tensors)
+        if test not in self.tested and setting not in self.failed and not capturing(tensors[0]):
+            error = _error_of(functools.partial(self._self_test, *test))
+            if isinstance(error, torch.OutOfMemoryError):
+                raise error
+            self.tested.add(test)
+            if error is not None:
+                self.fall_back(setting, error)
         return setting not in self.failed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._run(args, kwargs)
         except LaunchError as error:
-            self.give_way(_setting(tensors_in((args, kwargs)), kwargs), error)
+            self.fall_back(_setting(tensors_in((args, kwargs)), kwargs), error)
         return self.op.reference(*args, **kwargs)
 
-    def give_way(self, setting: tuple[torch.device, torch.dtype], cause: BaseException) -> None:
-        if _on_trial.get():
+    def fall_back(self, setting: Setting, cause: BaseException) -> None:
+        if _in_self_test.get():
             raise cause
         if setting not in self.failed:
             self.failed.add(setting)
@@ -112,24 +111,30 @@ class Guarded:
         return wanted and any(tensor.requires_grad for tensor in tensors)
 
     def _run(self, args: Args, kwargs: Kwargs) -> Any:
-        if self.backward is None or not self._trains(tensors_in((args, kwargs))):
-            return self.forward(*args, **kwargs)
-        kwargs = kwargs | {n: kwargs[n].clone() for n in self._copied if kwargs[n] is not None}
-        values = *args, *(kwargs[name] for name in self.names[len(args) :])
-        out = _Differentiated.apply(self, len(args), *values)  # type: ignore[no-untyped-call]
-        if self._cheap:
-            tensors = tensors_in(args)  # they come first
-            named = dict(zip(self.names[len(tensors) :], values[len(tensors) :], strict=True))
-            with_recipe(out, functools.partial(self.forward, **named), *tensors)
-        return out
+        if self._trained is not None and self._trains(tensors_in((args, kwargs))):
+            return self._trained(*args, **kwargs)
+        return self._forward(*args, **kwargs)
 
-    def _try(
-        self, setting: tuple[torch.device, torch.dtype], variant: Hashable, trains: bool
-    ) -> None:
+    def _backward(self, backward: Function, *values: Any, **kwargs: Any) -> Any:
+        try:
+            return backward(*values, **kwargs)
+        except LaunchError as error:
+            (*grads, needs), args = values[: -self.op.positional], values[-self.op.positional :]
+            self.fall_back(_setting(tensors_in((args, kwargs)), {}), error)
+        named = inspect.signature(self.op.reference).bind(*args, **kwargs).arguments
+        leaves = {name: named[name].detach().requires_grad_() for name in needs}
+        with torch.enable_grad():
+            outputs = tensors_in([self.op.reference(**named | leaves)])
+            terms = [(out.float() * grad).sum() for out, grad in zip(outputs, grads, strict=True)]
+            total = torch.stack(terms).sum()
+        found = torch.autograd.grad(total, [*leaves.values()], materialize_grads=True)
+        return dict(zip(needs, found, strict=True))
+
+    def _self_test(self, setting: Setting, variant: Hashable, trains: bool) -> None:
         device, dtype = setting
         with _OwnGenerator():
             samples = list(checking.sample_calls(self.op, dtype))
-        # The largest that fits, and of equals the one with the most options.
+        # Use the largest sample that the kernel takes. Among equals, the last has the most options.
         samples.sort(key=lambda call: sum(tensor.numel() for tensor in tensors_in(call)))
         for call in reversed(samples):
             args, kwargs = checking.moved(call, device)
@@ -137,30 +142,30 @@ class Guarded:
                 break
         else:
             return
-        _on_trial.set(True)
-        # The caller may be autograd's own thread for the device, and that is waiting for this one.
+        _in_self_test.set(True)
+        # The caller may be autograd's thread for this device, which is blocked until the test ends.
         with torch.autograd.set_multithreading_enabled(False), context.use_backend("cuda"):
-            checking.compare(self.op, self._run, call, device, trains, "a sample", _TRIAL_TOLERANCE)
+            checking.compare(self.op, self._run, call, device, trains, "a sample", _TOLERANCE)
 
 
-def _fault_of(trial: Callable[[], None]) -> Exception | None:
-    """It runs on a thread of its own, which has none of the caller's modes, hooks or traces."""
-    faults: list[Exception] = []
+def _error_of(test: Callable[[], None]) -> Exception | None:
+    """Return what `test` raises, on a new thread without the caller's modes, hooks or traces."""
+    errors: list[Exception] = []
 
     def run() -> None:
         try:
-            contextvars.Context().run(trial)
-        except Exception as fault:
-            faults.append(fault)
+            contextvars.Context().run(test)
+        except Exception as error:
+            errors.append(error)
 
     thread = threading.Thread(target=run)
     thread.start()
     thread.join()
-    return faults.pop() if faults else None
+    return errors.pop() if errors else None
 
 
 class _OwnGenerator(TorchFunctionMode):
-    """Samples are drawn without torch's global generator, which other threads may be using."""
+    """Draws samples without torch's global generator, which other threads may be using."""
 
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
@@ -172,48 +177,6 @@ class _OwnGenerator(TorchFunctionMode):
         return func(*args, **(kwargs or {}), **({"generator": self._generator} if draws else {}))
 
 
-def _setting(tensors: list[Tensor], kwargs: Kwargs) -> tuple[torch.device, torch.dtype]:
+def _setting(tensors: list[Tensor], kwargs: Kwargs) -> Setting:
     floats = (tensor.dtype for tensor in tensors if tensor.dtype in FLOATS)
     return tensors[0].device, kwargs.get("dtype") or next(floats, torch.float32)
-
-
-class _Differentiated(torch.autograd.Function):
-    """Keeps the inputs and nothing else."""
-
-    @staticmethod
-    def forward(ctx: Any, kernel: Guarded, positional: int, *values: Any) -> Any:
-        ctx.kernel, ctx.positional = kernel, positional
-        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in values))
-        return kernel.forward(*values[:positional], **_keywords(ctx, values))
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, *grads: Tensor) -> Gradients:
-        kernel, pairs = ctx.kernel, zip(ctx.saved_tensors, ctx.others, strict=True)
-        values = [other if tensor is None else tensor for tensor, other in pairs]
-        needs = [n for n, need in zip(kernel.names, ctx.needs_input_grad[2:], strict=True) if need]
-        try:
-            found = kernel.backward(
-                *grads, needs, *values[: ctx.positional], **_keywords(ctx, values)
-            )
-        except LaunchError as error:
-            kernel.give_way(_setting(tensors_in(values), {}), error)
-            found = _by_reference(kernel, grads, needs, values)
-        return None, None, *(found[name] if name in needs else None for name in kernel.names)
-
-
-def _keywords(ctx: Any, values: Any) -> Kwargs:
-    return dict(zip(ctx.kernel.names[ctx.positional :], values[ctx.positional :], strict=True))
-
-
-def _by_reference(
-    kernel: Guarded, grads: tuple[Tensor, ...], needs: list[str], values: list[Any]
-) -> dict[str, Tensor]:
-    named = dict(zip(kernel.names, values, strict=True))
-    leaves = {name: named[name].detach().requires_grad_() for name in needs}
-    with torch.enable_grad():
-        outputs = tensors_in([kernel.op.reference(**named | leaves)])
-        total = torch.stack([(o.float() * g).sum() for o, g in zip(outputs, grads, strict=True)])
-        found = torch.autograd.grad(total.sum(), [*leaves.values()], materialize_grads=True)
-    return dict(zip(needs, found, strict=True))

@@ -34,7 +34,7 @@ from boostr.ops.cuda import (
     ssd_step,
     weights,
 )
-from boostr.ops.cuda.guard import Guarded, always, filled
+from boostr.ops.cuda.guard import Guarded, always, nonempty
 from boostr.ops.cuda.launch import FLOATS, readable
 from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
 from boostr.ops.fp8 import Granularity, multiplies_fp8
@@ -43,55 +43,138 @@ from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.norm import gated_rms_norm, rms_norm
-from boostr.ops.registry import Op, replayable_kernels
-from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
-from boostr.ops.routing import combine_experts, route
+from boostr.ops.registry import Op
+from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.routing import combine_backward, combine_experts, route
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
 
 
-def _on_torch(op: Op[..., Any], kernel: Callable[..., Any]) -> None:
-    """One that only arranges torch's own kernels, and so needs no trial."""
+def attach() -> None:
+    _attach_unguarded(linear, projections.linear)
+    _attach_unguarded(lora_linear, projections.lora_linear)
+    Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
+    Guarded(lora_linear, projections.lora_linear_of_row, when=projections.is_one_row)
+    Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)
+    _attach_quantized(int_linear, int_embedding, weights.of_integers)
+    _attach_quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
+    _attach_experts(expert_linear, experts.of_floats)
+    _attach_experts(int_expert_linear, weights.of_integers)
+    _attach_experts(fp8_expert_linear, experts.of_fp8)
+    Guarded(
+        route,
+        routing.route,
+        when=lambda logits, *_, **__: logits.shape[1] <= routing.MAX_EXPERTS,
+        variant=lambda *_, scoring, **__: scoring,
+        differentiable=True,
+    )
+    Guarded(combine_experts, routing.combine, combine_backward)
+    Guarded(fp8_ops.fp8_quantize, fp8.quantize, when=_has_rows)
+    Guarded(fp8_ops.fp8_dequantize, _dequantize, when=_has_rows, dtypes=_FP8)
+    # Without such a GPU it would apply to no sample, which `ops.check` reports as a failure.
+    if any(multiplies_fp8(torch.device("cuda", gpu)) for gpu in range(torch.cuda.device_count())):
+        Guarded(
+            fp8_ops.fp8_matmul,
+            fp8.matmul,
+            when=lambda *args, **kwargs: fp8.multiplies(*args) and _makes_floats(**kwargs),
+            dtypes=_FP8,
+        )
+    Guarded(rms_norm, norm.forward, norm.backward, recomputable=True)
+    Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, recomputable=True)
+    for op in swiglu, geglu:
+        pair = (partial(f, gelu=op is geglu) for f in (activation.forward, activation.backward))
+        Guarded(op, *pair, recomputable=True)
+    for rotation in apply_rope, apply_rope_interleaved, apply_rope_yarn:
+        interleaved = rotation is apply_rope_interleaved
+        both = (partial(f, interleaved=interleaved) for f in (rope.forward, rope.backward))
+        Guarded(rotation, *both, first_needed_for=CACHES)
+    Guarded(write_cache, attention.write_cache, when=lambda cache, *_: writable(cache))
+    Guarded(attention_op, attention.decode, when=_decode_fits)
+    Guarded(
+        causal_conv1d,
+        conv.forward,
+        conv.backward,
+        when=lambda *args, state, **_: state is None and _conv_fits(*args, state=None),
+    )
+    Guarded(causal_conv1d, conv.forward, when=_conv_fits, sized=lambda x, *_, **__: nonempty(x))
+    Guarded(ssd_ops.ssd_chunk_cumsum, ssd.cumsum)
+    Guarded(ssd_ops.ssd_chunk_state, ssd.chunk_state)
+    Guarded(ssd_ops.ssd_state_passing, ssd.state_passing)
+    Guarded(ssd_ops.ssd_chunk_scan, ssd.chunk_scan)
+    Guarded(ssd_ops.ssd_scan, ssd.scan, ssd_gradients.backward, copied=("initial_state",))
+    Guarded(ssd_ops.ssd_step, ssd_step.step, when=_step_fits)
+    Guarded(
+        fused_grad_unscale_clip,
+        clipping.unscale_clip,
+        when=clipping.applies,
+        sized=always,
+        dtypes=(torch.float64,),
+    )
+
+    # The fused ops of recorded steps.
+    Guarded(
+        fused.project_row,
+        one_row.project,
+        when=_row_fits,
+        variant=lambda x, given, *, paired, **_: (given[0].format, paired),
+        dtypes=_FP8,
+    )
+    Guarded(
+        fused.attend_step,
+        attention.step,
+        when=lambda q, _, __, k, v, *others: _decode_fits(q, k) and writable(k, v),
+    )
+    Guarded(
+        fused.ssd_step_from_log,
+        lambda *args: ssd_step.step(*args[:6], **args[6], logarithm=True),
+        when=_step_fits,
+    )
+
+
+def _attach_unguarded(op: Op[..., Any], kernel: Callable[..., Any]) -> None:
+    """Attach a kernel that only calls torch's own kernels, and so needs no self-test."""
 
     def applies(*args: Any, **kwargs: Any) -> bool:
-        return readable(tensors_in((args, kwargs))) and filled(*args, **kwargs)
+        return readable(tensors_in((args, kwargs))) and nonempty(*args, **kwargs)
 
-    replayable_kernels.add(op.kernel("cuda", when=applies, differentiable=True)(kernel))
+    op.kernel("cuda", when=applies, differentiable=True, replayable=True)(kernel)
 
 
-def _quantized(op: Op[..., Any], lookup: Op[..., Any], held: Callable[..., weights.Weight]) -> None:
+def _attach_quantized(
+    op: Op[..., Any], lookup: Op[..., Any], weight_of: Callable[..., weights.Weight]
+) -> None:
     def variant(x: Tensor, *args: Any, **kwargs: Any) -> Hashable:
-        weight = held(*args, **kwargs)
+        weight = weight_of(*args, **kwargs)
         return weight.format, quantized.path(x, weight)
 
     def project(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return quantized.linear(x, held(*args, **kwargs))
+        return quantized.linear(x, weight_of(*args, **kwargs))
 
     def look_up(ids: Tensor, *args: Any, dtype: torch.dtype, **kwargs: Any) -> Tensor:
-        return weights.look_up(held(*args, None, **kwargs), ids, dtype)
+        return weights.look_up(weight_of(*args, **kwargs), ids, dtype)
 
     Guarded(op, project, variant=variant, dtypes=_FP8, differentiable=True)
     Guarded(
         lookup,
         look_up,
         when=_makes_floats,
-        variant=lambda ids, *args, dtype, **kwargs: held(*args, None, **kwargs).format,
+        variant=lambda ids, *args, dtype, **kwargs: weight_of(*args, **kwargs).format,
         dtypes=_FP8,
     )
 
 
-def _stacked(op: Op[..., Any], held: Callable[..., weights.Weight]) -> None:
+def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) -> None:
     def variant(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Hashable:
-        stack = held(*args, **kwargs)
+        stack = weight_of(*args, **kwargs)
         return stack.format, experts.path(ids, stack)
 
     def forward(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        stack = held(*args, **kwargs)
+        stack = weight_of(*args, **kwargs)
         return experts.path(ids, stack)(x, ids, stack)
 
     def backward(*args: Any, **kwargs: Any) -> dict[str, Tensor | None]:
         grad, needs, x, ids, *parts = args
-        return experts.gradients(grad, needs, x, ids, held(*parts, **kwargs))
+        return experts.gradients(grad, needs, x, ids, weight_of(*parts, **kwargs))
 
     Guarded(op, forward, backward, variant=variant, dtypes=_FP8)
 
@@ -101,7 +184,7 @@ def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:
 
 
 def _dequantize(q: Tensor, scale: Tensor, *, granularity: Granularity | None) -> Tensor:
-    weight = weights.of_fp8(q, scale, None, granularity=granularity)
+    weight = weights.of_fp8(q, scale, granularity=granularity)
     return weights.look_up(weight, None, torch.float32).view(q.shape)
 
 
@@ -109,104 +192,18 @@ def _has_rows(x: Tensor, *_: object, **__: object) -> bool:
     return x.dim() > 0 and x.numel() < 2**31 * x.shape[-1]
 
 
-def _decodes(q: Tensor, k: Tensor, *_: object, dropout: float = 0.0, **__: object) -> bool:
-    fits = q.shape[3] <= attention.MOST_WIDTH and q.shape[1] <= k.shape[1] * attention.MOST_SHARING
+def _decode_fits(q: Tensor, k: Tensor, *_: object, dropout: float = 0.0, **__: object) -> bool:
+    fits = q.shape[3] <= attention.MAX_WIDTH and q.shape[1] <= k.shape[1] * attention.MAX_SHARING
     return q.shape[2] == 1 and fits and not dropout
 
 
-def _convolves(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:
+def _conv_fits(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:
     return weight.shape[1] <= conv.TOKENS and writable(state)
 
 
-def _steps(*args: Any, **_: object) -> bool:
-    return bool(args[5].shape[3] <= ssd_step.MOST_DEPTH) and writable(args[5])
+def _step_fits(*args: Any, **_: object) -> bool:
+    return bool(args[5].shape[3] <= ssd_step.MAX_DEPTH) and writable(args[5])
 
 
 def _row_fits(x: Tensor, given: Sequence[weights.Weight], **_: object) -> bool:
     return all(map(one_row.takes, given))
-
-
-_on_torch(linear, projections.linear)
-_on_torch(lora_linear, projections.lora_linear)
-Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
-Guarded(
-    lora_linear,
-    projections.lora_linear_of_row,
-    when=lambda x, *others: projections.is_one_row(x, *others[:4]),
-)
-Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)
-_quantized(int_linear, int_embedding, weights.of_integers)
-_quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
-_stacked(expert_linear, experts.of_floats)
-_stacked(int_expert_linear, experts.of_integers)
-_stacked(fp8_expert_linear, experts.of_fp8)
-Guarded(
-    route,
-    routing.route,
-    when=lambda logits, *_, **__: logits.shape[1] <= routing.MOST_EXPERTS,
-    variant=lambda *_, scoring, **__: scoring,
-    differentiable=True,
-)
-Guarded(combine_experts, routing.combine, routing.combine_backward)
-Guarded(fp8_ops.fp8_quantize, fp8.quantize, when=_has_rows)
-Guarded(fp8_ops.fp8_dequantize, _dequantize, when=_has_rows, dtypes=_FP8)
-# Elsewhere it would apply to no sample, which `ops.check` takes for a fault.
-if any(multiplies_fp8(torch.device("cuda", card)) for card in range(torch.cuda.device_count())):
-    Guarded(
-        fp8_ops.fp8_matmul,
-        fp8.matmul,
-        when=lambda *args, **kwargs: fp8.multiplies(*args) and _makes_floats(**kwargs),
-        dtypes=_FP8,
-    )
-Guarded(rms_norm, norm.forward, norm.backward, cheap=True)
-Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, cheap=True)
-Guarded(swiglu, activation.forward, activation.backward, cheap=True)
-Guarded(
-    geglu,
-    partial(activation.forward, gelu=True),
-    partial(activation.backward, gelu=True),
-    cheap=True,
-)
-Guarded(apply_rope, rope.halves, differentiable=True)
-Guarded(apply_rope_interleaved, rope.interleaved, differentiable=True)
-Guarded(apply_rope_yarn, rope.halves, differentiable=True)
-Guarded(write_cache, attention.write_cache, when=lambda cache, *_: writable(cache))
-Guarded(attention_op, attention.decode, when=_decodes)
-Guarded(
-    causal_conv1d,
-    conv.forward,
-    conv.backward,
-    when=lambda *args, state, **_: state is None and _convolves(*args, state=None),
-)
-Guarded(causal_conv1d, conv.forward, when=_convolves, sized=lambda x, *_, **__: filled(x))
-Guarded(ssd_ops.ssd_chunk_cumsum, ssd.cumsum)
-Guarded(ssd_ops.ssd_chunk_state, ssd.chunk_state)
-Guarded(ssd_ops.ssd_state_passing, ssd.state_passing)
-Guarded(ssd_ops.ssd_chunk_scan, ssd.chunk_scan)
-Guarded(ssd_ops.ssd_scan, ssd.scan, ssd_gradients.backward, copied=("initial_state",))
-Guarded(ssd_ops.ssd_step, ssd_step.step, when=_steps)
-Guarded(
-    fused_grad_unscale_clip,
-    clipping.unscale_clip,
-    when=clipping.applies,
-    sized=always,
-    dtypes=(torch.float64,),
-)
-
-Guarded(
-    fused.project_row,
-    one_row.project,
-    when=_row_fits,
-    variant=lambda x, given, *, paired, **_: (given[0].format, paired),
-    dtypes=_FP8,
-)
-Guarded(
-    fused.attend_step,
-    attention.step,
-    when=lambda q, _, __, k, v, *others: _decodes(q, k) and writable(k, v),
-)
-Guarded(
-    fused.ssd_step_from_logarithm,
-    lambda *args: ssd_step.step(*args[:6], **args[6], logarithm=True),
-    when=_steps,
-)

@@ -1,4 +1,4 @@
-"""Triton functions that the kernels share."""
+"""Triton functions that the kernels gate."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def at(view: tl.tuple, indices: tl.tuple) -> tl.tensor:
-    """Pointers into a `launch.view`. Offsets are 64-bit."""
+    """Return pointers to `indices` of a `launch.view`, computed with 64-bit offsets."""
     pointers = view[0]
     for dim in tl.static_range(len(indices)):
         pointers = pointers + tl.cast(indices[dim], tl.int64) * view[dim + 1]
@@ -16,7 +16,7 @@ def at(view: tl.tuple, indices: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def read(view: tl.tuple, indices: tl.tuple, live: tl.tensor) -> tl.tensor:
-    """In fp32, with zeros where not `live`."""
+    """Load values as fp32, with zeros where not `live`."""
     return tl.load(at(view, indices), live, other=0.0).to(tl.float32)
 
 
@@ -32,16 +32,16 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def silu_slope(x: tl.tensor) -> tl.tensor:
-    share = sigmoid(x)
-    return share * (1 + x * (1 - share))
+    gate = sigmoid(x)
+    return gate * (1 + x * (1 - gate))
 
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """sums + a @ b on tensor cores, to about fp32's accuracy whatever the two dtypes are.
+    """Return sums + a @ b from the tensor cores, at about fp32's accuracy for any two dtypes.
 
-    An fp32 factor that meets a bf16 one is split into two bf16 terms, at a third of the cost of
-    the general case.
+    An fp32 factor that is multiplied by a bf16 one is split into two bf16 terms, which costs a
+    third as much as the general case.
     """
     if a.dtype == b.dtype and a.dtype != tl.float32:
         sums = tl.dot(a, b, sums)
@@ -66,7 +66,7 @@ def wait(HOPPER: tl.constexpr) -> None:
 
 @triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor, HOPPER: tl.constexpr) -> None:
-    """Have values brought into the L2 cache. That is coherent, so this may come before `wait`."""
+    """Fetch values into the L2 cache. That cache is coherent, so this may precede `wait`."""
     if HOPPER:
         first = start.to(tl.int64)
         end = (start + count).to(tl.int64) & -16  # the instruction takes whole 16-byte pieces

@@ -1,4 +1,4 @@
-"""What a kernel's Python side uses."""
+"""Launches Triton kernels, with helpers for their grids and arguments."""
 
 import functools
 from contextlib import nullcontext
@@ -17,11 +17,11 @@ _OTHERS = (torch.int64, torch.int32, torch.bool)
 
 
 class LaunchError(RuntimeError):
-    """A kernel did not compile, or the card would not start it."""
+    """A kernel did not compile, or the GPU could not start it."""
 
 
 def readable(tensors: list[Tensor], also: tuple[torch.dtype, ...] = ()) -> bool:
-    """Whether the kernels can reach these. Interpreted ones run only where they are asked for."""
+    """Return whether the kernels can read these. CPU tensors need the interpreter and a request."""
     dtypes = FLOATS + _OTHERS + also
     on_cpu = INTERPRETED and context.requested_backend() == "cuda"
     return bool(tensors) and all(
@@ -35,7 +35,7 @@ def readable(tensors: list[Tensor], also: tuple[torch.dtype, ...] = ()) -> bool:
 
 @functools.cache
 def capability(device: torch.device) -> int:
-    """90 for Hopper, and 0 for anything but an NVIDIA card."""
+    """Return the compute capability, such as 90 for Hopper, or 0 if this is no NVIDIA GPU."""
     if INTERPRETED or device.type != "cuda" or torch.version.hip:
         return 0
     major, minor = torch.cuda.get_device_capability(device)
@@ -43,7 +43,7 @@ def capability(device: torch.device) -> int:
 
 
 def view(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """A tensor with its strides, as `language.at` takes it."""
+    """Return the tensor followed by its strides, which is what `language.at` takes."""
     return None if tensor is None else (tensor, *tensor.stride())
 
 
@@ -52,23 +52,15 @@ def blocks(size: int, block: int) -> int:
 
 
 def block_for(size: int, least: int) -> int:
-    """The power of two that covers a size."""
+    """Return the smallest power of two that covers `size`, but at least `least`."""
     return max(1 << (size - 1).bit_length(), least)
 
 
-def modified(tensor: Tensor) -> Tensor:
-    """Tell autograd, and any recording, of a write that they cannot see."""
-    torch.autograd.graph.increment_version(tensor)
-    if (tape := context.recording.get()) is not None:
-        tape.add_write(tensor)
-    return tensor
-
-
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-    """On the current stream of the first argument's device. Only `grid[0]` may pass 65,535.
+    """Launch on the current stream of the first argument's device, or raise LaunchError.
 
-    A kernel with the parameter HOPPER may start before the one ahead of it has ended, and so must
-    call `language.wait` before it loads or stores anything.
+    Only `grid[0]` may exceed 65,535. A kernel with the parameter HOPPER may start before the
+    previous one has finished, so it must call `language.wait` before any load or store.
     """
     device = (args[0][0] if isinstance(args[0], tuple) else args[0]).device
     if "HOPPER" in kernel.arg_names:

@@ -1,4 +1,4 @@
-"""The head's product and the loss, with no more than a chunk of logits at a time."""
+"""The output projection and its loss, computed one chunk of logits at a time."""
 
 import torch
 import triton
@@ -8,30 +8,7 @@ from torch import Tensor
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import launch, view
 from boostr.ops.cuda.projections import product
-from boostr.ops.loss import Steps, chunked_loss
-
-_LOGITS_BYTES = 256 << 20
-
-
-def linear_cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    bias: Tensor | None,
-    *,
-    narrow: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
-    device = x.device
-    steps = Steps(
-        _LOGITS_BYTES,
-        lambda shape, dtype: torch.empty(tuple(shape), dtype=dtype, device=device),
-        lambda shape, dtype: torch.zeros(tuple(shape), dtype=dtype, device=device),
-        product,
-        row_losses,
-        lambda out, a, b: torch.mul(a, b, out=out),
-    )
-    return chunked_loss(steps, x, weight, labels, bias, narrow, up)
+from boostr.ops.loss import ChunkedLoss
 
 
 def row_losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
@@ -41,6 +18,9 @@ def row_losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
         DIFFERENTIATE=differentiate, COLUMNS=8192, num_warps=16,
     )  # fmt: skip
     return losses
+
+
+linear_cross_entropy = ChunkedLoss(logits_bytes=256 << 20, product=product, losses=row_losses)
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from boostr.ops.cuda.language import at, read, silu, silu_slope
 from boostr.ops.cuda.launch import blocks, launch, view
 
-_SUMMED_ROWS = 128  # that one program adds up for the weight's gradient
+_SUMMED_ROWS = 128  # per program, for the weight's gradient
 
 
 def forward(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> Tensor:
@@ -66,7 +66,7 @@ def gated_backward(
 
 
 def _grouped(groups: int, *tensors: Tensor | None) -> list[object]:
-    """Each as [M, G, D]."""
+    """View each tensor as [M, G, D]."""
     return [t if t is None else view(t.reshape(-1, groups, t.shape[-1] // groups)) for t in tensors]
 
 
@@ -135,7 +135,7 @@ def _input_gradients(
         gains = read(weight, (0, group, column), live) + offset
         products += values * read(grad, place, live) * gains
     factor = tl.rsqrt(tl.sum(squares) / width + eps)
-    along = tl.sum(products) * factor * factor / width  # the part that only lengthens the row
+    along = tl.sum(products) * factor * factor / width  # the component parallel to the row
     tl.store(factors + tl.program_id(0), factor)
     for first in range(0, width, COLUMNS):
         column = first + tl.arange(0, COLUMNS)

@@ -1,7 +1,7 @@
-"""One row times weights of any format, with the work on either side fused in.
+"""One row times weights of any format, fused with the ops before and after it.
 
-Memory bounds this, so the aim is never to stop reading: on Hopper a program has its weights
-brought into the cache while the kernels before it still run. K input width, N output width.
+This is bound by memory bandwidth, so the aim is never to stop reading: on Hopper, a program
+prefetches its weights while the previous kernels still run. K input width, N output width.
 """
 
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from boostr.ops.cuda.launch import blocks, launch
 from boostr.ops.cuda.weights import Weight, decoded
 from boostr.ops.integer import CHUNK, TILE
 
-MOST_WEIGHTS = 3
-# Values or words of its weights that a program has fetched ahead. All of them was slower.
+MAX_WEIGHTS = 3
+# How many values or words a program prefetches. Prefetching all of its weights was slower.
 _AHEAD = tl.constexpr(4096)
 
 
 def takes(weight: Weight) -> bool:
-    """Whether a thread's values share a scale, or else a program's rows do."""
+    """Return whether the weight is contiguous, and its scale blocks fit the kernel's tiles."""
     parts = (weight.values, weight.scales, weight.bias)
     if not all(part is None or part.is_contiguous() for part in parts):
         return False
@@ -32,7 +32,7 @@ def takes(weight: Weight) -> bool:
 
 
 def kind(weight: Weight) -> object:
-    """What the weights of one launch must have in common."""
+    """Return the properties that the weights of one launch must have in common."""
     dtypes = [None if part is None else part.dtype for part in (weight.scales, weight.bias)]
     return weight.values.dtype, weight.shape[1], dtypes, weight.constants()
 
@@ -54,9 +54,9 @@ def project(
     made = weights[:1] if paired else weights
     outs = [x.new_empty(*x.shape[:-1], weight.shape[0], dtype=result) for weight in made]
     rows, warps = tiling(first, paired, normed=gain is not None)
-    # The kernel always takes three, and a pair's second has the first's output.
+    # The kernel always takes three weights. Paired weights share one output.
     given = [*zip(weights, outs * 2, strict=False)]
-    given += given[:1] * (MOST_WEIGHTS - len(given))
+    given += given[:1] * (MAX_WEIGHTS - len(given))
     launch(
         _project, (sum(blocks(weight.shape[0], rows) for weight in made),),
         *(t if t is None else t.contiguous() for t in (x, gate, gain, residual)),
@@ -68,9 +68,9 @@ def project(
 
 
 def tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
-    """Rows and warps to a program, chosen from timings on an H200.
+    """Return the rows and warps per program, which were chosen from timings on an H200.
 
-    With no norm a product usually ends a block, and has few outputs, so its programs are larger.
+    A product with no norm usually ends a block and has few outputs, so its programs are larger.
     """
     if weight.is_integer:
         return TILE, 8 if normed or paired else 16
@@ -81,7 +81,7 @@ def tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
 
 @triton.jit
 def _inputs(source: tl.tuple, k: tl.tensor, width: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Values of x in fp32, lacking only the norm's factor, and the squares that give that."""
+    """Load x in fp32 with its gate and gain, and return the squares that the norm sums too."""
     values = tl.load(source[0] + k, k < width, other=0.0).to(DTYPE).to(tl.float32)
     if source[1] is not None:
         values *= silu(tl.load(source[1] + k, k < width, other=0.0).to(tl.float32))
@@ -129,7 +129,7 @@ def float_sums(
     sums, others = tl.zeros([ROWS, STEP], tl.float32), tl.zeros([ROWS, STEP], tl.float32)
     squares = tl.zeros([1, STEP], tl.float32)
     for start in range(0, width, STEP):
-        # Eight values to a thread whatever their size, so that x need not change threads.
+        # Eight values per thread for every dtype, so that x needs no shuffle between threads.
         k = tl.max_contiguous(start + tl.arange(0, STEP), 8)[None, :]
         values, more = _inputs(source, k, width, DTYPE)
         squares += more
@@ -141,7 +141,7 @@ def float_sums(
 
 @triton.jit
 def _columns(values: tl.tensor) -> tl.tuple:
-    """[T, 4] as four of [T, 1]."""
+    """Split [T, 4] into four tensors [T, 1]."""
     even, odd = tl.split(tl.reshape(values, [values.shape[0], 1, 2, 2]))
     first, third = tl.split(even)
     second, fourth = tl.split(odd)
@@ -152,10 +152,10 @@ def _columns(values: tl.tensor) -> tl.tuple:
 def _code_times(
     words: tl.tensor, values: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
-    """The stored code at that bit, times a value, times 2 ** -69.
+    """Return the code at bit SHIFT of each word, times `values`, times 2 ** -69.
 
-    Below bit 24 a float's bits count units of 2 ** -149, so a mask alone converts a code. The value
-    makes up for where the code lies, once for all the rows that a thread has.
+    The low 24 bits of a float count units of 2 ** -149, so masking alone converts a code to a
+    float. The code's shift is folded into `values`, once for all of a thread's rows.
     """
     LOW: tl.constexpr = SHIFT if SHIFT < 24 else SHIFT - 8
     bits = (words if SHIFT < 24 else words >> 8) & ((2**BITS - 1) << LOW)
@@ -192,7 +192,7 @@ def integer_sums(
     BITS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tuple:
-    """Each row of these tensors is a thread, which takes four of a tile's rows over 32 values."""
+    """Each row of these tensors is a thread, which handles 32 columns of four rows of a tile."""
     EACH: tl.constexpr = 32 // BITS
     thread = tl.arange(0, THREADS)[:, None]
     lanes = thread % 4 * 4 + tl.arange(0, 4)[None, :]
@@ -260,7 +260,7 @@ def _prefetch_rows(
 def row_terms(
     weight: tl.tuple, row: tl.tensor, BY_ROW: tl.constexpr, BIASED: tl.constexpr
 ) -> tl.tuple:
-    """The scale and the bias of each row."""
+    """Load the scale and the bias of each row."""
     live = row < weight[4]
     scales = (
         tl.load(weight[1] + row // weight[5], live, other=0.0).to(tl.float32) if BY_ROW else 1.0
@@ -288,7 +288,7 @@ def _project(
     NATIVE: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """A weight is its values, scales, bias, output, N, and the height that shares a scale."""
+    """Each weight is a tuple (values, scales, bias, output, N, rows that share a scale)."""
     BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
     BY_ROW: tl.constexpr = FORMAT != "float" and BITS == 0 and SPAN == 0
     first = tl.program_id(0) * ROWS
@@ -311,19 +311,9 @@ def _project(
         )
     else:
         sums, others, squares = float_sums(
-            source,
-            weight,
-            two,
-            first,
-            width,
-            DTYPE,
-            PAIRED,
-            ROWS,
-            8 * THREADS,
-            FORMAT,
-            SPAN,
-            NATIVE,
-        )
+            source, weight, two, first, width, DTYPE, PAIRED, ROWS, 8 * THREADS,
+            FORMAT, SPAN, NATIVE,
+        )  # fmt: skip
     factor = 1.0 if gain is None else tl.rsqrt(squares / width + eps)
     out = (sums * scales * factor + bias).to(DTYPE).to(tl.float32)
     if PAIRED:

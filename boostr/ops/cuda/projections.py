@@ -1,6 +1,6 @@
 """Products with float weights. M rows, K input width, N output width, R rank.
 
-One row has a kernel of ours. For more, cuBLAS is the best there is.
+A single row uses boostr's own kernel. For more rows, cuBLAS is faster.
 """
 
 from typing import Any
@@ -9,15 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from boostr.ops.arguments import as_rows, tensors_in
+from boostr.ops.autograd import Gradients, first_order, recomputation_of
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.weights import of_floats
-from boostr.ops.gradients import Gradients, as_rows, first_order
-from boostr.ops.recipes import recipe_of
 
 
-def is_one_row(x: Tensor, *floats: Tensor | None) -> bool:
-    dense = all(tensor is None or tensor.is_contiguous() for tensor in floats)
-    return dense and x.numel() == x.shape[-1]
+def is_one_row(x: Tensor, *others: object) -> bool:
+    return x.numel() == x.shape[-1] and all(t.is_contiguous() for t in tensors_in(others))
 
 
 def linear_of_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -27,8 +26,8 @@ def linear_of_row(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def lora_linear_of_row(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> Tensor:
-    [narrow] = one_row.project(x, [of_floats(down, None)], dtype=down.dtype)
-    [update] = one_row.project(narrow.mul_(scale), [of_floats(up, None)], dtype=x.dtype)
+    [narrow] = one_row.project(x, [of_floats(down)], dtype=down.dtype)
+    [update] = one_row.project(narrow.mul_(scale), [of_floats(up)], dtype=x.dtype)
     return one_row.project(x, [of_floats(weight, bias)], dtype=x.dtype, residual=update)[0]
 
 
@@ -47,7 +46,7 @@ def lora_linear(
 def product(
     out: Tensor, a: Tensor, b: Tensor, *, bias: Tensor | None = None, adds: bool = False
 ) -> Tensor:
-    """out = a @ b + bias, or a @ b added to out. It may be fp32 where the factors are not."""
+    """Set out = a @ b + bias, or add a @ b to out if `adds`. out may be fp32 when a is not."""
     options: dict[str, Any] = {"out": out}
     if out.dtype != a.dtype and out.is_cuda:
         options["out_dtype"] = out.dtype
@@ -58,9 +57,9 @@ def product(
 
 
 class _Linear(torch.autograd.Function):
-    """Keeps x's recipe instead of x. With an adapter, unless `down` and `up` are None.
+    """`lora_linear`, or `linear` if `down` and `up` are None. Recomputes x where it can.
 
-    The update is written first, so that the large product adds to it at no cost.
+    The adapter's update is written first, so that the large matmul adds to it for free.
     """
 
     @staticmethod
@@ -79,7 +78,7 @@ class _Linear(torch.autograd.Function):
             product(as_rows(out), narrow, up.to(x.dtype).t(), bias=bias)
         product(as_rows(out), rows, weight.t(), bias=bias, adds=narrow is not None)
         needs = ctx.needs_input_grad
-        ctx.make_x, inputs = recipe_of(x) if needs[1] or needs[3] else (None, ())
+        ctx.make_x, inputs = recomputation_of(x) if needs[1] or needs[3] else (None, ())
         ctx.scale = scale
         ctx.save_for_backward(weight, down, up, narrow, *inputs)
         return out

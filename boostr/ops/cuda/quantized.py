@@ -1,7 +1,7 @@
 """Products with quantised weights. M rows, K input width, N output width.
 
-One row has its own kernel. A few meet tiles that are decoded on the way to the tensor cores. For
-many, and for gradients, bands of the weight are decoded once and cuBLAS multiplies them.
+A single row has its own kernel. For a few rows, tiles are dequantised on their way to the tensor
+cores. For many rows, and for gradients, bands of the weight are dequantised for cuBLAS.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,12 +12,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.arguments import as_rows
+from boostr.ops.autograd import Gradients, first_order
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.projections import product
 from boostr.ops.cuda.weights import Weight, dequantized
-from boostr.ops.gradients import Gradients, as_rows, first_order
 from boostr.ops.integer import bands
 
 FEW = 64

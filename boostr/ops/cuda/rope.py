@@ -1,74 +1,51 @@
 """Rotary position embeddings. B batch, H heads, S sequence, D head width."""
 
+from collections.abc import Collection
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.autograd import NamedGradients
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.gradients import Gradients, first_order
-from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
+from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn, cache_gradients
 
-_HEADS, _PAIRS = 8, 64  # to a program
-
-
-def halves(
-    x: Tensor, cos: Tensor, sin: Tensor, scale: float = 1.0, *, positions: Tensor | None
-) -> Tensor:
-    return _apply(x, cos, sin, positions, float(scale), False)
+_HEADS, _PAIRS = 8, 64  # per program
 
 
-def interleaved(x: Tensor, cos: Tensor, sin: Tensor, *, positions: Tensor | None) -> Tensor:
-    return _apply(x, cos, sin, positions, 1.0, True)
-
-
-def _apply(*args: Any) -> Tensor:
-    trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in args[:3])
-    return _Rope.apply(*args) if trains else _turned(*args)  # type: ignore[no-untyped-call]
-
-
-def _turned(
-    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, scale: float, pairs: bool
+def forward(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    scale: float = 1.0,
+    *,
+    positions: Tensor | None,
+    interleaved: bool = False,
 ) -> Tensor:
     batch, heads, length, width = x.shape
-    out = x.new_empty(batch, length, heads, width).transpose(1, 2)  # as a projection lays it out
+    out = x.new_empty(batch, length, heads, width).transpose(1, 2)  # a projection's layout
     launch(
-        _turn, (batch * length, blocks(heads, _HEADS), blocks(width // 2, _PAIRS)),
+        _rotate, (batch * length, blocks(heads, _HEADS), blocks(width // 2, _PAIRS)),
         *map(view, (out, x, cos, sin, positions)),
-        heads, length, width // 2, min(len(cos), len(sin)), scale,
-        INTERLEAVED=pairs, HEADS=_HEADS, PAIRS=_PAIRS, num_warps=2,
+        heads, length, width // 2, min(len(cos), len(sin)), float(scale),
+        INTERLEAVED=interleaved, HEADS=_HEADS, PAIRS=_PAIRS, num_warps=2,
     )  # fmt: skip
     return out
 
 
-class _Rope(torch.autograd.Function):
-    """x's gradient is the opposite turn, so x is kept only for tables that train."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *others: Any) -> Tensor:
-        ctx.save_for_backward(x if any(ctx.needs_input_grad[1:3]) else None, *others[:3])
-        ctx.scale, ctx.pairs = others[3:]
-        return _turned(x, *others)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, cos, sin, positions = ctx.saved_tensors
-        if ctx.scale != 1:
-            d_x = apply_rope_yarn(grad, cos, -sin, ctx.scale, positions=positions)
-        else:
-            turn = apply_rope_interleaved if ctx.pairs else apply_rope
-            d_x = turn(grad, cos, -sin, positions=positions)
-        if x is None:
-            return d_x, None, None, None, None, None
-        tables = [table.detach().float().requires_grad_() for table in (cos, sin)]
-        with torch.enable_grad():
-            reference = (apply_rope_interleaved if ctx.pairs else apply_rope).reference
-            out = reference(x.detach().float(), tables[0], tables[1], positions=positions)
-        return d_x, *torch.autograd.grad(out, tables, grad.float() * ctx.scale), None, None, None
+def backward(
+    grad: Tensor, needs: Collection[str], *args: Any, positions: Tensor | None, interleaved: bool
+) -> NamedGradients:
+    """x's gradient is the inverse rotation, so x is saved only if a cache needs a gradient."""
+    x, cos, sin, *scale = args
+    rotate = apply_rope_yarn if scale else apply_rope_interleaved if interleaved else apply_rope
+    found: NamedGradients = {"x": rotate(grad, cos, -sin, *scale, positions=positions)}
+    if x.is_meta:
+        return found
+    scaled = grad.float() * (scale[0] if scale else 1)
+    return found | cache_gradients(scaled, x, cos, sin, positions, interleaved)
 
 
 @triton.jit
@@ -81,7 +58,7 @@ def angles(
     live: tl.tensor,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    """A row of each table, rounded to x's dtype. A row that is not there gives NaN."""
+    """Load a row of each cache, rounded to x's dtype. A row that does not exist gives NaN."""
     known = (row >= 0) & (row < rows)
     cosines = tl.where(known, read(cos, (row, pair), live & known), float("nan"))
     sines = read(sin, (row, pair), live & known)
@@ -89,7 +66,7 @@ def angles(
 
 
 @triton.jit(do_not_specialize=["heads", "length", "rows"])
-def _turn(
+def _rotate(
     out: tl.tuple,
     x: tl.tuple,
     cos: tl.tuple,

@@ -1,6 +1,5 @@
 """Chooses each token's experts, and sums their outputs. T tokens, E experts, J choices."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from boostr.ops import routing
 from boostr.ops.cuda.language import at, read, sigmoid
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 
-MOST_EXPERTS = 4096  # which one program holds at once
+MAX_EXPERTS = 4096  # one program holds them all
 _COLUMNS = 512
 
 
@@ -42,16 +41,9 @@ def combine(outputs: Tensor, weights: Tensor) -> Tensor:
     return out
 
 
-def combine_backward(
-    grad: Tensor, needs: Collection[str], outputs: Tensor, weights: Tensor
-) -> dict[str, Tensor]:
-    d_outputs, d_weights = routing.combine_gradients(grad, outputs, weights)
-    return {"outputs": d_outputs, "weights": d_weights}
-
-
 @triton.jit
 def _highest(ranks: tl.tensor, free: tl.tensor, index: tl.tensor) -> tl.tuple:
-    """The place and the rank of the first best of those that are free. There must be no NaN."""
+    """Return the index and value of the first maximum among the `free` ranks, which have no NaN."""
     most = tl.max(tl.where(free, ranks, float("-inf")))
     return tl.min(tl.where(free & (ranks == most), index, index.shape[0])), most
 
@@ -110,7 +102,7 @@ def _route(
     ranks = _ordered(ranks)
     if GROUPED:
         free = _in_best_groups(ranks, index, count // groups, groups, top_groups)
-    places = tl.full([EXPERTS], -1, tl.int32)  # of each expert among the choices
+    places = tl.full([EXPERTS], -1, tl.int32)  # each expert's rank among the choices
     for choice in range(top_k):
         best, _ = _highest(ranks, free, index)
         places = tl.where(index == best, choice, places)

@@ -1,4 +1,4 @@
-"""The four pieces of the scan, and the scan made of them. `ops/ssd.py` gives the letters."""
+"""The four stages of the scan, and the scan built from them. `ops/ssd.py` has the shapes."""
 
 from typing import Any
 
@@ -10,9 +10,9 @@ from torch import Tensor
 from boostr.ops.conv import number_documents
 from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.ssd import Limit
 
-TILE = tl.constexpr(64)  # along L, P and N. The whole scan takes it for its chunk length
-Limit = tuple[float, float]
+TILE = tl.constexpr(64)  # along L, P and N. `scan` also uses it as the chunk length
 
 
 def scan(
@@ -33,7 +33,7 @@ def scan(
 ) -> tuple[Tensor, Tensor]:
     documents = documents_of(seq_idx)
     steps, sums = cumsum(dt, a, dt_bias, TILE.value, dt_softplus, dt_limit=dt_limit, mask=mask)
-    entering, final = carried(x, b, steps, sums, initial_state, documents)
+    entering, final = chunk_states(x, b, steps, sums, initial_state, documents)
     return _outputs(x, b, c, steps, sums, entering, d, documents), final
 
 
@@ -68,14 +68,14 @@ def state_passing(
     states: Tensor, dA_cumsum: Tensor, initial_state: Tensor | None, *, seq_idx: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     entering = states.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-    return entering, _pass_on(entering, dA_cumsum, initial_state, documents_of(seq_idx), False)
+    return entering, _pass_states(entering, dA_cumsum, initial_state, documents_of(seq_idx), False)
 
 
 def chunk_scan(*args: Any, seq_idx: Tensor | None) -> Tensor:
     return _outputs(*args, documents_of(seq_idx))  # type: ignore[call-arg]
 
 
-def carried(
+def chunk_states(
     x: Tensor,
     b: Tensor,
     steps: Tensor | None,
@@ -83,13 +83,13 @@ def carried(
     initial: Tensor | None,
     documents: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """The state entering each chunk, and the final one.
+    """Return the state entering each chunk, and the final state.
 
-    With no `steps` it runs backwards: from y's gradient, c and the final state's gradient, it gives
-    those of the state leaving each chunk and of the initial one.
+    With `steps=None` it runs backwards: from y's gradient, c and the final state's gradient, it
+    returns the gradients of the state leaving each chunk and of the initial state.
     """
     states = _own_states(x, b, steps, sums, documents)
-    return states, _pass_on(states, sums, initial, documents, steps is None)
+    return states, _pass_states(states, sums, initial, documents, steps is None)
 
 
 def documents_of(seq_idx: Tensor | None) -> Tensor | None:
@@ -97,7 +97,7 @@ def documents_of(seq_idx: Tensor | None) -> Tensor | None:
 
 
 def sizes_of(x: Tensor, b: Tensor) -> tuple[int, ...]:
-    """S, H, the heads in a group, P and N."""
+    """Return S, H, the heads per group, P and N."""
     return *x.shape[1:3], x.shape[2] // b.shape[2], x.shape[3], b.shape[3]
 
 
@@ -113,10 +113,10 @@ def _own_states(
     return states
 
 
-def _pass_on(
+def _pass_states(
     states: Tensor, sums: Tensor, initial: Tensor | None, documents: Tensor | None, back: bool
 ) -> Tensor:
-    """Replace each chunk's own state by the one that reaches it, and give the one after all."""
+    """Overwrite each chunk's own state with the one entering it, and return the final state."""
     batch, chunks, heads, width, size = states.shape
     final = states.new_empty(batch, heads, width, size)
     launch(
@@ -160,21 +160,21 @@ def unlimited_steps(raw: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def limited(steps: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.where(steps < low, low, tl.where(steps > high, high, steps))  # which keeps a NaN
+    return tl.where(steps < low, low, tl.where(steps > high, high, steps))  # a NaN stays NaN
 
 
 @triton.jit
 def own_chunk(length: tl.tensor, heads: tl.tensor, size: tl.tensor) -> tl.tuple:
-    """This program's batch row, chunk and head."""
+    """Return this program's batch row, chunk and head."""
     chunks, number = (length + size - 1) // size, tl.program_id(0)
     return number // heads // chunks, number // heads % chunks, number % heads
 
 
 @triton.jit
-def joined(
+def same_document(
     documents: tl.tuple, batch: tl.tensor, one: tl.tensor, other: tl.tensor, length: tl.tensor
 ) -> tl.tensor:
-    """Whether two tokens are of one document. Those outside the row count as the nearest one."""
+    """Return whether two tokens share a document. Indices outside the row are clamped."""
     same = tl.full([], True, tl.int1)
     if documents is not None:
         first = tl.load(at(documents, (batch, tl.maximum(tl.minimum(one, length - 1), 0))))
@@ -198,7 +198,7 @@ def tile(
     column: tl.tensor,
     width: tl.tensor,
 ) -> tl.tensor:
-    """[tokens, columns] of x, b or c, in its own dtype."""
+    """Load a tile [tokens, columns] of x, b or c, in its own dtype."""
     inside = live[:, None] & (column[None, :] < width)
     return tl.load(at(x, (batch, token[:, None], head, column[None, :])), inside, other=0.0)
 
@@ -263,9 +263,9 @@ def _chunk_state(
         live = (offset < size) & (token < length)
         own = read(sums, place, live)
         if steps is None:
-            weights = decay(own, live & joined(documents, batch, token, start - 1, length))
+            weights = decay(own, live & same_document(documents, batch, token, start - 1, length))
         else:
-            reaches = live & joined(documents, batch, token, start + size - 1, length)
+            reaches = live & same_document(documents, batch, token, start + size - 1, length)
             weights = decay(last - own, reaches) * read(steps, place, live)
         inputs = tile(x, batch, token, live, head, p, width) * weights[:, None]
         state = dot(tl.trans(inputs), tile(b, batch, token, live, head // sharing, n, depth), state)
@@ -296,7 +296,7 @@ def _state_passing(
         state = read(initial, (batch, head, index), live)
     for turn in range(chunks):
         chunk = chunks - 1 - turn if BACKWARDS else turn
-        whole = joined(documents, batch, chunk * size - 1, chunk * size + size - 1, length)
+        whole = same_document(documents, batch, chunk * size - 1, chunk * size + size - 1, length)
         kept = decay(tl.load(at(sums, (batch, head, chunk, size - 1))).to(tl.float32), whole)
         place = at(states, (batch, chunk, head, index))
         own = tl.load(place, live, other=0.0)
@@ -336,7 +336,7 @@ def _chunk_scan(
         inside = (n[:, None] < depth) & (p[None, :] < width)
         state = read(entering, (batch, chunk, head, p[None, :], n[:, None]), inside)
         out = dot(tile(c, batch, token, live, group, n, depth), state, out)
-    out *= decay(own, joined(documents, batch, token, start - 1, length))[:, None]
+    out *= decay(own, same_document(documents, batch, token, start - 1, length))[:, None]
     for first in range(0, tl.program_id(1) * TILE + 1, TILE):
         earlier = first + tl.arange(0, TILE)
         source, place = start + earlier, (batch, head, chunk, earlier)
@@ -347,7 +347,7 @@ def _chunk_scan(
             keys = tl.trans(tile(b, batch, source, there, group, n, depth))
             scores = dot(tile(c, batch, token, live, group, n, depth), keys, scores)
         visible = live[:, None] & (earlier[None, :] <= offset[:, None])
-        visible &= joined(documents, batch, token[:, None], source[None, :], length)
+        visible &= same_document(documents, batch, token[:, None], source[None, :], length)
         scores *= decay(own[:, None] - read(sums, place, there)[None, :], visible)
         scores *= read(steps, place, there)[None, :]
         out = dot(scores, tile(x, batch, source, there, head, p, width), out)

@@ -1,4 +1,4 @@
-"""The scan's backward pass. It keeps only the inputs, and makes each chunk's state again."""
+"""The scan's backward pass, which recomputes each chunk's state from the saved inputs."""
 
 from collections.abc import Collection
 
@@ -10,7 +10,8 @@ from torch import Tensor
 from boostr.ops.cuda import ssd
 from boostr.ops.cuda.language import at, dot, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.cuda.ssd import TILE, decay, joined, own_chunk, tile, unlimited_steps
+from boostr.ops.cuda.ssd import TILE, decay, own_chunk, same_document, tile, unlimited_steps
+from boostr.ops.ssd import Limit
 
 
 def backward(
@@ -26,7 +27,7 @@ def backward(
     d: Tensor | None,
     dt_bias: Tensor | None,
     dt_softplus: bool,
-    dt_limit: ssd.Limit,
+    dt_limit: Limit,
     chunk_size: int,
     initial_state: Tensor | None,
     seq_idx: Tensor | None,
@@ -34,8 +35,8 @@ def backward(
 ) -> dict[str, Tensor]:
     documents = ssd.documents_of(seq_idx)
     steps, sums = ssd.cumsum(dt, a, dt_bias, TILE.value, dt_softplus, dt_limit=dt_limit, mask=mask)
-    entering, _ = ssd.carried(x, b, steps, sums, initial_state, documents)
-    d_leaving, d_initial = ssd.carried(d_y, c, None, sums, d_final, documents)
+    entering, _ = ssd.chunk_states(x, b, steps, sums, initial_state, documents)
+    d_leaving, d_initial = ssd.chunk_states(d_y, c, None, sums, d_final, documents)
 
     # Each head and each tile of P has its own term in these, so that no sum needs atomics.
     batch, heads, chunks, _ = sums.shape
@@ -88,7 +89,7 @@ def _chunk_gradients(
     high: tl.tensor,
     SOFTPLUS: tl.constexpr,
 ) -> None:
-    """Square tiles are [the token that reads, the token that is read]."""
+    """Square tiles are indexed [output token, input token]."""
     batch, chunk, head = own_chunk(length, heads, TILE)
     part, group, start, offset = tl.program_id(1), head // sharing, chunk * TILE, tl.arange(0, TILE)
     token, end, p = start + offset, start + TILE - 1, part * TILE + offset
@@ -96,11 +97,11 @@ def _chunk_gradients(
     sizes = tl.load(at(steps, (batch, head, chunk, offset)))
     own = tl.load(at(sums, (batch, head, chunk, offset)))
     last = tl.load(at(sums, (batch, head, chunk, TILE - 1)))
-    # What is kept from the chunk's start to a token, from a token to the end, and between two.
-    from_start = decay(own, joined(documents, batch, token, start - 1, length))
-    to_end = decay(last - own, joined(documents, batch, token, end, length))
+    # The decay from the chunk's start to a token, from a token to the end, and between two tokens.
+    from_start = decay(own, same_document(documents, batch, token, start - 1, length))
+    to_end = decay(last - own, same_document(documents, batch, token, end, length))
     visible = offset[None, :] <= offset[:, None]
-    visible &= joined(documents, batch, token[:, None], token[None, :], length)
+    visible &= same_document(documents, batch, token[:, None], token[None, :], length)
     between = decay(own[:, None] - own[None, :], visible)
 
     inputs = tile(x, batch, token, live, head, p, width)
@@ -109,7 +110,8 @@ def _chunk_gradients(
     pulls = dot(d_out, tl.trans(inputs), zeros)
     d_scores = pulls * between * sizes[None, :]
     scores, d_inputs = zeros, zeros
-    # Each token's dealings with the entering and the leaving state, and those two's own.
+    # Terms of the decay's gradient: what a token takes from the entering state, what it gives to
+    # the leaving state, and what passes straight through from one to the other.
     taken, given = tl.zeros([TILE], tl.float32), tl.zeros([TILE], tl.float32)
     through = tl.zeros([TILE], tl.float32)
     for column in range(0, depth, TILE):
@@ -137,13 +139,15 @@ def _chunk_gradients(
     stored = live[:, None] & (p[None, :] < width)
     tl.store(at(d_x, (batch, token[:, None], head, p[None, :])), d_inputs, stored)
 
-    # A token's rate, step * a, dims all that crosses it. What a token reads of itself crosses none.
+    # A token's rate, step * a, decays every term that goes from before it to it or a later token.
     pairs = scores * pulls
     before = offset[None, :] < offset[:, None]
     crossing = tl.where(before, pairs * sizes[None, :], 0.0)
     arriving = tl.sum(crossing, 1) - tl.sum(crossing, 0) + taken
     d_rates = tl.sum(tl.where(before, (given * sizes)[None, :], arriving[None, :]), 1)
-    d_rates += tl.sum(through) * decay(last, joined(documents, batch, start - 1, end, length))
+    d_rates += tl.sum(through) * decay(
+        last, same_document(documents, batch, start - 1, end, length)
+    )
     d_steps = tl.sum(pairs, 0) + given + d_rates * tl.load(at(a, (head,))).to(tl.float32)
 
     real = live

@@ -1,15 +1,17 @@
-"""One token of the scan. `ops/ssd.py` gives the letters."""
+"""One token of the scan. `ops/ssd.py` has the shapes."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.autograd import modified
 from boostr.ops.cuda.language import at, prefetch, read, wait
-from boostr.ops.cuda.launch import blocks, launch, modified, view
-from boostr.ops.cuda.ssd import Limit, limited, unlimited_steps
+from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.cuda.ssd import limited, unlimited_steps
+from boostr.ops.ssd import Limit
 
-MOST_DEPTH = 512
-_VALUES = 2048  # of the state, to a program
+MAX_DEPTH = 512
+_VALUES = 2048  # of the state, per program
 
 
 def step(
@@ -27,9 +29,9 @@ def step(
     mask: Tensor | None,
     logarithm: bool = False,
 ) -> Tensor:
-    """With `logarithm`, `a` is log(-a), as checkpoints hold it."""
+    """With `logarithm`, `a` holds log(-a), as checkpoints store it."""
     batch, heads, width, depth = state.shape
-    y, columns = x.new_empty(x.shape), 128 if depth <= 128 else MOST_DEPTH
+    y, columns = x.new_empty(x.shape), 128 if depth <= 128 else MAX_DEPTH
     rows = _VALUES // columns
     launch(
         _step, (batch * heads, blocks(width, rows)),

@@ -1,4 +1,4 @@
-"""A projection's weight [N, K] in any format, and the decoding of quantised ones."""
+"""A projection's weight [N, K] in any format, and the dequantisation of its tiles."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from boostr.ops.cuda.launch import blocks, capability, launch, view
 from boostr.ops.fp8 import Granularity, block_of, grid_of
 from boostr.ops.linear import linear
 
-_NATIVE_E4M3 = 89  # the capability from which a card converts it by itself
+_NATIVE_E4M3 = 89  # the first compute capability that converts e4m3 in hardware
 
 
 class Weight(NamedTuple):
@@ -37,11 +37,11 @@ class Weight(NamedTuple):
 
     @property
     def stored(self) -> Tensor:
-        """FP8 as bytes, since older cards have no such type."""
+        """The values, with FP8 as bytes, since older GPUs have no such type."""
         return self.values.view(torch.uint8) if self.values.itemsize == 1 else self.values
 
     def constants(self) -> dict[str, Any]:
-        """SPAN is the width that shares a scale, or 0 for a whole row."""
+        """Return the kernels' constexprs. SPAN is the width sharing a scale, or 0 for a row."""
         return {
             "FORMAT": self.format,
             "SPAN": self.block[1] if self.block[1] < self.shape[1] else 0,
@@ -49,7 +49,7 @@ class Weight(NamedTuple):
         }
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        """Of a quantised weight, through the op that looks them up."""
+        """Dequantise the rows `ids`, through the format's embedding op."""
         assert self.scales is not None
         if self.is_integer:
             return integer.int_embedding(
@@ -67,16 +67,16 @@ class Weight(NamedTuple):
         return fp8.fp8_linear.reference(*args, granularity=self.block)
 
 
-# Each takes the arguments of its format's linear op, after x.
+# These take the arguments that follow x in their format's linear op.
 
 
-def of_floats(weight: Tensor, bias: Tensor | None) -> Weight:
+def of_floats(weight: Tensor, bias: Tensor | None = None) -> Weight:
     outputs, width = weight.shape
     return Weight(weight, None, bias, (outputs, width), (outputs, width))
 
 
 def of_fp8(
-    q: Tensor, scale: Tensor, bias: Tensor | None, *, granularity: Granularity | None
+    q: Tensor, scale: Tensor, bias: Tensor | None = None, *, granularity: Granularity | None
 ) -> Weight:
     block = block_of(q.shape, scale.shape, granularity)
     grid = scale.reshape(grid_of(q.shape, block)).contiguous()
@@ -87,7 +87,7 @@ def of_fp8(
 def of_integers(
     codes: Tensor,
     scales: Tensor,
-    bias: Tensor | None,
+    bias: Tensor | None = None,
     *,
     shape: tuple[int, int],
     group_size: int,
@@ -97,7 +97,7 @@ def of_integers(
 
 
 def look_up(weight: Weight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """Those rows, or all. An id that is out of range gives NaN."""
+    """Dequantise the rows `ids`, or all rows for None. An id that is out of range gives NaN."""
     outputs, width = weight.shape
     out = weight.values.new_empty(
         (outputs, width) if ids is None else (*ids.shape, width), dtype=dtype
@@ -113,14 +113,14 @@ def look_up(weight: Weight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
 
 @triton.jit
 def decoded(stored: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """Floats or FP8 bytes as fp32. Without NATIVE, e4m3's NaN is 480."""
+    """Convert floats or FP8 bytes to fp32. Without NATIVE, e4m3's NaN becomes 480."""
     if FORMAT == "float":
         values = stored.to(tl.float32)
     elif NATIVE:
         values = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
     elif FORMAT == "e5m2":  # the upper byte of an fp16
         values = (stored.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
-    else:  # the same fields one bit lower, where fp16's larger bias takes 2 ** 8 off
+    else:  # shift the fields into an fp16, whose larger bias divides the value by 2 ** 8
         bits = (stored.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     return values
@@ -140,7 +140,7 @@ def dequantized(
     SPAN: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
-    """Rows [R, 1] from the column `first` on, in fp32. Past the edges they are merely finite."""
+    """Load rows [R, 1] from column `first` on, as fp32. Values past the edges are only finite."""
     row = row.to(tl.int64)
     column = first + tl.arange(0, COLUMNS)[None, :]
     inside = live & (column < width)
@@ -154,7 +154,7 @@ def dequantized(
         scales += row // 16 * across * 16 + row % 16
         words = tl.load(values + word * 16, there, other=0)
         codes = (words[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]) & (2**BITS - 1)
-        # The low bits of 2 ** 23 count units, which is cheaper than a conversion.
+        # Setting the low bits of the float 2 ** 23 adds the code, faster than a conversion.
         numbers = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (BITS - 1))
         if SPAN % EACH == 0:
             group = word * EACH // SPAN if SPAN else word * 0

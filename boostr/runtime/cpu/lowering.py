@@ -1,17 +1,21 @@
-"""The closed list of torch ops that a recorded step may hold, and the native calls for each.
+"""The torch ops that a recorded step may contain, and the native calls that replace each.
 
-Torch has already run the op, so its result gives the shape, dtype and layout to write.
+torch has already run the op, so its result gives the shape, dtype and layout to write.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from boostr.ops.cpu.forward import linear_kernel_name
 from boostr.ops.cpu.launch import readable
-from boostr.runtime.cpu.tape import Tape
+
+if TYPE_CHECKING:
+    from boostr.runtime.cpu.recorder import Tape
 
 Operand = Tensor | float
 
@@ -21,7 +25,7 @@ class Unsupported(Exception):
 
 
 def lower(tape: Tape, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-    """Write down native calls that do what `out = func(*args, **kwargs)` did."""
+    """Record native calls that do what `out = func(*args, **kwargs)` did, or raise Unsupported."""
     name = func.overloadpacket.__name__
     rule = _RULES.get(name.removesuffix("_"))
     if rule is None or not isinstance(out, Tensor) or "out" in kwargs:
@@ -53,12 +57,12 @@ def _temporary(tape: Tape, like: Tensor, dtype: torch.dtype) -> Tensor:
 def _map(tape: Tape, kernel: str, out: Tensor, a: Operand, b: Operand | None = None) -> None:
     out = out if out.dim() else out[None]
 
-    def spread(value: Operand) -> Tensor:
+    def broadcast(value: Operand) -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.tensor(float(value), dtype=torch.float32, device="cpu")
         return value if value.shape == out.shape else value.expand(out.shape)
 
-    _emit(tape, kernel, out, spread(a), None if b is None else spread(b))
+    _emit(tape, kernel, out, broadcast(a), None if b is None else broadcast(b))
 
 
 def _plain(kernel: str) -> Callable[..., None]:
@@ -120,7 +124,7 @@ def _batched_product(tape: Tape, out: Tensor, x: Tensor, right: Tensor) -> None:
         _product(tape, *matrices)
 
 
-def _joined(tape: Tape, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
+def _cat(tape: Tape, out: Tensor, parts: list[Tensor], dim: int = 0) -> None:
     parts = [part for part in parts if part.numel()]
     for place, part in zip(out.split([p.shape[dim] for p in parts], dim), parts, strict=True):
         _map(tape, "cast", place, part)
@@ -142,7 +146,7 @@ _RULES: dict[str, Callable[..., None]] = {
     "_to_copy": lambda tape, out, x, **_: _map(tape, "cast", out, x),
     "clone": lambda tape, out, x, **_: _map(tape, "cast", out, x),
     "copy": lambda tape, out, target, source, *_: _map(tape, "cast", out, source),
-    "cat": _joined,
+    "cat": _cat,
     "mm": _product,
     "bmm": _batched_product,
     "addmm": _biased_product,

@@ -12,15 +12,17 @@ from torch import Tensor
 
 from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
-from boostr.ops.arguments import tensors_in
+from boostr.ops.arguments import map_tensors, tensors_in
+from boostr.ops.torch_internals import version_of
 from boostr.runtime.cuda import fusion
-from boostr.runtime.cuda.tape import Call, Tape, key, mapped, new_results
+from boostr.runtime.cuda.tape import Call, Tape, new_results, storage_id
 from boostr.runtime.replay import StepFunction, Tensors
 
 _capturing = threading.Lock()
 
 
 def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "GraphStep | str"]:
+    """Run the step. Return its outputs, and its graph or the reason why there is none."""
     inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
     tape = Tape(inputs[0].device)
     outputs = tape.listen(step, inputs)
@@ -33,7 +35,7 @@ def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "GraphStep | s
 
 
 class GraphStep:
-    """Repeats a step on new inputs. In the interpreter it makes the same calls one by one."""
+    """Repeats a step on new inputs. In Triton's interpreter it makes the calls one by one."""
 
     asynchronous = True
 
@@ -42,7 +44,7 @@ class GraphStep:
         self.targets = [call.target for call in calls]
         self._inputs = inputs
         made = {name for call in calls for name in call.makes}
-        held = {key(t): t.untyped_storage() for call in calls for t in call.inputs}
+        held = {storage_id(t): t.untyped_storage() for call in calls for t in call.inputs}
         self._storages = [storage for name, storage in held.items() if name not in made]
         self._host_tensors = tape.host_tensors
         self._places = self._current_places()
@@ -58,14 +60,12 @@ class GraphStep:
         return tuple(output.clone() for output in _untraced(self._run))
 
     def _current_places(self) -> list[int]:
-        versions = [
-            0 if tensor.is_inference() else tensor._version for tensor in self._host_tensors
-        ]
+        versions = [0 if t.is_inference() else version_of(t) for t in self._host_tensors]
         return [*map(torch.UntypedStorage.data_ptr, self._storages), *versions]
 
 
 def _untraced(function: Callable[..., Any], *args: Any) -> Any:
-    """A trace counts a replay as the ops that were recorded, whatever they were fused into."""
+    """Call it outside any trace, which counts a replay as the ops recorded before fusion."""
 
     def run() -> Any:
         with context.use_backend("cuda"):
@@ -75,22 +75,22 @@ def _untraced(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _execute(calls: Sequence[Call], outputs: Tensors) -> Tensors:
-    """Make the calls again. Each new result stands in for the recorded one, in all of its views."""
+    """Make the calls again. Each new result replaces the recorded one in all of its views."""
     fresh: dict[int, Tensor] = {}
-    kept = set(map(key, outputs))
+    kept = set(map(storage_id, outputs))
     last_use = {name: call for call in calls for name in call.reads if name not in kept}
 
     def current(old: Tensor) -> Tensor:
-        if (new := fresh.get(key(old))) is None:
+        if (new := fresh.get(storage_id(old))) is None:
             return old
         place = old.storage_offset(), old.shape, old.stride()
         return old.new_empty(0).set_(new.untyped_storage(), *place)
 
     for call in calls:
-        args, kwargs = mapped(current, (call.args, call.kwargs))
+        args, kwargs = map_tensors(current, (call.args, call.kwargs))
         results = new_results(call.target(*args, **kwargs), tensors_in((args, kwargs)))
         for old, new in zip(call.results, results, strict=True):
-            fresh[key(old)] = _laid_out_as(old, new)
+            fresh[storage_id(old)] = _laid_out_as(old, new)
         for name in call.reads:
             if last_use.get(name) is call:
                 fresh.pop(name, None)
@@ -101,18 +101,18 @@ def _laid_out_as(old: Tensor, new: Tensor) -> Tensor:
     dense = old.is_contiguous() and new.is_contiguous()
     if (dense or old.stride() == new.stride()) and old.storage_offset() == new.storage_offset():
         return new
-    room = old.new_empty(old.untyped_storage().nbytes() // old.itemsize)
-    return room.as_strided(old.shape, old.stride(), old.storage_offset()).copy_(new)
+    buffer = old.new_empty(old.untyped_storage().nbytes() // old.itemsize)
+    return buffer.as_strided(old.shape, old.stride(), old.storage_offset()).copy_(new)
 
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all captures, since cuBLAS keeps a workspace for each stream that it meets."""
+    """Return the one stream for all captures, since cuBLAS keeps a workspace for each stream."""
     return torch.cuda.Stream(device)
 
 
 def _captured(run: Callable[[], Tensors], device: torch.device) -> Callable[[], Tensors]:
-    """`torch.cuda.graph` would also wait for the device and empty its cache, which takes long."""
+    """Capture `run` as a graph. `torch.cuda.graph` would also synchronise and empty the cache."""
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     with _capturing, interrupt_deferred(), torch.cuda.stream(_side_stream(device)):
         gc.disable()  # freeing an old graph would spoil the capture

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from boostr.ops.arguments import Args, Kwargs, tensors_in
+from boostr.ops.arguments import Args, Kwargs, map_tensors, tensors_in
 from boostr.runtime.recording import Recording
 
 T = TypeVar("T")
@@ -15,9 +15,9 @@ aten = torch.ops.aten
 _WAITING = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
-def key(tensor: Tensor) -> int:
-    """The same for all views of a tensor."""
-    return int(tensor.untyped_storage()._cdata)
+def storage_id(tensor: Tensor) -> int:
+    """Return a number that is the same for all views of a tensor."""
+    return id(tensor.untyped_storage())  # torch keeps that object for as long as the storage lives
 
 
 @dataclass(eq=False)
@@ -25,42 +25,33 @@ class Call:
     target: Any  # an Op, or a torch op
     args: Args
     kwargs: Kwargs
-    results: list[Tensor]  # the new ones; not those that are arguments, changed in place
-    writes: set[int] = field(default_factory=set)  # the keys of those
+    results: list[Tensor]  # only new tensors, not arguments that were changed in place
+    writes: set[int] = field(default_factory=set)  # the storages that are changed in place
 
     def __post_init__(self) -> None:
         self.inputs = tensors_in((self.args, self.kwargs))
-        self.reads, self.makes = list(map(key, self.inputs)), list(map(key, self.results))
-
-
-def mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """With every tensor inside changed. torch's `tree_map` would be a fifth of a recording."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: mapped(change, item) for name, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        items = [mapped(change, item) for item in value]
-        return getattr(value, "_make", type(value))(items)  # a named tuple has the former
-    return value
+        self.reads, self.makes = (
+            list(map(storage_id, self.inputs)),
+            list(map(storage_id, self.results)),
+        )
 
 
 def new_results(result: object, inputs: list[Tensor]) -> list[Tensor]:
-    given = set(map(key, inputs))
-    return [tensor for tensor in tensors_in([result]) if key(tensor) not in given]
+    given = set(map(storage_id, inputs))
+    return [tensor for tensor in tensors_in([result]) if storage_id(tensor) not in given]
 
 
 class Tape(Recording):
-    """It keeps every tensor alive, so that no key is used twice."""
+    """Collects a step's calls. It keeps every tensor alive, so that no storage id is reused."""
 
     def __init__(self, device: torch.device) -> None:
         self.calls: list[Call] = []
-        self.host_tensors: list[Tensor] = []  # whose copies on the device the plan keeps
+        self.host_tensors: list[Tensor] = []  # which the step copies to the device
         self._device = device
-        self._writes: set[int] | None = None  # of the op that is running
+        self._writes: set[int] | None = None  # of the op that is running, if any
 
     def run_op(self, op: Any, args: Any, kwargs: Any, run: Callable[[], T]) -> T:
-        if self._writes is not None:  # a kernel's own call
+        if self._writes is not None:  # this op was called by another's kernel
             return run()
 
         def run_and_note() -> T:
@@ -76,7 +67,7 @@ class Tape(Recording):
 
     def add_write(self, tensor: Tensor) -> None:
         if self._writes is not None:
-            self._writes.add(key(tensor))
+            self._writes.add(storage_id(tensor))
 
     def add_torch_op(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         inputs = tensors_in((args, kwargs))
@@ -91,10 +82,10 @@ class Tape(Recording):
             schema = func._schema.arguments
             named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
             written = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-            self._add(func, args, kwargs, result, set(map(key, tensors_in(written))))
+            self._add(func, args, kwargs, result, set(map(storage_id, tensors_in(written))))
 
     def _add(self, target: Any, args: Args, kwargs: Kwargs, result: Any, writes: set[int]) -> None:
         results = new_results(result, tensors_in((args, kwargs)))
-        # Aliases, whose shapes and storages stay as they are now.
-        args, kwargs, results = mapped(Tensor.detach, (args, kwargs, results))
+        # Detached aliases keep their present shapes and storages, whatever happens later.
+        args, kwargs, results = map_tensors(Tensor.detach, (args, kwargs, results))
         self.calls.append(Call(target, args, kwargs, results, writes))

@@ -35,7 +35,7 @@ def test_the_choices_are_distinct_experts_whatever_the_logits(value, groups, bac
     st.integers(1, 70),
     st.integers(1, 230),
 )
-def test_stacks_at_any_size(threads, tokens, choices, count, width, outputs):
+def test_expert_projections_at_any_size(threads, tokens, choices, count, width, outputs):
     threads(1 + outputs % 5)
     x, chosen = (
         integer.roundable(torch.float32, tokens, width)[0],

@@ -9,10 +9,9 @@ from torch.utils._pytree import tree_map_only
 import tiny
 from boostr import ops
 from boostr.ops.arguments import tensors_in
-from boostr.ops.checking import assert_close, sample_calls
-from boostr.ops.cpu import isa, projection_gradients
+from boostr.ops.checking import assert_close, documents, padding, sample_calls
+from boostr.ops.cpu import isa, projections
 from boostr.ops.registry import all_ops
-from boostr.ops.samples import documents, padding
 
 TRAINED = [
     op
@@ -71,7 +70,7 @@ def stateless_samples(op):
     ],
     ids=["expanded", "sliced", "transposed"],
 )
-def test_an_incoming_gradient_may_lie_any_way(op, seed):
+def test_an_incoming_gradient_may_have_any_strides(op, seed):
     args, kwargs = stateless_samples(op)[-2]
     assert_like_float64(op, *args, options={"seed": seed}, **kwargs)
 
@@ -92,7 +91,7 @@ def test_any_number_of_threads(op, count, threads):
 
 
 @given(st.integers(1, 90), st.integers(1, 900), st.integers(1, 210), st.integers(1, 40))
-def test_an_adapted_projection_at_any_size(rows, width, outputs, rank):
+def test_lora_linear_at_any_size(rows, width, outputs, rank):
     sizes = (rows, width), (outputs, width), (outputs,), (rank, width), (outputs, rank)
     assert_like_float64(ops.lora_linear, *map(torch.randn, sizes), 0.7)
 
@@ -121,8 +120,8 @@ def test_the_scan_at_any_size(length, sharing, width, size):
 
 
 def test_the_loss_is_taken_in_chunks_of_labelled_rows(monkeypatch):
-    monkeypatch.setattr(projection_gradients, "_LOGITS_BYTES", 1)
-    monkeypatch.setattr("boostr.ops.loss._LEAST_ROWS", 7)
+    monkeypatch.setattr(projections.linear_cross_entropy, "logits_bytes", 1)
+    monkeypatch.setattr("boostr.ops.loss._MIN_ROWS", 7)
     x, labels = torch.randn(50, 9), torch.randint(33, (50,))
     labels[::3] = -100
     assert_like_float64(ops.linear_cross_entropy, x, torch.randn(33, 9), labels, torch.randn(33))
@@ -153,7 +152,7 @@ def test_a_frozen_projection_keeps_no_input():
     assert saved_by(lambda: ops.linear(x, weight)) == {weight.data_ptr()}
 
 
-def test_a_cheap_input_is_made_again_unless_it_was_changed():
+def test_an_activation_is_recomputed_unless_it_was_changed_in_place():
     gate, up, weight = (torch.randn(40, 8, requires_grad=True) for _ in range(3))
     x = ops.swiglu(gate, up)
     assert x.data_ptr() not in saved_by(lambda: ops.linear(x, weight))

@@ -28,7 +28,7 @@ def _own_choice(request):
 
 @pytest.mark.usefixtures("_own_choice")
 class TestChoice:
-    def test_the_environment_caps_it(self, monkeypatch):
+    def test_the_environment_caps_the_instruction_set(self, monkeypatch):
         monkeypatch.setenv("BOOSTR_CPU_ISA", "portable")
         assert choose().library.isa == "portable"
         monkeypatch.setenv("BOOSTR_CPU_ISA", "avx2")
@@ -108,12 +108,12 @@ def test_native_code_refuses_a_bad_call(kernel, tensors, scalars, fault):
 
 
 @given(st.lists(st.integers(-1, 8), max_size=30))
-def test_words_without_addresses_are_refused(words):
+def test_an_encoded_call_without_tensor_addresses_is_refused(words):
     with pytest.raises(ValueError):
         isa.chosen().library.run(struct.pack(f"{len(words) + 1}q", 0, *words))
 
 
-def test_odd_tensors_take_the_reference():
+def test_tensors_that_the_kernels_cannot_read_use_the_reference():
     weight = torch.randn(3, 4)
     misaligned = torch.frombuffer(bytearray(17), dtype=torch.float32, offset=1).view(1, 4)
     for x in (

@@ -76,7 +76,7 @@ def test_more_rows_than_are_rounded_at_a_time():
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8", "int4"])
-def test_nan_and_infinity_spoil_their_own_rows_alone(format):
+def test_nan_and_infinity_affect_only_their_own_rows(format):
     x = torch.randn(5, 70)
     x[0, 3], x[1, 69], x[2], x[3] = torch.nan, -torch.inf, 0, 1e-40
     out = weight_of(torch.randn(20, 70), format).project(x, None, precise=False)

@@ -31,5 +31,5 @@ def test_working_memory_that_no_machine_has_is_refused():
         planned("linear_few", [(1, 1), (1, 2**44), (1, 2**44), None])
 
 
-def test_a_cost_past_any_integer_still_plans():
+def test_a_call_whose_cost_overflows_can_still_be_scheduled():
     assert planned("attention_tiled", [(1, 1, 2**30, 2**14)] * 4 + [None], scalars=1).barriers == 0

@@ -75,8 +75,8 @@ def rows():
         activation.forward(x, x, gelu=gelu)
         activation.backward(x, [], x, x, gelu=gelu)
     heads, table = floats(2, 32, 64, 128), wide(128, 64)
-    rope.halves(heads, table, table, positions=integers(2, 64))
-    rope.interleaved(heads, table, table, positions=None)
+    rope.forward(heads, table, table, positions=integers(2, 64))
+    rope.forward(heads, table, table, positions=None, interleaved=True)
     loss.row_losses(x, integers(64), True)
     for kernel, last in (clipping._measure, 2), (clipping._rescale, 1):
         extra = torch.empty(last, dtype=torch.float64)

@@ -1,6 +1,7 @@
-"""A kernel that fails on a user's card gives way to its reference, with one warning."""
+"""A kernel that fails on a user's GPU falls back to its reference, with one warning."""
 
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -21,31 +22,31 @@ def broken(*args, **kwargs):
     launch.launch(norm._normalize, (1,), args[0], "not its arguments")
 
 
-def wrong(x, weight, eps):
-    return norm.forward(x, weight, eps) * 1.1
+def wrong(*args, **kwargs):
+    return norm.forward(*args, **kwargs) * 1.1
 
 
-def wrong_backward(*args):
-    return {name: grad if grad is None else -grad for name, grad in norm.backward(*args).items()}
+def wrong_backward(*args, **kwargs):
+    return {name: -grad for name, grad in norm.backward(*args, **kwargs).items() if name != "gate"}
 
 
 def only_at_this_size(function):
-    return lambda *args: (broken if args[0].shape == (3, 50) else function)(*args)
+    return lambda *args, **kw: (broken if args[0].shape == (3, 50) else function)(*args, **kw)
 
 
 @pytest.mark.parametrize(
-    ("forward", "backward"),
+    ("forward", "backward", "cause"),
     [
-        (broken, norm.backward),
-        (wrong, norm.backward),
-        (norm.forward, broken),
-        (norm.forward, wrong_backward),
-        (only_at_this_size(norm.forward), norm.backward),
-        (norm.forward, only_at_this_size(norm.backward)),
+        (broken, norm.backward, "TypeError: .*missing"),
+        (wrong, norm.backward, "a sample, output"),
+        (norm.forward, broken, "TypeError: .*missing"),
+        (norm.forward, wrong_backward, "a sample, gradient"),
+        (only_at_this_size(norm.forward), norm.backward, "TypeError: .*missing"),
+        (norm.forward, only_at_this_size(norm.backward), "TypeError: .*missing"),
     ],
 )
-def test_the_reference_takes_over(forward, backward):
-    op = Op(ops.rms_norm.reference, [(torch.randn(2, 9), torch.randn(9), 0.1)], None, False)
+def test_the_reference_takes_over(forward, backward, cause):
+    op = Op(ops.rms_norm.reference, [(torch.randn(2, 9), torch.randn(9), 0.1)])
     Guarded(op, forward, backward)
     x, weight, seed = (torch.randn(shape).to(DEVICE) for shape in ((3, 50), (50,), (3, 50)))
     leaves = x.requires_grad_(), weight.requires_grad_()
@@ -61,17 +62,17 @@ def test_the_reference_takes_over(forward, backward):
         with ops.trace() as calls:
             torch.testing.assert_close(results(op), results(op.reference))
     assert len(caught) == 1
-    assert "rms_norm" in str(caught[0].message)
+    assert re.search(f"rms_norm.*{cause}", str(caught[0].message))
     assert calls == {("rms_norm", "reference"): 1}
 
 
-def test_a_trial_leaves_the_random_state_and_traces_alone():
-    op = Op(ops.rms_norm.reference, lambda: [(torch.randn(2, 9), torch.randn(9), 0.1)], None, False)
+def test_a_self_test_leaves_the_random_state_and_traces_alone():
+    op = Op(ops.rms_norm.reference, lambda: [(torch.randn(2, 9), torch.randn(9), 0.1)])
     kernel, x = Guarded(op, norm.forward, norm.backward), torch.ones(9, device=DEVICE)
     state = torch.get_rng_state()
     with ops.trace() as calls, torch.inference_mode():
         op(x, x, 0.1)
-    assert kernel.tried and calls == {("rms_norm", "cuda"): 1}
+    assert kernel.tested and calls == {("rms_norm", "cuda"): 1}
     assert torch.equal(torch.get_rng_state(), state)
 
 

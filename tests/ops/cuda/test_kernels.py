@@ -9,16 +9,17 @@ from torch.utils._pytree import tree_map_only
 import card
 import tiny
 from boostr import ops
-from boostr.ops import attention_runs, fp8, integer
+from boostr.ops import fp8, integer
 from boostr.ops.arguments import tensors_in
-from boostr.ops.checking import assert_close, check_kernel, sample_calls
+from boostr.ops.attention import attend_in_runs
+from boostr.ops.checking import assert_close, compare, documents, normal, padding, sample_calls
 from boostr.ops.cuda import fused, loss, quantized
 from boostr.ops.fp8 import multiplies_fp8
 from boostr.ops.registry import all_ops
-from boostr.ops.samples import documents, normal, padding
+from boostr.ops.torch_internals import no_function_modes
 from card import DEVICE, assert_like_reference
 
-OPS = [*all_ops.values(), fused.project_row, fused.attend_step, fused.ssd_step_from_logarithm]
+OPS = [*all_ops.values(), fused.project_row, fused.attend_step, fused.ssd_step_from_log]
 KERNELS = [
     pytest.param(op, k, id=f"{op.name}{'-backward' * k.differentiable}")
     for op in OPS
@@ -35,10 +36,47 @@ dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
 
+def is_meant_for(op, kernel, args, kwargs):
+    """Every kernel must take every sample of its op, except for these."""
+    if op in (ops.linear, ops.lora_linear) and not kernel.differentiable:
+        one_row = args[0].numel() == args[0].shape[-1]
+        return one_row and all(tensor.is_contiguous() for tensor in tensors_in(args[1:]))
+    if op is ops.attention:
+        return args[0].shape[2] == 1
+    if op is ops.causal_conv1d and kernel.differentiable:
+        return kwargs["state"] is None
+    return True
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The Triton kernels launched so far. Without a GPU, new tensors also start out as NaN."""
+    from triton.runtime.jit import KernelInterface
+
+    seen, launcher = [], KernelInterface.__getitem__
+    monkeypatch.setattr(
+        KernelInterface, "__getitem__", lambda self, grid: seen.append(self) or launcher(self, grid)
+    )
+    torch.use_deterministic_algorithms(not card.PRESENT)
+    yield seen
+    torch.use_deterministic_algorithms(False)
+
+
 @card.every_dtype
 @pytest.mark.parametrize(("op", "kernel"), KERNELS)
-def test_it_matches_the_reference_on_its_samples(op, kernel, dtype):
-    assert check_kernel(op, kernel, dtype) or not list(sample_calls(op, dtype))
+def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launches):
+    calls = list(sample_calls(op, dtype))
+    assert calls or (dtype != torch.float32 and op in (ops.fp8_dequantize, ops.ssd_state_passing))
+    meant = [is_meant_for(op, kernel, *call) for call in calls]
+    assert [kernel.applies(*card.on_card(call)) for call in calls] == meant
+    assert any(meant) or not calls
+    only_torch = op in (ops.linear, ops.lora_linear) and kernel.differentiable
+    for number, call in enumerate(calls):
+        if meant[number]:
+            launches.clear()
+            compare(op, kernel.run, call, DEVICE, kernel.differentiable, f"sample {number}")
+            no_labels = op is ops.linear_cross_entropy and (call[0][2] < 0).all()
+            assert launches or only_torch or no_labels or op is fp8.fp8_matmul, "no kernel ran"
 
 
 def test_only_these_ops_have_no_kernel():
@@ -104,7 +142,7 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
         if layout is not expanded or op not in (ops.write_cache, ops.fused_grad_unscale_clip)
     ],  # those two write to their first input
 )
-def test_so_may_the_inputs_of_an_op_with_no_backward_kernel(op, layout):
+def test_inputs_of_forward_only_kernels_may_have_any_strides(op, layout):
     def laid_out(tensor):
         return layout(tensor) if tensor is call[0][0] else tensor
 
@@ -197,7 +235,7 @@ def test_the_scans_gradients_cross_chunks_and_tiles():
         assert_like_reference(ops.ssd_scan, x, dt, a, b, c, seq_idx=seq_idx, trains=True, **options)
 
 
-def test_the_pieces_take_chunks_longer_than_a_tile():
+def test_the_scans_stages_take_chunks_longer_than_a_tile():
     x, dt, (b, c) = torch.randn(1, 230, 2, 8), torch.randn(1, 230, 2), torch.randn(2, 1, 230, 1, 5)
     first = dt, -torch.rand(2) / 20, None, 150, True
     assert_like_reference(ops.ssd_chunk_cumsum, *first)
@@ -239,8 +277,8 @@ def test_fp8_codes_are_torchs_to_the_bit(format):
 
 
 def test_the_loss_in_several_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_BYTES", 1)
-    monkeypatch.setattr("boostr.ops.loss._LEAST_ROWS", 3)
+    monkeypatch.setattr(loss.linear_cross_entropy, "logits_bytes", 1)
+    monkeypatch.setattr("boostr.ops.loss._MIN_ROWS", 3)
     x, weight, labels = torch.randn(8, 16), torch.randn(9000, 16) / 4, torch.randint(9000, (8,))
     assert_like_reference(ops.linear_cross_entropy, x, weight, labels, trains=True)
 
@@ -267,14 +305,14 @@ def test_attention_in_causal_runs(length, earlier, kind):
         out = attend(*leaves, spans.to(device))
         return [t.cpu() for t in (out, *torch.autograd.grad(out, leaves, seed.to(device)))]
 
-    with torch._C.DisableTorchFunction():  # as it is while a step is recorded
-        got = results(lambda *args: attention_runs.in_runs(*args, 0.3, 0.0), DEVICE)
+    with no_function_modes():  # as it is while a step is recorded
+        got = results(lambda *args: attend_in_runs(*args, 0.3, 0.0), DEVICE)
     want = results(lambda *args: ops.attention(*args[:3], spans=args[3], scale=0.3), "cpu")
     torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
 
 
 def test_runs_are_found_again_when_the_spans_change():
     q, spans = card.on_card((torch.randn(1, 1, 2, 8), torch.tensor([[[0, 1], [0, 2]]])))
-    attention_runs.in_runs(q, q, q, spans, None, 0.0)
+    attend_in_runs(q, q, q, spans, None, 0.0)
     spans[0, 1, 0] = 1  # each token now sees only itself
-    torch.testing.assert_close(attention_runs.in_runs(q, q, q, spans, None, 0.0), q)
+    torch.testing.assert_close(attend_in_runs(q, q, q, spans, None, 0.0), q)

@@ -19,7 +19,7 @@ def randn(*shape, dtype=torch.bfloat16):
     return torch.randn(shape, dtype=dtype, device=DEVICE)
 
 
-def test_offsets_pass_32_bits():
+def test_offsets_may_exceed_32_bits():
     if torch.cuda.mem_get_info()[1] < 40e9:
         pytest.skip("the card is too small")
     x, weight = randn(65600, 32768), randn(32768)
@@ -48,7 +48,7 @@ def test_offsets_pass_32_bits():
     torch.cuda.empty_cache()
 
 
-def test_batch_times_heads_passes_a_launch_axis():
+def test_batch_times_heads_may_exceed_a_grid_dimension():
     x, dt, b = randn(2050, 4, 32, 16), randn(2050, 4, 32), randn(2050, 4, 32, 16)
     a = -torch.rand(32, device=DEVICE)
     for function in (
@@ -143,7 +143,7 @@ def test_a_model_on_the_cpu_never_calls_triton(monkeypatch):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_a_model_on_another_card_than_the_current(model):
+def test_a_model_on_a_gpu_other_than_the_current_one(model):
     answers = [boostr.generate(model.to(f"cuda:{i}"), [1, 2], max_new_tokens=5) for i in (0, 1)]
     assert answers[0] == answers[1]
     loaded = (boostr.load(tiny.ROOT / "weights/tiny-llama", device=f"cuda:{i}") for i in (0, 1))

@@ -209,7 +209,7 @@ def test_a_step_under_autocast(model):
         ("mixtral", "int4"),
     ],
 )
-def test_nothing_strays_from_the_models_device(name, quant):
+def test_all_tensors_stay_on_the_models_device(name, quant):
     """On the meta device, meeting a CPU tensor is an error, as it is on a GPU."""
     if name in tiny.CONFIGS:
         model = boostr.load(WEIGHTS / f"tiny-{name}", device="meta", quant=quant)

@@ -52,7 +52,7 @@ def test_a_block_takes_few_launches(family, quant):
     assert (replay.steps, replay.obstacle) == (2, None)
     block = {
         "llama": {"project_row": 4, "attend_step": 1},
-        "mamba2": {"project_row": 2, "causal_conv1d": 1, "ssd_step_from_logarithm": 1},
+        "mamba2": {"project_row": 2, "causal_conv1d": 1, "ssd_step_from_log": 1},
     }
     calls = fused_calls(replay)
     assert calls.pop("torch") <= 5  # the embedding, the angles and casts

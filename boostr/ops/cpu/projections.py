@@ -5,19 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.ops.arguments import as_rows
+from boostr.ops.autograd import Gradients, first_order, recomputation_of
 from boostr.ops.cpu import forward, memory
-from boostr.ops.cpu.autograd import Function
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.gradients import Gradients, as_rows, first_order
-from boostr.ops.loss import Steps, chunked_loss
-from boostr.ops.recipes import recipe_of
+from boostr.ops.loss import ChunkedLoss
 
-_DEPTH = 4096  # terms of a sum at a time, which bounds a product's scratch
-_LOGITS_BYTES = 64 << 20
+_DEPTH = 4096  # terms summed per launch, which bounds a product's scratch memory
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Linear.run(x, weight, bias, None, None, 0.0)
+    return _Linear.apply(x, weight, bias, None, None, 0.0)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def lora_linear(
@@ -26,34 +24,13 @@ def lora_linear(
     if forward.torch_is_faster(x.dtype):
         narrow = linear(x, down.to(x.dtype), None) * scale
         return linear(x, weight, bias) + linear(narrow, up.to(x.dtype), None)
-    return _Linear.run(x, weight, bias, down, up, scale)
-
-
-def linear_cross_entropy(
-    x: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    bias: Tensor | None,
-    *,
-    narrow: Tensor | None,
-    up: Tensor | None,
-) -> Tensor:
-    memory.begin_training()
-    steps = Steps(
-        _LOGITS_BYTES,
-        empty,
-        lambda *spec: memory.zeros([spec])[0][0],
-        product,
-        _losses,
-        lambda *tensors: launch("mul", tensors),
-    )
-    return chunked_loss(steps, x, weight, labels, bias, narrow, up)
+    return _Linear.apply(x, weight, bias, down, up, scale)  # type: ignore[no-untyped-call,no-any-return]
 
 
 def product(
     out: Tensor, a: Tensor, b: Tensor, *, bias: Tensor | None = None, adds: bool = False
 ) -> Tensor:
-    """out = a @ b + bias, or that added to out. Any of the matrices may lie transposed."""
+    """Set out = a @ b + bias, or add that to out if `adds`. Any matrix may be a transposed view."""
     if forward.torch_is_faster(a.dtype):
         whole = a @ b if bias is None else torch.addmm(bias, a, b)
         return out.add_(whole) if adds else out.copy_(whole)
@@ -73,8 +50,18 @@ def _losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
     return losses
 
 
-class _Linear(Function):
-    """With an adapter, unless `down` and `up` are None."""
+linear_cross_entropy = ChunkedLoss(
+    logits_bytes=64 << 20,
+    product=product,
+    losses=_losses,
+    empty=lambda shape, dtype, device: empty(shape, dtype),
+    zeros=lambda shape, dtype, device: memory.zeros([(shape, dtype)])[0][0],
+    mul=lambda a, b, out: launch("mul", (out, a, b)),
+)
+
+
+class _Linear(torch.autograd.Function):
+    """`lora_linear`, or plain `linear` if `down` and `up` are None."""
 
     @staticmethod
     def forward(
@@ -89,9 +76,9 @@ class _Linear(Function):
         if down is None or up is None:
             out, narrow = forward.linear(x, weight, bias), None
         else:
-            out, narrow = forward.adapted_product(x, weight, bias, down, up, scale)
+            out, narrow = forward.lora_product(x, weight, bias, down, up, scale)
         needs = ctx.needs_input_grad
-        ctx.make_x, inputs = recipe_of(x) if needs[1] or needs[3] else (None, ())
+        ctx.make_x, inputs = recomputation_of(x) if needs[1] or needs[3] else (None, ())
         ctx.scale = scale
         ctx.save_for_backward(weight, down, up, narrow, *inputs)
         return out
@@ -103,9 +90,8 @@ class _Linear(Function):
         needs, d_out = ctx.needs_input_grad, as_rows(grad)
         d_x = d_weight = d_bias = d_down = d_up = None
         if down is not None and needs[0]:  # the same form as the forward pass, transposed
-            d_x, d_narrow = forward.adapted_product(
-                grad, weight.t(), None, up.t(), down.t(), ctx.scale
-            )
+            transposed = weight.t(), None, up.t(), down.t()
+            d_x, d_narrow = forward.lora_product(grad, *transposed, ctx.scale)
         elif needs[0]:
             d_x = empty((*grad.shape[:-1], weight.shape[1]), grad.dtype)
             product(as_rows(d_x), d_out, weight)
