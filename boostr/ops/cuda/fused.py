@@ -93,7 +93,7 @@ def _weights(
 def _row_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for format in "float", "e4m3", "int8", "int4":
         x, norm = normal(dtype, 1, 1, 101), {"gain": normal(dtype, 101), "eps": 0.1, "dtype": dtype}
-        yield Sample(x.float(), _weights(format, dtype, (33, 7, 18), 101, True), **norm)
+        yield Sample(x.float(), _weights(format, dtype, (33, 17, 18), 101, True), **norm)
         yield Sample(x, _weights(format, dtype, (19, 19), 101, False), **norm, paired=True)
         x, gate, gain = normal(dtype, 3, 2112)
         yield Sample(
