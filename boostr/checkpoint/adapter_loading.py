@@ -36,7 +36,7 @@ from boostr.errors import CheckpointError
 from boostr.lora import surgery
 from boostr.models import Decoder
 from boostr.models.reader import reading
-from boostr.models.registry import Family, by_expert, find_family
+from boostr.models.registry import Family, expert_names, find_family
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.schemes import FORMATS, Recipe
 from boostr.quant.surgery import dequantize, quantized_layers
@@ -180,7 +180,7 @@ def _adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapte
     for path, layer in surgery.adaptable_layers(model).items():
         paths = [family.checkpoint_name(path)]
         if isinstance(layer, STACKS):  # it may have factors for each expert
-            paths = by_expert(paths[0], layer.weight.shape[0])
+            paths = expert_names(paths[0], layer.weight.shape[0])
         names = [name for theirs in paths for name in factor_names(theirs, layer)]
         if path.endswith(".base_layer") or left.keys().isdisjoint(names):
             continue

@@ -133,7 +133,7 @@ def _tensors(model: Decoder) -> Iterator[tuple[nn.Module, str, Tensor]]:
 def _dtype_of(module: nn.Module, tensor: Tensor, dtype: torch.dtype) -> torch.dtype:
     if not isinstance(tensor, nn.Parameter):
         return tensor.dtype
-    return torch.promote_types(dtype, torch.float32) if hasattr(module, "_keeps_fp32") else dtype
+    return torch.promote_types(dtype, torch.float32) if hasattr(module, "keeps_fp32") else dtype
 
 
 def _size(model: Decoder, quantized: Quantized, dtype: torch.dtype) -> int:

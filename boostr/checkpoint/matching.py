@@ -11,7 +11,7 @@ from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.layers.linear import StackedLinear
-from boostr.models.registry import by_expert
+from boostr.models.registry import expert_names
 from boostr.quant.surgery import float_layers
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -39,10 +39,10 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
     budget = 2 * len(tensors) + 1000  # a bad config could ask for too many names even to list
     for key, tensor in model.state_dict(keep_vars=True).items():
         name = checkpoint.family.checkpoint_name(key)
-        is_split = tensor in stacks and by_expert(name, 1) != [name]
+        is_split = tensor in stacks and expert_names(name, 1) != [name]
         if is_split and (budget := budget - len(tensor)) < 0:
             raise CheckpointError(f"{where} has too few tensors for {len(tensor)} experts")
-        wanted.setdefault(tensor, by_expert(name, len(tensor)) if is_split else [name])
+        wanted.setdefault(tensor, expert_names(name, len(tensor)) if is_split else [name])
     _check_names({name: None for names in wanted.values() for name in names}, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}

@@ -60,7 +60,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         generation_keys(config),
         values.get("model_type"),
         values if is_multimodal else None,
-        {name: stored for name, stored in listed.items() if family.passes_over(name)},
+        {name: stored for name, stored in listed.items() if family.is_unused(name)},
     )
 
 
@@ -101,7 +101,7 @@ def respelled(tensors: Tensors, family: Family) -> Tensors:
     """Rename tensors to the family's current spelling, and drop those that it does not load."""
     renamed = Tensors()
     for given, stored in tensors.items():
-        if (name := family.respelled(given)) in renamed:
+        if (name := family.canonical_name(given)) in renamed:
             raise CheckpointError(f"{stored.path} holds both {given} and {renamed[name].name}")
         if name is not None:
             renamed[name] = stored

@@ -27,7 +27,7 @@ from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.layers import Mamba2Mixer, Router
 from boostr.models.metadata import Unread
-from boostr.models.registry import Family, by_expert, find_family
+from boostr.models.registry import Family, expert_names, find_family
 from boostr.quant.layers import PROJECTIONS, STACKS
 from boostr.quant.weights import QuantizedWeight
 
@@ -99,7 +99,7 @@ def _renamed(model: Decoder, family: Family, state: State) -> State:
     stacks, renamed = _weights_of(model, STACKS), State()
     for key, value in state.items():
         name = family.checkpoint_name(key)
-        if key in stacks and (names := by_expert(name, value.shape[0])) != [name]:
+        if key in stacks and (names := expert_names(name, value.shape[0])) != [name]:
             parts = value.unbind() if isinstance(value, Tensor) else value.matrices()
             renamed |= dict(zip(names, parts, strict=True))
         else:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers import Linear
-from boostr.models.layers.embedding import amplified
+from boostr.models.layers.embedding import apply_gain
 from boostr.models.layers.linear import Head, StackedLinear, loss_forwards, loss_in_chunks
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
@@ -128,5 +128,5 @@ class AdaptedEmbedding(Adapted):
         base: Any = self.base_layer
         out: Tensor = base(ids)
         narrow = F.embedding(ids, self.lora_A.t(), base.padding_idx) * self.scale
-        narrow = amplified(narrow, getattr(base, "gain", 1.0))
+        narrow = apply_gain(narrow, getattr(base, "gain", 1.0))
         return (out + ops.linear(narrow, self.lora_B)).to(out.dtype)

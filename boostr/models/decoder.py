@@ -18,7 +18,7 @@ from boostr.models.config import Config
 from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
-from boostr.models.layers.linear import Head, gives_loss, loss_in_chunks, times
+from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.state import State
@@ -275,7 +275,7 @@ class Decoder(nn.Module):
         self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
     ) -> Tensor:
         total: Tensor
-        if logits is not None or not gives_loss(self.lm_head):
+        if logits is not None or not computes_loss(self.lm_head):
             total = summed_cross_entropy(
                 self.compute_logits(hidden) if logits is None else logits, targets
             )

@@ -42,7 +42,7 @@ class Family:
             name = re.sub(pattern, replacement, name, count=1)
         return name
 
-    def respelled(self, name: str) -> str | None:
+    def canonical_name(self, name: str) -> str | None:
         """Convert a stored name to `checkpoint_name`'s spelling, or to None if it is not loaded."""
         for pattern, replacement in self.spellings.items():
             if re.search(pattern, name):
@@ -51,12 +51,12 @@ class Family:
                 name = re.sub(pattern, replacement, name, count=1)
         return None if name.endswith(_OBSOLETE) else name
 
-    def passes_over(self, name: str) -> bool:
+    def is_unused(self, name: str) -> bool:
         """Whether a stored tensor is of a part that boostr does not run, such as a vision tower."""
-        return self.respelled(name) is None and not name.endswith(_OBSOLETE)
+        return self.canonical_name(name) is None and not name.endswith(_OBSOLETE)
 
 
-def by_expert(name: str, count: int) -> list[str]:
+def expert_names(name: str, count: int) -> list[str]:
     """Return the stored names of a stack of experts: one for each, or its own if stored whole."""
     before, found, after = name.rpartition(".experts.")
     return [f"{before}{found}{expert}.{after}" for expert in range(count)] if found else [name]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from boostr.models.layers.embedding import Embedding, amplified
+from boostr.models.layers.embedding import Embedding, apply_gain
 from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_forwards, loss_in_chunks
 from boostr.quant.weights import QuantizedWeight, StackedWeight
 
@@ -75,7 +75,7 @@ class QuantizedEmbedding(QuantizedLayer):
         self.num_embeddings, self.embedding_dim = weight.shape
 
     def forward(self, ids: Tensor) -> Tensor:
-        return amplified(self.weight.look_up(ids, self.weight.dtype), self.gain)
+        return apply_gain(self.weight.look_up(ids, self.weight.dtype), self.gain)
 
     def _float_layer(self) -> nn.Module:
         return Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, gain=self.gain)

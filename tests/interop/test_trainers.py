@@ -153,7 +153,7 @@ def test_a_boostr_adapter_trains_resumes_and_reopens(quant, saved, tmp_path):
     plain = trainer(boostr.as_transformers(boostr.load(saved("mistral"))), tmp_path)
     with pytest.raises(boostr.CheckpointError, match="call add_lora"):
         plain.train(resume_from_checkpoint=last)
-    with pytest.raises(boostr.CheckpointError, match="no adapter"):
+    with pytest.raises(boostr.CheckpointError, match="without an adapter"):
         ours.load_state_dict(plain.model.state_dict(), False)
     with pytest.raises(boostr.CheckpointError, match="holds a checkpoint"):
         ours.save_pretrained(saved("mistral"))

@@ -221,6 +221,15 @@ def test_saving_keeps_edited_settings_a_newer_tokenizer_and_given_weights(tmp_pa
     assert_matches(theirs.state_dict(), doubled, 0)
 
 
+def test_saving_leaves_the_models_tokenizer_and_defaults_alone(tmp_path):
+    wrapper = boostr.as_transformers(model := tiny.talker())
+    tokenizer, defaults = model.tokenizer, dict(model.generation_config)
+    tokenizer.save_pretrained(tmp_path)
+    wrapper.generation_config.max_new_tokens = 7
+    wrapper.save_pretrained(tmp_path)
+    assert model.tokenizer is tokenizer and model.generation_config == defaults
+
+
 def test_a_family_of_ones_own(monkeypatch, tmp_path):
     monkeypatch.setattr(registry, "_families", dict(registry._families))
 

@@ -12,7 +12,7 @@ from boostr.interop.wrapper.adapters import PeftState
 from boostr.interop.wrapper.paths import View
 from boostr.models import Decoder
 from boostr.models.layers.experts import balancing_loss
-from boostr.models.layers.linear import gives_loss
+from boostr.models.layers.linear import computes_loss
 
 _SAMPLE = 61  # how many values of each of the head's parameters are checked for changes
 
@@ -90,7 +90,7 @@ class CausalLM(View):
             kwargs, frozen_row=self._backbone.frozen_row,
             caches_by_default=infers and getattr(self.config, "use_cache", True),
             labels=labels, num_items_in_batch=num_items_in_batch, logits_to_keep=logits_to_keep,
-            keep_logits=not (is_lazy and gives_loss(decoder.lm_head)),
+            keep_logits=not (is_lazy and computes_loss(decoder.lm_head)),
             output_hidden_states=bool(setting("output_hidden_states", output_hidden_states)),
         )  # fmt: skip
 

@@ -29,7 +29,9 @@ from boostr.quant.layers import QuantizedLayer
 from boostr.quant.surgery import format_of
 
 # The defaults of transformers' other options for saving.
-_SAVING = {"push_to_hub": False, "save_peft_format": True, "save_original_format": True}
+_SAVING = dict(
+    push_to_hub=False, safe_serialization=True, save_peft_format=True, save_original_format=True
+)
 
 
 def as_transformers(model: Decoder) -> Any:
@@ -208,17 +210,14 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
         state_dict: dict[str, Tensor] | None = None,
         *,
         max_shard_size: int | str | None = None,
-        safe_serialization: bool = True,
         **kwargs: Any,
     ) -> None:
         """Write the model's boostr adapter if it has one, and otherwise a one-file checkpoint."""
         if getattr(self, "_hf_peft_config_loaded", False):  # `add_adapter` was called; save that
             super().save_pretrained(save_directory, is_main_process, state_dict, **kwargs)
             return
-        asked = [name for name, value in kwargs.items() if value != _SAVING.get(name)]
-        if asked or not safe_serialization:
-            name = asked[0] if asked else "safe_serialization=False"
-            raise ValueError(f"save_pretrained of a boostr model does not take {name}")
+        if asked := [(name, value) for name, value in kwargs.items() if value != _SAVING.get(name)]:
+            raise ValueError("a boostr model cannot be saved with {}={!r}".format(*asked[0]))
         self._sync_eos_ids()
         if is_main_process:
             generation = configs.generation_values(self.generation_config)
@@ -229,7 +228,7 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Also accept the checkpoint's names, since Trainer resumes with a file's tensors."""
-        state, optional = checkpoints.restored(self._decoder, self._paths, state_dict)
+        state, optional = checkpoints.rename_for_loading(self._decoder, self._paths, state_dict)
         result = super().load_state_dict(state, strict=False, assign=assign)
         result.missing_keys[:] = [name for name in result.missing_keys if name not in optional]
         if strict and any(result):

@@ -55,7 +55,8 @@ class FalconH1Config(HybridConfig):
         super()._check(keys)
         widths = self.projected_widths
         key = "mamba_d_ssm" if self.mamba_width == max(widths) else "mamba_d_state"
-        keys.require(sum(widths) <= MAX_PROJECTED, key, f"within {MAX_PROJECTED:,} in_proj outputs")
+        expected = f"small enough for in_proj to have at most {MAX_PROJECTED:,} outputs"
+        keys.require(sum(widths) <= MAX_PROJECTED, key, expected)
 
 
 class _Attention(Attention):

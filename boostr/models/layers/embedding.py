@@ -9,7 +9,7 @@ from boostr.models.layers.linear import times
 from boostr.ops.arguments import has_values
 
 
-def amplified(rows: Tensor, gain: float) -> Tensor:
+def apply_gain(rows: Tensor, gain: float) -> Tensor:
     """Multiply embeddings by `gain`, first rounded to their dtype as it was in Gemma's training."""
     step = 2.0 ** (math.frexp(gain)[1] - 1) * torch.finfo(rows.dtype).eps
     return times(rows, round(gain / step) * step)
@@ -31,8 +31,8 @@ class Embedding(nn.Embedding):
             # Gather in fp32, or torch would sum a frequent token's gradients in 16 bits.
             distinct, places = ids.unique(return_inverse=True)
             rows = nn.functional.embedding(places, super().forward(distinct).float())
-            return amplified(rows.to(table.dtype), self.gain)
-        return amplified(super().forward(ids), self.gain)
+            return apply_gain(rows.to(table.dtype), self.gain)
+        return apply_gain(super().forward(ids), self.gain)
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # where normal_ would import torch's compiler, taking a second

@@ -40,7 +40,7 @@ class Router(nn.Module):
 class SigmoidRouter(Router):
     """A router that balances the load by a bias, not by a loss. `options` go to `ops.route`."""
 
-    _keeps_fp32 = True  # even when the model is loaded in 16 bits
+    keeps_fp32 = True  # even when the model is loaded in 16 bits
     e_score_correction_bias: Tensor
 
     def __init__(self, dim: int, experts: int, top_k: int, **options: Any) -> None:

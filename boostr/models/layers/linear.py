@@ -63,7 +63,7 @@ class Head(Linear):
 loss_forwards: set[object] = {Head.forward}
 
 
-def gives_loss(head: nn.Module) -> bool:
+def computes_loss(head: nn.Module) -> bool:
     """Whether the head can compute the loss. A user's head or hook needs to see the logits."""
     only_sharded = all(
         getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
