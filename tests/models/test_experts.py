@@ -136,7 +136,7 @@ def test_experts_in_fp8_blocks_load_as_they_are(tmp_path, no_grad):
 
     del coded[name], coded[f"{name}_scale_inv"]
     save_file(floats | coded, file)
-    with pytest.raises(boostr.CheckpointError, match="experts must all be alike"):
+    with pytest.raises(boostr.CheckpointError, match=r"experts\.5.* is not quantised like"):
         boostr.load(tmp_path)
 
 
