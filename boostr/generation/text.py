@@ -20,7 +20,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)  # None if it is pure Python
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)  # None in pure Python
         self._restart(list(prompt))
 
     def _restart(self, context: list[int]) -> None:
