@@ -18,8 +18,7 @@ import torch
 
 import boostr
 from boostr.evaluation import speed
-from boostr.evaluation.machine import default_threads
-from boostr.evaluation.report import machine_report
+from boostr.evaluation.report import default_threads, machine_report
 from boostr.models import Decoder
 
 
@@ -40,11 +39,33 @@ MEASURES = {
 }
 
 
+def batch_speed(model: Decoder, batch: int, length: int, tokens: int) -> float:
+    """Return the decoded tokens a second over all rows, without the time of the prefill."""
+    prompts = [speed.prompt_ids(model, length, seed) for seed in range(batch)]
+
+    def seconds(count: int) -> float:
+        options = {**speed.GREEDY, "max_new_tokens": count, "batch_size": batch}
+        return speed.best_seconds(lambda: list(boostr.generate_batch(model, prompts, **options)), 1)
+
+    return batch * (tokens - 1) / (seconds(tokens) - seconds(1))  # the first token is the prefill's
+
+
+def deep_decode_speed(model: Decoder, depth: int, tokens: int) -> float:
+    """Return the decoded tokens a second, with `depth` tokens already in the cache."""
+    filled = model.new_cache(1, depth + tokens + 1)
+    speed.generate_exactly(model, speed.prompt_ids(model, depth), 0, cache=filled)
+    cache = filled.fork()
+    seconds = speed.best_seconds(lambda: speed.generate_exactly(model, [1], tokens, cache=cache), 1)
+    return tokens / seconds
+
+
 def time_boostr(model: Decoder, measure: Measure) -> float:
     if measure.batch > 1:
-        return speed.batch_speed(model, measure.batch, measure.prompt, measure.new, repeats=1)
+        return batch_speed(model, measure.batch, measure.prompt, measure.new)
+    if measure.new and measure.prompt:
+        return deep_decode_speed(model, measure.prompt, measure.new)
     if measure.new:
-        return speed.decode_speed(model, measure.new, depth=measure.prompt, repeats=1)
+        return speed.decode_speed(model, measure.new, repeats=1)
     return speed.prefill_speed(model, measure.prompt, repeats=1)
 
 

@@ -18,8 +18,7 @@ from quantization import WINDOW, WINDOWS, Rows, their_fidelity
 import boostr
 from boostr.data.encoding import encode_text
 from boostr.evaluation.fidelity import perplexity_of
-from boostr.evaluation.machine import default_threads
-from boostr.evaluation.report import machine_report
+from boostr.evaluation.report import default_threads, machine_report
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 

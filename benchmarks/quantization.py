@@ -20,8 +20,7 @@ from compare import MEASURES, ceiling, time_boostr, time_llama_cpp
 import boostr
 from boostr.data.encoding import encode_text
 from boostr.evaluation import fidelity, speed
-from boostr.evaluation.machine import default_threads
-from boostr.evaluation.report import machine_report
+from boostr.evaluation.report import default_threads, machine_report
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 

@@ -27,7 +27,7 @@ import boostr
 from boostr.data.prompt_rows import read_prompts
 from boostr.evaluation import fidelity
 from boostr.models import Decoder
-from boostr.quant.calibration_text import documents_of
+from boostr.quant.calibration import documents_of
 from boostr.training.data import Examples
 from boostr.training.options import resolve
 

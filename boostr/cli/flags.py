@@ -79,7 +79,7 @@ def start(threads: int | None) -> None:
     import torch
 
     from boostr import plugins
-    from boostr.evaluation.machine import default_threads
+    from boostr.evaluation.report import default_threads
 
     plugins.load()
     torch.set_num_threads(threads or default_threads())

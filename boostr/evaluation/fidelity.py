@@ -1,21 +1,25 @@
-"""How well a model predicts text, and how far its predictions lie from another model's."""
+"""Perplexity, and the KL divergence of a model from a reference model."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from boostr.data.encoding import encode_pieces
+from boostr.keywords import Size, validated
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 
 Window = tuple[Sequence[int], Sequence[int]]  # ids, and labels that are not yet shifted
+_WindowSize = Annotated[Size, Field(ge=2)]
 
 
 @dataclass(frozen=True)
@@ -29,18 +33,21 @@ class Comparison:
 
 
 def perplexity(model: Decoder, text: str | Sequence[int], *, window: int = 512) -> float:
-    """e to the mean loss on a text, or on token ids.
+    """Return the model's perplexity on a text, which is exp of the mean cross-entropy.
 
-    It is cut into windows that do not overlap, and all but the first token of each is scored.
+    Args:
+        model: The model to evaluate.
+        text: A string, or token ids.
+        window: The text is cut into windows of this many tokens, which do not overlap. Every token
+            but the first of each window is scored.
+
+    Raises:
+        TypeError: `text` is neither a string nor token ids.
+        ValueError: There are fewer than two tokens, or a window is longer than the context.
     """
     unwrapped(model)  # refuses any other kind of model
-    if not isinstance(window, Integral) or window < 2:
-        raise ValueError(f"window must be an integer, 2 or more, not {window!r}")
-    ids = itertools.chain.from_iterable(
-        encode_pieces(model.tokenizer, [text], start=True)
-        if isinstance(text, str)
-        else [_ids(text)]
-    )
+    window = validated("window", window, _WindowSize)
+    ids = _token_ids(model, text)
     part = list(itertools.islice(ids, window))
     if len(part) < 2:
         raise ValueError(f"perplexity needs at least 2 tokens, and the text has {len(part)}")
@@ -60,6 +67,7 @@ def perplexity_of(loss: float) -> float:
 
 
 def compare(model: Decoder, reference: Decoder, windows: Iterable[Window]) -> Comparison:
+    """Compare two models' predictions. Raises ValueError if their vocabularies differ in size."""
     sums, count = [0.0] * 4, 0
     if (ours := model.config.vocab_size) != (theirs := reference.config.vocab_size):
         raise ValueError(
@@ -82,7 +90,7 @@ def compare(model: Decoder, reference: Decoder, windows: Iterable[Window]) -> Co
 def _predictions(
     model: Decoder, ids: Sequence[int], labels: Sequence[int]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Log-probabilities [rows, V] and labels [rows], for some labelled tokens at a time."""
+    """Yield log-probabilities [rows, V] and labels [rows], a chunk of labelled tokens at a time."""
     tokens, targets = (torch.tensor(row, device=model.device).long() for row in (ids, labels[1:]))
     hidden = model(tokens[None], logits_to_keep=1).last_hidden_state[0, :-1]
     scored, size = targets != IGNORED_LABEL, model.head_chunk_size
@@ -94,8 +102,10 @@ def _loss(predicted: Tensor, targets: Tensor) -> float:
     return -float(predicted.gather(1, targets[:, None]).sum(dtype=torch.float64))
 
 
-def _ids(text: object) -> list[int]:
+def _token_ids(model: Decoder, text: object) -> Iterator[int]:
+    if isinstance(text, str):
+        return itertools.chain.from_iterable(encode_pieces(model.tokenizer, [text], start=True))
     ids = text.tolist() if hasattr(text, "tolist") else text
     if not isinstance(ids, list | tuple) or not all(isinstance(token, Integral) for token in ids):
         raise TypeError(f"text must be a string or a list of token ids, not {text!r:.80}")
-    return list(ids)
+    return iter(ids)

@@ -1,18 +1,38 @@
-"""What `boostr info` tells: the machine, the backend of each op, and a model's size."""
+"""The reports of `boostr info`: the machine, the backend of each op, and a model's size."""
 
+import os
+import platform
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from boostr.evaluation.machine import processor_name
 from boostr.models import Decoder
 from boostr.models.state import State
 from boostr.ops.checking import explain
 from boostr.ops.registry import all_ops
 from boostr.quant.surgery import format_of, quantized_weights
 from boostr.quant.weights import QuantizedWeight
+from boostr.runtime import host
 from boostr.runtime.devices import cpu_kernel_report
+
+
+def processor_name() -> str:
+    for line in host.read(Path("/proc/cpuinfo")).splitlines():
+        key, _, value = line.partition(":")
+        if key.strip() == "model name":
+            return value.strip()
+    return platform.processor() or platform.machine()
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """Return the number of cores that the CPU affinity and a container's quota allow.
+
+    Threads beyond a quota are throttled in turn, and every barrier then waits for one of them.
+    """
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min(torch.get_num_threads(), allowed or 1, *host.core_quotas(root)), 1)
 
 
 def machine_report() -> dict[str, Any]:
@@ -26,7 +46,7 @@ def machine_report() -> dict[str, Any]:
 
 
 def ops_report(dtype: torch.dtype | None, device: torch.device) -> dict[str, dict[str, str]]:
-    """The backend that each op takes in inference, and why."""
+    """Report which backend each op uses in inference, and why."""
     dtype = dtype or torch.bfloat16
     return {
         op.name: dict(zip(("backend", "reason"), explain(op, dtype, device), strict=True))
@@ -53,7 +73,7 @@ def model_report(model: Decoder) -> dict[str, Any]:
         "weight_bytes": weight_bytes(model),
         "cache_bytes_per_token": used_bytes(cache.layers, 1) - used_bytes(cache.layers, 0),
         "cache_bytes_per_row": used_bytes(cache.layers, 0),
-        "cache_bytes_at_context": longest,  # less than those imply, where there are windows
+        "cache_bytes_at_context": longest,  # sliding windows cap the growth per token
         "replay_obstacle": cache.replay.obstacle,
     }
 

@@ -1,6 +1,6 @@
-"""Prefill and decode speed through the public calls, and the ceilings that the machine sets."""
+"""Measures prefill and decode speed, and the limits that memory and compute set on them."""
 
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.evaluation.report import used_bytes
-from boostr.generation import generate, generate_batch
+from boostr.generation import generate
 from boostr.models import Decoder
 from boostr.models.layers import Attention, MixtureOfExperts, Router
 from boostr.ops.context import profile
@@ -20,13 +20,8 @@ GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos
 
 
 def best_seconds(run: Callable[[], object], repeats: int = 3) -> float:
-    """The fastest of several runs; noise only ever adds time."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    """Return the time of the fastest of several runs, since noise only ever adds time."""
+    return min(timeit.repeat(run, "gc.enable()", repeat=repeats, number=1))
 
 
 def prompt_ids(model: Decoder, length: int, seed: int = 0) -> list[int]:
@@ -35,39 +30,17 @@ def prompt_ids(model: Decoder, length: int, seed: int = 0) -> list[int]:
 
 
 def prefill_speed(model: Decoder, length: int, repeats: int = 3) -> float:
-    """Tokens a second, for a prompt of `length` and one new token."""
+    """Return the tokens a second at which a prompt of `length` tokens is processed."""
     prompt = prompt_ids(model, length)
-    return length / best_seconds(lambda: _generate(model, prompt, 1), repeats)
+    return length / best_seconds(lambda: generate_exactly(model, prompt, 1), repeats)
 
 
-def decode_speed(
-    model: Decoder, tokens: int, *, depth: int = 0, repeats: int = 3, **options: Any
-) -> float:
-    """Tokens a second, from one id. With `depth`, that many are already in the cache."""
-    if not depth:
-        return tokens / best_seconds(lambda: _generate(model, [1], tokens, **options), repeats)
-    filled = model.new_cache(1, depth + tokens + 1)
-    _generate(model, prompt_ids(model, depth), 0, cache=filled)
-
-    def once() -> float:
-        cache = filled.fork()
-        return best_seconds(lambda: _generate(model, [1], tokens, cache=cache, **options), 1)
-
-    return tokens / min(once() for _ in range(repeats))
+def decode_speed(model: Decoder, tokens: int, repeats: int = 3) -> float:
+    """Return the tokens a second at which `tokens` are decoded after a prompt of one."""
+    return tokens / best_seconds(lambda: generate_exactly(model, [1], tokens), repeats)
 
 
-def batch_speed(model: Decoder, batch: int, length: int, tokens: int, repeats: int = 3) -> float:
-    """Decoded tokens a second over all rows, with the time to read the prompts taken off."""
-    prompts = [prompt_ids(model, length, seed) for seed in range(batch)]
-
-    def seconds(count: int) -> float:
-        options = {**GREEDY, "max_new_tokens": count, "batch_size": batch}
-        return best_seconds(lambda: list(generate_batch(model, prompts, **options)), repeats)
-
-    return batch * (tokens - 1) / (seconds(tokens) - seconds(1))  # the first token is the prefill's
-
-
-def _generate(model: Decoder, prompt: list[int], tokens: int, **options: Any) -> None:
+def generate_exactly(model: Decoder, prompt: list[int], tokens: int, **options: Any) -> None:
     made = len(generate(model, prompt, max_new_tokens=tokens, **GREEDY | options).tokens)
     if made != tokens:
         raise ValueError(f"the model's context has room for {made} of the {tokens} tokens to time")
@@ -75,15 +48,14 @@ def _generate(model: Decoder, prompt: list[int], tokens: int, **options: Any) ->
 
 @dataclass(frozen=True)
 class Ceilings:
+    """A device's peak memory bandwidth and FLOP/s, and the tokens a second that they allow."""
+
     bytes_per_second: float
     flops: float
 
     @classmethod
     def measure(cls, device: torch.device) -> "Ceilings":
-        """By summing 1 GiB, and by torch's best product of 2048 x 2048 matrices.
-
-        A GPU gets matrices of 8192, since waiting for the smaller product takes as long as it does.
-        """
+        """Time a sum over 1 GiB, and square matmuls (larger on a GPU, to hide launch latency)."""
         values = torch.ones(1 << 28, dtype=torch.float32, device=device)
         bandwidth = values.nbytes / best_seconds(lambda: values.sum().item(), 8)
 
@@ -98,8 +70,8 @@ class Ceilings:
         return cls(bandwidth, flops)
 
     def prefill(self, model: Decoder, length: int, *, attention: bool = False) -> float:
-        """Tokens a second, at 2 FLOP for each weight in the blocks' projections."""
-        flops = 2 * _weights(model.layers)
+        """Return the limit on prefill, at 2 FLOP for each weight in the blocks' projections."""
+        flops = 2 * _active_weights(model.layers)
         if attention:  # two products with each earlier token, of which there are length / 2
             mixers = [module for module in model.modules() if isinstance(module, Attention)]
             for mixer in mixers:
@@ -107,27 +79,25 @@ class Ceilings:
         return self.flops / flops
 
     def training(self, model: Decoder, full: bool) -> float:
-        """Tokens a second, at 6 FLOP for each projection's weight, or 4 where it is frozen."""
-        return self.flops / (
-            (6 if full else 4) * (_weights(model.layers) + _weights(model.lm_head))
-        )
+        """Return the limit on training, at 6 FLOP for each weight, or 4 if they are frozen."""
+        return self.flops / ((6 if full else 4) * _active_weights(model.layers, model.lm_head))
 
     def decode(self, model: Decoder, *, batch: int = 1, depth: int = 0) -> float:
-        """Tokens a second, by the bytes that a step must read or by its arithmetic."""
-        weights = _weights(model.layers) + _weights(model.lm_head)
+        """Return the limit on decoding, by the bytes that a step reads or by its arithmetic."""
+        weights = _active_weights(model.layers, model.lm_head)
         cache = used_bytes(model.new_cache(batch, depth + 1).layers, depth)
         read = sum(weight.nbytes * share for weight, share in _projections(model, batch))
         by_memory = self.bytes_per_second / (read + cache)
         return min(batch * by_memory, self.flops / (2 * weights))
 
 
-def _weights(part: nn.Module) -> float:
-    """That a token meets."""
-    return sum(weight.shape.numel() * share for weight, share in _projections(part))
+def _active_weights(*parts: nn.Module) -> float:
+    """Count the weights that one token is multiplied by."""
+    return sum(w.shape.numel() * share for part in parts for w, share in _projections(part))
 
 
 def _projections(part: nn.Module, tokens: int = 1) -> list[tuple[Tensor | QuantizedWeight, float]]:
-    """Each weight, and the share of it that so many tokens can be expected to meet."""
+    """List each weight, with the expected fraction of it that this many tokens read."""
     found: list[tuple[Tensor | QuantizedWeight, float]] = []
     for module in part.modules():
         if isinstance(module, (*PROJECTIONS, Router)):
@@ -139,30 +109,18 @@ def _projections(part: nn.Module, tokens: int = 1) -> list[tuple[Tensor | Quanti
 
 
 def speed_report(model: Decoder, prompt: int, tokens: int, by_op: bool) -> dict[str, Any]:
-    """What `boostr bench` tells."""
+    """Make the report of `boostr bench`."""
     ceilings = Ceilings.measure(model.device)
     report: dict[str, Any] = {"ceilings": asdict(ceilings)}
-
-    def phase(count: int, speed: Callable[[int], float], ceiling: float) -> dict[str, Any]:
-        best = speed(4)  # the first run also warms up
-        found: dict[str, Any] = dict(
-            tokens=count, tokens_per_second=best, share_of_ceiling=best / ceiling
-        )
+    for phase, speed, count, ceiling in (
+        ("prefill", prefill_speed, prompt, ceilings.prefill(model, prompt, attention=True)),
+        ("decode", decode_speed, tokens, ceilings.decode(model, depth=tokens // 2)),
+    ):
+        best = speed(model, count, repeats=4)  # the first run also warms up
+        report[phase] = dict(tokens=count, tokens_per_second=best, share_of_ceiling=best / ceiling)
         if by_op:
             with profile() as seconds:
-                total = count / speed(1)
+                total = count / speed(model, count, repeats=1)
             seconds["(Python and torch)"] = total - sum(seconds.values())
-            found["seconds_by_op"] = dict(sorted(seconds.items(), key=lambda item: -item[1]))
-        return found
-
-    report["prefill"] = phase(
-        prompt,
-        lambda repeats: prefill_speed(model, prompt, repeats),
-        ceilings.prefill(model, prompt, attention=True),
-    )
-    report["decode"] = phase(
-        tokens,
-        lambda repeats: decode_speed(model, tokens, repeats=repeats),
-        ceilings.decode(model, depth=tokens // 2),
-    )
+            report[phase]["seconds_by_op"] = dict(sorted(seconds.items(), key=lambda s: -s[1]))
     return report

@@ -115,13 +115,13 @@ class Request:
             if last := self.finish_reason is not None:
                 piece += self._detokenizer.flush()
             if self.guide is not None:
-                piece = self.guide.of_value(piece)
+                piece = self.guide.strip_reasoning(piece)
             if piece := self._stops.add(piece, last=last):
                 self.pieces.append(piece)
             if self._stops.stopped:
                 self.finish_reason = "stop"
         guide, whole = self.guide, self.finish_reason == "stop"
-        if guide and whole and (error := guide.error or guide.schema.breach("".join(self.pieces))):
+        if guide and whole and (error := guide.error or guide.schema.error("".join(self.pieces))):
             self.fail(error)
 
     def fail(self, error: Exception) -> None:

@@ -1,7 +1,8 @@
-"""Holds an answer to a JSON schema, through llguidance."""
+"""Constrains an answer to a JSON schema, with llguidance."""
 
 import contextlib
 import json
+import re
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,7 +14,6 @@ from numpy.typing import NDArray
 from boostr.data.encoding import special_tokens
 from boostr.data.reasoning import awaited_tag
 from boostr.errors import CheckpointError
-from boostr.generation.lookarounds import without_lookarounds
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -26,12 +26,16 @@ _LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 50_000_000,
     "step_lexer_fuel": 50_000_000,
 }
+# Values are formatted as by json.dumps. A model that is free to add whitespace may never stop.
+_FORMAT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _WRAPPERS = "json_schema", "schema", "function", "parameters", "input_schema"
-# Keywords that forbid nothing.
-_NOTES = "title", "description", "default", "examples", "definitions"
-_MOST_BLANKS = 4  # tokens of white space, between a reasoning block and the value
+_ANNOTATIONS = "title", "description", "default", "examples", "definitions"  # constrain nothing
+_LITERALS = "const", "enum", "default", "examples"  # their values are data, not schemas
+_LOOKAROUND = re.compile(r"\(\?<?[=!]")
+_NOT_ONLY = re.compile(r"\^\(\?!\^?\[([^\]^\\]+)\]\*\$\)")  # ^(?!^[abc]*$): not only a, b and c
+_MAX_BLANKS = 4  # whitespace tokens between a reasoning block and the value
 
-# By tokenizer, with what each was made for. Making one takes up to a second.
+# Building llguidance's vocabulary takes up to a second, so each tokenizer's last one is cached.
 _vocabularies: "WeakKeyDictionary[Any, tuple[object, LLTokenizer]]" = WeakKeyDictionary()
 
 
@@ -45,7 +49,7 @@ def schema_source(value: Any) -> Any:
 
 
 class Schema:
-    """Compiled for one tokenizer, and for logits of `size`."""
+    """A JSON schema, compiled for a tokenizer and for `size` logits. Raises ValueError if bad."""
 
     def __init__(self, schema: Any, tokenizer: Any, size: int, ends: Collection[int]) -> None:
         try:
@@ -61,36 +65,31 @@ class Schema:
             text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
             self._values = _unwrapped(json.loads(text))
             grammar = LLMatcher.grammar_from_json_schema(
-                json.dumps(without_lookarounds(self._values)),
-                # As json.dumps writes. Free to add white space, a model may never stop.
-                defaults={
-                    "whitespace_flexible": False,
-                    "item_separator": ", ",
-                    "key_separator": ": ",
-                },
+                json.dumps(_without_lookarounds(self._values)),
+                defaults=_FORMAT,
                 overrides={"lenient": False, "coerce_one_of": False},
             )
         except (TypeError, ValueError, RecursionError) as error:
             raise ValueError(f"json_schema is not a JSON object: {error}") from None
         _refuse_example(self._values)
-        if (widest := _most_properties(self._values)) > MAX_PROPERTIES:
+        if (widest := _max_properties(self._values)) > MAX_PROPERTIES:
             raise ValueError(
                 f"json_schema has an object of {widest:,} properties, and the limit is "
                 f"{MAX_PROPERTIES:,}"
             )
         self._start = LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(**_LIMITS))
         if self._start.is_error():
-            raise ValueError(f"json_schema cannot be used: {_fault(self._start)}")
+            raise ValueError(f"json_schema cannot be used: {_error_of(self._start)}")
 
     @cached_property
     def blanks(self) -> NDArray[np.bool_]:
-        """[V]: the tokens that are white space."""
+        """A mask [V] of the tokens that are whitespace."""
         return np.array([self._vocabulary.decode_bytes([i]).isspace() for i in range(self.size)])
 
-    def breach(self, text: str) -> ValueError | None:
-        """How a finished answer fails to fit, if it does.
+    def error(self, text: str) -> ValueError | None:
+        """Validate a finished answer against the schema, and return the error if there is one.
 
-        llguidance lets a few through: a repeated key counts twice towards `minProperties`, and a
+        llguidance misses a few cases: a repeated key counts twice towards `minProperties`, and a
         range narrower than 1 may take its exclusive bound.
         """
         import jsonschema
@@ -100,48 +99,48 @@ class Schema:
             value = json.loads(text)
         except (ValueError, RecursionError) as error:
             return ValueError(f"the answer cannot be read as JSON: {error}")
-        # Where Python cannot judge, as with an older draft's keywords, llguidance's word stands.
+        # If jsonschema itself fails, as on an older draft's keywords, llguidance is trusted.
         with contextlib.suppress(Exception):
             kind = jsonschema.validators.validator_for(self._values)
             for found in kind(self._values, registry=Registry()).iter_errors(value):
-                if not _disputed(found):
+                if not _may_be_spurious(found):
                     kind.check_schema(self._values)
                     return ValueError(f"the answer breaks json_schema: {found.message:.300}")
         return None
 
 
 class Guide:
-    """Where one answer stands in its schema.
+    """Tracks one answer's progress through its schema.
 
-    If the prompt has opened a reasoning block, the schema holds only from that block's end.
+    If the prompt has opened a reasoning block, the schema applies only after that block's end.
     """
 
     def __init__(self, schema: Schema, prompt: Sequence[int]) -> None:
         self.schema, self._matcher = schema, schema._start.deep_copy()
-        self._awaited = awaited_tag(self._spelled(prompt[-32:]))
+        self._awaited = awaited_tag(self._decode(prompt[-32:]))
         self.reasoning: str | None = "" if self._awaited else None
         self._closing = self._awaited or ""
         self._recent: list[int] = []  # enough of the block's tokens to spell its closing tag
-        self._blanks = _MOST_BLANKS if self._awaited else 0  # that may still come
+        self._blanks = _MAX_BLANKS if self._awaited else 0  # whitespace tokens still allowed
         self._in_value = not self._awaited
 
     def token_mask(self) -> NDArray[np.bool_]:
-        """[V]: the tokens that cannot come next."""
+        """Return a mask [V] that is True for the tokens that cannot come next."""
         if self._awaited:
             return np.isin(np.arange(self.schema.size), self.schema.ends, kind="table")
         bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        barred = np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
-        return barred & ~self.schema.blanks if self._blanks else barred
+        mask = np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
+        return mask & ~self.schema.blanks if self._blanks else mask
 
     def add(self, token: int) -> bool:
-        """Says whether the value is complete."""
+        """Consume a sampled token, and return whether the JSON value is now complete."""
         if self._awaited:
             self._recent = [*self._recent[-len(self._awaited) :], token]
-            _, found, after = self._spelled(self._recent).partition(self._awaited)
+            _, found, after = self._decode(self._recent).partition(self._awaited)
             self._awaited = None if found else self._awaited
             if not after.strip():
                 return False
-            tokens = self.schema._vocabulary.tokenize_str(after.lstrip())  # the tag's token runs on
+            tokens = self.schema._vocabulary.tokenize_str(after.lstrip())  # text after the tag
         elif self._blanks and self.schema.blanks[token]:
             self._blanks -= 1
             return False
@@ -151,8 +150,8 @@ class Guide:
         self._matcher.consume_tokens(tokens)
         return self._matcher.is_stopped()
 
-    def of_value(self, piece: str) -> str:
-        """The part of the latest token's text that belongs to the value; the rest is reasoning."""
+    def strip_reasoning(self, piece: str) -> str:
+        """Return the part of the last token's text that is JSON; the rest goes to `reasoning`."""
         if self.reasoning is None or not self._closing:
             return piece
         if not self._in_value:
@@ -165,19 +164,19 @@ class Guide:
         self.reasoning, self._closing = thought.strip(), ""
         return value.lstrip()
 
-    def _spelled(self, tokens: Sequence[int]) -> str:
-        """With special tokens, since a tag may be one."""
+    def _decode(self, tokens: Sequence[int]) -> str:
+        """Decode tokens, including special ones, since a reasoning tag may be one."""
         return str(self.schema.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     @property
     def error(self) -> ValueError | None:
         if not self._matcher.is_error():
             return None
-        return ValueError(f"the answer cannot go on within json_schema: {_fault(self._matcher)}")
+        return ValueError(f"the answer cannot go on within json_schema: {_error_of(self._matcher)}")
 
 
 def _unwrapped(schema: Any) -> Any:
-    """From inside OpenAI's `response_format`, or from the definition of a tool."""
+    """Extract the schema from OpenAI's `response_format`, or from the definition of a tool."""
     if not isinstance(schema, dict) or "properties" in schema:
         return schema
     if schema.get("type") == "json_object":
@@ -186,12 +185,39 @@ def _unwrapped(schema: Any) -> Any:
     return next(map(_unwrapped, inner), schema)
 
 
+def _without_lookarounds(schema: Any) -> Any:
+    """Rewrite regex lookaheads, which llguidance lacks and pydantic writes for `Decimal`.
+
+    The result allows no value that the original forbids. llguidance refuses any that remain.
+    """
+    if isinstance(schema, list):
+        return [_without_lookarounds(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {k: v if k in _LITERALS else _without_lookarounds(v) for k, v in schema.items()}
+    guard = _NOT_ONLY.match(pattern := _pattern(schema))
+    if guard and "-" not in guard[1][1:-1]:  # a dash in the middle would make a range
+        other = {"pattern": f"[^{guard[1].replace('-', '')}{'-' * ('-' in guard[1])}]"}
+        schema["pattern"] = "^" + pattern[guard.end() :]
+        schema["allOf"] = [*schema.get("allOf", ()), other]
+    if isinstance(choices := schema.get("anyOf"), list):
+        kept = [choice for choice in choices if not _LOOKAROUND.search(_pattern(choice))]
+        if any(choice != {"type": "null"} for choice in kept):
+            schema["anyOf"] = kept
+    return schema
+
+
+def _pattern(schema: Any) -> str:
+    pattern = schema.get("pattern") if isinstance(schema, dict) else None
+    return pattern if isinstance(pattern, str) else ""
+
+
 def _refuse_example(schema: Any) -> None:
     """JSON Schema ignores unknown keys, so {"age": "integer"} would allow anything."""
     from jsonschema import Draft202012Validator
 
     keys = schema if isinstance(schema, dict) else {}
-    unknown = [key for key in keys if key[:1] != "$" and key not in _NOTES]
+    unknown = [key for key in keys if key[:1] != "$" and key not in _ANNOTATIONS]
     if unknown and Draft202012Validator.VALIDATORS.keys().isdisjoint(keys):
         raise ValueError(
             f"json_schema has the key {unknown[0]!r:.40}, and no keyword of JSON Schema. Write it "
@@ -199,21 +225,21 @@ def _refuse_example(schema: Any) -> None:
         )
 
 
-def _most_properties(schema: Any) -> int:
+def _max_properties(schema: Any) -> int:
     if isinstance(schema, list):
-        return max(map(_most_properties, schema), default=0)
+        return max(map(_max_properties, schema), default=0)
     if not isinstance(schema, dict):
         return 0
     own = len(names) if isinstance(names := schema.get("properties"), dict) else 0
-    return max(own, _most_properties(list(schema.values())))
+    return max(own, _max_properties(list(schema.values())))
 
 
-def _disputed(found: Any) -> bool:
-    """To Python, 0.3 is no multiple of 0.1, and a regex may mean something else."""
-    return found.validator in ("multipleOf", "pattern") or any(map(_disputed, found.context))
+def _may_be_spurious(found: Any) -> bool:
+    """Whether an error may be false: in Python 0.3 is no multiple of 0.1, and regexes differ."""
+    return found.validator in ("multipleOf", "pattern") or any(map(_may_be_spurious, found.context))
 
 
-def _fault(matcher: "LLMatcher") -> str:
+def _error_of(matcher: "LLMatcher") -> str:
     return matcher.get_error().partition("<state>")[0].strip()[:500]
 
 
@@ -223,15 +249,15 @@ def _vocabulary(tokenizer: Any, size: int, ends: list[int]) -> "LLTokenizer":
     purpose = len(tokenizer), size, ends
     made_for, vocabulary = _vocabularies.get(tokenizer, (None, None))
     if vocabulary is None or made_for != purpose:
-        spelling = _Spelling(tokenizer, size)
-        wrapper, slices = TokenizerWrapper(spelling), LLTokenizer.json_slices()
-        vocabulary = LLTokenizer(wrapper, eos_token=ends or spelling.eos_token_id, slices=slices)
+        adapter = _TokenizerAdapter(tokenizer, size)
+        wrapper, slices = TokenizerWrapper(adapter), LLTokenizer.json_slices()
+        vocabulary = LLTokenizer(wrapper, eos_token=ends or adapter.eos_token_id, slices=slices)
         _vocabularies[tokenizer] = purpose, vocabulary
     return vocabulary
 
 
-class _Spelling:
-    """Each token's bytes, and the tokens for text that the schema dictates, such as a key."""
+class _TokenizerAdapter:
+    """A tokenizer for llguidance: each token's bytes, and tokens for forced text such as keys."""
 
     bos_token_id = None
 
@@ -251,10 +277,8 @@ class _Spelling:
         self.special_token_ids = [i for i in ids if i not in textual]
 
     def __call__(self, text: bytes) -> list[int]:
-        """The tokenizer's own, unless it would normalise the text or find a special token in it."""
+        """Tokenise as usual, or greedily if that alters the text or gives a special token."""
         ids = self._plain.tokenize_bytes(text)
-        if self._plain.decode_bytes(ids) == text and not any(
-            map(self._plain.is_special_token, ids)
-        ):
-            return ids
-        return self._plain.greedy_tokenize(text.decode())
+        if self._plain.decode_bytes(ids) != text or any(map(self._plain.is_special_token, ids)):
+            return self._plain.greedy_tokenize(text.decode())
+        return ids

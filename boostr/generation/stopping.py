@@ -16,10 +16,10 @@ _WITHOUT_STAND_INS = dict.fromkeys(range(_STAND_INS, 0xE000))
 
 
 class EndTokens:
-    """Those that are `listed` and, with a model, those that its tokenizer and template add.
+    """The `listed` end tokens and, given a model, those of its tokenizer and chat template.
 
-    Loading a tokenizer takes seconds, which a caller with token ids should not pay for nothing. So
-    that waits until the model writes one of the tokenizer's added tokens.
+    Loading a tokenizer takes seconds, which a caller who passes token ids should not have to pay.
+    So it is loaded only once the model generates one of the tokenizer's added tokens.
     """
 
     def __init__(
@@ -41,14 +41,14 @@ class EndTokens:
     @cached_property
     def all(self) -> frozenset[int]:
         if (model := self._model) is not None:
-            with contextlib.suppress(CheckpointError):  # ids need no tokenizer that works
+            with contextlib.suppress(CheckpointError):  # ids must work with a broken tokenizer
                 configs = model.generation_config, model.config.source
                 return self._listed.union(all_ends(*configs, model.tokenizer, self._template_args))
         return self._listed
 
 
 def spelled_tokens(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
-    """The special tokens that these stop strings spell."""
+    """Return the special tokens whose text occurs in a stop string, with that text."""
     specials = special_tokens(tokenizer).items()
     return {token: text for token, text in specials if any(text in stop for stop in stops)}
 
@@ -56,8 +56,8 @@ def spelled_tokens(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
 class StopFilter:
     """Passes text on up to the first stop string, holding back what might be the start of one.
 
-    A special token has no text in an answer, yet a stop string may spell it. Each of `spelled` is
-    therefore matched as a stand-in character, which is never passed on.
+    Special tokens are left out of an answer's text, but a stop string may contain one. So each
+    token in `spelled` is matched as a stand-in character, which is never passed on.
     """
 
     def __init__(self, stops: Sequence[str], spelled: Mapping[int, str] | None = None) -> None:
@@ -78,9 +78,7 @@ class StopFilter:
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, safe = True, min(found)
         else:
-            starts = (
-                at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops)
-            )
+            starts = (i for i in range(len(text)) for s in self._stops if s.startswith(text[i:]))
             safe = len(text) if last else next(starts, len(text))
         self._held = text[safe:]
         return text[:safe].translate(_WITHOUT_STAND_INS) if self.stand_ins else text[:safe]

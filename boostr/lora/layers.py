@@ -1,4 +1,4 @@
-"""Layers with a low-rank update. K input width, N output width, R rank."""
+"""LoRA layers. In shapes, K is the input width, N the output width and R the rank."""
 
 import math
 from typing import Any
@@ -18,13 +18,13 @@ from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
 _PLAIN = Linear.forward, Head.forward
-_OF_THE_BASE = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
+_FORWARDED = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
 
 
 class Adapted(nn.Module):
-    """`base_layer`, plus scale * lora_B [N, R] @ lora_A [R, K]. Both start as zeros.
+    """Adds scale * lora_B [N, R] @ lora_A [R, K] to the weight of `base_layer`.
 
-    They are fp32 whatever the base is, so that any optimiser can train them.
+    The factors are fp32 on any base, so that any optimiser can train them. They start as zeros.
     """
 
     def __init__(self, base: Base, rank: int, scale: float, dropout: float = 0.0) -> None:
@@ -37,7 +37,7 @@ class Adapted(nn.Module):
         self.training = base.training
 
     def __getattr__(self, name: str) -> Any:
-        if name in _OF_THE_BASE:
+        if name in _FORWARDED:
             return getattr(self.base_layer, name)
         return super().__getattr__(name)
 
@@ -48,21 +48,21 @@ class Adapted(nn.Module):
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}"
 
-    def draw(self) -> None:
-        """As peft does: one factor random and the other zero, so that the update starts at 0."""
+    def initialize(self) -> None:
+        """Make one factor random and leave the other zero, as peft does."""
         nn.init.kaiming_uniform_(self.lora_A.detach().flatten(0, -2), math.sqrt(5))
 
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
 
     def update(self) -> Tensor:
-        """In the layout of the base's weight."""
+        """Return the low-rank update, in the layout of the base's weight."""
         dtype = wide_dtype(self.lora_A)
         return self.lora_B.to(dtype) @ self.lora_A.to(dtype) * self.scale
 
     @torch.no_grad()
     def merged_weight(self) -> Tensor:
-        """In float even for a quantised base, since rounding would take most of the update away."""
+        """Return weight + update, in float: quantising the sum would lose most of the update."""
         weight = self.base_layer.weight
         values = weight if isinstance(weight, Tensor) else weight.dequantize(torch.float32)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -71,7 +71,7 @@ class Adapted(nn.Module):
 
 class AdaptedLinear(Adapted):
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """With `labels`, as `Head` takes them."""
+        """Return the projection or, given `labels`, its summed cross-entropy as `Head` does."""
         return self._projected(x) if labels is None else self._loss(x, labels)
 
     def _projected(self, x: Tensor) -> Tensor:
@@ -79,12 +79,12 @@ class AdaptedLinear(Adapted):
         if self._base_is_plain() and not (self.training and self.dropout):
             return ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
         out: Tensor = base(x)
-        # In x's dtype, as the fused kernel does. In fp32, each projection would keep a copy of a
-        # 16-bit x for lora_A's gradient, which more than doubles what a block keeps.
+        # QLoRA computes the update in x's dtype, as the fused kernel does. In fp32, each projection
+        # would save a copy of x for backward, which more than doubles a block's activation memory.
         trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
         dtype = x.dtype if trains_on_codes else self.lora_A.dtype
         update = ops.linear(self._narrowed(x, dtype), self.lora_B.to(dtype))
-        # In place where it can be, since torch's own outputs leave holes in the heap.
+        # Add in place where possible, since torch's own allocations fragment the heap.
         return update.add_(out) if update.dtype == out.dtype else (out + update).to(out.dtype)
 
     def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
@@ -116,9 +116,9 @@ class AdaptedStack(Adapted):
 
 
 class AdaptedEmbedding(Adapted):
-    """K is the vocabulary."""
+    """An adapted embedding, for which K is the size of the vocabulary."""
 
-    def draw(self) -> None:
+    def initialize(self) -> None:
         nn.init.normal_(self.lora_B)
 
     def update(self) -> Tensor:

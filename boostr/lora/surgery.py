@@ -1,12 +1,13 @@
 """Swaps a model's layers for adapted ones, and back."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
-from numbers import Integral, Real
+from typing import Annotated
 
+from pydantic import Field
 from torch import Tensor, nn
 
+from boostr.keywords import NonNegative, Positive, Size, validated
 from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
@@ -15,6 +16,7 @@ from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
 
 State = dict[str, Tensor | QuantizedWeight]
+_Dropout = Annotated[NonNegative, Field(lt=1)]
 
 
 def add_lora(
@@ -25,31 +27,36 @@ def add_lora(
     targets: Iterable[str] | str | None = None,
     dropout: float = 0.0,
 ) -> Decoder:
-    """Give projections an update of alpha / rank * B @ A, in place, and freeze everything else.
+    """Add a LoRA adapter to the model in place, freeze everything else, and return the model.
 
-    `targets` are leaf names, such as "q_proj" or "lm_head"; by default, all in the blocks but the
-    experts' and those that peft refuses.
+    Args:
+        model: A float or quantised model that has no adapter yet.
+        rank: The inner dimension of each update, which is alpha / rank * B @ A.
+        alpha: Scales the update.
+        targets: Names of layers, such as "q_proj" or "lm_head". The default is every projection
+            in the blocks, except the experts' and those on which peft would refuse an adapter.
+        dropout: The probability of dropping each of the adapter's inputs in training.
+
+    Raises:
+        ValueError: An argument is invalid, a target matches no layer, or there is an adapter.
     """
     given, model = model, unwrapped(model)
-    if not isinstance(rank, Integral) or rank < 1:
-        raise ValueError(f"rank must be a positive integer, not {rank!r}")
-    if not isinstance(alpha, Real) or not 0 < float(alpha) < math.inf:
-        raise ValueError(f"alpha must be a number above 0, not {alpha!r}")
-    if not isinstance(dropout, Real) or not 0 <= float(dropout) < 1:
-        raise ValueError(f"dropout must be a probability below 1, not {dropout!r}")
+    rank, alpha = validated("rank", rank, Size), validated("alpha", alpha, Positive)
+    dropout = validated("dropout", dropout, _Dropout)
     if adapted_layers(model):
         raise ValueError("this model already has an adapter; train that, or call merge_lora first")
     paths = _targeted(model, targets)
     model.requires_grad_(False)
     for path in paths:
-        adapt(model, path, int(rank), float(alpha) / int(rank), float(dropout)).draw()
+        adapt(model, path, rank, alpha / rank, dropout).initialize()
     return given
 
 
 def merge_lora(model: Decoder) -> Decoder:
-    """Add the adapter's updates to the weights, in place, and make every parameter trainable.
+    """Merge the adapter into the model's weights in place, and return the model.
 
-    A quantised layer that has an update becomes a float one.
+    Every parameter becomes trainable, and a quantised layer that was adapted becomes a float one.
+    Raises ValueError if the model has no adapter.
     """
     if not (layers := adapted_layers(model)):
         raise ValueError("this model has no adapter to merge")
@@ -90,17 +97,14 @@ def is_tied(model: Decoder) -> bool:
 
 
 def untie(model: Decoder) -> None:
-    """Give the head a copy of the table, if the two share one that can change."""
+    """Give the head its own copy of the embedding's weight, if they share a float one."""
     if is_tied(model) and isinstance(model.lm_head.weight, Tensor):
         head = getattr(model.lm_head, "base_layer", model.lm_head)
         head.weight = nn.Parameter(head.weight.detach().clone(), head.weight.requires_grad)
 
 
 def plain_state(model: Decoder, *, merged: bool) -> State:
-    """The `state_dict` of the model without its adapter, or with it merged.
-
-    A quantised weight is one entry.
-    """
+    """Return the `state_dict` with the adapter merged or left out, and quantised weights whole."""
     state: State = model.state_dict()
     for path, coded in quantized_layers(model).items():
         for name in coded.weight.state_dict():
@@ -129,9 +133,7 @@ def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
         return [p for p in plain if p.startswith("layers.") and not peft_refuses(model, p)]
     names = [targets] if isinstance(targets, str) else list(targets)
     matches = {name: [p for p in layers if f".{p}".endswith(f".{name}")] for name in names}
-    if unknown := [name for name in names if not matches[name]] or not names:
+    if (unknown := [name for name in names if not matches[name]]) or not names:
         leaves = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
-        raise ValueError(
-            f"targets must be names among {leaves}, not {unknown if names else names!r}"
-        )
+        raise ValueError(f"targets must be names among {leaves}, not {unknown!r}")
     return [path for path in layers if any(path in paths for paths in matches.values())]

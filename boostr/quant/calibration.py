@@ -1,6 +1,9 @@
-"""Takes tokens through a model a block at a time, and rounds each block to suit them."""
+"""Calibrated quantisation: gathers sample text, and applies GPTQ to one block after another."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -8,20 +11,117 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from boostr import ops
+from boostr.data import encoding
+from boostr.data.records import PlainText
+from boostr.data.rows import Columns, Ids, Pair, Row
+from boostr.data.sources import check_data, placed_rows
+from boostr.data.template import ChatTemplate
+from boostr.data.text import unless_blank
+from boostr.errors import DataError
 from boostr.models import Decoder
 from boostr.progress import tracked
 from boostr.quant import gptq, surgery
-from boostr.quant.calibration_text import WINDOW
 from boostr.quant.weights import QuantizedWeight
 
-Readers = tuple[Tensor, ...]  # the weights of the projections that read one tensor
+Calibration = bool | str | os.PathLike[str] | Iterable[Any]
+
+WINDOW = 512  # tokens
+_MIN_WINDOWS, _MAX_WINDOWS = 16, 64
+_MAX_READ = 1 << 19  # tokens, from which the windows are taken evenly
+_FEW_TOKENS = 2048
+
+
+def documents_of(
+    model: Decoder, calibration: Calibration | None, progress: bool | None
+) -> list[list[int]] | None:
+    """Return the token ids to calibrate on, in documents of at most `WINDOW` tokens."""
+    if calibration is None or calibration is False:
+        return None
+    window = min(WINDOW, model.config.context_length or WINDOW)
+    # With fewer than four tokens for each input feature, a projection overfits the text.
+    widest = max(parameter.shape[-1] for parameter in model.layers.parameters())
+    windows = min(max(4 * widest // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
+    if calibration is True:
+        return _sampled(model, windows, window, progress)
+    is_file = isinstance(calibration, str | os.PathLike)
+    if not (is_file or isinstance(calibration, Iterable)):
+        raise TypeError(f"calibration must be texts, a file or True, not {calibration!r:.80}")
+    check_data(calibration, "calibration")
+    if isinstance(calibration, str) and not os.path.exists(os.path.expanduser(calibration)):
+        raise DataError(
+            f"cannot read {calibration!r:.200}: there is no such file. Texts go in a list"
+        )
+    if isinstance(calibration, list) and calibration and isinstance(calibration[0], int):
+        calibration = [calibration]
+    name = str(calibration) if is_file else "the calibration"
+    documents, count = [], 0
+    for ids in _encoded(model, calibration, name):
+        documents += [ids[start : start + window] for start in range(0, len(ids), window)]
+        if (count := count + len(ids)) >= _MAX_READ:
+            break
+    if not count:
+        raise DataError(f"{name} holds no text")
+    if count < _FEW_TOKENS:
+        warnings.warn(f"{name} has only {count} tokens; give several thousand", stacklevel=4)
+    kept = -(-len(documents) * min(count, windows * WINDOW) // count)
+    return [documents[number * len(documents) // kept] for number in range(kept)]
+
+
+def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
+    """Tokenise rows of any form that `finetune` takes, including their unlabelled tokens."""
+    columns = Columns(strict=False)
+    for place, raw in placed_rows(data, columns, name):
+        try:
+            ids = list(itertools.islice(_ids_of(model, columns.read(raw)), _MAX_READ))
+            if outside := [token for token in ids if not 0 <= token < model.num_embeddings]:
+                raise ValueError(f"the token id {outside[0]} is outside the model's vocabulary")
+        except ValueError as error:
+            raise DataError(f"{place}: {error}") from None
+        yield ids
+
+
+def _ids_of(model: Decoder, row: Row | None) -> Iterable[int]:
+    if row is None:
+        return []
+    if isinstance(row, Ids):
+        return row.ids
+    tokenizer = model.tokenizer
+    if isinstance(row, Pair):
+        row = row.as_chat() if tokenizer.chat_template else row.opening + row.answer
+    if isinstance(row, str | PlainText):
+        parts = unless_blank([row] if isinstance(row, str) else row.pieces)
+        pieces = encoding.encode_pieces(tokenizer, parts, start=True) if parts else []
+        return itertools.chain.from_iterable(pieces)
+    arguments = {**row.template_args, "add_generation_prompt": False}
+    return ChatTemplate(tokenizer, arguments).prompt_ids(row.messages)
+
+
+def _sampled(model: Decoder, rows: int, length: int, progress: bool | None) -> list[list[int]]:
+    """Sample text from the model at temperature 1, with a fixed seed, ignoring end tokens.
+
+    A quarter of the rows start with the BOS token, and the rest with a random one for variety.
+    """
+    generator = torch.Generator().manual_seed(0)
+    first = torch.randint(model.config.vocab_size, (rows,), generator=generator, device="cpu")
+    start = model.generation_config.get("bos_token_id")
+    if isinstance(start, int) and 0 <= start < model.config.vocab_size:
+        first[::4] = start
+    draws = torch.rand(length - 1, rows, generator=generator, dtype=torch.float32, device="cpu")
+    tokens, cache = [first.to(model.device)], model.new_cache(rows, length)
+    for uniform in tracked(draws.to(model.device).unbind(), "sampling text", progress):
+        logits = model(tokens[-1][:, None], cache=cache).logits[:, -1]
+        tokens.append(ops.sample_token(logits, uniform))
+    return torch.stack(tokens, 1).tolist()
 
 
 @dataclass
 class _Row:
-    exact: Tensor  # [1, S, hidden], as the float model has it before the next block
-    rounded: Tensor  # the same, from the blocks as they have been rounded
-    others: tuple[Any, ...]  # a block's further arguments
+    """The inputs of the next block, for one packed row of documents."""
+
+    exact: Tensor  # [1, S, hidden], from the float blocks
+    quantized: Tensor  # the same, from the quantised blocks
+    args: tuple[Any, ...]  # the block's other arguments
 
 
 def calibrate(
@@ -30,41 +130,41 @@ def calibrate(
     documents: list[list[int]],
     progress: bool | None,
 ) -> None:
-    """Fills the blocks' `weights` again, and swaps them in."""
-    rows = [_entering(model, row) for row in _packed(documents)]
+    """Refill the blocks' quantised `weights` by GPTQ, and swap them into the model."""
+    rows = [_first_block_inputs(model, row) for row in _packed(documents)]
     for block in tracked(list(model.layers), "calibrating blocks", progress):
-        seen: dict[Readers, gptq.Inputs] = {}
+        seen: dict[tuple[Tensor, ...], gptq.Statistics] = {}
         for row in rows:
-            row.exact, exact = _watched(block, row.exact, row.others)
-            for readers, x in _watched(block, row.rounded, row.others)[1].items():
-                if readers not in seen:
-                    seen[readers] = gptq.Inputs(x.shape[-1], x.device)
-                seen[readers].add(x, exact[readers])
-        for readers, inputs in seen.items():
-            codes, scales = gptq.rounded(torch.cat(readers), inputs, weights[readers[0]].scheme)
-            sizes = [len(tensor) for tensor in readers]
-            for tensor, *own in zip(readers, codes.split(sizes), scales.split(sizes), strict=True):
+            row.exact, exact = _run_block(block, row.exact, row.args)
+            for group, x in _run_block(block, row.quantized, row.args)[1].items():
+                if group not in seen:
+                    seen[group] = gptq.Statistics(x.shape[-1], x.device)
+                seen[group].add(x, exact[group])
+        for group, statistics in seen.items():
+            codes, scales = gptq.quantize(torch.cat(group), statistics, weights[group[0]].scheme)
+            sizes = [len(tensor) for tensor in group]
+            for tensor, *own in zip(group, codes.split(sizes), scales.split(sizes), strict=True):
                 weights[tensor].set_rows(slice(0, len(tensor)), *own)
         surgery.swap_in(block, weights)
         for row in rows:
-            row.rounded = block(row.rounded, *row.others)
+            row.quantized = block(row.quantized, *row.args)
 
 
-def _watched(
-    block: nn.Module, x: Tensor, others: tuple[Any, ...]
-) -> tuple[Tensor, dict[Readers, Tensor]]:
-    """The block's output, and the inputs of its projections."""
-    readers: dict[Tensor, list[Tensor]] = {}
+def _run_block(
+    block: nn.Module, x: Tensor, args: tuple[Any, ...]
+) -> tuple[Tensor, dict[tuple[Tensor, ...], Tensor]]:
+    """Return the block's output, and each projection input keyed by the weights that share it."""
+    groups: dict[Tensor, list[Tensor]] = {}
 
-    def note(layer: nn.Linear, args: tuple[Tensor, ...]) -> None:
-        readers.setdefault(args[0], []).append(layer.weight)
+    def record(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
+        groups.setdefault(inputs[0], []).append(layer.weight)
 
     with ExitStack() as hooks:
         for layer in surgery.float_layers(block).values():
             if isinstance(layer, nn.Linear):
-                hooks.enter_context(layer.register_forward_pre_hook(note))
-        out = block(x, *others)
-    return out, {tuple(weights): read for read, weights in readers.items()}
+                hooks.enter_context(layer.register_forward_pre_hook(record))
+        out = block(x, *args)
+    return out, {tuple(group): shared for shared, group in groups.items()}
 
 
 def _packed(documents: list[list[int]]) -> Iterator[list[list[int]]]:
@@ -78,10 +178,10 @@ def _packed(documents: list[list[int]]) -> Iterator[list[list[int]]]:
 
 
 class _Reached(Exception):
-    """Stops a pass at the first block, and carries that block's arguments."""
+    """Stops a forward pass at the first block, and carries that block's arguments."""
 
 
-def _entering(model: Decoder, documents: list[list[int]]) -> _Row:
+def _first_block_inputs(model: Decoder, documents: list[list[int]]) -> _Row:
     def stop(block: nn.Module, args: tuple[Any, ...]) -> None:
         raise _Reached(*args)
 

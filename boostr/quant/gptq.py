@@ -1,7 +1,7 @@
-"""Rounds a weight [N, K] so that its outputs, not its values, stay near the float ones.
+"""GPTQ (Frantar et al., 2022): quantises a weight [N, K] to minimise the error in its outputs.
 
-This is GPTQ (Frantar et al., 2022) with activation ordering and fixed groups. It first aims the
-weight at the float model's outputs, which undoes part of the error that earlier blocks have made.
+This version uses activation ordering and static groups. It first corrects the weight towards the
+float model's outputs, which cancels part of the error that earlier quantised blocks have made.
 """
 
 import torch
@@ -9,57 +9,57 @@ from torch import Tensor
 
 from boostr.quant.schemes import Scheme, inverse_of
 
-_DAMPING = 0.03  # of the moments' mean diagonal; it guards against fitting the text too closely
-# The share of the earlier error that each projection tries to undo. A block's projections all see
-# that error, and follow one another, so at 1 they overshoot together and the model falls apart.
+_DAMPING = 0.03  # a fraction of the Hessian's mean diagonal, which guards against overfitting
+# The fraction of the earlier blocks' error that each projection tries to cancel. All of a block's
+# projections see that error, so at 1 they overshoot together and ruin the model.
 _CORRECTION = 1 / 3
 
-_SCALE_FACTORS = [1.1 - step / 40 for step in range(13)]
-_BATCH = 128  # columns whose errors reach the others in one product
+_SCALE_FACTORS = [1.1 - step / 40 for step in range(13)]  # tried on each group's scale
+_BATCH = 128  # columns whose errors are propagated to the rest in one matmul
 
 
-class Inputs:
-    """Sums [K, K] over the tokens that a projection has read."""
+class Statistics:
+    """Sums [K, K] over a projection's inputs x in the quantised model.
+
+    `hessian` sums x x', and `drift` sums (the float model's input - x) x'.
+    """
 
     def __init__(self, width: int, device: torch.device) -> None:
-        # Of x x' for the rounded model's x, and of (the float model's x - x) x'.
-        self.moments, self.drift = torch.zeros(2, width, width, dtype=torch.float32, device=device)
+        self.hessian, self.drift = torch.zeros(2, width, width, dtype=torch.float32, device=device)
 
     def add(self, rounded: Tensor, exact: Tensor) -> None:
-        """Tokens count alike. A few are thousands of times the size of the rest, sometimes in only
-        one of the two models, and would else decide everything.
-        """
+        """Add tokens, normalised so that the few with huge activations do not dominate."""
         x, exact = (tensor.flatten(0, -2).float() for tensor in (rounded, exact))
         sizes = x.norm(dim=1, keepdim=True).maximum(exact.norm(dim=1, keepdim=True))
         factors = inverse_of(sizes.masked_fill(sizes < 1e-30, 0))
         x, error = x * factors, (exact - x) * factors
-        self.moments.addmm_(x.T, x)
+        self.hessian.addmm_(x.T, x)
         self.drift.addmm_(error.T, x)
 
 
-def rounded(weight: Tensor, inputs: Inputs, scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Codes [N, K] as plain numbers, and scales [N, groups]."""
-    if not (inputs.moments.isfinite().all() and inputs.drift.isfinite().all()):
+def quantize(weight: Tensor, inputs: Statistics, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Return the codes [N, K], unpacked, and the scales [N, groups]."""
+    if not (inputs.hessian.isfinite().all() and inputs.drift.isfinite().all()):
         raise ValueError("the model's activations are not finite on the calibration text")
-    power = inputs.moments.diagonal()
-    order = power.argsort(stable=True)  # the last is rounded first
-    back, moments = order.argsort(), inputs.moments[order][:, order]
-    moments.diagonal().add_(_DAMPING * power.mean() if power.any() else 1)
-    factor = torch.linalg.cholesky(moments)
+    power = inputs.hessian.diagonal()
+    order = power.argsort(stable=True)  # the most active column is last, and is rounded first
+    back, hessian = order.argsort(), inputs.hessian[order][:, order]
+    hessian.diagonal().add_(_DAMPING * power.mean() if power.any() else 1)
+    factor = torch.linalg.cholesky(hessian)
 
     weight = weight.float()
     correction = torch.cholesky_solve((weight @ inputs.drift).T[order], factor)
     columns = weight.T[order] + _CORRECTION * correction
     scales = _best_scales(columns[back].T.contiguous(), factor.diagonal().square()[back], scheme)
     steps = scales.T[order // scheme.block(weight.shape)[1]]
-    return _fed_back(columns, steps, factor / factor.diagonal(), scheme)[back].T, scales
+    return _round_columns(columns, steps, factor / factor.diagonal(), scheme)[back].T, scales
 
 
-def _fed_back(columns: Tensor, steps: Tensor, feedback: Tensor, scheme: Scheme) -> Tensor:
-    """The codes of columns [K, N], whose scales are `steps`.
+def _round_columns(columns: Tensor, steps: Tensor, feedback: Tensor, scheme: Scheme) -> Tensor:
+    """Return the codes of columns [K, N], whose scales are `steps`.
 
-    With moments L L', errors E cost |E L|^2. Column j of E L holds only columns j and later of E,
-    so going backwards, each can be rounded to cancel what the later ones have left in it.
+    If the Hessian is L L', errors E cost |E L|^2. Column j of E L depends only on columns j and
+    later of E, so going backwards, each column can be rounded to cancel the later ones' errors.
     """
     targets, inverse = columns.clone(), inverse_of(steps)
     errors, codes = torch.empty_like(columns), torch.empty_like(columns)
@@ -74,7 +74,7 @@ def _fed_back(columns: Tensor, steps: Tensor, feedback: Tensor, scheme: Scheme) 
 
 
 def _best_scales(weight: Tensor, costs: Tensor, scheme: Scheme) -> Tensor:
-    """`costs` [K] are those of a squared error in each column, once it has been fed back."""
+    """Search for the scales with the least squared error, weighting the columns by `costs` [K]."""
     groups, costs = scheme.grouped(weight), scheme.grouped(costs[None])
     best = plain = scheme.scales_for(groups)
     least = torch.full_like(best, torch.inf)

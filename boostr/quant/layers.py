@@ -14,7 +14,7 @@ class QuantizedLayer(nn.Module):
         self.weight = weight
 
     def as_float(self, weight: nn.Parameter) -> nn.Module:
-        """The layer that this one stands for, with that weight."""
+        """Return the equivalent float layer, with the given weight."""
         with torch.device("meta"):
             layer = self._float_layer()
         layer.weight = weight
@@ -48,7 +48,7 @@ class QuantizedHead(QuantizedLinear):
     _kind = Head
 
     def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """The logits or, given `labels`, their summed cross-entropy."""
+        """Return the logits or, given `labels`, their summed cross-entropy."""
         if labels is None:
             return super().forward(x)
         return loss_in_chunks(super().forward, x, labels, self.out_features)
@@ -81,6 +81,6 @@ class QuantizedEmbedding(QuantizedLayer):
         return Embedding(self.num_embeddings, self.embedding_dim, self.padding_idx, gain=self.gain)
 
 
-# Whether quantised or not.
+# The float and quantised classes of each kind of layer, for `isinstance`.
 PROJECTIONS, TABLES = (nn.Linear, QuantizedLinear), (nn.Embedding, QuantizedEmbedding)
 STACKS = StackedLinear, QuantizedStack

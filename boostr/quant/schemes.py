@@ -1,18 +1,21 @@
-"""The ways to quantise a weight [N, K], and rounding to the nearest code in each."""
+"""Quantisation schemes for a weight [N, K]. Each value is a low-precision code times a scale."""
 
 from dataclasses import dataclass
-from numbers import Integral
+from typing import Annotated
 
 import torch
 import torch.nn.functional as F
+from pydantic import Field, StrictBool
 from torch import Tensor
 
 from boostr import ops
+from boostr.keywords import Size, validated
 from boostr.ops.fp8 import Block, asked_block, grid_of
 
 FORMATS = ("fp8", "int8", "int4")
 FP8 = torch.float8_e4m3fn
 GROUP_SIZE = 32
+_GroupSize = Annotated[Size, Field(lt=2**31)]
 
 
 @dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Scheme:
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        """Of the scales that boostr makes. A checkpoint's may differ."""
+        """The dtype of the scales that boostr computes. A checkpoint's may differ."""
         return torch.float32 if self.format == "fp8" else torch.float16
 
     def block(self, shape: tuple[int, ...]) -> Block:
@@ -36,23 +39,23 @@ class Scheme:
         return grid_of(shape, self.block(shape))
 
     def grouped(self, rows: Tensor) -> Tensor:
-        """[N, groups, group size], filled up with zeros."""
+        """Reshape rows to [N, groups, group size], padding the last group with zeros."""
         size = self.block(rows.shape)[1]
         margin = -rows.shape[1] % size
         return torch.unflatten(F.pad(rows, (0, margin)) if margin else rows, 1, (-1, size))
 
     def scales_for(self, groups: Tensor) -> Tensor:
-        """[N, groups, 1] in fp32, from each group's extreme, rounded to `scale_dtype`."""
+        """Return fp32 scales [N, groups, 1] that cover each group, rounded to `scale_dtype`."""
         if self.format == "fp8":
             return ops.fp8_quantize(groups, granularity="row")[1]
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if self.format == "int8":
             return (high.maximum(-low) / 127).to(self.scale_dtype).float()
-        # The code -8 has no opposite, so the scale's sign gives it to the largest magnitude.
+        # Codes run from -8 to 7, so the scale's sign is chosen to map the largest magnitude to -8.
         return (torch.where(-low > high, low, high) / -8).to(self.scale_dtype).float()
 
     def nearest_(self, ratios: Tensor) -> Tensor:
-        """Round values over their scales to codes, in place."""
+        """Round values, already divided by their scales, to the nearest codes in place."""
         if self.format == "fp8":
             largest = torch.finfo(FP8).max
             return ratios.copy_(ratios.clamp_(-largest, largest).to(FP8))
@@ -61,7 +64,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class Recipe:
-    """What a caller asks for. It raises ValueError unless that can be made."""
+    """How to quantise a whole model, as `quantize` takes it. Raises ValueError if invalid."""
 
     format: str
     group_size: int = GROUP_SIZE
@@ -70,16 +73,13 @@ class Recipe:
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in FORMATS:
             raise ValueError(f"quant must be one of {', '.join(FORMATS)}, not {self.format!r}")
-        size = self.group_size
-        if not isinstance(size, Integral) or isinstance(size, bool) or not 1 <= size < 2**31:
-            raise ValueError(f"group_size must be a positive integer, not {size!r}")
+        validated("embeddings", self.embeddings, StrictBool)
+        size = validated("group_size", self.group_size, _GroupSize)
         if self.format == "fp8" and size != GROUP_SIZE:
             raise ValueError("fp8 has a scale for each row, and takes no group_size")
-        if not isinstance(self.embeddings, bool):
-            raise ValueError(f"embeddings must be True or False, not {self.embeddings!r}")
 
     def scheme_for(self, path: str) -> Scheme | None:
-        """For the projection or table at this path in a decoder. None leaves it in float."""
+        """Return the scheme for the layer at this path, or None to leave it in float."""
         in_blocks = path.startswith("layers.")
         if not (in_blocks or self.embeddings):
             return None
@@ -89,5 +89,5 @@ class Recipe:
 
 
 def inverse_of(scales: Tensor) -> Tensor:
-    """With 0 for a scale of 0, whose codes count for nothing."""
+    """Return 1 / scales, with 0 where a scale is 0."""
     return scales.reciprocal().masked_fill_(scales == 0, 0)

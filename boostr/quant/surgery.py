@@ -24,17 +24,17 @@ from boostr.runtime.memory import require_memory
 FloatLayer = nn.Linear | nn.Embedding | StackedLinear
 
 _PLAIN = Linear.forward, Head.forward, nn.Linear.forward, Embedding.forward, StackedLinear.forward
-# These cost a prompt little, and 8-bit inputs to them would add a third to int8's divergence.
+# Rounding these layers' inputs to 8 bits saves little time, and adds a third to the KL divergence.
 _PRECISE = frozenset({"k_proj", "v_proj", "qkv_proj", "lm_head"})
 
 
 def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
-    """Those that a quantised layer can replace: not one with a `forward` of someone else's."""
+    """Return the layers that can be quantised, by path. One with a custom `forward` cannot be."""
     return {
         path: layer
         for path, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, FloatLayer)
-        and "weight" in layer._parameters
+        and "weight" in dict(layer.named_parameters(recurse=False))
         and forward_of(layer) in _PLAIN
     }
 
@@ -45,25 +45,23 @@ def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
 
 
 def quantized_weights(model: nn.Module) -> list[QuantizedWeight]:
-    """A tied one counts once."""
+    """Return the quantised weights, with a tied one listed once."""
     return [module for module in model.modules() if isinstance(module, QuantizedWeight)]
 
 
 def named_codes(model: nn.Module) -> list[tuple[str, Tensor]]:
-    """Under their names in the `state_dict`."""
-    return [
-        (f"{p}.weight.codes", layer.weight.codes) for p, layer in quantized_layers(model).items()
-    ]
+    """Return each quantised layer's codes, with their name in the `state_dict`."""
+    return [(f"{p}.weight.codes", q.weight.codes) for p, q in quantized_layers(model).items()]
 
 
 def format_of(model: nn.Module) -> str | None:
-    """The narrowest among its weights; None for a float model."""
+    """Return the format with the fewest bits among the weights, or None for a float model."""
     schemes = [weight.scheme for weight in quantized_weights(model)]
     return min(schemes, key=lambda scheme: scheme.bits).format if schemes else None
 
 
 def refuse_quantized(model: Decoder) -> None:
-    """A table that is quantised is no obstacle: merging an adapter leaves one."""
+    """Raise ValueError if a block is quantised. The embedding may be, as after `merge_lora`."""
     if held := format_of(model.layers):
         raise ValueError(f"the model {already(held)}")
 
@@ -76,7 +74,7 @@ def already(held: str) -> str:
 
 
 def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
-    """For each float weight that the recipe covers, an empty one to take its place."""
+    """Map each float weight that the recipe covers to an unallocated quantised one."""
     layers = float_layers(model)
     foreign = [p for p, m in model.named_modules() if isinstance(m, FloatLayer) and p not in layers]
     if skipped := list(filter(recipe.scheme_for, foreign)):
@@ -111,11 +109,11 @@ def dequantize(model: nn.Module, only: QuantizedWeight | None = None) -> None:
     layers = quantized_layers(model)
     if only is None and (held := quantized_weights(model)):
         more = sum(w.shape.numel() * w.dtype.itemsize - w.nbytes for w in held)
-        cure = "keep it quantised, or use a 16-bit dtype"
-        require_memory("dequantising the model", more, held[0].device, lambda free: cure)
-        del held  # which would keep all the codes alive
+        hint = "keep it quantised, or use a 16-bit dtype"
+        require_memory("dequantising the model", more, held[0].device, lambda free: hint)
+        del held  # the list would keep all the codes alive
     for path in list(layers):
-        layer = layers.pop(path)  # so that its codes are freed as the floats come
+        layer = layers.pop(path)  # frees each layer's codes once it has been converted
         if only in (None, layer.weight):
             if id(layer.weight) not in floats:
                 floats[id(layer.weight)] = nn.Parameter(layer.weight.dequantize(), False)

@@ -1,6 +1,6 @@
 """Quantised weights [N, K], and stacks [E, N, K] of them for experts.
 
-Codes and scales are buffers of integers that hold their bits, so that `.to(dtype)` passes them by.
+Codes and scales are stored as their raw bits in integer buffers, which `.to(dtype)` does not cast.
 """
 
 from collections.abc import Iterable, Sequence
@@ -14,20 +14,20 @@ from boostr.ops import experts, fp8, integer
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
 
-_BAND = 1 << 18  # values that are converted at a time, which stay in cache
-_GPU_BAND = 1 << 23  # where launches cost more than cache misses
-_HOLDERS = {2: torch.int16, 4: torch.int32}
+_BAND = 1 << 18  # values in a band of rows, which is converted at once and fits in cache
+_GPU_BAND = 1 << 23  # on a GPU, kernel launches cost more than cache misses
+_BITS_DTYPES = {2: torch.int16, 4: torch.int32}
 
 
 class QuantizedWeight(nn.Module):
-    """It stands where a layer's `weight` would. It has no memory until `give_memory`.
+    """Takes the place of a layer's `weight`. It is on the meta device until `give_memory`.
 
-    Rows are read and written as on disk: FP8 values or packed words, and a grid of scales.
+    Rows are read and written in their on-disk form: FP8 values or packed words, and the scales.
     """
 
-    _unwatched = ("shape", "scheme")  # they never change
+    _unwatched = ("shape", "scheme", "_layout")  # they never change
     codes: Tensor
-    like: Tensor  # one float, whose dtype follows `.to()` as a parameter's would
+    like: Tensor  # a single float that tracks the model's dtype through `.to()`
 
     def __init__(
         self,
@@ -39,12 +39,15 @@ class QuantizedWeight(nn.Module):
     ) -> None:
         super().__init__()
         self.shape, self.scheme, self._scale_dtype = torch.Size(shape), scheme, scale_dtype
-        # With the dtype in the name, a state_dict cannot pass bf16 bits off as fp16.
+        matrix = tuple(shape[-2:])  # what the integer ops need to know about each matrix
+        self._layout: dict[str, Any] = {"shape": matrix, "group_size": scheme.block(matrix)[1]}
+        # With the dtype in the name, `load_state_dict` cannot mistake bf16 scales for fp16.
         self._scales_name = f"{str(scale_dtype).removeprefix('torch.')}_scales"
-        scales = codes.new_empty(scale_shape, dtype=_HOLDERS[scale_dtype.itemsize])
+        scales = codes.new_empty(scale_shape, dtype=_BITS_DTYPES[scale_dtype.itemsize])
         self.register_buffer("codes", codes)
         self.register_buffer(self._scales_name, scales)
         self.register_buffer("like", torch.empty(1, device="meta"), persistent=False)
+        self.register_load_state_dict_post_hook(QuantizedWeight._follow_codes)
 
     @property
     def scales(self) -> Tensor:
@@ -53,7 +56,7 @@ class QuantizedWeight(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the floats that it stands for."""
+        """The float dtype that the weight dequantises to."""
         return self.like.dtype
 
     @property
@@ -67,12 +70,12 @@ class QuantizedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"
 
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        self.like = torch.empty_like(self.like, device=self.device)  # `assign` may move the codes
+    def _follow_codes(self, incompatible_keys: object) -> None:
+        """`load_state_dict(assign=True)` may move the codes to another device, but not `like`."""
+        self.like = torch.empty_like(self.like, device=self.device)
 
     def matrices(self) -> list["QuantizedWeight"]:
-        """The weights [N, K] that it is made of, over the same memory."""
+        """Return views of the matrices [N, K] that it consists of: one, or one for each expert."""
         return [self]
 
     def bands(self) -> list[slice]:
@@ -80,6 +83,7 @@ class QuantizedWeight(nn.Module):
 
     @torch.no_grad()
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Return the weight as a float tensor, by default in the model's dtype."""
         dtype = dtype or self.dtype
         [values] = allocate([(self.shape, dtype)], self.device)
         for weight, target in zip(self.matrices(), matrices(values), strict=True):
@@ -89,14 +93,14 @@ class QuantizedWeight(nn.Module):
         return values
 
     def round_rows(self, rows: slice, values: Tensor) -> None:
-        """Fill a band with the nearest codes. Raises ValueError if no scale reaches a value."""
+        """Quantise floats into a band of rows. Raises ValueError if a scale would not be finite."""
         groups = self.scheme.grouped(values.float())
         scales = self.scheme.scales_for(groups)
         codes = self.scheme.nearest_(groups * inverse_of(scales))
         self.set_rows(rows, codes.flatten(1)[:, : self.shape[1]], scales[..., 0])
 
     def set_rows(self, rows: slice, codes: Tensor, scales: Tensor) -> None:
-        """From codes as plain numbers, and a row of scales for each row."""
+        """Fill a band of rows from unpacked codes and their scales."""
         if not scales.to(self._scale_dtype).isfinite().all():
             raise ValueError("it holds NaN, an infinity, or a value too large for the scales")
         is_fp8 = self.scheme.format == "fp8"
@@ -107,11 +111,11 @@ class QuantizedWeight(nn.Module):
         raise NotImplementedError
 
     def write_scales(self, rows: slice, scales: Tensor) -> None:
-        """`rows` are those of the grid."""
+        """`rows` index the grid of scales, which may have fewer rows than the weight."""
         raise NotImplementedError
 
     def stored(self) -> tuple[Tensor, Tensor]:
-        """All the codes and scales."""
+        """Return the codes and scales in their on-disk form."""
         raise NotImplementedError
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
@@ -144,17 +148,13 @@ class Fp8Weight(QuantizedWeight):
 
 
 class IntWeight(QuantizedWeight):
-    """In the tiles that `ops/integer.py` describes."""
+    """An int8 or int4 weight, in the tiled layout that `ops/integer.py` describes."""
 
     def __init__(self, shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype) -> None:
         tiles, chunks = -(-shape[0] // integer.TILE), -(-shape[1] // integer.CHUNK)
-        codes = torch.empty(
-            tiles, chunks, scheme.bits, integer.TILE, dtype=torch.int32, device="meta"
-        )
-        super().__init__(
-            shape, scheme, scale_dtype, codes, (tiles, scheme.grid(shape)[1], integer.TILE)
-        )
-        self._shape, self._group_size = (shape[0], shape[1]), scheme.block(shape)[1]
+        tiled, groups = (tiles, chunks, scheme.bits, integer.TILE), scheme.grid(shape)[1]
+        codes = torch.empty(tiled, dtype=torch.int32, device="meta")
+        super().__init__(shape, scheme, scale_dtype, codes, (tiles, groups, integer.TILE))
 
     def write_codes(self, rows: slice, stored: Tensor) -> None:
         self.codes.flatten(1, 2)[integer.covering(rows)] = integer.tiled(stored, self.scheme.bits)
@@ -163,45 +163,27 @@ class IntWeight(QuantizedWeight):
         self.scales[integer.covering(rows)] = integer.tiled(scales)
 
     def stored(self, rows: slice | None = None) -> tuple[Tensor, Tensor]:
-        """All the codes and scales, or a band's."""
         rows = rows or slice(0, self.shape[0])
         count, words = rows.stop - rows.start, -(-self.shape[1] * self.scheme.bits // 32)
         codes, scales = (t[integer.covering(rows)] for t in (self.codes, self.scales))
         return integer.untiled(codes)[:count, :words], integer.untiled(scales)[:count]
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
-        return integer.int_linear(
-            x,
-            self.codes,
-            self.scales,
-            bias,
-            shape=self._shape,
-            group_size=self._group_size,
-            precise=precise,
-        )
+        return integer.int_linear(x, self.codes, self.scales, bias, precise=precise, **self._layout)
 
     def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return integer.int_embedding(
-            ids,
-            self.codes,
-            self.scales,
-            shape=self._shape,
-            group_size=self._group_size,
-            dtype=dtype,
-        )
+        return integer.int_embedding(ids, self.codes, self.scales, dtype=dtype, **self._layout)
 
 
 class StackedWeight(QuantizedWeight):
-    """Each buffer is that of a single weight, for one expert after another."""
+    """The weights of several experts, stacked along a first dimension of each buffer."""
 
     def __init__(self, count: int, one: QuantizedWeight) -> None:
         codes, scales = one.codes.new_empty(count, *one.codes.shape), (count, *one.scales.shape)
         super().__init__((count, *one.shape), one.scheme, one._scale_dtype, codes, scales)
 
     def matrices(self) -> list[QuantizedWeight]:
-        parts = [
-            new_weight(self.shape[1:], self.scheme, self._scale_dtype) for _ in range(self.shape[0])
-        ]
+        parts = [new_weight(self.shape[1:], self.scheme, self._scale_dtype) for _ in self.codes]
         for expert, part in enumerate(parts):
             for name, buffer in self.named_buffers():
                 setattr(part, name, buffer if name == "like" else buffer[expert])
@@ -212,18 +194,14 @@ class StackedWeight(QuantizedWeight):
         return torch.stack(codes), torch.stack(scales)
 
     def project_chosen(self, x: Tensor, chosen: Tensor) -> Tensor:
-        shape = self.shape[1], self.shape[2]
         if self.scheme.format == "fp8":
             held = self.codes.view(FP8), self.scales
             return experts.fp8_expert_linear(x, chosen, *held, granularity=self.scheme.granularity)
-        size = self.scheme.block(shape)[1]
-        return experts.int_expert_linear(
-            x, chosen, self.codes, self.scales, shape=shape, group_size=size
-        )
+        return experts.int_expert_linear(x, chosen, self.codes, self.scales, **self._layout)
 
 
 def matrices(floats: Tensor) -> Sequence[Tensor]:
-    """As `QuantizedWeight.matrices`."""
+    """Split a float weight in the way that `QuantizedWeight.matrices` does."""
     return floats.unbind() if floats.dim() == 3 else [floats]
 
 
@@ -240,7 +218,7 @@ def new_weight(
 def give_memory(
     weights: Iterable[QuantizedWeight], dtype: torch.dtype, device: torch.device
 ) -> None:
-    """All at once, so that they share huge pages. Those take no room until they are written."""
+    """Allocate the weights' buffers together, so that they share huge pages."""
     places = [(weight, *named) for weight in weights for named in weight.named_buffers()]
     specs = [(shell.shape, dtype if name == "like" else shell.dtype) for _, name, shell in places]
     for (weight, name, _), tensor in zip(places, allocate(specs, device), strict=True):

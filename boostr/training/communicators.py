@@ -1,14 +1,14 @@
 """Sums tensors over the ranks of a run."""
 
+import atexit
 import functools
 import itertools
 import os
 import sys
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,9 +18,6 @@ from torch.distributed.rendezvous import rendezvous
 Wait = Callable[[], object]
 
 _group_numbers = itertools.count()
-# A gloo thread needs the GIL to free a collective's tensors, and aborts the process if Python is
-# exiting by then. So each group's last handles are kept here, for the main thread to free.
-_last_work: WeakKeyDictionary[Any, deque[Any]] = WeakKeyDictionary()
 
 
 class Communicator(Protocol):
@@ -54,11 +51,10 @@ class ProcessGroupCommunicator:
         self.rank, self.world_size = dist.get_rank(group), dist.get_world_size(group)
         on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
         self.device = torch.device(f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu")
+        _pause_at_exit()
 
     def all_reduce(self, tensor: Tensor) -> Wait:
         work: Any = dist.all_reduce(tensor, group=self.group, async_op=True)
-        if dist.get_backend(self.group) != "nccl":
-            _last_work.setdefault(self.group or dist.group.WORLD, deque(maxlen=2)).append(work)
         return lambda: work.wait()
 
 
@@ -91,6 +87,16 @@ def all_sum(comm: Communicator, *numbers: float) -> list[float]:
     tensor = torch.tensor(numbers, dtype=torch.float64, device=comm.device)
     comm.all_reduce(tensor)()
     return tensor.tolist()
+
+
+@functools.cache
+def _pause_at_exit() -> None:
+    """Give gloo's threads time to free their last tensors, which aborts once Python is exiting.
+
+    torch cannot join those threads while a device mesh holds the group. Under load, a few exits in
+    a hundred abort, and neither a final barrier nor keeping the work handles alive prevents that.
+    """
+    atexit.register(time.sleep, 0.25)
 
 
 def _is_initialized() -> bool:

@@ -8,7 +8,7 @@ from safetensors import safe_open
 import boostr
 import ggufs
 import tiny
-from boostr.quant import calibration_text
+from boostr.quant import calibration
 from boostr.quant.surgery import format_of
 
 VERSE = tiny.ROOT / "weights/tiny-llama"
@@ -19,7 +19,7 @@ IDS = torch.arange(30)[None]
 @pytest.fixture(autouse=True)
 def _beside_a_text(tmp_path, monkeypatch, no_grad):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(calibration_text, "WINDOW", 64)
+    monkeypatch.setattr(calibration, "WINDOW", 64)
     (tmp_path / "text.txt").write_text(TEXT)
 
 

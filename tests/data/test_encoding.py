@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 import boostr
 import tiny
 from boostr.data import encoding
-from boostr.quant import calibration_text
+from boostr.quant import calibration
 from boostr.training.data import Examples
 from boostr.training.options import resolve
 
@@ -64,7 +64,7 @@ def test_text_without_spaces_is_cut_between_tokens(tokenizer):
         lambda model, path: Examples(
             model, [{"prompt": "a", "completion": path.read_text()}], resolve({})
         ).all(),
-        lambda model, path: calibration_text.documents_of(model, path, False),
+        lambda model, path: calibration.documents_of(model, path, False),
         lambda model, path: boostr.perplexity(model, path.read_text()),
     ],
     ids=["text", "answer", "calibration", "perplexity"],
@@ -84,10 +84,10 @@ def test_no_reader_gives_the_tokenizer_a_long_text(read, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:.*several thousand")
 def test_calibration_reads_only_the_start_of_a_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibration_text, "_MOST_READ", 100)
+    monkeypatch.setattr(calibration, "_MAX_READ", 100)
     (tmp_path / "a.txt").write_bytes(b"word\n" * 100 + b"\xff")
     model = tiny.talker()
     want = model.tokenizer.encode("word\n" * 100)[:100]
-    assert calibration_text.documents_of(model, tmp_path / "a.txt", False) == [want]
+    assert calibration.documents_of(model, tmp_path / "a.txt", False) == [want]
     with pytest.raises(boostr.DataError, match=r"^\S+a.txt, line 101: this is not UTF-8"):
         Examples(model, tmp_path / "a.txt", resolve({})).all()

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from boostr.evaluation.machine import default_threads
+from boostr.evaluation.report import default_threads
 
 CGROUP = "sys/fs/cgroup"
 

@@ -6,7 +6,7 @@ import torch
 import boostr
 import tiny
 from boostr.evaluation.fidelity import compare
-from boostr.quant import calibration_text, gptq
+from boostr.quant import calibration, gptq
 from boostr.quant.schemes import Scheme
 from boostr.quant.surgery import quantized_layers
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*several thousand")
 
 @pytest.fixture(autouse=True)
 def _short_samples(monkeypatch):
-    monkeypatch.setattr(calibration_text, "WINDOW", 96)
+    monkeypatch.setattr(calibration, "WINDOW", 96)
 
 
 @pytest.mark.parametrize("name", ["tiny-llama", "tiny-mamba2"])
@@ -50,9 +50,9 @@ def test_error_feedback_lowers_the_error_of_the_outputs(format, width):
     weight = torch.randn(20, width)
 
     def error(seen):
-        inputs = gptq.Inputs(width, x.device)
+        inputs = gptq.Statistics(width, x.device)
         inputs.add(seen, seen)
-        codes, scales = gptq.rounded(weight, inputs, scheme)
+        codes, scales = gptq.quantize(weight, inputs, scheme)
         back = (scheme.grouped(codes) * scales[..., None]).flatten(1)[:, :width]
         return (x @ (back - weight).T).square().sum()
 
@@ -78,9 +78,9 @@ def test_texts_rows_and_files_give_the_same_model(tmp_path):
 
 
 def test_long_data_is_sampled_evenly_and_an_endless_stream_ends(monkeypatch):
-    monkeypatch.setattr(calibration_text, "_MOST_READ", 3 * 16 * 96)
+    monkeypatch.setattr(calibration, "_MAX_READ", 3 * 16 * 96)
     rows = ([n % 97] * 96 for n in range(10**12))
-    documents = calibration_text.documents_of(tiny.model("llama"), rows, False)
+    documents = calibration.documents_of(tiny.model("llama"), rows, False)
     assert [document[0] for document in documents] == list(range(0, 48, 3))
 
 
