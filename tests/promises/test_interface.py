@@ -14,12 +14,12 @@ from pathlib import Path
 
 import pytest
 import typer
-from boostr.generation.completion import Completion
 
 import boostr
 from boostr import models, ops, training
 from boostr.cli.app import app
 from boostr.generation import options as generation_options
+from boostr.generation.request import Completion
 from boostr.interop.lm_eval import BoostrLM
 from boostr.models import layers, registry
 from boostr.training import options as training_options
