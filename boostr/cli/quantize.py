@@ -65,9 +65,9 @@ def quantize(
     if needs_floats:
         refuse_quantized(loaded)  # before merging hides it
         if gguf:
-            from boostr.checkpoint.gguf.writing import described
+            from boostr.checkpoint.gguf.writing import model_metadata
 
-            described(loaded, gguf)  # fail now, and not after calibrating, if GGUF cannot hold it
+            model_metadata(loaded, gguf)  # if GGUF cannot hold it, fail before calibrating
         options: dict[str, Any] = dict(group_size=group_size, embeddings=embeddings)
         loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
         quantize_model(loaded, quant, calibration=text, progress=progress, **options)

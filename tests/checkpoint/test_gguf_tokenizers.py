@@ -11,7 +11,7 @@ import boostr
 import ggufs
 import tiny
 from boostr import CheckpointError
-from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from boostr.checkpoint.gguf.tokenizer_reading import PRE_TOKENIZERS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")

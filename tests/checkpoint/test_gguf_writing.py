@@ -11,7 +11,7 @@ import boostr
 import ggufs
 import tiny
 from boostr import CheckpointError
-from boostr.checkpoint.gguf import blocks, writing
+from boostr.checkpoint.gguf import layout, writing
 from boostr.lora.layers import Adapted
 from boostr.ops import integer
 
@@ -94,10 +94,10 @@ def test_nothing_is_lost_between_the_formats(tmp_path, model_type, quant):
 def test_blocks_mean_what_the_library_says(bits, rows, count):
     words = integer.packed(torch.randint(-(1 << bits - 1), 1 << bits - 1, (rows, 32 * count)), bits)
     scales = torch.randn(rows, count).half()
-    written = blocks.to_blocks(words, scales, bits)
-    theirs = torch.from_numpy(gguf.dequantize(written.numpy(), blocks.BY_BITS[bits]))
+    written = layout.to_blocks(words, scales, bits)
+    theirs = torch.from_numpy(gguf.dequantize(written.numpy(), layout.BY_BITS[bits]))
     assert torch.equal(theirs, integer.dequantized(words, scales, bits, 32, 32 * count))
-    assert all(map(torch.equal, blocks.from_blocks(written, bits), (words, scales)))
+    assert all(map(torch.equal, layout.from_blocks(written, bits), (words, scales)))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""GGUF, the format of llama.cpp. It needs an extra, so import it only where a file is met."""
+"""GGUF, the format of llama.cpp. It needs an optional package, so import this one lazily."""
 
 from boostr.errors import CheckpointError
 

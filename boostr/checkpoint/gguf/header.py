@@ -1,7 +1,7 @@
-"""The metadata and the table of tensors at the start of a GGUF file.
+"""Parses the metadata and the table of tensors at the start of a GGUF file.
 
-They are read here because the library's reader maps the file, trusts its lengths, and takes ten
-seconds over a large vocabulary.
+The gguf package's reader is not used, because it maps the file, trusts the lengths in it, and takes
+ten seconds on a large vocabulary.
 """
 
 import math
@@ -14,14 +14,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as Type
 
-from boostr.checkpoint.files import (
-    MAX_BYTES,
-    MAX_VALUES,
-    check_name,
-    damaged,
-    refuse_lfs_pointer,
-    truncated,
-)
+from boostr.checkpoint import files
+from boostr.checkpoint.files import MAX_BYTES, MAX_VALUES, damaged, truncated
 from boostr.checkpoint.source import GGUF_MAGIC, Source
 from boostr.errors import CheckpointError
 
@@ -32,7 +26,7 @@ _NUMBERS: dict[int, np.dtype[Any]] = {
     for kind in GGUFValueType
     if kind not in (GGUFValueType.STRING, GGUFValueType.ARRAY)
 }
-MAX_NAMES = 100_000  # keys, and tensors in one file; a layer's experts are one tensor here
+MAX_NAMES = 100_000  # the limit on a file's keys, and on its tensors
 _PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
 
@@ -46,13 +40,13 @@ class Entry:
 
 
 def size_of(shape: tuple[int, ...], kind: Type) -> int:
-    """In bytes."""
+    """Return the size of a tensor in bytes."""
     values, size = GGML_QUANT_SIZES[kind]
     return math.prod(shape) // values * size
 
 
 def read_header(source: Source) -> tuple[Metadata, dict[str, Entry]]:
-    """Of the source's file, or of all the parts if that is one of a split file's."""
+    """Return the metadata and the tensors of a GGUF file, or of all the parts of a split one."""
     assert source.gguf is not None
     metadata, entries = _read_part(source, source.gguf)
     if (count := metadata.get("split.count", 0)) in (0, 1):
@@ -60,8 +54,8 @@ def read_header(source: Source) -> tuple[Metadata, dict[str, Entry]]:
     named = _PART.fullmatch(source.gguf)
     if not named or type(count) is not int or int(named[2]) != count:
         raise CheckpointError(
-            f"{source.name} is one of {count!r:.20} parts of a model; give them all their first "
-            "names again, which end as in -00001-of-00002.gguf"
+            f"{source.name} is one of {count!r:.20} parts of a model; restore the parts' original "
+            "names, which end like -00001-of-00002.gguf"
         )
     mixed = CheckpointError(f"the parts of {source.name} do not belong together; fetch them again")
     entries = {}
@@ -92,7 +86,7 @@ class _Parser:
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self._path, self._size = file, path, path.stat().st_size
         self._at = 0
-        self._values_left = MAX_VALUES  # for all its arrays; a large vocabulary takes a third
+        self._values_left = MAX_VALUES  # shared by all arrays; a large vocabulary uses a third
 
     def parsed(self) -> tuple[Metadata, dict[str, Entry]]:
         self._check_start()
@@ -116,7 +110,7 @@ class _Parser:
         return metadata, {entry.name: entry for entry in entries}
 
     def _check_start(self) -> None:
-        refuse_lfs_pointer(start := self._file.read(64), str(self._path))
+        files.refuse_lfs_pointer(start := self._file.read(64), str(self._path))
         if not start:
             raise truncated(self._path, "at once: the file is empty")
         self._file.seek(0)
@@ -156,7 +150,7 @@ class _Parser:
             return self._text()
         if kind != GGUFValueType.ARRAY:
             [number] = self._numbers(kind, 1)
-            # By its shortest spelling, so that 1e-5 does not come back as 9.99999974e-6.
+            # Parse the shortest decimal form, so that 1e-5 does not come back as 9.99999974e-6.
             return float(str(number)) if number.dtype.kind == "f" else number.item()
         kind, count = self._integer(4), self._count(self._values_left)
         self._values_left -= count
@@ -176,7 +170,7 @@ class _Parser:
         return count
 
     def _name(self) -> str:
-        return check_name(self._text(), self._path)
+        return files.check_name(self._text(), self._path)
 
     def _text(self) -> str:
         return self._take(int.from_bytes(self._take(8), "little")).decode()

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from boostr.checkpoint.gguf import decoding, layout
-from boostr.checkpoint.gguf.blocks import BY_BITS
-from boostr.checkpoint.gguf.config import read_config
+from boostr.checkpoint.gguf import layout
+from boostr.checkpoint.gguf.config import read_config, read_sampling
 from boostr.checkpoint.gguf.header import read_header
+from boostr.checkpoint.gguf.layout import BY_BITS
 from boostr.checkpoint.gguf.tensors import EXACT_IN_INT8, Blocks, stored_tensor
-from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, deferred_tokenizer
+from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, lazy_tokenizer
 from boostr.checkpoint.reading import Checkpoint, generation_keys
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import StoredTensor
@@ -29,9 +29,9 @@ def read_gguf(source: Source) -> Checkpoint:
         values, vocabulary = read_config(metadata, entries), Vocabulary(metadata)
         if (count := len(vocabulary.tokens)) not in (0, values["vocab_size"]):
             raise CheckpointError(f"it lists {count} tokens for a model of {values['vocab_size']}")
-        values |= decoding.read_token_ids(vocabulary)
+        values |= vocabulary.config_ids()
         config = find_family(values["model_type"]).config.from_dict(values)
-        check_types(generation := generation_keys(config) | decoding.read_sampling(metadata))
+        check_types(generation := generation_keys(config) | read_sampling(metadata))
     if "rope_parameters" in values:
         entries.pop(layout.ROPE_DIVISORS, None)
     tensors = {name: stored_tensor(entry, config) for name, entry in entries.items()}
@@ -42,13 +42,13 @@ def read_gguf(source: Source) -> Checkpoint:
         layout.family_of(config),
         tensors,
         generation,
-        tokenizer=deferred_tokenizer(metadata, source.name),
+        tokenizer=lazy_tokenizer(metadata, source.name),
         warning=_conversion_warning(tensors.values(), source.name),
     )
 
 
 def read_gguf_tokenizer(source: Source) -> LazyTokenizer | None:
-    return deferred_tokenizer(read_header(source)[0], source.name)
+    return lazy_tokenizer(read_header(source)[0], source.name)
 
 
 def _dtype(tensors: Iterable[StoredTensor], config: Config) -> torch.dtype:

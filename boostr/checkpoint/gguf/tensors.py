@@ -10,8 +10,8 @@ from torch import Tensor
 
 from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf import layout
-from boostr.checkpoint.gguf.blocks import BLOCK, BY_BITS, FLOATS, from_blocks
 from boostr.checkpoint.gguf.header import Entry, size_of
+from boostr.checkpoint.gguf.layout import BLOCK, BY_BITS, FLOATS, from_blocks
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.errors import CheckpointError

@@ -1,4 +1,4 @@
-"""A transformers tokenizer as metadata from which llama.cpp gets the same tokens."""
+"""Converts a tokenizer to GGUF metadata from which llama.cpp gets the same tokens."""
 
 import json
 import re
@@ -6,20 +6,21 @@ from typing import Any
 
 from gguf import TokenType
 
+from boostr.checkpoint.gguf import tokenizer_reading as reading
 from boostr.checkpoint.gguf.header import Metadata
-from boostr.checkpoint.gguf.pre_tokenizers import DIGIT, GPT2, PRE_TOKENIZERS
-from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, ROLES, SPACE, TEMPLATE, read_tokenizer
+from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, ROLES, SPACE, TEMPLATE
 from boostr.data.encoding import encode_text
+from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 
-Part = dict[str, Any]  # of a tokenizer.json
+Part = dict[str, Any]  # an object in a tokenizer.json
 
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _PROBE = "It's 1,024 o'clock:\n\n\tCAF\u00c9  \ufb01ne   e\u0301 \u4e2d\u6587 \U0001f600 "
 
 
-def written_tokenizer(tokenizer: Any, size: int, notes: list[str]) -> Metadata:
-    """For an embedding of `size` rows. Adds to `notes` where llama.cpp's tokens will differ."""
+def tokenizer_metadata(tokenizer: Any, size: int, notes: list[str]) -> Metadata:
+    """Describe a tokenizer for `size` embeddings. Any loss of fidelity is appended to `notes`."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise CheckpointError(f"its tokenizer, a {type(tokenizer).__name__}, has no tokenizer.json")
     whole = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -35,8 +36,24 @@ def written_tokenizer(tokenizer: Any, size: int, notes: list[str]) -> Metadata:
     if any(t["lstrip"] or t["rstrip"] or t["single_word"] for t in whole["added_tokens"]):
         notes.append("GGUF cannot say that an added token strips spaces or stands only as a word")
     if not is_bytes:
-        notes += _differences(tokenizer, read_tokenizer(metadata, "the new file"), tokens, types)
+        reread = reading.read_tokenizer(metadata, "the new file")
+        notes += _differences(tokenizer, reread, tokens, types)
     return metadata
+
+
+def end_token_metadata(generation: dict[str, Any], tokenizer: Metadata) -> Metadata:
+    """Give the generation config's end tokens GGUF's three keys. Refuses any that do not fit."""
+    ends: list[Any] = [tokenizer.get(f"{PREFIX}eos_token_id"), *listed_ends(generation)]
+    first, *others = [end for end in dict.fromkeys(ends) if end is not None and end >= 0] or [None]
+    named = reading.Vocabulary(tokenizer).named_ends()
+    others.sort(key=named.__contains__)  # llama.cpp stops at those even without a key
+    if lost := [end for end in others[2:] if end not in named]:
+        raise CheckpointError(
+            f"GGUF can store three end tokens, so {lost} would not end an answer; remove those "
+            "that are not needed from eos_token_id in the generation config"
+        )
+    roles = zip(reading.END_ROLES, [first, *others], strict=False)
+    return {f"{PREFIX}{role}_token_id": i for role, i in roles if i is not None}
 
 
 def _tokens(whole: Part, size: int) -> tuple[list[str], list[int]]:
@@ -61,34 +78,28 @@ def _byte_level(whole: Part, notes: list[str]) -> Metadata:
     if any(step["type"] == "ByteLevel" for step in steps[:-1]):
         raise CheckpointError("its pre-tokenizer goes on after ByteLevel, and llama.cpp's do not")
     whole_words = bool(model.get("ignore_merges"))
-    if not model["merges"] and not whole_words:  # each byte is a token, wherever the cuts are
-        patterns = (GPT2,)
-    ways = {
-        name: way
-        for name, way in PRE_TOKENIZERS.items()
-        if (way.patterns, way.whole_words) == (patterns, whole_words)
-    }
-    if not ways:
+    if not model["merges"] and not whole_words:  # each byte is a token, however the text is split
+        patterns = (reading.GPT2,)
+    known = reading.PRE_TOKENIZERS
+    names = [n for n, k in known.items() if (k.patterns, k.whole_words) == (patterns, whole_words)]
+    if not names:
         raise CheckpointError(
             f"boostr knows no name in llama.cpp for its pre-tokenizer, {list(patterns)!r:.300} "
             f"with ignore_merges={whole_words}"
         )
-    name = min(ways, key=lambda name: ways[name].nfc != bool(normalizers))
-    if normalizers and not ways[name].nfc:
+    name = min(names, key=lambda name: known[name].nfc != bool(normalizers))
+    if normalizers and not known[name].nfc:
         notes.append("GGUF cannot say that this tokenizer first normalises text to NFC")
-    return {
-        "model": "gpt2",
-        "pre": name,
-        "merges": [" ".join(pair) for pair in model["merges"]] or [""],  # no list may be empty
-    }
+    merges = [" ".join(pair) for pair in model["merges"]] or [""]  # GGUF has no empty lists
+    return {"model": "gpt2", "pre": name, "merges": merges}
 
 
 def _patterns(step: Part) -> list[str]:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [GPT2] if step["use_regex"] else []
+            return [reading.GPT2] if step["use_regex"] else []
         case {"type": "Digits", "individual_digits": True}:
-            return [DIGIT]
+            return [reading.DIGIT]
         case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}:
             return [pattern]
         # These patterns leave no text unmatched, so keeping only the matches removes nothing.
@@ -100,7 +111,7 @@ def _patterns(step: Part) -> list[str]:
 
 
 def _sentencepiece(tokenizer: Any, whole: Part, tokens: list[str], types: list[int]) -> Metadata:
-    """Also marks the bytes and the unknown token among the `types`."""
+    """Return SentencePiece's keys, and mark the byte and unknown tokens in `types`."""
     for step in *_steps(whole["normalizer"]), *_steps(whole["pre_tokenizer"]):
         if SPACE not in (step.get(key) for key in ("prepend", "content", "replacement")):
             raise CheckpointError(f"llama.cpp lacks its tokenizer's step {json.dumps(step):.300}")
@@ -128,7 +139,7 @@ def _special_ids(tokenizer: Any) -> Metadata:
     added = {"bos": whole[:start], "eos": whole[start + len(text) :]}
     for role, around in added.items():
         if len(around) > 1:
-            raise CheckpointError("its tokenizer adds several tokens to a text, and llama.cpp one")
+            raise CheckpointError("its tokenizer adds several tokens at one end of a text")
         ids[role] = around[0] if around else ids[role]
     named = {f"{ROLES[role]}_token_id": i for role, i in ids.items() if i is not None}
     return named | {f"add_{role}_token": bool(around) for role, around in added.items()}
@@ -144,7 +155,7 @@ def _templates(tokenizer: Any) -> Metadata:
 
 
 def _differences(ours: Any, theirs: Any, tokens: list[str], types: list[int]) -> list[str]:
-    """Merges and spaces have settings that scores cannot express, so try the two on some text."""
+    """Compare two tokenizers on sample texts, since GGUF's scores cannot express every setting."""
     pieces = [t for t, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL]
     words = "".join(pieces[:: len(pieces) // 4096 + 1]).replace(SPACE, " ")
     probes = {
@@ -152,16 +163,13 @@ def _differences(ours: Any, theirs: Any, tokens: list[str], types: list[int]) ->
         "text that starts with a space": " a",
         "text after a special token": f"a{ours.eos_token or ''}a",
     }
-    differing = [
-        k for k, text in probes.items() if encode_text(ours, text) != encode_text(theirs, text)
-    ]
-    if not differing:
-        return []
-    return [f"the file's SentencePiece tokenizer gives other tokens for {' and '.join(differing)}"]
+    differing = [k for k, t in probes.items() if encode_text(ours, t) != encode_text(theirs, t)]
+    note = f"the file's SentencePiece tokenizer gives other tokens for {' and '.join(differing)}"
+    return [note] if differing else []
 
 
 def _steps(part: Part | None) -> list[Part]:
-    """Of a normalizer or a pre-tokenizer."""
+    """Flatten a normalizer or a pre-tokenizer into a list of its steps."""
     if part is None or part["type"] != "Sequence":
         return [part] if part else []
     inner = part.get("normalizers") or part.get("pretokenizers") or []

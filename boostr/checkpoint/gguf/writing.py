@@ -4,6 +4,7 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,12 +17,11 @@ from torch import Tensor
 
 from boostr.checkpoint.atomic import replacing_file, write_steadily
 from boostr.checkpoint.gguf import layout
-from boostr.checkpoint.gguf.blocks import BLOCK, BY_BITS, FLOATS, to_blocks
-from boostr.checkpoint.gguf.config import written_config
-from boostr.checkpoint.gguf.decoding import written_decoding
+from boostr.checkpoint.gguf.config import config_metadata, sampling_metadata
 from boostr.checkpoint.gguf.header import Metadata, size_of
+from boostr.checkpoint.gguf.layout import BLOCK, BY_BITS, FLOATS
 from boostr.checkpoint.gguf.tokenizer_reading import PREFIX
-from boostr.checkpoint.gguf.tokenizer_writing import written_tokenizer
+from boostr.checkpoint.gguf.tokenizer_writing import end_token_metadata, tokenizer_metadata
 from boostr.checkpoint.matching import HEAD
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
@@ -33,61 +33,67 @@ from boostr.ops import integer
 from boostr.quant.schemes import Scheme, inverse_of
 from boostr.quant.weights import IntWeight, QuantizedWeight
 
-_BAND = 1 << 19  # values
+_BAND = 1 << 19  # values that are converted and written at a time
 _INT8 = Scheme("int8", (1, BLOCK))
 _FLOAT_TYPES = {dtype: kind for kind, dtype in FLOATS.items()}
 
-Held = Tensor | QuantizedWeight | Adapted  # the last is merged only when its turn comes
+Weight = Tensor | QuantizedWeight | Adapted  # an adapted layer is merged only as it is written
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _GgufTensor:
+    """A tensor of the model, and the form in which it will be written."""
+
     name: str
-    held: Held
+    weight: Weight
     shape: tuple[int, ...]
     type: Type
-    head: int | None  # as `layout.interleaved_head` gives it
-    change: str | None = None  # how its values differ from the model's
+    head: int | None  # the head size, if its rows are to be interleaved
+    change: str | None = None  # for a warning, if its values will differ from the model's
 
 
 def write_gguf(model: Decoder, path: Path) -> None:
-    metadata, divisors, notes = described(model, path)
-    plan = [_planned(name, held, model.config) for name, held in _weights(model, divisors).items()]
-    with replacing_file(path) as staging:
-        _write_header(staging, metadata, plan)
-        with staging.open("ab") as file:
-            for tensor in plan:
-                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                for band in _bands(tensor):
-                    write_steadily(file, band.cpu().reshape(-1).view(torch.uint8).numpy().data)
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-    changes = Counter(tensor.change for tensor in plan if tensor.change)
+    metadata, divisors, notes = model_metadata(model, path)
+    tensors = [
+        _as_gguf(name, held, model.config) for name, held in _weights(model, divisors).items()
+    ]
+    with replacing_file(path) as staging, closing(_writer(staging, metadata, tensors)) as writer:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        file = writer.fout[0]  # type: ignore[index]
+        writer.write_padding(file, file.tell())
+        for tensor in tensors:  # `write_tensor_data` would need each tensor whole in host memory
+            for band in _bands(tensor):
+                write_steadily(file, band.cpu().reshape(-1).view(torch.uint8).numpy().data)
+            writer.write_padding(file, file.tell())
+    changes = Counter(tensor.change for tensor in tensors if tensor.change)
     for note in *notes, *(f"{count} tensors {change}" for change, count in changes.items()):
         warnings.warn(f"{path}: {note}", stacklevel=3)
 
 
-def described(model: Decoder, path: Path) -> tuple[Metadata, Tensor | None, list[str]]:
-    """Its metadata, RoPE's divisors, and what those leave out. Refuses a model that has none."""
+def model_metadata(model: Decoder, path: Path) -> tuple[Metadata, Tensor | None, list[str]]:
+    """Return the metadata, RoPE's divisors and any warnings. Refuses an unsupported model."""
     notes: list[str] = []
     try:
         if model.device.type == "meta":
             raise CheckpointError("on the meta device it has no values")
-        metadata, divisors = written_config(model.config)
+        metadata, divisors = config_metadata(model.config)
         if model.metadata.load_tokenizer is None:
             text: Metadata = {f"{PREFIX}model": "none"}
             notes.append("the model has no tokenizer, so llama.cpp cannot give it text")
         else:
-            text = written_tokenizer(model.tokenizer, model.config.vocab_size, notes)
-        decoding = written_decoding(model.generation_config, text)
+            text = tokenizer_metadata(model.tokenizer, model.config.vocab_size, notes)
+        text |= end_token_metadata(model.generation_config, text)
     except CheckpointError as error:
         raise CheckpointError(f"cannot write this model to {path}: {error}") from None
-    return metadata | text | decoding, divisors, notes
+    return metadata | text | sampling_metadata(model.generation_config), divisors, notes
 
 
-def _weights(model: Decoder, divisors: Tensor | None) -> dict[str, Held]:
-    """By their names in the file."""
+def _weights(model: Decoder, divisors: Tensor | None) -> dict[str, Weight]:
+    """Return the tensors to write, by their GGUF names."""
     config, adapted = model.config, adapted_layers(model)
-    held: dict[str, Held] = dict(plain_state(model, merged=False))
+    held: dict[str, Weight] = dict(plain_state(model, merged=False))
     held |= {f"{path}.weight": layer for path, layer in adapted.items()}
     if is_tied(model) and not {"embed_tokens", "lm_head"} & adapted.keys():
         del held[HEAD]
@@ -96,25 +102,25 @@ def _weights(model: Decoder, divisors: Tensor | None) -> dict[str, Held]:
             if name.endswith(".conv1d.weight"):
                 held[name.removesuffix("weight") + "bias"] = weight.new_zeros(len(weight))
     on_disk = layout.family_of(config).checkpoint_name
-    extra: dict[str, Held] = {} if divisors is None else {layout.ROPE_DIVISORS: divisors}
+    extra: dict[str, Weight] = {} if divisors is None else {layout.ROPE_DIVISORS: divisors}
     return extra | {on_disk(name): value for name, value in held.items()}
 
 
-def _planned(name: str, held: Held, config: Config) -> _Planned:
+def _as_gguf(name: str, held: Weight, config: Config) -> _GgufTensor:
     weight = held.base_layer.weight if isinstance(held, Adapted) else held
     shape, head = tuple(weight.shape), layout.interleaved_head(name, config)
     if (shapes := layout.reshaped(name, config)) or len(shape) == 1:
-        return _Planned(name, held, shapes[1] if shapes else shape, Type.F32, head)
+        return _GgufTensor(name, held, shapes[1] if shapes else shape, Type.F32, head)
     kind, change = _FLOAT_TYPES.get(weight.dtype, Type.F32), None
     if isinstance(held, QuantizedWeight):
         kind, change = _type_for(held, kind)
     elif weight.dtype not in _FLOAT_TYPES:
         change = f"in {weight.dtype} were rounded to F32"
-    return _Planned(name, held, shape, kind, head, change)
+    return _GgufTensor(name, held, shape, kind, head, change)
 
 
 def _type_for(weight: QuantizedWeight, floats: Type) -> tuple[Type, str | None]:
-    """And how that changes its values."""
+    """Choose a quantised weight's GGUF type, and say how that changes its values, if at all."""
     scheme = weight.scheme
     if weight.shape[1] % BLOCK:
         why = f"since a block is {BLOCK} values of a row"
@@ -131,9 +137,9 @@ def _fits_blocks(weight: QuantizedWeight) -> bool:
     return isinstance(weight, IntWeight) and size % BLOCK == 0
 
 
-def _write_header(path: Path, metadata: Metadata, plan: list[_Planned]) -> None:
+def _writer(path: Path, metadata: Metadata, tensors: list[_GgufTensor]) -> gguf.GGUFWriter:
     sizes: Counter[Type] = Counter()
-    for tensor in plan:  # the blocks' type is the file's, however large the tables are
+    for tensor in tensors:  # a file is named for its blocks' type, however large its embedding is
         if tensor.name not in (layout.EMBEDDING, layout.HEAD):
             sizes[tensor.type] += math.prod(tensor.shape)
     usual = sizes.most_common(1)[0][0].name
@@ -148,20 +154,15 @@ def _write_header(path: Path, metadata: Metadata, plan: list[_Planned]) -> None:
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
             inner = GGUFValueType.get_type(value[0]) if isinstance(value, list) else None
             writer.add_key_value(key, value, kind, inner)
-    for tensor in plan:
+    for tensor in tensors:
         size = size_of(tensor.shape, tensor.type)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, tensor.type)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-    finally:
-        writer.close()
+    return writer
 
 
-def _bands(tensor: _Planned) -> Iterator[Tensor]:
-    """Runs of whole heads, as floats or as rows of bytes."""
-    held = tensor.held.merged_weight() if isinstance(tensor.held, Adapted) else tensor.held
+def _bands(tensor: _GgufTensor) -> Iterator[Tensor]:
+    """Yield a tensor in bands of whole heads, as floats or as rows of quantised bytes."""
+    held = tensor.weight.merged_weight() if isinstance(tensor.weight, Adapted) else tensor.weight
     shape = held.shape[0], math.prod(held.shape[1:])
     for rows in integer.bands(shape, _BAND, math.lcm(integer.TILE, tensor.head or 1)):
         if isinstance(held, Tensor):
@@ -173,7 +174,7 @@ def _bands(tensor: _Planned) -> Iterator[Tensor]:
         yield layout.interleaved(band, tensor.head) if tensor.head else band.contiguous()
 
 
-def _quantized_band(weight: QuantizedWeight, rows: slice, tensor: _Planned) -> Tensor:
+def _quantized_band(weight: QuantizedWeight, rows: slice, tensor: _GgufTensor) -> Tensor:
     if isinstance(weight, IntWeight) and tensor.type not in FLOATS and _fits_blocks(weight):
         (words, scales), bits = weight.stored(rows), weight.scheme.bits
         starts = torch.arange(0, weight.shape[1], BLOCK, device=weight.device)
@@ -187,4 +188,4 @@ def _quantized_band(weight: QuantizedWeight, rows: slice, tensor: _Planned) -> T
         words = integer.packed(_INT8.nearest_(groups * inverse_of(scales)).flatten(1), bits)
     if not (scales := scales.flatten(1).half()).isfinite().all():
         raise CheckpointError(f"cannot write {tensor.name}: its scales are too large for fp16")
-    return to_blocks(words, scales, bits)
+    return layout.to_blocks(words, scales, bits)
