@@ -11,8 +11,7 @@ from boostr.models.metadata import Origin
 from boostr.models.reader import Count, Probability, Reader
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS = "adapter_model.safetensors", "adapter_model.bin"
-ADAPTER_FILES = ADAPTER_CONFIG, ADAPTER_WEIGHTS, TORCH_ADAPTER_WEIGHTS
+WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # the first is preferred
 OWN_BASE = "boostr_base"  # the subfolder for a base model that is stored nowhere else
 PREFIX = "base_model.model."  # of every tensor's name
 
@@ -114,10 +113,9 @@ def config_values(
         {re.sub(r"^[\w.]+?\.(?=layers\.)", "", path): value for path, value in given.items()}
         for given in (modules, parameters)
     )
-    ranks = {path: rank for path, (rank, _) in (layers | stacks).items()}
-    alphas = {
-        path: _int_if_whole(rank * scale) for path, (rank, scale) in (layers | stacks).items()
-    }
+    targets = layers | stacks
+    ranks = {path: rank for path, (rank, _) in targets.items()}
+    alphas = {path: _int_if_whole(rank * scale) for path, (rank, scale) in targets.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
     leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in unadapted)

@@ -10,28 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import adapter_experts, fingerprints
-from boostr.checkpoint.adapter_config import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    OWN_BASE,
-    PREFIX,
-    TORCH_ADAPTER_WEIGHTS,
-    AdapterConfig,
-)
+from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, AdapterConfig
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.checkpoint.quantized import loads_as
 from boostr.checkpoint.reading import DTYPES, Checkpoint, respelled
 from boostr.checkpoint.source import Source, open_source
-from boostr.checkpoint.tensors import (
-    FLOATS,
-    StoredTensor,
-    Tensors,
-    list_safetensors,
-    list_torch_file,
-    read_metadata,
-)
+from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, read_metadata
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
 from boostr.models import Decoder
@@ -129,14 +115,12 @@ def read_adapter(source: Source) -> Adapter:
     values = read_json(path)
     with reading(f"{ADAPTER_CONFIG} in {source.name}"):
         config = AdapterConfig(values)
-    if path := source.find(ADAPTER_WEIGHTS):
-        metadata = read_metadata(path)
-        if (quant := metadata.get("boostr_base_quant")) not in (None, *FORMATS):
-            raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
-        return Adapter(source, config, list_safetensors(path), metadata)
-    if path := source.find(TORCH_ADAPTER_WEIGHTS):
-        return Adapter(source, config, list_torch_file(path), {})
-    raise source.missing(ADAPTER_WEIGHTS)
+    if (path := next(filter(None, map(source.find, adapter_config.WEIGHT_FILES)), None)) is None:
+        raise source.missing(adapter_config.WEIGHT_FILES[0])
+    metadata = read_metadata(path)
+    if (quant := metadata.get("boostr_base_quant")) not in (None, *FORMATS):
+        raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
+    return Adapter(source, config, list_file(path), metadata)
 
 
 @torch.no_grad()
@@ -320,6 +304,4 @@ def _check_fit(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
 
 
 def _misfit(stored: StoredTensor, why: str) -> CheckpointError:
-    return stored.error(
-        f"is {stored.dtype} of shape {list(stored.shape)}, but {why}. {_CHECK_BASE}"
-    )
+    return stored.error(f"is {stored.dtype} {list(stored.shape)}, but {why}. {_CHECK_BASE}")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
-from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, OWN_BASE, PREFIX
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, WEIGHT_FILES
 from boostr.checkpoint.adapter_loading import factor_names, peft_family
 from boostr.checkpoint.building import build_on_meta, is_builtin
 from boostr.checkpoint.files import write_json
@@ -23,6 +23,8 @@ from boostr.lora.layers import Adapted
 from boostr.models import Decoder
 from boostr.models.metadata import Origin
 from boostr.quant.weights import QuantizedWeight
+
+Weight = Tensor | QuantizedWeight
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,8 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
     }
     tensors = {family.adapter_name(name): tensor for name, tensor in tensors.items()} | stacked
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}
-    write_safetensors(
-        staging / ADAPTER_WEIGHTS, tensors, **{k: v for k, v in metadata.items() if v}
-    )
+    notes = {key: value for key, value in metadata.items() if value}
+    write_safetensors(staging / WEIGHT_FILES[0], tensors, **notes)
 
 
 def find_base(model: Decoder, folder: Path) -> Base | None:
@@ -129,18 +130,14 @@ def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[s
             return None
         matches = match_tensors(built, checkpoint)
         for name, tensor in built.state_dict(keep_vars=True).items():
-            if name not in skipped and not _is_unchanged(
-                weights.get(name), matches[tensor], origin
-            ):
+            if name not in skipped and not _loads_as(matches[tensor], weights.get(name), origin):
                 return None
         return Base(origin, fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors))
     except (CheckpointError, OSError):  # the files were deleted, or replaced by something else
         return None
 
 
-def _is_unchanged(
-    weight: Tensor | QuantizedWeight | None, parts: list[StoredTensor], origin: Origin
-) -> bool:
+def _loads_as(parts: list[StoredTensor], weight: Weight | None, origin: Origin) -> bool:
     if weight is None or weight.shape.numel() != sum(part.numel for part in parts):
         return False
     is_stored_quantized = isinstance(parts[0], StoredQuantized)

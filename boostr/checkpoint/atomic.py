@@ -30,7 +30,7 @@ def replacing(folder: Path, outdated: Set[str]) -> Iterator[Path]:
     The `outdated` files are deleted in the same change, unless they were written again.
     """
     staging = folder / _STAGING
-    with _saving_to(folder, folder):
+    with _locked(folder, f"save to {folder}"):
         _move_in(folder)
         shutil.rmtree(staging, ignore_errors=True)  # left by a process that was killed
         staging.mkdir()
@@ -52,7 +52,7 @@ def replacing(folder: Path, outdated: Set[str]) -> Iterator[Path]:
 def replacing_file(path: Path) -> Iterator[Path]:
     """Yield a path to write, which replaces `path` unless the block raises."""
     staging = path.with_name(f"{_STAGING}-file")  # a fixed name, so that kills leave at most one
-    with _saving_to(path, path.parent):
+    with _locked(path.parent, f"save to {path}"):
         if path.is_dir():
             raise IsADirectoryError("it is a folder")
         try:
@@ -67,8 +67,8 @@ def replacing_file(path: Path) -> Iterator[Path]:
 
 def finish_replacing(folder: Path) -> None:
     """Finish a save that was killed while it moved its files into place."""
-    if (folder / _COMPLETE).exists():
-        with _locked(folder):
+    if os.path.exists(folder / _COMPLETE):
+        with _locked(folder, f"finish an interrupted save in {folder}"):
             _move_in(folder)
 
 
@@ -124,13 +124,16 @@ def write_steadily(file: BinaryIO, content: memoryview) -> None:
 
 
 @contextmanager
-def _saving_to(target: Path, folder: Path) -> Iterator[None]:
+def _locked(folder: Path, action: str) -> Iterator[None]:
+    """Wait for a folder's other writers, and report an OSError as a failure of `action`."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with ExitStack() as stack:
+            with suppress(OSError):  # Windows cannot open a folder
+                _lock(_open(folder, stack), blocking=True)
             yield
     except OSError as error:
-        raise CheckpointError(f"cannot save to {target}: {error}") from error
+        raise CheckpointError(f"cannot {action}: {error}") from error
 
 
 def _move_in(folder: Path) -> None:
@@ -170,14 +173,6 @@ def _sync(path: Path) -> None:
     # Some systems cannot sync a folder, but a file that cannot be synced is a failed write.
     with suppress(*[OSError] * path.is_dir()), ExitStack() as stack:
         os.fsync(_open(path, stack))
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with ExitStack() as stack:
-        with suppress(OSError):  # Windows cannot open a folder
-            _lock(_open(folder, stack), blocking=True)
-        yield
 
 
 def _lock(descriptor: int, *, blocking: bool) -> bool:

@@ -137,7 +137,5 @@ def _dtype_of(module: nn.Module, tensor: Tensor, dtype: torch.dtype) -> torch.dt
 
 
 def _size(model: Decoder, quantized: Quantized, dtype: torch.dtype) -> int:
-    sizes = {
-        t: t.numel() * _dtype_of(module, t, dtype).itemsize for module, _, t in _tensors(model)
-    }
+    sizes = {t: t.numel() * _dtype_of(m, t, dtype).itemsize for m, _, t in _tensors(model)}
     return sum(quantized[t].nbytes if t in quantized else size for t, size in sizes.items())

@@ -23,12 +23,11 @@ from boostr.checkpoint.reading import (
 from boostr.checkpoint.source import Location, open_source
 from boostr.checkpoint.tensors import FLOATS
 from boostr.checkpoint.tokenizer import find_tokenizer
-from boostr.checkpoint.writing import remember_unread
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.metadata import Origin
+from boostr.models.metadata import Origin, Unread
 from boostr.models.reader import reading
 from boostr.quant.schemes import Recipe
 
@@ -84,10 +83,8 @@ def load_as(
         if lora is None and adapter_loading.is_adapter(base):
             lora = adapter_loading.read_adapter(base)
             base, revision = lora.open_base()
-            dtype, recipe = (
-                dtype or lora.base_dtype,
-                recipe or (lora.recipe if as_trained else None),
-            )
+            dtype = dtype or lora.base_dtype
+            recipe = recipe or (lora.recipe if as_trained else None)
         sources = [base] if lora is None else [lora.source, base]
         generation = read_generation_config(*sources)
         own_tokenizer = find_tokenizer(*sources) if tokenizer is None else None
@@ -112,7 +109,8 @@ def load_as(
         model.metadata.origin = Origin(
             base.address, revision, base.offline(), model.dtype, quant, checkpoint.model_type
         )
-        remember_unread(model, checkpoint)
+        if checkpoint.unread:  # a save copies them from here
+            model.metadata.unread = Unread([base.offline()], checkpoint.unread_shapes)
         if lora is not None:
             adapter_loading.apply_adapter(model, lora)
     except OSError as error:

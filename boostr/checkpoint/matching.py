@@ -7,7 +7,7 @@ from torch import Tensor
 
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.reading import Checkpoint
-from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors
+from boostr.checkpoint.tensors import FLOATS, Shape, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.layers.linear import StackedLinear
@@ -75,9 +75,7 @@ def _check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:
         )
 
 
-def _check_fit(
-    stored: StoredTensor, shape: torch.Size, dtype: torch.dtype, is_matrix: bool
-) -> None:
+def _check_fit(stored: StoredTensor, shape: Shape, dtype: torch.dtype, is_matrix: bool) -> None:
     if stored.shape != shape:
         raise stored.error(f"has shape {list(stored.shape)}, but the config implies {list(shape)}")
     if stored.dtype not in (*FLOATS, dtype) and not (is_matrix and _quantization(stored)):

@@ -17,10 +17,11 @@ from torch import Tensor
 from boostr.checkpoint.quantization_config import KEY, Group
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import (
+    Shape,
     StoredTensor,
     Tensors,
     is_valid_shape,
-    list_safetensors,
+    list_file,
     read_metadata,
     write_safetensors,
 )
@@ -46,7 +47,7 @@ class StoredQuantized(StoredTensor):
     tensors: tuple[StoredTensor, ...]  # the codes and the scales
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], scheme: Scheme, *tensors: StoredTensor) -> Self:
+    def of(cls, shape: Shape, scheme: Scheme, *tensors: StoredTensor) -> Self:
         name, first = tensors[0].name.removesuffix("_packed"), tensors[0]
         return cls(name, first.path, shape, first.dtype, scheme=scheme, tensors=tensors)
 
@@ -61,7 +62,7 @@ class StoredQuantized(StoredTensor):
         slices = zip(*(tensor.unbind() for tensor in self.tensors), strict=True)
         return [replace(self, shape=self.shape[1:], tensors=tensors) for tensors in slices]
 
-    def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
+    def empty_weight(self, shape: Shape) -> QuantizedWeight:
         """Return a weight without memory that can hold this one, or a stack of such weights."""
         scheme, dtype = self.scheme, self.tensors[1].dtype
         if scheme.format != "fp8" and scheme.granularity == "tensor":
@@ -186,9 +187,7 @@ def _pop_weight(
     )
 
 
-def _fits(
-    scheme: Scheme, shape: tuple[int, ...], codes: StoredTensor, scales: StoredTensor
-) -> bool:
+def _fits(scheme: Scheme, shape: Shape, codes: StoredTensor, scales: StoredTensor) -> bool:
     if len(shape) == 3:  # a stack of experts
         parts = (replace(tensor, shape=tensor.shape[1:]) for tensor in (codes, scales))
         return shape[:1] == codes.shape[:1] == scales.shape[:1] and _fits(scheme, shape[1:], *parts)
@@ -224,12 +223,10 @@ def write_scales(folder: Path, weights: Mapping[str, QuantizedWeight]) -> None:
 def with_saved_scales(source: Source, tensors: Tensors) -> Tensors:
     """Replace the floats that `write_scales` wrote scales for by StoredDequantized weights."""
     first = next(iter(tensors.values()), None)
-    if first is None or first.path.suffix != ".safetensors" or not (path := source.find(SCALES)):
-        return tensors
-    if HAS_SCALES not in read_metadata(first.path):
+    if not (first and (path := source.find(SCALES)) and HAS_SCALES in read_metadata(first.path)):
         return tensors
     schemes, tensors = read_metadata(path), dict(tensors)
-    for name, scales in list_safetensors(path).items():
+    for name, scales in list_file(path).items():
         scheme, floats = _parse_scheme(schemes.get(name, "")), tensors.get(name)
         if not (scheme and floats and len(floats.shape) in (2, 3) and floats.numel):
             raise scales.error(_WRONG_SCALES)

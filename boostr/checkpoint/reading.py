@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from boostr.models.registry import Family, find_family
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 GENERATION_CONFIG = "generation_config.json"
+_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,14 @@ class Checkpoint:
     generation_config: dict[str, Any]  # used if there is no generation_config.json
     model_type: str | None = None  # as in config.json, where it may be a multimodal model's
     outer_config: dict[str, Any] | None = None  # a multimodal model's whole config.json
+    processor_files: tuple[Path, ...] = ()  # a multimodal model's
     unread: Tensors = field(default_factory=dict)  # of parts that boostr does not run
     tokenizer: Callable[[], Any] | None = None  # if it is stored inside the weights' file
     warning: str | None = None
+
+    @property
+    def unread_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: stored.shape for name, stored in self.unread.items()}
 
 
 def read_checkpoint(source: Source) -> Checkpoint:
@@ -60,6 +67,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         generation_keys(config),
         values.get("model_type"),
         values if is_multimodal else None,
+        tuple(filter(None, map(source.find, _PROCESSOR_FILES))) if is_multimodal else (),
         {name: stored for name, stored in listed.items() if family.is_unused(name)},
     )
 
@@ -146,7 +154,5 @@ def _from_state_spaces(keys: Reader) -> dict[str, Any]:
         "use_conv_bias": ssm.get("conv_bias", bool, True),
         "time_step_limit": ssm.get("dt_limit", tuple[float, float], (0.0, math.inf)),
         # These models use GPT-NeoX's tokenizer, whose only special token is 0.
-        **{
-            key: keys.values.get(key, 0) for key in ("bos_token_id", "eos_token_id", "pad_token_id")
-        },
+        **{f"{k}_token_id": keys.values.get(f"{k}_token_id", 0) for k in ("bos", "eos", "pad")},
     }

@@ -5,18 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from boostr.checkpoint import adapter_saving
-from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, ADAPTER_FILES, OWN_BASE
+from boostr.checkpoint import adapter_saving, reading
+from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, WEIGHT_FILES
 from boostr.checkpoint.adapter_saving import Base
 from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.quantized import SCALES
-from boostr.checkpoint.reading import (
-    GENERATION_CONFIG,
-    is_state_spaces,
-    read_checkpoint,
-    read_generation_config,
-)
 from boostr.checkpoint.savable import check_savable
 from boostr.checkpoint.source import Location, Source, is_gguf
 from boostr.checkpoint.tensors import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, deletable_shards
@@ -26,6 +20,8 @@ from boostr.errors import CheckpointError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
+
+_GENERATION_FILES = reading.GENERATION_CONFIG, *TOKENIZER_FILES
 
 
 def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
@@ -66,7 +62,7 @@ def save_adapter(model: Decoder, folder: Location) -> None:
     with claimed(folder := output_folder(folder)):
         refuse_checkpoint_in(folder)
         base = adapter_saving.find_base(model, folder)
-        has_own = any((folder / name).exists() for name in (GENERATION_CONFIG, *TOKENIZER_FILES))
+        has_own = any((folder / name).exists() for name in _GENERATION_FILES)
         inherits = base is not None and not has_own and _generates_like(model, base)
         with replacing(folder, old_adapter_files(folder, model, base)) as staging:
             adapter_saving.write_adapter(model, staging, folder, base)
@@ -90,7 +86,7 @@ def old_checkpoint_files(folder: Path, model: Decoder) -> set[str]:
         old = read_json(folder / "config.json")
     except CheckpointError:
         return set()
-    if "model_type" not in old and not is_state_spaces(old):
+    if "model_type" not in old and not reading.is_state_spaces(old):
         return set()
     names, size = {"config.json", WEIGHTS, TORCH_WEIGHTS, SCALES}, model.config.vocab_size
     # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
@@ -105,7 +101,8 @@ def old_checkpoint_files(folder: Path, model: Decoder) -> set[str]:
 
 def old_adapter_files(folder: Path, model: Decoder, base: Base | None) -> set[str]:
     """Return the files to delete when the model's adapter replaces the one in `folder`."""
-    names = {*ADAPTER_FILES, *(TOKENIZER_FILES if model.metadata.load_tokenizer else ())}
+    names = {ADAPTER_CONFIG, *WEIGHT_FILES}
+    names.update(TOKENIZER_FILES if model.metadata.load_tokenizer else ())
     keeps_base = base is not None and Path(base.origin.name).name == OWN_BASE
     return names | {OWN_BASE} if (folder / ADAPTER_CONFIG).exists() and not keeps_base else names
 
@@ -142,7 +139,7 @@ def _generates_like(model: Decoder, base: Base) -> bool:
 
     source = base.origin.files
     assert source is not None
-    checkpoint, stored = read_checkpoint(source), read_generation_config(source)
+    checkpoint, stored = reading.read_checkpoint(source), reading.read_generation_config(source)
     if model.generation_config != (checkpoint.generation_config if stored is None else stored):
         return False
     ours, theirs = model.metadata.load_tokenizer, find_tokenizer(source) or checkpoint.tokenizer

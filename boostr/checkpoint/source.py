@@ -12,11 +12,7 @@ from boostr.errors import CheckpointError
 Location = str | os.PathLike[str]
 
 GGUF_MAGIC = b"GGUF"
-_CONFIGS = (
-    "config.json",
-    "adapter_config.json",
-    "tokenizer_config.json",
-)  # a source has at least one
+_CONFIGS = "config.json", "adapter_config.json", "tokenizer_config.json"  # a repository needs one
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
 
@@ -83,10 +79,7 @@ def open_source(source: Location, revision: str | None = None) -> Source:
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
-        try:
-            finish_replacing(path)
-        except OSError as error:
-            raise CheckpointError(f"cannot finish an interrupted save in {name}: {error}") from None
+        finish_replacing(path)
         return Source(name, path.absolute())
     if os.path.isfile(path):
         # Some programs store GGUF files under a hash, with no suffix.
@@ -144,9 +137,7 @@ def _hub_error(error: Exception, name: str, revision: str | None, what: str) -> 
     elif isinstance(error, errors.RevisionNotFoundError):
         text = f"{name} has no revision {revision!r}; check the branch, tag or commit"
     elif isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
-        text = (
-            f"{name} is not a folder or on the hub; check the name or, if it is private, {log_in}"
-        )
+        text = f"{name} is no folder or public hub repository; check the name, or {log_in}"
     elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
         text = f"cannot store {what} of {name} ({cause}); check the disk that holds HF_HOME"
     else:

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,10 +21,13 @@ from boostr.checkpoint.files import damaged
 from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
 
+Shape = tuple[int, ...]
+
 WEIGHTS, TORCH_WEIGHTS, INDEX_SUFFIX = "model.safetensors", "pytorch_model.bin", ".index.json"
 FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 MAX_DIMS, MAX_ELEMENTS = 8, 1 << 40
 MAX_COMPRESSION = 20  # a .bin file may unpack to this many times its size; weights hardly compress
+_TORCH_SUFFIXES = ".bin", ".pt", ".pth"
 _CHUNK = 1 << 19  # elements that are converted at a time
 _IO_BYTES = 32 << 20  # in one system call, few enough to let Ctrl-C through
 _DTYPES = {
@@ -54,7 +57,7 @@ class StoredTensor:
 
     name: str
     path: Path
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: torch.dtype
     offset: int = 0  # of its first byte in the file
     values: Tensor | None = None  # held in memory if the file's bytes cannot be used as they are
@@ -121,22 +124,22 @@ class StoredTensor:
 Tensors = dict[str, StoredTensor]
 
 
-def is_valid_shape(shape: tuple[int, ...]) -> bool:
+def is_valid_shape(shape: Shape) -> bool:
     """Count a size of 0 as 1, since an empty tensor's other sizes are not bounded by the file."""
     return len(shape) <= MAX_DIMS and math.prod(size or 1 for size in shape) <= MAX_ELEMENTS
 
 
 def list_weights(source: Source) -> Tensors:
     """List the tensors of a checkpoint's folder, downloading its weight files if need be."""
-    for name, list_file in (WEIGHTS, list_safetensors), (TORCH_WEIGHTS, list_torch_file):
+    for name in WEIGHTS, TORCH_WEIGHTS:
         if path := source.find(name):
             return list_file(path)
         if index := source.find(name + INDEX_SUFFIX):
-            return _list_shards(source, index, list_file)
+            return _list_shards(source, index)
     raise source.missing(f"weights ({WEIGHTS}, {WEIGHTS}{INDEX_SUFFIX} or {TORCH_WEIGHTS})")
 
 
-def _list_shards(source: Source, index: Path, list_file: Callable[[Path], Tensors]) -> Tensors:
+def _list_shards(source: Source, index: Path) -> Tensors:
     shards, tensors = _read_index(index), Tensors()
     for shard in sorted(set(shards.values())):
         if (path := source.find(shard)) is None:
@@ -165,42 +168,42 @@ def deletable_shards(index: Path) -> set[str]:
             return False
         try:
             is_numbered = bool(re.search(r"-\d+-of-\d+\.(safetensors|bin)\Z", file))
-            return is_numbered or any(shards.get(name) == file for name in list_safetensors(path))
+            return is_numbered or any(shards.get(name) == file for name in list_file(path))
         except CheckpointError:
             return False
 
     return set(filter(is_shard, set(shards.values())))
 
 
-def list_safetensors(path: Path) -> Tensors:
-    header = _read_header(path)[0]
-    tensors, end = Tensors(), path.stat().st_size
+def list_file(path: Path) -> Tensors:
+    if path.suffix in _TORCH_SUFFIXES:
+        return _list_torch_file(path)
+    with _open_safetensors(path) as file:
+        entries = [(name, file.get_slice(name)) for name in file.offset_keys()]
+    tensors, end = [], path.stat().st_size
     # The library has checked that the tensors lie back to back, up to the end of the file.
-    for name, (dtype, shape) in reversed(header.items()):
-        _check_entry(path, name, shape)
-        if dtype not in _DTYPES:
-            raise CheckpointError(f"{path}: boostr cannot read {name}, whose dtype is {dtype}")
-        end -= math.prod(shape) * _DTYPES[dtype].itemsize
-        tensors[name] = StoredTensor(name, path, shape, _DTYPES[dtype], end)
-    return dict(reversed(tensors.items()))
+    for name, entry in reversed(entries):
+        _check_entry(path, name, shape := tuple(entry.get_shape()))
+        if (dtype := _DTYPES.get(entry.get_dtype())) is None:
+            raise CheckpointError(f"{path}: {name} has the unsupported dtype {entry.get_dtype()}")
+        end -= math.prod(shape) * dtype.itemsize
+        tensors.append(StoredTensor(name, path, shape, dtype, end))
+    return {tensor.name: tensor for tensor in reversed(tensors)}
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    return _read_header(path)[1]
+    if path.suffix in _TORCH_SUFFIXES:
+        return {}
+    with _open_safetensors(path) as file:
+        return file.metadata() or {}
 
 
-def _read_header(path: Path) -> tuple[dict[str, tuple[str, tuple[int, ...]]], dict[str, str]]:
-    """Return each tensor's dtype and shape, in the order of the file, and the metadata."""
+def _open_safetensors(path: Path) -> Any:
     _read_magic(path)
     try:
-        with safe_open(path, "pt", backend="pread") as file:
-            slices = {name: file.get_slice(name) for name in file.offset_keys()}
-            header = {name: (s.get_dtype(), tuple(s.get_shape())) for name, s in slices.items()}
-            return header, file.metadata() or {}
+        return safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
-        raise damaged(
-            path, f"it is truncated or not in safetensors format ({error!s:.200})"
-        ) from None
+        raise damaged(path, f"it is truncated or not safetensors ({error!s:.200})") from None
 
 
 def _read_magic(path: Path) -> bytes:
@@ -210,7 +213,7 @@ def _read_magic(path: Path) -> bytes:
     return start
 
 
-def _check_entry(path: Path, name: str, shape: tuple[int, ...]) -> None:
+def _check_entry(path: Path, name: str, shape: Shape) -> None:
     files.check_name(name, path)
     if not is_valid_shape(shape):
         raise damaged(path, f"the tensor {name} has no valid shape")
@@ -220,7 +223,7 @@ def _check_entry(path: Path, name: str, shape: tuple[int, ...]) -> None:
 class LazyTensor:
     """A tensor that is computed only when it is written, and then freed."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: torch.dtype
     read: Callable[[], Tensor]
 
@@ -255,7 +258,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Writable], **metadata: s
                 write_steadily(file, part.cpu().numpy().data)
 
 
-def list_torch_file(path: Path) -> Tensors:
+def _list_torch_file(path: Path) -> Tensors:
     """List the tensors of a `torch.save` file, without running any code from it.
 
     Where it can, this takes only their offsets from `torch.load`. Their values would be a second

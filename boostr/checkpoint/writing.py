@@ -3,11 +3,11 @@
 Tensors that boostr does not run, such as a vision tower's, are copied from the source checkpoint.
 """
 
-import functools
 import shutil
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,12 @@ from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plai
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.layers import Mamba2Mixer, Router
-from boostr.models.metadata import Unread
 from boostr.models.registry import Family, expert_names, find_family
 from boostr.quant.layers import PROJECTIONS, STACKS
 from boostr.quant.weights import QuantizedWeight
 
-_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
 # Config keys that describe the files that the model came from, and not the new ones.
-_STALE_KEYS = {"auto_map", "_name_or_path", "torch_dtype"}
-_STALE_KEYS |= {"transformers_version", "transformers_weights"}
+_STALE = "auto_map", "_name_or_path", "torch_dtype", "transformers_version", "transformers_weights"
 
 
 def write_weights(
@@ -68,9 +65,7 @@ def write_weights(
             tensors[name] = value
         elif module in layout.as_floats:
             dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype  # for its range
-            tensors[name] = LazyTensor(
-                value.shape, dtype, functools.partial(value.dequantize, dtype)
-            )
+            tensors[name] = LazyTensor(value.shape, dtype, partial(value.dequantize, dtype))
             as_floats[name] = value
         else:
             tensors |= quantized.to_tensors(name, value, is_packed=module not in layout.unpacked)
@@ -78,9 +73,8 @@ def write_weights(
     if as_floats:
         quantized.write_scales(folder, as_floats)
     write_json(folder / "config.json", _config_json(config, model.dtype, layout, outer))
-    for name in _PROCESSOR_FILES:
-        if original and outer and (path := original.source.find(name)):
-            shutil.copyfile(path, folder / name)
+    for path in original.processor_files if original else ():
+        shutil.copyfile(path, folder / path.name)
 
 
 def write_generation_files(model: Decoder, folder: Path) -> None:
@@ -136,7 +130,7 @@ def _config_json(
     """Return the saved config, inside the multimodal config `outer` if there is one."""
 
     def without(values: dict[str, Any], *keys: str) -> dict[str, Any]:
-        return {key: value for key, value in values.items() if key not in {*_STALE_KEYS, *keys}}
+        return {key: value for key, value in values.items() if key not in _STALE + keys}
 
     values = without(config.to_dict()) | {"dtype": str(dtype).removeprefix("torch.")}
     if architecture := find_family(config.model_type).architecture:
@@ -150,20 +144,12 @@ def _config_json(
     return without(outer, *shared) | top | {"text_config": without(values, "architectures", KEY)}
 
 
-def remember_unread(model: Decoder, checkpoint: Checkpoint) -> None:
-    """Record where the tensors that boostr does not run are, so that a save can copy them."""
-    if checkpoint.unread:
-        for name in _PROCESSOR_FILES if checkpoint.outer_config else ():
-            checkpoint.source.find(name)  # downloads it now, while the hub is in reach
-        model.metadata.unread = Unread([checkpoint.source.offline()], _shapes(checkpoint))
-
-
 def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | None:
     """Find a checkpoint with the model's unread tensors: its own, or a similar one at `target`."""
     unread = model.metadata.unread
     for source in unread.places if unread else ():
         with suppress(CheckpointError, OSError):
-            if unread and _shapes(found := read_checkpoint(source)) == unread.shapes:
+            if unread and (found := read_checkpoint(source)).unread_shapes == unread.shapes:
                 return found
     if target is not None:
         with suppress(CheckpointError, OSError):
@@ -178,7 +164,3 @@ def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | No
             stacklevel=2,
         )
     return None
-
-
-def _shapes(checkpoint: Checkpoint) -> dict[str, tuple[int, ...]]:
-    return {name: stored.shape for name, stored in checkpoint.unread.items()}

@@ -89,29 +89,24 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
                 values[name] = checked(name, stored[key], key)
             elif key in stored and name == "stop" and values[name]:  # an empty list clears them
                 values[name] += checked(name, stored[key], key)
-        ends = checked(
-            "stop_tokens", stored.get("eos_token_id", model.metadata.config_eos_ids), "eos_token_id"
-        )
+        ends = stored.get("eos_token_id", model.metadata.config_eos_ids)
+        ends = checked("stop_tokens", ends, "eos_token_id")
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
-    asked = values.get("stop_tokens", ())
-    if outside := [token for token in asked if token >= model.num_embeddings]:
-        raise ValueError(
-            f"stop_tokens has {outside[0]}, outside the vocabulary of {model.num_embeddings}"
-        )
+    asked, size = values.get("stop_tokens", ()), model.num_embeddings
+    if outside := [token for token in asked if token >= size]:
+        raise ValueError(f"stop_tokens has {outside[0]}, outside the vocabulary of {size}")
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
         values["end_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))
     if values.get("stop"):
         values["stop_specials"] = spelled_tokens(model.tokenizer, values["stop"])
     if "json_schema" in values:
-        values["json_schema"] = schema = Schema(
-            values["json_schema"], model.tokenizer, model.num_embeddings, values["end_tokens"].all
-        )
+        schema = Schema(values["json_schema"], model.tokenizer, size, values["end_tokens"].all)
         if ordinary := set(asked).difference(schema.ends):
             raise ValueError(
                 f"with json_schema, stop_tokens must be special tokens; {min(ordinary)} is "
                 "ordinary text, which the value may need"
             )
-        values["end_tokens"] = EndTokens(schema.ends)
+        values |= {"json_schema": schema, "end_tokens": EndTokens(schema.ends)}
     return Options(**values if samples else values | {"temperature": 0.0})

@@ -5,7 +5,7 @@ import math
 import re
 import reprlib
 import types
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -110,27 +110,6 @@ class Reader:
     def _error(self, key: str, advice: str) -> CheckpointError:
         found = reprlib.repr(self.values[key])[:200] if key in self.values else "missing"
         return CheckpointError(f"the config key '{self.prefix + key:.300}' is {found}; {advice}")
-
-    def refuse(self, key: str, expected: str) -> CheckpointError:
-        return self._error(key, f"it must be {expected}")
-
-    def typed(self, key: str, kind: Any, default: Any) -> Any:
-        return self.get(key, kind, default)
-
-    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        return int(self.get(key, int if least else Count, default))
-
-    def number(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
-        return float(self.get(key, Positive if positive else float, default))
-
-    def numbers(self, key: str, count: int, default: Any = None) -> Any:
-        return self.get(key, tuple[(float,) * count], default)  # type: ignore[misc]
-
-    def flag(self, key: str, default: bool) -> bool:
-        return bool(self.get(key, bool, default))
-
-    def choice(self, key: str, default: str, choices: Collection[str]) -> str:
-        return str(self.get(key, Literal[tuple(choices)], default))
 
 
 @contextmanager

@@ -115,9 +115,7 @@ def _blocks(entry: Entry, head: int | None) -> Blocks:
         raise raw.error(f"is {kind.name}, which boostr cannot read; use another file") from None
     scheme = Scheme("int4" if kind == Type.Q4_0 else "int8", (1, BLOCK))
     parts = (Interleaved(**vars(raw), head=head) if head else raw,)
-    return Blocks(
-        raw.name, raw.path, entry.shape, raw.dtype, scheme=scheme, tensors=parts, type=kind
-    )
+    return Blocks(**vars(raw) | {"shape": entry.shape}, scheme=scheme, tensors=parts, type=kind)
 
 
 def _wrong_shape(entry: Entry, expected: str) -> CheckpointError:
