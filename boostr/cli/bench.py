@@ -1,32 +1,26 @@
 """`boostr bench`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from boostr.cli import flags, terminal
 from boostr.cli.info import machine_rows
 
 
+@flags.shared(flags.ModelFlags, without=["tokenizer"])
 def bench(
-    context: Context,
     prompt_tokens: Annotated[int, Option(min=1, help="The number of tokens to prefill.")] = 512,
     max_new_tokens: Annotated[int, Option(min=1, help="The number of tokens to decode.")] = 128,
     profile: Annotated[bool, Option("--profile", help="Also show the time per op.")] = False,
     as_json: flags.Json = False,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    threads: flags.Threads = None,
+    **given: Any,
 ) -> None:
     """Measure prefill and decode speed, against this machine's compute and memory limits."""
     from boostr.evaluation.report import machine_report
     from boostr.evaluation.speed import speed_report
 
-    loaded = flags.load_model(context.params)
+    loaded = flags.load_model(given)
     terminal.note("measuring...")
     machine, phases = machine_report(), speed_report(loaded, prompt_tokens, max_new_tokens, profile)
     if as_json:

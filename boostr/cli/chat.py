@@ -2,42 +2,23 @@
 
 import contextlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from boostr.cli import ctrl_c, flags, terminal
 
 
+@flags.shared(flags.ModelFlags, flags.DecodingFlags)
 def chat(
-    context: Context,
     system: Annotated[str | None, Option(help="A system message to start with.")] = None,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    stop_tokens: flags.StopTokens = None,
-    ignore_eos: flags.IgnoreEos = False,
-    template_args: flags.TemplateArgs = None,
-    json_schema: flags.JsonSchema = None,
+    **given: Any,
 ) -> None:
     """Talk with a model, a line a turn."""
     from boostr.generation.conversation import Conversation
 
-    options = flags.generation_options(context.params)
-    loaded = flags.load_model(context.params)
+    options = flags.generation_options(given)
+    loaded = flags.load_model(given)
     conversation = Conversation(loaded, system, **options)
     terminal.note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
     ctrl_c.lift_deadline()

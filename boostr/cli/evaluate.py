@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
 from boostr.cli import flags, terminal
 
@@ -11,30 +11,14 @@ if TYPE_CHECKING:
     from boostr.training.examples import Example
 
 
+@flags.shared(flags.ModelFlags, flags.DataFlags)
 def evaluate(
-    context: Context,
     data: flags.Data,
     reference: Annotated[
         str | None, Option(help="A model to compare with. With --quant, the default is --model.")
     ] = None,
     as_json: flags.Json = False,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
-    batch_size: flags.BatchSize = None,
-    max_length: flags.MaxLength = None,
-    chat: flags.ChatData = None,
-    template_args: flags.DataTemplateArgs = None,
-    prompt_column: flags.PromptColumn = None,
-    completion_column: flags.CompletionColumn = None,
-    messages_column: flags.MessagesColumn = None,
-    text_column: flags.TextColumn = None,
-    ignore_columns: flags.IgnoreColumns = None,
+    **given: Any,
 ) -> None:
     """Measure the mean loss and perplexity on a file of examples, as finetune --eval-data does.
 
@@ -46,15 +30,14 @@ def evaluate(
     from boostr.training.options import resolve
     from boostr.training.packing import held_out_loss
 
-    given = context.params
     options = resolve(flags.training_options(given))
     loaded = flags.load_model(given)
     examples = Examples(loaded, data, options).all()
     counts = flags.counts(examples)
     read = terminal.counted(counts["examples"], "example")
     terminal.note(f"{read}, {counts['tokens']} tokens, {counts['trained_tokens']} scored")
-    if quant or reference:
-        found = _compared(loaded, _reference(given), examples)
+    if given["quant"] or reference:
+        found = _compared(loaded, _reference(reference, given), examples)
     else:
         comm = NoOpCommunicator()
         loss = held_out_loss(loaded, examples, loaded.device, options.batch_size, comm)
@@ -67,12 +50,11 @@ def evaluate(
         terminal.show("loss {loss:.4f}, perplexity {perplexity:.2f}".format(**found))
 
 
-def _reference(given: dict[str, Any]) -> "Decoder":
+def _reference(name: str | None, given: dict[str, Any]) -> "Decoder":
     from boostr.quant.surgery import format_of
 
-    if given["reference"]:
-        other = {"model": given["reference"], "adapter": None, "revision": None}
-        return flags.load_model_as(None, given | other)
+    if name:
+        return flags.load_model_as(None, given | {"model": name, "adapter": None, "revision": None})
     model = flags.load_model_as(None, given)
     if held := format_of(model):
         name = given["model"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Context, Option
 
@@ -13,17 +13,13 @@ from boostr.errors import CheckpointError
 Output = Annotated[str, Option(help="The folder to write, or a file whose name ends in .gguf.")]
 
 
+@flags.shared(flags.ModelFlags, without=["quant", "device"])
 def export(
     context: Context,
     output: Output,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
+    **given: Any,
 ) -> None:
     """Write a float checkpoint for transformers, or a GGUF file, with any adapter merged into it.
 
@@ -34,11 +30,9 @@ def export(
     from boostr.quant.surgery import dequantize
 
     gguf = context.with_resource(reserved(output, overwrite))
-    loaded = flags.load_model({**context.params, "device": "cpu"})
-    if gguf is None or dtype not in (None, "auto"):
-        dequantize(
-            merge_lora(loaded) if adapted_layers(loaded) else loaded
-        )  # in place, to save memory
+    loaded = flags.load_model({**given, "device": "cpu"})
+    if gguf is None or given["dtype"] not in (None, "auto"):  # in place, to save memory
+        dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)
     save(loaded, output)
     if as_json:
         terminal.show_json({"output": output})

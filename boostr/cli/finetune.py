@@ -26,6 +26,7 @@ def _run(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Training")
 
 
+@flags.shared(flags.ModelFlags, flags.DataFlags)
 def finetune(
     context: Context,
     data: flags.Data,
@@ -36,14 +37,6 @@ def finetune(
         bool, Option("--dry-run", help="Check the data, and show the first example.")
     ] = False,
     as_json: flags.Json = False,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
     full: Annotated[bool, _lora("Train every weight, with no adapter.", "--full")] = False,
     rank: Annotated[int | None, _lora("The adapter's rank. Default: 16.")] = None,
     alpha: Annotated[
@@ -58,7 +51,6 @@ def finetune(
         int | None, _run("The number of optimiser steps, instead of --epochs.")
     ] = None,
     epochs: Annotated[float | None, _run("Passes over the data. Default: 1.")] = None,
-    batch_size: flags.BatchSize = None,
     grad_accum: Annotated[int | None, _run("Batches per optimiser step. Default: 1.")] = None,
     lr: Annotated[
         float | None, _run("Peak learning rate. Default: 2e-4; with --full, 2e-5.")
@@ -78,14 +70,7 @@ def finetune(
     eval_every: Annotated[int | None, _run("Also evaluate after every N steps.")] = None,
     save_every: Annotated[int | None, _run("Save after every N steps. Default: 100.")] = None,
     progress: Annotated[bool, _run("Show progress on standard error.")] = True,
-    max_length: flags.MaxLength = None,
-    chat: flags.ChatData = None,
-    template_args: flags.DataTemplateArgs = None,
-    prompt_column: flags.PromptColumn = None,
-    completion_column: flags.CompletionColumn = None,
-    messages_column: flags.MessagesColumn = None,
-    text_column: flags.TextColumn = None,
-    ignore_columns: flags.IgnoreColumns = None,
+    **_: Any,
 ) -> None:
     """Train a LoRA adapter, or the whole model, on a file of examples."""
     from boostr import training
@@ -98,10 +83,10 @@ def finetune(
         raise ValueError("give the folder to write to, with --output")
     given, options = context.params, flags.training_options(context.params)
     resolve(options)  # before the model is fetched
-    with joined(parse_device(device)) as comm, warnings.catch_warnings():
+    with joined(parse_device(given["device"])) as comm, warnings.catch_warnings():
         if comm.rank:
             warnings.simplefilter("ignore")  # rank 0 gives the same warnings
-        loaded = flags.load_model({**given, "device": "cpu" if shard else device})
+        loaded = flags.load_model(given | {"device": "cpu"} if shard else given)
         loaded = _trainable(loaded, given)
         if dry_run:
             if output:

@@ -1,10 +1,12 @@
 """Flags that several commands share, and the functions that turn them into models and options."""
 
 import dataclasses
+import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
@@ -16,62 +18,84 @@ if TYPE_CHECKING:
     from boostr.training.examples import Example
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def _model_flag(help: str, **limits: Any) -> Any:
+def _model(help: str, **limits: Any) -> Any:
     return Option(help=help, rich_help_panel="Model", **limits)
 
 
-def _decoding_flag(help: str, *names: str) -> Any:
+def _decoding(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Decoding (defaults come from the model)")
 
 
-def _data_flag(help: str) -> Any:
+def _data(help: str) -> Any:
     return Option(help=help, rich_help_panel="Data")
 
 
-Model = Annotated[str | None, _model_flag("A hub name, a folder, a GGUF file or an adapter.")]
-Adapter = Annotated[str | None, _model_flag("A LoRA adapter to apply to the model.")]
-Dtype = Annotated[str | None, _model_flag("float32, bfloat16 or float16. Default: as stored.")]
-Quant = Annotated[str | None, _model_flag("Quantise while loading: fp8, int8 or int4.")]
-Device = Annotated[str, _model_flag("A torch device. auto uses CUDA if it is available.")]
-Revision = Annotated[str | None, _model_flag("A branch, tag or commit on the hub.")]
-Tokenizer = Annotated[str | None, _model_flag("A hub name or folder to take the tokenizer from.")]
-Threads = Annotated[int | None, _model_flag("CPU threads. Default: all cores.", min=1, max=1024)]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Output = Annotated[str, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
-
 Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV, Parquet or plain text.")]
-BatchSize = Annotated[int | None, _data_flag("Examples per batch on each device. Default: 8.")]
-MaxLength = Annotated[int | None, _data_flag("The most tokens in an example. Default: 1024.")]
-ChatData = Annotated[bool | None, _data_flag("Use the chat template. Default: if there is one.")]
-DataTemplateArgs = Annotated[str | None, _data_flag("Chat template variables, as JSON.")]
-PromptColumn = Annotated[str | None, _data_flag("The column of prompts.")]
-CompletionColumn = Annotated[str | None, _data_flag("The column of answers.")]
-MessagesColumn = Annotated[str | None, _data_flag("The column of conversations.")]
-TextColumn = Annotated[str | None, _data_flag("The column of plain text.")]
-IgnoreColumns = Annotated[list[str] | None, _data_flag("Columns to ignore, such as label,choices.")]
+Model = Annotated[str | None, _model("A hub name, a folder, a GGUF file or an adapter.")]
 
-MaxNewTokens = Annotated[int | None, _decoding_flag("The token limit; 256 if the model has none.")]
-Temperature = Annotated[float | None, _decoding_flag("The sampling temperature. 0 is greedy.")]
-TopK = Annotated[int | None, _decoding_flag("Sample only from the k most likely tokens.")]
-TopP = Annotated[
-    float | None, _decoding_flag("Sample only from the top p of the probability mass.")
-]
-MinP = Annotated[float | None, _decoding_flag("Drop tokens under p times the top probability.")]
-RepetitionPenalty = Annotated[float | None, _decoding_flag("Over 1 discourages repetition.")]
-Seed = Annotated[int | None, _decoding_flag("A random seed, to make sampling repeatable.")]
-Stop = Annotated[list[str] | None, _decoding_flag("Stop before this text. May be repeated.")]
-StopTokens = Annotated[list[int] | None, _decoding_flag("Stop at this token id. May be repeated.")]
-IgnoreEos = Annotated[bool, _decoding_flag("Do not stop at end-of-text tokens.", "--ignore-eos")]
-TemplateArgs = Annotated[str | None, _decoding_flag("Chat template variables, as JSON.")]
-JsonSchema = Annotated[str | None, _decoding_flag("A JSON Schema file that answers must match.")]
 
-_GENERATION = (
-    *("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed"),
-    *("ignore_eos", "logprobs", "chat"),
-)
+class ModelFlags:
+    model: Model = DEFAULT_MODEL
+    adapter: Annotated[str | None, _model("A LoRA adapter to apply to the model.")]
+    dtype: Annotated[str | None, _model("float32, bfloat16 or float16. Default: as stored.")]
+    quant: Annotated[str | None, _model("Quantise while loading: fp8, int8 or int4.")]
+    device: Annotated[str, _model("A torch device. auto uses CUDA if it is available.")] = "auto"
+    revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")]
+    tokenizer: Annotated[str | None, _model("A hub name or folder to take the tokenizer from.")]
+    threads: Annotated[int | None, _model("CPU threads. Default: all cores.", min=1, max=1024)]
+
+
+class DataFlags:
+    batch_size: Annotated[int | None, _data("Examples per batch on each device. Default: 8.")]
+    max_length: Annotated[int | None, _data("The most tokens in an example. Default: 1024.")]
+    chat: Annotated[bool | None, _data("Use the chat template. Default: if there is one.")]
+    template_args: Annotated[str | None, _data("Chat template variables, as JSON.")]
+    prompt_column: Annotated[str | None, _data("The column of prompts.")]
+    completion_column: Annotated[str | None, _data("The column of answers.")]
+    messages_column: Annotated[str | None, _data("The column of conversations.")]
+    text_column: Annotated[str | None, _data("The column of plain text.")]
+    ignore_columns: Annotated[list[str] | None, _data("Columns to ignore, such as label,choices.")]
+
+
+class DecodingFlags:
+    max_new_tokens: Annotated[int | None, _decoding("The token limit; 256 if the model has none.")]
+    temperature: Annotated[float | None, _decoding("The sampling temperature. 0 is greedy.")]
+    top_k: Annotated[int | None, _decoding("Sample only from the k most likely tokens.")]
+    top_p: Annotated[float | None, _decoding("Sample only from the top p of the probability mass.")]
+    min_p: Annotated[float | None, _decoding("Drop tokens under p times the top probability.")]
+    repetition_penalty: Annotated[float | None, _decoding("Over 1 discourages repetition.")]
+    seed: Annotated[int | None, _decoding("A random seed, to make sampling repeatable.")]
+    stop: Annotated[list[str] | None, _decoding("Stop before this text. May be repeated.")]
+    stop_tokens: Annotated[list[int] | None, _decoding("Stop at this token id. May be repeated.")]
+    ignore_eos: Annotated[bool, _decoding("Do not stop at end tokens.", "--ignore-eos")] = False
+    template_args: Annotated[str | None, _decoding("Chat template variables, as JSON.")]
+    json_schema: Annotated[str | None, _decoding("A JSON Schema file that answers must match.")]
+
+
+def shared(*groups: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command these groups of flags, apart from any that it declares itself.
+
+    The command receives them as `**keywords`. A flag that has no default here is None if not given.
+    """
+
+    def add(command: Any) -> Any:
+        *own, _ = inspect.signature(command).parameters.values()
+        skipped = {*without, *(parameter.name for parameter in own)}
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=vars(group).get(name), annotation=kind)
+            for group in groups
+            for name, kind in group.__annotations__.items()
+            if name not in skipped
+        ]
+        command.__signature__ = inspect.Signature([*own, *added])
+        return command
+
+    return add
 
 
 def start(threads: int | None) -> None:
@@ -123,7 +147,9 @@ def check_output(output: str, overwrite: bool) -> None:
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     from boostr.checkpoint.files import read_json
 
-    options = {name: flags.get(name) for name in _GENERATION}
+    options = {
+        name: flags.get(name) for name in (*DecodingFlags.__annotations__, "logprobs", "chat")
+    }
     options |= {name: flags[name] or None for name in ("stop", "stop_tokens")}
     schema = flags["json_schema"]
     options["json_schema"] = None if schema is None else read_json(Path(schema).expanduser())

@@ -16,6 +16,7 @@ def _file_flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="A file of prompts")
 
 
+@flags.shared(flags.ModelFlags, flags.DecodingFlags)
 def generate(
     context: Context,
     prompt: Annotated[
@@ -35,26 +36,7 @@ def generate(
         list[str] | None, _file_flag("Columns that the model is not to read.")
     ] = None,
     batch_size: Annotated[int | None, _file_flag("Prompts at a time; by default 8.")] = None,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
-    max_new_tokens: flags.MaxNewTokens = None,
-    temperature: flags.Temperature = None,
-    top_k: flags.TopK = None,
-    top_p: flags.TopP = None,
-    min_p: flags.MinP = None,
-    repetition_penalty: flags.RepetitionPenalty = None,
-    seed: flags.Seed = None,
-    stop: flags.Stop = None,
-    stop_tokens: flags.StopTokens = None,
-    ignore_eos: flags.IgnoreEos = False,
-    template_args: flags.TemplateArgs = None,
-    json_schema: flags.JsonSchema = None,
+    **_: Any,
 ) -> None:
     """Answer one prompt, or a file of them."""
     if (prompt is None) == (input is None):

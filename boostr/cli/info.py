@@ -2,31 +2,20 @@
 
 from typing import Any
 
-from typer import Context
-
 from boostr.cli import flags, terminal
 
 
-def info(
-    context: Context,
-    as_json: flags.Json = False,
-    model: flags.Model = None,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    quant: flags.Quant = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    threads: flags.Threads = None,
-) -> None:
+@flags.shared(flags.ModelFlags, without=["tokenizer"])
+def info(model: flags.Model = None, as_json: flags.Json = False, **given: Any) -> None:
     """Show the processor and each op's backend. With --model, also show its shape and memory."""
     from boostr.checkpoint.loading import parse_device, parse_dtype
     from boostr.evaluation import report
 
-    flags.start(threads)
-    loaded = None if model is None else flags.load_model(context.params)
+    flags.start(given["threads"])
+    loaded = None if model is None else flags.load_model(given | {"model": model})
     found = report.machine_report()
     if loaded is None:
-        found["ops"] = report.ops_report(parse_dtype(dtype), parse_device(device))
+        found["ops"] = report.ops_report(parse_dtype(given["dtype"]), parse_device(given["device"]))
     else:
         found["ops"] = report.ops_report(loaded.dtype, loaded.device)
         found["model"] = report.model_report(loaded)

@@ -8,6 +8,7 @@ from boostr.cli import flags, terminal
 from boostr.cli.export import Output, reserved
 
 
+@flags.shared(flags.ModelFlags)
 def quantize(
     context: Context,
     quant: Annotated[str, Option(help="fp8, int8 or int4.")],
@@ -27,17 +28,11 @@ def quantize(
     ] = False,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
-    model: flags.Model = flags.DEFAULT_MODEL,
-    adapter: flags.Adapter = None,
-    dtype: flags.Dtype = None,
-    device: flags.Device = "auto",
-    revision: flags.Revision = None,
-    tokenizer: flags.Tokenizer = None,
-    threads: flags.Threads = None,
+    **given: Any,
 ) -> None:
     """Write a quantised checkpoint or GGUF file, with any adapter merged into it first."""
     from boostr.checkpoint import save
-    from boostr.checkpoint.adapter_config import ADAPTER_CONFIG
+    from boostr.checkpoint.adapter_loading import is_adapter
     from boostr.checkpoint.source import open_source
     from boostr.evaluation.report import weight_bytes
     from boostr.lora.surgery import adapted_layers, merge_lora
@@ -52,11 +47,10 @@ def quantize(
     gguf = context.with_resource(reserved(output, overwrite))
     if gguf and (quant == "fp8" or group_size % 32):
         raise ValueError("a GGUF file holds int8 and int4, in groups of 32 or a multiple of that")
-    needs_floats = (
-        text is not False or adapter or open_source(str(model), revision).find(ADAPTER_CONFIG)
-    )
+    needs_floats = text is not False or given["adapter"]
+    needs_floats = needs_floats or is_adapter(open_source(given["model"], given["revision"]))
     try:
-        loaded = flags.load_model_as(None if needs_floats else recipe, context.params)
+        loaded = flags.load_model_as(None if needs_floats else recipe, given)
     except MemoryError as error:
         if not needs_floats:
             raise

@@ -10,16 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
-from boostr.ops.arguments import (
-    InvalidArgument,
-    as_rows,
-    check_dtype,
-    check_range,
-    wide_dtype,
-)
+from boostr.ops.arguments import InvalidArgument, as_rows, check_dtype, check_range, wide_dtype
 from boostr.ops.autograd import Gradients, first_order
 from boostr.ops.checking import normal, sliced
 from boostr.ops.linear import validate_linear
+from boostr.ops.projection import Projections
 from boostr.ops.registry import Sample, op
 
 _MIN_ROWS = 256  # per chunk; with fewer, rereading the weight for each chunk becomes slow
@@ -91,10 +86,9 @@ class ChunkedLoss:
     """The backends' kernel of `linear_cross_entropy`, which holds one chunk of logits at a time."""
 
     logits_bytes: int  # the size of a chunk
-    product: Callable[..., Tensor]  # (out, a, b, bias=, adds=): out = a @ b + bias, or out += that
+    kernels: Projections
     # (logits, labels, differentiate) -> each row's loss. Gradients overwrite the logits.
     losses: Callable[[Tensor, Tensor, bool], Tensor]
-    empty: Callable[..., Tensor] = torch.empty
     zeros: Callable[..., Tensor] = torch.zeros
     mul: Callable[..., object] = torch.mul
 
@@ -113,16 +107,12 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        kernel: ChunkedLoss,
-        labels: Tensor,
-        trains: bool,
-        bias: Tensor | None,
-        *factors: Tensor,
+        ctx: Any, kernel: ChunkedLoss, labels: Tensor, trains: bool, bias: Any, *factors: Tensor
     ) -> Tensor:
         """`factors` are pairs of an input and a weight, whose products add up to the logits."""
         needs = [trains and needed for needed in ctx.needs_input_grad[3:]]
         zeros = functools.partial(kernel.zeros, device=labels.device)
+        product, empty = kernel.kernels.product, kernel.kernels.empty
         d_bias, *d_factors = (
             zeros(t.shape, dtype=torch.float32) if needed and t is not None else None
             for t, needed in zip((bias, *factors), needs, strict=True)
@@ -136,18 +126,18 @@ class _CrossEntropy(torch.autograd.Function):
         total = labels.new_zeros((), dtype=torch.float64)
         for rows in chunks:
             inputs = [x[rows] for x in xs]
-            logits = kernel.product(buffer[: len(rows)], inputs[0], weights[0].t(), bias=bias)
+            logits = product(buffer[: len(rows)], inputs[0], weights[0].t(), bias=bias)
             for x, weight in zip(inputs[1:], weights[1:], strict=True):
-                kernel.product(logits, x, weight.t(), adds=True)
+                product(logits, x, weight.t(), adds=True)
             losses = kernel.losses(logits, labels.flatten()[rows], any(needs))
             total += losses.sum(dtype=torch.float64)
             terms = zip(inputs, weights, d_factors[::2], d_factors[1::2], strict=True)
             for x, weight, d_x, d_weight in terms:
                 if d_x is not None:
-                    sums = kernel.empty(x.shape, dtype=torch.float32, device=x.device)
-                    as_rows(d_x)[rows] = kernel.product(sums, logits, weight)
+                    sums = empty(x.shape, dtype=torch.float32, device=x.device)
+                    as_rows(d_x)[rows] = product(sums, logits, weight)
                 if d_weight is not None:
-                    kernel.product(d_weight, logits.t(), x, adds=True)
+                    product(d_weight, logits.t(), x, adds=True)
             if d_bias is not None:
                 d_bias += logits.sum(0, dtype=torch.float32)
         ctx.save_for_backward(d_bias, *d_factors)
@@ -157,7 +147,7 @@ class _CrossEntropy(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> Gradients:
         def scaled(sums: Tensor) -> Tensor:
-            out: Tensor = ctx.kernel.empty(sums.shape, dtype=ctx.dtype, device=sums.device)
+            out: Tensor = ctx.kernel.kernels.empty(sums.shape, dtype=ctx.dtype, device=sums.device)
             ctx.kernel.mul(sums, grad.expand(sums.shape), out=out)
             return out
 

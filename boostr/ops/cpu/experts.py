@@ -17,6 +17,7 @@ from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.cpu.projections import product
 from boostr.ops.experts import by_choice, sorted_choices
 from boostr.ops.fp8 import Granularity, asked_block
+from boostr.ops.projection import Bands
 
 
 def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
@@ -70,7 +71,7 @@ def backward(
     x: Tensor,
     experts: Tensor,
     stack: Tensor,
-    bands: Callable[[int], quantized.Bands] | None = None,
+    bands: Callable[[int], Bands] | None = None,
 ) -> NamedGradients:
     """`stack` is the float weight, or else codes that `bands(expert)` dequantises."""
     d_x = torch.zeros(x.shape, dtype=torch.float32, device="cpu") if "x" in needs else None
@@ -96,7 +97,7 @@ def backward(
 def int_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any) -> NamedGradients:
     x, experts, codes, scales = args
 
-    def bands(e: int) -> quantized.Bands:
+    def bands(e: int) -> Bands:
         return quantized.int_bands(codes[e], scales[e], **layout, dtype=grad.dtype)
 
     return backward(grad, needs, x, experts, codes, bands)
@@ -105,7 +106,7 @@ def int_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any
 def fp8_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any) -> NamedGradients:
     x, experts, q, scale = args
 
-    def bands(e: int) -> quantized.Bands:
+    def bands(e: int) -> Bands:
         return quantized.fp8_bands(q[e], *quantized.as_grid(q[e], scale[e], **layout), grad.dtype)
 
     return backward(grad, needs, x, experts, q, bands)

@@ -32,7 +32,7 @@ Predicate = Callable[..., bool]
 
 
 def attach() -> None:
-    _attach(linear, forward.linear, projections.linear, also=lambda x, w, bias: _dense(w))
+    _attach(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: _dense(w))
     _attach(
         lora_linear,
         forward.lora_linear,

@@ -4,7 +4,6 @@ The forward functions follow the rule in `forward.py`. Where no kernel can multi
 directly, as in a backward pass, the weight is dequantised one band of rows at a time.
 """
 
-from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,17 +11,13 @@ import torch
 from torch import Tensor
 
 from boostr.ops import integer
-from boostr.ops.arguments import as_rows
-from boostr.ops.autograd import Gradients, first_order
 from boostr.ops.cpu import forward
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.cpu.projections import product
+from boostr.ops.cpu.projections import trained
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
+from boostr.ops.projection import Bands
 
-# A slice of the outputs, and those rows of the weight as floats. Each band overwrites the last.
-Bands = Iterator[tuple[slice, Tensor]]
-
-_BAND = 1 << 22  # values in a band
+_BAND = 1 << 22  # values in a band; each band overwrites the last
 
 
 def int_linear(
@@ -76,7 +71,7 @@ def trained_int_linear(
 ) -> Tensor:
     run = partial(int_linear, x, codes, scales, bias, **options)
     bands = partial(int_bands, codes, scales, options["shape"], options["group_size"])
-    return _Frozen.apply(x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
+    return trained.quantized(x, bias, run, bands)  # type: ignore[no-any-return]
 
 
 def trained_fp8_linear(
@@ -84,36 +79,7 @@ def trained_fp8_linear(
 ) -> Tensor:
     run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
     bands = partial(fp8_bands, q, *as_grid(q, scale, granularity))
-    return _Frozen.apply(x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
-
-
-class _Frozen(torch.autograd.Function):
-    """A projection by a weight that gets no gradient, so that x need not be saved."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        bias: Tensor | None,
-        run: Callable[[], Tensor],
-        bands: Callable[[torch.dtype], Bands],
-    ) -> Tensor:
-        ctx.bands, ctx.shape = bands, x.shape
-        return run()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        d_out, d_x, d_bias = as_rows(grad), None, None
-        if ctx.needs_input_grad[0]:
-            for outputs, weight in ctx.bands(grad.dtype):
-                if d_x is None:  # several bands add up in fp32
-                    whole = len(weight) == grad.shape[-1]
-                    d_x = empty(ctx.shape, grad.dtype if whole else torch.float32)
-                product(d_x.view(len(d_out), -1), d_out[:, outputs], weight, adds=outputs.start > 0)
-        if ctx.needs_input_grad[1]:
-            d_bias = d_out.sum(0, dtype=torch.float32)
-        return d_x, d_bias, None, None
+    return trained.quantized(x, bias, run, bands)  # type: ignore[no-any-return]
 
 
 def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None:

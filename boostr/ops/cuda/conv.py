@@ -41,24 +41,15 @@ def forward(
 
 
 def backward(
-    grad: Tensor,
-    needs: Collection[str],
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    activation: str | None,
-    state: None,
-    mask: Tensor | None,
-    seq_idx: Tensor | None,
+    grad: Tensor, needs: Collection[str], x: Tensor, weight: Tensor, bias: Any, **options: Any
 ) -> dict[str, Tensor]:
-    (grid, sizes), order = _tiling(x, weight), _order(mask, seq_idx)
+    (grid, sizes), order = _tiling(x, weight), _order(options["mask"], options["seq_idx"])
     d_sums, d_x = x.new_empty(x.shape, dtype=torch.float32), x.new_empty(x.shape)
     trains = "weight" in needs or "bias" in needs
     parts = d_sums.new_empty(grid[0], weight.shape[1] + 1, len(weight)) if trains else None
     launch(
         _sum_gradients, grid, *map(view, (d_sums, parts, grad, x, weight, bias)), *order,
-        *x.shape[1:], SILU=bool(activation), **sizes,
+        *x.shape[1:], SILU=bool(options["activation"]), **sizes,
     )  # fmt: skip
     launch(
         _input_gradient, grid, *map(view, (d_x, d_sums, weight)), order[0], order[2],

@@ -52,7 +52,7 @@ _FP8 = tuple(fp8_ops.FORMATS.values())
 
 def attach() -> None:
     _attach_unguarded(linear, projections.linear)
-    _attach_unguarded(lora_linear, projections.lora_linear)
+    _attach_unguarded(lora_linear, projections.trained.lora_linear)
     Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
     Guarded(lora_linear, projections.lora_linear_of_row, when=projections.is_one_row)
     Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)

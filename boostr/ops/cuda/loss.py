@@ -7,7 +7,7 @@ from torch import Tensor
 
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import launch, view
-from boostr.ops.cuda.projections import product
+from boostr.ops.cuda.projections import trained
 from boostr.ops.loss import ChunkedLoss
 
 
@@ -20,7 +20,7 @@ def row_losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
     return losses
 
 
-linear_cross_entropy = ChunkedLoss(logits_bytes=256 << 20, product=product, losses=row_losses)
+linear_cross_entropy = ChunkedLoss(logits_bytes=256 << 20, kernels=trained, losses=row_losses)
 
 
 @triton.jit

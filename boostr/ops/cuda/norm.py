@@ -1,6 +1,7 @@
 """RMSNorm and its gated form. M rows, G groups, D a group's width."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import triton
@@ -36,16 +37,9 @@ def gated_forward(
 
 
 def gated_backward(
-    grad: Tensor,
-    needs: Collection[str],
-    x: Tensor,
-    gate: Tensor | None,
-    weight: Tensor,
-    eps: float,
-    *,
-    groups: int,
-    offset: float = 0.0,
+    grad: Tensor, needs: Collection[str], *args: Any, groups: int, offset: float = 0.0
 ) -> dict[str, Tensor | None]:
+    x, gate, weight, eps = args
     rows, width = x.numel() // x.shape[-1], x.shape[-1] // groups
     d_x, d_gate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
     factors = x.new_empty(rows * groups, dtype=torch.float32)

@@ -4,7 +4,8 @@ A single row has its own kernel. For a few rows, tiles are dequantised on their 
 cores. For many rows, and for gradients, bands of the weight are dequantised for cuBLAS.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.arguments import as_rows
-from boostr.ops.autograd import Gradients, first_order
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.cuda.projections import product
+from boostr.ops.cuda.projections import product, trained
 from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.integer import bands
+from boostr.ops.projection import Bands
 
 FEW = 64
 _BAND = 1 << 26  # values
@@ -32,12 +33,13 @@ def path(x: Tensor, weight: Weight) -> Callable[[Tensor, Weight], Tensor]:
     return _few if rows <= FEW else _many
 
 
-def linear(x: Tensor, weight: Weight) -> Tensor:
+def linear(x: Tensor, weight: Weight) -> Any:
+    run = partial(path(x, weight), x, weight)
     wanted = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
     if wanted and torch.is_grad_enabled():
-        return _Linear.apply(x, weight.bias, weight)  # type: ignore[no-untyped-call,no-any-return]
+        return trained.quantized(x, weight.bias, run, partial(_bands, weight))
     with torch.no_grad():
-        return path(x, weight)(x, weight)
+        return run()
 
 
 def _one(x: Tensor, weight: Weight) -> Tensor:
@@ -63,33 +65,10 @@ def _many(x: Tensor, weight: Weight) -> Tensor:
     return out
 
 
-def _bands(weight: Weight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def _bands(weight: Weight, dtype: torch.dtype) -> Bands:
     for band in bands(weight.shape, _BAND):
         ids = torch.arange(band.start, band.stop, device=weight.values.device)
         yield band, weight.rows(ids, dtype)
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, weight: Weight) -> Tensor:
-        ctx.save_for_backward(weight.values, weight.scales)
-        ctx.layout = weight.shape, weight.block
-        return path(x, weight)(x, weight)
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (values, scales), (shape, block) = ctx.saved_tensors, ctx.layout
-        d_out, d_x, d_bias = as_rows(grad).contiguous(), None, None
-        if ctx.needs_input_grad[0]:
-            whole = len(bands(shape, _BAND)) == 1
-            dtype = grad.dtype if whole else torch.float32
-            d_x = grad.new_empty(*grad.shape[:-1], shape[1], dtype=dtype)
-            for band, floats in _bands(Weight(values, scales, None, shape, block), grad.dtype):
-                product(as_rows(d_x), d_out[:, band], floats, adds=band.start > 0)
-        if ctx.needs_input_grad[1]:
-            d_bias = d_out.sum(0, dtype=torch.float32)
-        return d_x, d_bias, None
 
 
 @triton.jit(do_not_specialize=["rows", "height"])

@@ -15,26 +15,18 @@ from boostr.ops.ssd import Limit
 TILE = tl.constexpr(64)  # along L, P and N. `scan` also uses it as the chunk length
 
 
-def scan(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    d: Tensor | None,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: Limit,
-    chunk_size: int,
-    initial_state: Tensor | None,
-    seq_idx: Tensor | None,
-    mask: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    documents = documents_of(seq_idx)
-    steps, sums = cumsum(dt, a, dt_bias, TILE.value, dt_softplus, dt_limit=dt_limit, mask=mask)
-    entering, final = chunk_states(x, b, steps, sums, initial_state, documents)
-    return _outputs(x, b, c, steps, sums, entering, d, documents), final
+def scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **options: Any) -> Any:
+    documents, steps, sums, entering, final = scan_states(x, dt, a, b, options)
+    return _outputs(x, b, c, steps, sums, entering, options["d"], documents), final
+
+
+def scan_states(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, options: dict[str, Any]) -> Any:
+    """Run the first three stages, which the backward pass repeats. `options` are the scan's."""
+    documents = documents_of(options["seq_idx"])
+    args = dt, a, options["dt_bias"], TILE.value, options["dt_softplus"]
+    steps, sums = cumsum(*args, dt_limit=options["dt_limit"], mask=options["mask"])
+    states = chunk_states(x, b, steps, sums, options["initial_state"], documents)
+    return documents, steps, sums, *states
 
 
 def cumsum(

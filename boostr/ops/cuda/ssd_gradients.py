@@ -1,6 +1,7 @@
 """The scan's backward pass, which recomputes each chunk's state from the saved inputs."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import triton
@@ -11,31 +12,13 @@ from boostr.ops.cuda import ssd
 from boostr.ops.cuda.language import at, dot, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.ssd import TILE, decay, own_chunk, same_document, tile, unlimited_steps
-from boostr.ops.ssd import Limit
 
 
 def backward(
-    d_y: Tensor,
-    d_final: Tensor,
-    needs: Collection[str],
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    d: Tensor | None,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: Limit,
-    chunk_size: int,
-    initial_state: Tensor | None,
-    seq_idx: Tensor | None,
-    mask: Tensor | None,
+    d_y: Tensor, d_final: Tensor, needs: Collection[str], *args: Tensor, **options: Any
 ) -> dict[str, Tensor]:
-    documents = ssd.documents_of(seq_idx)
-    steps, sums = ssd.cumsum(dt, a, dt_bias, TILE.value, dt_softplus, dt_limit=dt_limit, mask=mask)
-    entering, _ = ssd.chunk_states(x, b, steps, sums, initial_state, documents)
+    x, dt, a, b, c = args
+    documents, steps, sums, entering, _ = ssd.scan_states(x, dt, a, b, options)
     d_leaving, d_initial = ssd.chunk_states(d_y, c, None, sums, d_final, documents)
 
     # Each head and each tile of P has its own term in these, so that no sum needs atomics.
@@ -47,9 +30,9 @@ def backward(
     launch(
         _chunk_gradients, (batch * chunks * heads, parts),
         *map(view, (d_x, d_dt, d_b, d_c, by_head, d_y, d_leaving, entering)),
-        *map(view, (x, dt, a, b, c, d, dt_bias, steps, sums, documents, mask)),
-        *ssd.sizes_of(x, b), *map(float, dt_limit), SOFTPLUS=bool(dt_softplus),
-        num_warps=8, num_stages=1,
+        *map(view, (x, dt, a, b, c, options["d"], options["dt_bias"], steps, sums, documents)),
+        view(options["mask"]), *ssd.sizes_of(x, b), *map(float, options["dt_limit"]),
+        SOFTPLUS=bool(options["dt_softplus"]), num_warps=8, num_stages=1,
     )  # fmt: skip
     d_a, d_d = by_head.sum((2, 3))
     d_b, d_c = (t.view(*b.shape[:3], -1, b.shape[3]).sum(3) for t in (d_b, d_c))
