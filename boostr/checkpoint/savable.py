@@ -22,7 +22,7 @@ from boostr.runtime.foreign import is_foreign
 _WEIGHTED = Linear, StackedLinear, Embedding
 # Attributes that affect only training or speed, or that are saved in another way.
 _IGNORED = {"recompute", "replayable", "packable", "dropout", "jitter", "padding_idx", "config"}
-_IGNORED |= {*vars(nn.Module()), *Decoder._unwatched}
+_IGNORED |= {*vars(nn.Module()), "metadata", "cache_pool"}
 _SCALARS = bool, int, float, str
 
 

@@ -94,10 +94,8 @@ def _fingerprint(model: Decoder) -> str:
     """Checksum the weights, config and tokenizer, since a model can be retrained in place."""
     texts = [json.dumps([model.config.to_dict(), model.generation_config], sort_keys=True)]
     with contextlib.suppress(CheckpointError):  # it has no tokenizer
-        texts += (
-            str(model.tokenizer.chat_template),
-            str(sorted(model.tokenizer.get_vocab().items())),
-        )
+        tokenizer = model.tokenizer
+        texts += str(tokenizer.chat_template), str(sorted(tokenizer.get_vocab().items()))
     weights = fingerprints.of_tensors(model.state_dict().items())
     return f"{weights}-{zlib.crc32(ascii(texts).encode()):08x}"
 

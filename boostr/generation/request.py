@@ -77,9 +77,8 @@ class Request:
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
-        self._load_tokenizer = model.metadata.load_tokenizer or functools.partial(
-            getattr, model, "tokenizer"
-        )
+        missing = functools.partial(getattr, model, "tokenizer")  # which raises CheckpointError
+        self._load_tokenizer = model.metadata.load_tokenizer or missing
         self._stops = StopFilter(options.stop, options.stop_specials)
         self._detokenizer = (
             Detokenizer(model.tokenizer, prompt) if streams or options.stop or self.guide else None

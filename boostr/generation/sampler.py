@@ -59,9 +59,8 @@ class Sample:
             if token >= 0:
                 request.add(token, logprob)
             else:
-                request.fail(
-                    (request.guide and request.guide.error) or FloatingPointError(_NO_TOKEN)
-                )
+                schema_error = request.guide and request.guide.error
+                request.fail(schema_error or FloatingPointError(_NO_TOKEN))
 
 
 def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
@@ -80,9 +79,8 @@ def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
         )
     uniform = None
     if options.temperature:
-        uniform = _tensor(
-            array("f", [request.random.random() for request in requests]), logits.device
-        )
+        draws = array("f", [request.random.random() for request in requests])
+        uniform = _tensor(draws, logits.device)
         settings.update(temperature=options.temperature, top_p=options.top_p, min_p=options.min_p)
         settings.update(top_k=min(options.top_k, logits.shape[1]))
     return ops.sample_token(scores, uniform, **settings)

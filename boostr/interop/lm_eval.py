@@ -75,15 +75,10 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
             raise ValueError(
                 f"think_end_token must be text, such as </think>, not {think_end_token}"
             )
-        self.model, self.tokenizer, self._device = (
-            pretrained,
-            pretrained.tokenizer,
-            pretrained.device,
-        )
+        self.model, self.tokenizer = pretrained, pretrained.tokenizer
+        self._device, context = pretrained.device, pretrained.config.context_length
         self.max_length = max_length or resolve_max_length(pretrained.config, self.tokenizer)
-        self._answer_limit = min(
-            self.max_length, pretrained.config.context_length or self.max_length
-        )
+        self._answer_limit = min(self.max_length, context or self.max_length)
         # The harness passes 1 when none is given, so only a larger value is the user's choice.
         self._batch_size = int(str(batch_size)) if str(batch_size).isdigit() else 1
         self._add_bos, self._template_args = add_bos_token, dict(chat_template_args or {})
@@ -110,10 +105,8 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
     @property
     def tokenizer_name(self) -> str:
         """Names the harness's cache of requests, which hold rendered chats."""
-        rendering = repr(
-            (self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self._template_args)
-        )
-        return hashlib.sha256(rendering.encode()).hexdigest()[:16]
+        parts = self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self._template_args
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -166,10 +159,8 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
         with evaluating(self.model):
             finished = Engine(Runner(self.model)).run(keys)
             for done in tqdm(finished, "Scoring", len(keys), disable=kwargs.get("disable_tqdm")):
-                if keys[done] is not None:
-                    self.cache_hook.add_partial(
-                        "loglikelihood", keys[done], (done.logprob, done.greedy)
-                    )
+                if (key := keys[done]) is not None:
+                    self.cache_hook.add_partial("loglikelihood", key, (done.logprob, done.greedy))
         return [(request.logprob, request.greedy) for request in keys]
 
     def loglikelihood_rolling(
@@ -204,14 +195,11 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
                 until, options = self._options(requests[numbers[0]].args[1])
                 limit = self._answer_limit - options["max_new_tokens"]
                 prompts = [self._tail(self.tok_encode(requests[n].args[0]), limit) for n in numbers]
-                for number, done in zip(
-                    numbers, generate_batch(self.model, prompts, **options), strict=True
-                ):
+                answers = generate_batch(self.model, prompts, **options)
+                for number, done in zip(numbers, answers, strict=True):
                     text = self.tokenizer.decode(done.tokens, skip_special_tokens=True)
-                    texts[number] = postprocess_generated_text(text, until, self._think_end)
-                    self.cache_hook.add_partial(
-                        "generate_until", requests[number].args, texts[number]
-                    )
+                    texts[number] = text = postprocess_generated_text(text, until, self._think_end)
+                    self.cache_hook.add_partial("generate_until", requests[number].args, text)
                     bar.update()
         return texts
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.layers import Linear
 from boostr.models.layers.embedding import apply_gain
-from boostr.models.layers.linear import Head, StackedLinear, loss_forwards, loss_in_chunks
+from boostr.models.layers.linear import Head, StackedLinear, loss_in_chunks
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.loss import summed_cross_entropy
@@ -74,6 +74,8 @@ class AdaptedLinear(Adapted):
         """Return the projection or, given `labels`, its summed cross-entropy as `Head` does."""
         return self._projected(x) if labels is None else self._loss(x, labels)
 
+    loss_forward = forward
+
     def _projected(self, x: Tensor) -> Tensor:
         base: Any = self.base_layer
         if self._base_is_plain() and not (self.training and self.dropout):
@@ -101,9 +103,6 @@ class AdaptedLinear(Adapted):
 
     def _narrowed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return ops.linear(self._dropped(x).to(dtype), self.lora_A.to(dtype)) * self.scale
-
-
-loss_forwards.add(AdaptedLinear.forward)
 
 
 class AdaptedStack(Adapted):

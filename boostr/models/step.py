@@ -107,12 +107,8 @@ def cached_table(
     A slot and a span for each window's ring buffer follow. It is all one tensor, so that a replayed
     step has one small input to refresh.
     """
-    lengths, final, windows, device = (
-        cache._lengths,
-        cache._final_lengths,
-        cache._windows,
-        cache.device,
-    )
+    lengths, final = cache._lengths, cache._final_lengths
+    windows, device = cache._windows, cache.device
     if length == 1 and mask is None and positions is None and final is None:
         rows = [[[at, at + 1, row, at, 0, at + 1]] for row, at in enumerate(lengths)]
         for window in windows:

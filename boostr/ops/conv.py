@@ -1,6 +1,7 @@
 """The causal depthwise convolution. B batch, S sequence, C channels, K taps."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +12,7 @@ from boostr.ops.checking import documents, normal, padding, sliced
 from boostr.ops.registry import Sample, op
 
 
-def _validate(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    activation: str | None,
-    state: Tensor | None,
-    mask: Tensor | None,
-    seq_idx: Tensor | None,
-) -> None:
+def _validate(x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> None:
     dims = Dims()
     dims.floats("x", x, "BSC")
     dims.floats("weight", weight, "CK")
@@ -28,10 +20,10 @@ def _validate(
         raise InvalidArgument("weight", "at least one tap", list(weight.shape))
     dims["J"] = dims["K"] - 1
     dims.optional_floats("bias", bias, "C")
-    dims.optional_floats("state", state, "BJC")
-    dims.optional_mask("mask", mask, "BS")
-    dims.optional_integers("seq_idx", seq_idx, "BS")
-    check_choice("activation", activation, ("silu", None))
+    dims.optional_floats("state", options["state"], "BJC")
+    dims.optional_mask("mask", options["mask"], "BS")
+    dims.optional_integers("seq_idx", options["seq_idx"], "BS")
+    check_choice("activation", options["activation"], ("silu", None))
 
 
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:

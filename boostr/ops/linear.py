@@ -6,11 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import (
-    Dims,
-    check_dtype,
-    check_number,
-)
+from boostr.ops.arguments import Dims, check_dtype, check_number
 from boostr.ops.checking import normal, sliced
 from boostr.ops.registry import Sample, op
 

@@ -20,15 +20,7 @@ from boostr.ops.registry import Sample, op
 _MIN_ROWS = 256  # per chunk; with fewer, rereading the weight for each chunk becomes slow
 
 
-def _validate(
-    x: Tensor,
-    weight: Tensor,
-    labels: Tensor,
-    bias: Tensor | None,
-    *,
-    narrow: Tensor | None,
-    up: Tensor | None,
-) -> None:
+def _validate(x: Tensor, weight: Tensor, labels: Any, bias: Any, *, narrow: Any, up: Any) -> None:
     dims = validate_linear(x, weight, bias)
     if narrow is not None or up is not None:
         dims.floats("up", up, "NR")

@@ -35,9 +35,9 @@ class Projections:
 
     def quantized(
         self, x: Tensor, bias: Tensor | None, run: Callable[[], Tensor], bands: Callable[..., Bands]
-    ) -> Any:
+    ) -> Tensor:
         """Return `run()`, a product with the frozen weight that `bands(dtype)` dequantises."""
-        return _Quantized.apply(self, x, bias, run, bands)  # type: ignore[no-untyped-call]
+        return _Quantized.apply(self, x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
 
 
 class _Float(torch.autograd.Function):

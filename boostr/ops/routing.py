@@ -21,21 +21,12 @@ from boostr.ops.registry import Sample, op
 TINY = 1e-20  # keeps a sum of scores above 0; the same as in csrc/kernels/routing.cpp
 
 
-def _validate(
-    logits: Tensor,
-    top_k: int,
-    *,
-    scoring: str,
-    scale: float,
-    bias: Tensor | None,
-    groups: int,
-    top_groups: int,
-) -> None:
+def _validate(logits: Tensor, top_k: int, *, groups: int, top_groups: int, **options: Any) -> None:
     dims = Dims()
     dims.floats("logits", logits, "TE")
-    dims.optional_floats("bias", bias, "E")
-    check_choice("scoring", scoring, ("softmax", "sigmoid"))
-    check_number("scale", scale)
+    dims.optional_floats("bias", options["bias"], "E")
+    check_choice("scoring", options["scoring"], ("softmax", "sigmoid"))
+    check_number("scale", options["scale"])
     for arg, count in ("top_k", top_k), ("groups", groups), ("top_groups", top_groups):
         check_count(arg, count)
     if groups > 1 and (dims["E"] % groups or dims["E"] < 2 * groups):

@@ -1,6 +1,7 @@
 """Choosing the next token. B batch, V vocabulary."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,17 +11,7 @@ from boostr.ops.checking import normal, sliced
 from boostr.ops.registry import Sample, op
 
 
-def _validate(
-    logits: Tensor,
-    uniform: Tensor | None,
-    *,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    min_p: float,
-    seen: Tensor | None,
-    repetition_penalty: float,
-) -> None:
+def _validate(logits: Tensor, uniform: Any, *, top_k: int, seen: Any, **numbers: float) -> None:
     dims = Dims()
     dims.floats("logits", logits, "BV")
     dims.optional_floats("uniform", uniform, "B")
@@ -28,16 +19,14 @@ def _validate(
         raise InvalidArgument("logits", "at least one token", list(logits.shape))
     dims.optional_integers("seen", seen, "BL")
     check_range("seen", seen, 0, dims["V"] - 1)
-    for arg, value in ("temperature", temperature), ("repetition_penalty", repetition_penalty):
-        check_number(arg, value)
-        if not 0 < value < float("inf"):
-            raise InvalidArgument(arg, "a finite number above 0", value)
     if not isinstance(top_k, int) or top_k < 0:
         raise InvalidArgument("top_k", "an integer, 0 or more", top_k)
-    for arg, value in ("top_p", top_p), ("min_p", min_p):
+    for arg, value in numbers.items():
         check_number(arg, value)
-        if not 0 <= value <= 1:
+        if arg in ("top_p", "min_p") and not 0 <= value <= 1:
             raise InvalidArgument(arg, "a number from 0 to 1", value)
+        if arg in ("temperature", "repetition_penalty") and not 0 < value < float("inf"):
+            raise InvalidArgument(arg, "a finite number above 0", value)
 
 
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr.models.layers.embedding import Embedding, apply_gain
-from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_forwards, loss_in_chunks
+from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_in_chunks
 from boostr.quant.weights import QuantizedWeight, StackedWeight
 
 
@@ -53,8 +53,7 @@ class QuantizedHead(QuantizedLinear):
             return super().forward(x)
         return loss_in_chunks(super().forward, x, labels, self.out_features)
 
-
-loss_forwards.add(QuantizedHead.forward)
+    loss_forward = forward
 
 
 class QuantizedStack(QuantizedLayer):

@@ -47,7 +47,7 @@ class QuantizedWeight(nn.Module):
         self.register_buffer("codes", codes)
         self.register_buffer(self._scales_name, scales)
         self.register_buffer("like", torch.empty(1, device="meta"), persistent=False)
-        self.register_load_state_dict_post_hook(QuantizedWeight._follow_codes)
+        self.register_load_state_dict_post_hook(QuantizedWeight._follow_codes)  # type: ignore[no-untyped-call]
 
     @property
     def scales(self) -> Tensor:

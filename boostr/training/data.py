@@ -18,7 +18,6 @@ from boostr.models import Decoder
 from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
 
-_DEFAULT_LENGTH = 1024
 _MAX_EMPTY_ROWS = 10_000  # a stream is abandoned after this many consecutive rows give no example
 
 
@@ -34,15 +33,7 @@ class Examples:
         when: datetime | None = None,
     ) -> None:
         check_data(data, name)
-        default = min(_DEFAULT_LENGTH, model.config.context_length or _DEFAULT_LENGTH)
-        length = options.max_length or default
-        if length > (context := model.config.context_length or length):
-            warnings.warn(
-                f"max_length={length} is past the model's context of {context}", stacklevel=2
-            )
-        self.encoder = Encoder(
-            model, length, options.chat, options.template_args, when or datetime.now()
-        )
+        self.encoder = Encoder(model, options, when or datetime.now())
         self.name = str(data) if isinstance(data, str | os.PathLike) else name
         self.may_be_endless = may_be_endless(data)
         self._data: Any = data

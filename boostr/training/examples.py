@@ -1,7 +1,8 @@
 """Turns rows into token ids, with labels on the tokens to learn. A bad row raises ValueError."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+import warnings
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -19,6 +20,9 @@ from boostr.data.text import unless_blank
 from boostr.data.turns import Turns
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
+from boostr.training.options import Options
+
+_DEFAULT_LENGTH = 1024
 
 
 class Example:
@@ -47,18 +51,15 @@ class Example:
 class Encoder:
     """Tokenises rows. A prompt gets exactly the ids that it would get in generation."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        max_length: int,
-        chat: bool | None,
-        template_args: Mapping[str, Any],
-        when: datetime,
-    ) -> None:
-        self.max_length = max_length
+    def __init__(self, model: Decoder, options: Options, when: datetime) -> None:
+        context = model.config.context_length
+        self.max_length = options.max_length or min(_DEFAULT_LENGTH, context or _DEFAULT_LENGTH)
+        if context and self.max_length > context:
+            message = f"max_length={self.max_length} is past the model's context of {context}"
+            warnings.warn(message, stacklevel=3)
         self.ends: set[int] = set()  # the end tokens that the examples have used so far
-        self._when = when
-        self._model, self._chat, self._template_args = model, chat, template_args
+        self._model, self._when = model, when
+        self._chat, self._template_args = options.chat, options.template_args
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
         """Return the row's examples that have labels, and whether `max_length` truncated it."""

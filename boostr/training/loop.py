@@ -131,13 +131,13 @@ class _Trainer:
             )
 
         fastest = fastest_dtype(comm.device if options.shard else model.device, model.dtype)
-        name = options.precision or next(name for name in DTYPES if DTYPES[name] == fastest)
+        name = options.precision or ("fp32" if fastest == torch.float32 else "bf16")
         routers = (module for module in model.modules() if isinstance(module, Router))
         trains_routers = any(router.weight.requires_grad for router in routers)
         self.aux_weight = model.config.router_loss[0] if trains_routers else 0.0
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
-        self.info = RunInfo(self.steps, name, started, self._settings(name))  # type: ignore[arg-type]
+        self.info = RunInfo(self.steps, name, started, self._settings(name))
         self.show: progress.Show = lambda metrics: None
         self.mid_update = False  # True while only some of the weights have been updated
         self.saved_step = self.skipped_in_a_row = 0

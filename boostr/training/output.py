@@ -93,9 +93,8 @@ class Output:
         """Atomically save the model and the state, whose gathered `tensors` are given."""
         model, folder = self._model, self.folder
         if self._writes:
-            earlier = saving.old_checkpoint_files(folder, model) | saving.old_adapter_files(
-                folder, model, self._base
-            )
+            earlier = saving.old_checkpoint_files(folder, model)
+            earlier |= saving.old_adapter_files(folder, model, self._base)
             with replacing(folder, earlier) as staging:
                 if self._is_adapter:
                     write_adapter(model, staging, folder, self._base)

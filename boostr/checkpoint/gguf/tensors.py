@@ -115,7 +115,8 @@ def _blocks(entry: Entry, head: int | None) -> Blocks:
         raise raw.error(f"is {kind.name}, which boostr cannot read; use another file") from None
     scheme = Scheme("int4" if kind == Type.Q4_0 else "int8", (1, BLOCK))
     parts = (Interleaved(**vars(raw), head=head) if head else raw,)
-    return Blocks(**vars(raw) | {"shape": entry.shape}, scheme=scheme, tensors=parts, type=kind)
+    stored = raw.name, raw.path, entry.shape, raw.dtype
+    return Blocks(*stored, scheme=scheme, tensors=parts, type=kind)
 
 
 def _wrong_shape(entry: Entry, expected: str) -> CheckpointError:

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from boostr.models import Cache, Decoder
 
-CACHE = "cache"  # its name in arguments and outputs
-
 
 class GrowingCache(transformers.Cache):
     """Wraps the boostr cache `own`. The first pass makes it, for at least `capacity` tokens."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from boostr.generation.request import initial_capacity
-from boostr.interop.wrapper.caches import CACHE, GrowingCache, checked_cache
+from boostr.interop.wrapper.caches import GrowingCache, checked_cache
 from boostr.models import Decoder
 
 # These differ only in how transformers would allocate, and some checkpoints name one.
@@ -28,9 +28,9 @@ class Generating(GenerationMixin):
             raise ValueError(
                 f"a boostr model has no {kind} cache; leave cache_implementation unset"
             )
-        given = checked_cache(model_kwargs.get(CACHE))
+        given = checked_cache(model_kwargs.get("cache"))
         if given is None and generation_config.use_cache is not False:
-            model_kwargs[CACHE] = GrowingCache(initial_capacity(max_cache_length))
+            model_kwargs["cache"] = GrowingCache(initial_capacity(max_cache_length))
 
     def prepare_inputs_for_generation(
         self,
@@ -39,7 +39,7 @@ class Generating(GenerationMixin):
         inputs_embeds: Tensor | None = None,
         **kwargs: Any,
     ) -> dict[str, Any]:
-        cache, new = checked_cache(kwargs.get(CACHE)), next_sequence_length
+        cache, new = checked_cache(kwargs.get("cache")), next_sequence_length
         if cache is not None and new and cache._crosses_rope_switch(new):
             if input_ids.shape[1] != cache.get_seq_length() + new:
                 raise ValueError(

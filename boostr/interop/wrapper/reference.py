@@ -51,6 +51,8 @@ class Reference:
 
 def stand_in_for(wrapper: Any) -> str:
     """Make the folder, which lasts as long as the wrapper. TRL names its output after it."""
+    AutoConfig.register(ReferenceConfig.model_type, ReferenceConfig, exist_ok=True)
+    AutoModelForCausalLM.register(ReferenceConfig, Reference, exist_ok=True)
     top = Path(tempfile.mkdtemp(prefix="boostr-"))
     weakref.finalize(wrapper, _remove, top, os.getpid())
     (folder := top / (Path(wrapper.name_or_path).name or "model")).mkdir()
@@ -65,7 +67,3 @@ def stand_in_for(wrapper: Any) -> str:
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # a data loader's worker must not remove it
         shutil.rmtree(folder, ignore_errors=True)
-
-
-AutoConfig.register(ReferenceConfig.model_type, ReferenceConfig, exist_ok=True)
-AutoModelForCausalLM.register(ReferenceConfig, Reference, exist_ok=True)

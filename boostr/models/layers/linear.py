@@ -58,9 +58,7 @@ class Head(Linear):
             return super().forward(x)
         return ops.linear_cross_entropy(x, self.weight, labels, self.bias)
 
-
-# The `forward` functions that take `labels` as Head's does. Quantised and LoRA heads add theirs.
-loss_forwards: set[object] = {Head.forward}
+    loss_forward = forward  # a head names the `forward` that takes labels; an override may not
 
 
 def computes_loss(head: nn.Module) -> bool:
@@ -69,7 +67,7 @@ def computes_loss(head: nn.Module) -> bool:
         getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
         for hook in hooks_of(head)
     )
-    return only_sharded and forward_of(head) in loss_forwards
+    return only_sharded and forward_of(head) is getattr(type(head), "loss_forward", False)
 
 
 def loss_in_chunks(

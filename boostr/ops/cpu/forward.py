@@ -5,12 +5,14 @@ sees nothing else.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops import context
+from boostr.ops.arguments import Args, Kwargs
 from boostr.ops.autograd import modified
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.launch import empty, launch
@@ -121,79 +123,39 @@ def attention(
     return out
 
 
-def causal_conv1d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    activation: str | None,
-    state: Tensor | None,
-    mask: Tensor | None,
-    seq_idx: Tensor | None,
-) -> Tensor:
-    out = empty(x.shape, x.dtype)
+def causal_conv1d(*args: Tensor, activation: str | None, state: Any, **marks: Any) -> Tensor:
+    out = empty(args[0].shape, args[0].dtype)
     state = modified(state) if state is not None and state.numel() else None
-    launch("causal_conv1d", (out, x, weight, bias, state, mask, seq_idx), (activation is not None,))
+    tensors = out, *args, state, marks["mask"], marks["seq_idx"]
+    launch("causal_conv1d", tensors, (activation is not None,))
     return out
 
 
-def ssd_scan(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    *,
-    d: Tensor | None,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: tuple[float, float],
-    chunk_size: int,  # ignored: the kernel uses a size that fits its tiles
-    initial_state: Tensor | None,
-    seq_idx: Tensor | None,
-    mask: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    batch, _, heads, width = x.shape
-    y, final = empty(x.shape, x.dtype), empty((batch, heads, width, b.shape[3]), torch.float32)
-    tensors = y, x, dt, a, b, c, d, dt_bias, mask, final, initial_state, seq_idx
-    launch("ssd_scan", tensors, (bool(dt_softplus), *dt_limit))
+def ssd_inputs(args: Args, options: Kwargs) -> tuple[Args, Args]:
+    """Return the tensors and the scalars that all of the scan's kernels take, in their order."""
+    tensors = *args[:5], options["d"], options["dt_bias"], options["mask"]  # x, dt, a, b, c, ...
+    return tensors, (bool(options["dt_softplus"]), *options["dt_limit"])
+
+
+def ssd_scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+    """`chunk_size` is ignored: the kernel uses a size that fits its tiles."""
+    (x, _, _, b, _), (inputs, scalars) = args, ssd_inputs(args, options)
+    y, final = empty(x.shape, x.dtype), empty((len(x), *x.shape[2:], b.shape[3]), torch.float32)
+    launch("ssd_scan", (y, *inputs, final, options["initial_state"], options["seq_idx"]), scalars)
     return y, final
 
 
-def ssd_step(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    state: Tensor,
-    *,
-    d: Tensor | None,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: tuple[float, float],
-    mask: Tensor | None,
-) -> Tensor:
+def ssd_step(*args: Tensor, **options: Any) -> Tensor:
+    (x, *_, state), (inputs, scalars) = args, ssd_inputs(args, options)
     y = empty(x.shape, x.dtype)
-    tensors = y, x, dt, a, b, c, d, dt_bias, mask, modified(state)
-    launch("ssd_step", tensors, (bool(dt_softplus), *dt_limit))
+    launch("ssd_step", (y, *inputs, modified(state)), scalars)
     return y
 
 
-def sample_token(
-    logits: Tensor,
-    uniform: Tensor | None,
-    *,
-    temperature: float,
-    top_k: int,
-    top_p: float,
-    min_p: float,
-    seen: Tensor | None,
-    repetition_penalty: float,
-) -> Tensor:
+def sample_token(logits: Tensor, uniform: Tensor | None, **options: Any) -> Tensor:
     out = empty(logits.shape[:1], torch.int64)
-    scalars = temperature, top_k, top_p, min_p, repetition_penalty
-    launch("sample_token", (out, logits, uniform, seen), scalars)
+    names = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+    launch("sample_token", (out, logits, uniform, options["seen"]), [options[n] for n in names])
     return out
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.autograd import NamedGradients
-from boostr.ops.cpu.forward import empty_by_token, score_scale
+from boostr.ops.cpu.forward import empty_by_token, score_scale, ssd_inputs
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.rope import cache_gradients
 
@@ -43,16 +43,9 @@ def gated(kernel: str, grad: Tensor, needs: Needs, gate: Tensor, up: Tensor) -> 
 
 
 def rope(
-    grad: Tensor,
-    needs: Needs,
-    x: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    scale: float = 1.0,
-    *,
-    positions: Tensor | None,
-    interleaved: bool = False,
+    grad: Tensor, needs: Needs, *args: Any, positions: Tensor | None, interleaved: bool
 ) -> NamedGradients:
+    x, cos, sin, scale = (*args, 1.0)[:4]  # only `apply_rope_yarn` has a scale
     d_x = empty_by_token(grad)
     launch("rope", (d_x, grad, cos, -sin, positions), (interleaved, scale))  # the inverse rotation
     if x.is_meta:  # it was not saved, since neither cache needs a gradient
@@ -96,10 +89,9 @@ def ssd_scan(
     by_head = empty((batch, heads, 2), wide)
     d_initial = None if initial is None else empty(initial.shape, initial.dtype)
     states = batch, heads, math.ceil(length / _CHUNK), _padded(size), _padded(width)
-    inputs = *args, options["d"], options["dt_bias"], options["mask"], initial, options["seq_idx"]
-    given = torch.zeros_like(x) if d_y is None else d_y, d_final
+    inputs, scalars = ssd_inputs(args, options)
+    given = initial, options["seq_idx"], torch.zeros_like(x) if d_y is None else d_y, d_final
     results = d_dt, d_b, d_c, by_head, d_initial, empty(states, wide)
-    scalars = bool(options["dt_softplus"]), *options["dt_limit"]
     launch("ssd_scan_backward", (d_x, *inputs, *given, *results), scalars)
     d_a, d_d = by_head.sum(0).unbind(1)
     d_bias = d_dt.sum((0, 1)) if "dt_bias" in needs else None

@@ -20,16 +20,8 @@ from boostr.ops.projection import Bands
 _BAND = 1 << 22  # values in a band; each band overwrites the last
 
 
-def int_linear(
-    x: Tensor,
-    codes: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    *,
-    shape: tuple[int, int],
-    group_size: int,
-    precise: bool,
-) -> Tensor:
+def int_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, **options: Any) -> Tensor:
+    shape, group_size, precise = options["shape"], options["group_size"], options["precise"]
     out = empty((*x.shape[:-1], shape[0]), x.dtype)
     if group_size % integer.CHUNK == 0 or group_size >= shape[1]:
         launch("int_linear", (out, x, codes, scales, bias), (group_size, precise))
@@ -71,7 +63,7 @@ def trained_int_linear(
 ) -> Tensor:
     run = partial(int_linear, x, codes, scales, bias, **options)
     bands = partial(int_bands, codes, scales, options["shape"], options["group_size"])
-    return trained.quantized(x, bias, run, bands)  # type: ignore[no-any-return]
+    return trained.quantized(x, bias, run, bands)
 
 
 def trained_fp8_linear(
@@ -79,7 +71,7 @@ def trained_fp8_linear(
 ) -> Tensor:
     run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
     bands = partial(fp8_bands, q, *as_grid(q, scale, granularity))
-    return trained.quantized(x, bias, run, bands)  # type: ignore[no-any-return]
+    return trained.quantized(x, bias, run, bands)
 
 
 def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None:

@@ -20,22 +20,14 @@ from boostr.ops.cuda.launch import block_for, blocks, launch, view
 TOKENS, _CHANNELS = 16, 128
 
 
-def forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    *,
-    activation: str | None,
-    state: Tensor | None,
-    mask: Tensor | None,
-    seq_idx: Tensor | None,
-) -> Tensor:
+def forward(x: Tensor, weight: Tensor, bias: Any, *, state: Any, **options: Any) -> Tensor:
+    order, activates = _order(options["mask"], options["seq_idx"]), bool(options["activation"])
     out = x.new_empty(x.shape)
     state = modified(state) if state is not None and state.numel() else None
     grid, sizes = _tiling(x, weight)
     launch(
-        _convolve, grid, *map(view, (out, x, weight, bias, state)), *_order(mask, seq_idx),
-        *x.shape[1:], SILU=bool(activation), PAST=block_for(weight.shape[1] - 1, 1), **sizes,
+        _convolve, grid, *map(view, (out, x, weight, bias, state)), *order,
+        *x.shape[1:], SILU=activates, PAST=block_for(weight.shape[1] - 1, 1), **sizes,
     )  # fmt: skip
     return out
 

@@ -6,7 +6,6 @@ cores. For many rows, and for gradients, bands of the weight are dequantised for
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 import triton
@@ -33,7 +32,7 @@ def path(x: Tensor, weight: Weight) -> Callable[[Tensor, Weight], Tensor]:
     return _few if rows <= FEW else _many
 
 
-def linear(x: Tensor, weight: Weight) -> Any:
+def linear(x: Tensor, weight: Weight) -> Tensor:
     run = partial(path(x, weight), x, weight)
     wanted = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
     if wanted and torch.is_grad_enabled():

@@ -29,16 +29,8 @@ def scan_states(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, options: dict[str, 
     return documents, steps, sums, *states
 
 
-def cumsum(
-    dt: Tensor,
-    a: Tensor,
-    dt_bias: Tensor | None,
-    chunk_size: int,
-    dt_softplus: bool,
-    *,
-    dt_limit: Limit,
-    mask: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+def cumsum(*args: Any, dt_limit: Limit, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    dt, a, dt_bias, chunk_size, dt_softplus = args
     batch, length, heads = dt.shape
     shape = batch, heads, blocks(length, chunk_size), chunk_size
     steps, sums = (dt.new_empty(shape, dtype=torch.float32) for _ in range(2))

@@ -1,5 +1,7 @@
 """One token of the scan. `ops/ssd.py` has the shapes."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,37 +10,24 @@ from boostr.ops.autograd import modified
 from boostr.ops.cuda.language import at, prefetch, read, wait
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.ssd import limited, unlimited_steps
-from boostr.ops.ssd import Limit
 
 MAX_DEPTH = 512
 _VALUES = 2048  # of the state, per program
 
 
-def step(
-    x: Tensor,
-    dt: Tensor,
-    a: Tensor,
-    b: Tensor,
-    c: Tensor,
-    state: Tensor,
-    *,
-    d: Tensor | None,
-    dt_bias: Tensor | None,
-    dt_softplus: bool,
-    dt_limit: Limit,
-    mask: Tensor | None,
-    logarithm: bool = False,
-) -> Tensor:
-    """With `logarithm`, `a` holds log(-a), as checkpoints store it."""
+def step(*args: Tensor, logarithm: bool = False, **options: Any) -> Tensor:
+    """Run `ssd_step`. With `logarithm`, `a` holds log(-a), as checkpoints store it."""
+    x, dt, a, b, c, state = args
+    others = options["d"], options["dt_bias"], options["mask"]
     batch, heads, width, depth = state.shape
     y, columns = x.new_empty(x.shape), 128 if depth <= 128 else MAX_DEPTH
     rows = _VALUES // columns
     launch(
         _step, (batch * heads, blocks(width, rows)),
-        *map(view, (y, modified(state), x, dt, a, b, c, d, dt_bias, mask)),
-        heads, heads // b.shape[1], width, depth, *map(float, dt_limit),
-        SOFTPLUS=bool(dt_softplus), LOGARITHM=logarithm, DENSE=state.is_contiguous(),
-        ROWS=rows, COLUMNS=columns,
+        *map(view, (y, modified(state), x, dt, a, b, c, *others)),
+        heads, heads // b.shape[1], width, depth, *map(float, options["dt_limit"]),
+        SOFTPLUS=bool(options["dt_softplus"]), LOGARITHM=logarithm,
+        DENSE=state.is_contiguous(), ROWS=rows, COLUMNS=columns,
     )  # fmt: skip
     return y
 
