@@ -14,9 +14,7 @@ from boostr.evaluation import speed
 from boostr.ops import context, registry
 from tiny import ROOT
 
-WITHOUT_EXAMPLE = "architecture.md", "files.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [page for page in PAGES if page.name not in WITHOUT_EXAMPLE]
 OPS_PAGE = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
 CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 
