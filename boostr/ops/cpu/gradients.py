@@ -45,7 +45,8 @@ def gated(kernel: str, grad: Tensor, needs: Needs, gate: Tensor, up: Tensor) -> 
 def rope(
     grad: Tensor, needs: Needs, *args: Any, positions: Tensor | None, interleaved: bool
 ) -> NamedGradients:
-    x, cos, sin, scale = (*args, 1.0)[:4]  # only `apply_rope_yarn` has a scale
+    x, cos, sin = args[:3]
+    scale = args[3] if args[3:] else 1.0  # only `apply_rope_yarn` has one
     d_x = empty_by_token(grad)
     launch("rope", (d_x, grad, cos, -sin, positions), (interleaved, scale))  # the inverse rotation
     if x.is_meta:  # it was not saved, since neither cache needs a gradient
