@@ -132,7 +132,7 @@ def from_config(
     """Build a model with random weights, in eval mode.
 
     `config` is a dict, a Config, or the path of a config.json or of its folder. The other
-    arguments and the errors are those of `load`.
+    arguments and the errors are those of `load`. Any other kind of config raises TypeError.
     """
     dtype, device, where = parse_dtype(dtype), parse_device(device), "the config"
     if isinstance(config, str | os.PathLike):

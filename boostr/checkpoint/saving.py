@@ -34,7 +34,7 @@ def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
         compact: Keep every quantised weight packed, even if transformers then cannot open it.
 
     Raises CheckpointError if the model would not load back the same, if the folder holds an
-    adapter, or if it cannot be written.
+    adapter, or if it cannot be written. Raises TypeError for a model that is not boostr's.
     """
     check_savable(model := unwrapped(model))
     if is_gguf(path):

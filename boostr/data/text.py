@@ -54,8 +54,8 @@ def decode(file: io.BufferedReader | gzip.GzipFile, name: str) -> Iterator[str]:
     for signatures, what in _OTHER_FORMATS.items():
         if start.startswith(signatures):
             raise DataError(f"{name} is {what}")
-    # This tells UTF-8, -16 and -32 apart in any text. Code pages are refused, because chardet and
-    # charset_normalizer guess them wrongly, and silently, for a third or more of short files.
+    # This tells UTF-8, -16 and -32 apart by the first bytes. Code pages are refused, as chardet
+    # and charset_normalizer guess them wrongly, and silently, for a third or more of short files.
     try:
         with io.TextIOWrapper(file, json.detect_encoding(start), "surrogateescape") as text:
             while piece := text.readline(PIECE):

@@ -23,11 +23,12 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
         prompt: A string, a list of chat messages, or a list of token ids. With a chat template a
             string is a user's message. Without one, or with `chat=False`, it is raw text.
         **options: `max_new_tokens`, `temperature`, `stop`, `cache` and the other fields of
-            `Options`. Those not given come from the checkpoint.
+            `boostr.generation.options.Options`. Those not given come from the checkpoint.
 
     Raises:
         TypeError: An option is unknown, or the prompt has none of those forms.
         ValueError: An option has a bad value, or the prompt is empty or fills the context.
+        CheckpointError: It has no tokenizer for text, or asks for an unsupported setting.
         FloatingPointError: The logits are NaN, or all -inf.
         MemoryError: The cache does not fit in memory.
     """

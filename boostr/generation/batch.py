@@ -30,6 +30,7 @@ def generate_batch(
 
     Raises:
         What `generate` raises: at once for an option, and for a prompt when its turn comes.
+        A single prompt or a table given as `prompts` raises TypeError.
     """
     if isinstance(prompts, str | Mapping):
         raise TypeError("generate_batch takes an iterable of prompts; for one, use generate")

@@ -124,7 +124,7 @@ class Runner:
             # The caller's cache must hold every token given out, even if the stream is dropped.
             self._next_logits = self._decode_last_tokens()
             assert self.cache is not None
-            self.cache.history.has_answer = True
+            self.cache.histories[0].has_answer = True
 
     def _can_run_ahead(self, request: Request) -> bool:
         """A GPU can start the next step before the token reaches the host, and so never idles."""
@@ -180,12 +180,12 @@ class Runner:
             if not tokens:
                 raise ValueError(
                     "past longrope's threshold the cached tokens must be read again, but this "
-                    "cache was not filled from the ids of one row; pass the whole prompt with a "
-                    "new cache"
+                    "cache was not filled from token ids; pass the whole prompt with a new cache"
                 )
             fresh = self._model.new_cache(1, held)
             prefill.extend(self._model, tokens[:held], fresh, upcoming=new)
-            fresh.history = cache.history
+            fresh.histories[0].has_answer = cache.histories[row].has_answer
+            fresh.histories[0].in_chat = cache.histories[row].in_chat
             cache.restore(fresh, row)
         self.cache = cache.with_capacity(held + new)
         return self.cache

@@ -5,8 +5,6 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
-
 _PARTIAL = "\ufffd"  # what a decoder writes for an incomplete or invalid character
 _STRAY_BYTES = _PARTIAL * 65  # so many in a row will never become a character
 
@@ -24,6 +22,8 @@ class Detokenizer:
         self._restart(list(prompt))
 
     def _restart(self, context: list[int]) -> None:
+        from tokenizers.decoders import DecodeStream  # 3 MB, which work on ids alone does not need
+
         self._context, self._pending = context, list[int]()
         # After an incomplete character, a stream would return the context's text as well.
         can_stream = self._backend is not None and not self._decode(context).endswith(_PARTIAL)

@@ -1,10 +1,11 @@
 """The cache: what a model keeps of the tokens that it has seen, and the operations on its rows."""
 
 import bisect
-import copy
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Any, Self
 
 import torch
@@ -20,11 +21,15 @@ from boostr.runtime.replay import Replay
 
 @dataclass
 class History:
-    """What went into a cache of one row. `generate` recognises a repeated conversation by it."""
+    """What went into a row. `generate` recognises a repeated conversation by it."""
 
     ids: list[int | Tensor] = field(default_factory=list)
     has_answer: bool = False  # whether the model has generated into the cache
     in_chat: bool = False  # whether the latest prompt went through the chat template
+    scaled_for: int = 0  # the sequence length for which RoPE rotated the latest keys
+
+    def copy(self) -> "History":
+        return replace(self, ids=[*self.ids])
 
 
 class Cache:
@@ -56,7 +61,7 @@ class Cache:
         self.layers = tuple(state.map(lambda _: next(zeros)) for state in layers)
         self.batch_size, self.max_length, self.device = batch, max_length, device
         self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
-        self.history = History()
+        self.histories = [History() for _ in range(batch)]
         self._config = config
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
@@ -85,10 +90,10 @@ class Cache:
         """Return the number of tokens in a row."""
         return self._lengths[self._checked(row)]
 
-    def known_ids(self) -> list[int]:
-        """Return the ids in a cache of one row, or [] if it was not filled from ids alone."""
-        ids = self.history.ids
-        return list(map(int, ids)) if [len(ids)] == self._lengths and not self._torn else []
+    def known_ids(self, row: int = 0) -> list[int]:
+        """Return the ids in a row, or [] if it was not filled from ids alone."""
+        ids = self.histories[row].ids
+        return [*map(int, ids)] if len(ids) == self._lengths[row] and row not in self._torn else []
 
     def reset(self) -> None:
         """Empty every row, and give the pages back to the system. The recorded step stays valid."""
@@ -105,7 +110,7 @@ class Cache:
                 for state in self.layers:
                     state.reset_row(row, held)
                 self._lengths[row] = 0
-        self.history = History()
+        self.histories[row] = History()
 
     def copy_row(self, row: int, source: "Cache", source_row: int = 0) -> None:
         """Overwrite a row with `source_row` of `source`: this cache, or another for the model."""
@@ -122,16 +127,13 @@ class Cache:
         with self._writing({row}):
             for ours, theirs in zip(self.layers, source.layers, strict=True):
                 ours.copy_row(row, theirs, source_row, length)
-            self._lengths[row] = length
+            self._lengths[row], self.histories[row] = length, source.histories[source_row].copy()
         self._in_graph |= source._in_graph and torch.is_grad_enabled()
-        self.history = copy.copy(source.history) if self.batch_size == 1 else History()
-        self.history.ids = [*self.history.ids]
 
     def can_trim(self, row: int, length: int) -> bool:
         """Return whether `trim` can do this. Recurrent state and a wrapped window cannot rewind."""
         held = self.length(row)
-        if type(length) is not int or not 0 <= length <= held:
-            raise InvalidArgument("length", f"0 to {held}, the tokens in the row", repr(length))
+        length = _integer("length", length, range(held + 1))
         return length in (0, held) or all(state.can_trim(held) for state in self.layers)
 
     def trim(self, row: int, length: int) -> None:
@@ -141,16 +143,16 @@ class Cache:
                 "this cache cannot be trimmed, since recurrent state or a sliding window has "
                 "overwritten what it would need; take a snapshot before the tokens to undo"
             )
-        row = self._checked(row)
+        row, length = self._checked(row), int(length)
         if not length:
             return self.reset_row(row)
         self._check_whole(row)
         if length < (held := self._lengths[row]):
-            ids = self.known_ids()
+            ids = self.known_ids(row)
             with self._writing({row}):
                 for state in self.layers:
                     state.trim(row, held, length)
-                self._lengths[row], self.history.ids = length, [*ids[:length]]
+                self._lengths[row], self.histories[row].ids = length, [*ids[:length]]
 
     def snapshot(self, row: int = 0) -> "Cache":
         """Return a copy of a row for `restore`: a cache of one row, no longer than it must be."""
@@ -172,6 +174,7 @@ class Cache:
                     for tensor in state.used(max(self._lengths)).tensors():
                         tensor[targets] = tensor[sources]
                 self._lengths = [self._lengths[row] for row in rows]
+                self.histories = [self.histories[row].copy() for row in rows]
 
     def fork(self, *, max_length: int | None = None) -> "Cache":
         """Return an independent copy, with a capacity of `max_length` tokens if that is given."""
@@ -187,9 +190,8 @@ class Cache:
 
     def select(self, rows: Sequence[int] | Tensor) -> "Cache":
         """Return an independent copy of these rows, in this order. A row may repeat."""
-        batch, chosen = self.batch_size, rows.tolist() if isinstance(rows, Tensor) else list(rows)
-        if not chosen or any(type(row) is not int or not -batch <= row < batch for row in chosen):
-            raise InvalidArgument("rows", f"one or more row numbers below {batch}", chosen)
+        if not (chosen := [self._checked(row, "rows") for row in rows]):
+            raise InvalidArgument("rows", "one or more row numbers", chosen)
         return self._copy(chosen, self.max_length)
 
     def detach(self) -> Self:
@@ -199,11 +201,12 @@ class Cache:
         return self
 
     def crosses_rope_switch(self, row: int, new: int) -> bool:
-        """Return whether `new` more tokens take a row past the length where longrope changes its
-        frequencies, so that the keys in it must be computed again.
+        """Return whether `new` more tokens leave a row on the other side of longrope's threshold
+        from its keys, which must then be computed again. After a trim, that can be the short side.
         """
         limit, held = self._config.rope_switch_length, self._lengths[row]
-        return limit is not None and 0 < held <= limit < held + new
+        scaled_for = self.histories[row].scaled_for
+        return limit is not None and held > 0 and (scaled_for > limit) != (held + new > limit)
 
     @contextmanager
     def prefilling(self, final_lengths: Sequence[int]) -> Iterator[None]:
@@ -237,11 +240,17 @@ class Cache:
             raise InvalidArgument("cache", expected, f"one with max_length {self.max_length}")
         self._leave_graph(builds_graph)
         self._torn = set(range(self.batch_size))
-        are_ids = tokens.dim() == 2 and not torch.compiler.is_compiling() and has_values(tokens)
-        if are_ids and self.batch_size == 1:
-            row = tokens[0] if mask is None else tokens[0][mask[0]]
+        if tokens.dim() == 2 and not torch.compiler.is_compiling() and has_values(tokens):
             # One token on a GPU stays a tensor, so that a decode step never waits for the device.
-            self.history.ids += [row.clone()] if row.is_cuda and len(row) == 1 else row.tolist()
+            is_step = tokens.is_cuda and tokens.shape[1] == 1
+            rows: Any = [[token] for token in tokens.clone()] if is_step else tokens.tolist()
+            if mask is not None:
+                rows = map(itertools.compress, rows, mask.tolist())
+            for history, ids in zip(self.histories, rows, strict=True):
+                history.ids += ids
+        for row, length in enumerate(self._final_lengths or lengths):
+            if counts[row]:
+                self.histories[row].scaled_for = length
         yield lengths
         self._lengths, self._torn = lengths, set()
 
@@ -265,10 +274,8 @@ class Cache:
     def _is_for(self, config: Config, layers: int) -> bool:
         return (self._config is config or self._config == config) and len(self.layers) == layers
 
-    def _checked(self, row: int) -> int:
-        if type(row) is not int or not -self.batch_size <= row < self.batch_size:
-            raise InvalidArgument("row", f"a row number below {self.batch_size}", repr(row))
-        return row % self.batch_size
+    def _checked(self, row: int | Tensor, arg: str = "row") -> int:
+        return _integer(arg, row, range(-self.batch_size, self.batch_size)) % self.batch_size
 
     def _check_whole(self, row: int | None = None) -> None:
         if self._torn and (row is None or row in self._torn):
@@ -276,6 +283,14 @@ class Cache:
                 "this cache was left half advanced by a forward pass that failed or was "
                 "interrupted; reset it, restore a snapshot, or start from an earlier fork"
             )
+
+
+def _integer(arg: str, value: Any, allowed: range) -> int:
+    """Return an integer of Python, NumPy or torch as an int, or raise InvalidArgument."""
+    number = value.tolist() if isinstance(value, Tensor) else value
+    if isinstance(number, bool) or not isinstance(number, Integral) or int(number) not in allowed:
+        raise InvalidArgument(arg, f"an integer from 0 to {allowed[-1]}", repr(value))
+    return int(number)
 
 
 def _what_fits(layers: Sequence[State], batch: int, max_length: int, free: int) -> str:

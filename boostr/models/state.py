@@ -30,7 +30,7 @@ class State:
         return self.map(lambda tensor: tensor.new_empty(batch, *tensor.shape[1:], device="meta"))
 
     def used(self, length: int) -> Self:
-        """Return views of the parts that the first `length` tokens write."""
+        """Return a state of the same kind, with views of what the first `length` tokens write."""
         return self
 
     def reset_row(self, row: int, held: int) -> None:
@@ -42,6 +42,9 @@ class State:
         """Write a row of `length` tokens from `source` over a row that holds no more than that."""
         pairs = zip(self.used(length).tensors(), source.used(length).tensors(), strict=True)
         for target, values in pairs:
+            if target.shape[1:] != values.shape[1:]:
+                name = type(self).__name__
+                raise TypeError(f"{name} grows with max_length, so it needs `resized` and `used`")
             target[row] = values[source_row]
 
     def can_trim(self, held: int) -> bool:

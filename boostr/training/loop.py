@@ -66,6 +66,8 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
             resume from. None writes nothing. Ctrl-C or an exception saves the last finished step.
         **options: The fields of `boostr.training.options.Options`, such as `epochs` and `lr`.
 
+    Returns the `losses` of the steps, and the `eval_losses` with their `eval_steps`.
+
     Raises:
         TypeError, ValueError: An option is unknown or invalid, or there is nothing to train.
         DataError: A row is bad, or the data has nothing to learn.

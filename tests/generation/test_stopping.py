@@ -125,6 +125,46 @@ def test_a_history_that_parts_from_the_cache_is_refused(no_grad):
     assert cache.lengths.tolist() == [35]
 
 
+SYSTEM = {"role": "system", "content": "Be brief."}
+
+
+def test_a_row_keeps_its_conversation_through_a_larger_cache():
+    model = tiny.talker()
+    one, two = model.new_cache(1, 200), model.new_cache(2, 200)
+    boostr.generate(model, [USER], cache=one, max_new_tokens=3)
+    two.copy_row(0, one)
+    two.reorder_rows([1, 0])
+    got, want = (
+        boostr.generate(model, "Hi", cache=c, max_new_tokens=3) for c in (two.select([1]), one)
+    )
+    assert (got.prompt_tokens, got.tokens) == (want.prompt_tokens, want.tokens)
+
+
+def test_a_turn_follows_a_prefilled_system_message(no_grad):
+    model = tiny.talker()
+    model.tokenizer.chat_template = (
+        "{% if messages[0].role != 'system' %}Default.{% endif %}" + model.tokenizer.chat_template
+    )
+    ids = model.tokenizer.apply_chat_template([SYSTEM], return_dict=False)
+    model(torch.tensor([ids]), cache=(cache := model.new_cache(1, 200)))
+    got = boostr.generate(model, "Hi", cache=cache, max_new_tokens=3)
+    want = boostr.generate(model, [SYSTEM, USER], max_new_tokens=3)
+    assert cache.known_ids() == want.prompt_tokens + want.tokens and got.tokens == want.tokens
+
+
+def test_a_chat_cannot_start_again_in_its_cache_but_can_be_regenerated():
+    model = tiny.talker()
+    options = dict(cache=(cache := model.new_cache(1, 200)), max_new_tokens=3, ignore_eos=True)
+    first = boostr.generate(model, [SYSTEM, USER], **options)
+    with pytest.raises(ValueError, match="no system message"):
+        boostr.generate(model, [SYSTEM, USER | {"content": "Yo"}], **options)
+    cache.trim(0, length := len(first.prompt_tokens))
+    with pytest.raises(ValueError, match=f"trim the cache to {length - 1} tokens"):
+        boostr.generate(model, [SYSTEM, USER], **options)
+    cache.trim(0, length - 1)
+    assert boostr.generate(model, [SYSTEM, USER], **options).tokens == first.tokens
+
+
 def test_a_transformers_model_and_its_option_names_get_a_hint():
     theirs = tiny.oracle("llama")
     for call in (

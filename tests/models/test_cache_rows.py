@@ -1,12 +1,17 @@
 """Resetting, copying, trimming and restoring rows, each against a pass with no cache."""
 
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import boostr
 import tiny
 import zoo
+from boostr.models import State
 from boostr.ops import InvalidArgument
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -50,6 +55,7 @@ def test_edited_rows_continue_as_their_tokens_would(family, script):
             cache.restore(saved[0], row)
             held[row] = saved[1]
     assert cache.lengths.tolist() == [*map(len, held)]
+    assert [cache.known_ids(row) for row in range(2)] == held
     got = model(torch.tensor([[7], [7]]), cache=cache).logits
     for row, tokens in enumerate(held):
         tiny.assert_matches(got[row, -1], model(torch.tensor([[*tokens, 7]])).logits[0, -1])
@@ -75,6 +81,32 @@ def test_only_state_that_kept_its_past_can_be_trimmed(family, length, can):
         with pytest.raises(ValueError, match="snapshot"):
             cache.trim(0, 2)
     assert cache.known_ids() == ids[0, : 2 if can else None].tolist()
+
+
+def test_rows_and_lengths_may_come_from_torch_or_numpy(model):
+    model(tiny.ids(2, 5), cache=(cache := model.new_cache(2, 9)))
+    cache.trim(np.int64(0), np.int64(0))
+    cache.trim(1, cache.lengths[1])
+    assert cache.select([cache.lengths.argmax(), np.int32(0)]).lengths.tolist() == [5, 0]
+
+
+def test_generation_after_a_trim_to_below_longropes_threshold():
+    model = zoo.model("phi3", sliding_window=None)  # the threshold is 64
+    prompt, options = tiny.ids(1, 50)[0], dict(ignore_eos=True, logprobs=True)
+    cache = model.new_cache(1, 99)
+    want = boostr.generate(model, prompt, cache=cache, max_new_tokens=20, **options)
+    cache.trim(0, 49)
+    got = boostr.generate(model, prompt, cache=cache, max_new_tokens=8, **options)
+    assert got.logprobs == pytest.approx(want.logprobs[:8], abs=1e-4)
+
+
+def test_growing_state_without_its_methods_is_named():
+    @dataclass(eq=False)
+    class Past(State):
+        inputs: torch.Tensor
+
+    with pytest.raises(TypeError, match="Past grows with max_length"):
+        Past(torch.zeros(1, 9)).copy_row(0, Past(torch.ones(1, 1)), 0, 1)
 
 
 def test_edits_keep_the_recorded_step(model):
