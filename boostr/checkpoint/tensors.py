@@ -113,11 +113,13 @@ class StoredTensor:
         return CheckpointError(f"{self.path}: the tensor {self.name} {fault}")
 
     def _fill(self, target: Tensor, first_element: int) -> Tensor:
-        with self.path.open("rb") as file:
+        unread = target.view(-1).view(torch.uint8).numpy().data
+        with self.path.open("rb", buffering=0) as file:
             file.seek(self.offset + first_element * self.dtype.itemsize)
-            for part in target.view(-1).view(torch.uint8).split(_IO_BYTES):
-                if file.readinto(part.numpy().data) < len(part):
+            while unread:
+                if not (count := file.readinto(unread[:_IO_BYTES])):
                     raise files.truncated(self.path, f"inside the tensor {self.name}")
+                unread = unread[count:]
         return target
 
 

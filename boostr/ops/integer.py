@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from boostr.ops.arguments import Dims, check_count, check_dtype
@@ -46,7 +45,7 @@ def packed(codes: Tensor, bits: int) -> Tensor:
 def tiled(rows: Tensor, multiple: int = 1) -> Tensor:
     """Rearrange [N, W] to [N / 16, W, 16], with W padded to a multiple of `multiple`."""
     rows = F.pad(rows, (0, -rows.shape[1] % multiple, 0, -len(rows) % TILE))
-    return rearrange(rows, "(tiles lanes) w -> tiles w lanes", lanes=TILE)
+    return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
 
 
 def untiled(tiles: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The residual block that every family uses."""
 
+import functools
 import inspect
 from typing import Any
 
@@ -80,4 +81,11 @@ class Block(nn.Module):
 
 
 def _takes_step(layer: Any) -> bool:
+    if inspect.ismethod(layer.forward):
+        return "step" in _parameters(layer.forward.__func__)
     return "step" in inspect.signature(layer.forward).parameters
+
+
+@functools.lru_cache(64)  # reading every layer's signature takes a twentieth of a small load
+def _parameters(forward: Any) -> set[str]:
+    return set(inspect.signature(forward).parameters)
