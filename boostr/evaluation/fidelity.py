@@ -32,22 +32,21 @@ class Comparison:
     top_token_agreement: float
 
 
-def perplexity(model: Decoder, text: str | Sequence[int], *, window: int | None = None) -> float:
+def perplexity(model: Decoder, text: str | Sequence[int], *, window: int = 512) -> float:
     """Return the model's perplexity on a text, which is exp of the mean cross-entropy.
 
     Args:
         model: The model to evaluate.
         text: A string, or token ids.
         window: The text is cut into windows of this many tokens, which do not overlap. Every token
-            but the first of each is scored. The default is 512, or the context if that is shorter.
+            but the first of each window is scored.
 
     Raises:
         TypeError: `text` is neither a string nor token ids.
         ValueError: There are fewer than two tokens, or a window is longer than the context.
     """
     unwrapped(model)  # refuses any other kind of model
-    default = min(model.config.context_length or 512, 512)
-    window = default if window is None else validated("window", window, _WindowSize)
+    window = validated("window", window, _WindowSize)
     ids = _token_ids(model, text)
     part = list(itertools.islice(ids, window))
     if len(part) < 2:

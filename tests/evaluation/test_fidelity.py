@@ -65,8 +65,3 @@ def test_a_comparison_covers_the_labelled_tokens(monkeypatch):
         float((got.argmax(1) == want.argmax(1)).double().mean())
     )
     assert found.reference_loss == pytest.approx(-float(want.gather(1, ids[0, 50:, None]).mean()))
-
-
-def test_the_default_window_fits_a_short_context():
-    model, ids = tiny.model("llama", max_position_embeddings=32), tiny.ids(1, 70)[0]
-    assert boostr.perplexity(model, ids) == boostr.perplexity(model, ids, window=32)
