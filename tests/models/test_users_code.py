@@ -87,7 +87,7 @@ def test_a_mixer_that_ignores_documents_is_not_packed():
     with torch.no_grad():
         ids = [torch.tensor([row["input_ids"]]) for row in rows]
         alone = sum(careless()(i, labels=i, num_items_in_batch=18).loss for i in ids).item()
-    result = boostr.finetune(careless(), rows, None, eval_data=rows)
+    result = boostr.finetune(careless(), rows, None, eval_data=rows, precision="fp32")
     assert [result.losses[0], result.eval_losses[0]] == pytest.approx([alone] * 2, abs=1e-5)
 
 
