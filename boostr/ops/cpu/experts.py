@@ -1,37 +1,38 @@
-"""The Python side of routing and of the experts' projections. `ops/experts.py` has the shapes.
+"""The Python side of the experts' projections. `ops/experts.py` has the shapes.
 
 The forward functions follow the rule in `forward.py`. Gradients are computed one expert at a time.
 """
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from boostr.ops import routing
 from boostr.ops.arguments import Args
 from boostr.ops.autograd import NamedGradients
 from boostr.ops.cpu import forward, quantized
-from boostr.ops.cpu.launch import empty, launch
+from boostr.ops.cpu.attaching import attach_pair, is_dense
+from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.cpu.projections import product
-from boostr.ops.experts import by_choice, sorted_choices
+from boostr.ops.experts import (
+    by_choice,
+    expert_linear,
+    fp8_expert_linear,
+    int_expert_linear,
+    sorted_choices,
+)
 from boostr.ops.fp8 import Granularity, asked_block
+from boostr.ops.integer import CHUNK
 from boostr.ops.projection import Bands
 
 
-def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
-    weights, experts = (empty((len(logits), top_k), t) for t in (torch.float32, torch.int64))
-    scalars = options["scoring"] == "sigmoid", bool(options["normalize"]), options["scale"]
-    groups = options["groups"], options["top_groups"]
-    launch("route", (weights, experts, logits, options["bias"]), scalars + groups)
-    return weights, experts
-
-
-def combine(outputs: Tensor, weights: Tensor) -> Tensor:
-    out = empty((len(outputs), outputs.shape[2]), outputs.dtype)
-    launch("combine_experts", (out, outputs, weights))
-    return out
+def attach() -> None:
+    stacked = partial(attach_pair, first_needed_for=["weight"])
+    stacked(expert_linear, linear, backward, also=lambda x, ids, w: is_dense(w))
+    stacked(int_expert_linear, int_linear, int_backward, also=_int_stack_fits)
+    stacked(fp8_expert_linear, fp8_linear, fp8_backward, reads=_reads_fp8_stack)
 
 
 def linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
@@ -58,11 +59,6 @@ def _project(
     out = empty((*experts.shape, outputs), x.dtype)
     launch(kernel, (out, by_choice(x, experts), experts, *stack), scalars)
     return out
-
-
-def trained_route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
-    experts = route(logits, top_k, **options)[1]
-    return routing.weights_of(logits, experts, **options), experts
 
 
 def backward(
@@ -110,3 +106,11 @@ def fp8_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any
         return quantized.fp8_bands(q[e], *quantized.as_grid(q[e], scale[e], **layout), grad.dtype)
 
     return backward(grad, needs, x, experts, q, bands)
+
+
+def _reads_fp8_stack(x: Tensor, *others: Any) -> bool:
+    return readable(x) and quantized.reads_fp8(*others)
+
+
+def _int_stack_fits(x: Tensor, *others: Tensor, group_size: int, **_: object) -> bool:
+    return quantized.tiles_fit(*others) and (group_size % CHUNK == 0 or group_size >= x.shape[-1])

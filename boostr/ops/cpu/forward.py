@@ -105,24 +105,6 @@ def rope(
     return out
 
 
-def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
-    launch("write_cache", (cache, new, slots))
-    return modified(cache)
-
-
-def score_scale(q: Tensor, scale: float | None) -> float:
-    return q.shape[3] ** -0.5 if scale is None else scale
-
-
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None
-) -> Tensor:
-    out = empty_by_token(q)
-    kernel = "attention_decode" if q.shape[2] == 1 else "attention_tiled"
-    launch(kernel, (out, q, k, v, spans), (score_scale(q, scale),))
-    return out
-
-
 def causal_conv1d(*args: Tensor, activation: str | None, state: Any, **marks: Any) -> Tensor:
     out = empty(args[0].shape, args[0].dtype)
     state = modified(state) if state is not None and state.numel() else None

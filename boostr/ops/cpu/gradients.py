@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.autograd import NamedGradients
-from boostr.ops.cpu.forward import empty_by_token, score_scale, ssd_inputs
+from boostr.ops.cpu.forward import empty_by_token, ssd_inputs
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.rope import cache_gradients
 
@@ -54,18 +54,6 @@ def rope(
     return {"x": d_x} | cache_gradients(grad.float() * scale, x, cos, sin, positions, interleaved)
 
 
-def attention(
-    grad: Tensor, needs: Needs, q: Tensor, k: Tensor, v: Tensor, **options: Any
-) -> NamedGradients:
-    batch, groups, keys, width = k.shape
-    parts = _parts(batch * groups, 1, q.shape[2])
-    sums = empty((2, parts, batch, groups, keys, _padded(width)), torch.float32)
-    d_q, scale = empty_by_token(q), score_scale(q, options["scale"])
-    launch("attention_backward", (d_q, q, k, v, options["spans"], grad, *sums), (scale,))
-    d_k, d_v = (empty_by_token(k).copy_(_summed(own)[..., :width]) for own in sums)
-    return {"q": d_q, "k": d_k, "v": d_v}
-
-
 def causal_conv1d(
     grad: Tensor, needs: Needs, x: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
 ) -> NamedGradients:
@@ -84,23 +72,23 @@ def ssd_scan(
     batch, length, heads, width = x.shape
     groups, size = b.shape[2:]
     sharing, wide = heads // groups, torch.float32
-    parts = _parts(batch * groups, math.ceil(sharing / _MAX_HEADS), sharing)
+    parts = count_parts(batch * groups, math.ceil(sharing / _MAX_HEADS), sharing)
     d_x, d_dt = empty(x.shape, x.dtype), empty(dt.shape, wide)
     d_b, d_c = empty((2, parts, *b.shape), wide)
     by_head = empty((batch, heads, 2), wide)
     d_initial = None if initial is None else empty(initial.shape, initial.dtype)
-    states = batch, heads, math.ceil(length / _CHUNK), _padded(size), _padded(width)
+    states = batch, heads, math.ceil(length / _CHUNK), padded(size), padded(width)
     inputs, scalars = ssd_inputs(args, options)
     given = initial, options["seq_idx"], torch.zeros_like(x) if d_y is None else d_y, d_final
     results = d_dt, d_b, d_c, by_head, d_initial, empty(states, wide)
     launch("ssd_scan_backward", (d_x, *inputs, *given, *results), scalars)
     d_a, d_d = by_head.sum(0).unbind(1)
     d_bias = d_dt.sum((0, 1)) if "dt_bias" in needs else None
-    found = {"x": d_x, "dt": d_dt, "a": d_a, "b": _summed(d_b), "c": _summed(d_c), "d": d_d}
+    found = {"x": d_x, "dt": d_dt, "a": d_a, "b": summed(d_b), "c": summed(d_c), "d": d_d}
     return found | {"dt_bias": d_bias, "initial_state": d_initial}
 
 
-def _parts(tasks: int, least: int, most: int) -> int:
+def count_parts(tasks: int, least: int, most: int) -> int:
     """Return into how many parts to cut each task, so that all threads get equal work."""
     threads = torch.get_num_threads()
     if tasks * least >= 8 * threads:
@@ -108,9 +96,9 @@ def _parts(tasks: int, least: int, most: int) -> int:
     return min(math.ceil(math.ceil(tasks * least / threads) * threads / tasks), most)
 
 
-def _padded(width: int) -> int:
+def padded(width: int) -> int:
     return width + -width % _LANES
 
 
-def _summed(parts: Tensor) -> Tensor:
+def summed(parts: Tensor) -> Tensor:
     return parts[0] if len(parts) == 1 else parts.sum(0)

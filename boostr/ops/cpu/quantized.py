@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops import integer
+from boostr.ops import fp8, integer
 from boostr.ops.cpu import forward
-from boostr.ops.cpu.launch import empty, launch
+from boostr.ops.cpu.attaching import attach_op, is_dense
+from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.cpu.projections import trained
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
 from boostr.ops.projection import Bands
@@ -114,3 +115,27 @@ def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[
 
 def _fp8_scalars(q: Tensor, block: Block) -> tuple[float, ...]:
     return *block, q.dtype == torch.float8_e5m2
+
+
+def attach() -> None:
+    attach_op(integer.int_linear, int_linear, trained_int_linear, also=tiles_fit)
+    attach_op(fp8.fp8_linear, fp8_linear, trained_fp8_linear, reads=reads_fp8)
+    attach_op(integer.int_embedding, int_embedding, also=_int_lookup_fits)
+    attach_op(fp8.fp8_embedding, fp8_embedding, also=_lookup_fits, reads=reads_fp8)
+
+
+def reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:
+    scale = scale if scale.dim() else scale[None]
+    return readable(first, scale, *others) and readable(q, rare=True) and is_dense(q)
+
+
+def tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **__: object) -> bool:
+    return codes.is_contiguous() and scales.is_contiguous()
+
+
+def _lookup_fits(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> bool:
+    return ids.dim() <= 2 and dtype != torch.float64
+
+
+def _int_lookup_fits(*args: Any, **kwargs: Any) -> bool:
+    return tiles_fit(*args) and _lookup_fits(*args, **kwargs)

@@ -1,0 +1,34 @@
+"""The Python side of routing. `ops/routing.py` has the shapes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops import routing
+from boostr.ops.cpu.attaching import attach_op, attach_pair
+from boostr.ops.cpu.launch import empty, launch
+
+
+def attach() -> None:
+    attach_op(routing.route, route, trained_route)
+    attach_pair(routing.combine_experts, combine, routing.combine_backward)
+
+
+def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
+    weights, experts = (empty((len(logits), top_k), t) for t in (torch.float32, torch.int64))
+    scalars = options["scoring"] == "sigmoid", bool(options["normalize"]), options["scale"]
+    groups = options["groups"], options["top_groups"]
+    launch("route", (weights, experts, logits, options["bias"]), scalars + groups)
+    return weights, experts
+
+
+def combine(outputs: Tensor, weights: Tensor) -> Tensor:
+    out = empty((len(outputs), outputs.shape[2]), outputs.dtype)
+    launch("combine_experts", (out, outputs, weights))
+    return out
+
+
+def trained_route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
+    experts = route(logits, top_k, **options)[1]
+    return routing.weights_of(logits, experts, **options), experts
