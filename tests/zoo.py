@@ -1,6 +1,8 @@
 """A tiny config for every family, with whatever changes the maths moved off its default."""
 
 import copy
+import importlib
+from pathlib import Path
 
 import torch
 import transformers
@@ -115,6 +117,8 @@ CONFIGS = {
         _FALCON, num_hidden_layers=1, mamba_rms_norm=True, mamba_norm_before_gate=False
     ),
 }
+for _path in sorted(Path(__file__).parent.glob("zoo_*.py")):
+    CONFIGS |= importlib.import_module(_path.stem).CONFIGS
 FAMILIES = [name for name in CONFIGS if "/" not in name]
 EXPERTS = ["mixtral", "qwen3_moe", "granitemoehybrid", "nemotron_h"]
 
