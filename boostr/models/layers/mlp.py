@@ -51,21 +51,23 @@ class GatedMLP(_FeedForward):
 
 
 class FusedGatedMLP(_FeedForward):
-    """A SwiGLU MLP whose first weight holds the gate's rows and then the up projection's."""
+    """A `GatedMLP` whose first weight holds the gate's rows and then the up projection's."""
 
     def __init__(
         self,
         dim: int,
         inner: int,
         *,
+        activation: Callable[[Tensor, Tensor], Tensor] = ops.swiglu,
         names: tuple[str, str] = ("gate_up_proj", "down_proj"),
         experts: int | None = None,
     ) -> None:
         super().__init__(names, [(dim, 2 * inner), (inner, dim)], False, experts)
+        self.activation = activation
 
     def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
         gate_up, down = self._projections()
-        return down(ops.swiglu(*gate_up(x, *chosen).chunk(2, -1)), *chosen)
+        return down(self.activation(*gate_up(x, *chosen).chunk(2, -1)), *chosen)
 
 
 class SquaredReluMLP(_FeedForward):
