@@ -6,6 +6,7 @@ from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import check
 from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
+from boostr.ops.delta import gated_delta_rule, gated_delta_step
 from boostr.ops.experts import expert_linear
 from boostr.ops.fp8 import fp8_dequantize, fp8_linear, fp8_quantize
 from boostr.ops.linear import linear, lora_linear
@@ -41,6 +42,8 @@ __all__ = [
     "fp8_linear",
     "fp8_quantize",
     "fused_grad_unscale_clip",
+    "gated_delta_rule",
+    "gated_delta_step",
     "gated_rms_norm",
     "geglu",
     "linear",
