@@ -1,7 +1,10 @@
-"""Attention and its cache. B batch, H heads, G key heads, S queries, T keys, D head width."""
+"""Attention and its cache.
+
+B batch, H heads, G key heads, S queries, T keys, D width of a key, V width of a value.
+"""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,13 +29,13 @@ _MAX_RUNS = 64
 _cached_runs = WeakTensorKeyDictionary()  # all layers share the spans, so the GPU is read once
 
 
-def _validate(
-    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, dropout: float
-) -> None:
+def _validate(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, **options: Any) -> None:
+    scale, dropout = options["scale"], options["dropout"]
     dims = Dims({"2": 2})
     dims.floats("q", q, "BHSD")
     dims.floats("k", k, "BGTD")
-    dims.floats("v", v, "BGTD")
+    dims.floats("v", v, "BGTV")
+    dims.optional_floats("sinks", options["sinks"], "H")
     check_dtype("k", k, q.dtype)
     check_dtype("v", v, q.dtype)
     if not dims["G"] or dims["H"] % dims["G"]:
@@ -65,6 +68,8 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
         spans[-1, 0] = 1  # an empty span
         yield Sample(q, k, v)
         yield Sample(q, k, v, spans=spans, scale=0.3)
+        narrow = sliced(dtype, batch, groups, keys, width // 2 + 1)
+        yield Sample(q, k, narrow, spans=spans, sinks=sliced(dtype, heads, step=2) * 3)
 
 
 def _write_samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -84,20 +89,23 @@ def attention(
     spans: Tensor | None = None,
     scale: float | None = None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """Return the softmax attention [B, H, S, D] of q [B, H, S, D] over k and v [B, G, T, D].
+    """Return the attention [B, H, S, V] of q [B, H, S, D] over k [B, G, T, D] and v [B, G, T, V].
 
     Head h reads key head h // (H / G). Query s sees the keys in `range(*spans[b, s])`, and gives
     zeros if there are none. Without `spans`, attention is causal, with the last query at the last
     key. Scores are multiplied by `scale`, by default D ** -0.5, and `dropout` applies to the
-    attention weights. Raises `InvalidArgument` for mismatched tensors or a span outside the keys.
+    attention weights. `sinks` [H] gives each head one more score, which is not scaled: it takes
+    its share of the softmax, but has no value. Raises `InvalidArgument` for mismatched tensors or a
+    span outside the keys.
     """
     queries, keys = q.shape[2], k.shape[2]
     if q.is_cuda and q.numel() and has_values(q) and (spans is None or has_values(spans)):
-        if (mixed := attend_in_runs(q, k, v, spans, scale, dropout)) is not None:
+        if sinks is None and (mixed := attend_in_runs(q, k, v, spans, scale, dropout)) is not None:
             return mixed
         q, (k, v) = _aligned(q), _repeat_heads(q, k, v)
-    if spans is None and queries == keys:
+    if spans is None and sinks is None and queries == keys:
         return F.scaled_dot_product_attention(
             q, k, v, dropout_p=dropout, is_causal=True, scale=scale, enable_gqa=True
         )
@@ -111,6 +119,10 @@ def attention(
     starts, ends = spans[:, None, :, :1], spans[:, None, :, 1:]
     empty = starts >= ends
     visible = (starts <= key) & (key < ends) | empty  # a softmax over nothing would be NaN
+    if sinks is not None:  # a sink is a key and a value of zeros, with its score in the mask
+        k, v = (F.pad(tensor, (0, 0, 0, 1)) for tensor in (k, v))
+        hidden = torch.where(F.pad(visible, (0, 1), value=True), 0.0, -torch.inf).to(q.dtype)
+        visible = hidden + F.pad(sinks.to(q.dtype)[:, None, None], (len(key), 0))
     mixed = F.scaled_dot_product_attention(
         q, k, v, attn_mask=visible, dropout_p=dropout, scale=scale, enable_gqa=True
     )
@@ -171,7 +183,7 @@ def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """Copy `tensor` unless it is _aligned to 16 bytes, which some of torch's kernels assume."""
+    """Copy `tensor` unless it is aligned to 16 bytes, which some of torch's kernels assume."""
     steps = tensor.storage_offset(), *tensor.stride()[:-1]
     fits = tensor.stride(-1) == 1 and not any(step * tensor.itemsize % 16 for step in steps)
     return tensor if fits else tensor.clone(memory_format=torch.contiguous_format)
@@ -204,9 +216,10 @@ def _split(tensor: Tensor, lengths: list[int]) -> list[Tensor]:
 def _causal(tensors: list[Tensor], scale: float | None, dropout: float) -> Tensor:
     q, k, v = tensors
     if not k.shape[2]:
-        return torch.zeros_like(q)
+        return q.new_zeros(*q.shape[:3], v.shape[3])
     settings = SDPAParams(q, k, v, None, dropout, False, True)
-    if q.is_cuda and q.shape[3] % 8 == 0 and can_use_flash_attention(settings):
+    fits = q.shape[3] % 8 == 0 and v.shape[3] == q.shape[3]
+    if q.is_cuda and fits and can_use_flash_attention(settings):
         # Called directly, this kernel aligns the last query with the last key. SDPA might also
         # pick cuDNN's kernel instead, which is compiled again for each new length.
         return flash_attention(q, k, v, dropout, is_causal=True, scale=scale)[0]  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from boostr.ops.arguments import (
 from boostr.ops.checking import normal, sliced
 from boostr.ops.registry import Sample, op
 
-TINY = 1e-20  # keeps a sum of scores above 0; the same as in csrc/kernels/routing.cpp
+TINY = 1e-20  # keeps a sum of scores above 0
 
 
 def _validate(logits: Tensor, top_k: int, *, groups: int, top_groups: int, **options: Any) -> None:
@@ -27,10 +27,13 @@ def _validate(logits: Tensor, top_k: int, *, groups: int, top_groups: int, **opt
     dims.optional_floats("bias", options["bias"], "E")
     check_choice("scoring", options["scoring"], ("softmax", "sigmoid"))
     check_number("scale", options["scale"])
+    check_number("eps", options["eps"])
+    check_choice("rated_by", rated_by := options["rated_by"], (1, 2))
     for arg, count in ("top_k", top_k), ("groups", groups), ("top_groups", top_groups):
         check_count(arg, count)
-    if groups > 1 and (dims["E"] % groups or dims["E"] < 2 * groups):
-        raise InvalidArgument("groups", f"a divisor of E={dims['E']}, at most half of it", groups)
+    if groups > 1 and (dims["E"] % groups or dims["E"] < rated_by * groups):
+        expected = f"a divisor of E={dims['E']} that leaves at least {rated_by} in a group"
+        raise InvalidArgument("groups", expected, groups)
     if top_groups > groups:
         raise InvalidArgument("top_groups", f"at most the {groups} groups", top_groups)
     if top_k > (eligible := dims["E"] // groups * top_groups):
@@ -50,6 +53,8 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     yield Sample(sliced(dtype, 5, 9, step=2), 2, scoring="sigmoid", normalize=False, scale=2.5)
     grouped = {"bias": normal(torch.float32, 12, scale=0.2), "groups": 4, "top_groups": 2}
     yield Sample(normal(dtype, 11, 12), 3, scoring="sigmoid", **grouped)
+    yield Sample(normal(dtype, 11, 15), 4, groups=5, top_groups=2, rated_by=1, normalize=False)
+    yield Sample(normal(dtype, 6, 8) - 3, 2, scoring="sigmoid", eps=0.1)
 
 
 def _combine_samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -67,11 +72,13 @@ def _highest(values: Tensor, count: int) -> Tensor:
 
 
 def weights_of(
-    logits: Tensor, experts: Tensor, *, scoring: str, normalize: bool, scale: float, **_: Any
+    logits: Tensor, experts: Tensor, *, scoring: str, normalize: bool, **options: Any
 ) -> Tensor:
     """Return the weights of the chosen experts, which is the differentiable part of `route`."""
     chosen = _scores(logits, scoring).gather(1, experts)
-    return (chosen / (chosen.sum(1, keepdim=True) + TINY) if normalize else chosen) * scale
+    if normalize:
+        chosen = chosen / (chosen.sum(1, keepdim=True) + options["eps"])
+    return chosen * float(options["scale"])
 
 
 @op(samples=_samples, validate=_validate)
@@ -85,25 +92,30 @@ def route(
     bias: Tensor | None = None,
     groups: int = 1,
     top_groups: int = 1,
+    rated_by: int = 2,
+    eps: float = TINY,
 ) -> tuple[Tensor, Tensor]:
     """Return each token's `top_k` weights (fp32) and experts (int64), best first.
 
     Scores are the "softmax" or "sigmoid" of logits [T, E], as `scoring` says. Experts are ranked by
     score plus `bias` [E], and ties go to the first. With `groups`, they are chosen only from the
-    `top_groups` groups whose two best experts rank highest together. A weight is the expert's
-    score, divided by the sum of the chosen scores if `normalize`, times `scale`. Raises
-    `InvalidArgument` for mismatched tensors, or counts that do not fit E.
+    `top_groups` groups whose best `rated_by` experts (1 or 2) rank highest together. A weight is
+    the expert's score, divided by `eps` plus the sum of the chosen scores if `normalize`, times
+    `scale`. Raises `InvalidArgument` for mismatched tensors, or counts that do not fit E.
     """
     ranks = logits.detach()
     if bias is not None or groups > 1:
         ranks = _scores(ranks, scoring) + (0 if bias is None else bias.detach())
     if groups > 1:
         grouped = rearrange(ranks, "t (g e) -> t g e", g=groups)
-        best = _highest(grouped.topk(2).values.sum(-1), top_groups)
+        best = _highest(grouped.topk(rated_by).values.sum(-1), top_groups)
         excluded = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
         ranks = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
     experts = _highest(ranks, top_k).contiguous()
-    return weights_of(logits, experts, scoring=scoring, normalize=normalize, scale=scale), experts
+    weights = weights_of(
+        logits, experts, scoring=scoring, normalize=normalize, scale=scale, eps=eps
+    )
+    return weights, experts
 
 
 @op(samples=_combine_samples, validate=_validate_combine)

@@ -20,6 +20,23 @@ def test_attention_sees_exactly_its_span(backend, queries, keys, width):
         torch.testing.assert_close(got[b, h, s], weights @ v[b, h // 3, seen])
 
 
+@given(queries=st.integers(1, 5), keys=st.integers(1, 120), values=st.sampled_from([3, 16, 70]))
+def test_a_sink_takes_its_share_of_the_softmax(backend, queries, keys, values):
+    q, k = torch.randn(1, 4, queries, 24), torch.randn(1, 2, keys, 24)
+    v, sinks = torch.randn(1, 2, keys, values), torch.tensor([-torch.inf, -1.0, 3.0, 200.0])
+    spans = torch.randint(keys + 1, (1, queries, 2)).sort().values
+    leaves = [tensor.requires_grad_() for tensor in (q, k, v, sinks)]
+    got = ops.attention(q, k, v, spans=spans, scale=0.3, sinks=sinks)
+    want = torch.zeros_like(got) + 0 * sinks[1] + 0 * (q.sum() + k.sum() + v.sum())
+    for h, s in torch.cartesian_prod(torch.arange(4), torch.arange(queries)).tolist():
+        if (seen := slice(*spans[0, s].tolist())).start < seen.stop:
+            scores = torch.cat([k[0, h // 2, seen] @ q[0, h, s] * 0.3, sinks[h, None]])
+            want[0, h, s] = scores.softmax(0)[:-1] @ v[0, h // 2, seen]
+    grad = torch.randn_like(got)
+    got, want = ((out, *torch.autograd.grad(out, leaves, grad)) for out in (got, want))
+    torch.testing.assert_close(got, want, atol=3e-5, rtol=1e-5)
+
+
 @pytest.mark.parametrize("span", [(-1, 2), (0, 4)])
 def test_a_span_outside_the_keys_is_refused(span, backend):
     q, k = torch.ones(1, 1, 1, 8), torch.ones(1, 1, 3, 8)

@@ -8,8 +8,8 @@ from boostr.models.config import DERIVED, LIMITS
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig, Silu, check_mamba
 from boostr.models.families.mamba2 import NAMES, MixerConfig
-from boostr.models.layers import Block, Branch, Linear, MixtureOfExperts, SquaredReluMLP
-from boostr.models.layers.experts import SigmoidRouter
+from boostr.models.layers import Block, Branch, Linear, SquaredReluMLP
+from boostr.models.layers.experts import SharedMixture, SigmoidRouter
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -74,7 +74,7 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
             keys.require(self.num_experts_per_tok <= most, "num_experts_per_tok", f"at most {most}")
 
 
-class _Experts(MixtureOfExperts):
+class _Experts(SharedMixture):
     """Routed experts, which may run at a narrower latent width, plus a shared expert."""
 
     def __init__(self, config: NemotronHConfig) -> None:
@@ -84,15 +84,14 @@ class _Experts(MixtureOfExperts):
             scale=config.routed_scaling_factor, groups=config.n_group, top_groups=config.topk_group,
         )  # fmt: skip
         experts = SquaredReluMLP(latent or dim, config.moe_intermediate_size, experts=count)
-        super().__init__(router, experts)
         width, bias = config.moe_shared_expert_intermediate_size, config.mlp_bias
-        self.shared_experts = SquaredReluMLP(dim, width, bias=bias)
+        super().__init__(router, experts, SquaredReluMLP(dim, width, bias=bias))
         self.fc1_latent_proj = Linear(dim, latent, bias) if latent else nn.Identity()
         self.fc2_latent_proj = Linear(latent, dim, bias) if latent else nn.Identity()
 
     def _run_experts(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         routed = super()._run_experts(self.fc1_latent_proj(x), weights, chosen)
-        out: Tensor = self.fc2_latent_proj(routed) + self.shared_experts(x)
+        out: Tensor = self.fc2_latent_proj(routed)
         return out
 
 

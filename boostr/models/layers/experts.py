@@ -38,22 +38,29 @@ class Router(nn.Module):
 
 
 class SigmoidRouter(Router):
-    """A router that balances the load by a bias, not by a loss. `options` go to `ops.route`."""
+    """A router that balances the load by a bias, not by a loss. `options` go to `ops.route`.
+
+    The bias only changes which experts are chosen. With `bias=False`, there is none.
+    """
 
     keeps_fp32 = True  # even when the model is loaded in 16 bits
-    e_score_correction_bias: Tensor
+    e_score_correction_bias: Tensor | None
 
-    def __init__(self, dim: int, experts: int, top_k: int, **options: Any) -> None:
+    def __init__(
+        self, dim: int, experts: int, top_k: int, *, bias: bool = True, **options: Any
+    ) -> None:
         super().__init__(dim, experts, top_k, normalize=options.pop("normalize", True))
-        self.register_buffer("e_score_correction_bias", torch.zeros(experts, dtype=torch.float32))
+        zeros = torch.zeros(experts, dtype=torch.float32) if bias else None
+        self.register_buffer("e_score_correction_bias", zeros)
         self.options = options
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the bias in fp32 when the module is cast: its values are too close for 16 bits."""
         bias = self.e_score_correction_bias
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        if self.e_score_correction_bias.dtype != bias.dtype:
-            self.e_score_correction_bias = bias.to(self.e_score_correction_bias.device)
+        cast = self.e_score_correction_bias
+        if bias is not None and cast is not None and cast.dtype != bias.dtype:
+            self.e_score_correction_bias = bias.to(cast.device)
         return self
 
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -82,6 +89,21 @@ class MixtureOfExperts(nn.Module):
 
     def _run_experts(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         return ops.combine_experts(self.experts(x, chosen), weights)
+
+
+class SharedMixture(MixtureOfExperts):
+    """A `MixtureOfExperts` plus the MLP `shared_experts`, which every token goes through."""
+
+    def __init__(self, gate: Router, experts: nn.Module, shared_experts: nn.Module) -> None:
+        super().__init__(gate, experts)
+        self.shared_experts = shared_experts
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return super().forward(x, step) + self._run_shared(x)
+
+    def _run_shared(self, x: Tensor) -> Tensor:
+        out: Tensor = self.shared_experts(x)
+        return out
 
 
 def balancing_loss(routes: Sequence[tuple[Tensor, Tensor]], mask: Tensor | None) -> Tensor:

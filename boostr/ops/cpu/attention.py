@@ -29,21 +29,35 @@ def _score_scale(q: Tensor, scale: float | None) -> float:
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    spans: Tensor | None,
+    scale: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
-    out = empty_by_token(q)
+    out = empty_by_token(q[..., :1].expand(-1, -1, -1, v.shape[3]))
     kernel = "attention_decode" if q.shape[2] == 1 else "attention_tiled"
-    launch(kernel, (out, q, k, v, spans), (_score_scale(q, scale),))
+    tensors, scalars = (out, q, k, v, spans), (_score_scale(q, scale),)
+    if sinks is None:
+        launch(kernel, tensors, scalars)
+    else:
+        launch(f"{kernel}_sinks", (*tensors, sinks), scalars)
     return out
 
 
 def _backward(
     grad: Tensor, needs: Needs, q: Tensor, k: Tensor, v: Tensor, **options: Any
 ) -> NamedGradients:
-    batch, groups, keys, width = k.shape
-    parts = count_parts(batch * groups, 1, q.shape[2])
-    sums = empty((2, parts, batch, groups, keys, padded(width)), torch.float32)
+    parts = count_parts(k.shape[0] * k.shape[1], 1, q.shape[2])
+    sums = [empty((parts, *t.shape[:3], padded(t.shape[3])), torch.float32) for t in (k, v)]
+    d_sinks = empty(q.shape[:3], torch.float32) if "sinks" in needs else None
     d_q, scale = empty_by_token(q), _score_scale(q, options["scale"])
-    launch("attention_backward", (d_q, q, k, v, options["spans"], grad, *sums), (scale,))
-    d_k, d_v = (empty_by_token(k).copy_(summed(own)[..., :width]) for own in sums)
-    return {"q": d_q, "k": d_k, "v": d_v}
+    tensors = grad, q, k, v, options["spans"], d_q, *sums, d_sinks, options["sinks"]
+    launch("attention_backward", tensors, (scale,))
+    d_k, d_v = (
+        empty_by_token(like).copy_(summed(own)[..., : like.shape[3]])
+        for like, own in zip((k, v), sums, strict=True)
+    )
+    return {"q": d_q, "k": d_k, "v": d_v, "sinks": None if d_sinks is None else d_sinks.sum((0, 2))}

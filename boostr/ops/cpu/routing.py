@@ -18,8 +18,8 @@ def attach() -> None:
 def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     weights, experts = (empty((len(logits), top_k), t) for t in (torch.float32, torch.int64))
     scalars = options["scoring"] == "sigmoid", bool(options["normalize"]), options["scale"]
-    groups = options["groups"], options["top_groups"]
-    launch("route", (weights, experts, logits, options["bias"]), scalars + groups)
+    others = tuple(options[name] for name in ("groups", "top_groups", "eps", "rated_by"))
+    launch("route", (weights, experts, logits, options["bias"]), scalars + others)
     return weights, experts
 
 

@@ -27,7 +27,7 @@ def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, **_: object
 ) -> Tensor:
     return _attention(q, k, v, spans, scale, (None,) * 6, 0)
 

@@ -64,7 +64,7 @@ def attach() -> None:
     Guarded(
         route,
         routing.route,
-        when=lambda logits, *_, **__: logits.shape[1] <= routing.MAX_EXPERTS,
+        when=routing.can_route,
         variant=lambda *_, scoring, **__: scoring,
         differentiable=True,
     )
@@ -122,7 +122,7 @@ def attach() -> None:
     Guarded(
         fused.attend_step,
         attention.step,
-        when=lambda q, _, __, k, v, *others: _decode_fits(q, k) and writable(k, v),
+        when=lambda q, _, __, k, v, *others: _decode_fits(q, k, v) and writable(k, v),
     )
     Guarded(
         fused.ssd_step_from_log,
@@ -192,9 +192,10 @@ def _has_rows(x: Tensor, *_: object, **__: object) -> bool:
     return x.dim() > 0 and x.numel() < 2**31 * x.shape[-1]
 
 
-def _decode_fits(q: Tensor, k: Tensor, *_: object, dropout: float = 0.0, **__: object) -> bool:
+def _decode_fits(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> bool:
     fits = q.shape[3] <= attention.MAX_WIDTH and q.shape[1] <= k.shape[1] * attention.MAX_SHARING
-    return q.shape[2] == 1 and fits and not dropout
+    plain = not options.get("dropout") and options.get("sinks") is None
+    return q.shape[2] == 1 and v.shape[3] == q.shape[3] and fits and plain
 
 
 def _conv_fits(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:

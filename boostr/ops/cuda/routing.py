@@ -15,6 +15,10 @@ MAX_EXPERTS = 4096  # one program holds them all
 _COLUMNS = 512
 
 
+def can_route(logits: Tensor, top_k: int, *, eps: float, rated_by: int, **_: Any) -> bool:
+    return logits.shape[1] <= MAX_EXPERTS and eps == routing.TINY and rated_by == 2
+
+
 def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     tokens, count = logits.shape
     weights, experts = (

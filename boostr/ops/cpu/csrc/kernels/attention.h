@@ -1,18 +1,20 @@
-// What the attention kernels share. B batch, H heads, G key heads, S queries, T keys.
+// What the attention kernels share. B batch, H heads, G key heads, S queries, T keys,
+// D width of a key, V width of a value.
 #pragma once
 
 #include "runtime/kernel.h"
-#include "simd/vec.h"
+#include "simd/rows.h"
 
 namespace boostr {
 
 class AttentionArguments {
  public:
-  static std::vector<Parameter> parameters(std::vector<Parameter> own = {}) {
-    own.insert(own.begin(), {{"out", "BHSD", kFloats | kWritten},
+  static std::vector<Parameter> parameters(unsigned out = kWritten,
+                                           std::vector<Parameter> own = {}) {
+    own.insert(own.begin(), {{"out", "BHSV", kFloats | out},
                              {"q", "BHSD", kFloats},
                              {"k", "BGTD", kFloats | kDense},
-                             {"v", "BGTD", kFloats | kDense},
+                             {"v", "BGTV", kFloats | kDense},
                              {"spans", "BS2", kIntegers | kOptional}});
     return own;
   }
@@ -32,7 +34,8 @@ class AttentionArguments {
         sharing_(q_.size[1] / groups_),
         queries_(q_.size[2]),
         keys_(k_.size[2]),
-        width_(q_.size[3]) {
+        width_(q_.size[3]),
+        value_width_(v_.size[3]) {
     require(q_.dtype == k_.dtype && q_.dtype == v_.dtype, "q, k and v differ in dtype");
     require(sharing_ * groups_ == q_.size[1], "key heads do not divide the heads");
     require(spans_ ? spans_.width() == 2 : keys_ >= queries_, "no span for each query");
@@ -50,6 +53,17 @@ class AttentionArguments {
     return keys.begin < keys.end ? keys : Range{0, 0};
   }
 
+  // A softmax before its first key: the highest score so far, and the sum of the powers.
+  struct Softmax {
+    float highest, weight;
+  };
+
+  // The score is finite, so that a query which sees no key subtracts no infinity from another.
+  Softmax initial_softmax(Index head) const {
+    const float sink = sinks_ ? read_one(sinks_.at(), head) : -kInfinity;
+    return sink == -kInfinity ? Softmax{std::numeric_limits<float>::lowest(), 0} : Softmax{sink, 1};
+  }
+
   // Takes one more span into the keys that any query sees, and those that all see.
   static void widen_spans(Range& any, Range& all, Range keys) {
     all = {std::max(all.begin, keys.begin), std::min(all.end, keys.end)};
@@ -63,8 +77,20 @@ class AttentionArguments {
   }
 
   const Tensor &out_, &q_, &k_, &v_, &spans_;
+  Tensor sinks_{};  // [H], if the kernel takes them
   const float scale_;
-  const Index batch_, groups_, sharing_ /* heads to a key head */, queries_, keys_, width_;
+  const Index batch_, groups_, sharing_ /* heads to a key head */, queries_, keys_;
+  const Index width_, value_width_;
+};
+
+// A forward kernel that takes the sinks as one more tensor.
+template <class Body>
+struct WithSinks : Body {
+  explicit WithSinks(Arguments& a) : Body(a) { this->sinks_ = a.tensors[Body::kCommonTensors]; }
+
+  static std::vector<Parameter> parameters() {
+    return Body::parameters(kWritten, {{"sinks", "H", kFloats}});
+  }
 };
 
 }  // namespace boostr

@@ -3,28 +3,33 @@
 //
 // A panel's softmax is made again whole. The usual shortcut, through the saved output, takes no
 // fewer products and brings that output's 16-bit rounding into every gradient.
+#include <cmath>
+
 #include "kernels/attention.h"
 #include "simd/matmul.h"
 
 namespace boostr {
 namespace {
 
-// Its `out` is the gradient of q.
+// Its `out` is the gradient of the output, and is only read.
 class AttentionBackward : public AttentionArguments {
  public:
   explicit AttentionBackward(Arguments& a)
       : AttentionArguments(a),
-        d_out_(a.tensors[kCommonTensors]),
+        d_q_(a.tensors[kCommonTensors]),
         d_k_(a.tensors[kCommonTensors + 1]),
         d_v_(a.tensors[kCommonTensors + 2]),
+        d_sinks_(a.tensors[kCommonTensors + 3]),
         qs_(take_matrix(a.local, kColumns, width_)),
-        d_outs_(take_matrix(a.local, kColumns, width_)),
+        d_outs_(take_matrix(a.local, kColumns, value_width_)),
         qs_turned_(take_matrix(a.local, width_, kColumns)),
-        d_outs_turned_(take_matrix(a.local, width_, kColumns)),
-        block_(take_matrix(a.local, kBlock, width_)),
+        d_outs_turned_(take_matrix(a.local, value_width_, kColumns)),
+        block_(take_matrix(a.local, kBlock, std::max(width_, value_width_))),
         weights_(take_matrix(a.local, keys_, kColumns)),
         d_weights_(take_matrix(a.local, keys_, kColumns)) {
-    require(d_k_.width() >= padded(width_), "the sums have no room for whole vectors");
+    sinks_ = a.tensors[kCommonTensors + 4];
+    require(d_k_.width() >= padded(width_) && d_v_.width() >= padded(value_width_),
+            "the sums have no room for whole vectors");
   }
 
   Index cycles() const {
@@ -56,20 +61,22 @@ class AttentionBackward : public AttentionArguments {
     const auto row = [&](const Tensor& tensor, Index c) {
       return tensor.at(b, g * sharing_ + (first + c) % sharing_, (first + c) / sharing_);
     };
+    Softmax initial[kColumns];
     any_ = {keys_, 0}, all_ = {0, keys_};
     for (Index c = 0; c < kColumns; ++c) {
       const Index real = std::min(c, count - 1);  // spare columns repeat the last, and go unused
-      if (c + 4 < count) prefetch(row(q_, c + 4), width_), prefetch(row(d_out_, c + 4), width_);
+      if (c + 4 < count) prefetch(row(q_, c + 4), width_), prefetch(row(out_, c + 4), value_width_);
       read(row(q_, real), width_, qs_[c]);
-      read(row(d_out_, real), width_, d_outs_[c]);
+      read(row(out_, real), value_width_, d_outs_[c]);
       const Range keys = span(b, (first + real) / sharing_, team);
       begins_[c] = keys.begin, ends_[c] = keys.end;
       widen_spans(any_, all_, keys);
+      initial[c] = initial_softmax(g * sharing_ + (first + real) % sharing_);
+      highest_[c] = initial[c].highest;
     }
     transpose(qs_, kColumns, width_, qs_turned_);
-    transpose(d_outs_, kColumns, width_, d_outs_turned_);
+    transpose(d_outs_, kColumns, value_width_, d_outs_turned_);
 
-    std::fill_n(highest_, kColumns, std::numeric_limits<float>::lowest());
     each_block(k_, b, g, [&](Index key, Index at, Index length) {
       multiply(Left::plain(block_), qs_turned_, length, kColumns, width_, weights_.from(at));
       for (Index t = 0; t < length; ++t) scale_and_hide(key + t, weights_[at + t]);
@@ -77,12 +84,17 @@ class AttentionBackward : public AttentionArguments {
     std::fill_n(shares_, kColumns, 0.0f);
     std::fill_n(means_, kColumns, 0.0f);
     each_block(v_, b, g, [&](Index, Index at, Index length) {
-      multiply(Left::plain(block_), d_outs_turned_, length, kColumns, width_, d_weights_.from(at));
+      multiply(Left::plain(block_), d_outs_turned_, length, kColumns, value_width_,
+               d_weights_.from(at));
       for (Index t = at; t < at + length; ++t) exponentiate(weights_[t], d_weights_[t]);
     });
     for (Index c = 0; c < kColumns; ++c) {
+      const float sink =
+          sinks_ ? initial[c].weight * std::exp(initial[c].highest - highest_[c]) : 0;
+      shares_[c] += sink;
       shares_[c] = shares_[c] == 0 ? 0 : 1 / shares_[c];
       means_[c] *= shares_[c];
+      if (d_sinks_ && c < count) *row(d_sinks_, c).as<float>() = -sink * shares_[c] * means_[c];
     }
 
     const Matrix d_qs_turned = qs_turned_;
@@ -91,12 +103,12 @@ class AttentionBackward : public AttentionArguments {
       const Matrix weights = weights_.from(at), d_scores = d_weights_.from(at);
       for (Index t = 0; t < length; ++t) normalize(weights[t], d_scores[t]);
       const Keep all{Keep::kAll};
-      multiply(Left::plain(weights), d_outs_, length, width_, count, d_v.from(key), all);
+      multiply(Left::plain(weights), d_outs_, length, value_width_, count, d_v.from(key), all);
       multiply(Left::plain(d_scores), qs_, length, width_, count, d_k.from(key), all);
       multiply(Left::transposed(block_), d_scores, width_, kColumns, length, d_qs_turned, all);
     });
     transpose(d_qs_turned, width_, kColumns, qs_);
-    for (Index c = 0; c < count; ++c) write(row(out_, c), width_, qs_[c]);
+    for (Index c = 0; c < count; ++c) write(row(d_q_, c), width_, qs_[c]);
   }
 
   // Calls `action(first key, its row in weights_, count)` with those keys or values in block_.
@@ -104,7 +116,7 @@ class AttentionBackward : public AttentionArguments {
   void each_block(const Tensor& from, Index b, Index g, Action action) const {
     for (Index key = any_.begin; key < any_.end; key += kBlock) {
       const Index length = std::min(kBlock, any_.end - key);
-      for (Index t = 0; t < length; ++t) read(from.at(b, g, key + t), width_, block_[t]);
+      for (Index t = 0; t < length; ++t) read(from.at(b, g, key + t), from.width(), block_[t]);
       action(key, key - any_.begin, length);
     }
   }
@@ -140,7 +152,7 @@ class AttentionBackward : public AttentionArguments {
     }
   }
 
-  const Tensor &d_out_, &d_k_, &d_v_;
+  const Tensor &d_q_, &d_k_, &d_v_, &d_sinks_;
   const Matrix qs_, d_outs_, qs_turned_, d_outs_turned_, block_, weights_, d_weights_;
   Range any_, all_;  // the keys that any column sees, and that all see
   std::int32_t begins_[kColumns], ends_[kColumns];
@@ -150,9 +162,11 @@ class AttentionBackward : public AttentionArguments {
 
 const bool kAttentionBackward = define_kernel<AttentionBackward>(
     "attention_backward",
-    AttentionArguments::parameters({{"d_out", "BHSD", kFloats},
-                                    {"d_k", "PBGTE", kOnlyFloat32 | kWritten | kDense},
-                                    {"d_v", "PBGTE", kOnlyFloat32 | kWritten | kDense}}),
+    AttentionArguments::parameters(0, {{"d_q", "BHSD", kFloats | kWritten},
+                                       {"d_k", "PBGTE", kOnlyFloat32 | kWritten | kDense},
+                                       {"d_v", "PBGTF", kOnlyFloat32 | kWritten | kDense},
+                                       {"d_sinks", "BHS", kOnlyFloat32 | kWritten | kOptional},
+                                       {"sinks", "H", kFloats | kOptional}}),
     1);
 
 }  // namespace

@@ -15,8 +15,8 @@ class AttentionDecode : public AttentionArguments {
       : AttentionArguments(a),
         prepared_{a.local.take(sharing_ * max_words(width_)), max_words(width_)},
         scores_{a.local.take(sharing_ * kBlock), kBlock},
-        merged_(a.local.take(padded(width_))),
-        partials_{nullptr, padded(width_) + kLanes} {
+        merged_(a.local.take(padded(value_width_))),
+        partials_{nullptr, padded(value_width_) + kLanes} {
     require(queries_ == 1, "more than one query");
     partials_.data = a.shared.take(batch_ * groups_ * kMaxStretches * sharing_ * partials_.pitch);
   }
@@ -71,8 +71,8 @@ class AttentionDecode : public AttentionArguments {
   Matrix partial(Index b, Index g, Index stretch) const {
     return partials_.from(((b * groups_ + g) * kMaxStretches + stretch) * sharing_);
   }
-  float& highest(float* row) const { return row[padded(width_)]; }
-  float& weight(float* row) const { return row[padded(width_) + 1]; }
+  float& highest(float* row) const { return row[padded(value_width_)]; }
+  float& weight(float* row) const { return row[padded(value_width_) + 1]; }
 
   template <class T>
   void attend(Index b, Index g, Range keys, Matrix sums) {
@@ -119,7 +119,7 @@ class AttentionDecode : public AttentionArguments {
         [&](Vec weights, Index) { return total += weights, weights; });
     if (top != highest(sums)) {
       const Vec kept = exp(splat(highest(sums) - top));
-      map(sums, width_, [&](Vec sum) { return sum * kept; }, sums);
+      map(sums, value_width_, [&](Vec sum) { return sum * kept; }, sums);
       weight(sums) *= kept[0];
       highest(sums) = top;
     }
@@ -157,28 +157,31 @@ class AttentionDecode : public AttentionArguments {
     };
     const auto whole = [](const T* from) { return load(from); };
     const std::integral_constant<int, 1> one;
-    while (d + kMixVectors * kLanes <= width_) {
+    while (d + kMixVectors * kLanes <= value_width_) {
       columns(std::integral_constant<int, kMixVectors>(), whole);
     }
-    while (d + kLanes <= width_) columns(one, whole);
-    if (d < width_) columns(one, [&](const T* from) { return load_some(from, width_ - d); });
+    while (d + kLanes <= value_width_) columns(one, whole);
+    if (d < value_width_)
+      columns(one, [&](const T* from) { return load_some(from, value_width_ - d); });
     shared_ahead = ahead;
   }
 
   void merge(Index b, Index head, Index count) {
     const auto row = [&](Index i) { return partial(b, head / sharing_, i)[head % sharing_]; };
-    float top = -kInfinity, total = 0;
+    const Softmax initial = initial_softmax(head);
+    float top = initial.highest;
     for (Index i = 0; i < count; ++i) top = std::max(top, highest(row(i)));
-    std::fill_n(merged_, padded(width_), 0.0f);
+    float total = sinks_ ? initial.weight * std::exp(initial.highest - top) : 0;
+    std::fill_n(merged_, padded(value_width_), 0.0f);
     for (Index i = 0; i < count; ++i) {
       const Vec kept = exp(splat(highest(row(i)) - top));
       total += kept[0] * weight(row(i));
       map(
-          merged_, width_, [&](Vec sum, Vec part) { return madd(part, kept, sum); }, merged_,
+          merged_, value_width_, [&](Vec sum, Vec part) { return madd(part, kept, sum); }, merged_,
           row(i));
     }
-    if (count > 0) map(merged_, width_, [&](Vec sum) { return sum * (1 / total); }, merged_);
-    write(out_.at(b, head), width_, merged_);
+    if (count > 0) map(merged_, value_width_, [&](Vec sum) { return sum * (1 / total); }, merged_);
+    write(out_.at(b, head), value_width_, merged_);
   }
 
   Matrix prepared_, scores_;
@@ -188,6 +191,8 @@ class AttentionDecode : public AttentionArguments {
 
 const bool kAttentionDecode =
     define_kernel<AttentionDecode>("attention_decode", AttentionArguments::parameters(), 1);
+const bool kAttentionDecodeSinks = define_kernel<WithSinks<AttentionDecode>>(
+    "attention_decode_sinks", WithSinks<AttentionDecode>::parameters(), 1);
 
 }  // namespace
 }  // namespace boostr

@@ -13,7 +13,7 @@ class AttentionTiled : public AttentionArguments {
  public:
   explicit AttentionTiled(Arguments& a)
       : AttentionArguments(a),
-        pitch_(max_words(width_)),
+        pitch_(max_words(std::max(width_, value_width_))),
         staged_{a.local.take(kTileColumns * pitch_), pitch_},
         keys_block_{a.local.take(kBlock * (pitch_ + 16)), pitch_ + 16},
         values_block_{a.local.take(kBlock * (pitch_ + 16)), pitch_ + 16},
@@ -46,7 +46,7 @@ class AttentionTiled : public AttentionArguments {
 
   // One tile's width of columns.
   struct Panel {
-    Matrix queries, sums;  // [D, kTileColumns]
+    Matrix queries, sums;  // [D, kTileColumns] and [V, kTileColumns]
     Range any, all;        // the keys that any column sees, and that all see
     std::int32_t begins[kTileColumns], ends[kTileColumns];
     float highest[kTileColumns], weight[kTileColumns], kept[kTileColumns];
@@ -65,7 +65,7 @@ class AttentionTiled : public AttentionArguments {
       for (Index c = 0; c < kTileColumns; ++c) {  // spare columns repeat the last
         const Index column = std::min(columns.begin + p * kTileColumns + c, columns.end - 1);
         Op::prepare(row(q_, column), width_, staged_[c]);
-        include(panel, c, span(b, column / sharing_, team));
+        include(panel, c, span(b, column / sharing_, team), g * sharing_ + column % sharing_);
       }
       transpose(staged_, kTileColumns, Op::words(width_), panel.queries);
       keys = {std::min(keys.begin, panel.any.begin), std::max(keys.end, panel.any.end)};
@@ -76,7 +76,7 @@ class AttentionTiled : public AttentionArguments {
       const Range block{std::max(first, keys.begin), std::min(first + kBlock, keys.end)};
       for (Index t = block.begin; t < block.end; ++t) {
         Op::prepare(k_.at(b, g, t), width_, keys_block_[t - first]);
-        read(v_.at(b, g, t), width_, values_block_[t - first]);
+        read(v_.at(b, g, t), value_width_, values_block_[t - first]);
       }
       for (Index p = 0; p < count; ++p) {
         Panel& panel = panels_[p];
@@ -86,20 +86,22 @@ class AttentionTiled : public AttentionArguments {
         multiply<Op::kPairs>(Left::plain(keys_block_.from(begin - first)), panel.queries, length,
                              kTileColumns, Op::words(width_), scores_);
         soften(panel, begin, length);
-        multiply(Left::transposed(values_block_.from(begin - first)), scores_, width_, kTileColumns,
-                 length, panel.sums, {Keep::kByColumn, panel.kept});
+        multiply(Left::transposed(values_block_.from(begin - first)), scores_, value_width_,
+                 kTileColumns, length, panel.sums, {Keep::kByColumn, panel.kept});
       }
     }
 
     for (Index p = 0; p < count; ++p) {
       const Panel& panel = panels_[p];
       const Index first = columns.begin + p * kTileColumns;
-      transpose(panel.sums, width_, kTileColumns, staged_);
+      transpose(panel.sums, value_width_, kTileColumns, staged_);
       for (Index c = 0; c < std::min<Index>(kTileColumns, columns.end - first); ++c) {
         const float share = 1 / panel.weight[c];
         const bool empty = panel.ends[c] == 0;
-        map(staged_[c], width_, [&](Vec sum) { return empty ? Vec{} : sum * share; }, staged_[c]);
-        write(row(out_, first + c), width_, staged_[c]);
+        map(
+            staged_[c], value_width_, [&](Vec sum) { return empty ? Vec{} : sum * share; },
+            staged_[c]);
+        write(row(out_, first + c), value_width_, staged_[c]);
       }
     }
   }
@@ -111,13 +113,12 @@ class AttentionTiled : public AttentionArguments {
     panel.any = {keys_, 0};
     panel.all = {0, keys_};
     std::fill_n(panel.sums.data, pitch_ * kTileColumns, 0.0f);
-    // Finite, so that a block which a column does not see subtracts no infinity from another.
-    std::fill_n(panel.highest, kTileColumns, std::numeric_limits<float>::lowest());
-    std::fill_n(panel.weight, kTileColumns, 0.0f);
     return panel;
   }
 
-  static void include(Panel& panel, Index c, Range keys) {
+  void include(Panel& panel, Index c, Range keys, Index head) const {
+    const Softmax initial = initial_softmax(head);
+    panel.highest[c] = initial.highest, panel.weight[c] = initial.weight;
     panel.begins[c] = keys.begin;
     panel.ends[c] = keys.end;
     widen_spans(panel.any, panel.all, keys);
@@ -172,6 +173,8 @@ class AttentionTiled : public AttentionArguments {
 
 const bool kAttentionTiled =
     define_kernel<AttentionTiled>("attention_tiled", AttentionArguments::parameters(), 1);
+const bool kAttentionTiledSinks = define_kernel<WithSinks<AttentionTiled>>(
+    "attention_tiled_sinks", WithSinks<AttentionTiled>::parameters(), 1);
 
 }  // namespace
 }  // namespace boostr

@@ -19,6 +19,8 @@ class Route {
         sigmoid_(a.scalars[0] != 0),
         normalize_(a.scalars[1] != 0),
         scale_(a.scalars[2]),
+        eps_(a.scalars[5]),
+        rated_by_two_(a.scalars[6] == 2),
         work_(take_matrix(a.local, 4, count_)),
         free_(a.local.take<bool>(2 * count_)) {
     require(a.scalars[4] >= 1 && a.scalars[4] <= a.scalars[3] && a.scalars[3] <= count_,
@@ -46,7 +48,7 @@ class Route {
       }
       std::fill_n(free_, count_, groups_ == 1);
       if (groups_ > 1) open_best_groups(ranks);
-      float *chosen = work_[2], total = 1e-20f;
+      float *chosen = work_[2], total = eps_;
       for (Index j = 0; j < experts_.width(); ++j) {
         const Index expert = take_highest(ranks, free_, count_);
         experts_.at(t).as<std::int64_t>()[j] = expert;
@@ -89,7 +91,7 @@ class Route {
       for (const float* rank = ranks + g * size; rank < ranks + (g + 1) * size; ++rank) {
         second = std::max(second, std::min(first, *rank)), first = std::max(first, *rank);
       }
-      rated[g] = first + second;
+      rated[g] = rated_by_two_ ? first + second : first;
     }
     bool* unopened = free_ + count_;
     std::fill_n(unopened, groups_, true);
@@ -101,7 +103,8 @@ class Route {
   const Tensor &weights_, &experts_, &logits_, &bias_;
   const Index count_;
   const bool sigmoid_, normalize_;
-  const float scale_;
+  const float scale_, eps_;
+  const bool rated_by_two_;
   const Matrix work_;
   bool* free_;  // to be chosen: for each expert, then for each group
   Index groups_, top_groups_;
@@ -137,13 +140,13 @@ class CombineExperts {
   float *sums_, *terms_;
 };
 
-// The scalars: sigmoid or not, normalize, scale, groups and top groups.
+// The scalars: sigmoid or not, normalize, scale, groups, top groups, eps and rated by.
 const bool kRoute = define_kernel<Route>("route",
                                          {{"weights", "TJ", kOnlyFloat32 | kWritten | kDense},
                                           {"experts", "TJ", kOnlyInt64 | kWritten | kDense},
                                           {"logits", "TE", kFloats},
                                           {"bias", "E", kFloats | kOptional}},
-                                         5);
+                                         7);
 
 const bool kCombineExperts = define_kernel<CombineExperts>(
     "combine_experts",
