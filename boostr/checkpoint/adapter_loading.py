@@ -15,7 +15,7 @@ from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, A
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.checkpoint.quantized import loads_as
-from boostr.checkpoint.reading import DTYPES, Checkpoint, respelled
+from boostr.checkpoint.reading import DTYPES, Checkpoint, respelled, upright
 from boostr.checkpoint.source import Source, open_source
 from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, read_metadata
 from boostr.errors import CheckpointError
@@ -135,7 +135,7 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
     for name in [*left]:
         if (plain := re.sub(r"\.(modules_to_save|token_adapter\.base_layer)\.", ".", name)) != name:
             left.setdefault(plain, left.pop(name))
-    left = respelled(left, family)
+    left = respelled(upright(left, family), family)
     _resize_vocabulary(model, family, left, adapter)
     _adapt_layers(model, family, left, adapter)
     _replace_weights(model, family, left, adapter)

@@ -58,6 +58,7 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
             layers = {path: layer for path, layer in layers.items() if path not in stack.layers}
     extras = _extra_weights(model)
     tensors = {stored_name(name): tensor for name, tensor in extras.items()}
+    tensors |= {name: t.mT for name, t in tensors.items() if family.is_transposed(name)}
     for path, layer in layers.items():
         names = factor_names(stored_name(path), layer.base_layer)
         tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))

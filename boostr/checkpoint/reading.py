@@ -11,7 +11,7 @@ import torch
 from boostr.checkpoint import quantization_config, quantized
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.source import Source
-from boostr.checkpoint.tensors import FLOATS, Tensors, list_weights
+from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS, check_types
@@ -56,7 +56,9 @@ def read_checkpoint(source: Source) -> Checkpoint:
         config = parse_config(values)
         groups = quantization_config.read_groups(config.source)
     family, listed = find_family(config.model_type), list_weights(source)
-    tensors = respelled(quantized.with_saved_scales(source, listed), family)
+    unread = {name: t for name, t in listed.items() if is_unused(name, family, config)}
+    tensors = {name: t for name, t in listed.items() if name not in unread}
+    tensors = respelled(quantized.with_saved_scales(source, upright(tensors, family)), family)
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     is_multimodal = values.get("model_type") != config.model_type and "text_config" in values
     return Checkpoint(
@@ -68,7 +70,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
         values.get("model_type"),
         values if is_multimodal else None,
         tuple(filter(None, map(source.find, _PROCESSOR_FILES))) if is_multimodal else (),
-        {name: stored for name, stored in listed.items() if family.is_unused(name)},
+        unread,
     )
 
 
@@ -103,6 +105,20 @@ def config_dtype(config: Config) -> torch.dtype | None:
             Reader(config.source).require(dtype, key, f"one of {', '.join(DTYPES)}")
             return dtype
     return None
+
+
+def is_unused(name: str, family: Family, config: Config) -> bool:
+    """Return whether a stored tensor belongs to a part that boostr does not run."""
+    return family.is_unused(name) or config.is_unused(family.canonical_name(name) or "")
+
+
+def upright(tensors: Tensors, family: Family) -> Tensors:
+    """Present the weights that the family stores transposed as [..., outputs, inputs]."""
+    return tensors | {
+        name: TransposedTensor.of(stored)
+        for name, stored in tensors.items()
+        if family.is_transposed(name) and len(stored.shape) > 1 and stored.dtype in FLOATS
+    }
 
 
 def respelled(tensors: Tensors, family: Family) -> Tensors:

@@ -123,6 +123,34 @@ class StoredTensor:
         return target
 
 
+@dataclass(frozen=True, kw_only=True)
+class TransposedTensor(StoredTensor):
+    """A matrix or a stack of them, whose last two dimensions are swapped in the file."""
+
+    stored: StoredTensor
+
+    @classmethod
+    def of(cls, stored: StoredTensor) -> Self:
+        *stack, rows, columns = stored.shape
+        return cls(stored.name, stored.path, (*stack, columns, rows), stored.dtype, stored=stored)
+
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return (self.stored,)
+
+    def unbind(self) -> list[Self]:
+        return [self.of(matrix) for matrix in self.stored.unbind()]
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        """Some rows take as long to read as all of them."""
+        return self.stored.read().mT[rows or slice(None)].contiguous()
+
+    def read_into(self, target: Tensor) -> None:
+        target.view(self.shape).copy_(self.stored.read().mT)
+
+    def chunks(self) -> Iterator[Tensor]:
+        return iter(self.read().view(-1).split(_CHUNK))
+
+
 Tensors = dict[str, StoredTensor]
 
 

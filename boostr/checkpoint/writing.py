@@ -62,7 +62,7 @@ def write_weights(
             if isinstance(value, QuantizedWeight) and module in layout.unpacked:
                 tensors[f"{name}_scale"] = value.stored()[1]  # transformers ties only the codes
         elif isinstance(value, Tensor):
-            tensors[name] = value
+            tensors[name] = value.mT if family.is_transposed(name) else value
         elif module in layout.as_floats:
             dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype  # for its range
             tensors[name] = LazyTensor(value.shape, dtype, partial(value.dequantize, dtype))

@@ -82,6 +82,10 @@ class Config:
         given = {key: value for key, value in fields.items() if value is not None}
         return copy.deepcopy({**self.source, **given})
 
+    def is_unused(self, name: str) -> bool:
+        """Whether a model of these sizes does not run a stored tensor, which saving then copies."""
+        return False
+
     @property
     def context_length(self) -> int | None:
         """The longest sequence that the model is meant for, or None if there is no limit."""

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_type_hints
 
@@ -14,7 +14,10 @@ from boostr.models.decoder import Decoder
 Build = TypeVar("Build", bound=Callable[[Any], Decoder])
 
 _LLAMA_NAMES = {child: f"model.{child}" for child in ("embed_tokens", "layers", "norm")}
-_OBSOLETE = "rotary_emb.inv_freq"  # old checkpoints store this buffer, which nothing reads
+_OBSOLETE = {r".*rotary_emb\.inv_freq$": ""}  # old checkpoints store this, and nothing reads it
+# A layer's experts as transformers holds them in memory, and as some families store them.
+WHOLE_STACKS = "gate_up_proj", "down_proj"
+_GUIDE = 'see "A family of your own" in docs/families.md'
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Family:
     names: Mapping[str, str]
     spellings: Mapping[str, str | None]
     adapter_names: Mapping[str, str]
+    transposed: tuple[str, ...]
 
     def checkpoint_name(self, name: str) -> str:
         """Return the checkpoint's name for a module, or for a key of the `state_dict`."""
@@ -44,22 +48,31 @@ class Family:
 
     def canonical_name(self, name: str) -> str | None:
         """Convert a stored name to `checkpoint_name`'s spelling, or to None if it is not loaded."""
+        return self._respelled(name) or None
+
+    def is_unused(self, name: str) -> bool:
+        """Whether a stored tensor is of a part that boostr does not run, such as a vision tower."""
+        return self._respelled(name) is None
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether a checkpoint stores this float weight as [..., inputs, outputs]."""
+        return any(re.search(pattern, name) for pattern in self.transposed)
+
+    def _respelled(self, name: str) -> str | None:
         for pattern, replacement in self.spellings.items():
             if re.search(pattern, name):
                 if replacement is None:
                     return None
                 name = re.sub(pattern, replacement, name, count=1)
-        return None if name.endswith(_OBSOLETE) else name
-
-    def is_unused(self, name: str) -> bool:
-        """Whether a stored tensor is of a part that boostr does not run, such as a vision tower."""
-        return self.canonical_name(name) is None and not name.endswith(_OBSOLETE)
+        return name
 
 
 def expert_names(name: str, count: int) -> list[str]:
     """Return the stored names of a stack of experts: one for each, or its own if stored whole."""
     before, found, after = name.rpartition(".experts.")
-    return [f"{before}{found}{expert}.{after}" for expert in range(count)] if found else [name]
+    if not found or after in WHOLE_STACKS:
+        return [name]
+    return [f"{before}{found}{expert}.{after}" for expert in range(count)]
 
 
 _families: dict[str, Family] = {}
@@ -73,6 +86,7 @@ def family(
     names: Mapping[str, str] | None = None,
     spellings: Mapping[str, str | None] | None = None,
     adapter_names: Mapping[str, str] | None = None,
+    transposed: Iterable[str] = (),
 ) -> Callable[[Build], Build]:
     """Decorate a function that builds a Decoder from a config, to register it for `model_type`.
 
@@ -84,8 +98,10 @@ def family(
         names: Checkpoint names that differ from Llama's, for a child of the decoder or, if both
             names start with a dot, for a path inside the blocks.
         spellings: Regular expressions for other names that files use, each with its replacement,
-            or with None for tensors that are not loaded.
+            or with None for tensors that are not loaded but are kept on saving. A name that is
+            replaced by "" is dropped.
         adapter_names: The same kind of replacements, applied to names when an adapter is saved.
+        transposed: Regular expressions for the weights that are stored as [..., inputs, outputs].
     """
     if not isinstance(model_type, str):
         raise TypeError('family takes the model_type first: @boostr.family("my_model")')
@@ -97,7 +113,7 @@ def family(
             raise TypeError(f"a family's config must be a subclass of Config, not {kind!r}")
         key_types(kind)
         all_names = {**_LLAMA_NAMES, **(names or {})}
-        renames = dict(spellings or {}), dict(adapter_names or {})
+        renames = {**(spellings or {}), **_OBSOLETE}, dict(adapter_names or {}), tuple(transposed)
         _families[model_type] = Family(kind, build, architecture, all_names, *renames)
         return build
 

@@ -12,7 +12,7 @@ from boostr.ops.fp8 import fp8_dequantize, fp8_linear, fp8_quantize
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import dynamic_loss_scale_update, fused_grad_unscale_clip
-from boostr.ops.norm import gated_rms_norm, rms_norm
+from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms_norm
 from boostr.ops.registry import Sample, op
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_experts, route
@@ -46,10 +46,12 @@ __all__ = [
     "gated_delta_step",
     "gated_rms_norm",
     "geglu",
+    "layer_norm",
     "linear",
     "linear_cross_entropy",
     "lora_linear",
     "op",
+    "post_gated_rms_norm",
     "rms_norm",
     "route",
     "sample_token",

@@ -60,10 +60,19 @@ class Differentiable:
 
 def recomputation_of(x: Tensor) -> tuple[Callable[..., Tensor], list[Tensor]]:
     """Return a function and inputs that give `x`. If none is known, that is the identity and x."""
-    function, inputs, versions = _recomputable.get(x) or (None, [], None)
-    if function is not None and versions == list(map(version_of, (x, *inputs))):
+    base = x._base if x._base is not None and x not in _recomputable else x  # x may merge heads
+    function, inputs, versions = _recomputable.get(base) or (None, [], None)
+    if function is None or versions != list(map(version_of, (x, *inputs))):
+        return _identity, [x]
+    if base is x:
         return function, inputs
-    return _identity, [x]
+    layout = x.shape, x.stride(), x.storage_offset() - base.storage_offset()
+
+    def view(*inputs: Tensor) -> Tensor:
+        whole: Tensor = function(*inputs)
+        return whole.as_strided(*layout[:2], whole.storage_offset() + layout[2])
+
+    return view, inputs
 
 
 def first_order(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

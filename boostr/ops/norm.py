@@ -1,4 +1,4 @@
-"""Root-mean-square norms."""
+"""Root-mean-square norms, and LayerNorm."""
 
 from collections.abc import Iterator
 
@@ -20,13 +20,17 @@ def _validate(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> 
     return dims
 
 
-def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> None:
+def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int = 1) -> None:
     dims = _validate(x, weight, eps)
     dims.floats("gate", gate, "*D")
     if gate.shape != x.shape:
         raise InvalidArgument("gate", f"the shape of x, {list(x.shape)}", list(gate.shape))
     if not isinstance(groups, int) or groups < 1 or dims["D"] % groups:
         raise InvalidArgument("groups", f"a divisor of D={dims['D']}", groups)
+
+
+def _validate_layer(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+    _validate(x, weight, eps).floats("bias", bias, "D")
 
 
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -43,6 +47,16 @@ def _gated_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for shape, groups in ((3, 7), 1), ((2, 1, 256), 2), ((2, 65, 135), 3):
         x, gate = normal(dtype, *shape), sliced(dtype, *shape)
         yield Sample(x, gate, normal(dtype, shape[-1]), 1e-5, groups=groups)
+
+
+def _post_gated_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    return (Sample(*sample.args) for sample in _gated_samples(dtype))
+
+
+def _layer_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for shape in (3, 7), (2, 1, 768), (2, 65, 131):
+        weight, bias = normal(dtype, shape[-1]), sliced(dtype, shape[-1], step=2)
+        yield Sample(sliced(dtype, *shape) + 3, weight, bias, 1e-5)
 
 
 def _unit_rms(wide: Tensor, eps: float) -> Tensor:
@@ -74,3 +88,22 @@ def gated_rms_norm(
     dtype = wide_dtype(x)
     gated = (x.to(dtype) * F.silu(gate.to(dtype))).unflatten(-1, (groups, x.shape[-1] // groups))
     return _unit_rms(gated, eps).flatten(-2).to(x.dtype) * weight
+
+
+@op(samples=_post_gated_samples, validate=_validate_gated)
+def post_gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Return `rms_norm` of x, times silu(gate). Raises `InvalidArgument` for mismatched tensors."""
+    dtype = wide_dtype(x)
+    out = _unit_rms(x.to(dtype), eps) * weight * F.silu(gate.to(dtype))
+    return out.to(torch.promote_types(x.dtype, weight.dtype))
+
+
+@op(samples=_layer_samples, validate=_validate_layer)
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Give the rows of x [..., D] mean 0 and variance 1, multiply by weight [D], and add bias [D].
+
+    Raises `InvalidArgument` for mismatched tensors.
+    """
+    wide = x.to(wide_dtype(x))
+    out = _unit_rms(wide - wide.mean(-1, keepdim=True), eps) * weight + bias
+    return out.to(torch.promote_types(x.dtype, weight.dtype))

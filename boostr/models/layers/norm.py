@@ -1,4 +1,4 @@
-"""RMS normalisation over the last dimension."""
+"""Normalisation over the last dimension."""
 
 import torch
 from torch import Tensor, nn
@@ -46,3 +46,39 @@ class GatedRMSNorm(_Norm):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return ops.gated_rms_norm(x, gate, self.weight, self.eps, groups=self.groups)
+
+
+class PostGatedRMSNorm(_Norm):
+    """Normalises x, and then multiplies it by silu(gate)."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return ops.post_gated_rms_norm(x, gate, self.weight, self.eps)
+
+
+class UnitRMSNorm(nn.Module):
+    """An RMSNorm with nothing to learn."""
+
+    weight: Tensor
+
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.ones(dim, device="cpu"), persistent=False)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight.to(x.dtype), self.eps)
+
+
+class LayerNorm(_Norm):
+    """Computes (x - mean(x)) / sqrt(var(x) + eps) * weight + bias over `dim` channels."""
+
+    def __init__(self, dim: int, eps: float) -> None:
+        super().__init__(dim, eps)
+        self.bias = nn.Parameter(torch.zeros(dim))
+
+    def initialize_weights(self, std: float) -> None:
+        super().initialize_weights(std)
+        self.bias.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, self.eps)

@@ -130,11 +130,14 @@ def _read_scaling(keys: Reader, rope: RopeConfig) -> dict[str, Any]:
 
 
 class Rope(nn.Module):
-    """Rotates queries and keys by their positions. Angles are computed per pass, with no table."""
+    """Rotates queries and keys by their positions. Angles are computed per pass, with no table.
 
-    def __init__(self, config: RopeConfig) -> None:
+    Channel j turns together with channel j + D/2 or, if `interleaved`, 2j with 2j + 1.
+    """
+
+    def __init__(self, config: RopeConfig, *, interleaved: bool = False) -> None:
         super().__init__()
-        self.config = config
+        self.config, self.interleaved = config, interleaved
         # These are not buffers, since in 16 bits nearby positions would get the same angle.
         with torch.device("cpu"):
             self._exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
@@ -144,17 +147,16 @@ class Rope(nn.Module):
         return f"{self.config.rope_type}, theta={self.config.rope_theta:g}"
 
     def forward(self, q: Tensor, k: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        """Rotate the first D channels of queries and keys [B, heads, S, D or more]."""
+        return self.rotate(q, step), self.rotate(k, step)
+
+    def rotate(self, x: Tensor, step: Step) -> Tensor:
+        """Rotate the first D channels of queries or keys [B, heads, S, D or more]."""
         cos, sin = step.once(self, lambda: self.cos_sin(step.positions, step.extents))
-        width = self.config.head_dim
-
-        def rotate(x: Tensor) -> Tensor:
-            if x.shape[-1] <= width:
-                return ops.apply_rope(x, cos, sin, positions=step.tokens)
-            front = ops.apply_rope(x[..., :width], cos, sin, positions=step.tokens)
-            return torch.cat([front, x[..., width:]], -1)
-
-        return rotate(q), rotate(k)
+        apply = ops.apply_rope_interleaved if self.interleaved else ops.apply_rope
+        if x.shape[-1] <= (width := self.config.head_dim):
+            return apply(x, cos, sin, positions=step.tokens)
+        front = apply(x[..., :width], cos, sin, positions=step.tokens)
+        return torch.cat([front, x[..., width:]], -1)
 
     def cos_sin(self, positions: Tensor, extents: Tensor) -> tuple[Tensor, Tensor]:
         """Return fp32 cos and sin [B * S, D/2] for positions [B, S] in sequences `extents` long."""

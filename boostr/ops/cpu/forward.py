@@ -73,18 +73,6 @@ def lora_product(
     return out, narrow
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, *, offset: float) -> Tensor:
-    out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
-    launch("rms_norm", (out, x, weight, None), (eps, 1, offset))
-    return out
-
-
-def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int) -> Tensor:
-    out = empty(x.shape, torch.promote_types(x.dtype, weight.dtype))
-    launch("rms_norm", (out, x, weight, gate), (eps, groups, 0))
-    return out
-
-
 def gated(kernel: str, gate: Tensor, up: Tensor) -> Tensor:
     out = empty(gate.shape, torch.promote_types(gate.dtype, up.dtype))
     launch(kernel, (out, gate, up))

@@ -14,26 +14,9 @@ from boostr.ops.rope import cache_gradients
 
 Needs = Collection[str]
 
-_NORM_PARTS = 32  # of the rows, each summed by one thread
 _LANES = 16  # of the widest vector
 _CHUNK = 48  # kChunk in csrc/kernels/ssd.h
 _MAX_HEADS = 6  # whose states fit in one thread's cache
-
-
-def rms_norm(
-    grad: Tensor, needs: Needs, x: Tensor, weight: Tensor, eps: float, *, offset: float
-) -> NamedGradients:
-    return gated_rms_norm(grad, needs, x, None, weight, eps, groups=1, offset=offset)
-
-
-def gated_rms_norm(
-    grad: Tensor, needs: Needs, *args: Any, groups: int, offset: float = 0.0
-) -> NamedGradients:
-    x, gate, weight, eps = args
-    d_x, d_gate = empty(x.shape, x.dtype), None if gate is None else empty(x.shape, gate.dtype)
-    sums = empty((_NORM_PARTS, len(weight)), torch.float32)
-    launch("rms_norm_backward", (d_x, x, weight, gate, grad, d_gate, sums), (eps, groups, offset))
-    return {"x": d_x, "gate": d_gate, "weight": sums.sum(0) if "weight" in needs else None}
 
 
 def gated(kernel: str, grad: Tensor, needs: Needs, gate: Tensor, up: Tensor) -> NamedGradients:

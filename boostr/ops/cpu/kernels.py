@@ -16,6 +16,7 @@ from boostr.ops.cpu import (
     experts,
     forward,
     gradients,
+    norms,
     projections,
     quantized,
     routing,
@@ -25,7 +26,6 @@ from boostr.ops.cpu.launch import readable
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
-from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.sampling import sample_token
 from boostr.ops.ssd import ssd_scan, ssd_step
@@ -34,6 +34,7 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 def attach() -> None:
     for module in attention, experts, quantized, routing:
         module.attach()
+    norms.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(
         lora_linear,
@@ -44,8 +45,6 @@ def attach() -> None:
     attach_op(linear_cross_entropy, None, projections.linear_cross_entropy)
 
     recomputable = partial(attach_pair, recomputable=True)
-    recomputable(rms_norm, forward.rms_norm, gradients.rms_norm)
-    recomputable(gated_rms_norm, forward.gated_rms_norm, gradients.gated_rms_norm)
     for op in swiglu, geglu:
         recomputable(op, partial(forward.gated, op.name), partial(gradients.gated, op.name))
     for rope in apply_rope, apply_rope_interleaved, apply_rope_yarn:

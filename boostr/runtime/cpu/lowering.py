@@ -95,6 +95,12 @@ def _clamp(
             x = out
 
 
+def _gelu(tape: Tape, out: Tensor, x: Tensor, approximate: str = "none") -> None:
+    if approximate != "tanh":
+        raise Unsupported
+    _map(tape, "geglu", out, x, 1)
+
+
 def _product(tape: Tape, out: Tensor, x: Tensor, right: Tensor, bias: Tensor | None = None) -> None:
     weight = right.t()
     if weight.stride(1) != 1:  # a small one, like an adapter's, is transposed on every step
@@ -135,7 +141,9 @@ def _embedding(tape: Tape, out: Tensor, table: Tensor, ids: Tensor, *_: object) 
 
 
 _RULES: dict[str, Callable[..., None]] = {
-    **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "cos", "sin", "silu", "tanh")},
+    **{name: _plain(name) for name in ("mul", "div", "pow", "exp", "log", "floor", "cos", "sin")},
+    **{name: _plain(name) for name in ("sigmoid", "silu", "tanh")},
+    "gelu": _gelu,
     "add": _sum("add"),
     "sub": _sum("sub"),
     "rsub": _sum("sub", swapped=True),

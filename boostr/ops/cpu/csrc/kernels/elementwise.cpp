@@ -73,10 +73,13 @@ Vec add(Vec a, Vec b) { return a + b; }
 Vec subtract(Vec a, Vec b) { return a - b; }
 Vec times(Vec a, Vec b) { return a * b; }
 Vec divide(Vec a, Vec b) { return a / b; }
+Vec sigmoid_of(Vec a, Vec) { return 1.0f / (1.0f + exp(-a)); }
 Vec maximum(Vec a, Vec b) { return at_least(a, b); }
 Vec minimum(Vec a, Vec b) { return at_most(a, b); }
 float power(float a, float b) { return std::pow(a, b); }
 float exp_of(float a, float) { return std::exp(a); }
+float log_of(float a, float) { return std::log(a); }
+float floor_of(float a, float) { return std::floor(a); }
 float cos_of(float a, float) { return std::cos(a); }
 float sin_of(float a, float) { return std::sin(a); }
 
@@ -109,9 +112,12 @@ const bool kElementwise[] = {
     define_elementwise<silu_of, 16>("silu"),
     define_elementwise<swiglu, 16>("swiglu"),
     define_elementwise<geglu, 20>("geglu"),
+    define_elementwise<by_vector<sigmoid_of>, 20>("sigmoid"),
     define_elementwise<by_vector<tanh_of>, 24>("tanh"),
     define_elementwise<by_element<power>, 300>("pow"),
     define_elementwise<by_element<exp_of>, 150>("exp"),
+    define_elementwise<by_element<log_of>, 150>("log"),
+    define_elementwise<by_element<floor_of>, 50>("floor"),
     define_elementwise<by_element<cos_of>, 200>("cos"),
     define_elementwise<by_element<sin_of>, 200>("sin"),
 };

@@ -1,4 +1,4 @@
-// RMSNorm and its gradients, over groups of channels and after a gate if there is one.
+// RMSNorm, with or without a gate, LayerNorm, and their gradients, over groups of channels.
 #include <cmath>
 #include <functional>
 
@@ -26,6 +26,15 @@ class NormArguments {
 
   float inverse_rms() const { return 1 / std::sqrt(dot(xs_, xs_, width_) / width_ + eps_); }
 
+  // Subtracts a scratch row's mean, and leaves its padding at zero.
+  void centre(float* row) const {
+    std::fill(row + width_, row + padded(width_), 0.0f);
+    Vec sum{};
+    for (Index i = 0; i < width_; i += kLanes) sum += load(row + i);
+    map(row, width_, [mean = lane_sum(sum) / width_](Vec x) { return x - mean; }, row);
+    std::fill(row + width_, row + padded(width_), 0.0f);
+  }
+
   void read_weights(Index first) const {
     read(weight_.at().from(first), width_, weights_);
     if (offset_ != 0) map(weights_, width_, [this](Vec w) { return w + offset_; }, weights_);
@@ -37,14 +46,23 @@ class NormArguments {
   float *xs_, *gates_, *weights_;
 };
 
-class RmsNorm : public NormArguments {
+// What is done besides dividing by the RMS and multiplying by the weight.
+enum class NormKind {
+  kGateFirst,  // x is first multiplied by silu(gate), if there is a gate
+  kGateLast,   // the result is multiplied by silu(gate)
+  kCentred,    // LayerNorm: x first loses its mean, and the fourth tensor is a bias
+};
+
+template <NormKind Kind>
+class Norm : public NormArguments {
  public:
-  explicit RmsNorm(Arguments& a) : NormArguments(a) {}
+  explicit Norm(Arguments& a) : NormArguments(a) {}
 
   void run(Team& team) {
     const Range mine = team.share(x_.rows());
     for (Index first = 0; first < x_.width() && mine.begin < mine.end; first += width_) {
       read_weights(first);
+      if (Kind == NormKind::kCentred) read(gate_.at().from(first), width_, gates_);
       for (Index row = mine.begin; row < mine.end; ++row) normalize(row, first);
     }
   }
@@ -52,23 +70,29 @@ class RmsNorm : public NormArguments {
  private:
   void normalize(Index row, Index first) const {
     read(x_.row(row).from(first), width_, xs_);
-    if (gate_) {
+    if (Kind == NormKind::kCentred) {
+      centre(xs_);
+    } else if (gate_) {
       read(gate_.row(row).from(first), width_, gates_);
       silu(gates_, width_);
-      map(xs_, width_, std::multiplies<>(), xs_, gates_);
+      if (Kind == NormKind::kGateFirst) map(xs_, width_, std::multiplies<>(), xs_, gates_);
     }
     const float scale = inverse_rms();
     map(xs_, width_, [=](Vec x, Vec weight) { return x * scale * weight; }, xs_, weights_);
+    if (Kind == NormKind::kGateLast) map(xs_, width_, std::multiplies<>(), xs_, gates_);
+    if (Kind == NormKind::kCentred) map(xs_, width_, std::plus<>(), xs_, gates_);
     write(out_.row(row).from(first), width_, xs_);
   }
 };
 
 // Each row of d_weight sums the gradient over one part of the rows.
-class RmsNormBackward : public NormArguments {
+template <NormKind Kind>
+class NormBackward : public NormArguments {
  public:
-  explicit RmsNormBackward(Arguments& a)
+  explicit NormBackward(Arguments& a)
       : NormArguments(a), d_out_(a.tensors[4]), d_gate_(a.tensors[5]), d_weight_(a.tensors[6]) {
-    require(!gate_ == !d_gate_, "a gate and its gradient come together");
+    require(Kind == NormKind::kCentred || !gate_ == !d_gate_,
+            "a gate and its gradient come together");
     for (float** row : {&ds_, &slopes_, &sums_}) *row = a.local.take(padded(width_));
   }
 
@@ -87,30 +111,36 @@ class RmsNormBackward : public NormArguments {
 
  private:
   void differentiate(Index row, Index first) const {
+    const bool gated = Kind != NormKind::kCentred && gate_;
     read(x_.row(row).from(first), width_, xs_);
     read(d_out_.row(row).from(first), width_, ds_);
-    if (gate_) {
+    if (Kind == NormKind::kCentred) centre(xs_);
+    if (gated) {
+      // The gate multiplies the input, or else the output and so its gradient.
+      float* const factor = Kind == NormKind::kGateFirst ? xs_ : ds_;
       read(gate_.row(row).from(first), width_, gates_);
-      map_silu(gates_, width_, [xs = xs_, slopes = slopes_](Vec value, Vec slope, Index i) {
-        store(slopes + i, slope * load(xs + i));
-        store(xs + i, value * load(xs + i));
+      map_silu(gates_, width_, [factor, slopes = slopes_](Vec value, Vec slope, Index i) {
+        store(slopes + i, slope * load(factor + i));
+        store(factor + i, value * load(factor + i));
         return value;
       });
     }
     const float scale = inverse_rms();
     for (Index i = 0; i < width_; i += kLanes) {
-      const Vec unit = load(xs_ + i) * scale, d = load(ds_ + i);
+      const Vec unit = load(xs_ + i) * scale, d = load(ds_ + i), weight = load(weights_ + i);
       store(sums_ + i, madd(d, unit, load(sums_ + i)));
       store(xs_ + i, unit);
-      store(ds_ + i, d * load(weights_ + i));
+      store(ds_ + i, d * weight);
+      if (Kind == NormKind::kGateLast) store(slopes_ + i, load(slopes_ + i) * unit * weight);
     }
     const float along = dot(ds_, xs_, width_) / width_;
     map(ds_, width_, [=](Vec d, Vec unit) { return (d - unit * along) * scale; }, ds_, xs_);
-    if (gate_) {
+    if (Kind == NormKind::kCentred) centre(ds_);
+    if (gated && Kind == NormKind::kGateFirst) {
       map(slopes_, width_, std::multiplies<>(), slopes_, ds_);
-      write(d_gate_.row(row).from(first), width_, slopes_);
       map(ds_, width_, std::multiplies<>(), ds_, gates_);
     }
+    if (gated) write(d_gate_.row(row).from(first), width_, slopes_);
     write(out_.row(row).from(first), width_, ds_);
   }
 
@@ -118,23 +148,28 @@ class RmsNormBackward : public NormArguments {
   float *ds_, *slopes_, *sums_;
 };
 
-const bool kRmsNorm = define_kernel<RmsNorm>("rms_norm",
-                                             {{"out", "*D", kFloats | kWritten},
-                                              {"x", "*D", kFloats},
-                                              {"weight", "D", kFloats},
-                                              {"gate", "*D", kFloats | kOptional}},
-                                             3);
+template <NormKind Kind>
+bool define_norm(const char* name, const char* backward_name, Parameter gate) {
+  const Parameter x{"x", "*D", kFloats}, weight{"weight", "D", kFloats};
+  define_kernel<Norm<Kind>>(name, {{"out", "*D", kFloats | kWritten}, x, weight, gate}, 3);
+  return define_kernel<NormBackward<Kind>>(backward_name,
+                                           {{"d_x", "*D", kFloats | kWritten},
+                                            x,
+                                            weight,
+                                            gate,
+                                            {"d_out", "*D", kFloats},
+                                            {"d_gate", "*D", kFloats | kWritten | kOptional},
+                                            {"d_weight", "PD", kFloats | kWritten}},
+                                           3);
+}
 
-const bool kRmsNormBackward =
-    define_kernel<RmsNormBackward>("rms_norm_backward",
-                                   {{"d_x", "*D", kFloats | kWritten},
-                                    {"x", "*D", kFloats},
-                                    {"weight", "D", kFloats},
-                                    {"gate", "*D", kFloats | kOptional},
-                                    {"d_out", "*D", kFloats},
-                                    {"d_gate", "*D", kFloats | kWritten | kOptional},
-                                    {"d_weight", "PD", kFloats | kWritten}},
-                                   3);
+const bool kNorms[] = {
+    define_norm<NormKind::kGateFirst>("rms_norm", "rms_norm_backward",
+                                      {"gate", "*D", kFloats | kOptional}),
+    define_norm<NormKind::kGateLast>("post_gated_rms_norm", "post_gated_rms_norm_backward",
+                                     {"gate", "*D", kFloats}),
+    define_norm<NormKind::kCentred>("layer_norm", "layer_norm_backward", {"bias", "D", kFloats}),
+};
 
 }  // namespace
 }  // namespace boostr
