@@ -5,6 +5,7 @@ tensors, each laid out like a single weight, along a new first dimension.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,26 +19,36 @@ from boostr.ops.fp8 import Granularity, asked_block, grid_of
 from boostr.ops.registry import Sample, op
 
 
-def _check_inputs(dims: Dims, x: Tensor, experts: Tensor) -> None:
-    """Check x and experts against E and K. Tokens are S here, since integer layouts use T."""
+def _check_inputs(dims: Dims, x: Tensor, experts: Tensor, bias: Tensor | None) -> None:
+    """Check the inputs against E, N and K. Tokens are S here, since integer layouts use T."""
     dims.integers("experts", experts, "SJ")
     dims.floats("x", x, "SJK" if isinstance(x, Tensor) and x.dim() == 3 else "SK")
     check_range("experts", experts, 0, dims["E"] - 1)
+    dims.optional_floats("bias", bias, "EN")
+    check_dtype("bias", bias, x.dtype)
 
 
-def _validate(x: Tensor, experts: Tensor, weight: Tensor) -> None:
+def _validate(x: Tensor, experts: Tensor, weight: Tensor, *, bias: Tensor | None) -> None:
     dims = Dims()
     dims.floats("weight", weight, "ENK")
-    _check_inputs(dims, x, experts)
+    _check_inputs(dims, x, experts, bias)
     check_dtype("x", x, weight.dtype)
 
 
-def _validate_int(x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, **layout: Any) -> None:
-    _check_inputs(integer.check_weight(codes, scales, stack="E", **layout), x, experts)
+def _validate_int(
+    x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, *, bias: Tensor | None, **layout: Any
+) -> None:
+    _check_inputs(integer.check_weight(codes, scales, stack="E", **layout), x, experts, bias)
 
 
 def _validate_fp8(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
+    x: Tensor,
+    experts: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    *,
+    granularity: Granularity,
+    bias: Tensor | None,
 ) -> None:
     dims = Dims()
     dims.floats("q", q, "ENK")
@@ -46,7 +57,7 @@ def _validate_fp8(
     grid = grid_of(q.shape[1:], asked_block(q.shape[1:], granularity))
     if scale.shape[1:] != grid:
         raise InvalidArgument("scale", f"{list(grid)} for each expert", list(scale.shape))
-    _check_inputs(dims, x, experts)
+    _check_inputs(dims, x, experts, bias)
 
 
 def _choices(values: Callable[[int, int], Tensor]) -> Iterator[tuple[Tensor, Tensor, int, int]]:
@@ -58,20 +69,27 @@ def _choices(values: Callable[[int, int], Tensor]) -> Iterator[tuple[Tensor, Ten
         yield x[:, 0] if tokens % 3 == 1 or tokens == 9 else x, experts, count, outputs
 
 
+def _bias(x: Tensor, count: int, outputs: int) -> Tensor | None:
+    return sliced(x.dtype, count, outputs) if len(x) in (1, 45) else None
+
+
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     for x, experts, count, outputs in _choices(lambda *shape: sliced(dtype, *shape)):
         width = x.shape[-1]
-        yield Sample(x, experts, normal(dtype, count, outputs, width, scale=width**-0.5))
+        weight = normal(dtype, count, outputs, width, scale=width**-0.5)
+        yield Sample(x, experts, weight, bias=_bias(x, count, outputs))
 
 
 def _int_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for x, experts, count, outputs in _choices(lambda *shape: integer.roundable(dtype, *shape)):
         shape = outputs, x.shape[-1]
-        for bits, size in (4, 32), (8, 64):
-            each = zip(
-                *(integer.random_weight(*shape, bits, size) for _ in range(count)), strict=True
-            )
-            yield Sample(x, experts, *map(torch.stack, each), shape=shape, group_size=size)
+        kinds = [
+            (partial(integer.random_weight, *shape, *kind), kind[1]) for kind in ((4, 32), (8, 64))
+        ]
+        for draw, size in kinds + [(partial(integer.random_mxfp4, *shape), 32)] * (shape[1] > 32):
+            weight = map(torch.stack, zip(*(draw() for _ in range(count)), strict=True))
+            bias = _bias(x, count, outputs)
+            yield Sample(x, experts, *weight, shape=shape, group_size=size, bias=bias)
 
 
 def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -79,9 +97,11 @@ def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:
     choices = _choices(lambda *shape: sliced(dtype, *shape))
     for (x, experts, count, outputs), granularity in zip(choices, kinds, strict=True):
         shape = outputs, x.shape[-1]
-        q = torch.randn(count, *shape).to(torch.float8_e4m3fn)
-        scale = torch.rand(count, *grid_of(shape, asked_block(shape, granularity)))
-        yield Sample(x, experts, q, (scale + 1) * shape[1] ** -0.5, granularity=granularity)
+        q, bias = torch.randn(count, *shape).to(torch.float8_e4m3fn), _bias(x, count, outputs)
+        scale = (torch.rand(count, *grid_of(shape, asked_block(shape, granularity))) + 1) * shape[
+            1
+        ] ** -0.5
+        yield Sample(x, experts, q, scale, granularity=granularity, bias=bias)
 
 
 def by_choice(x: Tensor, experts: Tensor) -> Tensor:
@@ -94,6 +114,16 @@ def sorted_choices(experts: Tensor, count: int) -> tuple[Tensor, Tensor, list[in
     order = experts.flatten().argsort(stable=True)
     sizes = experts.flatten().bincount(minlength=count).tolist()
     return order // experts.shape[1], order % experts.shape[1], sizes
+
+
+def plus_bias(out: Tensor, experts: Tensor, bias: Tensor | None) -> Tensor:
+    return out if bias is None else out + F.embedding(experts, bias)
+
+
+def bias_gradient(grad: Tensor, experts: Tensor, count: int) -> Tensor:
+    """Sum grad [T, J, N] by expert, in fp32."""
+    sums = grad.new_zeros(count, grad.shape[2], dtype=torch.float32)
+    return sums.index_add_(0, experts.flatten(), grad.flatten(0, 1).float())
 
 
 def _project_each(
@@ -111,16 +141,19 @@ def _project_each(
 
 
 @op(samples=_samples, validate=_validate, autocast=True)
-def expert_linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+def expert_linear(
+    x: Tensor, experts: Tensor, weight: Tensor, *, bias: Tensor | None = None
+) -> Tensor:
     """Multiply each token by the transposes of its chosen experts' weights, giving [T, J, N].
 
     `experts` [T, J] indexes weight [E, N, K]. x is [T, K], or [T, J, K] to give each choice its own
-    row. Raises `InvalidArgument` for mismatched tensors or an expert that does not exist.
+    row. `bias` is [E, N]. Raises `InvalidArgument` for mismatched tensors or an unknown expert.
     """
     each = weight.unbind()  # indexing would allocate a whole stack's gradient for each expert
-    return _project_each(
+    out = _project_each(
         x, experts, len(each), weight.shape[1], lambda rows, e: F.linear(rows, each[e])
     )
+    return plus_bias(out, experts, bias)
 
 
 @op(samples=_int_samples, validate=_validate_int)
@@ -132,23 +165,30 @@ def int_expert_linear(
     *,
     shape: tuple[int, int],
     group_size: int,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Compute `expert_linear` with integer weights, each product as in `int_linear`."""
+    """Compute `expert_linear` with integer or MXFP4 weights, each product as in `int_linear`."""
 
     def project(rows: Tensor, e: int) -> Tensor:
         weight = codes[e], scales[e], None
         return integer.int_linear.reference(rows, *weight, shape=shape, group_size=group_size)
 
-    return _project_each(x, experts, len(codes), shape[0], project)
+    return plus_bias(_project_each(x, experts, len(codes), shape[0], project), experts, bias)
 
 
 @op(samples=_fp8_samples, validate=_validate_fp8)
 def fp8_expert_linear(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
+    x: Tensor,
+    experts: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    *,
+    granularity: Granularity,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """Compute `expert_linear` with FP8 weights, each product as in `fp8_linear`."""
 
     def project(rows: Tensor, e: int) -> Tensor:
         return fp8.fp8_linear.reference(rows, q[e], scale[e], granularity=granularity)
 
-    return _project_each(x, experts, len(q), q.shape[1], project)
+    return plus_bias(_project_each(x, experts, len(q), q.shape[1], project), experts, bias)

@@ -1,4 +1,4 @@
-"""int8 and int4 weights [N, K], with a scale for each group of a row. The layout is private.
+"""int8, int4 and MXFP4 weights [N, K], with a scale for each group of a row, in a private layout.
 
 Codes are made unsigned by adding half their range, and packed into int32 words from the low bits
 up, as on disk. Tiles of 16 rows are then transposed, so that a vector holds one word of each row:
@@ -6,6 +6,9 @@ up, as on disk. Tiles of 16 rows are then transposed, so that a vector holds one
     codes [N / 16, K / 32, bits, 16]    scales [N / 16, K / group_size, 16]
 
 All divisions round up. The padding past the weight's edges may hold any finite values.
+
+MXFP4 is told by its scales, which are powers of two in the dtype E8M0, one for every 32 values.
+Its four-bit codes are E2M1 floats, with no offset.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,11 +18,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from boostr.ops.arguments import Dims, check_count, check_dtype
+from boostr.ops.arguments import Dims, InvalidArgument, check_count, check_dtype
 from boostr.ops.checking import normal, sliced
 from boostr.ops.registry import Sample, op
 
 TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
+EXPONENTS = torch.float8_e8m0fnu  # 2 ** (byte - 127)
+_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
 
 
 def bands(shape: Sequence[int], size: int, unit: int = TILE) -> list[slice]:
@@ -58,6 +63,9 @@ def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width
     if bits == 4:
         stored = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
     spread = scales.detach().float().repeat_interleave(min(group_size, width), 1)
+    if scales.dtype == EXPONENTS:
+        levels = spread.new_tensor([*_E2M1, *(-size for size in _E2M1)])
+        return levels[stored[:, :width].int()] * spread[:, :width]
     return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
 
 
@@ -70,6 +78,10 @@ def check_weight(
     dims = Dims(N=outputs, K=width, L=TILE, **counts)
     dims.integers("codes", codes, stack + "TCWL")
     dims.floats("scales", scales, stack + "TGL")
+    if scales.dtype == EXPONENTS and (
+        dims["W"] != 4 or min(group_size, width) != min(CHUNK, width)
+    ):
+        raise InvalidArgument("scales", "exponents only for MXFP4: 4 bits in groups of 32", None)
     return dims
 
 
@@ -95,6 +107,11 @@ def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple
     return words.contiguous(), tiled(scales.half() if width % 2 else scales).contiguous()
 
 
+def random_mxfp4(outputs: int, width: int) -> tuple[Tensor, Tensor]:
+    codes, scales = random_weight(outputs, width, 4, CHUNK)
+    return codes, (torch.randint(-3, 1, scales.shape) + 127 - 4).to(torch.uint8).view(EXPONENTS)
+
+
 def roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
     """Return inputs that 8-bit rounding leaves unchanged, so that the usual tolerance holds."""
     codes = torch.randint(-63, 64, (1, rows, -(-width // CHUNK), CHUNK))
@@ -114,12 +131,16 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
             weight = random_weight(outputs, width, bits, group_size)
             layout = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
+    for rows, width, outputs in (1, 96, 70), (15, 75, 21):
+        x, weight = roundable(dtype, rows, width), random_mxfp4(outputs, width)
+        yield Sample(x, *weight, normal(dtype, outputs), shape=(outputs, width), group_size=CHUNK)
 
 
 def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for bits, group_size in (8, 32), (4, 20):
         ids, table = torch.randint(37, (2, 9)), random_weight(37, 75, bits, group_size)
         yield Sample(ids, *table, shape=(37, 75), group_size=group_size, dtype=dtype)
+    yield Sample(ids, *random_mxfp4(37, 75), shape=(37, 75), group_size=CHUNK, dtype=dtype)
 
 
 @op(samples=_linear_samples, validate=_validate_linear)

@@ -58,13 +58,21 @@ class QuantizedHead(QuantizedLinear):
 
 class QuantizedStack(QuantizedLayer):
     weight: StackedWeight
+    bias: nn.Parameter | None
+
+    def __init__(self, weight: QuantizedWeight, bias: nn.Parameter | None) -> None:
+        super().__init__(weight)
+        self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return self.weight.project_chosen(x, experts)
+        bias = None if self.bias is None else self.bias.to(x.dtype)  # they differ under autocast
+        return self.weight.project_chosen(x, experts, bias)
 
     def _float_layer(self) -> nn.Module:
         count, outputs, inputs = self.weight.shape
-        return StackedLinear(count, inputs, outputs)
+        layer = StackedLinear(count, inputs, outputs)
+        layer.register_parameter("bias", self.bias)
+        return layer
 
 
 class QuantizedEmbedding(QuantizedLayer):

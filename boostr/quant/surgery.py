@@ -96,7 +96,7 @@ def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None
         if isinstance(layer, nn.Embedding):
             new = QuantizedEmbedding(weight, layer.padding_idx, getattr(layer, "gain", 1.0))
         elif isinstance(layer, StackedLinear):
-            new = QuantizedStack(weight)
+            new = QuantizedStack(weight, layer.bias)
         else:
             kind = QuantizedHead if isinstance(layer, Head) else QuantizedLinear
             new = kind(weight, layer.bias, precise=not _PRECISE.isdisjoint(path.split(".")))

@@ -193,11 +193,15 @@ class StackedWeight(QuantizedWeight):
         codes, scales = zip(*(part.stored() for part in self.matrices()), strict=True)
         return torch.stack(codes), torch.stack(scales)
 
-    def project_chosen(self, x: Tensor, chosen: Tensor) -> Tensor:
+    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
         if self.scheme.format == "fp8":
             held = self.codes.view(FP8), self.scales
-            return experts.fp8_expert_linear(x, chosen, *held, granularity=self.scheme.granularity)
-        return experts.int_expert_linear(x, chosen, self.codes, self.scales, **self._layout)
+            return experts.fp8_expert_linear(
+                x, chosen, *held, granularity=self.scheme.granularity, bias=bias
+            )
+        return experts.int_expert_linear(
+            x, chosen, self.codes, self.scales, bias=bias, **self._layout
+        )
 
 
 def matrices(floats: Tensor) -> Sequence[Tensor]:

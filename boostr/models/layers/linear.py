@@ -33,20 +33,28 @@ class Linear(nn.Linear):
 
 
 class StackedLinear(nn.Module):
-    """A projection for each expert, with no bias. Its weight is [experts, outputs, inputs]."""
+    """A projection for each expert. Its weight is [experts, outputs, inputs]."""
 
-    def __init__(self, experts: int, in_features: int, out_features: int) -> None:
+    bias: nn.Parameter | None
+
+    def __init__(
+        self, experts: int, in_features: int, out_features: int, bias: bool = False
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(experts, out_features, in_features))
+        biases = nn.Parameter(torch.zeros(experts, out_features)) if bias else None
+        self.register_parameter("bias", biases)
 
     def extra_repr(self) -> str:
         return "experts={0}, in_features={2}, out_features={1}".format(*self.weight.shape)
 
     def initialize_weights(self, std: float) -> None:
         self.weight.normal_(0, std)
+        if self.bias is not None:
+            self.bias.zero_()
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return ops.expert_linear(x, experts, self.weight)
+        return ops.expert_linear(x, experts, self.weight, bias=self.bias)
 
 
 class Head(Linear):

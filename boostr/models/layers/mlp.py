@@ -2,7 +2,7 @@
 
 Each maps `dim` channels to `inner` and back. `names` are the projections' names in the checkpoint.
 With `experts=n`, every projection holds n weights, and `forward` also takes the indices of the
-experts chosen for each token. Experts have no biases: asking for both raises ValueError.
+experts chosen for each token.
 """
 
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers.linear import Linear, StackedLinear
+from boostr.ops.clamped import clamped_swiglu
 
 
 class _FeedForward(nn.Module):
@@ -18,11 +19,9 @@ class _FeedForward(nn.Module):
         self, names: tuple[str, ...], shapes: list[tuple[int, int]], bias: bool, experts: int | None
     ) -> None:
         super().__init__()
-        if bias and experts:
-            raise ValueError("experts have no biases")
         self._names = names
         for name, shape in zip(names, shapes, strict=True):
-            layer = StackedLinear(experts, *shape) if experts else Linear(*shape, bias)
+            layer = StackedLinear(experts, *shape, bias) if experts else Linear(*shape, bias)
             self.add_module(name, layer)
 
     def _projections(self) -> list[Callable[..., Tensor]]:
@@ -68,6 +67,23 @@ class FusedGatedMLP(_FeedForward):
     def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
         gate_up, down = self._projections()
         return down(self.activation(*gate_up(x, *chosen).chunk(2, -1)), *chosen)
+
+
+class ClampedGatedMLP(_FeedForward):
+    """An MLP with biases around `clamped_swiglu`. Its gate and up rows alternate."""
+
+    def __init__(
+        self, dim: int, inner: int, *, alpha: float, limit: float, experts: int | None = None
+    ) -> None:
+        shapes = [(dim, 2 * inner), (inner, dim)]
+        super().__init__(("gate_up_proj", "down_proj"), shapes, True, experts)
+        self.alpha, self.limit = alpha, limit
+
+    def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
+        gate_up, down = self._projections()
+        return down(
+            clamped_swiglu(gate_up(x, *chosen), alpha=self.alpha, limit=self.limit), *chosen
+        )
 
 
 class SquaredReluMLP(_FeedForward):

@@ -1,22 +1,23 @@
 """The Python side of the experts' projections. `ops/experts.py` has the shapes.
 
-The forward functions follow the rule in `forward.py`. Gradients are computed one expert at a time.
+The forward functions follow the rule in `forward.py`.
 """
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from boostr.ops.arguments import Args
 from boostr.ops.autograd import NamedGradients
-from boostr.ops.cpu import forward, quantized
+from boostr.ops.cpu import clamped, forward, quantized
 from boostr.ops.cpu.attaching import attach_pair, is_dense
 from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.cpu.projections import product
 from boostr.ops.experts import (
+    bias_gradient,
     by_choice,
     expert_linear,
     fp8_expert_linear,
@@ -25,87 +26,85 @@ from boostr.ops.experts import (
 )
 from boostr.ops.fp8 import Granularity, asked_block
 from boostr.ops.integer import CHUNK
-from boostr.ops.projection import Bands
+
+
+class Stack(NamedTuple):
+    """A stack of weights as the kernels take it."""
+
+    kernel: str
+    outputs: int
+    tensors: Args
+    scalars: Args = ()
 
 
 def attach() -> None:
-    stacked = partial(attach_pair, first_needed_for=["weight"])
-    stacked(expert_linear, linear, backward, also=lambda x, ids, w: is_dense(w))
-    stacked(int_expert_linear, int_linear, int_backward, also=_int_stack_fits)
-    stacked(fp8_expert_linear, fp8_linear, fp8_backward, reads=_reads_fp8_stack)
+    def stacked(op: Any, stack_of: Callable[..., Stack], **options: Any) -> None:
+        pair = partial(_project, stack_of), partial(_backward, stack_of)
+        attach_pair(op, *pair, first_needed_for=["weight"], **options)
+
+    clamped.attach()
+    stacked(expert_linear, _of_floats, also=lambda x, ids, weight, **_: is_dense(weight))
+    stacked(int_expert_linear, _of_codes, also=_int_stack_fits, reads=_reads_int_stack)
+    stacked(fp8_expert_linear, _of_fp8, reads=_reads_fp8_stack)
 
 
-def linear(x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
-    return _project("expert_linear", x, experts, weight.shape[1], (weight,), ())
+def _of_floats(weight: Tensor) -> Stack:
+    return Stack("expert_linear", weight.shape[1], (weight,))
 
 
-def int_linear(x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, **layout: Any) -> Tensor:
-    outputs, scalars = layout["shape"][0], (layout["group_size"], 0)
-    return _project("int_expert_linear", x, experts, outputs, (codes, scales), scalars)
+def _of_codes(codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int) -> Stack:
+    tensors = codes, quantized.native_scales(scales)
+    return Stack("int_expert_linear", shape[0], tensors, (group_size, 0))
 
 
-def fp8_linear(
-    x: Tensor, experts: Tensor, q: Tensor, scale: Tensor, *, granularity: Granularity
-) -> Tensor:
+def _of_fp8(q: Tensor, scale: Tensor, *, granularity: Granularity) -> Stack:
     scale, block = forward.cast(scale, torch.float32), asked_block(q.shape[1:], granularity)
     if scale.shape[1:] == (1, 1):
         scale, block = scale.expand(*q.shape[:2], 1), (1, block[1])
-    return _project("fp8_expert_linear", x, experts, q.shape[1], (q, scale), block)
+    return Stack("fp8_expert_linear", q.shape[1], (q, scale), block)
 
 
 def _project(
-    kernel: str, x: Tensor, experts: Tensor, outputs: int, stack: Args, scalars: Args
+    stack_of: Callable[..., Stack], *args: Tensor, bias: Tensor | None, **layout: Any
 ) -> Tensor:
-    out = empty((*experts.shape, outputs), x.dtype)
-    launch(kernel, (out, by_choice(x, experts), experts, *stack), scalars)
+    (x, experts), stack = args[:2], stack_of(*args[2:], **layout)
+    out = empty((*experts.shape, stack.outputs), x.dtype)
+    launch(stack.kernel, (out, by_choice(x, experts), experts, bias, *stack.tensors), stack.scalars)
     return out
 
 
-def backward(
+def _backward(
+    stack_of: Callable[..., Stack],
     grad: Tensor,
     needs: Collection[str],
-    x: Tensor,
-    experts: Tensor,
-    stack: Tensor,
-    bands: Callable[[int], Bands] | None = None,
+    *args: Tensor,
+    bias: Tensor | None,
+    **layout: Any,
 ) -> NamedGradients:
-    """`stack` is the float weight, or else codes that `bands(expert)` dequantises."""
-    d_x = torch.zeros(x.shape, dtype=torch.float32, device="cpu") if "x" in needs else None
-    d_stack = empty(stack.shape, stack.dtype) if "weight" in needs else None
-    tokens, choices, sizes = sorted_choices(experts, len(stack))
-    for e, pairs in enumerate(zip(tokens.split(sizes), choices.split(sizes), strict=True)):
-        if not sizes[e]:
-            if d_stack is not None:
-                d_stack[e] = 0
-            continue
-        d_out = grad[pairs]
-        if d_x is not None:
-            rows = empty((len(d_out), x.shape[-1]), torch.float32)
-            for outputs, weight in bands(e) if bands else [(slice(0, None), stack[e])]:
-                product(rows, d_out[:, outputs], weight, adds=outputs.start > 0)
-            places = pairs[0] if d_x.dim() == 2 else pairs[0] * experts.shape[1] + pairs[1]
-            d_x.view(-1, x.shape[-1]).index_add_(0, places, rows)
-        if d_stack is not None:
-            product(d_stack[e], d_out.t(), by_choice(x, experts)[pairs])
-    return {"x": d_x, "weight": d_stack}
+    (x, experts), stack = args[:2], stack_of(*args[2:], **layout)
+    found = NamedGradients()
+    if "x" in needs:
+        d_x = empty((*experts.shape, x.shape[-1]), grad.dtype if x.dim() == 3 else torch.float32)
+        launch(f"{stack.kernel}_backward", (d_x, grad, experts, *stack.tensors), stack.scalars)
+        found["x"] = d_x if x.dim() == 3 else d_x.sum(1)
+    if "weight" in needs:
+        found["weight"] = _weight_gradient(grad, x, experts, args[2])
+    if "bias" in needs:
+        found["bias"] = bias_gradient(grad, experts, len(args[2]))
+    return found
 
 
-def int_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any) -> NamedGradients:
-    x, experts, codes, scales = args
+def _weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:
+    d_weight = empty(weight.shape, weight.dtype)
+    tokens, choices, sizes = sorted_choices(experts, len(weight))
+    gathered = (t[tokens, choices].split(sizes) for t in (grad, by_choice(x, experts)))
+    for target, d_out, rows in zip(d_weight, *gathered, strict=True):
+        product(target, d_out.t(), rows) if len(rows) else target.zero_()
+    return d_weight
 
-    def bands(e: int) -> Bands:
-        return quantized.int_bands(codes[e], scales[e], **layout, dtype=grad.dtype)
 
-    return backward(grad, needs, x, experts, codes, bands)
-
-
-def fp8_backward(grad: Tensor, needs: Collection[str], *args: Any, **layout: Any) -> NamedGradients:
-    x, experts, q, scale = args
-
-    def bands(e: int) -> Bands:
-        return quantized.fp8_bands(q[e], *quantized.as_grid(q[e], scale[e], **layout), grad.dtype)
-
-    return backward(grad, needs, x, experts, q, bands)
+def _reads_int_stack(x: Tensor, *others: Any) -> bool:
+    return readable(x) and quantized.reads_codes(*others)
 
 
 def _reads_fp8_stack(x: Tensor, *others: Any) -> bool:

@@ -25,7 +25,7 @@ def int_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, **options: A
     shape, group_size, precise = options["shape"], options["group_size"], options["precise"]
     out = empty((*x.shape[:-1], shape[0]), x.dtype)
     if group_size % integer.CHUNK == 0 or group_size >= shape[1]:
-        launch("int_linear", (out, x, codes, scales, bias), (group_size, precise))
+        launch("int_linear", (out, x, codes, native_scales(scales), bias), (group_size, precise))
     else:
         _multiply(out, x, int_bands(codes, scales, shape, group_size, x.dtype), bias)
     return out
@@ -46,7 +46,8 @@ def fp8_linear(
 def int_embedding(ids: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Tensor:
     count, width = options["shape"]
     out = empty((*ids.shape, width), options["dtype"])
-    launch("int_rows", (out, codes, scales, torch.atleast_2d(ids)), (options["group_size"], count))
+    tensors = out, codes, native_scales(scales), torch.atleast_2d(ids)
+    launch("int_rows", tensors, (options["group_size"], count))
     return out
 
 
@@ -92,7 +93,7 @@ def int_bands(
     for rows in cuts:
         tiles = integer.covering(rows)
         band = buffer[:, : rows.stop - rows.start]
-        launch("int_transposed", (band, codes[tiles], scales[tiles]), (group_size,))
+        launch("int_transposed", (band, codes[tiles], native_scales(scales)[tiles]), (group_size,))
         yield rows, band.t()
 
 
@@ -113,15 +114,25 @@ def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[
     return (scale.expand(len(q), 1), (1, block[1])) if scale.numel() == 1 else (scale, block)
 
 
+def native_scales(scales: Tensor) -> Tensor:
+    """The library takes all 8-bit floats as plain bytes, and knows them by FP8's dtypes."""
+    return scales.view(torch.float8_e5m2) if scales.dtype == integer.EXPONENTS else scales
+
+
 def _fp8_scalars(q: Tensor, block: Block) -> tuple[float, ...]:
     return *block, q.dtype == torch.float8_e5m2
 
 
 def attach() -> None:
-    attach_op(integer.int_linear, int_linear, trained_int_linear, also=tiles_fit)
+    attach_op(integer.int_linear, int_linear, trained_int_linear, also=tiles_fit, reads=reads_codes)
     attach_op(fp8.fp8_linear, fp8_linear, trained_fp8_linear, reads=reads_fp8)
-    attach_op(integer.int_embedding, int_embedding, also=_int_lookup_fits)
+    attach_op(integer.int_embedding, int_embedding, also=_int_lookup_fits, reads=reads_codes)
     attach_op(fp8.fp8_embedding, fp8_embedding, also=_lookup_fits, reads=reads_fp8)
+
+
+def reads_codes(first: Tensor, codes: Tensor, scales: Tensor, *others: object) -> bool:
+    is_mxfp4 = scales.dtype == integer.EXPONENTS
+    return readable(first, codes, *others) and readable(native_scales(scales), rare=is_mxfp4)
 
 
 def reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:

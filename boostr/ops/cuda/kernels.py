@@ -36,7 +36,13 @@ from boostr.ops.cuda import (
 )
 from boostr.ops.cuda.guard import Guarded, always, nonempty
 from boostr.ops.cuda.launch import FLOATS, readable
-from boostr.ops.experts import expert_linear, fp8_expert_linear, int_expert_linear
+from boostr.ops.experts import (
+    bias_gradient,
+    expert_linear,
+    fp8_expert_linear,
+    int_expert_linear,
+    plus_bias,
+)
 from boostr.ops.fp8 import Granularity, multiplies_fp8
 from boostr.ops.integer import int_embedding, int_linear
 from boostr.ops.linear import linear, lora_linear
@@ -164,17 +170,21 @@ def _attach_quantized(
 
 
 def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) -> None:
-    def variant(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Hashable:
+    def variant(x: Tensor, ids: Tensor, *args: Any, bias: Any, **kwargs: Any) -> Hashable:
         stack = weight_of(*args, **kwargs)
         return stack.format, experts.path(ids, stack)
 
-    def forward(x: Tensor, ids: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(x: Tensor, ids: Tensor, *args: Any, bias: Any, **kwargs: Any) -> Tensor:
         stack = weight_of(*args, **kwargs)
-        return experts.path(ids, stack)(x, ids, stack)
+        out = experts.path(ids, stack)(x, ids, stack)
+        return out if bias is None else plus_bias(out, ids.clamp(0, len(bias) - 1), bias)
 
-    def backward(*args: Any, **kwargs: Any) -> dict[str, Tensor | None]:
+    def backward(*args: Any, bias: Any, **kwargs: Any) -> dict[str, Tensor | None]:
         grad, needs, x, ids, *parts = args
-        return experts.gradients(grad, needs, x, ids, weight_of(*parts, **kwargs))
+        found = experts.gradients(grad, needs, x, ids, weight_of(*parts, **kwargs))
+        if "bias" in needs:
+            found["bias"] = bias_gradient(grad, ids.clamp(0, len(bias) - 1), len(bias))
+        return found
 
     Guarded(op, forward, backward, variant=variant, dtypes=_FP8)
 

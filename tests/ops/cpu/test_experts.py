@@ -64,4 +64,4 @@ def test_an_expert_out_of_range_is_refused_by_the_op_and_by_the_kernel(expert):
     with pytest.raises(ops.InvalidArgument, match="'experts': expected values from 0 to 2"):
         ops.expert_linear(x, chosen, weight)
     with pytest.raises(ValueError, match="outside the stack"):
-        launch("expert_linear", (torch.empty(2, 1, 5), x, chosen, weight))
+        launch("expert_linear", (torch.empty(2, 1, 5), x, chosen, None, weight))

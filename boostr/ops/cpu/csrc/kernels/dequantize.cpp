@@ -42,18 +42,7 @@ class Fp8Rows {
  private:
   template <class T>
   const float* fill(Index id) const {
-    constexpr int kStep = 2 * kLanes;
-    const T* from = table_.at(id).as<T>();
-    Index k = 0;
-    for (; k + kStep <= out_.width(); k += kStep) {
-      prefetch(reinterpret_cast<std::uintptr_t>(from + k) + 1024);
-      convert_two(from + k, row_ + k);
-    }
-    if (k < out_.width()) {
-      T tail[kStep] = {};
-      std::copy(from + k, from + out_.width(), tail);
-      convert_two(tail, row_ + k);
-    }
+    convert_row(table_.at(id).as<T>(), out_.width(), row_);
     scales_.apply(id, row_);
     return row_;
   }
@@ -79,21 +68,27 @@ class IntRows {
 
   void run(Team& team) {
     std::fill(row_, row_ + padded(out_.width()), 0.0f);
-    look_up(team, out_, ids_, rows_, [&](Index id) {
-      const Index tile = id / kTileOutputs, lane = id % kTileOutputs;
-      const int bits = table_.bits, offset = 1 << (bits - 1);
-      for (Index g = 0, k = 0; k < out_.width(); ++g) {
-        const float scale = read_one(table_.scales.at(tile, g), lane);
-        for (const Index end = std::min(k + table_.group, out_.width()); k < end; ++k) {
-          const int code = table_.words(tile, k)[lane] >> (k * bits % 32) & (2 * offset - 1);
-          row_[k] = (code - offset) * scale;
-        }
-      }
-      return row_;
+    table_.with_levels([&](auto levels) {
+      look_up(team, out_, ids_, rows_, [&](Index id) { return fill<decltype(levels)>(id); });
     });
   }
 
  private:
+  template <class Levels>
+  const float* fill(Index id) const {
+    constexpr int kBits = Levels::kBits;
+    for (Index g = 0, k = 0; k < out_.width(); ++g) {
+      const float step = table_.steps<Levels>(id - id % kLanes, g)[id % kLanes];
+      for (const Index end = std::min(k + table_.group, out_.width()); k < end; ++k) {
+        const Word word = table_.words(id / kTileOutputs, k)[id % kTileOutputs];
+        int level = word >> (k * kBits % 32) & ((1 << kBits) - 1);
+        if constexpr (Levels::kHasTable) level = Levels::kTable[level];
+        row_[k] = (level - Levels::kOffset) * step;
+      }
+    }
+    return row_;
+  }
+
   const Tensor &out_, &ids_;
   const Index rows_;
   const IntWeight table_;
@@ -114,28 +109,27 @@ class IntTransposed {
   void run(Team& team) {
     const Range mine = team.share(weight_.tiles, 4);
     for (Index first = mine.begin; first < mine.end; first += kBlock) {
-      block(first, std::min(kBlock, mine.end - first));
+      const Index count = std::min(kBlock, mine.end - first);
+      weight_.with_levels([&](auto levels) { block<decltype(levels)>(first, count); });
     }
   }
 
  private:
   static constexpr Index kBlock = 16;  // tiles
 
+  template <class Levels>
   void block(Index first, Index count) const {
     const Index n = first * kTileOutputs, width = std::min(count * kTileOutputs, out_.size[1] - n);
     const Index pitch = weight_.codes.stride[0];
-    const int bits = weight_.bits, offset = 1 << (bits - 1);
     for (Index k = 0; k < out_.size[0]; ++k) {
-      for (Index t = 0; t < count && k % weight_.group == 0; ++t) {
-        const Row scales = weight_.scales.at(first + t, k / weight_.group);
-        read(scales, kTileOutputs, scales_ + t * kTileOutputs);
+      for (Index i = 0; i < count * kTileOutputs && k % weight_.group == 0; i += kLanes) {
+        store(scales_ + i, weight_.steps<Levels>(n + i, k / weight_.group));
       }
       const Word* words = weight_.words(first, k);
-      const int shift = k * bits % 32;
+      const int shift = k * Levels::kBits % 32;
       for (Index i = 0; i < count * kTileOutputs; i += kLanes) {
         const Bits stored = load_raw<Bits>(words + i / kTileOutputs * pitch + i % kTileOutputs);
-        const Ints codes = ((Ints)(stored >> shift) & (2 * offset - 1)) - offset;
-        store(row_ + i, __builtin_convertvector(codes, Vec) * load(scales_ + i));
+        store(row_ + i, lowest_code<Levels>(stored >> shift) * load(scales_ + i));
       }
       write(out_.at(k).from(n), width, row_);
     }

@@ -1,5 +1,5 @@
-// A projection by an int8 or int4 weight, read where it lies. An output has the same bits however
-// many rows and threads there are.
+// A projection by an int8, int4 or MXFP4 weight, read where it lies. An output has the same bits
+// however many rows and threads there are.
 #include <functional>
 
 #include "kernels/int_weight.h"
@@ -32,7 +32,8 @@ class IntLinear {
     const auto project = [&](auto format) {
       few() ? stream<decltype(format)>(team) : sweep<decltype(format)>(team);
     };
-    weight_.bits == 4 ? project(Int4{}) : precise_ ? project(PreciseInt8{}) : project(Int8{});
+    if (precise_ && weight_.bits == 8) return project(PreciseInt8{});
+    weight_.with_levels([&](auto levels) { project(Codes<decltype(levels)>{}); });
   }
 
  private:
@@ -111,7 +112,9 @@ class IntLinear {
   }
 
   // Whether the product can read them where they lie, as it can those that boostr makes.
-  bool scales_fit() const { return weight_.group == kChunk && weight_.scales.dtype == kFloat16; }
+  bool scales_fit() const {
+    return weight_.is_mxfp4() || (weight_.group == kChunk && weight_.scales.dtype == kFloat16);
+  }
 
   void prefetch_scales(Index tile) const {
     if (tile >= weight_.tiles) return;

@@ -1,4 +1,4 @@
-// An int8 or int4 weight as kernels receive it.
+// An int8, int4 or MXFP4 weight as kernels receive it.
 #pragma once
 
 #include "runtime/kernel.h"
@@ -24,6 +24,24 @@ struct IntWeight {
     require(tiles == ceil_div(outputs, kTileOutputs) && chunks == ceil_div(depth, kChunk) &&
                 scales.size[1] == ceil_div(depth, group),
             "the codes and scales do not cover the weight");
+    require(!is_mxfp4() || (bits == 4 && group == kChunk), "exponents, but not those of MXFP4");
+  }
+
+  bool is_mxfp4() const { return scales.dtype == kByte; }
+
+  template <class Action>
+  void with_levels(Action action) const {
+    if (is_mxfp4()) return action(Mxfp4Levels{});
+    bits == 4 ? action(EvenLevels<4>{}) : action(EvenLevels<8>{});
+  }
+
+  // What `lowest_code` must be multiplied by, for a vector's worth of outputs from n on.
+  template <class Levels>
+  BOOSTR_INLINE Vec steps(Index n, Index g) const {
+    const Row own = scales.at(n / kTileOutputs, g).from(n % kTileOutputs);
+    if constexpr (Levels::kHasExponents) return load(own.as<Exponent>()) * Levels::kUnit;
+    return with_float_type(own.dtype, [&](auto type) { return load(own.as<decltype(type)>()); }) *
+           Levels::kUnit;
   }
 
   // Of a tile's outputs, at depth k.
@@ -36,6 +54,6 @@ struct IntWeight {
 };
 
 constexpr Parameter kIntCodes{"codes", "TCWL", kOnlyInt32 | kDense};
-constexpr Parameter kIntScales{"scales", "TGL", kFloats | kDense};
+constexpr Parameter kIntScales{"scales", "TGL", kFloats | kBytes | kDense};
 
 }  // namespace boostr

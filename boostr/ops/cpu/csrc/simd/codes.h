@@ -1,5 +1,5 @@
-// Products of int8 and int4 weights, in the layout that ops/integer.py describes, with rounded
-// rows.
+// Products of int8, int4 and MXFP4 weights, in the layout that ops/integer.py describes, with
+// rounded rows.
 //
 // A lane holds one output's codes, so a product needs no sum across lanes, and the rows of x are
 // broadcast a word at a time. Sums are exact integers over a chunk of 32 terms, and fp32 from
@@ -16,34 +16,77 @@ constexpr int kVectorsPerTile = kTileOutputs / kLanes;
 
 using Word = std::uint32_t;
 
-// Codes of this many bits, multiplied as bytes or as shorts. Shorts round x 256 times more finely.
-template <int CodeBits, bool AsBytes>
-struct Codes {
-  static constexpr int kBits = CodeBits;
+// A scale of 2^(bits - 127).
+struct Exponent {
+  std::uint8_t bits;
+};
+
+BOOSTR_INLINE Vec load(const Exponent* from) {
+  const Ints bits = (Ints)(load_bytes(from) << 23), least = Ints{} + (1 << 22);  // a subnormal
+  return (Vec)(bits > least ? bits : least);
+}
+
+// A format's levels say what its codes stand for: (level - kOffset) * kUnit * scale. A level is the
+// code itself, or its entry in kTable. Levels are unsigned, as the byte products need.
+template <int CodeBits>
+struct EvenLevels {
+  static constexpr int kBits = CodeBits, kOffset = 1 << (CodeBits - 1);
+  static constexpr float kUnit = 1;
+  static constexpr bool kHasTable = false, kHasExponents = false;
+};
+
+// E2M1 floats, with exponents for scales. Doubled, they are whole numbers from -12 to 12.
+struct Mxfp4Levels {
+  static constexpr int kBits = 4, kOffset = 12;
+  static constexpr float kUnit = 0.5f;
+  static constexpr bool kHasTable = true, kHasExponents = true;
+  static constexpr std::uint8_t kTable[16] = {12, 13, 14, 15, 16, 18, 20, 24,
+                                              12, 11, 10, 9,  8,  6,  4,  0};
+};
+
+// The code in the low bits of each lane, as a float that still lacks kUnit and its scale.
+template <class Levels>
+BOOSTR_INLINE Vec lowest_code(Bits words) {
+  Bits levels = words & ((1u << Levels::kBits) - 1);
+  if constexpr (Levels::kHasTable) levels = look_up_bytes(Levels::kTable, levels) & 0xffu;
+  return __builtin_convertvector((Ints)levels - Levels::kOffset, Vec);
+}
+
+// Codes that are multiplied as bytes or as shorts. Shorts round x 256 times more finely.
+template <class Levels, bool AsBytes = kByteProducts != ByteProducts::kNone>
+struct Codes : Levels {
+  static constexpr int kBits = Levels::kBits;
   static constexpr bool kAsBytes = AsBytes;
   static constexpr bool kByPairs = kAsBytes && kByteProducts == ByteProducts::kPairs;
-  // 16 bits hold a whole chunk's sum for int4. For int8 they hold one pair's, and that only if two
+  // 16 bits hold a half chunk's sum for 4 bits. For int8 they hold one pair's, and that only if two
   // values of x of the same sign add up to 128 at most.
   static constexpr bool kShortSums = kByPairs && kBits == 4, kBoundsPairs = kByPairs && kBits == 8;
+  // Larger levels than int4's fit only if each of the two short sums takes off its own offsets.
+  static constexpr bool kSplitsStart = kShortSums && Levels::kOffset > 8;
+  static_assert(!kShortSums || kChunk / 2 * Levels::kOffset * 127 < 1 << 15);
   static constexpr bool kSigned =
       kAsBytes && kBits == 8 && kByteProducts == ByteProducts::kSignedQuads;
   static constexpr int kSlotBits = kAsBytes ? 8 : 16, kSlots = 32 / kSlotBits;
-  static constexpr int kParts = kSlotBits / CodeBits;  // vectors that one stored vector makes
+  static constexpr int kParts = kSlotBits / kBits;  // vectors that one stored vector makes
   static constexpr float kLargest = kAsBytes ? 127 : 127 * 256;
 
   // A chunk of a row of x.
   struct Rounded {
-    Word words[CodeBits][kParts];
+    Word words[kBits][kParts];
     Word start;  // of the sum, which takes off what the codes' offset adds
     float scale;
   };
 
-  // Codes p, p + kParts, ... of each word, one to a slot.
+  // The levels of codes p, p + kParts, ... of each word, one to a slot.
   static BOOSTR_INLINE Bits part(Bits words, int p) {
     if constexpr (kParts == 1) return kSigned ? words ^ 0x80808080u : words;
-    constexpr Word kMask = ((1u << CodeBits) - 1) * (kAsBytes ? 0x01010101u : 0x00010001u);
-    const Bits shifted = (Bits)((ShortBits)words >> p * CodeBits);
-    return !kAsBytes && p == kParts - 1 ? shifted : shifted & kMask;
+    constexpr Word kMask = ((1u << kBits) - 1) * (kAsBytes ? 0x01010101u : 0x00010001u);
+    const Bits shifted = (Bits)((ShortBits)words >> p * kBits);
+    const Bits codes = !kAsBytes && p == kParts - 1 ? shifted : shifted & kMask;
+    if constexpr (Levels::kHasTable) {
+      return look_up_bytes(Levels::kTable, codes) & (kAsBytes ? ~0u : 0x00ff00ffu);
+    }
+    return codes;
   }
 
   static BOOSTR_INLINE Bits madd(Bits codes, Bits x, Bits sums) {
@@ -79,15 +122,21 @@ struct Codes {
         sizes = larger(sizes, (Ints)pairs & 0x7fffffff);
       }
     });
-    to.scale = std::max(((Vec)spread_largest(sizes))[0], 1e-30f) * (1 / kLargest);
-    const Vec inverse = splat(1 / to.scale), magic = splat(0x1.8p23f);  // leaves it in the low bits
-    Vec sum{};
+    const float step = std::max(((Vec)spread_largest(sizes))[0], 1e-30f) * (1 / kLargest);
+    to.scale = step * Levels::kUnit;
+    const Vec inverse = splat(1 / step), magic = splat(0x1.8p23f);  // leaves it in the low bits
+    Vec sum{}, high{};  // `high` is of the values that go to the high one of two short sums
     each<kVectors>([&](int v) {
       x[v] = x[v] * inverse + magic;
       sum += x[v] - magic;
+      const Ints place = __builtin_convertvector(lane_numbers(), Ints) + v * kLanes;
+      if constexpr (kSplitsStart) high += (place & 4) != 0 ? x[v] - magic : Vec{};
     });
-    const Word start = ((Bits)magic - (Bits)(lane_sum(sum) + magic))[0] << (kBits - 1);
-    to.start = kSigned ? 0 : kShortSums ? start & 0xffffu : start;
+    const auto start = [&](Vec values) -> Word {
+      return ((Bits)magic - (Bits)(lane_sum(values) + magic))[0] * Levels::kOffset;
+    };
+    to.start = kSigned ? 0 : kShortSums ? start(sum - high) & 0xffffu : start(sum);
+    if constexpr (kSplitsStart) to.start |= start(high) << 16;
     each<kVectors / 2>([&](int pair) {
       const Bits a = (Bits)shuffle<Order<0>>(x[2 * pair], x[2 * pair + 1]);
       const Bits b = (Bits)shuffle<Order<1>>(x[2 * pair], x[2 * pair + 1]);
@@ -115,11 +164,9 @@ struct Codes {
   }
 };
 
-using Int4 = Codes<4, kByteProducts != ByteProducts::kNone>;
-using Int8 = Codes<8, kByteProducts != ByteProducts::kNone>;
-using PreciseInt8 = Codes<8, false>;
+using PreciseInt8 = Codes<EvenLevels<8>, false>;
 
-// Tiles of one weight. Each has scales [chunks, kTileOutputs], in fp16 or in fp32.
+// Tiles of one weight. Each has scales [chunks, kTileOutputs], in fp16 or fp32, or as exponents.
 struct Tiles {
   const Word* codes;
   Index pitch;  // words from one tile to the next
@@ -171,8 +218,9 @@ __attribute__((noinline)) void multiply_codes(const Tiles& tiles, const typename
     for (int t = 0; t < Count; ++t) {
       const Index at = t * scale_pitch + chunk * kTileOutputs;
       Vec scale[kVectorsPerTile];
-      if (__builtin_expect(scales.dtype == kFloat16, true)) {
-        const Float16* from = scales.as<Float16>() + at;
+      if (Format::kHasExponents || __builtin_expect(scales.dtype == kFloat16, true)) {
+        using Scale = std::conditional_t<Format::kHasExponents, Exponent, Float16>;
+        const Scale* from = scales.as<Scale>() + at;
         prefetch(reinterpret_cast<std::uintptr_t>(from) + 256);
         BOOSTR_UNROLL
         for (int v = 0; v < kVectorsPerTile; ++v) scale[v] = load(from + v * kLanes);

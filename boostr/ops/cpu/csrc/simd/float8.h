@@ -25,6 +25,22 @@ BOOSTR_INLINE void convert_two(const Float8<ExponentBits>* from, float* to) {
   each<2>([&](int v) { store(to + v * kLanes, from_float16(half_of(bits, v)) * bias); });
 }
 
+// Fills `count` floats, rounded up to two vectors with zeros.
+template <class T>
+void convert_row(const T* from, Index count, float* to) {
+  constexpr int kStep = 2 * kLanes;
+  Index k = 0;
+  for (; k + kStep <= count; k += kStep) {
+    prefetch(reinterpret_cast<std::uintptr_t>(from + k) + 1024);
+    convert_two(from + k, to + k);
+  }
+  if (k < count) {
+    T tail[kStep] = {};
+    std::copy(from + k, from + count, tail);
+    convert_two(tail, to + k);
+  }
+}
+
 // For products, the bits go straight into an fp32, which is half again as fast. Its exponent keeps
 // its own bias, which the two gains make up for. The code of NaN reads as 480. A subnormal
 // code stays subnormal, which some processors are slow at, but only one weight in 10,000 is.

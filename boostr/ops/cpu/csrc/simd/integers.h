@@ -61,6 +61,40 @@ BOOSTR_INLINE Bits madd_bytes(Bits a, Bits b, Bits sums) {
 #endif
 }
 
+// Replaces each byte, which must be below 16, by its entry in a table of 16 bytes.
+#if defined(BOOSTR_AVX512) || defined(BOOSTR_AVX2) || defined(BOOSTR_NEON)
+BOOSTR_INLINE Bits look_up_bytes(const void* table, Bits bytes) {
+#if defined(BOOSTR_AVX512)
+  const __m512i entries = _mm512_maskz_broadcast_i32x4(0xffff, load_raw<__m128i>(table));
+  return (Bits)_mm512_shuffle_epi8(entries, (__m512i)bytes);
+#elif defined(BOOSTR_AVX2)
+  const __m256i entries = _mm256_broadcastsi128_si256(load_raw<__m128i>(table));
+  return (Bits)_mm256_shuffle_epi8(entries, (__m256i)bytes);
+#else
+  return (Bits)vqtbl1q_u8(load_raw<uint8x16_t>(table), (uint8x16_t)bytes);
+#endif
+}
+#else
+inline __attribute__((noinline, pure)) Bits look_up_bytes(const void* table, Bits bytes) {
+  std::uint8_t each[sizeof bytes];
+  std::memcpy(each, &bytes, sizeof bytes);
+  for (std::uint8_t& byte : each) byte = static_cast<const std::uint8_t*>(table)[byte];
+  return load_raw<Bits>(each);
+}
+#endif
+
+// A lane for each of a vector's worth of unsigned bytes.
+BOOSTR_INLINE Bits load_bytes(const void* from) {
+#if defined(BOOSTR_AVX512)
+  return (Bits)_mm512_maskz_cvtepu8_epi32(0xffff, load_raw<__m128i>(from));
+#elif defined(BOOSTR_AVX2)
+  return (Bits)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_raw<std::int64_t>(from)));
+#else
+  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
+  return widen(__builtin_convertvector(load_raw<Narrow>(from), Halves));
+#endif
+}
+
 // The low bytes of the lanes of a, then those of b.
 BOOSTR_INLINE void store_bytes(void* to, Bits a, Bits b) {
 #if defined(BOOSTR_AVX2)

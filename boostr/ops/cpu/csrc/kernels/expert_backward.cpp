@@ -1,0 +1,284 @@
+// The gradient of the experts' projections with respect to x. S tokens, J choices, E experts,
+// K inputs, N outputs.
+//
+// A task is a band of one expert's inputs. It goes through the outputs in stages, and dequantises
+// each stage's weights straight into the panels that `multiply` reads, so no floats reach memory.
+#include "kernels/experts.h"
+#include "kernels/int_weight.h"
+#include "simd/float8.h"
+#include "simd/matmul.h"
+
+namespace boostr {
+namespace {
+
+constexpr Index kBandInputs = 512, kStageWords = 96;  // a panel of 24 KB at most stays in L1
+
+// A stage's weights. A word holds one output's value or, with Pairs, those of two outputs that are
+// kLanes apart, which is the pairing that needs no shuffle.
+template <bool Pairs>
+struct Stage {
+  static constexpr Index kStep = Pairs ? 2 * kLanes : kLanes;  // outputs in kLanes words
+  static constexpr Index kOutputs = kStageWords / kLanes * kStep;
+
+  // With Pairs, each value is rounded to the nearest bf16.
+  static BOOSTR_INLINE Vec words(Vec first, Vec second) {
+    if constexpr (!Pairs) return first;
+    return (Vec)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
+  }
+
+  // Where the word of output n and input k goes. n is in the first half of a pair.
+  BOOSTR_INLINE float* place(Index n, Index k) const {
+    const Index row = n - outputs.begin, column = k - inputs.begin;
+    const Index word = row / kStep * kLanes + row % kLanes;
+    return panels + (column / kTileColumns * kStageWords + word) * kTileColumns +
+           column % kTileColumns;
+  }
+
+  // From a weight that lies by rows. `read_row(n, to)` gives the band of row n in fp32.
+  template <class ReadRow>
+  void pack_rows(ReadRow read_row) const {
+    float rows[2][kBandInputs];
+    for (Index step = outputs.begin; step < outputs.end; step += kStep) {
+      for (Index n = step; n < step + kLanes; ++n) {
+        for (Index half = 0; half <= Pairs; ++half) {
+          const Index row = n + half * kLanes;
+          row < outputs.end ? read_row(row, rows[half])
+                            : std::fill(rows[half], rows[half] + kBandInputs, 0.0f);
+        }
+        for (Index k = 0; k < inputs.end - inputs.begin; k += kLanes) {
+          store(place(n, inputs.begin + k), words(load(rows[0] + k), load(rows[Pairs] + k)));
+        }
+      }
+    }
+  }
+
+  Index expert;
+  Range outputs, inputs;
+  float* panels;
+};
+
+// Each format packs a stage, and gives the addresses of its bytes for prefetching.
+
+// `count` runs of `bytes` bytes that start `pitch` bytes apart.
+struct Runs {
+  const void* first;
+  Index count, bytes, pitch;
+};
+
+Runs runs_of_rows(const Tensor& stack, Index expert, Range outputs, Range inputs) {
+  const Index size = size_of(stack.dtype);
+  return {stack.at(expert, outputs.begin).from(inputs.begin).data, outputs.end - outputs.begin,
+          (inputs.end - inputs.begin) * size, stack.stride[1] * size};
+}
+
+struct FloatPanels {
+  explicit FloatPanels(Arguments& a) : weight(a.tensors[3]) {}
+
+  template <bool Pairs>
+  void pack(const Stage<Pairs>& s) const {
+    s.pack_rows([&](Index n, float* to) {
+      read(weight.at(s.expert, n).from(s.inputs.begin), s.inputs.end - s.inputs.begin, to);
+    });
+  }
+
+  Runs runs(Index expert, Range outputs, Range inputs) const {
+    return runs_of_rows(weight, expert, outputs, inputs);
+  }
+
+  const Tensor& weight;
+};
+
+struct Fp8Panels {
+  explicit Fp8Panels(Arguments& a)
+      : q(a.tensors[3]),
+        scales(a.tensors[4]),
+        first_scales(band_of(scales, 0, {0, scales.size[1]})),
+        blocks(first_scales, a.scalars, q.size[1], q.size[2]) {}
+
+  template <bool Pairs>
+  void pack(const Stage<Pairs>& s) const {
+    const Index first = s.inputs.begin, count = s.inputs.end - first;
+    s.pack_rows([&](Index n, float* to) {
+      convert_row(q.at(s.expert, n).template as<E4M3>() + first, count, to);
+      const Row own = scales.at(s.expert, n / blocks.height);
+      for (Index block = first / blocks.width, k = 0; k < count; ++block) {
+        const float scale = own.as<float>()[block * own.stride];
+        const Index end = std::min((block + 1) * blocks.width - first, count);
+        for (; k + kLanes <= end; k += kLanes) store(to + k, load(to + k) * scale);
+        for (; k < end; ++k) to[k] *= scale;
+      }
+    });
+  }
+
+  Runs runs(Index expert, Range outputs, Range inputs) const {
+    return runs_of_rows(q, expert, outputs, inputs);
+  }
+
+  const Tensor &q, &scales;
+  const Tensor first_scales;
+  const BlockScales blocks;
+};
+
+struct IntPanels {
+  explicit IntPanels(Arguments& a)
+      : codes(a.tensors[3]),
+        scales(a.tensors[4]),
+        group_size(a.scalars[0]),
+        outputs(a.tensors[1].width()),
+        inputs(a.tensors[0].width()) {
+    with_expert(0, [](const IntWeight& weight) {
+      require(weight.group % kChunk == 0, "a group is not whole chunks");
+    });
+  }
+
+  template <class Action>
+  void with_expert(Index expert, Action action) const {
+    const Range tiles{0, codes.size[1]};
+    const Tensor own_codes = band_of(codes, expert, tiles), own = band_of(scales, expert, tiles);
+    action(IntWeight(own_codes, own, group_size, outputs, inputs));
+  }
+
+  template <bool Pairs>
+  void pack(const Stage<Pairs>& s) const {
+    with_expert(s.expert, [&](const IntWeight& weight) {
+      weight.with_levels([&](auto levels) { pack<decltype(levels)>(weight, s); });
+    });
+  }
+
+  // A vector of codes runs along the outputs, so squares of them are transposed.
+  template <class Levels, bool Pairs>
+  void pack(const IntWeight& weight, const Stage<Pairs>& s) const {
+    constexpr int kBits = Levels::kBits;
+    for (Index n = s.outputs.begin; n < s.outputs.end; n += s.kStep) {
+      const Index halves[] = {n, n + kLanes < outputs ? n + kLanes : n};  // the gradient is 0 there
+      for (Index k = s.inputs.begin, g = k / weight.group; k < s.inputs.end; k += kLanes) {
+        g += k == (g + 1) * weight.group;
+        const Word* words[2] = {};
+        Vec steps[2] = {}, square[kLanes];
+        each<1 + Pairs>([&](int h) {
+          words[h] = weight.words(halves[h] / kTileOutputs, k) + halves[h] % kTileOutputs;
+          steps[h] = weight.steps<Levels>(halves[h], g);
+        });
+        const int shift = kLanes * kBits < 32 ? k * kBits % 32 : 0;
+        each<kLanes>([&](int i) {
+          const auto value = [&](int h) __attribute__((always_inline)) {
+            const Bits stored = load_raw<Bits>(words[h] + i * kBits / 32 * kTileOutputs);
+            return lowest_code<Levels>(stored >> (shift + i * kBits % 32)) * steps[h];
+          };
+          square[i] = s.words(value(0), value(Pairs));
+        });
+        transpose(square);
+        float* to = s.place(n, k);
+        each<kLanes>([&](int i) { store(to + i * kTileColumns, square[i]); });
+      }
+    }
+  }
+
+  Runs runs(Index expert, Range rows, Range columns) const {
+    return {codes.at(expert, rows.begin / kTileOutputs, columns.begin / kChunk).data,
+            ceil_div(rows.end - rows.begin, kTileOutputs),
+            (columns.end - columns.begin) * codes.size[3] * kTileOutputs / 8, codes.stride[1] * 4};
+  }
+
+  const Tensor &codes, &scales;
+  const double group_size;
+  const Index outputs, inputs;
+};
+
+template <class Panels>
+class ExpertBackward {
+ public:
+  explicit ExpertBackward(Arguments& a)
+      : d_x_(a.tensors[0]),
+        d_out_(a.tensors[1]),
+        weights_(a),
+        most_rows_(std::min<Index>(d_out_.rows(), 192)),
+        sorted_(a.local, a.tensors[2], a.tensors[3].size[0]),
+        panels_(a.local.take(kBandInputs * kStageWords)),
+        left_(take_matrix(a.local, most_rows_, kStageWords)),
+        sums_(take_matrix(a.local, most_rows_, kBandInputs)) {}
+
+  Index cycles() const { return capped_product(d_x_.rows() * d_x_.width() / 4, d_out_.width()); }
+
+  void run(Team& team) {
+    const Index bands = ceil_div(d_x_.width(), kBandInputs);
+    const bool in_pairs = kHasPairProducts && d_out_.dtype == kBFloat16;
+    team.for_each(sorted_.sort(team) * bands, [&](Index task) {
+      const Range inputs = cut(d_x_.width(), task % bands, bands, 64);
+      sorted_.in_parts(task / bands, most_rows_, [&](Index expert, const Index* pairs, Index rows) {
+        in_pairs ? band<kHasPairProducts>(expert, inputs, pairs, rows)
+                 : band<false>(expert, inputs, pairs, rows);
+      });
+    });
+  }
+
+ private:
+  template <bool Pairs>
+  void band(Index expert, Range inputs, const Index* pairs, Index rows) const {
+    using S = Stage<Pairs>;
+    const Index width = inputs.end - inputs.begin;
+    const auto from = [&](Index n) { return Range{n, std::min(n + S::kOutputs, d_out_.width())}; };
+    for (Index first = 0; first < d_out_.width(); first += S::kOutputs) {
+      const Range outputs = from(first);
+      const Index count = outputs.end - first, words = ceil_div(count, S::kStep) * kLanes;
+      weights_.pack(S{expert, outputs, inputs, panels_});
+      for (Index r = 0; r < rows; ++r) prepare<Pairs>(d_out_.row(pairs[r]).from(first), count, r);
+      // The next stage's weights arrive while this one's are multiplied, a few runs for each tile.
+      const bool is_last = outputs.end == d_out_.width();
+      const Runs next = is_last ? Runs{} : weights_.runs(expert, from(outputs.end), inputs);
+      const Index tiles = ceil_div(width, kTileColumns) * ceil_div(rows, kTileRows);
+      const Index lines = ceil_div(next.count * ceil_div(next.bytes, 64), tiles);
+      Index run = 0, offset = 0;
+      for (Index k = 0; k < width; k += kTileColumns) {
+        for (Index m = 0; m < rows; m += kTileRows) {
+          for (Index line = 0; line < lines && run < next.count; ++line) {
+            prefetch(reinterpret_cast<std::uintptr_t>(next.first) + run * next.pitch + offset);
+            if ((offset += 64) >= next.bytes) ++run, offset = 0;
+          }
+          multiply<Pairs>(Left::plain(left_.from(m)), {panels_ + k * kStageWords, kTileColumns},
+                          std::min<Index>(kTileRows, rows - m),
+                          std::min<Index>(kTileColumns, width - k), words, sums_.from(m, k),
+                          {first ? Keep::kAll : Keep::kNothing});
+        }
+      }
+    }
+    for (Index r = 0; r < rows; ++r) write(d_x_.row(pairs[r]).from(inputs.begin), width, sums_[r]);
+  }
+
+  // A stage of one row of the gradient, as words in the order of the panels' rows.
+  template <bool Pairs>
+  void prepare(Row row, Index count, Index r) const {
+    if constexpr (!Pairs) return read(row, count, left_[r]);
+    float values[2 * kStageWords + kLanes];
+    read(row, count, values);
+    store(values + padded(count), Vec{});
+    for (Index n = 0; n < count; n += 2 * kLanes) {
+      store(left_[r] + n / 2, Stage<true>::words(load(values + n), load(values + n + kLanes)));
+    }
+  }
+
+  const Tensor &d_x_, &d_out_;
+  const Panels weights_;
+  const Index most_rows_;
+  SortedPairs sorted_;
+  float* panels_;
+  const Matrix left_, sums_;
+};
+
+template <class Panels>
+bool define_expert_backward(const char* name, std::vector<Parameter> stack, int scalars) {
+  stack.insert(stack.begin(), {{"d_x", "SJK", kFloats | kWritten},
+                               {"d_out", "SJN", kFloats},
+                               {"experts", "SJ", kIntegers}});
+  return define_kernel<ExpertBackward<Panels>>(name, std::move(stack), scalars);
+}
+
+// The stacks and the scalars are those of the forward kernels.
+const bool kExpertBackward[] = {
+    define_expert_backward<FloatPanels>("expert_linear_backward", {kFloatStack}, 0),
+    define_expert_backward<IntPanels>("int_expert_linear_backward", {kCodeStack, kScaleStack}, 2),
+    define_expert_backward<Fp8Panels>("fp8_expert_linear_backward", {kFp8Stack, kFp8Scales}, 2),
+};
+
+}  // namespace
+}  // namespace boostr
