@@ -9,7 +9,7 @@ from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig, Silu, check_mamba
 from boostr.models.families.mamba2 import NAMES, MixerConfig
 from boostr.models.layers import Block, Branch, Linear, SquaredReluMLP
-from boostr.models.layers.experts import SharedMixture, SigmoidRouter
+from boostr.models.layers.experts import SharedMixture, SigmoidRouter, check_groups
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -67,11 +67,8 @@ class NemotronHConfig(MixerConfig, AttentionConfig):
     def _check(self, keys: Reader) -> None:
         check_mamba(keys, "n_groups", self.n_groups, self.mamba_num_heads, self.time_step_limit)
         if "moe" in self.layers_block_type:
-            size, rest = divmod(self.n_routed_experts, self.n_group)
-            fits = not rest and self.topk_group <= self.n_group and (size > 1 or self.n_group == 1)
-            keys.require(fits, "n_group", "at least topk_group, and give equal groups of 2 or more")
-            most = size * self.topk_group
-            keys.require(self.num_experts_per_tok <= most, "num_experts_per_tok", f"at most {most}")
+            groups = self.n_group, self.topk_group
+            check_groups(keys, self.n_routed_experts, self.num_experts_per_tok, *groups)
 
 
 class _Experts(SharedMixture):

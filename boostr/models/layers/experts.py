@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
+from boostr.models.reader import Reader
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
 
@@ -37,22 +38,38 @@ class Router(nn.Module):
         return weights, experts
 
 
-class SigmoidRouter(Router):
-    """A router that balances the load by a bias, not by a loss. `options` go to `ops.route`.
+class Fp32Router(Router):
+    """A router that scores in fp32, and has no balancing loss. `options` go to `ops.route`."""
+
+    keeps_fp32 = True  # even when the model is loaded in 16 bits
+
+    def __init__(self, dim: int, experts: int, top_k: int, **options: Any) -> None:
+        super().__init__(dim, experts, top_k, normalize=options.pop("normalize", True))
+        self.options = options
+
+    def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        return self._route(x)
+
+    def _route(self, x: Tensor, **more: Any) -> tuple[Tensor, Tensor]:
+        dtype = wide_dtype(x)
+        logits = ops.linear(x.to(dtype), self.weight.to(dtype))
+        return ops.route(logits, self.top_k, normalize=self.normalize, **self.options, **more)
+
+
+class SigmoidRouter(Fp32Router):
+    """A router that scores each expert on its own, and balances the load by a bias.
 
     The bias only changes which experts are chosen. With `bias=False`, there is none.
     """
 
-    keeps_fp32 = True  # even when the model is loaded in 16 bits
     e_score_correction_bias: Tensor | None
 
     def __init__(
         self, dim: int, experts: int, top_k: int, *, bias: bool = True, **options: Any
     ) -> None:
-        super().__init__(dim, experts, top_k, normalize=options.pop("normalize", True))
+        super().__init__(dim, experts, top_k, **options)
         zeros = torch.zeros(experts, dtype=torch.float32) if bias else None
         self.register_buffer("e_score_correction_bias", zeros)
-        self.options = options
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keep the bias in fp32 when the module is cast: its values are too close for 16 bits."""
@@ -64,10 +81,19 @@ class SigmoidRouter(Router):
         return self
 
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        dtype, bias = wide_dtype(x), self.e_score_correction_bias
-        logits = ops.linear(x.to(dtype), self.weight.to(dtype))
-        options: dict[str, Any] = self.options | {"normalize": self.normalize, "bias": bias}
-        return ops.route(logits, self.top_k, scoring="sigmoid", **options)
+        return self._route(x, scoring="sigmoid", bias=self.e_score_correction_bias)
+
+
+def check_groups(
+    keys: Reader, experts: int, top_k: int, groups: int, top_groups: int, *, rated_by: int = 2
+) -> None:
+    """Check the settings of a router that chooses among groups, as read from a config."""
+    size, rest = divmod(experts, groups)
+    fits = not rest and top_groups <= groups and (size >= rated_by or groups == 1)
+    keys.require(
+        fits, "n_group", f"at least topk_group, and give equal groups of {rated_by} or more"
+    )
+    keys.require(top_k <= size * top_groups, "num_experts_per_tok", f"at most {size * top_groups}")
 
 
 class MixtureOfExperts(nn.Module):

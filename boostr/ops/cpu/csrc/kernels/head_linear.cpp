@@ -1,0 +1,205 @@
+// Products of each head with its own N rows of a weight [H * M, K]. S tokens, H heads.
+//
+// A head's weights are converted to fp32 a few lines at a time. A line is a row of a float or FP8
+// weight, but a column of an integer one, since that is how the codes lie. A product then either
+// takes dot products with the lines, or adds up multiples of them.
+#include "kernels/int_weight.h"
+#include "simd/dots.h"
+#include "simd/float8.h"
+#include "simd/matmul.h"
+
+namespace boostr {
+namespace {
+
+// Each format's `convert` puts some `lines` of a head's `rows` in `block`, and returns their place.
+
+struct FloatLines {
+  static constexpr bool kAreColumns = false;
+  static constexpr Index kCount = 8;
+
+  FloatLines(Arguments& a, Index outputs, Index width) : weight(a.tensors[2]) {
+    require(weight.size[0] == outputs && weight.size[1] == width, "the weight has the wrong shape");
+  }
+
+  Matrix convert(Range rows, Range lines, Matrix block) const {
+    for (Index i = lines.begin; i < lines.end; ++i) {
+      read(weight.at(rows.begin + i), weight.width(), block[i - lines.begin]);
+    }
+    return block;
+  }
+
+  const Tensor& weight;
+};
+
+struct Fp8Lines : FloatLines {
+  Fp8Lines(Arguments& a, Index outputs, Index width)
+      : FloatLines(a, outputs, width), scales(a.tensors[3], a.scalars + 3, outputs, width) {}
+
+  Matrix convert(Range rows, Range lines, Matrix block) const {
+    constexpr int kStep = 2 * kLanes;
+    for (Index i = lines.begin; i < lines.end; ++i) {
+      const E4M3* from = weight.at(rows.begin + i).as<E4M3>();
+      float* to = block[i - lines.begin];
+      Index k = 0;
+      for (; k + kStep <= weight.width(); k += kStep) {
+        prefetch(reinterpret_cast<std::uintptr_t>(from + k) + 2048);
+        convert_two(from + k, to + k);
+      }
+      if (k < weight.width()) {
+        E4M3 tail[kStep] = {};
+        std::copy(from + k, from + weight.width(), tail);
+        convert_two(tail, to + k);
+      }
+      scales.apply(rows.begin + i, to);
+    }
+    return block;
+  }
+
+  const BlockScales scales;
+};
+
+struct IntLines {
+  static constexpr bool kAreColumns = true;
+  static constexpr Index kCount = kChunk;
+
+  IntLines(Arguments& a, Index outputs, Index width)
+      : weight(a.tensors[2], a.tensors[3], a.scalars[3], outputs, width) {}
+
+  // Whole tiles are converted, so the head's first row may lie a little way into the block.
+  Matrix convert(Range rows, Range lines, Matrix block) const {
+    const Index first = rows.begin / kTileOutputs;
+    for (Index tile = first; tile * kTileOutputs < rows.end; ++tile) {
+      const Matrix to = block.from(0, (tile - first) * kTileOutputs);
+      weight.bits == 4 ? convert_tile<4>(tile, lines, to) : convert_tile<8>(tile, lines, to);
+    }
+    return block.from(0, rows.begin % kTileOutputs);
+  }
+
+  template <int Width>
+  void convert_tile(Index tile, Range lines, Matrix to) const {
+    constexpr int kInWord = 32 / Width, kOffset = 1 << (Width - 1);
+    const Word* words = weight.words(tile, lines.begin);
+    for (int w = 0; w < Width; ++w) {
+      prefetch(reinterpret_cast<std::uintptr_t>(words + (2 * Width + w) * kTileOutputs));
+    }
+    for (Index lane = 0; lane < kTileOutputs; lane += kLanes) {
+      const auto scale_at = [&](Index k) {
+        const Row own = weight.scales.at(tile, (lines.begin + k) / weight.group).from(lane);
+        return with_float_type(own.dtype,
+                               [&](auto type) { return load(own.as<decltype(type)>()); });
+      };
+      const auto put = [&](Index w, int i, Vec scale) __attribute__((always_inline)) {
+        const Bits stored = load_raw<Bits>(words + w * kTileOutputs + lane);
+        const Ints code = (Ints)(stored >> i * Width) & (2 * kOffset - 1);
+        const Vec value = madd(__builtin_convertvector(code, Vec), scale, scale * float{-kOffset});
+        store(to[w * kInWord + i] + lane, value);
+      };
+      if (weight.group % kChunk == 0) {  // the usual case, with one scale for the whole chunk
+        const Vec scale = scale_at(0);
+        for (Index w = 0; w < Width; ++w) each<kInWord>([&](int i) { put(w, i, scale); });
+      } else {
+        for (Index k = 0; k < lines.end - lines.begin; ++k) {
+          put(k / kInWord, k % kInWord, scale_at(k));
+        }
+      }
+    }
+  }
+
+  const IntWeight weight;
+};
+
+// The scalars: the weight's row count, a head's first row, transposed or not, and the format's own.
+template <class Lines>
+class HeadLinear {
+ public:
+  explicit HeadLinear(Arguments& a)
+      : out_(a.tensors[0]),
+        x_(a.tensors[1]),
+        transposed_(a.scalars[2] != 0),
+        outputs_(a.scalars[0] >= 1 && a.scalars[0] < 0x1p44 ? a.scalars[0] : 0),
+        first_(a.scalars[1] >= 0 && a.scalars[1] < outputs_ ? a.scalars[1] : outputs_),
+        rows_((transposed_ ? x_ : out_).width()),
+        width_((transposed_ ? out_ : x_).width()),
+        length_(Lines::kAreColumns ? rows_ : width_),
+        tokens_(std::min(x_.size[0], kMostTokens)),
+        lines_(a, outputs_, width_),
+        block_(take_matrix(a.local, Lines::kCount, length_ + 2 * kTileOutputs)),
+        inputs_(take_matrix(a.local, tokens_, x_.width())),
+        sums_(take_matrix(a.local, tokens_, out_.width())) {
+    require(outputs_ % x_.size[1] == 0 && first_ + rows_ <= outputs_ / x_.size[1],
+            "rows outside a head's");
+  }
+
+  Index cycles() const { return capped_product(x_.rows() * x_.width(), out_.width()) / 4; }
+
+  void run(Team& team) {
+    const Index heads = x_.size[1], parts = ceil_div(x_.size[0], kMostTokens);
+    team.for_each(heads * parts,
+                  [&](Index task) { project(task / parts, cut(x_.size[0], task % parts, parts)); });
+  }
+
+ private:
+  static constexpr Index kMostTokens = 64;  // that share one conversion of the weights
+
+  void project(Index head, Range tokens) const {
+    const Index count = tokens.end - tokens.begin, first = outputs_ / x_.size[1] * head + first_;
+    for (Index t = 0; t < count; ++t) read(x_.at(tokens.begin + t, head), x_.width(), inputs_[t]);
+    const Index total = Lines::kAreColumns ? width_ : rows_;
+    for (Index line = 0; line < total; line += Lines::kCount) {
+      const Index size = std::min(Lines::kCount, total - line);
+      const Matrix block = lines_.convert({first, first + rows_}, {line, line + size}, block_);
+      if (transposed_ == Lines::kAreColumns) {
+        dot_lines(block, size, count, sums_.from(0, line));
+      } else {
+        const Keep keep{line ? Keep::kAll : Keep::kNothing};
+        multiply(Left::plain(inputs_.from(0, line)), block, count, length_, size, sums_, keep);
+      }
+    }
+    for (Index t = 0; t < count; ++t)
+      write(out_.at(tokens.begin + t, head), out_.width(), sums_[t]);
+  }
+
+  void dot_lines(Matrix block, Index size, Index count, Matrix sums) const {
+    InCache ahead;
+    with_tile_rows(count, [&](auto rows) {
+      const Index whole = size / rows() * rows();
+      dots<rows()>(block.data, {rows() * block.pitch, block.pitch}, whole / rows(), length_,
+                   inputs_, count, sums, {rows(), 1}, ahead);
+      dots<1>(block[whole], {block.pitch, 0}, size - whole, length_, inputs_, count,
+              sums.from(0, whole), {1, 1}, ahead);
+    });
+  }
+
+  // A `Lookahead` for scratch, which needs no prefetching.
+  struct InCache {
+    template <int>
+    Index pace() const {
+      return 0;
+    }
+    template <int>
+    void turn(Index) {}
+  };
+
+  const Tensor &out_, &x_;
+  const bool transposed_;
+  const Index outputs_, first_, rows_, width_, length_ /* of a line */, tokens_;
+  const Lines lines_;
+  const Matrix block_, inputs_, sums_;
+};
+
+template <class Lines>
+bool define_head_linear(const char* name, std::vector<Parameter> weight, int scalars) {
+  weight.insert(weight.begin(), {{"out", "SHO", kFloats | kWritten}, {"x", "SHI", kFloats}});
+  return define_kernel<HeadLinear<Lines>>(name, std::move(weight), 3 + scalars);
+}
+
+const bool kHeadLinear[] = {
+    define_head_linear<FloatLines>("head_linear", {{"weight", "NK", kFloats | kDense}}, 0),
+    define_head_linear<IntLines>("int_head_linear",
+                                 {kIntCodes, {"scales", "TGL", kFloats | kDense}}, 1),
+    define_head_linear<Fp8Lines>(
+        "fp8_head_linear", {{"weight", "NK", kBytes | kDense}, {"scale", "RC", kOnlyFloat32}}, 2),
+};
+
+}  // namespace
+}  // namespace boostr
