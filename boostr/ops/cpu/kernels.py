@@ -13,6 +13,7 @@ from boostr.ops.conv import causal_conv1d
 from boostr.ops.cpu import (
     attention,
     clipping,
+    delta,
     experts,
     forward,
     gradients,
@@ -32,7 +33,7 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 
 
 def attach() -> None:
-    for module in attention, experts, quantized, routing:
+    for module in attention, delta, experts, quantized, routing:
         module.attach()
     norms.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
