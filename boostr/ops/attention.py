@@ -226,6 +226,12 @@ def _causal(tensors: list[Tensor], scale: float | None, dropout: float) -> Tenso
     mask, earlier = None, k.shape[2] - q.shape[2]
     if earlier:
         mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(earlier)
+        if q.shape[2] < q.shape[3]:  # for few queries, the mask is less to repeat than the keys
+            mask, stacked = mask.repeat(q.shape[1] // k.shape[1], 1), (*k.shape[:2], -1, q.shape[3])
+            mixed = F.scaled_dot_product_attention(
+                q.reshape(stacked), k, v, mask, dropout, scale=scale
+            )
+            return mixed.reshape(*q.shape[:3], -1)
     k, v = _repeat_heads(q, k, v)
     return F.scaled_dot_product_attention(q, k, v, mask, dropout, not earlier, scale=scale)
 
