@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from boostr.models.layers.embedding import Embedding, apply_gain
+from boostr.models.layers.heads import HeadProduct
 from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_in_chunks
+from boostr.models.overrides import runs_as
 from boostr.quant.weights import QuantizedWeight, StackedWeight
 
 
@@ -37,6 +39,9 @@ class QuantizedLinear(QuantizedLayer):
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(x.dtype)  # they differ under autocast
         return self.weight.project(x, bias, precise=self._precise)
+
+    def head_product(self) -> HeadProduct | None:
+        return self.weight.project_heads if runs_as(self, QuantizedLinear.forward) else None
 
     def _float_layer(self) -> nn.Module:
         layer = self._kind(self.in_features, self.out_features, bias=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.ops import experts, fp8, integer
+from boostr.ops import experts, fp8, heads, integer
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
 
@@ -121,6 +121,10 @@ class QuantizedWeight(nn.Module):
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         raise NotImplementedError
 
+    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+        """Compute `ops.heads.head_linear` with this weight."""
+        raise NotImplementedError
+
     def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
@@ -141,6 +145,9 @@ class Fp8Weight(QuantizedWeight):
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return ops.fp8_linear(x, *self.stored(), bias, granularity=self.scheme.granularity)
+
+    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+        return heads.fp8_head_linear(x, *self.stored(), granularity=self.scheme.granularity, **part)
 
     def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         granularity = self.scheme.granularity
@@ -170,6 +177,9 @@ class IntWeight(QuantizedWeight):
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return integer.int_linear(x, self.codes, self.scales, bias, precise=precise, **self._layout)
+
+    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+        return heads.int_head_linear(x, self.codes, self.scales, **self._layout, **part)
 
     def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         return integer.int_embedding(ids, self.codes, self.scales, dtype=dtype, **self._layout)
