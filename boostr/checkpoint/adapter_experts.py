@@ -15,6 +15,7 @@ from torch import Tensor
 from boostr.lora.layers import Adapted
 from boostr.models import Decoder
 from boostr.models.layers import FusedGatedMLP, GatedMLP, MixtureOfExperts
+from boostr.models.layers.mlp import ClampedGatedMLP
 from boostr.models.registry import Family
 from boostr.quant.layers import STACKS
 
@@ -39,13 +40,15 @@ def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[St
         if isinstance(mixture, MixtureOfExperts):
             weight = family.adapter_name(family.checkpoint_name(f"{path}.gate.weight"))
             router = weight.removesuffix(".weight")
-            module = f"{router.rpartition('.')[0]}.experts"
+            module = family.adapter_name(family.checkpoint_name(f"{path}.experts.0"))[:-2]
+            if not module.endswith(".experts"):  # transformers renames these on loading
+                module = f"{router.rpartition('.')[0]}.experts"
             layers = [
                 (f"{path}.experts.{name}", layer)
                 for name, layer in mixture.experts.named_children()
                 if isinstance(getattr(layer, "base_layer", layer), STACKS)
             ]
-            is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP)
+            is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP | ClampedGatedMLP)
             up = Stack(f"{module}.{'gate_up_proj' if is_gated else 'up_proj'}", dict(layers[:-1]))
             down = Stack(f"{module}.down_proj", dict(layers[-1:]))
             yield f"{path}.gate", router, [stack for stack in (up, down) if stack.layers]

@@ -49,15 +49,15 @@ def load_weights(
         for tensor, (first, *_) in matches.items()
         if isinstance(first, StoredQuantized)
     }
-    can_quantize = not quantized
+    can_quantize, stored = not surgery.rounded_format(quantized.values()), quantized
     if recipe is not None:
-        in_blocks = nn.ModuleList(quantized[p] for p in model.layers.parameters() if p in quantized)
-        stored_format = surgery.format_of(in_blocks)
+        in_blocks = (quantized[p] for p in model.layers.parameters() if p in quantized)
+        stored_format = surgery.rounded_format(in_blocks)
         if stored_format and (recipe.format, recipe.group_size) != (stored_format, GROUP_SIZE):
             path = next(iter(matches.values()))[0].path
             raise CheckpointError(f"{path} {surgery.already(stored_format)}")
         quantized = surgery.planned(model, recipe) | quantized
-    floats = _allocate(model, quantized, dtype, device, can_quantize)
+    floats = _allocate(model, quantized, dtype, device, stored if can_quantize else None)
     for tensor, parts in () if device.type == "meta" else matches.items():
         if tensor in floats:
             for part, row in zip(parts, floats[tensor].detach().view(len(parts), -1), strict=True):
@@ -70,7 +70,7 @@ def load_weights(
 @torch.no_grad()
 def initialize_weights(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
     """Allocate the weights of a model on the meta device, and give them random values."""
-    _allocate(model, {}, dtype, device, can_quantize=False)
+    _allocate(model, {}, dtype, device, None)
     if device.type == "meta":
         return
     # `initialize` covers only boostr's layers. A user's starts from its constructor's values.
@@ -92,14 +92,17 @@ def _allocate(
     quantized: Quantized,
     dtype: torch.dtype,
     device: torch.device,
-    can_quantize: bool,
+    kept: Quantized | None,
 ) -> dict[Tensor, Tensor]:
-    """Swap in real tensors, keeping ties. Return the unquantised ones, by the ones they replace."""
+    """Swap in real tensors, keeping ties. Return the unquantised ones, by the ones they replace.
+
+    `kept` has the weights that `quant=` would leave as they are, or is None if that is no option.
+    """
 
     def hint(free: int) -> str:
         sizes = {'dtype="bfloat16" (--dtype bfloat16)': _size(model, quantized, torch.bfloat16)}
-        for quant in ("int8", "int4") if can_quantize else ():
-            planned = surgery.planned(model, Recipe(quant))
+        for quant in ("int8", "int4") if kept is not None else ():
+            planned = {**surgery.planned(model, Recipe(quant)), **(kept or {})}
             sizes[f'quant="{quant}" (--quant {quant})'] = _size(model, planned, dtype)
         for option, size in sizes.items():
             if size <= free:

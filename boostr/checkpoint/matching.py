@@ -1,5 +1,6 @@
 """Match a model's parameters and buffers with a checkpoint's tensors, and check that they fit."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 import torch
@@ -11,7 +12,7 @@ from boostr.checkpoint.tensors import FLOATS, Shape, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.layers.linear import StackedLinear
-from boostr.models.registry import expert_names
+from boostr.models.registry import WHOLE_STACKS, expert_names
 from boostr.quant.surgery import float_layers
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
@@ -43,7 +44,9 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
         if is_split and (budget := budget - len(tensor)) < 0:
             raise CheckpointError(f"{where} has too few tensors for {len(tensor)} experts")
         wanted.setdefault(tensor, expert_names(name, len(tensor)) if is_split else [name])
-    _check_names({name: None for names in wanted.values() for name in names}, tensors, where)
+    all_names = {name: None for names in wanted.values() for name in names}
+    tensors = _with_stacks_split(tensors, all_names)
+    _check_names(all_names, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}
     matches = Matches()
@@ -57,6 +60,32 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
                 raise stored.error(f"is not quantised like {parts[0].name}, in the same layer")
         matches[tensor] = parts[0].unbind() if is_whole and tensor in stacks else parts
     return matches
+
+
+def _with_stacks_split(tensors: Tensors, wanted: Container[str]) -> Tensors:
+    """Cut experts that are stored whole, as transformers holds them, if they are wanted singly."""
+    found = dict(tensors)
+    for name, stack in tensors.items():
+        module, _, leaf = name.rpartition(".")
+        kinds = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
+        first = f"{module}.0.{kinds[0]}.weight"
+        if leaf in WHOLE_STACKS and first in wanted and first not in tensors:
+            is_plain = type(stack) is StoredTensor and len(stack.shape) == 3 and stack.numel
+            count = stack.shape[0] if is_plain else 0
+            if f"{module}.{count - 1}.{kinds[0]}.weight" not in wanted or stack.shape[1] % len(
+                kinds
+            ):
+                raise stack.error(
+                    f"is not a float stack of the config's experts: {list(stack.shape)}"
+                )
+            parts = found.pop(name).reshaped(
+                count * len(kinds), stack.shape[1] // len(kinds), stack.shape[2]
+            )
+            names = (
+                f"{module}.{expert}.{kind}.weight" for expert in range(count) for kind in kinds
+            )
+            found |= dict(zip(names, parts.unbind(), strict=True))
+    return found
 
 
 def _check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:

@@ -1,4 +1,4 @@
-"""Read and write config.json's `quantization_config`: "fp8" or "compressed-tensors".
+"""Read and write config.json's `quantization_config`: "fp8", "mxfp4" or "compressed-tensors".
 
 Schemes for activations and for the cache are ignored, since boostr does not quantise those.
 """
@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from boostr.checkpoint.files import Pattern
 from boostr.models.reader import Reader
-from boostr.quant.schemes import Scheme
+from boostr.quant.schemes import MXFP4, Scheme
 from boostr.quant.weights import QuantizedWeight
 
 KEY = "quantization_config"
@@ -39,7 +39,10 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
     """Return the schemes that the tensors may have, and refuse any that boostr does not read."""
     # FP8 tensors with scales need no config.
     keys = Reader(config).inside(KEY) if config.get(KEY) else Reader({"quant_method": "fp8"})
-    if keys.get("quant_method", Literal["compressed-tensors", "fp8"]) == "fp8":
+    method = keys.get("quant_method", Literal["compressed-tensors", "fp8", "mxfp4"])
+    if method == "mxfp4":  # its tensors are known by their names
+        return []
+    if method == "fp8":
         block = _read_block(keys, "weight_block_size", _FP8_BLOCK)
         return [Group(Scheme("fp8", granularity)) for granularity in ("tensor", "row", block)]
     keys.get("format", Literal[_Format, "mixed-precision"])
@@ -92,47 +95,93 @@ class Layout:
     config: dict[str, Any] | None = None  # the value of `quantization_config`
     as_floats: Collection[str] = ()
     unpacked: Collection[str] = ()  # saved with a byte for each code
+    fp8_block: tuple[int, int] | None = None  # if the method is "fp8"
 
 
-def choose_layout(
-    modules: Mapping[str, object],
-    tables: tuple[str, str],
-    experts: Collection[str],
-    *,
-    must_dequantize: bool,
-    compact: bool,
-) -> Layout:
+@dataclass(frozen=True)
+class Modules:
+    """A model's projections and tables, by their names in the checkpoint."""
+
+    weights: Mapping[str, object]  # floats or quantised
+    embeddings: Collection[str]
+    head: str
+    experts: Collection[str]
+    transposed: Collection[str]  # stored as [inputs, outputs], which no quantised format allows
+    unread: Collection[str]  # float ones in the parts that boostr does not run
+
+    @property
+    def quantized(self) -> dict[str, QuantizedWeight]:
+        return {name: w for name, w in self.weights.items() if isinstance(w, QuantizedWeight)}
+
+    def other_than(self, kept: Collection[str]) -> list[str]:
+        return [name for name in (*self.weights, *self.unread) if name not in kept]
+
+
+def choose_layout(modules: Modules, *, must_dequantize: bool, compact: bool) -> Layout:
     """Choose a layout that transformers reads correctly, saving as floats what it cannot read.
+
+    MXFP4 and FP8 in blocks keep the layouts that they are published in, each of which has a single
+    scheme. With `compact`, nothing is saved as floats, and the config makes transformers refuse if
+    need be.
+    """
+    schemes = {name: weight.scheme for name, weight in modules.quantized.items()}
+    if MXFP4 in schemes.values():
+        layout = _mxfp4_layout(modules)
+    else:
+        layout = _general_layout(modules, must_dequantize)
+    if compact and layout.as_floats:
+        config = _config({k: s for k, s in schemes.items() if s != MXFP4}, modules, ())
+        return Layout(config | {"quantization_status": "only-for-boostr"})
+    return layout
+
+
+def _mxfp4_layout(modules: Modules) -> Layout:
+    """transformers reads MXFP4 only as the format of all the experts, and of nothing else."""
+    weights = modules.quantized
+    if {name for name, weight in weights.items() if weight.scheme == MXFP4} != {*modules.experts}:
+        return Layout(None, weights.keys())
+    others = modules.other_than(modules.experts)
+    config = {"quant_method": "mxfp4", "modules_to_not_convert": others}
+    return Layout(config, weights.keys() - modules.experts)
+
+
+def _general_layout(modules: Modules, must_dequantize: bool) -> Layout:
+    """Keep what transformers can read in compressed-tensors, or in "fp8" if the scales are blocks.
 
     transformers has two ways to open compressed-tensors. The standard way follows each layer's
     scheme, but fails on a packed embedding and on most packed Mamba2 layers. The other dequantises
     while loading, and applies one scheme to every layer. Neither reads a width that the group size
     does not divide, or a layer's experts in one tensor.
-
-    `modules` has each layer's weight, and `tables` names the embedding and the head. With
-    `compact`, nothing is saved as floats, and the config makes transformers refuse if need be.
     """
-    weights = {name: w for name, w in modules.items() if isinstance(w, QuantizedWeight)}
+    weights, experts, tables = (
+        modules.quantized,
+        modules.experts,
+        {*modules.embeddings, modules.head},
+    )
     kept = {name: weight.scheme for name, weight in weights.items() if _has_whole_groups(weight)}
+    kept = {name: scheme for name, scheme in kept.items() if name not in modules.transposed}
     counts = Counter(scheme for name, scheme in kept.items() if name not in tables)
     usual = counts.most_common(1)[0][0] if counts else None
-    # transformers reads all experts with one scheme, which for FP8 cannot have blocks.
-    has_blocks = usual and usual.format == "fp8" and not isinstance(usual.granularity, str)
-    if float_experts := any(has_blocks or kept.get(name, False) != usual for name in experts):
+    # transformers reads all experts with one scheme, which for FP8 cannot have groups.
+    block = usual.granularity if usual and usual.format == "fp8" else "row"
+    has_groups = not isinstance(block, str) and block[0] == 1
+    if float_experts := any(has_groups or kept.get(name, False) != usual for name in experts):
         kept = {name: scheme for name, scheme in kept.items() if name not in experts}
+    if not isinstance(block, str) and not has_groups:
+        kept = {name: s for name, s in kept.items() if s == usual and name not in tables}
+        return Layout(
+            _fp8_config(block, modules.other_than(kept)), weights.keys() - kept, (), block
+        )
     is_mixed = len(set(kept.values())) > 1
     if dequantize := must_dequantize or (not is_mixed and not kept.keys().isdisjoint(tables)):
         kept = {name: scheme for name, scheme in kept.items() if usual in (None, scheme)}
     else:
         kept = {name: s for name, s in kept.items() if name not in tables or s.bits == 8}
     as_floats = weights.keys() - kept.keys()
-    if compact and as_floats:
-        config = _config({name: w.scheme for name, w in weights.items()}, modules, tables[0], ())
-        return Layout(config | {"quantization_status": "only-for-boostr"})
     if not kept:
         return Layout(None, as_floats)
     unpacked = set() if dequantize else kept.keys() & tables
-    config = _config(kept, modules, tables[0], unpacked)
+    config = _config(kept, modules, unpacked)
     if float_experts:
         # transformers takes the experts' scheme from a group whose pattern mentions them. It drops
         # float experts under an integer scheme but keeps them under FP8. This matches no module.
@@ -146,29 +195,38 @@ def _has_whole_groups(weight: QuantizedWeight) -> bool:
     return len(weight.shape) == 2 and weight.shape[0] % block[0] == weight.shape[1] % block[1] == 0
 
 
+def _fp8_config(block: tuple[int, int], floats: list[str]) -> dict[str, Any]:
+    modules = (re.sub(r"(?<=\.experts)\..*", "", name) for name in floats)  # one in transformers
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(block),
+        "modules_to_not_convert": list(dict.fromkeys(modules)),
+    }
+
+
 def _config(
-    schemes: Mapping[str, Scheme],
-    modules: Collection[str],
-    embedding: str,
-    unpacked: Collection[str],
+    schemes: Mapping[str, Scheme], modules: Modules, unpacked: Collection[str]
 ) -> dict[str, Any]:
-    """Return the config for some modules' `schemes`. The other `modules` are floats."""
+    """Return compressed-tensors' config for some modules' `schemes`. The others are floats."""
     kinds = {name: (scheme, name not in unpacked) for name, scheme in schemes.items()}
-    usual = Counter(kind for name, kind in kinds.items() if name != embedding).most_common(1)
+    embeddings = modules.embeddings
+    usual = Counter(kind for name, kind in kinds.items() if name not in embeddings).most_common(1)
     targets = {kind: ["Linear"] for kind, _ in usual}
     for name, kind in kinds.items():
-        if name == embedding:  # transformers may know it by another name
+        if name in embeddings:  # transformers may know it by another name
             targets.setdefault(kind, []).extend((name, "Embedding"))
         elif kind != usual[0][0]:
             targets.setdefault(kind, []).append(name)
-    groups = [_group(*kind, names) for kind, names in targets.items()]
+    groups = [_group(*kind, list(dict.fromkeys(names))) for kind, names in targets.items()]
     formats = {group["format"] for group in groups}
+    untargeted = () if any(name in schemes for name in embeddings) else embeddings
     return {
         "quant_method": "compressed-tensors",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": [name for name in modules if name not in schemes and name != embedding],
+        "ignore": modules.other_than({*schemes, *untargeted}),
     }
 
 

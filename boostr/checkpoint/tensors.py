@@ -6,7 +6,7 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -79,6 +79,15 @@ class StoredTensor:
             for i, values in enumerate(slices)
         ]
 
+    def reshaped(self, *shape: int) -> Self:
+        return replace(
+            self, shape=shape, values=None if self.values is None else self.values.reshape(shape)
+        )
+
+    def by_rows(self) -> "StoredTensor":
+        """Return the same tensor, in a form from which a few rows are quick to read."""
+        return self
+
     def read(self, rows: slice | None = None) -> Tensor:
         """Return the whole tensor, or some rows of a matrix, on the CPU in its stored dtype."""
         if self.values is not None:
@@ -139,6 +148,9 @@ class TransposedTensor(StoredTensor):
 
     def unbind(self) -> list[Self]:
         return [self.of(matrix) for matrix in self.stored.unbind()]
+
+    def by_rows(self) -> StoredTensor:
+        return StoredTensor(self.name, self.path, self.shape, self.dtype, values=self.read())
 
     def read(self, rows: slice | None = None) -> Tensor:
         """Some rows take as long to read as all of them."""
@@ -251,11 +263,11 @@ def _check_entry(path: Path, name: str, shape: Shape) -> None:
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """A tensor that is computed only when it is written, and then freed."""
+    """A tensor that is computed only when it is written, one part after another."""
 
     shape: Shape
     dtype: torch.dtype
-    read: Callable[[], Tensor]
+    parts: Callable[[], Iterable[Tensor]]
 
 
 Writable = Tensor | LazyTensor | StoredTensor
@@ -283,9 +295,20 @@ def write_safetensors(path: Path, tensors: Mapping[str, Writable], **metadata: s
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for tensor in (tensor for _, tensor in ordered if all(tensor.shape)):
-            values = (tensor if isinstance(tensor, Tensor) else tensor.read()).detach().contiguous()
-            for part in values.as_strided([values.numel()], [1]).view(torch.uint8).split(_IO_BYTES):
-                write_steadily(file, part.cpu().numpy().data)
+            for values in _parts_of(tensor):
+                flat = values.detach().contiguous().as_strided([values.numel()], [1])
+                for part in flat.view(torch.uint8).split(_IO_BYTES):
+                    write_steadily(file, part.cpu().numpy().data)
+
+
+def _parts_of(tensor: Writable) -> Iterable[Tensor]:
+    if isinstance(tensor, Tensor):  # a transposed stack is copied one matrix at a time
+        return (
+            tensor.detach().unbind()
+            if tensor.dim() == 3 and not tensor.is_contiguous()
+            else [tensor]
+        )
+    return tensor.parts() if isinstance(tensor, LazyTensor) else [tensor.read()]
 
 
 def _list_torch_file(path: Path) -> Tensors:

@@ -3,8 +3,10 @@
 Tensors that boostr does not run, such as a vision tower's, are copied from the source checkpoint.
 """
 
+import re
 import shutil
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,19 +17,26 @@ import torch
 from torch import Tensor, nn
 
 from boostr.checkpoint import quantized
-from boostr.checkpoint.files import write_json
+from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.matching import HEAD
-from boostr.checkpoint.quantization_config import KEY, Layout, choose_layout
+from boostr.checkpoint.quantization_config import KEY, Layout, Modules, choose_layout, read_groups
 from boostr.checkpoint.reading import GENERATION_CONFIG, Checkpoint, read_checkpoint
 from boostr.checkpoint.source import Source
-from boostr.checkpoint.tensors import WEIGHTS, LazyTensor, Writable, write_safetensors
+from boostr.checkpoint.tensors import (
+    FLOATS,
+    WEIGHTS,
+    LazyTensor,
+    Shape,
+    Writable,
+    write_safetensors,
+)
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.layers import Mamba2Mixer, Router
 from boostr.models.registry import Family, expert_names, find_family
-from boostr.quant.layers import PROJECTIONS, STACKS
+from boostr.quant.layers import PROJECTIONS, STACKS, TABLES
 from boostr.quant.weights import QuantizedWeight
 
 # Config keys that describe the files that the model came from, and not the new ones.
@@ -52,9 +61,9 @@ def write_weights(
     config = replace(model.config, tie_word_embeddings=is_tied(model) and not unties)
     state = _renamed(model, family, plain_state(model, merged=merged))
     # transformers renames a multimodal model's modules, and peft cannot adapt packed layers.
-    layout = _layout(model, family, state, bool(outer) or not merged, compact)
+    layout = _layout(model, family, state, original, bool(outer) or not merged, compact)
     omits_head = config.tie_word_embeddings and config.transformers_ties
-    tensors: dict[str, Writable] = dict(original.unread if original else {})
+    tensors = _unread(original, layout) if original else {}
     as_floats = {}
     for name, value in state.items():
         module = name.removesuffix(".weight")
@@ -64,11 +73,10 @@ def write_weights(
         elif isinstance(value, Tensor):
             tensors[name] = value.mT if family.is_transposed(name) else value
         elif module in layout.as_floats:
-            dtype = torch.bfloat16 if value.dtype == torch.float16 else value.dtype  # for its range
-            tensors[name] = LazyTensor(value.shape, dtype, partial(value.dequantize, dtype))
+            tensors[name] = _dequantized(value, family.is_transposed(name))
             as_floats[name] = value
         else:
-            tensors |= quantized.to_tensors(name, value, is_packed=module not in layout.unpacked)
+            tensors |= quantized.to_tensors(name, value, layout)
     write_safetensors(folder / WEIGHTS, tensors, **{quantized.HAS_SCALES: "1"} if as_floats else {})
     if as_floats:
         quantized.write_scales(folder, as_floats)
@@ -86,6 +94,26 @@ def write_generation_files(model: Decoder, folder: Path) -> None:
             tokenizer.save_pretrained(folder)
         except Exception as error:  # the tokenizers library reports a full disk as a bare Exception
             raise OSError(f"the tokenizer could not be written ({error})") from error
+
+
+def _dequantized(weight: QuantizedWeight, transposed: bool) -> LazyTensor:
+    dtype = torch.bfloat16 if weight.dtype == torch.float16 else weight.dtype  # for its range
+    *stack, outputs, inputs = weight.shape
+    shape = (*stack, inputs, outputs) if transposed else weight.shape
+    return LazyTensor(shape, dtype, partial(weight.float_parts, dtype, transposed=transposed))
+
+
+def _unread(original: Checkpoint, layout: Layout) -> dict[str, Writable]:
+    """Return the tensors that boostr does not run, as floats unless the new config fits them."""
+    if original.unread and (path := original.source.find("config.json")):
+        with suppress(CheckpointError):  # what cannot be dequantised is still worth keeping
+            values = read_json(path)
+            groups = read_groups(values if values.get(KEY) else values.get("text_config") or {})
+            if not layout.fp8_block or not quantized.are_fp8_blocks(
+                original.unread, groups, layout.fp8_block
+            ):
+                return quantized.as_floats(original.unread, groups)
+    return dict(original.unread)
 
 
 def _renamed(model: Decoder, family: Family, state: State) -> State:
@@ -107,21 +135,37 @@ def _weights_of(model: Decoder, kinds: tuple[type[nn.Module], ...]) -> dict[str,
 
 
 def _layout(
-    model: Decoder, family: Family, state: State, must_dequantize: bool, compact: bool
+    model: Decoder,
+    family: Family,
+    state: State,
+    original: Checkpoint | None,
+    must_dequantize: bool,
+    compact: bool,
 ) -> Layout:
     if all(isinstance(value, Tensor) for value in state.values()):
         return Layout()
-    linears = _renamed(model, family, _weights_of(model, (*PROJECTIONS, *STACKS, Router)))
-    experts = _renamed(model, family, _weights_of(model, STACKS))
-    tables = family.checkpoint_name("embed_tokens"), family.checkpoint_name("lm_head")
-    modules = *(name.removesuffix(".weight") for name in linears), *tables
-    return choose_layout(
-        {module: state[f"{module}.weight"] for module in modules},
-        tables,
-        {name.removesuffix(".weight") for name in experts},
-        must_dequantize=must_dequantize or any(isinstance(m, Mamba2Mixer) for m in model.modules()),
-        compact=compact,
+
+    def modules_of(*kinds: type[nn.Module]) -> dict[str, str]:
+        """Map each such layer's name in the checkpoint to that of its weight."""
+        names = _renamed(model, family, _weights_of(model, kinds))
+        return {name.removesuffix(".weight"): name for name in names}
+
+    names = modules_of(*PROJECTIONS, *STACKS, Router, *TABLES)
+    unread = original.unread if original else {}
+    modules = Modules(
+        {module: state[name] for module, name in names.items()},
+        modules_of(*TABLES),
+        family.checkpoint_name("lm_head"),
+        modules_of(*STACKS),
+        {module for module, name in names.items() if family.is_transposed(name)},
+        [
+            name.removesuffix(".weight")
+            for name, stored in unread.items()
+            if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS
+        ],
     )
+    has_mamba = any(isinstance(module, Mamba2Mixer) for module in model.modules())
+    return choose_layout(modules, must_dequantize=must_dequantize or has_mamba, compact=compact)
 
 
 def _config_json(
@@ -144,12 +188,18 @@ def _config_json(
     return without(outer, *shared) | top | {"text_config": without(values, "architectures", KEY)}
 
 
+def _without_scales(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """A saved copy may hold as floats what the original holds in FP8."""
+    return {name: shape for name, shape in shapes.items() if not re.search("_scale(_inv)?$", name)}
+
+
 def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | None:
     """Find a checkpoint with the model's unread tensors: its own, or a similar one at `target`."""
     unread = model.metadata.unread
     for source in unread.places if unread else ():
         with suppress(CheckpointError, OSError):
-            if unread and (found := read_checkpoint(source)).unread_shapes == unread.shapes:
+            found = read_checkpoint(source)
+            if unread and _without_scales(found.unread_shapes) == _without_scales(unread.shapes):
                 return found
     if target is not None:
         with suppress(CheckpointError, OSError):

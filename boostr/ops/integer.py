@@ -24,7 +24,7 @@ from boostr.ops.registry import Sample, op
 
 TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
 EXPONENTS = torch.float8_e8m0fnu  # 2 ** (byte - 127)
-_E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
+E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
 
 
 def bands(shape: Sequence[int], size: int, unit: int = TILE) -> list[slice]:
@@ -49,7 +49,8 @@ def packed(codes: Tensor, bits: int) -> Tensor:
 
 def tiled(rows: Tensor, multiple: int = 1) -> Tensor:
     """Rearrange [N, W] to [N / 16, W, 16], with W padded to a multiple of `multiple`."""
-    rows = F.pad(rows, (0, -rows.shape[1] % multiple, 0, -len(rows) % TILE))
+    margins = 0, -rows.shape[1] % multiple, 0, -len(rows) % TILE
+    rows = F.pad(rows, margins) if any(margins) else rows
     return torch.unflatten(rows, 0, (-1, TILE)).transpose(1, 2)
 
 
@@ -64,7 +65,7 @@ def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width
         stored = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
     spread = scales.detach().float().repeat_interleave(min(group_size, width), 1)
     if scales.dtype == EXPONENTS:
-        levels = spread.new_tensor([*_E2M1, *(-size for size in _E2M1)])
+        levels = spread.new_tensor([*E2M1, *(-size for size in E2M1)])
         return levels[stored[:, :width].int()] * spread[:, :width]
     return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
 

@@ -20,7 +20,9 @@ def _validate(x: Tensor, weight: Tensor, eps: float, *, offset: float = 0.0) -> 
     return dims
 
 
-def _validate_gated(x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int = 1) -> None:
+def _validate_gated(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, *, groups: int = 1
+) -> None:
     dims = _validate(x, weight, eps)
     dims.floats("gate", gate, "*D")
     if gate.shape != x.shape:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -135,8 +135,8 @@ def calibrate(
     for block in tracked(list(model.layers), "calibrating blocks", progress):
         seen: dict[tuple[Tensor, ...], gptq.Statistics] = {}
         for row in rows:
-            row.exact, exact = _run_block(block, row.exact, row.args)
-            for group, x in _run_block(block, row.quantized, row.args)[1].items():
+            row.exact, exact = _run_block(block, row.exact, row.args, weights)
+            for group, x in _run_block(block, row.quantized, row.args, weights)[1].items():
                 if group not in seen:
                     seen[group] = gptq.Statistics(x.shape[-1], x.device)
                 seen[group].add(x, exact[group])
@@ -151,7 +151,7 @@ def calibrate(
 
 
 def _run_block(
-    block: nn.Module, x: Tensor, args: tuple[Any, ...]
+    block: nn.Module, x: Tensor, args: tuple[Any, ...], watched: Container[Tensor]
 ) -> tuple[Tensor, dict[tuple[Tensor, ...], Tensor]]:
     """Return the block's output, and each projection input keyed by the weights that share it."""
     groups: dict[Tensor, list[Tensor]] = {}
@@ -161,7 +161,7 @@ def _run_block(
 
     with ExitStack() as hooks:
         for layer in surgery.float_layers(block).values():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and layer.weight in watched:
                 hooks.enter_context(layer.register_forward_pre_hook(record))
         out = block(x, *args)
     return out, {tuple(group): shared for shared, group in groups.items()}

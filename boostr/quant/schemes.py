@@ -11,10 +11,13 @@ from torch import Tensor
 from boostr import ops
 from boostr.keywords import Size, validated
 from boostr.ops.fp8 import Block, asked_block, grid_of
+from boostr.ops.integer import E2M1, EXPONENTS, packed
 
-FORMATS = ("fp8", "int8", "int4")
+FORMATS = ("fp8", "int8", "int4")  # that boostr rounds to; it also reads "mxfp4"
 FP8 = torch.float8_e4m3fn
 GROUP_SIZE = 32
+# Projections to one gate for each token or head. They are tiny, and an error scales a whole output.
+_GATES = {"shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "a_proj", "b_proj"}
 _GroupSize = Annotated[Size, Field(lt=2**31)]
 
 
@@ -30,7 +33,7 @@ class Scheme:
     @property
     def scale_dtype(self) -> torch.dtype:
         """The dtype of the scales that boostr computes. A checkpoint's may differ."""
-        return torch.float32 if self.format == "fp8" else torch.float16
+        return {"fp8": torch.float32, "mxfp4": EXPONENTS}.get(self.format, torch.float16)
 
     def block(self, shape: tuple[int, ...]) -> Block:
         return asked_block(shape, self.granularity)
@@ -59,7 +62,18 @@ class Scheme:
         if self.format == "fp8":
             largest = torch.finfo(FP8).max
             return ratios.copy_(ratios.clamp_(-largest, largest).to(FP8))
+        if self.format == "mxfp4":
+            return ratios.copy_(ratios.new_tensor(E2M1)[_nearest_e2m1(ratios)].copysign(ratios))
         return ratios.round_().clamp_(-(1 << self.bits - 1), (1 << self.bits - 1) - 1)
+
+    def stored(self, codes: Tensor) -> Tensor:
+        """Convert the results of `nearest_` [N, K] to their on-disk form."""
+        if self.format == "mxfp4":  # `packed` adds 8 to each
+            codes = _nearest_e2m1(codes) + 8 * codes.signbit() - 8
+        return codes.to(FP8) if self.format == "fp8" else packed(codes, self.bits)
+
+
+MXFP4 = Scheme("mxfp4", (1, 32))
 
 
 @dataclass(frozen=True)
@@ -81,11 +95,16 @@ class Recipe:
     def scheme_for(self, path: str) -> Scheme | None:
         """Return the scheme for the layer at this path, or None to leave it in float."""
         in_blocks = path.startswith("layers.")
-        if not (in_blocks or self.embeddings):
+        if not (in_blocks or self.embeddings) or not _GATES.isdisjoint(path.split(".")):
             return None
         if self.format == "fp8":
             return Scheme("fp8", "row")
         return Scheme(self.format if in_blocks else "int8", (1, int(self.group_size)))
+
+
+def _nearest_e2m1(values: Tensor) -> Tensor:
+    sizes = values.new_tensor(E2M1)
+    return torch.bucketize(values.abs().contiguous(), (sizes[1:] + sizes[:-1]) / 2)
 
 
 def inverse_of(scales: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Swaps a model's layers for quantised ones, and back."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ from boostr.quant.layers import (
     QuantizedLinear,
     QuantizedStack,
 )
-from boostr.quant.schemes import Recipe
+from boostr.quant.schemes import MXFP4, Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
 from boostr.runtime.memory import require_memory
 
@@ -62,8 +62,16 @@ def format_of(model: nn.Module) -> str | None:
 
 def refuse_quantized(model: Decoder) -> None:
     """Raise ValueError if a block is quantised. The embedding may be, as after `merge_lora`."""
-    if held := format_of(model.layers):
+    if held := rounded_format(quantized_weights(model.layers)):
         raise ValueError(f"the model {already(held)}")
+
+
+def rounded_format(weights: Iterable[QuantizedWeight]) -> str | None:
+    """Return `format_of` for the weights that bar quantising the others.
+
+    MXFP4 does not. It is how a model's experts were trained, and the rest is published in floats.
+    """
+    return format_of(nn.ModuleList(weight for weight in weights if weight.scheme != MXFP4))
 
 
 def already(held: str) -> str:

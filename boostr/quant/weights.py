@@ -3,7 +3,7 @@
 Codes and scales are stored as their raw bits in integer buffers, which `.to(dtype)` does not cast.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from boostr.runtime.memory import allocate
 
 _BAND = 1 << 18  # values in a band of rows, which is converted at once and fits in cache
 _GPU_BAND = 1 << 23  # on a GPU, kernel launches cost more than cache misses
-_BITS_DTYPES = {2: torch.int16, 4: torch.int32}
+_BITS_DTYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class QuantizedWeight(nn.Module):
@@ -88,9 +88,19 @@ class QuantizedWeight(nn.Module):
         [values] = allocate([(self.shape, dtype)], self.device)
         for weight, target in zip(self.matrices(), matrices(values), strict=True):
             for rows in weight.bands():
-                ids = torch.arange(rows.start, rows.stop, device=self.device)
-                target[rows] = weight.look_up(ids, dtype)
+                target[rows] = weight.float_rows(rows, dtype)
         return values
+
+    def float_rows(self, rows: slice, dtype: torch.dtype) -> Tensor:
+        return self.look_up(torch.arange(rows.start, rows.stop, device=self.device), dtype)
+
+    def float_parts(self, dtype: torch.dtype, *, transposed: bool) -> Iterator[Tensor]:
+        """Yield the dequantised values in order, a band or a transposed matrix at a time."""
+        for weight in self.matrices():
+            if transposed:
+                yield weight.dequantize(dtype).t()
+            else:
+                yield from (weight.float_rows(rows, dtype) for rows in weight.bands())
 
     def round_rows(self, rows: slice, values: Tensor) -> None:
         """Quantise floats into a band of rows. Raises ValueError if a scale would not be finite."""
@@ -103,8 +113,7 @@ class QuantizedWeight(nn.Module):
         """Fill a band of rows from unpacked codes and their scales."""
         if not scales.to(self._scale_dtype).isfinite().all():
             raise ValueError("it holds NaN, an infinity, or a value too large for the scales")
-        is_fp8 = self.scheme.format == "fp8"
-        self.write_codes(rows, codes.to(FP8) if is_fp8 else integer.packed(codes, self.scheme.bits))
+        self.write_codes(rows, self.scheme.stored(codes))
         self.write_scales(rows, scales)
 
     def write_codes(self, rows: slice, stored: Tensor) -> None:
@@ -155,7 +164,7 @@ class Fp8Weight(QuantizedWeight):
 
 
 class IntWeight(QuantizedWeight):
-    """An int8 or int4 weight, in the tiled layout that `ops/integer.py` describes."""
+    """An int8, int4 or MXFP4 weight, in the tiled layout that `ops/integer.py` describes."""
 
     def __init__(self, shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype) -> None:
         tiles, chunks = -(-shape[0] // integer.TILE), -(-shape[1] // integer.CHUNK)
@@ -167,7 +176,8 @@ class IntWeight(QuantizedWeight):
         self.codes.flatten(1, 2)[integer.covering(rows)] = integer.tiled(stored, self.scheme.bits)
 
     def write_scales(self, rows: slice, scales: Tensor) -> None:
-        self.scales[integer.covering(rows)] = integer.tiled(scales)
+        bits = scales.to(self._scale_dtype).view(_BITS_DTYPES[self._scale_dtype.itemsize])
+        self.get_buffer(self._scales_name)[integer.covering(rows)] = integer.tiled(bits)
 
     def stored(self, rows: slice | None = None) -> tuple[Tensor, Tensor]:
         rows = rows or slice(0, self.shape[0])
