@@ -26,6 +26,7 @@ _UNDERSTOOD = {
     # These have no effect on a trained adapter, or only together with a key that is refused.
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "eva_config"),
     *("megatron_core", "qalora_group_size"),
+    "fan_in_fan_out",  # it says how the base weight is stored, which the family knows
 }
 _INITS = None, True, False, "gaussian", "eva", "orthogonal"  # the others change the base's weights
 

@@ -151,8 +151,8 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
 
 def peft_family(model: Decoder, base_type: str | None) -> Family:
     """Return the model's family, with peft's names for its base, which may be multimodal."""
-    names = find_family(base_type or model.config.model_type).adapter_names
-    return replace(find_family(model.config.model_type), adapter_names=names)
+    family = find_family(model.config.model_type)
+    return replace(family, adapter_names=family.inside(base_type).adapter_names)
 
 
 def factor_names(path: str, layer: nn.Module) -> list[str]:

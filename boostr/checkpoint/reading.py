@@ -11,12 +11,13 @@ import torch
 from boostr.checkpoint import quantization_config, quantized
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.source import Source
+from boostr.checkpoint.stacks import with_experts_apart
 from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS, check_types
 from boostr.models.reader import Reader, reading
-from boostr.models.registry import Family, find_family
+from boostr.models.registry import Family, find_family, read_config
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 GENERATION_CONFIG = "generation_config.json"
@@ -59,6 +60,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
     unread = {name: t for name, t in listed.items() if is_unused(name, family, config)}
     tensors = {name: t for name, t in listed.items() if name not in unread}
     tensors = respelled(quantized.with_saved_scales(source, upright(tensors, family)), family)
+    tensors = with_experts_apart(tensors, family)
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     is_multimodal = values.get("model_type") != config.model_type and "text_config" in values
     return Checkpoint(
@@ -77,7 +79,7 @@ def read_checkpoint(source: Source) -> Checkpoint:
 def parse_config(values: dict[str, Any]) -> Config:
     if is_state_spaces(values):
         values = _from_state_spaces(Reader(values))
-    config = find_family(values.get("model_type")).config.from_dict(values)
+    config = read_config(values)
     check_types(generation_keys(config))
     config_dtype(config)
     return config

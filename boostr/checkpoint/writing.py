@@ -56,7 +56,7 @@ def write_weights(
     An adapter is merged into the weights, or left out if `merged` is false.
     """
     outer = original.outer_config if original else None
-    family = find_family(outer["model_type"] if outer else model.config.model_type)
+    family = find_family(model.config.model_type).inside(outer["model_type"] if outer else None)
     unties = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = replace(model.config, tie_word_embeddings=is_tied(model) and not unties)
     state = _renamed(model, family, plain_state(model, merged=merged))

@@ -119,7 +119,7 @@ def _chunks(
     ids = torch.tensor([[-1] * (width - len(row)) + [*row] for row in rows], device=device)
     padded = any(len(row) < width for row in rows)
     kept = 1 if logits else ids.new_empty(0)
-    with cache.prefilling(final):
+    with cache.prefilling(final, last_only=logits):
         for chunk in ids.tensor_split(-(-width // chunk_size(device)), 1):
             mask = chunk >= 0 if padded else None
             yield model(chunk.clamp(min=0), mask, cache=cache, logits_to_keep=kept)

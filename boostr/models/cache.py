@@ -66,6 +66,7 @@ class Cache:
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
         self._final_lengths: Sequence[int] | None = None
+        self._last_only = False
         self._in_graph = False  # whether a backward pass may still need the tensors as they are
         self._torn: set[int] = set()  # the rows in which only some layers were updated
 
@@ -209,13 +210,16 @@ class Cache:
         return limit is not None and held > 0 and (scaled_for > limit) != (held + new > limit)
 
     @contextmanager
-    def prefilling(self, final_lengths: Sequence[int]) -> Iterator[None]:
-        """Surround the chunks of a prompt, so that RoPE scales each as for the whole prompt."""
-        self._final_lengths = final_lengths
+    def prefilling(self, final_lengths: Sequence[int], last_only: bool = False) -> Iterator[None]:
+        """Surround the chunks of a prompt, so that RoPE scales each as for the whole prompt.
+
+        With `last_only`, a pass may return the hidden state of just its last token.
+        """
+        self._final_lengths, self._last_only = final_lengths, last_only
         try:
             yield
         finally:
-            self._final_lengths = None
+            self._final_lengths, self._last_only = None, False
 
     def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
         layers = [state.resized(len(rows), max_length) for state in self.layers]

@@ -14,6 +14,8 @@ DERIVED: Any = object()  # the default of a field that `_read` computes when its
 LIMITS = {
     "num_hidden_layers": 2048,
     "head_dim": 65_536,
+    "global_head_dim": 65_536,
+    "num_experts": 65_536,
     "num_local_experts": 65_536,
     "n_routed_experts": 65_536,
     "chunk_size": 16_384,

@@ -22,7 +22,7 @@ from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, tim
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.state import State
-from boostr.models.step import Step, cached_table
+from boostr.models.step import Handover, Step, cached_table
 from boostr.ops.arguments import check_count, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
@@ -47,6 +47,7 @@ class Decoder(nn.Module):
         logit_cap: float | None = None,
         fp32_residual: bool = False,
         fp32_logits: bool = False,
+        first_borrower: int | None = None,
     ) -> None:
         """Assemble an embedding, the `blocks`, the final `norm` and a head, sized by `config`.
 
@@ -57,6 +58,8 @@ class Decoder(nn.Module):
             logit_cap: With a cap c, the logits become c * tanh(logits / c).
             fp32_residual: Keep the residual stream in fp32 between blocks.
             fp32_logits: Return the logits in fp32.
+            first_borrower: The index of the block from which on all only read earlier blocks'
+                keys. Generation runs those blocks on just the last token of a prompt.
         """
         super().__init__()
         make_fork_safe()  # loading uses torch's threads, and the caller may fork afterwards
@@ -74,7 +77,7 @@ class Decoder(nn.Module):
         self.recompute = False  # gradient checkpointing: keep only each block's input
         self._input_scale, self.logit_scale, self.logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
-        self._fp32_logits = fp32_logits
+        self._fp32_logits, self._first_borrower = fp32_logits, first_borrower
 
     @property
     def device(self) -> torch.device:
@@ -193,6 +196,7 @@ class Decoder(nn.Module):
         positions = inputs.checked_positions(position_ids, tokens)
         labels = inputs.checked_labels(labels, tokens, vocabulary)
         kept = inputs.checked_kept(logits_to_keep, tokens)
+        self._check_tokens(tokens, mask, positions, cache)
         batch, length = tokens.shape[:2]
 
         if cache is None:
@@ -251,11 +255,12 @@ class Decoder(nn.Module):
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
     ) -> Tensor:
         """Return [B, S, hidden] after the final norm, and append each block's input to `seen`."""
-        x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
-        x = times(x, self._input_scale)
+        x = self._embed(tokens, step)
         for index, block in enumerate(self.layers):
             if seen is not None:
                 seen.append(x)
+            elif index == self._first_borrower and cache is not None and cache._last_only:
+                x, step = (x[:, -1:], step._last_token()) if x.shape[1] > 1 else (x, step)
             if self._fp32_residual:
                 x = x.to(wide_dtype(x))
             if cache is None and self.recompute and torch.is_grad_enabled():
@@ -263,6 +268,16 @@ class Decoder(nn.Module):
             else:
                 x = block(x, step, None if cache is None else cache.layers[index])
         return cast(Tensor, self.norm(x))
+
+    def _embed(self, tokens: Tensor, step: Step) -> Tensor:
+        """Return the first block's input, from ids [B, S] or from their embeddings."""
+        x = tokens if tokens.is_floating_point() else self.embed_tokens(tokens)
+        return times(x, self._input_scale)
+
+    def _check_tokens(
+        self, tokens: Tensor, mask: Tensor | None, positions: Tensor | None, cache: Cache | None
+    ) -> None:
+        """Raise InvalidArgument for tokens that a subclass cannot embed."""
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits for hidden states [..., hidden]: the head, its scale and its cap."""
@@ -313,13 +328,17 @@ def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
     if not torch.compiler.is_compiling():
         return cast(Tensor, recomputed(block, x, step, None))
 
-    def pure(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+    def pure(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]], dict[str, Any]]:
         """Under torch.compile a checkpointed function may not change the shared step."""
         routes: list[tuple[Tensor, Tensor]] = []
-        own = dataclasses.replace(step, _shared={}, _note_route=routes.append)
-        return block(x, own, None), routes
+        handover = Handover(step._handover.values)
+        own = dataclasses.replace(step, _shared={}, _note_route=routes.append, _handover=handover)
+        out = block(x, own, None)
+        added = {k: v for k, v in handover.values.items() if k not in step._handover.values}
+        return out, routes, added
 
-    out, routes = recomputed(pure, x)
+    out, routes, added = recomputed(pure, x)
+    step._handover.values.update(added)
     for route in routes:
         assert step._note_route is not None
         step._note_route(route)

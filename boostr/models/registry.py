@@ -1,15 +1,17 @@
 """Model families, found by `model_type`."""
 
+import difflib
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, get_type_hints
 
 from boostr import plugins
 from boostr.errors import CheckpointError
 from boostr.models.config import Config, key_types
 from boostr.models.decoder import Decoder
+from boostr.models.multimodal import WRAPPERS
 
 Build = TypeVar("Build", bound=Callable[[Any], Decoder])
 
@@ -53,6 +55,15 @@ class Family:
     def is_unused(self, name: str) -> bool:
         """Whether a stored tensor is of a part that boostr does not run, such as a vision tower."""
         return self._respelled(name) is None
+
+    def inside(self, outer_type: str | None) -> "Family":
+        """Return the family with its names in a multimodal model, if `outer_type` is one."""
+        if (wrapper := WRAPPERS.get(outer_type or "")) is None:
+            return self
+        names = {"lm_head": "lm_head", **self.names}
+        children = {own: wrapper.stored_name(n) for own, n in names.items() if own[0] != "."}
+        adapter_names = {**self.adapter_names, r"^model\.": "model.language_model."}
+        return replace(self, names=names | children, adapter_names=adapter_names)
 
     def is_transposed(self, name: str) -> bool:
         """Whether a checkpoint stores this float weight as [..., inputs, outputs]."""
@@ -120,15 +131,41 @@ def family(
     return register
 
 
-def find_family(model_type: object) -> Family:
-    """Look up a family, loading plugins if it is unknown. Raises CheckpointError if none has it."""
+def read_config(values: Mapping[str, Any]) -> Config:
+    """Read the contents of a config.json, or of a multimodal one's language model."""
+    if isinstance(kind := values.get("model_type"), str) and kind in WRAPPERS.keys() - _families:
+        values = WRAPPERS[kind].text_config(values)
+    return find_family(values.get("model_type"), values).config.from_dict(values)
+
+
+def find_family(model_type: object, values: Mapping[str, Any] | None = None) -> Family:
+    """Look up a family, loading plugins if it is unknown.
+
+    Raises CheckpointError if none has it. The error names the family that is nearest by its name
+    or, failing that, by the keys of the config's `values`.
+    """
     if isinstance(model_type, str):
         if model_type not in _families:
             plugins.load()
         if model_type in _families:
             return _families[model_type]
-    found = "has no model_type" if model_type is None else f"has model_type {model_type!r:.200}"
+    known = sorted({*_families, *WRAPPERS})
+    if model_type is None:
+        raise CheckpointError(f"the config has no model_type; boostr supports {', '.join(known)}")
+    alike = difflib.get_close_matches(str(model_type)[:100].lower(), known, 1, 0.7)
     raise CheckpointError(
-        f"the config {found}; boostr supports {', '.join(sorted(_families))}. For a family of your "
-        "own, first import the module that registers it"
+        f"the config has model_type {model_type!r:.200}, which boostr does not have. The nearest "
+        f"family is {alike[0] if alike else _nearest_by_keys(values or {})}. To add one, {_GUIDE}; "
+        f"if you have, first import its module. boostr supports {', '.join(known)}"
     )
+
+
+def _nearest_by_keys(values: Mapping[str, Any]) -> str:
+    text = values.get("text_config")
+    given = set(text if isinstance(text, dict) else values)
+
+    def likeness(name: str) -> tuple[float, bool]:
+        keys = key_types(_families[name].config).keys()
+        return len(keys & given) / len(keys | given), name == "llama"
+
+    return max(_families, key=likeness)

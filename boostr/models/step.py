@@ -3,7 +3,7 @@
 B batch, S new tokens. A masked token counts as absent: it takes no position and no slot.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -15,6 +15,16 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models.cache import Cache
 
 T = TypeVar("T")
+
+
+class Handover:
+    """Tensors that a layer leaves for later layers of the same pass, by name.
+
+    It is not a dict, since FSDP2 gives each block its own copy of the dicts in its arguments.
+    """
+
+    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
+        self.values = dict(values or {})
 
 
 @dataclass
@@ -37,6 +47,7 @@ class Step:
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
+    _handover: Handover = field(default_factory=Handover)
 
     @classmethod
     def uncached(
@@ -79,6 +90,13 @@ class Step:
         step = cls(table[..., 0], table[..., 1], table[..., 2], *whole, mask)
         step._longest, step._rings = longest, dict(zip(windows, rings, strict=True))
         return step
+
+    def _last_token(self) -> "Step":
+        """Return the step of each row's last token, for layers that write nothing to the cache."""
+        assert self.spans is not None
+        tokens = torch.arange(len(self.tokens), device=self.tokens.device)[:, None]
+        last = self.positions[:, -1:], self.extents[:, -1:], tokens
+        return Step(*last, spans=self.spans[:, -1:], _handover=self._handover)
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """Return a value that the layers of this pass share. The first to ask computes it."""

@@ -42,7 +42,7 @@ def decoded(model, ids, sizes, mask=None):
 
 
 def test_every_family_is_here():
-    assert set(zoo.FAMILIES) == registry._families.keys() - {"gemma3"}
+    assert set(zoo.FAMILIES) == registry._families.keys()
 
 
 def test_logits_and_gradients_match_transformers(saved, model, tmp_path):

@@ -21,8 +21,9 @@ def stated_type(decoder: Decoder) -> str:
 
 def transformers_path(decoder: Decoder, path: str) -> str:
     """Convert the path of one of the decoder's modules to its path in transformers' model."""
-    stored = find_family(decoder.config.model_type).checkpoint_name(f"{path}.weight")
-    return find_family(stated_type(decoder)).adapter_name(stored).removesuffix(".weight")
+    family = find_family(decoder.config.model_type)
+    stored = family.checkpoint_name(f"{path}.weight")
+    return family.inside(stated_type(decoder)).adapter_name(stored).removesuffix(".weight")
 
 
 class SharedModules(UserDict[str, Any]):

@@ -4,7 +4,7 @@ Fields have the names and defaults that transformers gives them. The defaults he
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 from torch import nn
@@ -20,9 +20,11 @@ from boostr.models.layers import (
     RMSNorm,
     RopeConfig,
 )
+from boostr.models.layers.delta import DeltaMixer
 from boostr.models.reader import Probability, Reader
 
 Silu = Literal["silu", "swish"]
+ATTENTION_KINDS = "full_attention", "sliding_attention"
 
 
 class AttentionConfig(Config):
@@ -80,7 +82,7 @@ class LlamaStyleConfig(AttentionConfig):
     def context_length(self) -> int:
         return self.rope_parameters.context_length
 
-    def norm(self, width: int | None = None) -> RMSNorm:
+    def norm(self, width: int | None = None) -> nn.Module:
         return RMSNorm(width or self.hidden_size, self.rms_norm_eps)
 
     def mlp(self, **options: Any) -> GatedMLP:
@@ -125,6 +127,27 @@ class WindowsConfig(AttentionConfig):
         return self.sliding_window if self.is_sliding(layer) else None
 
 
+def read_ropes(
+    keys: Reader, sizes: Sequence[Mapping[str, Any]], defaults: Sequence[Mapping[str, Any]]
+) -> tuple[RopeConfig, ...]:
+    """Read `rope_parameters` with an entry for full attention and one for sliding windows.
+
+    `sizes`, `defaults` and the result are in that order too. `defaults` stand in for an absent
+    entry or `rope_theta`. Older configs have `rope_scaling`, which is for full attention.
+    """
+    nested = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
+    expected = f"keyed by {ATTENTION_KINDS}"
+    keys.require(not nested.values.keys() - ATTENTION_KINDS, "rope_parameters", expected)
+    ropes = []
+    for kind, own, default in zip(ATTENTION_KINDS, sizes, defaults, strict=True):
+        settings = dict(nested.inside(kind).values if nested.has(kind) else default)
+        if kind == "full_attention" and keys.has("rope_scaling"):
+            settings |= keys.inside("rope_scaling").values
+        theta = default["rope_theta"]
+        ropes.append(RopeConfig.read(Reader({"rope_parameters": settings}), own, theta=theta))
+    return tuple(ropes)
+
+
 class ExpertsConfig(Config):
     """A mixture of experts with a softmax router."""
 
@@ -137,6 +160,36 @@ class ExpertsConfig(Config):
         super()._check(keys)
         count, top_k = self.num_local_experts, self.num_experts_per_tok
         keys.require(not count or 0 < top_k <= count, "num_experts_per_tok", f"from 1 to {count}")
+
+
+class DeltaConfig(Config):
+    """Gated DeltaNet in the layers that `layer_types` names, and attention in the others."""
+
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
+    linear_num_key_heads: int = 16
+    linear_num_value_heads: int = 32
+    linear_key_head_dim: int = 128
+    linear_value_head_dim: int = 128
+    linear_conv_kernel_dim: int = 4
+
+    def _check(self, keys: Reader) -> None:
+        super()._check(keys)
+        self._check_each_layer(keys, "layer_types")
+        heads, key = self.linear_num_value_heads, "linear_num_key_heads"
+        keys.require(heads % self.linear_num_key_heads == 0, key, f"a divisor of {heads}")
+
+    def is_linear(self, layer: int) -> bool:
+        if self.layer_types is None:
+            return self._is_linear_by_default(layer)
+        return self.layer_types[layer] == "linear_attention"
+
+    def _is_linear_by_default(self, layer: int) -> bool:
+        raise NotImplementedError
+
+    def delta_net(self, kind: type[DeltaMixer], **options: Any) -> DeltaMixer:
+        heads = self.linear_num_key_heads, self.linear_num_value_heads
+        widths = self.linear_key_head_dim, self.linear_value_head_dim
+        return kind(self.hidden_size, *heads, *widths, taps=self.linear_conv_kernel_dim, **options)
 
 
 def check_mamba(keys: Reader, key: str, groups: int, heads: int, limit: tuple[float, ...]) -> None:

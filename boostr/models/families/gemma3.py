@@ -1,22 +1,22 @@
-"""Gemma 3: norms before and after each layer, GELU, and sliding windows with their own RoPE.
+"""Gemma 3: norms before and after each layer, GELU, and sliding windows with their own RoPE."""
 
-Only the text model of a multimodal checkpoint is loaded. Saving copies the rest.
-"""
-
-from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from boostr import ops
 from boostr.models.config import DERIVED
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import WindowsConfig
+from boostr.models.families.common import WindowsConfig, read_ropes
 from boostr.models.layers import Block, Branch, GatedMLP, OffsetRMSNorm, Rope, RopeConfig
+from boostr.models.multimodal import SPELLINGS, WRAPPERS, Wrapper
 from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family
 
-_KINDS = "full_attention", "sliding_attention"
-# The keys of a multimodal config that also apply to its text model.
-_OUTER = "dtype", "torch_dtype", "tie_word_embeddings", "quantization_config", "eos_token_id"
+WRAPPERS["gemma3"] = Wrapper(
+    ("gemma3_text",),
+    body="language_model.model",
+    head="language_model.lm_head",
+    overrides={"final_logit_softcapping": None},
+)
 
 
 class Gemma3Config(WindowsConfig):
@@ -39,50 +39,19 @@ class Gemma3Config(WindowsConfig):
     _default_pad = 0
 
     @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        if values["model_type"] == "gemma3":
-            outer = {key: values[key] for key in _OUTER if values.get(key) is not None}
-            text = Reader(values).inside("text_config").values
-            uncapped = {"final_logit_softcapping": None}  # as in transformers' multimodal class
-            values = {**text, **outer, **uncapped, "model_type": "gemma3_text"}
-        return super().from_dict(values)
-
-    @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
         fields = super()._read(keys)
         key = "use_bidirectional_attention"
         keys.require(not keys.get(key, bool, False), key, "false, since boostr's models are causal")
-        nested = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
-        keys.require(not nested.values.keys() - _KINDS, "rope_parameters", f"keyed by {_KINDS}")
-        full, sliding = (dict(nested.inside(k).values) if nested.has(k) else {} for k in _KINDS)
-        if keys.has("rope_scaling"):  # older configs have only this and the two thetas
-            full |= keys.inside("rope_scaling").values
-
-        def rope(settings: dict[str, Any], theta_key: str, default: float) -> RopeConfig:
-            theta = keys.get(theta_key, Positive, default)
-            return RopeConfig.read(Reader({"rope_parameters": settings}), fields, theta=theta)
-
-        ropes = rope(full, "rope_theta", 1e6), rope(sliding, "rope_local_base_freq", 1e4)
-        return fields | {"ropes": ropes}
+        thetas = {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
+        defaults = [{"rope_theta": keys.get(k, Positive, theta)} for k, theta in thetas.items()]
+        return fields | {"ropes": read_ropes(keys, (fields, fields), defaults)}
 
     def _is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % (self.sliding_window_pattern or 6) > 0
 
 
-_MULTIMODAL = {
-    r"^(model\.)?(vision_tower|multi_modal_projector)\.": None,
-    r"^(model\.)?language_model\.(?=lm_head\.)": "",
-    r"^(model\.)?language_model\.(model\.)?": "model.",
-}
-_NAMES = {name: f"language_model.model.{name}" for name in ("embed_tokens", "layers", "norm")}
-
-
-@family(
-    "gemma3",
-    names=_NAMES | {"lm_head": "language_model.lm_head"},
-    adapter_names={r"^model\.": "model.language_model."},
-)
-@family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=_MULTIMODAL)
+@family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=SPELLINGS)
 def gemma3(config: Gemma3Config) -> Decoder:
     dim, ropes = config.hidden_size, [Rope(rope) for rope in config.ropes]
 

@@ -3,6 +3,7 @@
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
 from boostr.models.layers import Block, Rope
+from boostr.models.multimodal import SPELLINGS
 from boostr.models.registry import family
 
 
@@ -12,7 +13,7 @@ class MistralConfig(LlamaStyleConfig, WindowsConfig):
     max_position_embeddings: int = 131072
 
 
-@family("mistral", architecture="MistralForCausalLM")
+@family("mistral", architecture="MistralForCausalLM", spellings=SPELLINGS)
 def mistral(config: MistralConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
 

@@ -12,18 +12,17 @@ class Olmo2Config(LlamaStyleConfig):
     attention_bias: bool = False
     _default_pad = 1
 
+    def post_norm_block(self, rope: Rope | None, window: int | None = None) -> Block:
+        heads = self.num_attention_heads, self.num_key_value_heads
+        norms = tuple(self.norm(count * self.head_dim) for count in heads)
+        attention = self.attention(rope, window=window, norms=norms, bias=self.attention_bias)
+        return Block(
+            Branch(self_attn=attention, post_attention_layernorm=self.norm()),
+            Branch(mlp=self.mlp(), post_feedforward_layernorm=self.norm()),
+        )
+
 
 @family("olmo2", architecture="Olmo2ForCausalLM")
 def olmo2(config: Olmo2Config) -> Decoder:
     rope = Rope(config.rope_parameters)
-    heads = config.num_attention_heads, config.num_key_value_heads
-
-    def block(layer: int) -> Block:
-        norms = tuple(config.norm(count * config.head_dim) for count in heads)
-        attention = config.attention(rope, norms=norms, bias=config.attention_bias)
-        return Block(
-            Branch(self_attn=attention, post_attention_layernorm=config.norm()),
-            Branch(mlp=config.mlp(), post_feedforward_layernorm=config.norm()),
-        )
-
-    return config.decoder(block)
+    return config.decoder(lambda layer: config.post_norm_block(rope))

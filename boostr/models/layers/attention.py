@@ -1,14 +1,14 @@
 """Grouped-query attention. Shapes: B batch, S new tokens, D head width."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers.block import Mixer
-from boostr.models.layers.keys import AttentionState, visible
+from boostr.models.layers.keys import AttentionState, Visible, visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
 from boostr.models.step import Step
@@ -26,6 +26,8 @@ class Attention(Mixer):
         bias: Whether the projections have biases. `out_bias` overrides it for `o_proj`.
         dropout: The probability of dropping an attention weight in training.
     """
+
+    _names = "o_proj", "q_norm", "k_norm"  # as in the checkpoint
 
     def __init__(
         self,
@@ -48,9 +50,9 @@ class Attention(Mixer):
         self.window, self.scale, self.dropout = window, scale, dropout
         self._widths = heads * head_dim, kv_heads * head_dim, kv_heads * head_dim
         self._add_projections(dim, bias)
-        self.o_proj = Linear(heads * head_dim, dim, bias if out_bias is None else out_bias)
-        self.q_norm = norms[0] if norms else None
-        self.k_norm = norms[1] if norms else None
+        out = Linear(heads * head_dim, dim, bias if out_bias is None else out_bias)
+        for name, layer in zip(self._names, (out, *(norms or (None, None))), strict=True):
+            setattr(self, name, layer)
         self.rope = rope
 
     def _add_projections(self, dim: int, bias: bool) -> None:
@@ -65,24 +67,24 @@ class Attention(Mixer):
         return AttentionState(keys, values, self.window)
 
     def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
-        q, k, v = self._project(x)
-        q, k = self._split_heads(q, self.q_norm), self._split_heads(k, self.k_norm)
-        v = self._split_heads(v)
+        return self._project_out(self._attend(*self._project(x), step=step, state=state))
+
+    def _attend(self, *qkv: Tensor, step: Step, state: AttentionState | None) -> Tensor:
+        """Return [B, S, heads, D], from the projections' outputs."""
+        (q, k, v), (_, q_norm, k_norm) = qkv, self._names
+        q = split_heads(q, self.head_dim, getattr(self, q_norm))
+        k = split_heads(k, self.head_dim, getattr(self, k_norm))
+        v = split_heads(v, self.head_dim)
         if self.rope is not None:
             q, k = self.rope(q, k, step)
-        k, v, spans = visible(k, v, step, state, self.window)
-        dropout = self.dropout if self.training else 0.0
-        if k.dtype != q.dtype:  # the model was cast after the cache was made
-            k, v = k.to(q.dtype), v.to(q.dtype)
-        out = ops.attention(q, k, v, spans=spans, scale=self.scale, dropout=dropout)
-        return cast(Tensor, self.o_proj(out.transpose(1, 2).reshape(*x.shape[:2], -1)))
+        return self._mix(q, visible(k, v, step, state, self.window), step)
 
-    def _split_heads(self, x: Tensor, norm: nn.Module | None = None) -> Tensor:
-        """Apply the norm, if any, to [B, S, heads * D], and return [B, heads, S, D]."""
-        tokens = x.shape[:2]
-        if norm is not None:
-            x = norm(x.view(*tokens, -1, len(cast(Tensor, norm.weight)))).to(x.dtype)
-        return x.view(*tokens, -1, self.head_dim).transpose(1, 2)
+    def _mix(self, q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        return attend(q, keys, scale=self.scale, dropout=dropout, **options)
+
+    def _project_out(self, heads: Tensor) -> Tensor:
+        return cast(Tensor, getattr(self, self._names[0])(heads.flatten(2)))
 
 
 class FusedAttention(Attention):
@@ -93,3 +95,59 @@ class FusedAttention(Attention):
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:
         return cast(Sequence[Tensor], self.qkv_proj(x).split(self._widths, -1))
+
+
+class GatedAttention(Attention):
+    """`Attention` whose `q_proj` also gives a sigmoid gate for each channel of each head."""
+
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        queries, keys, values = self._widths
+        self.q_proj = Linear(dim, 2 * queries, bias)
+        self.k_proj, self.v_proj = Linear(dim, keys, bias), Linear(dim, values, bias)
+
+    def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
+        both, k, v = self._project(x)
+        q, gate = both.unflatten(-1, (self.heads, -1)).chunk(2, -1)
+        return self._project_out(self._attend(q, k, v, step=step, state=state) * gate.sigmoid())
+
+
+class HeadGatedAttention(Attention):
+    """`Attention` with a projection `g_proj`, which gives a sigmoid gate for each head."""
+
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        super()._add_projections(dim, bias)
+        self.g_proj = Linear(dim, self.heads, bias=False)
+
+    def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
+        heads = self._attend(*self._project(x), step=step, state=state)
+        return self._project_out(heads * self.g_proj(x).sigmoid()[..., None])
+
+
+class SinkAttention(Attention):
+    """`Attention` with a learned logit for each head, which takes a share of the softmax."""
+
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        super()._add_projections(dim, bias)
+        self.sinks = nn.Parameter(torch.zeros(self.heads))
+
+    def initialize_weights(self, std: float) -> None:
+        self.sinks.normal_(0, std)
+
+    def _mix(self, q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
+        return super()._mix(q, keys, step, sinks=self.sinks, **options)
+
+
+def split_heads(x: Tensor, head_dim: int, norm: nn.Module | None = None) -> Tensor:
+    """Apply the norm, if any, to [B, S, heads * D] or [B, S, heads, D]. Return [B, heads, S, D]."""
+    tokens = x.shape[:2]
+    if norm is not None:
+        x = norm(x.view(*tokens, -1, len(cast(Tensor, norm.weight)))).to(x.dtype)
+    return x.view(*tokens, -1, head_dim).transpose(1, 2)
+
+
+def attend(q: Tensor, keys: Visible, **options: Any) -> Tensor:
+    """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
+    k, v, spans = keys
+    if k.dtype != q.dtype:  # the model was cast after the cache was made
+        k, v = k.to(q.dtype), v.to(q.dtype)
+    return ops.attention(q, k, v, spans=spans, **options).transpose(1, 2)

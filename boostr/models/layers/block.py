@@ -24,16 +24,33 @@ class Mixer(nn.Module):
         raise NotImplementedError
 
 
+# A branch by its layers' names: stages in turn, each the sum of layers or of inner branches.
+_Stages = tuple[tuple["str | _Stages", ...], ...]
+
+
 class Branch:
     """Layers that run one after another. Each keyword is the layer's name in the checkpoint."""
 
     def __init__(self, **layers: nn.Module) -> None:
-        self._stages = [{name: layer} for name, layer in layers.items()]
+        self._layers = [*layers.items()]
+        self._stages: _Stages = tuple((name,) for name in layers)
 
     def beside(self, **layers: nn.Module) -> "Branch":
         """Return a branch where `layers` run in parallel with the last one, and add to it."""
+        return self._with((*self._stages[:-1], (*self._stages[-1], *layers)), Branch(**layers))
+
+    def plus(self, other: "Branch") -> "Branch":
+        """Return a branch that gives its input to both branches, and sums their outputs."""
+        return self._with(((self._stages, other._stages),), other)
+
+    def then(self, **layers: nn.Module) -> "Branch":
+        """Return a branch with more layers at its end."""
+        more = Branch(**layers)
+        return self._with(self._stages + more._stages, more)
+
+    def _with(self, stages: _Stages, other: "Branch") -> "Branch":
         branch = Branch()
-        branch._stages = [*self._stages[:-1], self._stages[-1] | layers]
+        branch._layers, branch._stages = self._layers + other._layers, stages
         return branch
 
 
@@ -46,14 +63,12 @@ class Block(nn.Module):
 
     def __init__(self, *branches: Branch, scale: float = 1.0) -> None:
         super().__init__()
-        for stage in (stage for branch in branches for stage in branch._stages):
-            for name, layer in stage.items():
-                if name in self._modules:
-                    raise ValueError(f"a block has two layers named {name}")
-                self.add_module(name, layer)
+        for name, layer in (named for branch in branches for named in branch._layers):
+            if name in self._modules:
+                raise ValueError(f"a block has two layers named {name}")
+            self.add_module(name, layer)
         self.scale = scale
-        # Names by branch, then by stage. The layers of a stage take one input, and are summed.
-        self._branches = tuple(tuple(map(tuple, branch._stages)) for branch in branches)
+        self._branches = tuple(branch._stages for branch in branches)
         layers = self._modules.items()
         self._mixers = tuple(name for name, layer in layers if hasattr(layer, "new_state"))
         self._stepped = tuple(name for name, layer in layers if _takes_step(layer))
@@ -64,20 +79,43 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
         for branch in self._branches:
-            y = x
-            for stage in branch:
-                first, *others = [self._run(name, y, step, state) for name in stage]
-                y = sum(others, first)
-            x = x + times(y, self.scale)
+            x = x + times(self._run(branch, x, step, state), self.scale)
         return x
 
-    def _run(self, name: str, x: Tensor, step: Step, state: Any) -> Any:
+    def _run(self, stages: _Stages, x: Tensor, step: Step, state: State | None) -> Tensor:
+        for stage in stages:
+            first, *others = [
+                self._call(part, x, step, state)
+                if isinstance(part, str)
+                else self._run(part, x, step, state)
+                for part in stage
+            ]
+            x = sum(others, first)
+        return x
+
+    def _call(self, name: str, x: Tensor, step: Step, state: Any) -> Any:
         layer = getattr(self, name)
         if name not in self._mixers:
             return layer(x, step) if name in self._stepped else layer(x)
         if state is not None and len(self._mixers) > 1:
             state = state.parts[self._mixers.index(name)]
         return layer(x, step, state)
+
+
+class ScaledBlock(Block):
+    """A block whose whole output, the residual too, is multiplied by a stored `layer_scalar`."""
+
+    layer_scalar: Tensor
+
+    def __init__(self, *branches: Branch) -> None:
+        super().__init__(*branches)
+        self.register_buffer("layer_scalar", torch.ones(1))
+
+    def initialize_weights(self, std: float) -> None:
+        self.layer_scalar.fill_(1)
+
+    def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
+        return super().forward(x, step, state) * self.layer_scalar[0]  # a scalar keeps x's dtype
 
 
 def _takes_step(layer: Any) -> bool:

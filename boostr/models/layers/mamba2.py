@@ -23,10 +23,13 @@ class Mamba2State(State):
 
 
 class CausalConv(nn.Conv1d):
-    """A depthwise convolution over [B, S, channels], then SiLU."""
+    """A depthwise convolution over [B, S, channels], then SiLU unless `activation` is None."""
 
-    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+    def __init__(
+        self, channels: int, taps: int, bias: bool, *, activation: str | None = "silu"
+    ) -> None:
         super().__init__(channels, channels, taps, groups=channels, bias=bias)
+        self.activation = activation
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:
@@ -38,9 +41,9 @@ class CausalConv(nn.Conv1d):
             self.bias.zero_()
 
     def forward(self, x: Tensor, step: Step, state: Tensor | None) -> Tensor:  # type: ignore[override]
-        return ops.causal_conv1d(
-            x, self.weight.squeeze(1), self.bias, state=state, mask=step.mask, seq_idx=step.seq_idx
-        )
+        options: dict[str, Any] = dict(state=state, mask=step.mask, seq_idx=step.seq_idx)
+        taps = self.weight.squeeze(1)
+        return ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
 
 
 class Mamba2Mixer(Mixer):

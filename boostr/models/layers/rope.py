@@ -15,7 +15,7 @@ from boostr.models.reader import Positive, Reader
 from boostr.models.step import Step
 from boostr.ops.arguments import check_choice
 
-RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope"]
+RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"]
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
 
@@ -36,6 +36,7 @@ class RopeConfig:
     beta_fast: float = 32.0  # yarn
     beta_slow: float = 1.0
     truncate: bool = True
+    partial_rotary_factor: float = 1.0  # proportional: the share of frequencies that are not 0
     short_factor: tuple[float, ...] = ()  # longrope
     long_factor: tuple[float, ...] = ()
     source: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -52,14 +53,16 @@ class RopeConfig:
         `theta` is the family's default, and `partial` allows a `partial_rotary_factor` below 1.
         """
         keys, key = _gather(config), "partial_rotary_factor"
-        share, positions = keys.get(key, float, 1.0), sizes["max_position_embeddings"]
+        kind = keys.get("rope_type", RopeType, "default")
+        share = 1.0 if kind == "proportional" else keys.get(key, float, 1.0)
+        positions = sizes["max_position_embeddings"]
         width = int(sizes["head_dim"] * share)
         keys.require(share == 1 or partial, key, "1, since this family rotates whole heads")
         keys.require(share <= 1 and width, key, "at most 1, and leave some channels to rotate")
         config.require(width % 2 == 0, "head_dim", f"such that RoPE's width is even, not {width}")
-        kind = keys.get("rope_type", RopeType, "default")
         original = keys.get(_ORIGINAL, int, positions)
-        implied = {"default": 1.0, "yarn": positions / original, "longrope": positions / original}
+        implied = dict.fromkeys(("yarn", "longrope"), positions / original)
+        implied |= dict.fromkeys(("default", "proportional"), 1.0)
         factor = keys.get("factor", Positive, implied.get(kind))
         rope = cls(
             head_dim=width,
@@ -72,9 +75,12 @@ class RopeConfig:
         )
         return dataclasses.replace(rope, **_read_scaling(keys, rope))
 
+    def to_dict(self) -> dict[str, Any]:
+        return {**self.source, "rope_type": self.rope_type, "rope_theta": self.rope_theta}
+
     def written_into(self, config: dict[str, Any]) -> dict[str, Any]:
         """Add the settings in both spellings: older readers would silently use their defaults."""
-        values = {**self.source, "rope_type": self.rope_type, "rope_theta": self.rope_theta}
+        values = self.to_dict()
         config = {**config, "rope_parameters": values, "rope_theta": self.rope_theta}
         config.pop("rope_scaling", None)
         return config if self.rope_type == "default" else {**config, "rope_scaling": dict(values)}
@@ -107,6 +113,10 @@ def _read_scaling(keys: Reader, rope: RopeConfig) -> dict[str, Any]:
     growth, fields = math.log(max(rope.factor, 1.0)), {}
     if rope.rope_type == "dynamic":
         keys.require(rope.head_dim != 2, "rope_type", "another type when head_dim is 2")
+    elif rope.rope_type == "proportional":
+        key = "partial_rotary_factor"
+        fields[key] = keys.get(key, float, 1.0)
+        keys.require(fields[key] <= 1, key, "at most 1")
     elif rope.rope_type == "llama3":
         low, high = keys.get("low_freq_factor", float), keys.get("high_freq_factor", float)
         keys.require(high >= low, "high_freq_factor", "at least low_freq_factor")
@@ -187,6 +197,25 @@ class Rope(nn.Module):
         return frequencies
 
 
+class QueryScalingRope(Rope):
+    """A `Rope` that also scales up queries, so that attention stays sharp over long contexts.
+
+    The factor is 1 + beta * log(1 + n), where n counts the whole original contexts before a token.
+    """
+
+    def __init__(self, config: RopeConfig, beta: float) -> None:
+        super().__init__(config)
+        self.beta = beta
+
+    def forward(self, q: Tensor, k: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+        def factors() -> Tensor:
+            contexts = step.positions.float() / self.config.original_max_position_embeddings
+            return (1 + self.beta * (1 + contexts.floor()).log())[:, None, :, None]
+
+        q, k = super().forward(q, k, step)
+        return q * step.once((self, "factors"), factors).to(q.dtype), k
+
+
 def divisors_of(config: RopeConfig) -> Tensor:
     """Return what the scaling divides each frequency by in a short sequence, as [D/2] on CPU."""
     rope = Rope(config)
@@ -200,6 +229,9 @@ def _frequencies(config: RopeConfig, periods: Tensor) -> Tensor:
     match config.rope_type:
         case "linear":
             return plain / config.factor
+        case "proportional":  # the slower pairs do not turn at all
+            turning = int(config.partial_rotary_factor * config.head_dim // 2)
+            return plain * (torch.arange(len(plain)) < turning) / config.factor
         case "longrope":
             factors = torch.tensor([config.short_factor, config.long_factor], dtype=torch.float32)
             return 1 / (factors * periods)

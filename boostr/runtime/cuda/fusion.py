@@ -180,6 +180,7 @@ def _attention(step: _Step, call: Call) -> None:
         writes.append(write)
     (_, new_k, slots), (_, new_v, other_slots) = (write.args for write in writes)
     fits = q.shape[2] == new_k.shape[2] == 1 and q.dtype == new_k.dtype == new_v.dtype
+    fits = fits and call.kwargs["sinks"] is None and v.shape[3] == k.shape[3]
     if not fits or spans is None or call.kwargs["dropout"] or not _same(slots, other_slots):
         return
     if not step.unmodified(new_k, new_v, slots):

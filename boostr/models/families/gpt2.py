@@ -1,0 +1,109 @@
+"""GPT-2: LayerNorm, learned positions, biases everywhere, and an MLP with no gate."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, cast
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from boostr.models.config import Config
+from boostr.models.decoder import Decoder
+from boostr.models.layers import Attention, Block, Branch, Linear
+from boostr.models.layers.norm import LayerNorm
+from boostr.models.learned_positions import LearnedPositionsDecoder
+from boostr.models.reader import Probability, Reader
+from boostr.models.registry import family
+
+
+class Gpt2Config(Config):
+    vocab_size: int = 50257
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    max_position_embeddings: int = 1024
+    tie_word_embeddings: bool = True
+    n_inner: int | None = None
+    activation_function: Literal["gelu_new", "gelu_pytorch_tanh"] = "gelu_new"
+    layer_norm_epsilon: float = 1e-5
+    scale_attn_weights: bool = True
+    scale_attn_by_inverse_layer_idx: bool = False
+    embd_pdrop: Probability = 0.1
+    attn_pdrop: Probability = 0.1
+    resid_pdrop: Probability = 0.1
+    _aliases = (
+        ("n_embd", "hidden_size"),
+        ("n_layer", "num_hidden_layers"),
+        ("n_head", "num_attention_heads"),
+        ("n_positions", "max_position_embeddings"),
+    )
+
+    def _check(self, keys: Reader) -> None:
+        fits = self.hidden_size % self.num_attention_heads == 0
+        keys.require(fits, "n_head", f"a divisor of the {self.hidden_size} channels")
+
+    def to_dict(self) -> dict[str, Any]:
+        values = super().to_dict()
+        for key, name in self._aliases:
+            values[key] = values.pop(name)
+        return values
+
+    @property
+    def context_length(self) -> int:
+        return self.max_position_embeddings
+
+    @property
+    def _padding_idx(self) -> None:
+        return None
+
+
+class _Attention(Attention):
+    _names = "c_proj", "q_norm", "k_norm"
+
+    def _add_projections(self, dim: int, bias: bool) -> None:
+        self.c_attn = Linear(dim, sum(self._widths), bias)
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        return cast(Sequence[Tensor], self.c_attn(x).split(self._widths, -1))
+
+
+class _MLP(nn.Module):
+    def __init__(self, dim: int, inner: int) -> None:
+        super().__init__()
+        self.c_fc, self.c_proj = Linear(dim, inner), Linear(inner, dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return cast(Tensor, self.c_proj(F.gelu(self.c_fc(x), approximate="tanh")))
+
+
+_CHILDREN = dict(embed_tokens="wte", wpe="wpe", layers="h", norm="ln_f")
+
+
+@family(
+    "gpt2",
+    architecture="GPT2LMHeadModel",
+    names={own: f"transformer.{stored}" for own, stored in _CHILDREN.items()},
+    # The published files have no prefix, and store each layer's causal mask.
+    spellings={r".*\.attn\.(masked_)?bias$": "", r"^(?=(wte|wpe|h|ln_f)\.)": "transformer."},
+    transposed=[r"\.c_(attn|proj|fc)\.weight$"],
+)
+def gpt2(config: Gpt2Config) -> Decoder:
+    dim, heads = config.hidden_size, config.num_attention_heads
+
+    def norm() -> LayerNorm:
+        return LayerNorm(dim, config.layer_norm_epsilon)
+
+    def block(layer: int) -> Block:
+        scale = (dim // heads) ** -0.5 if config.scale_attn_weights else 1.0
+        scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        sizes = dim, heads, heads, dim // heads
+        attention = _Attention(*sizes, scale=scale, bias=True, dropout=config.attn_pdrop)
+        mlp = _MLP(dim, config.n_inner or 4 * dim)
+        return Block(
+            Branch(ln_1=norm(), attn=attention, attn_dropout=nn.Dropout(config.resid_pdrop)),
+            Branch(ln_2=norm(), mlp=mlp, mlp_dropout=nn.Dropout(config.resid_pdrop)),
+        )
+
+    blocks, positions = map(block, range(config.num_hidden_layers)), config.max_position_embeddings
+    return LearnedPositionsDecoder(
+        config, blocks, norm(), positions=positions, dropout=config.embd_pdrop
+    )

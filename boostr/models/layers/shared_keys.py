@@ -1,0 +1,82 @@
+"""Attention layers that share one cache of keys and values, as Gemma 4's do.
+
+Shapes: B batch, S new tokens, D head width.
+"""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+from torch import Tensor, nn
+
+from boostr.models.layers.attention import Attention, attend, split_heads
+from boostr.models.layers.keys import Visible
+from boostr.models.layers.linear import Linear
+from boostr.models.layers.rope import Rope
+from boostr.models.step import Step
+
+
+class LendingAttention(Attention):
+    """`Attention` with a norm on each head of the values, whose keys later layers may borrow.
+
+    Args:
+        v_norm: As wide as one head.
+        lends: The name under which a `BorrowingAttention` finds this layer's keys and values.
+        keys_are_values: There is no `v_proj`, and both come from `k_proj`, through their norms.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        v_norm: nn.Module,
+        lends: str | None = None,
+        keys_are_values: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(*args, **options)
+        self.v_norm, self.lends, self.keys_are_values = v_norm, lends, keys_are_values
+        if keys_are_values:
+            del self.v_proj
+
+    def _project(self, x: Tensor) -> Sequence[Tensor]:
+        q, k = self.q_proj(x), self.k_proj(x)
+        v = k if self.keys_are_values else self.v_proj(x)
+        return q, k, self.v_norm(v.unflatten(-1, (-1, self.head_dim)))
+
+    def _mix(self, q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
+        if self.lends is not None:
+            step._handover.values[self.lends] = keys
+        return super()._mix(q, keys, step, **options)
+
+
+class BorrowingAttention(nn.Module):
+    """Attends with its own queries to what an earlier `LendingAttention` saw. It has no cache.
+
+    `borrows` is that layer's `lends`. The other arguments are those of `Attention`.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        head_dim: int,
+        rope: Rope,
+        *,
+        borrows: str,
+        q_norm: nn.Module | None = None,
+        scale: float | None = None,
+        bias: bool = False,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.head_dim, self.borrows, self.scale, self.dropout = head_dim, borrows, scale, dropout
+        self.q_proj = Linear(dim, heads * head_dim, bias)
+        self.o_proj = Linear(heads * head_dim, dim, bias)
+        self.q_norm, self.rope = q_norm, rope
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        q = self.rope.rotate(split_heads(self.q_proj(x), self.head_dim, self.q_norm), step)
+        k, v, spans = step._handover.values[self.borrows]
+        if spans is not None:  # only the last of the lender's tokens may have come this far
+            spans = spans[:, -x.shape[1] :]
+        heads = attend(q, (k, v, spans), scale=self.scale, dropout=self.dropout * self.training)
+        return cast(Tensor, self.o_proj(heads.flatten(2)))
