@@ -23,8 +23,8 @@ _KINDS = ["sliding_attention", "full_attention"]
 _GEMMA = dict(
     layer_types=_KINDS,
     sliding_window=5,
-    head_dim=8,
-    global_head_dim=16,
+    head_dim=4,  # scores are not scaled, so wide heads of random weights would magnify rounding
+    global_head_dim=8,
     final_logit_softcapping=2.0,
 )
 _ONE_KEY = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
@@ -62,7 +62,14 @@ CONFIGS = {
         moe_intermediate_size=20,
         routed_scaling_factor=1.5,
     ),
-    "lfm3": dict(num_hidden_layers=3, layer_types=["conv", *_KINDS], sliding_window=5, head_dim=12),
+    "lfm3": dict(layer_types=["conv", "full_attention"], head_dim=12),
+    "lfm3/plain": dict(
+        layer_types=_KINDS,
+        sliding_window=5,
+        head_dim=12,
+        use_sandwich_norm=False,
+        use_attention_gate=False,
+    ),
     "ministral3": dict(
         head_dim=12,
         max_position_embeddings=32,

@@ -63,9 +63,14 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
         names = factor_names(stored_name(path), layer.base_layer)
         tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
 
-    modules = {stored_name(path): (layer.rank, layer.scale) for path, layer in layers.items()}
-    unadapted = [stored_name(path) for path in surgery.adaptable_layers(model)]
+    def peft_path(path: str) -> str:
+        return family.adapter_name(f"{stored_name(path)}.").removesuffix(".")
+
+    modules = {peft_path(path): (layer.rank, layer.scale) for path, layer in layers.items()}
+    unadapted = [peft_path(path) for path in surgery.adaptable_layers(model)]
     values = adapter_config.config_values(modules, parameters, unadapted, base.origin)
+    if any(family.is_transposed(f"{path}.weight") for path in modules):
+        values["fan_in_fan_out"] = True
     # peft copies other weights into the base's own tensors, which would leave these two tied.
     was_untied = model.config.tie_word_embeddings and not surgery.is_tied(model)
     tables = [stored_name(path) for path in ("embed_tokens", "lm_head") if was_untied]

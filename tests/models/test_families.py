@@ -66,6 +66,10 @@ def test_logits_and_gradients_match_transformers(saved, model, tmp_path):
 
 def test_embeddings_mean_what_they_do_in_transformers(saved, model, no_grad):
     ids, given = tiny.ids(1, 4), torch.randn(1, 4, 32)
+    if saved.name == "gemma4_text":  # transformers raises too, unless they are rows of its table
+        with pytest.raises(ops.InvalidArgument, match="per-layer embeddings"):
+            model(inputs_embeds=given)
+        return
     assert_matches(model(inputs_embeds=given).logits, saved.theirs(inputs_embeds=given).logits)
     assert_matches(model(inputs_embeds=model.embed_tokens(ids)).logits, model(ids).logits, 0)
 
@@ -154,7 +158,7 @@ def test_absent_keys_take_the_defaults_of_transformers(name):
     theirs = transformers.AutoConfig.for_model(name)
     read = registry.find_family(name).config.from_dict
     ours, explicit = (vars(read(given)) for given in ({"model_type": name}, theirs.to_dict()))
-    for key in "source", "layer_types", "no_rope_layers":  # lists that transformers fills in
+    for key in "source", "layer_types", "no_rope_layers", "full_attn_idxs":  # transformers fills them
         ours.pop(key, None), explicit.pop(key, None)
     if not getattr(theirs, "use_sliding_window", True):  # and then it forgets the size
         explicit["sliding_window"] = ours["sliding_window"]
