@@ -40,9 +40,8 @@ def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[St
         if isinstance(mixture, MixtureOfExperts):
             weight = family.adapter_name(family.checkpoint_name(f"{path}.gate.weight"))
             router = weight.removesuffix(".weight")
-            module = family.adapter_name(family.checkpoint_name(f"{path}.experts.0"))[:-2]
-            if not module.endswith(".experts"):  # transformers renames these on loading
-                module = f"{router.rpartition('.')[0]}.experts"
+            # The experts are beside the router, whose weight Gemma 4 keeps in a child, `proj`.
+            module = f"{router.removesuffix('.proj').rpartition('.')[0]}.experts"
             layers = [
                 (f"{path}.experts.{name}", layer)
                 for name, layer in mixture.experts.named_children()
