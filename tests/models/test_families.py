@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from types import SimpleNamespace
 
 import peft
@@ -39,6 +40,10 @@ def decoded(model, ids, sizes, mask=None):
     )
     parts = zip(ids.split(sizes, 1), masks, strict=True)
     return torch.cat([model(*part, cache=cache).logits for part in parts], 1), cache
+
+
+def matrices(model):
+    return {k: p for k, p in model.named_parameters() if p.dim() > 1 and not k.endswith(".bias")}
 
 
 def test_every_family_is_here():
@@ -126,10 +131,10 @@ def test_an_adapter_learns_and_goes_to_peft(saved, model, tmp_path):
 @pytest.mark.parametrize("quant", tiny.QUANTS)
 def test_it_quantises(saved, model, quant, tmp_path, no_grad):
     ids, loaded = tiny.ids(1, 9), boostr.load(saved.folder, quant=quant)
-    routers = [name for name in loaded.state_dict() if name.endswith("gate.weight")]
-    assert [
-        name for name, p in loaded.named_parameters() if p.dim() > 1 and "conv" not in name
-    ] == routers
+    gates = r"(\.gate|shared_expert_gate|\.in_proj_(a|b|ba)|\.[ab]_proj)\.weight$"
+    assert [name for name in matrices(loaded) if "conv" not in name] == [
+        name for name in matrices(model) if re.search(gates, name)
+    ]
     boostr.save(boostr.quantize(model, quant), tmp_path)
     assert_matches(boostr.load(tmp_path).state_dict(), loaded.state_dict(), 0)
     with ops.use_backend("reference"):
@@ -144,7 +149,7 @@ def test_it_quantises(saved, model, quant, tmp_path, no_grad):
 def test_fresh_weights_in_bf16_generate(saved):
     model = boostr.from_config(zoo.values(saved.name), dtype="bfloat16")
     assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
-    assert all(tensor.std() > 0 for tensor in model.parameters() if tensor.dim() > 1)
+    assert all(tensor.std() > 0 for tensor in matrices(model).values())
     cache = model.new_cache(1, 12)
     assert (
         len(boostr.generate(model, [4, 5], max_new_tokens=9, ignore_eos=True, cache=cache).tokens)
@@ -158,7 +163,12 @@ def test_absent_keys_take_the_defaults_of_transformers(name):
     theirs = transformers.AutoConfig.for_model(name)
     read = registry.find_family(name).config.from_dict
     ours, explicit = (vars(read(given)) for given in ({"model_type": name}, theirs.to_dict()))
-    for key in "source", "layer_types", "no_rope_layers", "full_attn_idxs":  # transformers fills them
+    for key in (
+        "source",
+        "layer_types",
+        "no_rope_layers",
+        "full_attn_idxs",
+    ):  # transformers fills them
         ours.pop(key, None), explicit.pop(key, None)
     if not getattr(theirs, "use_sliding_window", True):  # and then it forgets the size
         explicit["sliding_window"] = ours["sliding_window"]
