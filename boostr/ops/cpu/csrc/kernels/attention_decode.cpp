@@ -98,10 +98,12 @@ class AttentionDecode : public AttentionArguments {
       });
       for (Index h = 0; h < sharing_; ++h) soften(scores_[h], count, sums[h]);
       ahead.passes = ceil_div(sharing_, kMixHeads);
-      for (Index h = 0; h < sharing_; h += kMixHeads) {
-        with_constant<kMixHeads>(sharing_ - h, [&](auto heads) {
+      for (Index left = ahead.passes, h = 0; left > 0; --left) {
+        const Index size = (sharing_ - h) / left;
+        with_constant<kMixHeads>(size, [&](auto heads) {
           mix<heads()>(v, count, scores_.from(h), sums.from(h), ahead);
         });
+        h += size;
       }
     }
   }
@@ -133,8 +135,12 @@ class AttentionDecode : public AttentionArguments {
   __attribute__((noinline)) void mix(const T* values, Index count, Matrix weights, Matrix sums,
                                      Lookahead<2>& shared_ahead) const {
     const Index pitch = v_.stride[2];
-    Lookahead<2> ahead = shared_ahead;
     Index d = 0;
+    // With fewer heads to a key head, memory is the limit, and pairs gain nothing.
+    if constexpr (Operand<T>::kPairs && Heads >= 4) {
+      if (sharing_ >= 8) d = mix_pairs<Heads>(values, count, weights, sums, shared_ahead);
+    }
+    Lookahead<2> ahead = shared_ahead;
     const auto columns = [&](auto vectors, auto fetch) __attribute__((always_inline)) {
       constexpr int kVectors = vectors(), kBytes = kVectors * kLanes * sizeof(T);
       Vec acc[Heads][kVectors] = {};
@@ -164,6 +170,58 @@ class AttentionDecode : public AttentionArguments {
     if (d < value_width_)
       columns(one, [&](const T* from) { return load_some(from, value_width_ - d); });
     shared_ahead = ahead;
+  }
+
+  template <int Half>
+  struct Interleaved {
+    static constexpr int lane(int i) { return i % 2 * kLanes + Half * kLanes / 2 + i / 2; }
+  };
+
+  // As `mix`, for two keys at a time. It takes whole tiles of columns, and returns how far it got.
+  template <int Heads>
+  __attribute__((noinline)) Index mix_pairs(const BFloat16* values, Index count, Matrix weights,
+                                            Matrix sums, Lookahead<2>& shared_ahead) const {
+    constexpr int kColumns = kMixVectors * kLanes, kBytes = 2 * kColumns * sizeof(BFloat16);
+    std::uint32_t paired[Heads][kBlock / 2];
+    for (int h = 0; h < Heads; ++h) {
+      for (Index t = 0; t < count; t += 2 * kLanes) {
+        const Vec a = load(weights[h] + t), b = load(weights[h] + t + kLanes);
+        const Vec words = as_pairs(shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b));
+        std::memcpy(paired[h] + t / 2, &words, sizeof words);
+      }
+    }
+    Lookahead<2> ahead = shared_ahead;
+    const Index pitch = v_.stride[2], pace = ahead.pace<kBytes>();
+    Index d = 0;
+    for (; d + kColumns <= value_width_; d += kColumns) {
+      Vec acc[Heads][kMixVectors] = {};  // of even columns and of odd ones, in turn
+      for (Index t = 0; t < count; t += 2) {
+        ahead.turn<kBytes>(pace);
+        // A last key alone is paired with itself, and the weight past the end is 0.
+        const BFloat16 *first = values + t * pitch + d, *second = first + (t + 1 < count) * pitch;
+        BOOSTR_UNROLL
+        for (int v = 0; v < kMixVectors; v += 2) {
+          const Bits a = load_raw<Bits>(first + v * kLanes),
+                     b = load_raw<Bits>(second + v * kLanes);
+          const Vec even = (Vec)((a & 0xffffu) | b << 16), odd = (Vec)(a >> 16 | (b & 0xffff0000u));
+          BOOSTR_UNROLL
+          for (int h = 0; h < Heads; ++h) {
+            const Vec weight = (Vec)(Bits{} + paired[h][t / 2]);
+            acc[h][v] = madd_pairs(even, weight, acc[h][v]);
+            acc[h][v + 1] = madd_pairs(odd, weight, acc[h][v + 1]);
+          }
+        }
+      }
+      BOOSTR_UNROLL
+      for (int i = 0; i < Heads * kMixVectors; i += 2) {
+        const int h = i / kMixVectors, v = i % kMixVectors;
+        float* to = sums[h] + d + v * kLanes;
+        store(to, load(to) + shuffle<Interleaved<0>>(acc[h][v], acc[h][v + 1]));
+        store(to + kLanes, load(to + kLanes) + shuffle<Interleaved<1>>(acc[h][v], acc[h][v + 1]));
+      }
+    }
+    shared_ahead = ahead;
+    return d;
   }
 
   void merge(Index b, Index head, Index count) {

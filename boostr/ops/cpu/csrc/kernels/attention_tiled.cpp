@@ -55,6 +55,7 @@ class AttentionTiled : public AttentionArguments {
   template <class T>
   void attend(Index b, Index g, Range columns, Team& team) {
     using Op = Operand<T>;
+    constexpr Index kInWord = Op::kPairs ? 2 : 1;  // keys
     const Index count = ceil_div(columns.end - columns.begin, kTileColumns);
     const auto row = [&](const Tensor& tensor, Index column) {
       return tensor.at(b, g * sharing_ + column % sharing_, column / sharing_);
@@ -76,18 +77,22 @@ class AttentionTiled : public AttentionArguments {
       const Range block{std::max(first, keys.begin), std::min(first + kBlock, keys.end)};
       for (Index t = block.begin; t < block.end; ++t) {
         Op::prepare(k_.at(b, g, t), width_, keys_block_[t - first]);
-        read(v_.at(b, g, t), value_width_, values_block_[t - first]);
       }
+      convert_values<Op::kPairs>(b, g, first, block);
       for (Index p = 0; p < count; ++p) {
         Panel& panel = panels_[p];
-        const Index begin = std::max(block.begin, panel.any.begin);
-        const Index length = std::min(block.end, panel.any.end) - begin;
-        if (length <= 0) continue;
+        const Range seen{std::max(block.begin, panel.any.begin),
+                         std::min(block.end, panel.any.end)};
+        if (seen.begin >= seen.end) continue;
+        // A key that only completes a word is hidden, whatever its row of scratch holds.
+        const Index begin = seen.begin / kInWord * kInWord,
+                    length = round_up(seen.end - begin, kInWord);
         multiply<Op::kPairs>(Left::plain(keys_block_.from(begin - first)), panel.queries, length,
                              kTileColumns, Op::words(width_), scores_);
-        soften(panel, begin, length);
-        multiply(Left::transposed(values_block_.from(begin - first)), scores_, value_width_,
-                 kTileColumns, length, panel.sums, {Keep::kByColumn, panel.kept});
+        soften<Op::kPairs>(panel, begin, length);
+        multiply<Op::kPairs>(Left::transposed(values_block_.from((begin - first) / kInWord)),
+                             scores_, value_width_, kTileColumns, length / kInWord, panel.sums,
+                             {Keep::kByColumn, panel.kept});
       }
     }
 
@@ -103,6 +108,25 @@ class AttentionTiled : public AttentionArguments {
             staged_[c]);
         write(row(out_, first + c), value_width_, staged_[c]);
       }
+    }
+  }
+
+  // Fills values_block_, whose first row is for key `first`. With Pairs, a row holds two keys.
+  template <bool Pairs>
+  void convert_values(Index b, Index g, Index first, Range keys) const {
+    const auto convert = [&](Index t, float* to) {
+      if (t >= keys.begin && t < keys.end) return read(v_.at(b, g, t), value_width_, to);
+      std::fill_n(to, padded(value_width_), 0.0f);
+    };
+    if constexpr (Pairs) {
+      for (Index t = keys.begin / 2 * 2; t < keys.end; t += 2) {
+        convert(t, staged_[0]), convert(t + 1, staged_[1]);
+        map(
+            values_block_[(t - first) / 2], value_width_,
+            [](Vec a, Vec b) { return as_pairs(a, b); }, staged_[0], staged_[1]);
+      }
+    } else {
+      for (Index t = keys.begin; t < keys.end; ++t) convert(t, values_block_[t - first]);
     }
   }
 
@@ -125,6 +149,7 @@ class AttentionTiled : public AttentionArguments {
   }
 
   // Turns the scores of keys from `first` on into weights, and sets how much of the sums to keep.
+  template <bool Pairs>
   void soften(Panel& panel, Index first, Index count) const {
     const Matrix scores{scores_.data, kTileColumns};
     const Range all = panel.all;
@@ -146,16 +171,23 @@ class AttentionTiled : public AttentionArguments {
         most[v] = at_least(most[v], score);
       }
     }
-    const auto weigh = [&](auto keys, float* row) __attribute__((always_inline)) {
+    const auto weigh = [&](auto keys, Index t) __attribute__((always_inline)) {
+      float* row = scores[t];
       constexpr int kCount = keys() * kTileVectors;
       Vec x[kCount];
       each<kCount>([&](int i) { x[i] = load(row + i * kLanes) - most[i % kTileVectors]; });
       exp(x);
-      each<kCount>([&](int i) { store(row + i * kLanes, x[i]), total[i % kTileVectors] += x[i]; });
+      each<kCount>([&](int i) { total[i % kTileVectors] += x[i]; });
+      if constexpr (Pairs && keys() == 2) {
+        each<kTileVectors>(
+            [&](int v) { store(scores[t / 2] + v * kLanes, as_pairs(x[v], x[kTileVectors + v])); });
+      } else {
+        each<kCount>([&](int i) { store(row + i * kLanes, x[i]); });
+      }
     };
     Index t = 0;
-    for (; t + 2 <= count; t += 2) weigh(std::integral_constant<int, 2>(), scores[t]);
-    if (t < count) weigh(std::integral_constant<int, 1>(), scores[t]);
+    for (; t + 2 <= count; t += 2) weigh(std::integral_constant<int, 2>(), t);
+    if (t < count) weigh(std::integral_constant<int, 1>(), t);
     BOOSTR_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Vec kept = exp(load(panel.highest + v * kLanes) - most[v]);
