@@ -108,6 +108,7 @@ class Modules:
     experts: Collection[str]
     transposed: Collection[str]  # stored as [inputs, outputs], which no quantised format allows
     unread: Collection[str]  # float ones in the parts that boostr does not run
+    joins_floats: bool  # whether transformers joins other tensors on loading, as it does experts
 
     @property
     def quantized(self) -> dict[str, QuantizedWeight]:
@@ -182,7 +183,7 @@ def _general_layout(modules: Modules, must_dequantize: bool) -> Layout:
         return Layout(None, as_floats)
     unpacked = set() if dequantize else kept.keys() & tables
     config = _config(kept, modules, unpacked)
-    if float_experts:
+    if float_experts or (modules.joins_floats and not experts):
         # transformers takes the experts' scheme from a group whose pattern mentions them. It drops
         # float experts under an integer scheme but keeps them under FP8. This matches no module.
         decoy = _group(Scheme("fp8", "row"), True, ["re:^experts_are_floats$"])

@@ -163,6 +163,7 @@ def _layout(
             for name, stored in unread.items()
             if name.endswith(".weight") and len(stored.shape) == 2 and stored.dtype in FLOATS
         ],
+        joins_floats=any(name.endswith(".q_conv1d.weight") for name in state),
     )
     has_mamba = any(isinstance(module, Mamba2Mixer) for module in model.modules())
     return choose_layout(modules, must_dequantize=must_dequantize or has_mamba, compact=compact)

@@ -302,7 +302,9 @@ def test_transformers_opens_every_family_quantised(name, is_even, quant, tmp_pat
     assert_reloads_bit_for_bit(model, tmp_path)
     # It dequantises in the scales' fp16, which may change a router's choice for a token or two.
     gaps = (in_transformers(tmp_path) - logits(tiny.dequantised(model))).abs().amax(-1)
-    assert (gaps.quantile(0.75) if name in zoo.EXPERTS else gaps.max()) < 0.01
+    assert (
+        gaps.quantile(0.75) if any("experts" in k for k in model.state_dict()) else gaps.max()
+    ) < 0.01
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
