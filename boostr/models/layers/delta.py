@@ -13,15 +13,10 @@ from boostr import ops
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.mamba2 import CausalConv
-from boostr.models.layers.norm import RMSNorm
+from boostr.models.layers.norm import PostGatedRMSNorm
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
-
-
-class PostGatedRMSNorm(RMSNorm):
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
-        return ops.swiglu(gate, super().forward(x))
 
 
 @dataclass(eq=False)
@@ -44,6 +39,8 @@ class DeltaMixer(Mixer):
         dt_init: The minimum, maximum and floor of the time steps that a new layer starts with.
             Without it, `dt_bias` starts at 1.
     """
+
+    keeps_fp32 = True  # A_log and dt_bias, even when the model is loaded in 16 bits
 
     def __init__(
         self,

@@ -24,8 +24,8 @@ class CausalConv : public ConvArguments {
     bool opens = false;
     for (Index s = 0; s < x_.size[1]; ++s) {
       if (s + 2 < x_.size[1]) {
-        prefetch(x_.at(b, s + 2).from(first), count);
-        prefetch(out_.at(b, s + 2).from(first), count);
+        fetch_row(x_.at(b, s + 2).from(first), count);
+        fetch_row(out_.at(b, s + 2).from(first), count);
       }
       opens |= opens_document(seq_idx_, b, s);
       if (!is_real(mask_, b, s)) {
@@ -33,8 +33,12 @@ class CausalConv : public ConvArguments {
       } else {
         if (std::exchange(opens, false)) clear();
         read(x_.at(b, s).from(first), count, input(taps_ - 1));
-        convolve(count);
-        if (activate_) silu(sums_, count);
+        if (activate_) {
+          convolve_and_activate(count,
+                                [](Vec sum, Vec power, Index) { return sum / (1.0f + power); });
+        } else {
+          convolve(count);
+        }
         oldest_ = slot(1);
       }
       write(out_.at(b, s).from(first), count, sums_);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/kernel.h"
-#include "simd/rows.h"
+#include "simd/fetch.h"
 
 namespace boostr {
 
@@ -40,7 +40,7 @@ class ConvArguments {
     }
   }
 
-  Index slot(Index tap) const { return (oldest_ + tap) % taps_; }
+  Index slot(Index tap) const { return oldest_ + tap - (oldest_ + tap < taps_ ? 0 : taps_); }
   float* input(Index tap) const { return ring_[slot(tap)]; }
   void clear() const { std::fill_n(ring_.data, taps_ * kPitch, 0.0f); }
 
@@ -53,6 +53,25 @@ class ConvArguments {
         add_taps<taps()>(sums_, count, start, inputs, weights_[tap]);
       });
     }
+  }
+
+  // As `convolve`, but stores `finish(sum, exp(-sum), i)`. With four taps that is one loop, in
+  // which the convolution's loads hide behind the exponential's arithmetic.
+  template <class Finish>
+  void convolve_and_activate(Index count, Finish finish) const {
+    float* const sums = sums_;
+    const auto finished = [=](Vec power, Index i) { return finish(load(sums + i), power, i); };
+    if (taps_ != 4) {
+      convolve(count);
+      return map_exp(sums, count, [=](Index i) { return -load(sums + i); }, finished);
+    }
+    const float *inputs[] = {input(0), input(1), input(2), input(3)}, *weights = weights_[0];
+    const auto negated_sum = [&, biases = biases_](Index i) __attribute__((always_inline)) {
+      const Vec sum = sum_taps<4>(load(biases + i), inputs, weights, i);
+      store(sums + i, sum);
+      return -sum;
+    };
+    map_exp(sums, count, negated_sum, finished);
   }
 
   // One tap of the channels from `first` on, in a tensor [C, K].
@@ -102,13 +121,18 @@ class ConvArguments {
   }
 
   template <int Taps>
+  static BOOSTR_INLINE Vec sum_taps(Vec sum, const float* (&inputs)[Taps], const float* weights,
+                                    Index i) {
+    each<Taps>(
+        [&](int j) { sum = madd(load(inputs[j] + i), load(weights + j * kPitch + i), sum); });
+    return sum;
+  }
+
+  template <int Taps>
   static void add_taps(float* sums, Index count, const float* start, const float* (&inputs)[Taps],
                        const float* weights) {
     for (Index i = 0; i < count; i += kLanes) {
-      Vec sum = load(start + i);
-      each<Taps>(
-          [&](int j) { sum = madd(load(inputs[j] + i), load(weights + j * kPitch + i), sum); });
-      store(sums + i, sum);
+      store(sums + i, sum_taps<Taps>(load(start + i), inputs, weights, i));
     }
   }
 };

@@ -41,8 +41,9 @@ class ConvBackward : public ConvArguments {
     bool opens = true;
     for (Index s = 0; s < x_.size[1]; ++s) {
       if (s + 2 < x_.size[1]) {
-        prefetch(x_.at(b, s + 2).from(first), count);
-        prefetch(d_out_.at(b, s + 2).from(first), count);
+        fetch_row(x_.at(b, s + 2).from(first), count);
+        fetch_row(d_out_.at(b, s + 2).from(first), count);
+        fetch_row(out_.at(b, s).from(first), count);  // written when it leaves the ring
       }
       opens |= opens_document(seq_idx_, b, s);
       if (!is_real(mask_, b, s)) {
@@ -67,8 +68,10 @@ class ConvBackward : public ConvArguments {
   void spread_gradient(Index count) const {
     const float* d_sums = d_sums_;
     if (activate_) {
-      convolve(count);
-      map_silu(sums_, count, [=](Vec, Vec slope, Index i) { return slope * load(d_sums + i); });
+      convolve_and_activate(count, [=](Vec sum, Vec power, Index i) {
+        const Vec sigmoid = 1.0f / (1.0f + power);
+        return madd(sum * sigmoid, 1.0f - sigmoid, sigmoid) * load(d_sums + i);
+      });
       d_sums = sums_;
     }
     const auto add_product = [](Vec a, Vec b, Vec c) { return madd(a, b, c); };

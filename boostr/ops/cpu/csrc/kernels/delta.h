@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/kernel.h"
-#include "simd/rows.h"
+#include "simd/fetch.h"
 
 namespace boostr {
 

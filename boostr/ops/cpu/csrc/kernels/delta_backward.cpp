@@ -60,25 +60,25 @@ class DeltaBackward : DeltaWalk {
     for (DeltaChunk& chunk : chunks_) chunk = DeltaChunk(a.local, key_width_, value_width_);
   }
 
-  Matrix entering_chunk(Index c) const { return states_.from(c * state_rows_); }
-  Matrix entering_segment(Index i) const { return entering_chunk(kChunks + i); }
-  void copy_state(Matrix from, Matrix to) const { std::copy(from[0], from[state_rows_], to[0]); }
+  Matrix entering_segment(Index i) const { return states_.from((kChunks + i) * state_rows_); }
+
+  Matrix entering_chunk(Index segment, Index c) const {
+    return c ? states_.from(c * state_rows_) : entering_segment(segment);
+  }
 
   void recompute(DeltaChunk& chunk, Index first, Matrix state, bool queries) const {
     read_chunk(chunk, first, queries);
     multiply(Left::plain(chunk.units), state, L, value_width_, key_width_, reads_);
-    solve(chunk, first);
+    solve(chunk);
   }
 
   void note_segments() {
     read_state(initial_, entering_segment(0));
-    for (Index segment = 1; segment < segments_; ++segment) {
-      const Matrix state = entering_segment(segment);
-      copy_state(entering_segment(segment - 1), state);
-      for (Index first = (segment - 1) * kSegment; first < segment * kSegment; first += L) {
-        recompute(chunks_[0], first, state, false);
-        advance(chunks_[0], state);
-      }
+    for (Index first = 0; first < (segments_ - 1) * kSegment; first += L) {
+      const Matrix leaving = entering_segment(first / kSegment + 1);
+      const Matrix entering = first % kSegment ? leaving : entering_segment(first / kSegment);
+      recompute(chunks_[0], first, entering, false);
+      advance(chunks_[0], entering, leaving, [&](Index t) { fetch_inputs(first + L + t); });
     }
   }
 
@@ -86,17 +86,27 @@ class DeltaBackward : DeltaWalk {
     const Index first = segment * kSegment;
     const Index count = std::min(kChunks, ceil_div(length_ - first, L));
     for (Index c = 0; c < count; ++c) {
-      copy_state(c ? entering_chunk(c - 1) : entering_segment(segment), entering_chunk(c));
-      if (c) advance(chunks_[c - 1], entering_chunk(c));
-      recompute(chunks_[c], first + c * L, entering_chunk(c), true);
+      const Matrix entering = entering_chunk(segment, c);
+      recompute(chunks_[c], first + c * L, entering, true);
+      if (c + 1 == count) break;
+      const auto fetch = [&](Index t) { fetch_inputs(first + (c + 1) * L + t); };
+      advance(chunks_[c], entering, entering_chunk(segment, c + 1), fetch);
     }
     for (Index c = count - 1; c >= 0; --c) {
       const DeltaChunk& chunk = chunks_[c];
       value_gradients(chunk, first + c * L);
-      unit_gradients(chunk, entering_chunk(c));
+      unit_gradients(chunk, entering_chunk(segment, c));
       write_gradients(chunk, first + c * L);
       for (Index r = 0; r < 2 * L; ++r) scale(d_reads_[r], d_reads_[r], chunk.kept[r % L]);
-      decay_and_add(d_state_, chunk, d_reads_, 2 * L);
+      const auto fetch = [&](Index t) { fetch_gradients(first + (c - 1) * L + t); };
+      decay_and_add(d_state_, d_state_, chunk, d_reads_, 2 * L, fetch);
+    }
+  }
+
+  void fetch_gradients(Index s) const {
+    if (s < 0) return;
+    for (const Tensor* tensor : {&y_, &d_q_, &d_k_, &d_v_}) {
+      fetch_row(tensor->at(row_, s, head_), tensor->width());
     }
   }
 
@@ -115,12 +125,6 @@ class DeltaBackward : DeltaWalk {
     multiply(Left::transposed(chunk.weights.from(L)), d_ys, L, value_width_, L, reads_,
              {Keep::kByRow, chunk.left[L - 1]});
     for (Index t = L - 1; t >= 0; --t) {
-      if (const Index s = first - L + t; s >= 0) {
-        prefetch(y_.at(row_, s, head_), value_width_);
-        prefetch(d_v_.at(row_, s, head_), value_width_);
-        prefetch(d_q_.at(row_, s, head_), key_width_);
-        prefetch(d_k_.at(row_, s, head_), key_width_);
-      }
       float *d_error = reads_[t], *d_read = d_reads_[t];
       const float* error = chunk.errors[t];
       const Vec beta = splat(chunk.gates[t].beta);
@@ -173,9 +177,16 @@ class DeltaBackward : DeltaWalk {
 
   // Token r's decay is a factor of kept[t] for r <= t, and of left[t][s] for s < r <= t.
   void decay_gradients(const DeltaChunk& chunk, Matrix state) {
-    float overlap = 0;
-    for (Index n = 0; n < key_width_; ++n) overlap += dot(state[n], d_state_[n], value_width_);
-    float sum = chunk.kept[L - 1] * overlap;  // first the terms of the state that leaves the chunk
+    Vec overlap[4] = {};
+    for (Index n = 0; n < state_rows_; n += 4) {
+      for (Index i = 0; i < value_width_; i += kLanes) {
+        each<4>([&](int r) {
+          overlap[r] = madd(load(state[n + r] + i), load(d_state_[n + r] + i), overlap[r]);
+        });
+      }
+    }
+    // First the terms of the state that leaves the chunk, and then those of each token.
+    float sum = chunk.kept[L - 1] * lane_sum(overlap[0] + overlap[1] + overlap[2] + overlap[3]);
     for (Index r = 0; r < L; ++r) {
       d_log_decays_[r] = sum;
       sum += chunk.left[L - 1][r] * dot(chunk.units[r], d_writes_[r], key_width_);

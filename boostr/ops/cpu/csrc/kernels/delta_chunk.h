@@ -81,8 +81,7 @@ class DeltaWalk : protected DeltaArguments {
         length_(v_.size[1]),
         state_rows_(padded(key_width_)),
         reads_(take_matrix(a.local, 2 * L, value_width_)),
-        keys_transposed_(take_matrix(a.local, key_width_, L)),
-        state_decays_(a.local.take(state_rows_)) {}
+        keys_transposed_(take_matrix(a.local, key_width_, L)) {}
 
   Index state_cycles() const {
     return capped_product(batch_ * heads_ * value_width_ * (length_ + L), key_width_) / 16;
@@ -105,6 +104,15 @@ class DeltaWalk : protected DeltaArguments {
   }
 
   bool holds_token(Index s) const { return s < length_ && is_real(mask_, row_, s); }
+
+  void fetch_inputs(Index s) const {
+    if (s >= length_) return;
+    fetch_row(q_.at(row_, s, key_head_), key_width_);
+    fetch_row(k_.at(row_, s, key_head_), key_width_);
+    fetch_row(v_.at(row_, s, head_), value_width_);
+    fetch_row(a_.at(row_, s).from(head_), 1);
+    fetch_row(b_.at(row_, s).from(head_), 1);
+  }
 
   // This head's values along the sequence, in a tensor [B, S, H].
   Row along(const Tensor& tensor, Index first) const {
@@ -152,16 +160,9 @@ class DeltaWalk : protected DeltaArguments {
     }
   }
 
-  // Finds the errors and changes, from k @ S in reads_. Meanwhile the next chunk is fetched.
-  void solve(DeltaChunk& chunk, Index first) const {
+  // Finds the errors and changes, from k @ S in reads_.
+  void solve(DeltaChunk& chunk) const {
     for (Index t = 0; t < L; ++t) {
-      if (const Index s = first + L + t; s < length_) {
-        prefetch(q_.at(row_, s, key_head_), key_width_);
-        prefetch(k_.at(row_, s, key_head_), key_width_);
-        prefetch(v_.at(row_, s, head_), value_width_);
-        prefetch(a_.at(row_, s).from(head_), 1);
-        prefetch(b_.at(row_, s).from(head_), 1);
-      }
       float *error = chunk.errors[t], *change = chunk.changes[t];
       const float* held = reads_[t];
       const Vec kept = splat(-chunk.kept[t]), beta = splat(chunk.gates[t].beta);
@@ -172,17 +173,26 @@ class DeltaWalk : protected DeltaArguments {
     }
   }
 
-  // Moves `state` to the end of the chunk. It overwrites reads_.
-  void advance(const DeltaChunk& chunk, Matrix state) const {
+  // Gives the state that leaves the chunk, which may replace the one that enters. It uses reads_.
+  template <class Fetch>
+  void advance(const DeltaChunk& chunk, Matrix entering, Matrix leaving, Fetch fetch) const {
     for (Index t = 0; t < L; ++t) scale(reads_[t], chunk.changes[t], chunk.left[L - 1][t]);
-    decay_and_add(state, chunk, reads_, L);
+    decay_and_add(leaving, entering, chunk, reads_, L, fetch);
   }
 
-  // state = kept * state + units.T @ rows, over the first `count` units.
-  void decay_and_add(Matrix state, const DeltaChunk& chunk, Matrix rows, Index count) const {
-    std::fill_n(state_decays_, state_rows_, chunk.kept[L - 1]);
-    multiply(Left::transposed(chunk.units), rows, key_width_, value_width_, count, state,
-             {Keep::kByRow, state_decays_});
+  // to = kept * from + units.T @ rows, over the first `count` units. A head's tokens lie pages
+  // apart, so between tiles `fetch(t)` asks for each token of a later chunk in turn.
+  template <class Fetch>
+  void decay_and_add(Matrix to, Matrix from, const DeltaChunk& chunk, Matrix rows, Index count,
+                     Fetch fetch) const {
+    float kept[kTileRows];
+    std::fill_n(kept, kTileRows, chunk.kept[L - 1]);
+    for (Index n = 0, t = 0; n < state_rows_; n += kTileRows) {
+      for (; t < L && t * state_rows_ < (n + kTileRows) * L; ++t) fetch(t);
+      multiply(Left::transposed(chunk.units.from(0, n)), rows,
+               std::min<Index>(kTileRows, state_rows_ - n), value_width_, count, to.from(n),
+               {Keep::kByRow, kept, from.data - to.data});
+    }
   }
 
   void scale(float* to, const float* from, float factor) const {
@@ -205,7 +215,6 @@ class DeltaWalk : protected DeltaArguments {
   }
 
   const Matrix keys_transposed_;
-  float* const state_decays_;
   Head own_{};
 };
 

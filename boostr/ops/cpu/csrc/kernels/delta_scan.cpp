@@ -23,9 +23,12 @@ class DeltaScan : DeltaWalk {
       for (Index first = 0; first < length_; first += L) {
         read_chunk(chunk_, first, true);
         multiply(Left::plain(chunk_.units), state_, 2 * L, value_width_, key_width_, reads_);
-        solve(chunk_, first);
+        solve(chunk_);
         write_outputs(first);
-        advance(chunk_, state_);
+        advance(chunk_, state_, state_, [&](Index t) {
+          fetch_inputs(first + L + t);
+          if (first + L + t < length_) fetch_row(y_.at(row_, first + L + t, head_), value_width_);
+        });
       }
       write_state(final_, state_);
     });
@@ -34,7 +37,6 @@ class DeltaScan : DeltaWalk {
  private:
   void write_outputs(Index first) const {
     for (Index t = 0; t < std::min(L, length_ - first); ++t) {
-      if (first + L + t < length_) prefetch(y_.at(row_, first + L + t, head_), value_width_);
       float* y = reads_[L + t];
       if (holds_token(first + t)) {
         weigh_rows(

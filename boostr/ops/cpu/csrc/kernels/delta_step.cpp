@@ -32,67 +32,71 @@ class DeltaStep : DeltaArguments {
   }
 
  private:
-  static constexpr int kRows = 4;  // of the state, for each load and store of the sums
+  static constexpr int kMaxVectors = 12;  // of sums, which stay in registers
 
   // Leaves y in sums_.
-  void advance(Index b, Index h) const {
+  void advance(Index b, Index h) {
     const DeltaGates token = gates(read_one(a_.at(b), h), read_one(b_.at(b), h), head(h));
-    const Vec decay = splat(token.decay), beta = splat(token.beta);
-    float* const state = state_.at(b, h).as<float>();
     read_scaled(q_.at(b, h / sharing_), query_length_, query_);
     read_scaled(k_.at(b, h / sharing_), 1, key_);
     read(v_.at(b, h), value_width_, change_);
-    pass<false>(state, key_, decay);
-    map(
-        change_, value_width_, [=](Vec v, Vec held) { return beta * (v - decay * held); }, change_,
-        sums_);
-    pass<true>(state, query_, decay);
-  }
-
-  // sums_ = weights @ state. With Update, each row first decays and takes its part of the change.
-  template <bool Update>
-  void pass(float* state, const float* weights, Vec decay) const {
-    std::fill_n(sums_, padded(value_width_), 0.0f);
-    Index n = 0;
-    for (; n + kRows <= key_width_; n += kRows) add_rows<Update, kRows>(state, n, weights, decay);
-    for (; n < key_width_; ++n) add_rows<Update, 1>(state, n, weights, decay);
-  }
-
-  template <bool Update, int Rows>
-  BOOSTR_INLINE void add_rows(float* state, Index first, const float* weights, Vec decay) const {
-    const Index pitch = state_.stride[2], width = value_width_;
-    // The lookup asks for later rows, and the update for the next head's, so memory is never idle.
-    const Index ahead = Update ? state_.stride[1] * 4 : 4096;
-    float *const sums = sums_, *const rows = state + first * pitch;
-    const float* const change = change_;
-    Vec weight[Rows], key[Rows];
-    each<Rows>([&](int r) { weight[r] = splat(weights[first + r]); });
-    each<Rows>([&](int r) { key[r] = splat(key_[first + r]); });
-    const auto column = [&](Index i, auto get, auto put) __attribute__((always_inline)) {
-      Vec sum = load(sums + i);
-      const Vec added = load(change + i);
-      each<Rows>([&](int r) {
-        float* const at = rows + r * pitch + i;
-        prefetch(reinterpret_cast<std::uintptr_t>(at) + ahead);
-        Vec value = get(at);
-        if constexpr (Update) put(at, value = madd(key[r], added, value * decay));
-        sum = madd(weight[r], value, sum);
+    const Matrix state{state_.at(b, h).as<float>(), state_.stride[2]};
+    const Index whole = value_width_ / kLanes, blocks = ceil_div(whole, kMaxVectors);
+    // While a head is updated, memory would be idle, so the next head is fetched. Half of it is
+    // best if the lookup reads whole rows, since the processor's own prefetcher follows those.
+    upcoming_ = reinterpret_cast<std::uintptr_t>(state.data) + state_.stride[1] * sizeof(float);
+    for (Index block = 0; block < blocks; ++block) {
+      const Range part = cut(whole, block, blocks);
+      with_constant<kMaxVectors>(part.end - part.begin, [&](auto vectors) {
+        const Index lines = ceil_div(vectors() * kLanes, blocks == 1 ? 32 : 16);
+        advance_columns<vectors()>(
+            state, part.begin * kLanes, token, lines, [](float* at) { return load(at); },
+            [](float* at, Vec x) { store(at, x); });
       });
-      store(sums + i, sum);
-    };
-    Index i = 0;
-    for (; i + kLanes <= width; i += kLanes) {
-      column(i, [](float* at) { return load(at); }, [](float* at, Vec x) { store(at, x); });
     }
-    if (const Index rest = width - i) {
-      column(
-          i, [=](float* at) { return load_some(at, rest); },
+    if (const Index rest = value_width_ % kLanes) {
+      advance_columns<1>(
+          state, whole * kLanes, token, 0, [=](float* at) { return load_some(at, rest); },
           [=](float* at, Vec x) { store_some(at, x, rest); });
     }
   }
 
+  // Columns of the state do not affect each other. With each row, `lines` cache lines are fetched.
+  template <int Vectors, class Load, class Store>
+  void advance_columns(Matrix state, Index first, const DeltaGates& token, Index lines, Load get,
+                       Store put) {
+    const Vec decay = splat(token.decay);
+    const Index rows = key_width_;
+    const float *const keys = key_, *const queries = query_;
+    float* const change = change_ + first;
+    Vec sums[Vectors] = {};
+    for (Index n = 0; n < rows; ++n) {
+      const Vec key = splat(keys[n]);
+      float* const row = state[n] + first;
+      each<Vectors>([&](int v) { sums[v] = madd(key, get(row + v * kLanes), sums[v]); });
+    }
+    each<Vectors>([&](int v) {
+      store(change + v * kLanes, (load(change + v * kLanes) - decay * sums[v]) * token.beta);
+      sums[v] = Vec{};
+    });
+    std::uintptr_t upcoming = upcoming_;
+    for (Index n = 0; n < rows; ++n) {
+      const Vec key = splat(keys[n]), query = splat(queries[n]);
+      float* const row = state[n] + first;
+      for (Index line = 0; line < lines; ++line, upcoming += 64) fetch_line(upcoming);
+      each<Vectors>([&](int v) {
+        const Vec moved = madd(key, load(change + v * kLanes), decay * get(row + v * kLanes));
+        put(row + v * kLanes, moved);
+        sums[v] = madd(query, moved, sums[v]);
+      });
+    }
+    upcoming_ = upcoming;
+    each<Vectors>([&](int v) { store(sums_ + first + v * kLanes, sums[v]); });
+  }
+
   const Tensor& state_;
   float *const query_, *const key_, *const change_, *const sums_;
+  std::uintptr_t upcoming_ = 0;  // the next address to fetch
 };
 
 const bool kDeltaStep =

@@ -21,6 +21,7 @@ struct Left {
 struct Keep {
   enum { kNothing, kAll, kByRow, kByColumn } how;
   const float* factors = nullptr;
+  Index offset = 0;  // with kByRow, the earlier contents may lie this many floats from the output
 };
 
 template <bool Pairs, int Rows, int Vectors>
@@ -56,6 +57,7 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Matrix& rig
     }
   };
   const float* factors = keep.factors;
+  const Index offset = keep.offset;
   switch (keep.how) {
     case Keep::kNothing:
       return finish([](Vec sum, float*, Index, Index) { return sum; });
@@ -63,7 +65,7 @@ __attribute__((noinline)) void multiply_tile(const Left& left, const Matrix& rig
       return finish([](Vec sum, float* old, Index, Index) { return sum + load(old); });
     case Keep::kByRow:
       return finish([=](Vec sum, float* old, Index r, Index) {
-        return madd(load(old), splat(factors[r]), sum);
+        return madd(load(old + offset), splat(factors[r]), sum);
       });
     case Keep::kByColumn:
       return finish([=](Vec sum, float* old, Index, Index c) {
