@@ -120,7 +120,7 @@ CONFIGS = {
 for _path in sorted(Path(__file__).parent.glob("zoo_*.py")):
     CONFIGS |= importlib.import_module(_path.stem).CONFIGS
 FAMILIES = [name for name in CONFIGS if "/" not in name]
-EXPERTS = ["mixtral", "qwen3_moe", "granitemoehybrid", "nemotron_h"]
+EXPERTS = ["mixtral", "qwen3_moe", "granitemoehybrid", "nemotron_h", "deepseek_v3"]
 
 
 def values(name, **changes):
@@ -162,4 +162,6 @@ def reopened(folder):
     load = transformers.AutoModelForCausalLM.from_pretrained
     theirs, report = load(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values())
+    for parameter in theirs.parameters():  # torch's last bits depend on a weight's alignment
+        parameter.data = parameter.data.clone()
     return theirs

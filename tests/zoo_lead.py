@@ -19,12 +19,15 @@ _QWEN_EXPERTS = dict(
     output_router_logits=True,
     router_aux_loss_coef=0.1,
 )
+# A norm after a layer of random weights magnifies its rounding errors, unless eps is large.
+_LARGE_EPS = 0.3
 _KINDS = ["sliding_attention", "full_attention"]
 _GEMMA = dict(
     layer_types=_KINDS,
     sliding_window=5,
-    head_dim=4,  # scores are not scaled, so wide heads of random weights would magnify rounding
-    global_head_dim=8,
+    head_dim=8,
+    global_head_dim=16,
+    rms_norm_eps=_LARGE_EPS,
     final_logit_softcapping=2.0,
 )
 _ONE_KEY = dict(attention_k_eq_v=True, num_global_key_value_heads=1)
@@ -62,7 +65,7 @@ CONFIGS = {
         moe_intermediate_size=20,
         routed_scaling_factor=1.5,
     ),
-    "lfm3": dict(layer_types=["conv", "full_attention"], head_dim=12),
+    "lfm3": dict(layer_types=["conv", "full_attention"], head_dim=12, norm_eps=_LARGE_EPS),
     "lfm3/plain": dict(
         layer_types=_KINDS,
         sliding_window=5,

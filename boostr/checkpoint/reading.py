@@ -11,7 +11,6 @@ import torch
 from boostr.checkpoint import quantization_config, quantized
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.source import Source
-from boostr.checkpoint.stacks import with_experts_apart
 from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
@@ -60,14 +59,13 @@ def read_checkpoint(source: Source) -> Checkpoint:
     unread = {name: t for name, t in listed.items() if is_unused(name, family, config)}
     tensors = {name: t for name, t in listed.items() if name not in unread}
     tensors = respelled(quantized.with_saved_scales(source, upright(tensors, family)), family)
-    tensors = with_experts_apart(tensors, family)
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     is_multimodal = values.get("model_type") != config.model_type and "text_config" in values
     return Checkpoint(
         source,
         replace(config, source=kept),  # from here on, each layer knows how it is quantised
         family,
-        quantized.group_parts(tensors, groups, family.checkpoint_name("embed_tokens")),
+        _recut(quantized.group_parts(tensors, groups, family.checkpoint_name("embed_tokens"))),
         generation_keys(config),
         values.get("model_type"),
         values if is_multimodal else None,
@@ -132,6 +130,24 @@ def respelled(tensors: Tensors, family: Family) -> Tensors:
         if name is not None:
             renamed[name] = stored
     return renamed
+
+
+def _recut(tensors: Tensors) -> Tensors:
+    """Cut the convolutions of a DeltaNet's q, k and v to the widths of their projections.
+
+    transformers joins OLMo Hybrid's three when it loads them, and saves them as equal thirds.
+    """
+    for name in [name for name in tensors if name.endswith(".q_conv1d.weight")]:
+        layer = name.removesuffix("q_conv1d.weight")
+        names = [f"{layer}{x}_{kind}.weight" for kind in ("conv1d", "proj") for x in "qkv"]
+        if all(name in tensors and tensors[name].shape for name in names):
+            parts, widths = [tensors[n] for n in names[:3]], [tensors[n].shape[0] for n in names]
+            are_alike = len({(part.shape[1:], part.dtype) for part in parts}) == 1
+            if are_alike and widths[:3] != widths[3:] and sum(widths[:3]) == sum(widths[3:]):
+                cuts = torch.cat([part.read() for part in parts]).split(widths[3:])
+                for key, part, cut in zip(names, parts, cuts, strict=False):
+                    tensors[key] = replace(part, shape=tuple(cut.shape), values=cut)
+    return tensors
 
 
 def is_state_spaces(values: dict[str, Any]) -> bool:

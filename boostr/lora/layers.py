@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.layers import Linear
 from boostr.models.layers.embedding import apply_gain
+from boostr.models.layers.heads import HeadProduct, head_product_of, plus_low_rank
 from boostr.models.layers.linear import Head, StackedLinear, loss_in_chunks
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
@@ -75,6 +76,12 @@ class AdaptedLinear(Adapted):
         return self._projected(x) if labels is None else self._loss(x, labels)
 
     loss_forward = forward
+
+    def head_product(self) -> HeadProduct | None:
+        base, drops = head_product_of(self.base_layer), self.training and self.dropout
+        if base is None or drops or not runs_as(self, AdaptedLinear.forward):
+            return None
+        return plus_low_rank(base, self.lora_A, self.lora_B, self.scale)
 
     def _projected(self, x: Tensor) -> Tensor:
         base: Any = self.base_layer

@@ -21,6 +21,7 @@ from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
+from boostr.models.overrides import forward_of
 from boostr.models.state import State
 from boostr.models.step import Handover, Step, cached_table
 from boostr.ops.arguments import check_count, wide_dtype
@@ -296,6 +297,9 @@ class Decoder(nn.Module):
             )
         elif self.logit_cap is None:  # the head is linear, so its input can take the scale
             total = self.lm_head(times(hidden, self.logit_scale), labels=targets)
+        elif forward_of(self.lm_head) is Head.forward:
+            scaled = times(hidden, self.logit_scale)
+            total = self.lm_head(scaled, labels=targets, cap=self.logit_cap)
         else:
             total = loss_in_chunks(self.compute_logits, hidden, targets, self.config.vocab_size)
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)

@@ -4,6 +4,7 @@ from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import InvalidArgument
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import check
+from boostr.ops.clamped import clamped_swiglu
 from boostr.ops.context import trace, use_backend
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.delta import gated_delta_rule, gated_delta_step
@@ -35,6 +36,7 @@ __all__ = [
     "attention",
     "causal_conv1d",
     "check",
+    "clamped_swiglu",
     "combine_experts",
     "dynamic_loss_scale_update",
     "expert_linear",

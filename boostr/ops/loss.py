@@ -1,8 +1,9 @@
 """The output projection fused with its loss. K input width, N vocabulary size, R rank."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,8 +21,12 @@ from boostr.ops.registry import Sample, op
 _MIN_ROWS = 256  # per chunk; with fewer, rereading the weight for each chunk becomes slow
 
 
-def _validate(x: Tensor, weight: Tensor, labels: Any, bias: Any, *, narrow: Any, up: Any) -> None:
+def _validate(
+    x: Tensor, weight: Tensor, labels: Any, bias: Any, *, narrow: Any, up: Any, cap: Any
+) -> None:
     dims = validate_linear(x, weight, bias)
+    if cap is not None and not (isinstance(cap, int | float) and 0 < cap < math.inf):
+        raise InvalidArgument("cap", "a finite number above 0", cap)
     if narrow is not None or up is not None:
         dims.floats("up", up, "NR")
         dims.floats("narrow", narrow, "*R")
@@ -44,6 +49,7 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     x, weight = sliced(dtype, 18, 33), normal(dtype, 5000, 33, scale=0.05)
     yield Sample(x, weight, torch.full((18,), IGNORED_LABEL))
     yield Sample(x, weight, labels.flatten(), normal(dtype, 5000, scale=0.3))
+    yield Sample(x, weight, labels.flatten(), cap=0.5)
     yield Sample(x, weight, labels.flatten(), narrow=x[:, :3] / 2, up=weight[:, 3:6] * 2)
 
 
@@ -56,16 +62,18 @@ def linear_cross_entropy(
     *,
     narrow: Tensor | None = None,
     up: Tensor | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """Return the summed cross-entropy of the logits `linear(x, weight, bias)` at labels [...].
 
     Labels of -100 are ignored. For a LoRA adapter, `linear(narrow [..., R], up [N, R])` is added to
-    the logits. Raises `InvalidArgument` for mismatched tensors or a label outside the vocabulary.
+    the logits. With a `cap`, they then become cap * tanh(logits / cap). Raises `InvalidArgument`
+    for mismatched tensors or a label outside the vocabulary.
     """
     logits = F.linear(x, weight, bias)
     if narrow is not None and up is not None:
         logits = logits + F.linear(narrow, up)
-    return summed_cross_entropy(logits, labels)
+    return summed_cross_entropy(logits if cap is None else (logits / cap).tanh() * cap, labels)
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -84,10 +92,21 @@ class ChunkedLoss:
     zeros: Callable[..., Tensor] = torch.zeros
     mul: Callable[..., object] = torch.mul
 
-    def __call__(self, *args: Any, narrow: Tensor | None, up: Tensor | None) -> Any:
+    def __call__(self, *args: Any, narrow: Tensor | None, up: Tensor | None, cap: Any) -> Any:
         x, weight, labels, bias = args
+        kernel = self if cap is None else replace(self, losses=functools.partial(self._capped, cap))
         factors = (x, weight) if narrow is None else (x, weight, narrow, up)
-        return _CrossEntropy.apply(self, labels, torch.is_grad_enabled(), bias, *factors)  # type: ignore[no-untyped-call]
+        return _CrossEntropy.apply(kernel, labels, torch.is_grad_enabled(), bias, *factors)  # type: ignore[no-untyped-call]
+
+    def _capped(self, cap: float, logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:
+        """Compute `losses` of the capped logits, a few rows at a time and in fp32."""
+        losses, size = [], max(self.logits_bytes // (32 * logits.shape[1]), 2)
+        for rows, targets in zip(logits.split(size), labels.split(size), strict=True):
+            unit = rows.to(torch.float32, copy=True).div_(cap).tanh_()
+            losses.append(self.losses(capped := unit * cap, targets, differentiate))
+            if differentiate:
+                rows.copy_(capped.addcmul_(capped, unit.square_(), value=-1))  # tanh's slope
+        return torch.cat(losses)
 
 
 class _CrossEntropy(torch.autograd.Function):

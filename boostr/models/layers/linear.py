@@ -60,11 +60,13 @@ class StackedLinear(nn.Module):
 class Head(Linear):
     """The output projection. It computes the loss, since FSDP gathers its weight only in here."""
 
-    def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """Return the logits or, given `labels`, their summed cross-entropy."""
+    def forward(
+        self, x: Tensor, *, labels: Tensor | None = None, cap: float | None = None
+    ) -> Tensor:
+        """Return the logits or, given `labels`, their summed cross-entropy under any `cap`."""
         if labels is None:
             return super().forward(x)
-        return ops.linear_cross_entropy(x, self.weight, labels, self.bias)
+        return ops.linear_cross_entropy(x, self.weight, labels, self.bias, cap=cap)
 
     loss_forward = forward  # a head names the `forward` that takes labels; an override may not
 

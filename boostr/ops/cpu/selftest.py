@@ -34,6 +34,9 @@ def _calls() -> Iterator[Call]:
         codes = values[: 96 * bits].view(torch.int32).view(3, 2, bits, 16)
         scales = values[:96].half().view(3, 2, 16)
         yield "int_linear", (14, 48), (whole, codes, scales, None), (32, precise)
+    exponents = torch.full((3, 2, 16), 125, dtype=torch.uint8, device="cpu").view(torch.float8_e5m2)
+    mxfp4 = values[:384].view(torch.int32).view(3, 2, 4, 16)
+    yield "int_linear", (14, 48), (whole, mxfp4, exponents, None), (32, False)
     for dtype in torch.bfloat16, torch.float16, torch.float32:
         typed = values.to(dtype)
         x, weight = typed[:980].view(14, 70), typed[1000:5900].view(70, 70)

@@ -130,6 +130,7 @@ inline void prefetch(Row row, Index count) {
   const Index bytes = row.stride == 1 ? count * size_of(row.dtype) : 0;
   for (std::uintptr_t line = start & ~std::uintptr_t{63}; line < start + bytes; line += 64)
     prefetch(line);
+  asm volatile("");  // or GCC finds that the function has no effect, and drops every call
 }
 
 inline float read_one(Row row, Index i) {
