@@ -50,7 +50,7 @@ def _validate_fp8(x: Tensor, q: Tensor, scale: Tensor, **options: Any) -> None:
 
 def _cases(dtype: torch.dtype) -> Iterator[tuple[Tensor, tuple[int, int], dict[str, Any]]]:
     """Yield x, the weight's shape and the options, for decode steps and for short prompts."""
-    sizes = (1, 3, 96, (32, 96), 128), (2, 1, 1, (0, 1), 1), (5, 4, 21, (3, 17), 75)
+    sizes = (1, 3, 96, (32, 96), 160), (2, 1, 1, (0, 1), 1), (5, 4, 21, (3, 17), 75)
     for tokens, heads, each, rows, width in *sizes, (70, 2, 50, (0, 37), 40):
         for transposed in False, True:
             x = sliced(dtype, tokens, heads, rows[1] - rows[0] if transposed else width)

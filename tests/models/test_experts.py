@@ -152,3 +152,16 @@ def test_a_missing_expert_is_named(tmp_path):
     tiny.edit_json(tmp_path / "config.json", num_local_experts=5)
     with pytest.raises(boostr.CheckpointError, match=r"missing.*experts\.4\.w1\.weight"):
         boostr.load(tmp_path)
+
+
+def test_a_group_is_rated_by_its_best_expert_or_by_its_best_two(backend):
+    logits = torch.tensor([[2.0, -9.0, 1.8, 1.7]])
+    chosen = [ops.route(logits, 1, groups=2, rated_by=count)[1].item() for count in (1, 2)]
+    assert chosen == [0, 2]
+
+
+def test_the_normalisers_epsilon_counts_when_the_scores_are_small(backend):
+    logits = torch.tensor([[-13.0, -14.0, -15.0]])
+    weights, _ = ops.route(logits, 2, scoring="sigmoid", eps=1e-6)
+    scores = logits[:, :2].sigmoid()
+    assert_matches(weights, scores / (scores.sum() + 1e-6), 1e-5)

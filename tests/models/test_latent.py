@@ -63,6 +63,14 @@ def test_a_trimmed_row_goes_on_as_if_it_had_stopped_there(no_grad):
     assert_matches(model(ids[:, 6:], cache=cache).logits, model(ids).logits[:, 6:])
 
 
+def test_prompts_that_share_a_prefix_generate_as_they_do_alone():
+    model, start = zoo.model(LITE), tiny.ids(1, 70)[0].tolist()
+    prompts, options = [[*start, 5, 6], [*start, 7], [9]], dict(max_new_tokens=5, ignore_eos=True)
+    together = boostr.generate_batch(model, prompts, temperature=0, **options)
+    alone = [boostr.generate(model, prompt, temperature=0, **options) for prompt in prompts]
+    assert [result.tokens for result in together] == [result.tokens for result in alone]
+
+
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
 def test_an_adapter_is_absorbed_in_a_replayed_step(quant, monkeypatch, no_grad):
     model, ids = zoo.model(LITE, first_k_dense_replace=1), tiny.ids(2, 12)

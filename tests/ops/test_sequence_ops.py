@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import ops
+from boostr.ops import heads, integer
 
 
 @given(queries=st.integers(1, 9), keys=st.integers(1, 200), width=st.sampled_from([8, 24, 80, 96]))
@@ -67,3 +68,33 @@ def test_the_convolution_skips_pads_and_resumes_from_its_state(backend, length, 
     real = F.pad(x[mask].T, (taps, 0))
     want = F.silu(F.conv1d(real, weight[:, None], bias, groups=6)).T[1:]
     torch.testing.assert_close(torch.cat(parts, 1)[mask], want)
+
+
+@given(
+    tokens=st.sampled_from([1, 1, 3, 65]),
+    rows=st.sampled_from([(0, 16), (16, 48), (5, 39)]),
+    width=st.sampled_from([7, 32, 96]),
+    bits=st.sampled_from([4, 8]),
+    group_size=st.sampled_from([12, 32, 64, 128]),
+)
+def test_each_head_is_multiplied_by_its_own_rows(backend, tokens, rows, width, bits, group_size):
+    layout = {"shape": (3 * 48, width), "group_size": group_size}
+    codes = integer.random_weight(3 * 48, width, bits, group_size)
+    weight = integer.int_embedding(torch.arange(3 * 48), *codes, **layout, dtype=torch.float32)
+    for transposed in False, True:
+        own = [
+            part[slice(*rows)] if transposed else part[slice(*rows)].T for part in weight.chunk(3)
+        ]
+        x, part = torch.randn(tokens, 3, len(own[0])), {"rows": rows, "transposed": transposed}
+        want = torch.stack([x[:, h] @ own[h] for h in range(3)], 1)
+        got = (
+            heads.head_linear(x, weight, **part),
+            heads.int_head_linear(x, *codes, **layout, **part),
+        )
+        torch.testing.assert_close(got, (want, want), atol=3e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("count", "rows", "arg"), [(5, (0, 2), "x"), (3, (2, 5), "rows")])
+def test_rows_that_a_head_lacks_are_refused(count, rows, arg):
+    with pytest.raises(ops.InvalidArgument, match=f"'{arg}'"):
+        heads.head_linear(torch.ones(1, count, 8), torch.ones(12, 8), rows=rows)

@@ -23,9 +23,16 @@ struct FloatLines {
 
   Matrix convert(Range rows, Range lines, Matrix block) const {
     for (Index i = lines.begin; i < lines.end; ++i) {
+      prefetch_after(rows, i);
       read(weight.at(rows.begin + i), weight.width(), block[i - lines.begin]);
     }
     return block;
+  }
+
+  // The row that takes this one's place in the next block.
+  void prefetch_after(Range rows, Index line) const {
+    const Index next = rows.begin + line + kCount;
+    if (next < rows.end) prefetch(weight.at(next), weight.width());
   }
 
   const Tensor& weight;
@@ -38,13 +45,11 @@ struct Fp8Lines : FloatLines {
   Matrix convert(Range rows, Range lines, Matrix block) const {
     constexpr int kStep = 2 * kLanes;
     for (Index i = lines.begin; i < lines.end; ++i) {
+      prefetch_after(rows, i);
       const E4M3* from = weight.at(rows.begin + i).as<E4M3>();
       float* to = block[i - lines.begin];
       Index k = 0;
-      for (; k + kStep <= weight.width(); k += kStep) {
-        prefetch(reinterpret_cast<std::uintptr_t>(from + k) + 2048);
-        convert_two(from + k, to + k);
-      }
+      for (; k + kStep <= weight.width(); k += kStep) convert_two(from + k, to + k);
       if (k < weight.width()) {
         E4M3 tail[kStep] = {};
         std::copy(from + k, from + weight.width(), tail);
@@ -77,32 +82,100 @@ struct IntLines {
 
   template <int Width>
   void convert_tile(Index tile, Range lines, Matrix to) const {
-    constexpr int kInWord = 32 / Width, kOffset = 1 << (Width - 1);
-    const Word* words = weight.words(tile, lines.begin);
-    for (int w = 0; w < Width; ++w) {
-      prefetch(reinterpret_cast<std::uintptr_t>(words + (2 * Width + w) * kTileOutputs));
-    }
+    constexpr int kInWord = 32 / Width;
     for (Index lane = 0; lane < kTileOutputs; lane += kLanes) {
-      const auto scale_at = [&](Index k) {
-        const Row own = weight.scales.at(tile, (lines.begin + k) / weight.group).from(lane);
-        return with_float_type(own.dtype,
-                               [&](auto type) { return load(own.as<decltype(type)>()); });
-      };
+      const Index n = tile * kTileOutputs + lane;
+      const Word* words = weight.words(tile, lines.begin) + lane;
       const auto put = [&](Index w, int i, Vec scale) __attribute__((always_inline)) {
-        const Bits stored = load_raw<Bits>(words + w * kTileOutputs + lane);
-        const Ints code = (Ints)(stored >> i * Width) & (2 * kOffset - 1);
-        const Vec value = madd(__builtin_convertvector(code, Vec), scale, scale * float{-kOffset});
-        store(to[w * kInWord + i] + lane, value);
+        store(to[w * kInWord + i] + lane, code<Width>(fetch(words + w * kTileOutputs), i) * scale);
       };
       if (weight.group % kChunk == 0) {  // the usual case, with one scale for the whole chunk
-        const Vec scale = scale_at(0);
+        const Vec scale = scales<Width>(n, lines.begin / weight.group);
         for (Index w = 0; w < Width; ++w) each<kInWord>([&](int i) { put(w, i, scale); });
       } else {
         for (Index k = 0; k < lines.end - lines.begin; ++k) {
-          put(k / kInWord, k % kInWord, scale_at(k));
+          put(k / kInWord, k % kInWord, scales<Width>(n, (lines.begin + k) / weight.group));
         }
       }
     }
+  }
+
+  // For one token, storing the converted weights would take longer than using them. So where the
+  // rows are whole tiles, this multiplies in registers instead, and returns true.
+  bool project_one(Range rows, Index width, bool transposed, const float* x, float* out,
+                   float* scratch) const {
+    if (rows.begin % kTileOutputs || rows.end % kTileOutputs) return false;
+    if (width % kChunk || weight.group % kChunk) return false;
+    if (transposed) {
+      weight.bits == 4 ? sum_rows<4>(rows, x, out, scratch) : sum_rows<8>(rows, x, out, scratch);
+    } else {
+      weight.bits == 4 ? sum_columns<4>(rows, x, out) : sum_columns<8>(rows, x, out);
+    }
+    return true;
+  }
+
+  template <int Width>
+  void sum_columns(Range rows, const float* x, float* out) const {
+    constexpr int kInWord = 32 / Width;
+    for (Index n = rows.begin; n < rows.end; n += kLanes) {
+      const Word* words = weight.words(n / kTileOutputs, 0) + n % kTileOutputs;
+      Vec total{};
+      for (Index g = 0, k = 0; k < weight.chunks * kChunk; ++g) {
+        Vec sums[4] = {};
+        const Index end = std::min(k + weight.group, weight.chunks * kChunk);
+        for (; k < end; k += kInWord, words += kTileOutputs) {
+          const Bits word = fetch(words);
+          each<kInWord>([&](int i) {
+            sums[i % 4] = madd(code<Width>(word, i), splat(x[k + i]), sums[i % 4]);
+          });
+        }
+        total = madd(sums[0] + sums[1] + (sums[2] + sums[3]), scales<Width>(n, g), total);
+      }
+      store(out + n - rows.begin, total);
+    }
+  }
+
+  template <int Width>
+  void sum_rows(Range rows, const float* x, float* out, float* scaled) const {
+    constexpr int kInWord = 32 / Width, kAtOnce = std::min(kInWord, kLanes);
+    const Index count = rows.end - rows.begin, pitch = weight.codes.stride[0];
+    for (Index g = 0, k = 0; k < weight.chunks * kChunk; ++g) {
+      for (Index n = 0; n < count; n += kLanes) {
+        store(scaled + n, load(x + n) * scales<Width>(rows.begin + n, g));
+      }
+      const Index end = std::min(k + weight.group, weight.chunks * kChunk);
+      for (; k < end; k += kInWord) {
+        const Word* words = weight.words(rows.begin / kTileOutputs, k);
+        Vec sums[kInWord] = {};
+        for (Index n = 0; n < count; n += kLanes) {
+          const Bits word = fetch(words + n / kTileOutputs * pitch + n % kTileOutputs);
+          each<kInWord>(
+              [&](int i) { sums[i] = madd(code<Width>(word, i), load(scaled + n), sums[i]); });
+        }
+        each<kInWord / kAtOnce>([&](int part) {
+          const Vec totals = lane_sums<kAtOnce>(sums + part * kAtOnce);
+          std::memcpy(out + k + part * kAtOnce, &totals, kAtOnce * sizeof(float));
+        });
+      }
+    }
+  }
+
+  // Loads a vector of words, and prefetches further along their tile.
+  static BOOSTR_INLINE Bits fetch(const Word* words) {
+    prefetch(reinterpret_cast<std::uintptr_t>(words) + 1024);
+    return load_raw<Bits>(words);
+  }
+
+  // Code i of each word. Flipping a code's top bit makes it signed, and shifts extend that sign.
+  template <int Width>
+  static BOOSTR_INLINE Vec code(Bits word, int i) {
+    const Bits flipped = word ^ (Width == 4 ? 0x88888888u : 0x80808080u);
+    return __builtin_convertvector((Ints)(flipped << (32 - Width * (i + 1))) >> (32 - Width), Vec);
+  }
+
+  template <int Width>
+  BOOSTR_INLINE Vec scales(Index n, Index g) const {
+    return weight.steps<EvenLevels<Width>>(n, g);
   }
 
   const IntWeight weight;
@@ -144,10 +217,23 @@ class HeadLinear {
   void project(Index head, Range tokens) const {
     const Index count = tokens.end - tokens.begin, first = outputs_ / x_.size[1] * head + first_;
     for (Index t = 0; t < count; ++t) read(x_.at(tokens.begin + t, head), x_.width(), inputs_[t]);
+    multiply_head({first, first + rows_}, count);
+    for (Index t = 0; t < count; ++t) {
+      write(out_.at(tokens.begin + t, head), out_.width(), sums_[t]);
+    }
+  }
+
+  // From `count` rows of inputs_ to those of sums_.
+  void multiply_head(Range rows, Index count) const {
+    if constexpr (Lines::kAreColumns) {
+      if (count == 1 &&
+          lines_.project_one(rows, width_, transposed_, inputs_[0], sums_[0], block_[0]))
+        return;
+    }
     const Index total = Lines::kAreColumns ? width_ : rows_;
     for (Index line = 0; line < total; line += Lines::kCount) {
       const Index size = std::min(Lines::kCount, total - line);
-      const Matrix block = lines_.convert({first, first + rows_}, {line, line + size}, block_);
+      const Matrix block = lines_.convert(rows, {line, line + size}, block_);
       if (transposed_ == Lines::kAreColumns) {
         dot_lines(block, size, count, sums_.from(0, line));
       } else {
@@ -155,8 +241,6 @@ class HeadLinear {
         multiply(Left::plain(inputs_.from(0, line)), block, count, length_, size, sums_, keep);
       }
     }
-    for (Index t = 0; t < count; ++t)
-      write(out_.at(tokens.begin + t, head), out_.width(), sums_[t]);
   }
 
   void dot_lines(Matrix block, Index size, Index count, Matrix sums) const {
