@@ -124,13 +124,13 @@ def test_a_checkpoint_in_fp8_blocks_with_a_prediction_layer_loads_and_is_kept(tm
     floats["model.layers.2.eh_proj.weight"] = torch.randn(32, 64)
     floats |= {n.replace(".1.", ".2.", 1): t + 1 for n, t in floats.items() if "layers.1." in n}
     for name in [name for name in floats if "_proj" in name]:
-        q, scale = ops.fp8_quantize(floats[name], granularity=(16, 16))
+        q, scale = ops.fp8_quantize(floats[name], granularity=(4, 4))
         coded |= {name: q, f"{name}_scale_inv": scale}
-        floats[name] = ops.fp8_dequantize(q, scale, granularity=(16, 16))
+        floats[name] = ops.fp8_dequantize(q, scale, granularity=(4, 4))
     save_file(floats, file)
     want = boostr.load(tmp_path)(ids).logits
     save_file(floats | coded, file)
-    fp8 = dict(quant_method="fp8", weight_block_size=[16, 16])
+    fp8 = dict(quant_method="fp8", weight_block_size=[4, 4])
     tiny.edit_json(tmp_path / "config.json", quantization_config=fp8)
     got, cache = decoded(model := boostr.load(tmp_path), ids, [6, 1, 1, 1])
     assert_matches(got, want)

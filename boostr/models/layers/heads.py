@@ -1,7 +1,7 @@
 """Multiplies each head by its own rows of a projection's weight, whatever holds that weight."""
 
 from functools import partial
-from typing import Protocol
+from typing import Protocol, cast
 
 from torch import Tensor, nn
 
@@ -25,7 +25,7 @@ def head_product_of(layer: nn.Module) -> HeadProduct | None:
     if getattr(layer, "bias", None) is not None:
         return None
     if runs_as(layer, Linear.forward) and type(layer.weight) in (nn.Parameter, Tensor):
-        return partial(head_linear, weight=layer.weight)
+        return partial(head_linear, weight=cast(Tensor, layer.weight))
     own = getattr(type(layer), "head_product", None)
     return own(layer) if own else None
 
