@@ -84,7 +84,7 @@ def test_an_adapter_on_the_experts_trains_reopens_and_merges(name, quant, tmp_pa
 @pytest.mark.parametrize("name", zoo.EXPERTS)
 def test_routers_that_train_beside_an_adapter_go_to_peft_and_back(name, tmp_path, no_grad):
     theirs, ids = zoo.saved(tmp_path / "base", name), tiny.ids(1, 9)
-    model = boostr.add_lora(boostr.load(tmp_path / "base"), targets=["q_proj"])
+    model = boostr.add_lora(boostr.load(tmp_path / "base"), targets=["o_proj"])
     for path, parameter in model.named_parameters():
         if path.endswith("gate.weight"):
             parameter.normal_().requires_grad_()
@@ -93,7 +93,7 @@ def test_routers_that_train_beside_an_adapter_go_to_peft_and_back(name, tmp_path
     assert_matches(adapted(ids).logits, model(ids).logits)
 
     router = "router" if name == "granitemoehybrid" else "gate"
-    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[router])
+    config = peft.LoraConfig(target_modules=["o_proj"], modules_to_save=[router])
     adapted = peft.get_peft_model(theirs, config).eval()
     for path, tensor in adapted.state_dict().items():
         if "lora_" in path or "modules_to_save" in path:
