@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from boostr.cli import ctrl_c, flags, terminal
+from boostr.cli.reply import shown
 
 
 @flags.shared(flags.ModelFlags, flags.DecodingFlags)
@@ -28,9 +29,11 @@ def chat(
         elif line:
             try:
                 with contextlib.closing(conversation.say(line)) as reply:
-                    for piece in reply:
-                        terminal.show(piece, end="")
+                    for _ in shown(reply):
+                        pass
                 terminal.show("")
+                if conversation.finish_reason == "length":
+                    terminal.note("(cut at the length limit; --max-new-tokens raises it)")
             except KeyboardInterrupt:
                 terminal.show("")
                 terminal.note("(stopped)")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 from boostr.cli import flags, terminal
+from boostr.cli.reply import shown
 from boostr.data.text import decode
 from boostr.errors import DataError
 
@@ -49,30 +50,28 @@ def generate(
         if context.params[name]:
             context.fail(f"--{name.replace('_', '-')} goes with --input")
 
-    from boostr.generation.api import new_request, steps
+    from boostr.generation.api import started
     from boostr.generation.options import resolve
-    from boostr.generation.runner import Runner
 
     if logprobs and not as_json:
         raise ValueError("--logprobs needs --json")
     text = _standard_input() if prompt == "-" else prompt
     given = flags.generation_options(context.params)
     loaded = flags.load_model(context.params)
-    request = new_request(loaded, text, resolve(loaded, given), streams=True)
+    request, pieces = started(loaded, text, resolve(loaded, given), streams=True, trusted=True)
     times = [time.perf_counter()]  # then one for each token drawn
     try:
-        for piece in steps(Runner(loaded), request, trusted=True):
+        for _piece in pieces if as_json else shown(pieces):
             times.append(time.perf_counter())
-            if not as_json:
-                terminal.show(piece, end="")
     finally:
-        if request.pieces and not as_json:
+        if request.reply and request.reply.pieces and not as_json:
             terminal.show("")
 
     done = request.completion()
     if as_json:
         names = "text", "tokens", "prompt_tokens", "finish_reason", "logprobs"
-        terminal.show_json({name: getattr(done, name) for name in names})
+        thought = {} if done.reasoning is None else {"reasoning": done.reasoning}
+        terminal.show_json({name: getattr(done, name) for name in names} | thought)
     summary = [f"{len(done.prompt_tokens)} prompt tokens", f"{len(done.tokens)} new"]
     if len(times) > 2:
         summary[0] += f" in {times[1] - times[0]:.2f} s"

@@ -31,7 +31,7 @@ def answer_ids(
     `prompt` is the rendered `history`, and `ends` are the tokens at which generation stops.
     """
     tokenizer = template.tokenizer
-    text, closing = _answer_text(template, history, prompt, answer)
+    text, closing = answer_text(template, history, prompt, answer)
     ids = encoding.encode_sequel(tokenizer, text, after=prompt)
     # Only what the template adds can end the turn: the answer may contain a special token too.
     added = range(max(len(ids) - len(encoding.encode_sequel(tokenizer, closing)), 0), len(ids))
@@ -46,7 +46,7 @@ def answer_ids(
     return ids, False
 
 
-def _answer_text(
+def answer_text(
     template: ChatTemplate, history: list[Message], prompt: str, answer: Message
 ) -> tuple[str, str]:
     """Return the answer's whole text, and the suffix of it that the template added."""
@@ -57,14 +57,17 @@ def _answer_text(
     is_unclosed = content.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE not in content
     if is_unclosed and dialect.reasons:
         raise ValueError(f"an answer opens {reasoning.OPEN} and never closes it")
-    if dialect.reasons_inline:  # such a template may strip the block, so it gets the rest alone
-        block, content = reasoning.split_inline(content)
-        block = f"{thought.strip()}\n{reasoning.CLOSE}\n\n" if thought else block
+    opening, close = dialect.tags or reasoning.THINK
+    is_shown = dialect.shows_reasoning["tool_calls" in answer]
+    answer = (
+        dialect.with_reasoning_apart(answer) if is_shown or close != reasoning.CLOSE else answer
+    )
+    if dialect.tags and not is_shown:  # the template may strip the block, so it gets the rest alone
+        block, content = reasoning.split_inline(answer["content"], dialect.tags)
         answer = answer | {"content": content}
-        answer.pop("reasoning_content", None)
-    else:
-        answer = dialect.with_reasoning_placed(answer)
-    has_thought = "reasoning_content" in answer or block.strip() not in ("", reasoning.CLOSE)
+        if thought := answer.pop("reasoning_content", ""):
+            block = reasoning.closed(thought, close)
+    has_thought = "reasoning_content" in answer or block.strip() not in ("", close)
     if has_thought and reasoning.is_turned_off(prompt):
         raise ValueError(
             "an answer has reasoning, but the chat template's prompt turns that off. Turn it on in "
@@ -75,14 +78,15 @@ def _answer_text(
     whole = template.render([*history, answer], prompt=False)
     is_prefix = whole.startswith(prompt)
     text = whole[len(prompt) :] if is_prefix else _realigned(template, history, answer)
-    if tag := reasoning.awaited_tag(prompt):
-        if text.lstrip().startswith(tag):
-            text = block.rstrip().removesuffix(reasoning.CLOSE) + text
-        elif block or tag not in text:
-            spaced = f"\n{tag}\n\n" if prompt.endswith("\n") else tag
-            text = (block.replace(reasoning.CLOSE, tag, 1) or spaced) + text
+    if opened := reasoning.opened_tags(prompt):
+        close = opened[1]
+        if text.lstrip().startswith(close):
+            text = block.rstrip().removesuffix(close) + text
+        elif block or close not in text:
+            is_spaced = prompt.endswith("\n") and close.startswith("</")
+            text = (block or (reasoning.closed("", close) if is_spaced else close)) + text
     elif has_thought and block:
-        text = f"{reasoning.OPEN}\n{block}{text}"
+        text = f"{opening}\n{block}{text}"
     return text, os.path.commonprefix([text[::-1], tail[::-1]])[::-1]  # noqa: RUF071  (not paths)
 
 

@@ -16,7 +16,12 @@ from boostr.data.messages import Message, as_json
 
 MARK = "zq7mark"  # letters and digits, which no filter in a template changes
 QUESTION: Message = {"role": "user", "content": "Q"}
+ANSWER: Message = {"role": "assistant", "content": MARK}
 
+_THOUGHT = "zq7thought"
+_AS_PART = "content"  # Mistral's templates read reasoning from a part of the content
+_REASONING_FIELDS = "reasoning_content", "thinking", "reasoning", _AS_PART
+_TAG = r"\s*(<[^<>]+>|\[[^\[\]]+\])\s*"
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 _HERMES_TAG = "<tool_response>"  # which data sets write around a result, as some templates do
 _IN_HERMES_TAGS = re.compile(f"(?s)<(?:{SEAM})?tool_response>(.*)<(?:{SEAM})?/tool_response>")
@@ -41,7 +46,7 @@ class Dialect:
 
     def adapted(self, messages: list[Message]) -> list[Message]:
         """Convert normalised messages to the form that this template reads."""
-        adapted, unanswered = [], list[str]()
+        adapted, unanswered = [], dict[str, str]()
         for number, message in enumerate(messages):
             message = dict(message)
             if message["role"] == "developer" and "developer" not in self._source:
@@ -49,8 +54,13 @@ class Dialect:
             elif message["role"] == "assistant":
                 message = self.with_reasoning_placed(message)
                 if "tool_calls" in message:
+                    if message["content"] and self._puts_text_after_results:
+                        calls = message.pop("tool_calls")
+                        adapted += self.adapted([message])
+                        message = {"role": "assistant", "content": "", "tool_calls": calls}
                     self._format_calls(message, *self._call_form)
                     unanswered = self._shorten_ids(message, number)
+                message = _with_reasoning_in(self._reasoning_field, message)
             elif message["role"] == "tool":
                 self._format_result(message, unanswered)
             if self._needs_parts and isinstance(message["content"], str):
@@ -59,28 +69,69 @@ class Dialect:
         return adapted
 
     @cached_property
-    def has_reasoning_field(self) -> bool:
-        """Whether the template reads `reasoning_content`, on an answer or on a tool call."""
-        thought = {"reasoning_content": MARK * 2}
-        answer, call = {"role": "assistant", "content": "A"} | thought, self._call(**thought)
-        return any(MARK * 2 in self._probe([QUESTION, last]) for last in (answer, call))
+    def _reasoning_field(self) -> str | None:
+        """The field in which the template reads reasoning, on an answer or on a tool call."""
+        shown = (
+            (f, self._thinking(f, m)) for f in _REASONING_FIELDS for m in (ANSWER, self._call())
+        )
+        return next((field for field, text in shown if text), None)
+
+    def _thinking(self, field: str | None, message: Message) -> str:
+        """Render the message with reasoning in this field. Return "" unless that is shown."""
+        thinking = _with_reasoning_in(field, message | {"reasoning_content": _THOUGHT})
+        text = self._probe([QUESTION, thinking])
+        return (
+            text if re.search(f"{_THOUGHT}(?![\"'])", text) else ""
+        )  # quoted, it is a dumped list
 
     @cached_property
-    def reasons_inline(self) -> bool:
-        """Whether the template expects a <think> block inside an answer's content."""
-        opens = reasoning.awaited_tag(self._probe([QUESTION], prompt=True))
-        return not self.has_reasoning_field and bool(opens or reasoning.CLOSE in self._source)
+    def shows_reasoning(self) -> list[bool]:
+        """Whether the template writes out the reasoning of a last answer, and of a last call."""
+        return [bool(self._thinking(self._reasoning_field, m)) for m in (ANSWER, self._call())]
+
+    @cached_property
+    def tags(self) -> reasoning.Tags | None:
+        """The tags around the model's reasoning, if the template has any."""
+        prompt = self._probe([QUESTION], prompt=True)
+        if known := reasoning.opened_tags(prompt) or reasoning.tags_in(self._source):
+            return known
+        written = self._thinking(self._reasoning_field, ANSWER).removeprefix(prompt)
+        found = re.match(f"{_TAG}{_THOUGHT}{_TAG}{MARK}", written)
+        return (found[1], found[2]) if found else None
 
     @property
     def reasons(self) -> bool:
-        return self.has_reasoning_field or self.reasons_inline
+        return bool(self._reasoning_field or self.tags)
+
+    @cached_property
+    def answer_start(self) -> tuple[str, str]:
+        """The text that a prompt ends with, and the white space between that and an answer."""
+        asked = QUESTION | {"content": _THOUGHT}
+        prompt, whole = self._probe([asked], prompt=True), self._probe([asked, ANSWER])
+        gap = whole.removeprefix(prompt).partition(MARK)[0]
+        return prompt.rpartition(_THOUGHT)[2], gap if gap.isspace() else ""
+
+    @cached_property
+    def last_turns(self) -> tuple[str, str]:
+        """A conversation that ends with a plain answer, and one that ends with a tool call."""
+        plain = self._probe([QUESTION], prompt=True) + self._probe([QUESTION, ANSWER])
+        return plain, self._probe([QUESTION, self._call()])
 
     @cached_property
     def shows_calls(self) -> bool:
         return MARK in self._probe([QUESTION, self._call()])
 
     @cached_property
+    def _puts_text_after_results(self) -> bool:
+        """Gemma 4's templates do that with a call's text, so it is sent as a message of its own."""
+        shown = self._probe([QUESTION, self._call(content=_THOUGHT), example_result(MARK * 2)])
+        return shown.find(_THOUGHT) > shown.find(MARK * 2) >= 0
+
+    @cached_property
     def shows_text_beside_calls(self) -> bool:
+        if self._puts_text_after_results:  # the template must join the two messages into one turn
+            both = self._probe([QUESTION, ANSWER | {"content": _THOUGHT}, self._call()])
+            return both.replace(_THOUGHT, "") == self.last_turns[1]
         shown = self._probe([QUESTION, self._call(content=f"{MARK}c")])
         return f"{MARK}c" in shown and shown.count(MARK) > 1
 
@@ -93,20 +144,29 @@ class Dialect:
         return len(shown) > 1
 
     def with_reasoning_placed(self, message: Message) -> Message:
-        """Return an assistant's message with its reasoning moved to where the template reads it."""
+        """Return an assistant's message with its reasoning in a field, or else in its content."""
+        if self._reasoning_field or self.tags != reasoning.THINK:
+            message = self.with_reasoning_apart(message)
         message = dict(message)
-        content, thought = message["content"], message.get("reasoning_content")
-        if thought and self.reasons_inline:
-            block = f"{reasoning.OPEN}\n{thought.strip()}\n{reasoning.CLOSE}\n\n"
-            message["content"] = block + content
-            del message["reasoning_content"]
-        elif not thought and reasoning.CLOSE in content and self.has_reasoning_field:
-            is_opened = content.lstrip().startswith(reasoning.OPEN)
-            if not is_opened and reasoning.CLOSE not in self._source:
-                return message
-            block, message["content"] = reasoning.split_inline(content)
-            if thought := block.rstrip().removesuffix(reasoning.CLOSE).rstrip():
-                message["reasoning_content"] = thought
+        if self.tags and not self._reasoning_field and message.get("reasoning_content"):
+            block = reasoning.closed(message.pop("reasoning_content"), self.tags[1])
+            message["content"] = f"{self.tags[0]}\n{block}{message['content']}"
+        return message
+
+    def with_reasoning_apart(self, message: Message) -> Message:
+        """Move a block of reasoning from the start of the content to `reasoning_content`."""
+        content = message["content"]
+        if message.get("reasoning_content") or not self.reasons:
+            return message
+        for tags in reasoning.THINK, self.tags or reasoning.THINK:
+            if tags[1] in content and (content.lstrip().startswith(tags[0]) or tags == self.tags):
+                block, content = reasoning.split_inline(content, tags)
+                thought = block.rstrip().removesuffix(tags[1]).rstrip()
+                return (
+                    message
+                    | {"content": content}
+                    | ({"reasoning_content": thought} if thought else {})
+                )
         return message
 
     @staticmethod
@@ -137,22 +197,40 @@ class Dialect:
         short, *others = (MARK in self._probe([QUESTION, self._call(call_id=i)]) for i in ids)
         return short and not all(others)
 
-    def _shorten_ids(self, message: Message, number: int) -> list[str]:
-        """Shorten the calls' ids. Return those invented for calls with none, for their results."""
-        made = []
-        for place, call in enumerate(message["tool_calls"] if self._needs_short_ids else ()):
-            made += [_short_id((number, place))] * ("id" not in call)
-            call["id"] = _short_id(call["id"]) if "id" in call else made[-1]
+    @cached_property
+    def _names_results_by_id(self) -> bool:
+        """Without ids, Gemma 4's templates give every result the name of the last call."""
+        names = f"{MARK}a", f"{MARK}b"
+        calls = [self._call(name=name, call_id=None)["tool_calls"][0] for name in names]
+        results = [{"role": "tool", "content": "R", "name": name} for name in names]
+        shown = self._probe([QUESTION, self._call() | {"tool_calls": calls}, *results])
+        return 0 < shown.count(names[0]) < shown.count(names[1])
+
+    @property
+    def _sets_ids(self) -> bool:
+        return self._needs_short_ids or self._names_results_by_id
+
+    def _shorten_ids(self, message: Message, number: int) -> dict[str, str]:
+        """Shorten the calls' ids. Return those invented for calls with none, with their names."""
+        made = {}
+        for place, call in enumerate(message["tool_calls"] if self._sets_ids else ()):
+            if "id" not in call:
+                made[_short_id((number, place))] = call["function"]["name"]
+            call["id"] = _short_id(call.get("id", (number, place)))
         return made
 
-    def _format_result(self, message: Message, unanswered: list[str]) -> None:
+    def _format_result(self, message: Message, unanswered: dict[str, str]) -> None:
         if not isinstance(content := message["content"], str):
             takes = self._serialises_results[isinstance(content, list)]
             message["content"] = content if takes else as_json(content)
         elif _HERMES_TAG in self._source and (found := _IN_HERMES_TAGS.fullmatch(content.strip())):
             message["content"] = found[1].strip()
-        if self._needs_short_ids and ("tool_call_id" in message or unanswered):
-            message["tool_call_id"] = _short_id(message.get("tool_call_id") or unanswered.pop(0))
+        if self._sets_ids and "tool_call_id" in message:
+            message["tool_call_id"] = _short_id(message["tool_call_id"])
+        elif unanswered:
+            made = min(unanswered, key=lambda made: unanswered[made] != message.get("name"))
+            message["tool_call_id"] = made
+            del unanswered[made]
 
     @cached_property
     def _serialises_results(self) -> list[bool]:
@@ -173,6 +251,18 @@ class Dialect:
             return self._render(messages, prompt)
         except ValueError:
             return ""
+
+
+def _with_reasoning_in(field: str | None, message: Message) -> Message:
+    """Return the message with its `reasoning_content` moved to this field."""
+    if field is None or "reasoning_content" not in message:
+        return message
+    message = dict(message)
+    value = thought = message.pop("reasoning_content")
+    if field == _AS_PART:
+        value = [{"type": "thinking", "thinking": thought}]
+        value += [{"type": "text", "text": message["content"]}] * bool(message["content"])
+    return message | {field: value}
 
 
 def _is_serialised(text: str, mark: str = MARK) -> bool:

@@ -29,7 +29,7 @@ ANSWERS = (
 QUESTION_PARTS = (
     *(*PROMPTS, *HISTORY, *CONTEXT, *TEMPLATE_INPUTS, "instructions", "enable_thinking"),
     *("contexts", "passages", "paragraph", "document", "documents", "article", "table"),
-    *("schema", "sql_context", "image", "images", "audio", "video", "videos"),
+    *("schema", "sql_context"),
     *("choices", "options", "endings", "a", "opa", "ending0", "sol1"),
     *(kind + gap + mark for kind in ("option", "choice") for gap in ("", "_") for mark in "a1"),
 )

@@ -16,6 +16,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, is_dataclass
 from typing import Any
 
+from boostr.data import media
 from boostr.data.fields import normal_name, parse_json, text_of
 
 Message = dict[str, Any]
@@ -30,11 +31,10 @@ _ROLE_ALIASES = {
 _CALLING_ROLES = "function_call", "tool_call"  # in ShareGPT files
 _TEXT_PARTS = "text", "input_text", "output_text", "summary_text", "reasoning_text"
 _REASONING_KEYS = "reasoning_content", "reasoning", "thinking"
-_MEDIA_KEYS = "images", "image", "audio", "videos"
 _KEYS = (
     *("role", "from", "content", "value", "parts", "refusal", "name", "weight", "type"),
     *("tool_calls", "function_call", "tool_call_id", "reasoning_details"),
-    *(*_REASONING_KEYS, *_MEDIA_KEYS),
+    *_REASONING_KEYS,
 )
 _KEY_ALIASES = {spelling: key for key in _KEYS for spelling in (key, key.replace("_", ""))}
 _LIST_AS_TEXT = re.compile(r"""\s*\[\s*\{(?=.*?["'](role|from)["']\s*:\s*["'])""", re.DOTALL)
@@ -80,6 +80,7 @@ def normalized_tools(tools: Any) -> list[dict[str, Any]]:
 def text_content(content: Any) -> str:
     """Return the text of a string, a number or a list of text parts."""
     if not isinstance(content, list | tuple) and not is_message(content):
+        media.refuse_part(content)
         return text_of({"content": content}, "content")
     texts = []
     for part in _parts(content):
@@ -97,8 +98,8 @@ def text_content(content: Any) -> str:
 def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, str]]:
     """Yield a turn's messages, each with its kind: "calls" or "reasoning" alone, or "whole"."""
     keys = {_KEY_ALIASES.get(normal_name(key), key): value for key, value in turn.items()}
-    if media := [key for key in _MEDIA_KEYS if keys.pop(key, None)]:
-        raise ValueError(f"a message has {media[0]}, and boostr reads only text")
+    media.refuse_part(keys)
+    media.refuse_fields(keys, "a message's")
     kind, named = keys.pop("type", None), keys.pop("from", None) or keys.pop("role", None)
     contents = [keys.pop(key) for key in ("value", "content", "parts", "refusal") if key in keys]
     content = contents[0] if contents else None
@@ -166,6 +167,8 @@ def _result(content: Any, call_id: Any) -> Message:
         kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "document")
         return is_message(item) and _as_dict(item, "a part").get("type") in kinds
 
+    for item in content if isinstance(content, list | tuple) else [content]:
+        media.refuse_result(_as_dict(item, "a part") if is_message(item) else item)
     if isinstance(content, list | tuple) and not (content and all(map(is_part, content))):
         content = list(content)
     elif not isinstance(content, dict):
@@ -256,7 +259,13 @@ def _parts(content: Any) -> list[dict[str, Any]]:
         return []
     if not isinstance(content, list | tuple):
         content = [content if is_message(content) else text_content(content)]
-    return [{"text": p} if isinstance(p, str) else _as_dict(p, "a part") for p in content]
+    return [{"text": part} if isinstance(part, str) else _part(part) for part in content]
+
+
+def _part(given: Any) -> dict[str, Any]:
+    media.refuse_part(part := _as_dict(given, "a part") if is_message(given) else given)
+    media.refuse_fields(part := _as_dict(part, "a part"), "a message's")
+    return part
 
 
 def _as_list(value: Any, what: str) -> list[Any]:

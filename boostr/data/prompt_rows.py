@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from boostr.data import extras, fields
+from boostr.data import extras, fields, media
 from boostr.data.fields import normal_name, normalized_row
 from boostr.data.messages import is_messages_as_text
 from boostr.data.records import PlainText, read_records
@@ -61,6 +61,7 @@ def read_prompts(
 def _prompt(
     values: Mapping[str, Any], columns: tuple[str, ...], in_table: bool
 ) -> Pair | Chat | list[int]:
+    media.refuse_columns(values, columns)
     if not (present := [name for name in columns if name in values]):
         raise ValueError(
             f"the row has values in {list(values)!r:.200}, and needs a prompt in one of "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
-from boostr.data import extras, fields
+from boostr.data import extras, fields, media
 from boostr.data.fields import as_number, json_column, normal_name, text_of
 from boostr.data.messages import (
     ROLES,
@@ -112,6 +112,8 @@ class Columns:
         if not isinstance(row, Mapping):
             raise ValueError(f"a row must be an object with named columns, not {row!r:.80}")
         values = fields.normalized_row(row, self.ignored)
+        if self.strict:
+            media.refuse_columns(values, self._named())
         if not (forms := self.matching_forms(row)):
             known = "; ".join(" and ".join(names) for _, names in self._forms())
             raise ValueError(
@@ -157,6 +159,10 @@ class Columns:
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
         extras.refuse_unused(values, parts, used, messages)
         return example if isinstance(example, Pair) else _require_answer(example)
+
+    def _named(self) -> list[str]:
+        names = self.prompt, self.completion, self.messages, self.text
+        return [normal_name(name) for name in names if name]
 
     def _forms(self) -> Sequence[_Form]:
         if column := self.messages or self.text:

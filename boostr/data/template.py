@@ -8,8 +8,8 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any
 
-from boostr.data import encoding
-from boostr.data.dialect import MARK, QUESTION, Dialect
+from boostr.data import encoding, media
+from boostr.data.dialect import ANSWER, MARK, QUESTION, Dialect
 from boostr.data.encoding import SEAM
 from boostr.data.messages import ROLES, Message, normalized_messages, normalized_tools
 
@@ -17,6 +17,10 @@ SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is me
 
 _EXTRA_FIELDS = "tools", "functions", "function_calls"  # of a message; OLMo's and Phi's read them
 _SEAM_IN_JSON = SEAM.encode("unicode_escape").decode()
+# DeepSeek's name for the switch that other templates call enable_thinking.
+_THINKING_SWITCH = re.compile(r"(?<![.\w])thinking is defined")
+# Qwen's templates take a user's message in these tags for a tool's result, as data sets write it.
+_RESULT_FROM_USER = re.compile(r"(?s)\s*<tool_response>.*</tool_response>\s*")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
@@ -41,7 +45,10 @@ class ChatTemplate:
         source: str = tokenizer.get_chat_template(given.pop("chat_template", None), self._tools)
         if when is not None:
             source = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), source)
-        self._source, self._variables = source, {**tokenizer.special_tokens_map, **given}
+        if "enable_thinking" in given and _THINKING_SWITCH.search(source):
+            given.setdefault("thinking", given["enable_thinking"])
+        media.refuse_fields(given, "the template argument")
+        self.source, self._variables = source, {**tokenizer.special_tokens_map, **given}
         self.dialect = _dialect(source, json.dumps(self._variables, default=repr, skipkeys=True))
 
     def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
@@ -49,10 +56,10 @@ class ChatTemplate:
         if not arguments:
             return self
         other = ChatTemplate(self.tokenizer, {**self._given, **arguments}, self._when)
-        other.specials = self.specials
+        other.specials, other._plain_tags = self.specials, self._plain_tags
         for name, value in arguments.items():  # an unknown flag is harmless; unknown text is lost
             is_text = isinstance(value, str | list) and value and name not in SHOWN_ARGUMENTS
-            if is_text and name not in other._source:
+            if is_text and name not in other.source:
                 raise cannot_show(f"the {name:.40} in a row's chat_template_kwargs")
         return other
 
@@ -66,26 +73,32 @@ class ChatTemplate:
         return self.render(messages, prompt=self._opens, continue_final_message=self._continues)
 
     def escaped(self, messages: list[Message]) -> list[Message]:
-        """Put a `SEAM` inside each special token that appears in a user's or a tool's text.
+        """Put a `SEAM` inside each marker that appears in a user's or a tool's text.
 
         The two halves are tokenised separately, so the text stays text and cannot end a turn.
         """
 
         def escaped(value: Any) -> Any:
             if isinstance(value, str):
-                return self._special_pattern.sub(lambda m: m[0][0] + SEAM + m[0][1:], value)
+                return self._markers.sub(lambda m: m[0][0] + SEAM + m[0][1:], value)
             if isinstance(value, Mapping):
                 return {escaped(key): escaped(item) for key, item in value.items()}
             return [escaped(item) for item in value] if isinstance(value, list | tuple) else value
 
-        return [
-            m if m["role"] in ("system", "developer", "assistant") else escaped(m) for m in messages
-        ]
+        def message_escaped(message: Message) -> Message:
+            if message["role"] in ("system", "developer", "assistant"):
+                return message
+            safe: Message = escaped(message)
+            if message["role"] == "user" and _RESULT_FROM_USER.fullmatch(message["content"]):
+                safe["content"] = re.sub(f"<{SEAM}(?=/?tool_response>)", "<", safe["content"])
+            return safe
+
+        return [*map(message_escaped, messages)]
 
     def render(self, messages: list[Message], *, prompt: bool, **overrides: Any) -> str:
         """Render normalised messages for `encode_rendered`. `prompt` adds the generation prompt."""
         variables = self._variables | {"tools": self._tools, "documents": self._documents}
-        text = _render(self._source, variables | overrides, self.dialect.adapted(messages), prompt)
+        text = _render(self.source, variables | overrides, self.dialect.adapted(messages), prompt)
         return text.replace(_SEAM_IN_JSON, SEAM)
 
     def require_shown(self, messages: list[Message]) -> None:
@@ -135,10 +148,9 @@ class ChatTemplate:
     @cached_property
     def turn_ends(self) -> list[int]:
         """The special tokens, if any, that close an answer whether or not it is the last."""
-        answer: Message = {"role": "assistant", "content": MARK}
         try:
             last, followed = (
-                self._ids_after_mark(self.render([QUESTION, answer, *more], prompt=False))
+                self._ids_after_mark(self.render([QUESTION, ANSWER, *more], prompt=False))
                 for more in ([], [QUESTION])
             )
         except ValueError:
@@ -152,9 +164,17 @@ class ChatTemplate:
         return encoding.encode_sequel(self.tokenizer, after.strip() if found else "")
 
     @cached_property
-    def _special_pattern(self) -> re.Pattern[str]:
-        tokens = [re.escape(token) for token in self.specials.values() if token[1:]]
-        return re.compile("|".join(tokens) or "(?!)")
+    def _plain_tags(self) -> list[str]:
+        """The added tokens that look like tags but are not special, as DeepSeek's roles are."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        return [t.content for t in added if not t.special and t.content.startswith(("<", "["))]
+
+    @cached_property
+    def _markers(self) -> re.Pattern[str]:
+        """Matches the special tokens, and the other added tokens that the template writes."""
+        written = self.source + "".join(self.dialect.tags or ())
+        tokens = [*self.specials.values(), *(tag for tag in self._plain_tags if tag in written)]
+        return re.compile("|".join(re.escape(token) for token in tokens if token[1:]) or "(?!)")
 
     def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:
         self.require_supported(message)
@@ -167,6 +187,15 @@ class ChatTemplate:
             return message
         what = name_of_calls(calls)
         return message | {"tool_calls": [_marked_tool(call, mark(what)) for call in calls]}
+
+
+def refuse_unseen(template_args: Mapping[str, Any], what: str) -> None:
+    """Raise if there are tools or documents. Call it for input that bypasses the template."""
+    if unseen := [name for name in SHOWN_ARGUMENTS if template_args.get(name)]:
+        raise ValueError(
+            f"{what} is raw text or token ids, which cannot show the {unseen[0]} in template_args; "
+            "those need messages and a chat template"
+        )
 
 
 def cannot_show(what: str) -> ValueError:

@@ -1,7 +1,7 @@
 """`generate`, `stream` and `score`: each hands its requests to an engine."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from boostr.data.encoding import encode_sequel
 from boostr.generation.continuing import continued
@@ -13,6 +13,13 @@ from boostr.generation.runner import Runner
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
+
+
+class Piece(NamedTuple):
+    """What one token adds to a reply. Either part may be empty."""
+
+    reasoning: str
+    text: str
 
 
 def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
@@ -32,14 +39,14 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
         FloatingPointError: The logits are NaN, or all -inf.
         MemoryError: The cache does not fit in memory.
     """
-    request = new_request(model, prompt, resolve(model, options))
-    for _ in steps(Runner(model, cache=request.options.cache), request, trusted=True):
+    request, run = started(model, prompt, resolve(model, options), trusted=True)
+    for _ in run:
         pass
     return request.completion()
 
 
 def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
-    """Generate an answer to one prompt, and yield its text piece by piece.
+    """Generate an answer to one prompt, and yield its text piece by piece, without reasoning.
 
     The arguments and errors are those of `generate`, except that `logprobs` is refused. Bad
     arguments raise at once, before the first piece is asked for.
@@ -47,8 +54,8 @@ def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
     settings = resolve(model, options)
     if settings.logprobs:
         raise ValueError("a stream gives only text; for logprobs, use generate or generate_batch")
-    request = new_request(model, prompt, settings, streams=True)
-    return (piece for piece in steps(Runner(model, cache=settings.cache), request) if piece)
+    _, run = started(model, prompt, settings, streams=True)
+    return (piece.text for piece in run if piece.text)
 
 
 def score(
@@ -93,24 +100,39 @@ def score(
     return [request.logprob for request in requests]
 
 
-def new_request(
-    model: Decoder, prompt: Prompt, options: Options, *, streams: bool = False
-) -> Request:
-    ids, cached = continued(model, prompt, options)
-    return Request(model, ids, options, streams=streams, cached=cached)
+def started(
+    model: Decoder,
+    prompt: Prompt,
+    options: Options,
+    *,
+    streams: bool = False,
+    trusted: bool = False,
+) -> tuple[Request, Iterator[Piece]]:
+    """Check a prompt, and return its request and its `steps`. Only those change a cache."""
+    how = continued(model, prompt, options)
+    request = Request(
+        model, how.ids, options, streams=streams, cached=how.cached, before=how.before
+    )
+
+    def run() -> Iterator[Piece]:
+        how.prepare(options.cache)
+        yield from steps(Runner(model, cache=options.cache), request, trusted=trusted)
+
+    return request, run()
 
 
-def steps(runner: Runner, request: Request, *, trusted: bool = False) -> Iterator[str]:
-    """Run one request to its end, and yield the new text after each token, which may be empty.
+def steps(runner: Runner, request: Request, *, trusted: bool = False) -> Iterator[Piece]:
+    """Run one request to its end, and yield a piece after each token.
 
     `trusted` promises that the model is not changed between tokens.
     """
     engine = Engine(runner)
     engine.add(request)
+    parts = (request.reply.thoughts, request.reply.pieces) if request.reply else ([], [])
     while engine.busy:
-        given = len(request.pieces)
+        given = [*map(len, parts)]
         engine.step(trusted=trusted)
         if request.error is not None:
             raise request.error
-        yield "".join(request.pieces[given:])
+        yield Piece(*("".join(part[at:]) for part, at in zip(parts, given, strict=True)))
     engine.close()

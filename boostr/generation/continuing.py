@@ -1,63 +1,125 @@
 """Encodes a prompt that continues a caller's cache, and finds what of it is cached already."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from boostr.data import encoding
-from boostr.data.dialect import MARK, QUESTION
+from boostr.data.dialect import ANSWER, MARK, QUESTION
 from boostr.data.messages import Message, normalized_messages
+from boostr.data.template import ChatTemplate
 from boostr.generation.options import Options
-from boostr.generation.prompts import Prompt, as_messages, encode, template_of
-from boostr.models import Decoder
+from boostr.generation.prompts import Prompt, as_messages, encode, without_start
+from boostr.generation.transcript import Transcript
+from boostr.models import Cache, Decoder
+from boostr.models.cache import History
 
 _MIN_REPEAT = 16  # tokens; fewer may be repeated by chance, or on purpose
-_ANSWER: Message = {"role": "assistant", "content": MARK}
 
 
-def continued(model: Decoder, prompt: Prompt, options: Options) -> tuple[list[int], int]:
-    """Return the prompt's ids, and how many of the first ones `options.cache` already holds."""
-    whole, cache = encode(model, prompt, options), options.cache
+@dataclass
+class _ChatHistory(History):
+    transcript: Transcript | None = None
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """How a prompt goes on from a cache."""
+
+    ids: list[int]
+    cached: int = 0  # how many of the first ids the cache holds
+    before: int = 0  # tokens in the cache that come before the ids
+    transcript: Transcript | None = None  # if the prompt is a conversation
+
+    def prepare(self, cache: Cache | None) -> None:
+        """Drop the cached tokens that the prompt replaces, and record the conversation."""
+        if cache is None:
+            return
+        if (kept := self.before + self.cached) < cache.length():
+            cache.trim(0, kept)
+        chat = {"in_chat": self.transcript is not None, "transcript": self.transcript}
+        cache.histories[0] = _ChatHistory(**vars(cache.histories[0]) | chat)
+
+
+def reusable(cache: Cache, prompt: Sequence[int]) -> int:
+    """Return how many of the prompt's tokens the cache can keep. The last one must be run."""
+    shared = encoding.shared_length(prompt[:-1], cache.known_ids())
+    return shared if cache.can_trim(0, shared) else 0  # recurrent state cannot rewind
+
+
+def continued(model: Decoder, prompt: Prompt, options: Options) -> Continuation:
+    """Work out how the prompt goes on from `options.cache`, without changing the cache."""
+    cache = options.cache
     if cache is None or cache.batch_size != 1:
-        return whole, 0
-    turns, history = as_messages(model, prompt, options), cache.histories[0]
-    found = whole, 0
-    if held := cache.length():
-        messages, known = normalized_messages(turns or []), cache.known_ids()
-        roles, shared = [m["role"] for m in messages], encoding.shared_length(whole, known)
-        is_history = "assistant" in roles if messages else shared >= _MIN_REPEAT
-        has_system = bool(roles) and roles[0] in ("system", "developer")
-        if shared == held and (messages or held >= _MIN_REPEAT or history.has_answer):
-            if held == len(whole):
-                raise ValueError(
-                    "the cache already holds the whole prompt, but its last token must be run to "
-                    f"start an answer; trim the cache to {held - 1} tokens, or use a new one"
-                )
-            found = whole, held
-        elif is_history or (has_system and history.in_chat):
+        return Continuation(encode(model, prompt, options))
+    messages = normalized_messages(as_messages(model, prompt, options) or [])
+    history, held, known = cache.histories[0], cache.length(), cache.known_ids()
+    roles = [message["role"] for message in messages]
+    if held and roles[:1] == ["tool"] and "assistant" not in roles:  # it has no rendering alone
+        return _next_turn(model, options, cache, messages)
+
+    whole = encode(model, prompt, options)
+    transcript = Transcript.of(messages, whole, options) if messages else None
+    shared = encoding.shared_length(whole, known)
+    repeats = shared == held and (messages or held >= _MIN_REPEAT or history.has_answer)
+    if repeats or not held:
+        if held == len(whole):
             raise ValueError(
-                f"the prompt repeats a history, but does not continue the {held} tokens that the "
-                f"cache holds: only the first {shared} agree, of its {len(whole)}. Pass only the "
-                "new turn, with no system message, or the whole history with a new cache"
+                "the cache already holds the whole prompt, but its last token must be run to "
+                f"start an answer; trim the cache to {held - 1} tokens, or use a new one"
             )
-        elif messages and not has_system:
-            found = _next_turn(model, options, messages, known, history.in_chat), 0
-        else:
-            found = encode(model, prompt, options, continues=True), 0
-    history.in_chat = turns is not None
-    return found
+        return Continuation(whole, held, 0, transcript)
+    is_history = "assistant" in roles if messages else shared >= _MIN_REPEAT
+    has_system = bool(roles) and roles[0] in ("system", "developer")
+    earlier = _transcript_in(cache) if known else None
+    if is_history and earlier and earlier.starts_like(messages):
+        return Continuation(whole, reusable(cache, whole), 0, transcript)
+    if is_history or (has_system and history.in_chat):
+        raise ValueError(
+            f"the prompt repeats a history, but does not continue the {held} tokens that the "
+            f"cache holds: only the first {shared} agree, of its {len(whole)}. Pass only the "
+            "new turn, with no system message, or the whole history with a new cache"
+        )
+    if messages:
+        return _next_turn(model, options, cache, messages)
+    return Continuation(encode(model, prompt, options, continues=True), 0, held)
+
+
+def _transcript_in(cache: Cache) -> Transcript | None:
+    history = cache.histories[0]
+    return history.transcript if isinstance(history, _ChatHistory) else None
 
 
 def _next_turn(
-    model: Decoder, options: Options, messages: Sequence[Message], known: list[int], in_chat: bool
-) -> list[int]:
-    """Return the ids that close any open answer, add these messages, and open the next answer."""
-    template, turns = template_of(model, options), [QUESTION, _ANSWER]
+    model: Decoder, options: Options, cache: Cache, messages: list[Message]
+) -> Continuation:
+    """Add new messages to the cache's conversation, or start one after the cached tokens."""
+    known, transcript = cache.known_ids(), _transcript_in(cache)
+    reply = known[len(transcript.prompt) :] if transcript else []
+    # The caller may have trimmed the cache since, or run further turns through the model itself.
+    is_intact = transcript and known == transcript.prompt + reply
+    if transcript and is_intact and not any(token in options.end_tokens for token in reply):
+        transcript = transcript.extended(model.tokenizer, reply, messages, options)
+        ids = transcript.lead + _encoded(model, transcript)
+        return Continuation(ids, reusable(cache, ids), 0, replace(transcript, prompt=ids))
+    transcript = Transcript.of(messages, [], options)
+    transcript = replace(transcript, lead=known, lead_is_chat=cache.histories[0].in_chat)
+    ids = _encoded(model, transcript, follows=True)
+    return Continuation(ids, 0, cache.length(), replace(transcript, prompt=known + ids))
+
+
+def _encoded(model: Decoder, transcript: Transcript, *, follows: bool = False) -> list[int]:
+    """Return the ids of a transcript's messages. They close any answer that its lead left open."""
+    tokenizer, turns = model.tokenizer, [QUESTION, ANSWER]
+    template = ChatTemplate(tokenizer, transcript.template_args)
+    if not (follows or transcript.lead):
+        return encoding.encode_rendered(tokenizer, transcript.rendered(template))
     closing = template.render(turns, prompt=False).partition(MARK)[2]
-    is_closed = closing.strip() and template.tokenizer.decode(known[-32:]).endswith(closing)
-    if not (in_chat or is_closed):  # the cache holds raw text, so a conversation starts here
-        return encode(model, messages, options, continues=True)
-    text = template.prompt_text([*turns, *messages])
+    is_closed = closing.strip() and tokenizer.decode(transcript.lead[-32:]).endswith(closing)
+    has_system = transcript.messages[0]["role"] in ("system", "developer")
+    if has_system or not (transcript.lead_is_chat or is_closed):  # a conversation starts here
+        ids = encoding.encode_rendered(tokenizer, transcript.rendered(template))
+        return without_start(tokenizer, ids)
+    text = transcript.rendered(template, before=turns)
     cached = MARK + closing if is_closed and MARK + closing in text else MARK
     before, found, after = text.partition(cached)
-    return encoding.encode_rendered(
-        template.tokenizer, after if found else text, after=before + found
-    )
+    return encoding.encode_rendered(tokenizer, after if found else text, after=before + found)

@@ -5,7 +5,8 @@ from typing import Any
 
 from boostr.data.encoding import is_chat
 from boostr.data.messages import Message
-from boostr.generation.api import steps
+from boostr.generation.api import Piece, steps
+from boostr.generation.continuing import reusable
 from boostr.generation.options import resolve
 from boostr.generation.prompts import encode
 from boostr.generation.request import Request
@@ -19,19 +20,20 @@ class Conversation:
             raise ValueError("this model has no chat template; use generate, with raw text")
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reused = 0  # tokens of the latest prompt that were already in the cache
+        self.finish_reason: str | None = None  # of the latest reply
         self._model, self._options = model, resolve(model, options)
         self._cache = model.new_cache(1, 1)
 
-    def say(self, text: str) -> Generator[str, None, None]:
+    def say(self, text: str) -> Generator[Piece, None, None]:
         """Stream the reply. If it is interrupted, the part so far stays in the history."""
         model, asked = self._model, [*self.messages, {"role": "user", "content": text}]
         prompt = encode(model, asked, self._options)
         # Templates may rewrite earlier turns, and text need not encode to the tokens it came from.
-        # Recurrent state cannot rewind, so the cache is reused only if all of it is a prefix.
-        held = self._cache.known_ids()
-        self.reused = len(held) if len(held) < len(prompt) and prompt[: len(held)] == held else 0
+        self.reused = reusable(self._cache, prompt)
         request = Request(model, prompt, self._options, streams=True, cached=self.reused)
-        if not self.reused:
+        if self.reused:
+            self._cache.trim(0, self.reused)
+        else:
             self._cache.reset()
         self._cache = self._cache.with_capacity(request.capacity)
         runner = Runner(model, cache=self._cache)
@@ -39,6 +41,7 @@ class Conversation:
             yield from steps(runner, request)
         finally:
             self._cache = runner.cache or self._cache  # it grows if the answer is very long
-            if request.pieces or request.finish_reason:
-                reply = {"role": "assistant", "content": "".join(request.pieces)}
-                self.messages = [*asked, reply]
+            self.finish_reason = request.finish_reason
+            if (reply := request.reply) and (reply.pieces or request.finish_reason):
+                thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+                self.messages = [*asked, {"role": "assistant", "content": reply.text} | thought]

@@ -17,7 +17,7 @@ from boostr.models import Decoder
 
 
 def answer_fields(logprobs: bool) -> tuple[str, ...]:
-    return "text", "finish_reason", *("tokens", "logprobs") * logprobs, "error"
+    return "text", "reasoning", "finish_reason", *("tokens", "logprobs") * logprobs, "error"
 
 
 def answered(
@@ -35,7 +35,8 @@ def answered(
     for done in batch.answers(model, prompts(), encoded, ready=ready, first=first):
         if done.error is None:
             names = answer_fields(options.logprobs)[:-1]
-            yield taken.popleft(), {name: getattr(done, name) for name in names}
+            values = {name: getattr(done, name) for name in names}
+            yield taken.popleft(), {k: v for k, v in values.items() if v is not None}
         else:
             yield taken.popleft(), {"text": None, "finish_reason": "error", "error": done.error}
 

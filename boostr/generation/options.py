@@ -1,5 +1,6 @@
 """The options of generation: the caller's, validated, with the checkpoint's as defaults."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
@@ -7,9 +8,11 @@ from typing import Annotated, Any
 from pydantic import Field, InstanceOf, PlainValidator
 from torch import Tensor
 
+from boostr.data import media
 from boostr.errors import CheckpointError
+from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.schema import Schema, schema_source
-from boostr.generation.stopping import EndTokens, spelled_tokens
+from boostr.generation.stopping import EndTokens
 from boostr.keywords import (
     Count,
     Flag,
@@ -27,6 +30,10 @@ from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 Probability = Annotated[NonNegative, Field(le=1)]
+
+_DERIVED = "end_tokens", "reply_format", "max_reasoning_tokens"
+# Models often reason for thousands of tokens, so the default limit would leave no answer.
+_DEFAULT_REASONING_TOKENS = 8192
 
 
 @dataclass(frozen=True)
@@ -51,9 +58,10 @@ class Options:
     cache: InstanceOf[Cache] | None = None  # a cache of one row to continue from; not for batches
     batch_size: Size = 8  # for batches only
     keep_going: Flag = False  # for batches only: a bad prompt fails its own answer, not the call
-    # These two are not options. `resolve` derives them.
+    # These three are not options. `resolve` derives them.
     end_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
-    stop_specials: Mapping[int, str] = field(default_factory=dict)  # special tokens within `stop`
+    reply_format: ReplyFormat | None = None
+    max_reasoning_tokens: int = 0  # which may be generated on top of `max_new_tokens`
 
 
 def checked(name: str, value: Any, shown: str | None = None) -> Any:
@@ -68,7 +76,8 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     generation config that is invalid or asks for something that boostr does not implement.
     """
     unwrapped(model)  # refuses any other kind of model
-    others = "end_tokens", "stop_specials", *(["cache"] if batch else ["batch_size", "keep_going"])
+    media.refuse_fields(given, "the option")
+    others = *_DERIVED, *(["cache"] if batch else ["batch_size", "keep_going"])
     kinds = {name: kind for name, kind in Options.__annotations__.items() if name not in others}
     values = validated_options("generation", given, kinds)
     if "json_schema" in values and values.setdefault("stop", ()):
@@ -99,8 +108,11 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
         values["end_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))
-    if values.get("stop"):
-        values["stop_specials"] = spelled_tokens(model.tokenizer, values["stop"])
+    missing = functools.partial(getattr, model, "tokenizer")  # which raises CheckpointError
+    load_tokenizer, raw = model.metadata.load_tokenizer or missing, values.get("chat") is False
+    values["reply_format"] = ReplyFormat(load_tokenizer, values.get("template_args", {}), raw=raw)
+    if "max_new_tokens" not in values:
+        values["max_reasoning_tokens"] = _DEFAULT_REASONING_TOKENS
     if "json_schema" in values:
         schema = Schema(values["json_schema"], model.tokenizer, size, values["end_tokens"].all)
         if ordinary := set(asked).difference(schema.ends):

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from boostr.data import media
 from boostr.data.encoding import encode_sequel, encode_text, is_chat
 from boostr.data.messages import is_message
-from boostr.data.template import SHOWN_ARGUMENTS, ChatTemplate
+from boostr.data.template import ChatTemplate, refuse_unseen
 from boostr.generation.options import Options
 from boostr.models import Decoder
 
@@ -21,28 +22,32 @@ def encode(
     """Return the prompt's ids. If it `continues` other tokens, it gets no start token."""
     given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if (messages := as_messages(model, given, options)) is not None:
-        tokenizer, ids = model.tokenizer, template_of(model, options).prompt_ids(messages)
-        # Some models' BOS also opens every turn, but their tokenizer does not add it to a text.
-        start = encode_text(tokenizer, "", start=True) if continues else []
-        ids = ids[1:] if ids[:1] == [tokenizer.bos_token_id] == start[:1] else ids
-    elif unseen := [name for name in SHOWN_ARGUMENTS if options.template_args.get(name)]:
-        raise ValueError(
-            f"the {unseen[0]} in template_args need a chat template and a prompt of messages; raw "
-            "text and token ids cannot show them"
-        )
-    elif not isinstance(given, str):
-        ids = given
-    elif continues:
-        ids = encode_sequel(model.tokenizer, given)
+        ids = template_of(model, options).prompt_ids(messages)
+        ids = without_start(model.tokenizer, ids) if continues else ids
     else:
-        ids = encode_text(model.tokenizer, given, start=True)
+        refuse_unseen(options.template_args, "the prompt")
+        if not isinstance(given, str):
+            ids = given
+        elif continues:
+            ids = encode_sequel(model.tokenizer, given)
+        else:
+            ids = encode_text(model.tokenizer, given, start=True)
     if (checked := token_ids(model, ids, "the prompt")) is None:
+        for part in given if isinstance(given, list | tuple) else [given]:
+            media.refuse_part(part)
         raise TypeError(
             f"a prompt is a string, a list of messages or a list of token ids, not {given!r:.80}"
         )
     if not checked:
         raise ValueError("the prompt is empty; the model needs at least one token to follow")
     return checked
+
+
+def without_start(tokenizer: Any, ids: list[int]) -> list[int]:
+    """Drop a conversation's start token, so that it can follow other tokens."""
+    # Some models' BOS also opens every turn, but their tokenizer does not add it to a text.
+    start = encode_text(tokenizer, "", start=True)
+    return ids[1:] if ids[:1] == [tokenizer.bos_token_id] == start[:1] else ids
 
 
 def as_messages(model: Decoder, prompt: Any, options: Options) -> Sequence[Any] | None:

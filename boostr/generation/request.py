@@ -1,21 +1,23 @@
 """What the engine works on: a request to generate or to score, and the finished `Completion`."""
 
+import contextlib
 import functools
 import random
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from boostr.errors import CheckpointError
 from boostr.generation.options import Options
+from boostr.generation.reply import Reply, read
 from boostr.generation.schema import Guide
-from boostr.generation.stopping import StopFilter
-from boostr.generation.text import Detokenizer
 from boostr.models import Decoder
 
 _INITIAL_ANSWER = 4096  # tokens that a cache first has room for; it grows if an answer needs more
+
+_Parts = tuple[str, str | None]  # a reply's answer and its reasoning
 
 
 @dataclass
@@ -26,16 +28,23 @@ class Completion:
     tokens: list[int]  # without the end token
     finish_reason: str  # "stop" or "length"; in a batch that keeps going, also "error"
     logprobs: list[float] | None  # of `tokens`, under the model's own distribution
-    _text: str | Callable[[], str] = field(repr=False, compare=False)
+    _parts: _Parts | Callable[[], _Parts] = field(repr=False, compare=False)
     error: str | None = None
-    reasoning: str | None = None  # with a schema: the block that came before the value in `text`
 
     @property
     def text(self) -> str:
-        """What the tokens add to the decoded prompt, up to any stop string."""
-        if not isinstance(self._text, str):
-            self._text = self._text()
-        return self._text
+        """The answer, without any reasoning, up to any stop string."""
+        return self._decoded()[0]
+
+    @property
+    def reasoning(self) -> str | None:
+        """What the model wrote before its answer, or None if it wrote no block of reasoning."""
+        return self._decoded()[1]
+
+    def _decoded(self) -> _Parts:
+        if callable(self._parts):
+            self._parts = self._parts()
+        return self._parts
 
 
 @dataclass(eq=False)
@@ -64,25 +73,27 @@ class Request:
         index: int = 0,
         streams: bool = False,
         cached: int = 0,
+        before: int = 0,
     ) -> None:
-        """`index` is its place in a batch, and `cached` counts prompt tokens already in a cache."""
+        """`index` is its place in a batch, and `cached` counts prompt tokens already in a cache.
+
+        `before` counts the tokens in a caller's cache that come before the prompt.
+        """
+        assert options.reply_format is not None
         self.prompt, self.uncached, self.options = prompt, prompt[cached:], options
         self.tokens: list[int] = []
-        new = prompt if options.cache is None else self.uncached
-        self.budget = _budget(model, len(new), options)
+        self._most = _most_tokens(model, before + len(prompt), before + cached, options)
+        self.budget = min(options.max_new_tokens, self._most)
         self.finish_reason = None if self.budget else "length"
         self.error: Exception | None = None
-        self.guide = Guide(options.json_schema, prompt) if options.json_schema else None
-        self.pieces: list[str] = []
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
-        missing = functools.partial(getattr, model, "tokenizer")  # which raises CheckpointError
-        self._load_tokenizer = model.metadata.load_tokenizer or missing
-        self._stops = StopFilter(options.stop, options.stop_specials)
-        self._detokenizer = (
-            Detokenizer(model.tokenizer, prompt) if streams or options.stop or self.guide else None
-        )
+        self._form, schema = options.reply_format, options.json_schema
+        self.reply = self.guide = None
+        if streams or options.stop or schema:
+            self.reply = Reply(self._form, prompt, options.stop, guided=schema is not None)
+            self.guide = Guide(schema, self.reply, prompt) if schema else None
         seed = None if options.seed is None else options.seed + index
         if seed is None:  # from torch's generator, so that torch.manual_seed governs it
             seed = int(torch.randint(2**62, (), device="cpu")) if options.temperature else 0
@@ -104,24 +115,30 @@ class Request:
                 self.seen.append(token)
             if self._logprobs is not None:
                 self._logprobs.append(logprob)
-            if len(self.tokens) == self.budget:
-                self.finish_reason = "length"
-        if self.guide is not None and self.guide.add(token):
-            self.finish_reason = "stop"
-        if self._detokenizer is not None:
-            piece = "" if ends else self._detokenizer.add(token)
-            piece += self._stops.stand_ins.get(token, "")
-            if last := self.finish_reason is not None:
-                piece += self._detokenizer.flush()
-            if self.guide is not None:
-                piece = self.guide.strip_reasoning(piece)
-            if piece := self._stops.add(piece, last=last):
-                self.pieces.append(piece)
-            if self._stops.stopped:
+        if (reply := self.reply) is not None:
+            text = reply.add(token, ends=ends)
+            if (self.guide is not None and self.guide.add(token, text)) or reply.stopped:
                 self.finish_reason = "stop"
+        if self.finish_reason is None and len(self.tokens) == self.budget and not self._extend():
+            self.finish_reason = "length"
+        if self.finish_reason is None or (reply := self.reply) is None:
+            return
+        if reply.finish(cut=self.finish_reason == "length").stopped:
+            self.finish_reason = "stop"
         guide, whole = self.guide, self.finish_reason == "stop"
-        if guide and whole and (error := guide.error or guide.schema.error("".join(self.pieces))):
+        if guide and whole and (error := guide.error or guide.schema.error(reply.text)):
             self.fail(error)
+
+    def _extend(self) -> bool:
+        """Add the tokens spent on reasoning to the budget, if allowed. Return whether it grew."""
+        if self.reply is None and self.budget < self._most:
+            with contextlib.suppress(CheckpointError):  # ids must work without a tokenizer
+                self.reply = Reply(self._form, self.prompt)
+                for token in self.tokens:
+                    self.reply.add(token)
+        if self.reply is not None:
+            self.budget = min(self.options.max_new_tokens + self.reply.reasoning_length, self._most)
+        return self.budget > len(self.tokens)
 
     def fail(self, error: Exception) -> None:
         # A traceback would keep the caches in its frames alive.
@@ -129,13 +146,15 @@ class Request:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        text: str | Callable[[], str] = "".join(self.pieces)
-        if self._detokenizer is None:
-            text = functools.partial(_decoded, self._load_tokenizer, [*self.prompt], [*self.tokens])
+        parts: _Parts | Callable[[], _Parts]
+        if self.reply is None:
+            cut = self.finish_reason != "stop"
+            parts = functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut)
+        else:
+            parts = self.reply.text, self.reply.reasoning
         error = None if self.error is None else str(self.error)
-        reasoning = self.guide.reasoning if self.guide else None
         return Completion(
-            self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error, reasoning
+            self.prompt, self.tokens, self.finish_reason, self._logprobs, parts, error
         )
 
 
@@ -143,21 +162,15 @@ def initial_capacity(max_new_tokens: int) -> int:
     return min(max_new_tokens, _INITIAL_ANSWER)
 
 
-def _decoded(load_tokenizer: Callable[[], Any], prompt: list[int], tokens: list[int]) -> str:
-    detokenizer = Detokenizer(load_tokenizer(), prompt)
-    return "".join(map(detokenizer.add, tokens)) + detokenizer.flush()
-
-
-def _budget(model: Decoder, prompt: int, options: Options) -> int:
+def _most_tokens(model: Decoder, prompt: int, held: int, options: Options) -> int:
     """Return how many tokens may follow a prompt of this length, or raise ValueError if none."""
-    budget, limits = options.max_new_tokens, {"the model's context": model.config.context_length}
-    cached = ""
+    budget = options.max_new_tokens + options.max_reasoning_tokens
+    limits, cached = {"the model's context": model.config.context_length}, ""
     if options.cache is not None:
         if options.cache.batch_size != 1:
             raise ValueError(f"one prompt needs a cache of one row, not {options.cache.batch_size}")
         limits["the cache's max_length"] = options.cache.max_length
-        prompt += options.cache.length()
-        cached = f", {options.cache.length()} of them cached"
+        cached = f", {held} of them cached"
     for name, limit in limits.items():
         if limit is not None:
             if prompt + min(budget, 1) > limit:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import itemgetter
 
 import torch
@@ -184,8 +185,8 @@ class Runner:
                 )
             fresh = self._model.new_cache(1, held)
             prefill.extend(self._model, tokens[:held], fresh, upcoming=new)
-            fresh.histories[0].has_answer = cache.histories[row].has_answer
-            fresh.histories[0].in_chat = cache.histories[row].in_chat
+            ids, scaled_for = fresh.histories[0].ids, fresh.histories[0].scaled_for
+            fresh.histories[0] = replace(cache.histories[row], ids=ids, scaled_for=scaled_for)
             cache.restore(fresh, row)
         self.cache = cache.with_capacity(held + new)
         return self.cache

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boostr.data.encoding import special_tokens
-from boostr.data.reasoning import awaited_tag
 from boostr.errors import CheckpointError
+from boostr.generation.reply import Reply
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -110,63 +110,48 @@ class Schema:
 
 
 class Guide:
-    """Tracks one answer's progress through its schema.
+    """Tracks one reply's progress through its schema, which applies only after any reasoning."""
 
-    If the prompt has opened a reasoning block, the schema applies only after that block's end.
-    """
-
-    def __init__(self, schema: Schema, prompt: Sequence[int]) -> None:
-        self.schema, self._matcher = schema, schema._start.deep_copy()
-        self._awaited = awaited_tag(self._decode(prompt[-32:]))
-        self.reasoning: str | None = "" if self._awaited else None
-        self._closing = self._awaited or ""
-        self._recent: list[int] = []  # enough of the block's tokens to spell its closing tag
-        self._blanks = _MAX_BLANKS if self._awaited else 0  # whitespace tokens still allowed
-        self._in_value = not self._awaited
+    def __init__(self, schema: Schema, reply: Reply, prompt: Sequence[int]) -> None:
+        self.schema, self._matcher, self._reply = schema, schema._start.deep_copy(), reply
+        self._in_reasoning = reply.state == "reasoning"
+        # The runs of marker tokens that may come next, and whether one of them must.
+        self._runs = reply.form.openings(prompt) if reply.state == "undecided" else []
+        self._is_forced = reply.form.is_harmony
+        self._blanks = 0  # whitespace tokens still allowed before the value
 
     def token_mask(self) -> NDArray[np.bool_]:
         """Return a mask [V] that is True for the tokens that cannot come next."""
-        if self._awaited:
-            return np.isin(np.arange(self.schema.size), self.schema.ends, kind="table")
-        bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
+        if self._in_reasoning:
+            barred = [*self.schema.ends, *self._reply.form.barred_in_reasoning]
+            return np.isin(np.arange(self.schema.size), barred, kind="table")
+        if self._runs and self._is_forced:
+            mask = np.ones(self.schema.size, np.bool_)
+        else:
+            bits = ~np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            mask = np.unpackbits(bits, count=self.schema.size, bitorder="little").view(np.bool_)
+        mask[[run[0] for run in self._runs]] = False
         return mask & ~self.schema.blanks if self._blanks else mask
 
-    def add(self, token: int) -> bool:
-        """Consume a sampled token, and return whether the JSON value is now complete."""
-        if self._awaited:
-            self._recent = [*self._recent[-len(self._awaited) :], token]
-            _, found, after = self._decode(self._recent).partition(self._awaited)
-            self._awaited = None if found else self._awaited
-            if not after.strip():
+    def add(self, token: int, text: str) -> bool:
+        """Consume a token that added `text` to the answer. Return whether the value is complete."""
+        tokens, followed = [token], [run[1:] for run in self._runs if run[0] == token]
+        self._runs, self._is_forced = [*filter(None, followed)], True
+        was_reasoning, self._in_reasoning = self._in_reasoning, self._reply.state == "reasoning"
+        if followed or self._in_reasoning:
+            return False
+        if was_reasoning:
+            self._runs = [*filter(None, [self._reply.form.after_reasoning])]
+            self._blanks = 0 if self._runs else _MAX_BLANKS
+            if not text:
                 return False
-            tokens = self.schema._vocabulary.tokenize_str(after.lstrip())  # text after the tag
+            tokens = self.schema._vocabulary.tokenize_str(text)  # it shares a token with the tag
         elif self._blanks and self.schema.blanks[token]:
             self._blanks -= 1
             return False
-        else:
-            tokens = [token]
-        self._blanks, self._in_value = 0, True
+        self._blanks = 0
         self._matcher.consume_tokens(tokens)
         return self._matcher.is_stopped()
-
-    def strip_reasoning(self, piece: str) -> str:
-        """Return the part of the last token's text that is JSON; the rest goes to `reasoning`."""
-        if self.reasoning is None or not self._closing:
-            return piece
-        if not self._in_value:
-            self.reasoning += piece
-            return ""
-        text = self.reasoning + piece
-        thought, _, value = (
-            text.partition(self._closing) if self._closing in text else (self.reasoning, "", piece)
-        )
-        self.reasoning, self._closing = thought.strip(), ""
-        return value.lstrip()
-
-    def _decode(self, tokens: Sequence[int]) -> str:
-        """Decode tokens, including special ones, since a reasoning tag may be one."""
-        return str(self.schema.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
     @property
     def error(self) -> ValueError | None:

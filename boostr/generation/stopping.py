@@ -6,13 +6,9 @@ from functools import cached_property
 from typing import Any
 
 from boostr.checkpoint.tokenizer import LazyTokenizer
-from boostr.data.encoding import special_tokens
 from boostr.data.end_tokens import all_ends
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
-
-_STAND_INS = 0xD800  # lone surrogates, which no decoded text holds
-_WITHOUT_STAND_INS = dict.fromkeys(range(_STAND_INS, 0xE000))
 
 
 class EndTokens:
@@ -47,28 +43,11 @@ class EndTokens:
         return self._listed
 
 
-def spelled_tokens(tokenizer: Any, stops: Sequence[str]) -> dict[int, str]:
-    """Return the special tokens whose text occurs in a stop string, with that text."""
-    specials = special_tokens(tokenizer).items()
-    return {token: text for token, text in specials if any(text in stop for stop in stops)}
-
-
 class StopFilter:
-    """Passes text on up to the first stop string, holding back what might be the start of one.
+    """Passes text on up to the first stop string, holding back what might be the start of one."""
 
-    Special tokens are left out of an answer's text, but a stop string may contain one. So each
-    token in `spelled` is matched as a stand-in character, which is never passed on.
-    """
-
-    def __init__(self, stops: Sequence[str], spelled: Mapping[int, str] | None = None) -> None:
-        longest_first = sorted((spelled or {}).items(), key=lambda item: -len(item[1]))
-        self.stand_ins = {t: chr(_STAND_INS + n) for n, (t, _) in enumerate(longest_first)}
-        self._stops = set(stops)
-        for stop in stops:
-            for token, text in longest_first:
-                stop = stop.replace(text, self.stand_ins[token])
-            self._stops.add(stop)
-        self._held = ""
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = set(stops), ""
         self.stopped = False
 
     def add(self, piece: str, *, last: bool = False) -> str:
@@ -81,4 +60,4 @@ class StopFilter:
             starts = (i for i in range(len(text)) for s in self._stops if s.startswith(text[i:]))
             safe = len(text) if last else next(starts, len(text))
         self._held = text[safe:]
-        return text[:safe].translate(_WITHOUT_STAND_INS) if self.stand_ins else text[:safe]
+        return text[:safe]

@@ -15,7 +15,7 @@ from boostr.data.encoding import clipped, encode_sequel, encode_text
 from boostr.data.end_tokens import all_ends
 from boostr.data.records import PlainText
 from boostr.data.rows import Chat, Ids, Pair, Row
-from boostr.data.template import SHOWN_ARGUMENTS, ChatTemplate
+from boostr.data.template import ChatTemplate, refuse_unseen
 from boostr.data.text import unless_blank
 from boostr.data.turns import Turns
 from boostr.labels import IGNORED_LABEL
@@ -68,11 +68,8 @@ class Encoder:
             self._tokenizer, self._chat, self._template_args
         ):
             row = row.as_chat()
-        unseen = [name for name in SHOWN_ARGUMENTS if self._template_args.get(name)]
-        if unseen and not isinstance(row, Chat):
-            raise ValueError(
-                f"the row is raw text or ids, which cannot show the {unseen[0]} in template_args"
-            )
+        if not isinstance(row, Chat):
+            refuse_unseen(self._template_args, "the row")
         if isinstance(row, str | PlainText):
             return list(self._chunks([row] if isinstance(row, str) else row.pieces)), False
         if isinstance(row, Pair):

@@ -58,3 +58,16 @@ def test_an_adapter_may_bring_only_a_template(tmp_path):
     boostr.save_adapter(boostr.add_lora(boostr.load(tmp_path / "base")), tmp_path / "adapter")
     (tmp_path / "adapter/chat_template.jinja").write_text("new")
     assert boostr.load(tmp_path / "adapter").tokenizer.chat_template == "new"
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_a_processors_template_serves_if_the_tokenizer_has_none(name, tmp_path):
+    boostr.save(tiny.talker(template=None), tmp_path / "a")
+    (tmp_path / "a" / name).write_text('{"chat_template": "theirs"}')
+    boostr.save(boostr.load(tmp_path / "a"), tmp_path / "b")
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "b").chat_template == "theirs"
+    (tmp_path / "b" / name).write_text("not read")
+    assert boostr.load(tmp_path / "b").tokenizer.chat_template == "theirs"
+    (tmp_path / "a" / name).write_text('{"chat_template": 1}')
+    with pytest.raises(boostr.CheckpointError, match=f"{name} is not text"):
+        _ = boostr.load(tmp_path / "a").tokenizer

@@ -269,8 +269,7 @@ def test_what_a_template_cannot_show_is_refused_by_name(name, chat, switches, ca
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (USER | {"content": [{"type": "image_url", "image_url": {"url": "x"}}]}, "image_url"),
-        (USER | {"images": ["x"]}, "images"),
+        (USER | {"content": [{"type": "document", "source": "x"}]}, "part of type 'document'"),
         (calling("{'port': 1}"), "arguments of the call to tide.*double quotes"),
         (calling("[1]"), "must be an object"),
         (ANSWER | {"content": None}, "needs a 'role' and 'content'"),

@@ -17,21 +17,25 @@ def letters_only(family, **changes):
     return model
 
 
+def said(chat, text):
+    return "".join(piece.text for piece in chat.say(text))
+
+
 def assert_like_a_fresh_run(model, chat, text):
     want = boostr.generate(
         model, [*chat.messages, {"role": "user", "content": text}], **OPTIONS
     ).text
-    assert "".join(chat.say(text)) == want == chat.messages[-1]["content"]
+    assert said(chat, text) == want == chat.messages[-1]["content"]
 
 
-@pytest.mark.parametrize(("template", "reuses"), [(tiny.TEMPLATE, True), (ONLY_THE_LAST, False)])
+@pytest.mark.parametrize(("template", "whole"), [(tiny.TEMPLATE, True), (ONLY_THE_LAST, False)])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_the_cache_is_reused_only_where_it_is_a_prefix(family, template, reuses):
+def test_the_cache_is_reused_as_far_as_it_is_a_prefix(family, template, whole):
     model = letters_only(family, template=template)
     chat = Conversation(model, "Be brief.", **OPTIONS)
     for text in "One", "Two, which is longer", "Three, which is longer still, by far":
         assert_like_a_fresh_run(model, chat, text)
-    assert bool(chat.reused) == reuses
+    assert bool(chat.reused) == (whole or family == "llama")  # recurrent state cannot rewind
 
 
 @pytest.mark.parametrize("passes", [0, 3])
@@ -56,7 +60,7 @@ def test_memory_follows_the_answer_and_not_its_limit(monkeypatch):
     monkeypatch.setattr("boostr.generation.request._INITIAL_ANSWER", 2)
     model = tiny.script(tiny.talker(max_position_embeddings=1 << 30), [70, 2])
     chat = Conversation(model, max_new_tokens=1_000_000)
-    assert "".join(chat.say("Hi")) == "B" and chat._cache.max_length < 100
+    assert said(chat, "Hi") == "B" and chat._cache.max_length < 100
     chat = Conversation(model := letters_only("llama"), **OPTIONS)
     for text in "One", "Two":  # whose answers outgrow the cache
         assert_like_a_fresh_run(model, chat, text)

@@ -1,0 +1,115 @@
+"""The conversation in a caller's cache, kept as messages so that it can be rendered again.
+
+A template may rewrite earlier turns when a new one comes, as most do to drop their reasoning.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from boostr.data.answer_text import answer_ids, answer_text
+from boostr.data.dialect import QUESTION, example_call
+from boostr.data.end_tokens import all_ends
+from boostr.data.messages import Message
+from boostr.data.template import SHOWN_ARGUMENTS, ChatTemplate
+from boostr.generation.options import Options
+from boostr.generation.reply import read
+
+_HARMONY_CALL = re.compile(r"(?s)(?:\A|\n\n)to=functions\.(\S+) (.*)")
+_NAME = "zq7name"
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A conversation up to its latest prompt. The cache holds that prompt, and then the reply."""
+
+    messages: list[Message]
+    prompt: list[int]
+    template_args: Mapping[str, Any]
+    stop: Sequence[str]
+    lead: list[int] = field(default_factory=list)  # the cached ids before the first message
+    lead_is_chat: bool = False
+    # Generated calls are not parsed. Each is a placeholder in `messages`, and this maps the text
+    # that the template writes for it to the text that the model wrote.
+    calls: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, messages: list[Message], prompt: list[int], options: Options) -> "Transcript":
+        return cls(messages, [*prompt], dict(options.template_args), options.stop)
+
+    def starts_like(self, messages: Sequence[Message]) -> bool:
+        """Return whether these messages are the same conversation, up to its first answer."""
+
+        def opening(turns: Sequence[Message]) -> list[Any]:
+            return [
+                m["content"] for m in itertools.takewhile(lambda m: m["role"] != "assistant", turns)
+            ]
+
+        return not self.lead and bool(messages) and opening(messages) == opening(self.messages)
+
+    def rendered(self, template: ChatTemplate, before: Sequence[Message] = ()) -> str:
+        text = template.prompt_text([*before, *self.messages])
+        for placeholder, written in self.calls.items():
+            text = text.replace(placeholder, written)
+        return text
+
+    def extended(
+        self, tokenizer: Any, reply: Sequence[int], messages: list[Message], options: Options
+    ) -> "Transcript":
+        """Return the transcript with the model's reply and then these messages."""
+        kept = {name: self.template_args.get(name) for name in SHOWN_ARGUMENTS}
+        arguments = kept | {k: v for k, v in options.template_args.items() if v is not None}
+        form, calls, earlier = options.reply_format, dict(self.calls), self.messages
+        assert form is not None
+        text, thought = read(form, self.prompt, reply, self.stop)
+        answer: Message = {"role": "assistant", "content": text, "reasoning_content": thought}
+        if self.template_args.get("continue_final_message"):
+            *earlier, begun = earlier
+            answer["content"] = begun["content"] + text
+            answer["reasoning_content"] = begun.get("reasoning_content", "") + (thought or "")
+        if messages[0]["role"] == "tool" and form.is_harmony:
+            answer = _harmony_call(answer)
+        elif messages[0]["role"] == "tool":
+            template = ChatTemplate(tokenizer, arguments)
+            if names := _names_called(template, text):
+                call = example_call(names[0])
+                call["tool_calls"][0]["function"]["arguments"] = {"key": f"{_NAME}{len(earlier)}x"}
+                calls[_call_text(template, call)], answer = text.strip(), answer | call
+                named = [{"name": name} | m for name, m in zip(names, messages, strict=False)]
+                messages = [*named, *messages[len(named) :]]
+        is_answered = bool(reply or self.template_args.get("add_generation_prompt", True))
+        turns = [*earlier, *[answer] * is_answered, *messages]
+        return replace(
+            self, messages=turns, template_args=arguments, stop=options.stop, calls=calls
+        )
+
+
+def _harmony_call(answer: Message) -> Message:
+    """Parse the call in an answer. Harmony's template shows any text before it as reasoning."""
+    if not (found := _HARMONY_CALL.search(text := answer["content"])):
+        return answer
+    thought = "\n\n".join(filter(None, (answer["reasoning_content"], text[: found.start()])))
+    call = {"name": found[1], "arguments": found[2]}
+    return answer | {"content": "", "reasoning_content": thought, "tool_calls": [call]}
+
+
+def _names_called(template: ChatTemplate, text: str) -> list[str]:
+    """Return the names of the functions that a reply calls, found by what precedes a name."""
+    if not template.dialect.shows_calls:
+        return []
+    lead = _call_text(template, example_call(_NAME)).partition(_NAME)[0][-8:]
+    return re.findall(rf"{re.escape(lead)}([\w.-]+)", text) if lead else []
+
+
+def _call_text(template: ChatTemplate, call: Message) -> str:
+    """Return what a model writes to make this call, without reasoning or the end token."""
+    prompt = template.render([QUESTION], prompt=True)
+    ends = all_ends({}, {}, template.tokenizer, {"chat_template": template.source})
+    text, _ = answer_text(template, [QUESTION], prompt, call)
+    ids, ended = answer_ids(template, [QUESTION], prompt, call, ends)
+    if ended and (end := template.tokenizer.decode(ids[-1:])) in text:
+        text = text.rpartition(end)[0]
+    tags = template.dialect.tags
+    return (text.rpartition(tags[1])[2] if tags else text).strip()
