@@ -12,7 +12,8 @@ import tiny
 
 # Reasoning is a part of the content, and a call is not an answer, as in Mistral's templates.
 PARTS = (
-    "{{ bos_token }}{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
+    "{{ bos_token }}"
+    "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
     "{% for m in messages %}{% if m.role == 'assistant' %}"
     "{% if not m.tool_calls and not loop.last and loop.nextitem.role != 'user' %}"
     "{{ raise_exception('a result needs a call') }}{% endif %}"

@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from boostr.data import encoding, reasoning
-from boostr.data.dialect import MARK, QUESTION, example_call, example_result
+from boostr.data.dialect import ANSWER, MARK, QUESTION, example_call, example_result
 from boostr.data.messages import Message
 from boostr.data.template import ChatTemplate, cannot_show, name_of_calls
 
@@ -144,6 +144,9 @@ def _result_opener(template: ChatTemplate, ends: Collection[int]) -> list[int]:
             template.render([QUESTION, example_call(), *more], prompt=False)
             for more in ([], [example_result()])
         )
+        # Where nothing closes a turn, as in GLM, the model ends by opening the next one.
+        if template.render([QUESTION, ANSWER], prompt=False).rstrip().endswith(MARK):
+            ends = template.specials
     except ValueError:
         return []
     first = encoding.encode_sequel(template.tokenizer, answered[len(call) :])[:1]

@@ -36,8 +36,8 @@ class Continuation:
             return
         if (kept := self.before + self.cached) < cache.length():
             cache.trim(0, kept)
-        chat = {"in_chat": self.transcript is not None, "transcript": self.transcript}
-        cache.histories[0] = _ChatHistory(**vars(cache.histories[0]) | chat)
+        cache.histories[0] = history = _ChatHistory(**vars(cache.histories[0]))
+        history.in_chat, history.transcript = self.transcript is not None, self.transcript
 
 
 def reusable(cache: Cache, prompt: Sequence[int]) -> int:

@@ -31,7 +31,7 @@ from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 Probability = Annotated[NonNegative, Field(le=1)]
 
-_DERIVED = "end_tokens", "reply_format", "max_reasoning_tokens"
+_DERIVED = "end_tokens", "suppressed", "reply_format", "max_reasoning_tokens"
 # Models often reason for thousands of tokens, so the default limit would leave no answer.
 _DEFAULT_REASONING_TOKENS = 8192
 
@@ -58,8 +58,9 @@ class Options:
     cache: InstanceOf[Cache] | None = None  # a cache of one row to continue from; not for batches
     batch_size: Size = 8  # for batches only
     keep_going: Flag = False  # for batches only: a bad prompt fails its own answer, not the call
-    # These three are not options. `resolve` derives them.
+    # The rest are not options. `resolve` derives them.
     end_tokens: EndTokens = field(default_factory=EndTokens)  # the caller's and the checkpoint's
+    suppressed: tuple[int, ...] = ()  # the checkpoint's suppress_tokens, which are never chosen
     reply_format: ReplyFormat | None = None
     max_reasoning_tokens: int = 0  # which may be generated on top of `max_new_tokens`
 
@@ -100,11 +101,13 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
                 values[name] += checked(name, stored[key], key)
         ends = stored.get("eos_token_id", model.metadata.config_eos_ids)
         ends = checked("stop_tokens", ends, "eos_token_id")
+        suppressed = checked("stop_tokens", stored.get("suppress_tokens", ()), "suppress_tokens")
     except ValueError as error:
         raise CheckpointError(f"generation_config.json: {error}") from None
     asked, size = values.get("stop_tokens", ()), model.num_embeddings
     if outside := [token for token in asked if token >= size]:
         raise ValueError(f"stop_tokens has {outside[0]}, outside the vocabulary of {size}")
+    values["suppressed"] = tuple(token for token in suppressed if token < size)
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
         values["end_tokens"] = EndTokens((*asked, *ends), model, values.get("template_args"))

@@ -28,8 +28,9 @@ class Completion:
     tokens: list[int]  # without the end token
     finish_reason: str  # "stop" or "length"; in a batch that keeps going, also "error"
     logprobs: list[float] | None  # of `tokens`, under the model's own distribution
-    _parts: _Parts | Callable[[], _Parts] = field(repr=False, compare=False)
+    _text: str | Callable[[], _Parts] = field(repr=False, compare=False)  # or how to decode it
     error: str | None = None
+    _reasoning: str | None = field(default=None, repr=False, compare=False)
 
     @property
     def text(self) -> str:
@@ -42,9 +43,9 @@ class Completion:
         return self._decoded()[1]
 
     def _decoded(self) -> _Parts:
-        if callable(self._parts):
-            self._parts = self._parts()
-        return self._parts
+        if not isinstance(self._text, str):
+            self._text, self._reasoning = self._text()
+        return self._text, self._reasoning
 
 
 @dataclass(eq=False)
@@ -146,15 +147,15 @@ class Request:
 
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        parts: _Parts | Callable[[], _Parts]
+        text: str | Callable[[], _Parts]
         if self.reply is None:
-            cut = self.finish_reason != "stop"
-            parts = functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut)
+            cut, reasoning = self.finish_reason != "stop", None
+            text = functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut)
         else:
-            parts = self.reply.text, self.reply.reasoning
+            text, reasoning = self.reply.text, self.reply.reasoning
         error = None if self.error is None else str(self.error)
         return Completion(
-            self.prompt, self.tokens, self.finish_reason, self._logprobs, parts, error
+            self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error, reasoning
         )
 
 

@@ -68,6 +68,9 @@ def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
     options = requests[0].options
     guides = [request.guide.token_mask() for request in requests if request.guide]
     token_mask = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None
+    if options.suppressed:
+        suppressed = _tensor(array("q", options.suppressed), logits.device)
+        logits = logits.index_fill(1, suppressed, -torch.inf)
     scores = _masked(logits, token_mask)
     settings: dict[str, Any] = {}
     if options.logits_processor:  # they come after the penalty, as in transformers

@@ -5,7 +5,7 @@ from typing import Any
 
 from boostr.models.reader import Reader
 
-_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens"
 
 # The keys that boostr implements, each with the option of `generate` that it sets.
 _SAME_NAME = "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
@@ -18,8 +18,7 @@ UNIMPLEMENTED: dict[str, object] = {
     **dict.fromkeys(("min_length", "min_new_tokens", "no_repeat_ngram_size"), 0),
     **dict.fromkeys(("top_h", "exponential_decay_length_penalty"), None),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id"), None),
-    **{key: [] for key in ("bad_words_ids", "sequence_bias")},
-    **{key: [] for key in ("suppress_tokens", "begin_suppress_tokens")},
+    **{key: [] for key in ("bad_words_ids", "sequence_bias", "begin_suppress_tokens")},
 }
 
 GENERATION_KEYS = ("do_sample", *_TOKEN_IDS, *FOLLOWED, *UNIMPLEMENTED)

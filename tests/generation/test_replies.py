@@ -84,6 +84,14 @@ def test_an_answer_has_no_markers(form):
     assert (text, reason) == ("High.", "stop") and not reasoning
 
 
+@every()
+def test_an_answer_ends_without_a_generation_config(form):
+    model = form.model()
+    model.generation_config = {}
+    for reply in filter(None, (form.thought or form.answer, form.call)):
+        assert boostr.generate(model, "Tide?", **form.saying(reply)).tokens == form.ids(reply)[:-1]
+
+
 @every("thought")
 def test_reasoning_is_kept_apart_wherever_the_reply_is_cut(form):
     assert replied(form, form.thought + "more") == ("High.", "Moon", "stop")

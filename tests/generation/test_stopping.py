@@ -58,6 +58,16 @@ def test_the_configs_end_token_serves_if_the_generation_config_has_none(tmp_path
     assert (done.tokens, done.finish_reason) == ([5], "stop")
 
 
+def test_the_checkpoints_suppressed_tokens_are_never_chosen(tmp_path):
+    model = talker()
+    [best] = boostr.generate(model, "Hi", max_new_tokens=1).tokens
+    model.generation_config["suppress_tokens"] = [best, 10**6]
+    boostr.save(model, tmp_path)
+    [done] = boostr.generate_batch(boostr.load(tmp_path), ["Hi"], max_new_tokens=1)
+    logits = model(torch.tensor([done.prompt_tokens])).logits[0, -1]
+    assert [best, *done.tokens] == logits.topk(2).indices.tolist()
+
+
 def test_a_stale_id_in_the_config_ends_nothing():
     model = talker()
     model.config = dataclasses.replace(model.config, source={"eos_token_id": A})
