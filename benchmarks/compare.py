@@ -7,8 +7,10 @@ best of its rounds. docs/performance.md gives the method.
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -135,6 +137,18 @@ def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> 
     return {"model": folder.name, "measure": name, **best}
 
 
+def measure_ceilings(device: torch.device) -> speed.Ceilings:
+    """Measure the limits, with the bandwidth of bandwidth.cpp where it beats torch's sum."""
+    ceilings, source = speed.Ceilings.measure(device), Path(__file__).with_name("bandwidth.cpp")
+    with tempfile.TemporaryDirectory() as folder:
+        program, compiler = f"{folder}/bandwidth", os.environ.get("CXX", "c++")
+        subprocess.run(
+            [compiler, "-std=c++17", "-O3", "-pthread", source, "-o", program], check=True
+        )
+        bandwidth = float(subprocess.check_output([program, str(torch.get_num_threads())]))
+    return speed.Ceilings(max(bandwidth, ceilings.bytes_per_second), ceilings.flops)
+
+
 def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float:
     if not measure.new:
         return ceilings.prefill(model, measure.prompt, attention=measure.prompt > 512)
@@ -179,11 +193,12 @@ def main() -> None:
         speed.prefill_speed(model, 512, repeats=1)  # warms up
         for name in args.measures:
             print(f"{folder.name}: {name}", file=sys.stderr)
-            ceilings = speed.Ceilings.measure(model.device)  # each time, as machines drift
+            ceilings = measure_ceilings(model.device)  # each time, as machines drift
             row = compare(folder, name, model, theirs, args)
             rows.append(
                 {**row, **vars(ceilings), "ceiling": ceiling(ceilings, model, MEASURES[name])}
             )
+        del model, theirs  # or two models would be in memory while the next one loads
 
     machine = machine_report()
     flops, bandwidth = ([row[key] / 1e9 for row in rows] for key in ("flops", "bytes_per_second"))

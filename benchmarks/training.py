@@ -16,6 +16,8 @@ from costs import in_fresh_process, peak_bytes
 import boostr
 from boostr.evaluation import speed
 from boostr.evaluation.report import machine_report
+from boostr.lora.surgery import adapted_layers
+from boostr.models.registry import find_family
 from boostr.ops.cpu.isa import multiplies_bf16
 
 RANK, ALPHA, LR = 16, 32, 1e-5
@@ -33,15 +35,13 @@ class Case:
         generator = torch.Generator().manual_seed(0)
         return torch.randint(vocabulary, (self.batch, self.length), generator=generator)
 
-    def targets(self, model_type: str) -> list[str] | None:
-        return ["in_proj"] if model_type == "mamba2" else None  # peft refuses out_proj
+    def model(self, dtype: str | None = None, device: str | None = None) -> Any:
+        model = boostr.load(self.folder, dtype=dtype, device=device)
+        return model if self.full else boostr.add_lora(model, rank=RANK, alpha=ALPHA)
 
-    def model(self, dtype: str | None = None) -> Any:
-        model = boostr.load(self.folder, dtype=dtype)
-        targets = self.targets(model.config.model_type)
-        return (
-            model if self.full else boostr.add_lora(model, rank=RANK, alpha=ALPHA, targets=targets)
-        )
+
+def trained_values(model: Any) -> int:
+    return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
 def finetune(case: Case, **options: Any) -> list[float]:
@@ -88,10 +88,15 @@ def peer(case: Case) -> list[float]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(case.folder, dtype="float32")
-    if not case.full:
-        targets = case.targets(model.config.model_type) or "all-linear"
+    if not case.full:  # adapt the very projections that boostr does
+        ours = case.model(device="meta")
+        family = find_family(ours.config.model_type)
+        names = (family.checkpoint_name(f"{path}.weight") for path in adapted_layers(ours))
+        targets = [family.adapter_name(name).removesuffix(".weight") for name in names]
         config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets)
         model = peft.get_peft_model(model, config)
+        if (count := trained_values(model)) != trained_values(ours):
+            raise RuntimeError(f"peft trains {count:,} values, and boostr {trained_values(ours):,}")
     return plain_loop(model, case, autocast=multiplies_bf16(), use_cache=False)
 
 

@@ -12,6 +12,7 @@ from boostr.evaluation.report import used_bytes
 from boostr.generation import generate
 from boostr.models import Decoder
 from boostr.models.layers import Attention, MixtureOfExperts, Router
+from boostr.models.layers.latent import LatentAttention
 from boostr.ops.context import profile
 from boostr.quant.layers import PROJECTIONS, STACKS
 from boostr.quant.weights import QuantizedWeight
@@ -70,25 +71,36 @@ class Ceilings:
         return cls(bandwidth, flops)
 
     def prefill(self, model: Decoder, length: int, *, attention: bool = False) -> float:
-        """Return the limit on prefill, at 2 FLOP for each weight in the blocks' projections."""
-        flops = 2 * _active_weights(model.layers)
-        if attention:  # two products with each earlier token, of which there are length / 2
-            mixers = [module for module in model.modules() if isinstance(module, Attention)]
-            for mixer in mixers:
-                flops += 4 * min(length // 2, mixer.window or length) * mixer.heads * mixer.head_dim
+        """Return the limit on prefill, at 2 FLOP for each weight that every token goes through.
+
+        Only the last token needs the head, and any final blocks that borrow earlier blocks' keys.
+        """
+        last_only = model.lm_head, *model.layers[model._first_borrower or len(model.layers) :]
+        flops = 2 * (_active_weights(model) - _active_weights(*last_only))
+        if attention:
+            flops += sum(_attention_flops(module, length) for module in model.modules())
         return self.flops / flops
 
     def training(self, model: Decoder, full: bool) -> float:
         """Return the limit on training, at 6 FLOP for each weight, or 4 if they are frozen."""
-        return self.flops / ((6 if full else 4) * _active_weights(model.layers, model.lm_head))
+        return self.flops / ((6 if full else 4) * _active_weights(model))
 
     def decode(self, model: Decoder, *, batch: int = 1, depth: int = 0) -> float:
         """Return the limit on decoding, by the bytes that a step reads or by its arithmetic."""
-        weights = _active_weights(model.layers, model.lm_head)
+        weights = _active_weights(model)
         cache = used_bytes(model.new_cache(batch, depth + 1).layers, depth)
         read = sum(weight.nbytes * share for weight, share in _projections(model, batch))
         by_memory = self.bytes_per_second / (read + cache)
         return min(batch * by_memory, self.flops / (2 * weights))
+
+
+def _attention_flops(mixer: nn.Module, length: int) -> int:
+    """Count a token's products with the keys and values before it, `length / 2` on average."""
+    if isinstance(mixer, Attention):
+        return 4 * min(length // 2, mixer.window or length) * mixer.heads * mixer.head_dim
+    if isinstance(mixer, LatentAttention):
+        return 2 * (length // 2) * mixer.heads * (mixer.key_dim + mixer.rope_dim + mixer.value_dim)
+    return 0
 
 
 def _active_weights(*parts: nn.Module) -> float:
