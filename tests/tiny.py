@@ -50,11 +50,12 @@ def oracle(model_type, **changes):
     return randomised(config)
 
 
-def randomised(config):
+def randomised(config, auto=transformers.AutoModelForCausalLM):
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        biases = [t for name, t in model.named_buffers() if name.endswith("correction_bias")]
+        model = auto.from_config(config)
+        learned = "correction_bias", "expert_bias", "layer_scalar"
+        biases = [t for name, t in model.named_buffers() if name.endswith(learned)]
         for tensor in *model.parameters(), *biases:
             tensor.add_(torch.randn_like(tensor), alpha=0.1)
     return model.eval()

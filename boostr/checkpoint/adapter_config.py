@@ -8,12 +8,14 @@ from typing import Any, Literal
 
 from boostr.checkpoint.files import MAX_NAME, MAX_PATTERN, Pattern
 from boostr.models.metadata import Origin
+from boostr.models.multimodal import TOWERS
 from boostr.models.reader import Count, Probability, Reader
 
 ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # the first is preferred
 OWN_BASE = "boostr_base"  # the subfolder for a base model that is stored nowhere else
 PREFIX = "base_model.model."  # of every tensor's name
+_TOWERS = rf"(.*\.)?({'|'.join(TOWERS)})\..*"
 
 # Any other key that is set, such as use_dora or one from a later peft, may change the maths.
 _UNDERSTOOD = {
@@ -120,6 +122,7 @@ def config_values(
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
     leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in unadapted)
+    has_towers = any(path.startswith("model.language_model.") for path in unadapted)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -130,6 +133,8 @@ def config_values(
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
         "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
         "target_modules": sorted(leaves) if leaves_suffice else list(layers),
+        # A vision tower has layers of the same names, and peft cannot adapt some of them.
+        **({"exclude_modules": _TOWERS} if has_towers else {}),
         **({"target_parameters": list(stacks)} if stacks else {}),
         "bias": "none",
         "inference_mode": True,

@@ -63,7 +63,9 @@ class DataFlags:
 
 
 class DecodingFlags:
-    max_new_tokens: Annotated[int | None, _decoding("The token limit; 256 if the model has none.")]
+    max_new_tokens: Annotated[
+        int | None, _decoding("The token limit; 256 after any reasoning, if the model has none.")
+    ]
     temperature: Annotated[float | None, _decoding("The sampling temperature. 0 is greedy.")]
     top_k: Annotated[int | None, _decoding("Sample only from the k most likely tokens.")]
     top_p: Annotated[float | None, _decoding("Sample only from the top p of the probability mass.")]

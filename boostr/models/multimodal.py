@@ -6,13 +6,13 @@ from typing import Any
 
 from boostr.models.reader import Reader
 
-_TOWERS = (
+TOWERS = (
     *("visual", "vision_tower", "vision_embedder", "embed_vision", "multi_modal_projector"),
     *("audio_tower", "embed_audio"),
 )
 # For a language model's family: its tensors' names inside any wrapper, and the other parts.
 SPELLINGS = {
-    rf"^(model\.)?({'|'.join(_TOWERS)})\.": None,
+    rf"^(model\.)?({'|'.join(TOWERS)})\.": None,
     r"^(model\.)?language_model\.(?=lm_head\.)": "",
     r"^(model\.)?language_model\.(model\.)?": "model.",
 }
@@ -28,6 +28,8 @@ class Wrapper:
     body: str = "model.language_model"  # the stored name of what Llama calls "model"
     head: str = "lm_head"
     overrides: Mapping[str, Any] = field(default_factory=dict)  # of keys that the wrapper ignores
+    # Whether AutoModelForCausalLM opens the language model alone. An adapter has that one's names.
+    opens_as_text: bool = False
 
     def text_config(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return the language model's config, from the whole config.json."""

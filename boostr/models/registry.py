@@ -62,8 +62,8 @@ class Family:
             return self
         names = {"lm_head": "lm_head", **self.names}
         children = {own: wrapper.stored_name(n) for own, n in names.items() if own[0] != "."}
-        adapter_names = {**self.adapter_names, r"^model\.": "model.language_model."}
-        return replace(self, names=names | children, adapter_names=adapter_names)
+        prefix = {} if wrapper.opens_as_text else {r"^model\.": "model.language_model."}
+        return replace(self, names=names | children, adapter_names={**self.adapter_names, **prefix})
 
     def is_transposed(self, name: str) -> bool:
         """Whether a checkpoint stores this float weight as [..., inputs, outputs]."""
@@ -164,8 +164,8 @@ def _nearest_by_keys(values: Mapping[str, Any]) -> str:
     text = values.get("text_config")
     given = set(text if isinstance(text, dict) else values)
 
-    def likeness(name: str) -> tuple[float, bool]:
+    def likeness(name: str) -> tuple[int, bool, int]:
         keys = key_types(_families[name].config).keys()
-        return len(keys & given) / len(keys | given), name == "llama"
+        return len(keys & given), name == "llama", -len(keys)
 
     return max(_families, key=likeness)

@@ -47,7 +47,7 @@ class Step:
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
-    _handover: Handover = field(default_factory=Handover)
+    _handover: Handover = field(default_factory=lambda: Handover())  # torch.compile needs this
 
     @classmethod
     def uncached(

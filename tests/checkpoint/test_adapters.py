@@ -89,7 +89,6 @@ def test_ours_opens_in_peft_with_any_other_trained_weights(tmp_path, family, tar
         {"use_dora": True},
         {"lora_bias": True},
         {"bias": "all"},
-        {"fan_in_fan_out": True},
         {"target_parameters": 3},
         {"trainable_token_indices": [-1]},
         {"layer_replication": [[0, 2]]},

@@ -32,7 +32,8 @@ def test_a_family_answers_saves_and_resumes_as_in_transformers(name, pair, tmp_p
     assert type(ours.config) is type(theirs.config)
 
     def projections(model):
-        return {path for path, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
+        kinds = torch.nn.Linear, transformers.pytorch_utils.Conv1D
+        return {path for path, m in model.named_modules() if isinstance(m, kinds)}
 
     assert projections(ours) == projections(theirs)
     ids = tiny.ids(2, 9)

@@ -69,7 +69,7 @@ def test_yarns_attention_factor(given, want):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        (LLAMA | {"model_type": "gpt2"}, "'gpt2'.*llama, mamba2"),
+        (LLAMA | {"model_type": "gptj"}, "'gptj'.*llama, mamba2"),
         ({"hidden_size": 8}, "no model_type"),
         (LLAMA | {"rope_scaling": {"rope_type": "spiral"}}, "rope_type.*spiral"),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "factor' is missing"),

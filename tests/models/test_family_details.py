@@ -1,8 +1,8 @@
 """What single families do, and the spellings of their configs."""
 
+import copy
 import json
 
-import peft
 import pytest
 import torch
 import transformers
@@ -32,6 +32,19 @@ from tiny import assert_matches
         ("bamba", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.75}}),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
         ("nemotron_h", {"mamba_n_groups": 4, "mamba_d_conv": 3, "attention_bias": True}),
+        ("qwen3_next", {"layer_types": None, "full_attention_interval": 2}),
+        ("qwen3_5_text", {"rope_parameters": {"rope_theta": 900, "mrope_section": [2, 1, 1]}}),
+        ("gemma4_text/experts", {}),
+        ("gemma4_text", {"num_global_key_value_heads": 1}),  # only for attention_k_eq_v
+        ("gemma4_unified_text", {"layer_types": None, "num_hidden_layers": 3}),
+        ("lfm2", {"layer_types": None, "full_attn_idxs": [0], "block_ff_dim": 50}),
+        ("lfm2", {"tie_embedding": False, "block_auto_adjust_ff_dim": False}),
+        ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False}),
+        ("lfm3", {"layer_types": None, "num_hidden_layers": 5, "sliding_window": 3}),
+        ("olmo3", {"rope_theta": 300.0}),
+        ("olmo_hybrid", {"rope_parameters": None, "layer_types": None}),
+        ("olmo_hybrid", {"linear_allow_neg_eigval": False, "linear_key_head_dim": None}),
+        ("gpt2", {"scale_attn_weights": False, "n_inner": None, "tie_word_embeddings": False}),
     ],
     ids=str,
 )
@@ -68,35 +81,22 @@ def test_a_config_as_publishers_write_it_is_read_and_saved(name, changes, tmp_pa
         ("nemotron_h", "hybrid_override_pattern", "M?"),
         ("nemotron_h", "n_group", 3),
         ("falcon_h1", "ssm_multipliers", [1, 1]),
+        ("qwen3_5_text", "linear_num_key_heads", 3),
+        ("qwen3_5_text", "output_gate_type", "sigmoid"),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "num_kv_shared_layers", 3),
+        ("gemma4_text", "per_layer_config", {"0": {"head_dim": 4}}),
+        ("gemma4_text", "per_layer_config", {"1": {"head_dim": 4}, "3": {"head_dim": 8}}),
+        ("gemma4_text/experts", "top_k_experts", None),
+        ("lfm2", "layer_types", ["conv", "sliding_attention"]),
+        ("gpt2", "activation_function", "relu"),
+        ("gpt2", "add_cross_attention", True),
     ],
     ids=str,
 )
 def test_a_value_that_is_not_supported_is_refused_by_name(name, key, value):
     with pytest.raises(boostr.CheckpointError, match=key):
         boostr.from_config(zoo.values(name, **{key: value}), device="meta")
-
-
-@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
-def test_the_text_half_of_a_multimodal_gemma_opens(prefix, tmp_path, no_grad):
-    vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    config = transformers.Gemma3Config(
-        text_config=zoo.values("gemma3_text"),
-        vision_config=dict(vision, image_size=8, patch_size=4),
-        mm_tokens_per_image=4,
-    )
-    (theirs := tiny.randomised(config)).save_pretrained(tmp_path)
-    stored = load_file(tmp_path / "model.safetensors").items()
-    tensors = {name.replace("language_model.model.", prefix): t.clone() for name, t in stored}
-    assert f"{prefix}norm.weight" in tensors and any("vision_tower" in name for name in tensors)
-    save_file(tensors, tmp_path / "model.safetensors")
-    model, ids = boostr.load(tmp_path), tiny.ids(1, 13)
-    assert_matches(model(ids).logits, theirs(input_ids=ids).logits)
-    boostr.save(model, tmp_path / "text")
-    assert_matches(zoo.reopened(tmp_path / "text")(ids).logits, model(ids).logits)
-    boostr.save_adapter(tiny.randomise_adapter(boostr.add_lora(model)), tmp_path / "adapter")
-    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
-    for other in adapted, boostr.load(tmp_path / "adapter"):
-        assert_matches(other(input_ids=ids).logits, model(ids).logits)
 
 
 def test_gemmas_embedding_scale_is_rounded_as_in_transformers(tmp_path):
@@ -110,6 +110,16 @@ def test_nemotrons_prediction_heads_are_not_loaded(tmp_path):
     tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
     save_file(tensors | {"mtp.layers.0.norm.weight": torch.ones(3)}, tmp_path / "model.safetensors")
     assert torch.equal(boostr.load(tmp_path).norm.weight, tensors["backbone.norm_f.weight"])
+
+
+def test_lfm3s_published_rope_is_proportional_and_is_saved_so(tmp_path, no_grad):
+    theirs, ids = zoo.saved(tmp_path, "lfm3"), tiny.ids(1, 9)
+    ropes = copy.deepcopy(theirs.config.rope_parameters)
+    ropes["full_attention"]["rope_type"] = "default"
+    tiny.edit_json(tmp_path / "config.json", rope_parameters=ropes)
+    boostr.save(model := boostr.load(tmp_path), tmp_path)
+    for other in model, zoo.reopened(tmp_path):
+        assert_matches(other(ids).logits, theirs(ids).logits)
 
 
 def test_phi3_prefills_again_when_the_long_factors_begin(no_grad):
@@ -130,7 +140,12 @@ def test_phi3_prefills_again_when_the_long_factors_begin(no_grad):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("phi3", {"resid_pdrop": 0.3}), ("mixtral", {"router_jitter_noise": 0.3})]
+    ("name", "changes"),
+    [
+        ("phi3", {"resid_pdrop": 0.3}),
+        ("mixtral", {"router_jitter_noise": 0.3}),
+        ("gpt2", {"resid_pdrop": 0.3, "embd_pdrop": 0.2}),
+    ],
 )
 def test_noise_is_only_for_training(name, changes, tmp_path, no_grad):
     theirs, ids = zoo.saved(tmp_path, name, **changes), tiny.ids(1, 9)

@@ -9,6 +9,7 @@ from typing import Literal
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import boostr
@@ -150,9 +151,20 @@ def test_experts_inside_a_layer_of_ones_own_are_balanced():
     tiny.assert_matches(out.loss, plain + 3 * out.aux_loss)
 
 
-def test_an_unknown_model_type_lists_the_known_ones():
-    with pytest.raises(boostr.CheckpointError, match="'gpt2'") as caught:
-        boostr.from_config({"model_type": "gpt2"})
+@pytest.mark.parametrize(
+    ("unknown", "nearest"),
+    [
+        ("gemma3n", "gemma3"),
+        ("qwen2_moe", "qwen3_moe"),
+        ("dots1", "deepseek_v3"),  # by its keys
+        ("ernie4_5", "llama"),
+    ],
+)
+def test_an_unknown_model_type_is_refused_before_its_weights(unknown, nearest, tmp_path):
+    transformers.AutoConfig.for_model(unknown).save_pretrained(tmp_path)
+    expected = f"'{unknown}'.*nearest family is {nearest}\\..*docs/families.md"
+    with pytest.raises(boostr.CheckpointError, match=expected) as caught:
+        boostr.load(tmp_path)
     assert all(name in str(caught.value) for name in zoo.FAMILIES)
 
 

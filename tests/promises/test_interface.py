@@ -21,7 +21,7 @@ from boostr.cli.app import app
 from boostr.generation import options as generation_options
 from boostr.generation.request import Completion
 from boostr.interop.lm_eval import BoostrLM
-from boostr.models import layers, registry
+from boostr.models import layers, multimodal, registry
 from boostr.training import options as training_options
 from boostr.training.loop import Result
 
@@ -99,7 +99,7 @@ def members():
 
 def options():
     for name, kind in ("generation", generation_options), ("training", training_options):
-        derived = "end_tokens", "stop_specials"
+        derived = generation_options._DERIVED
         fields = [f for f in dataclasses.fields(kind.Options) if f.name not in derived]
         defaults = [f.default_factory() if f.default is MISSING else f.default for f in fields]
         pairs = zip(fields, defaults, strict=True)
@@ -120,6 +120,7 @@ def families():
     for name, family in registry._families.items():
         if family.config.__module__.startswith("boostr."):
             yield f"model_type {name}", []
+    yield from ((f"model_type {name}", []) for name in multimodal.WRAPPERS)
 
 
 def interface():

@@ -14,6 +14,7 @@ from boostr.checkpoint.adapter_saving import find_base, write_adapter
 from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.building import build_on_meta
 from boostr.checkpoint.files import read_json, write_json
+from boostr.checkpoint.reading import is_unused
 from boostr.checkpoint.savable import check_savable
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import WEIGHTS, write_safetensors
@@ -101,9 +102,14 @@ def rename_for_loading(
 ) -> tuple[dict[str, Tensor], set[str]]:
     """Return `given` under the wrapper's names, and the names that `save` leaves out on purpose."""
     family = find_family(decoder.config.model_type)
-    state = {name: tensor for name, tensor in given.items() if not family.is_unused(name)}
+    state = {name: t for name, t in given.items() if not is_unused(name, family, decoder.config)}
     held = decoder.state_dict(keep_vars=True)
     outer = {name: _in_wrapper(name, paths) for name in held}
+    # A file may have the wrapper's own names for its transposed weights, so the shapes must tell.
+    shapes = {outer[name]: tensor.shape for name, tensor in held.items()}
+    transposed = [name for name, t in state.items() if family.is_transposed(name) and t.dim() > 1]
+    if any(state[name].shape != shapes.get(name) for name in transposed):
+        state |= {name: state[name].mT.contiguous() for name in transposed}
     stored = {family.canonical_name(name): name for name in state.keys() - outer.values()}
     stacks = {f"{p}.weight" for p, layer in decoder.named_modules() if isinstance(layer, STACKS)}
     for name, tensor in held.items():

@@ -88,7 +88,7 @@ class LlamaStyleConfig(AttentionConfig):
     def mlp(self, **options: Any) -> GatedMLP:
         return GatedMLP(self.hidden_size, self.intermediate_size, **options)
 
-    def block(self, attention: Attention, mlp: nn.Module, *, scale: float = 1.0) -> Block:
+    def block(self, attention: nn.Module, mlp: nn.Module, *, scale: float = 1.0) -> Block:
         return Block(
             Branch(input_layernorm=self.norm(), self_attn=attention),
             Branch(post_attention_layernorm=self.norm(), mlp=mlp),
@@ -146,6 +146,12 @@ def read_ropes(
         theta = default["rope_theta"]
         ropes.append(RopeConfig.read(Reader({"rope_parameters": settings}), own, theta=theta))
     return tuple(ropes)
+
+
+def with_ropes(values: dict[str, Any], ropes: Sequence[RopeConfig]) -> dict[str, Any]:
+    """Return a config's `values` with the `rope_parameters` that `read_ropes` reads as `ropes`."""
+    by_kind = dict(zip(ATTENTION_KINDS, map(RopeConfig.to_dict, ropes), strict=True))
+    return values | {"rope_parameters": by_kind}
 
 
 class ExpertsConfig(Config):

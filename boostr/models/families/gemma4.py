@@ -85,6 +85,10 @@ class Gemma4Config(WindowsConfig):
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
+        if listed := keys.values.get("per_layer_config"):
+            wide = [i for i in range(self.num_hidden_layers) if not self.is_sliding(i)]
+            is_global = {str(index).lstrip("0") for index in listed} == {str(i or "") for i in wide}
+            keys.require(is_global, "per_layer_config", f"for the layers of full attention, {wide}")
         heads, key = self.num_attention_heads, "num_global_key_value_heads"
         keys.require(
             heads % (self.num_global_key_value_heads or 1) == 0, key, f"a divisor of {heads}"

@@ -40,6 +40,8 @@ class Gpt2Config(Config):
     def _check(self, keys: Reader) -> None:
         fits = self.hidden_size % self.num_attention_heads == 0
         keys.require(fits, "n_head", f"a divisor of the {self.hidden_size} channels")
+        key = "add_cross_attention"
+        keys.require(not keys.values.get(key), key, "false, since boostr runs no encoder")
 
     def to_dict(self) -> dict[str, Any]:
         values = super().to_dict()

@@ -6,7 +6,7 @@ from torch import nn
 
 from boostr.models.config import DERIVED
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import read_ropes
+from boostr.models.families.common import read_ropes, with_ropes
 from boostr.models.families.lfm2 import NAMES, LiquidConfig
 from boostr.models.layers import Attention, Block, Branch, Rope, RopeConfig
 from boostr.models.layers.attention import HeadGatedAttention
@@ -42,7 +42,17 @@ class Lfm3Config(LiquidConfig):
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
         fields = super()._read(keys)
+        by_kind = keys.inside("rope_parameters") if keys.has("rope_parameters") else Reader({})
+        full = by_kind.inside("full_attention") if by_kind.has("full_attention") else Reader({})
+        # The published config says "default" beside a factor of 0.5, and means "proportional".
+        is_partial = full.get("partial_rotary_factor", float, 1.0) < 1
+        if is_partial and full.values.get("rope_type", "default") == "default":
+            meant = {"full_attention": {**full.values, "rope_type": "proportional"}}
+            keys = Reader({**keys.values, "rope_parameters": {**by_kind.values, **meant}})
         return fields | {"ropes": read_ropes(keys, (fields, fields), _ROPES)}
+
+    def to_dict(self) -> dict[str, Any]:
+        return with_ropes(super().to_dict(), self.ropes)
 
     def kind(self, layer: int) -> Kind:
         if self.layer_types is None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from boostr.models.config import DERIVED, Config
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import ATTENTION_KINDS, WindowsConfig, read_ropes
+from boostr.models.families.common import ATTENTION_KINDS, WindowsConfig, read_ropes, with_ropes
 from boostr.models.families.olmo2 import Olmo2Config
 from boostr.models.layers import Rope, RopeConfig
 from boostr.models.reader import Positive, Reader
@@ -36,9 +36,7 @@ class Olmo3Config(Olmo2Config, WindowsConfig):
 
     def to_dict(self) -> dict[str, Any]:
         values, ropes = Config.to_dict(self), (self.rope_parameters, self.sliding_rope)
-        by_kind = dict(zip(ATTENTION_KINDS, map(RopeConfig.to_dict, ropes), strict=True))
-        is_old = self.source.get("rope_parameters") is None
-        return values if is_old else values | {"rope_parameters": by_kind}
+        return with_ropes(values, ropes) if values.get("rope_parameters") else values
 
     def _is_sliding_by_default(self, layer: int) -> bool:
         return (layer + 1) % 4 > 0

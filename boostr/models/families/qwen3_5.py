@@ -17,7 +17,7 @@ from boostr.models.multimodal import SPELLINGS, WRAPPERS, Wrapper
 from boostr.models.reader import Reader
 from boostr.models.registry import family
 
-WRAPPERS["qwen3_5"] = Wrapper(("qwen3_5_text",))
+WRAPPERS["qwen3_5"] = Wrapper(("qwen3_5_text",), opens_as_text=True)
 QWEN_SPELLINGS = {r"^(model\.)?mtp\.": None, **SPELLINGS}  # mtp is multi-token prediction
 
 

@@ -13,7 +13,7 @@ from boostr.models.layers.gated_experts import GatedSharedMixture
 from boostr.models.multimodal import WRAPPERS, Wrapper
 from boostr.models.registry import family
 
-WRAPPERS["qwen3_5_moe"] = Wrapper(("qwen3_5_moe_text",))
+WRAPPERS["qwen3_5_moe"] = Wrapper(("qwen3_5_moe_text",), opens_as_text=True)
 
 
 class Qwen35MoeConfig(Qwen35Config, ExpertsConfig):

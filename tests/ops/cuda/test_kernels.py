@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 import card
 import tiny
 from boostr import ops
-from boostr.ops import fp8, integer
+from boostr.ops import fp8, integer, routing
 from boostr.ops.arguments import tensors_in
 from boostr.ops.attention import attend_in_runs
 from boostr.ops.checking import assert_close, compare, documents, normal, padding, sample_calls
@@ -42,7 +42,10 @@ def is_meant_for(op, kernel, args, kwargs):
         one_row = args[0].numel() == args[0].shape[-1]
         return one_row and all(tensor.is_contiguous() for tensor in tensors_in(args[1:]))
     if op is ops.attention:
-        return args[0].shape[2] == 1
+        is_plain = kwargs["sinks"] is None and args[2].shape[3] == args[0].shape[3]
+        return args[0].shape[2] == 1 and is_plain
+    if op is ops.route:
+        return kwargs["rated_by"] == 2 and kwargs["eps"] == routing.TINY
     if op is ops.causal_conv1d and kernel.differentiable:
         return kwargs["state"] is None
     return True
