@@ -141,7 +141,8 @@ def test_an_adapter_trains_on_native_kernels_and_goes_to_peft(published, tmp_pat
 def test_experts_that_are_partly_merged_are_saved_as_floats(published, tmp_path):
     model = boostr.add_lora(boostr.load(published), rank=2, targets=["gate_up_proj"])
     boostr.save(model := boostr.merge_lora(tiny.randomise_adapter(model)), tmp_path)
-    assert format_of(again := boostr.load(tmp_path)) == "mxfp4"
+    again = boostr.load(tmp_path)
+    assert format_of(again) == "mxfp4"
     assert_same_weights(*map(tiny.dequantised, (again, model)))  # a code for -0 may now be 0
     assert_matches(logits(in_transformers(tmp_path)), logits(model))
 

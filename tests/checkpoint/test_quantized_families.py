@@ -122,7 +122,8 @@ def test_unread_fp8_tensors_become_floats_when_the_model_does(qwen_fp8, tmp_path
 def test_fp8_with_one_scale_for_each_tensor_inside_a_wrapper(tmp_path):
     wrapped(folder := tmp_path / "theirs", "mistral3")
     floats, _ = as_fp8(folder, "tensor", activation_scheme="static", weight_block_size=None)
-    assert format_of(model := boostr.load(folder)) == "fp8"
+    model = boostr.load(folder)
+    assert format_of(model) == "fp8"
     assert_matches(logits(model), logits(floats))
     assert_saves_rightly(model, tmp_path)
 
