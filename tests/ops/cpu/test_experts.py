@@ -2,13 +2,17 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
 from boostr import ops
 from boostr.ops import experts, integer
 from boostr.ops.checking import assert_close
+from boostr.ops.clamped import clamped_swiglu
 from boostr.ops.cpu.launch import launch
+from boostr.quant.schemes import MXFP4, Scheme
+from boostr.quant.weights import give_memory, new_weight
 
 
 def test_routing_by_hand(backend):
@@ -56,6 +60,50 @@ def test_expert_projections_at_any_size(threads, tokens, choices, count, width, 
             got = op(x, chosen, *args, **kwargs)
         assert calls == {(op.name, "cpu"): 1}
         assert_close(got, op.reference(x, chosen, *args, **kwargs), op.name)
+
+
+@given(
+    st.sampled_from([1, 7, 450]),  # the last is more rows than a task takes at a time
+    st.sampled_from([5, 96, 555, 1030]),
+    st.integers(1, 420),
+    st.sampled_from(["float", "fp8", "int4", "int8", "mxfp4"]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_the_gradients_at_any_size(threads, tokens, width, outputs, format, dtype):
+    threads(1 + outputs % 3)
+    scheme = {"fp8": Scheme("fp8", (24, 100)), "mxfp4": MXFP4}.get(format, Scheme(format, (1, 96)))
+    x, bias = (
+        torch.randn(n, m).to(dtype).requires_grad_() for n, m in ((tokens, width), (2, outputs))
+    )
+    chosen, grad = torch.randint(2, (tokens, 2)), torch.randn(tokens, 2, outputs).to(dtype)
+    if format == "float":
+        values = torch.randn(2, outputs, width).to(dtype)
+        out = ops.expert_linear(x, chosen, values, bias=bias)
+    else:
+        give_memory([stack := new_weight((2, outputs, width), scheme)], dtype, x.device)
+        for matrix in stack.matrices():
+            grid, codes = scheme.grid(matrix.shape), scheme.nearest_(3 * torch.randn(matrix.shape))
+            matrix.write_codes(slice(0, outputs), scheme.stored(codes))
+            matrix.write_scales(slice(0, grid[0]), 2.0 ** torch.randint(-3, 3, grid))
+        values, out = stack.dequantize(), stack.project_chosen(x, chosen, bias)
+    picked = F.one_hot(chosen, 2).double().mT @ grad.double()  # [tokens, experts, outputs]
+    want = picked.flatten(1) @ values.double().flatten(0, 1), picked.sum(0)
+    for got, expected in zip(torch.autograd.grad(out, (x, bias), grad), want, strict=True):
+        assert_close(got, expected.to(dtype), format)
+
+
+@pytest.mark.parametrize("tokens", [33, 128, 129])
+def test_deep_bf16_experts_on_each_side_of_the_choice_of_kernel(tokens):
+    x, weight = torch.randn(tokens, 530).bfloat16(), torch.randn(2, 50, 530).bfloat16()
+    got = ops.expert_linear(x, torch.ones(tokens, 1, dtype=torch.long), weight)
+    assert_close(got[:, 0], (x.float() @ weight[1].float().T).bfloat16(), "expert_linear")
+
+
+def test_the_clamped_swiglu_by_hand(backend):
+    gate_up = torch.tensor([[9.0, 9, -9, -9, 2, 2, 0, 1]], requires_grad=True)
+    out = clamped_swiglu(gate_up, alpha=0.0, limit=2.0)  # the sigmoid is always a half
+    assert out.tolist() == [[3, 4.5, 3, 0]]
+    assert torch.autograd.grad(out.sum(), gate_up)[0].tolist() == [[0, 0, -0.5, 0, 1.5, 1, 1, 0]]
 
 
 @pytest.mark.parametrize("expert", [-1, 3])

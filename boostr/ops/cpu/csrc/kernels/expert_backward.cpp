@@ -34,19 +34,26 @@ struct Stage {
            column % kTileColumns;
   }
 
-  // From a weight that lies by rows. `read_row(n, to)` gives the band of row n in fp32.
-  template <class ReadRow>
-  void pack_rows(ReadRow read_row) const {
-    float rows[2][kBandInputs];
+  // From a weight that lies by rows. `row_of(n, half)` returns the band of row n, in any float
+  // type.
+  template <class RowOf>
+  void pack_rows(RowOf row_of) const {
+    const Index width = inputs.end - inputs.begin;
     for (Index step = outputs.begin; step < outputs.end; step += kStep) {
       for (Index n = step; n < step + kLanes; ++n) {
-        for (Index half = 0; half <= Pairs; ++half) {
-          const Index row = n + half * kLanes;
-          row < outputs.end ? read_row(row, rows[half])
-                            : std::fill(rows[half], rows[half] + kBandInputs, 0.0f);
+        // Past the last output the gradient is 0, so any row will do.
+        const auto* first = row_of(std::min(n, outputs.end - 1), 0);
+        const auto* second = Pairs ? row_of(std::min(n + kLanes, outputs.end - 1), 1) : first;
+        float* to = place(n, inputs.begin);
+        Index k = 0;
+        for (; k + kTileColumns <= width; k += kTileColumns, to += kStageWords * kTileColumns) {
+          each<kTileVectors>([&](int v) {
+            const Index at = k + v * kLanes;
+            store(to + v * kLanes, words(load(first + at), load(second + at)));
+          });
         }
-        for (Index k = 0; k < inputs.end - inputs.begin; k += kLanes) {
-          store(place(n, inputs.begin + k), words(load(rows[0] + k), load(rows[Pairs] + k)));
+        for (; k < width; k += kLanes, to += kLanes) {
+          store(to, words(load_some(first + k, width - k), load_some(second + k, width - k)));
         }
       }
     }
@@ -76,8 +83,10 @@ struct FloatPanels {
 
   template <bool Pairs>
   void pack(const Stage<Pairs>& s) const {
-    s.pack_rows([&](Index n, float* to) {
-      read(weight.at(s.expert, n).from(s.inputs.begin), s.inputs.end - s.inputs.begin, to);
+    with_float_type(weight.dtype, [&](auto type) {
+      s.pack_rows([&](Index n, int) {
+        return weight.at(s.expert, n).from(s.inputs.begin).template as<decltype(type)>();
+      });
     });
   }
 
@@ -98,8 +107,10 @@ struct Fp8Panels {
   template <bool Pairs>
   void pack(const Stage<Pairs>& s) const {
     const Index first = s.inputs.begin, count = s.inputs.end - first;
-    s.pack_rows([&](Index n, float* to) {
-      convert_row(q.at(s.expert, n).template as<E4M3>() + first, count, to);
+    float rows[2][kBandInputs];
+    s.pack_rows([&](Index n, int half) {
+      float* to = rows[half];
+      convert_row(q.at(s.expert, n).template as<E4M3>() + first, count, to, 0);
       const Row own = scales.at(s.expert, n / blocks.height);
       for (Index block = first / blocks.width, k = 0; k < count; ++block) {
         const float scale = own.as<float>()[block * own.stride];
@@ -107,6 +118,7 @@ struct Fp8Panels {
         for (; k + kLanes <= end; k += kLanes) store(to + k, load(to + k) * scale);
         for (; k < end; ++k) to[k] *= scale;
       }
+      return to;
     });
   }
 
@@ -249,11 +261,14 @@ class ExpertBackward {
   template <bool Pairs>
   void prepare(Row row, Index count, Index r) const {
     if constexpr (!Pairs) return read(row, count, left_[r]);
-    float values[2 * kStageWords + kLanes];
-    read(row, count, values);
-    store(values + padded(count), Vec{});
+    const BFloat16* from = row.as<BFloat16>();
+    const auto values = [&](Index n) {
+      if (n + kLanes <= count && row.stride == 1) return load(from + n);
+      return n < count ? load_some(from + n * row.stride, count - n, row.stride) : Vec{};
+    };
     for (Index n = 0; n < count; n += 2 * kLanes) {
-      store(left_[r] + n / 2, Stage<true>::words(load(values + n), load(values + n + kLanes)));
+      prefetch(reinterpret_cast<std::uintptr_t>(from + n) + 2 * Stage<true>::kOutputs);
+      store(left_[r] + n / 2, Stage<true>::words(values(n), values(n + kLanes)));
     }
   }
 

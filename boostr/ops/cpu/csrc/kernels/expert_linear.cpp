@@ -28,7 +28,10 @@ struct FloatStack {
   const Kernel& call(Index expert, Range outputs, Index rows, Tensor* tensors) const {
     static const Kernel &few = kernel_named("linear_few"), &many = kernel_named("linear_many");
     tensors[0] = band_of(weight, expert, outputs);
-    return rows <= 32 ? few : many;
+    // With products of pairs, reading bf16 in place beats packing it for as long as x stays in L2.
+    const bool has_pairs = kHasPairProducts && weight.dtype == kBFloat16 && weight.width() >= 512;
+    return rows <= 32 || (has_pairs && rows <= 128 && rows * weight.width() <= 5 << 16) ? few
+                                                                                        : many;
   }
 
   const Tensor& weight;

@@ -25,13 +25,13 @@ BOOSTR_INLINE void convert_two(const Float8<ExponentBits>* from, float* to) {
   each<2>([&](int v) { store(to + v * kLanes, from_float16(half_of(bits, v)) * bias); });
 }
 
-// Fills `count` floats, rounded up to two vectors with zeros.
+// Fills `count` floats, rounded up to two vectors with zeros. It prefetches `lead` bytes ahead.
 template <class T>
-void convert_row(const T* from, Index count, float* to) {
+void convert_row(const T* from, Index count, float* to, Index lead = 1024) {
   constexpr int kStep = 2 * kLanes;
   Index k = 0;
   for (; k + kStep <= count; k += kStep) {
-    prefetch(reinterpret_cast<std::uintptr_t>(from + k) + 1024);
+    prefetch(reinterpret_cast<std::uintptr_t>(from + k) + lead);
     convert_two(from + k, to + k);
   }
   if (k < count) {
