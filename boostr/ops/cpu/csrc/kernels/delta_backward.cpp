@@ -54,16 +54,16 @@ class DeltaBackward : DeltaWalk {
         right_(take_matrix(a.local, value_width_, 2 * L)),
         turned_(take_matrix(a.local, std::max(key_width_, L), 2 * L)) {
     require(d_head_.width() == 2, "no column for each of a_log and dt_bias");
-    const Index rows = capped_product(segments_ + kChunks, state_rows_);
+    const Index rows = capped_product(segments_ + kChunks - 1, state_rows_);
     require(capped_product(rows, value_width_) < Index{1} << 44, "too much working memory");
     states_ = take_matrix(a.local, rows, value_width_);
     for (DeltaChunk& chunk : chunks_) chunk = DeltaChunk(a.local, key_width_, value_width_);
   }
 
-  Matrix entering_segment(Index i) const { return states_.from((kChunks + i) * state_rows_); }
+  Matrix entering_segment(Index segment) const { return states_.from(segment * state_rows_); }
 
   Matrix entering_chunk(Index segment, Index c) const {
-    return c ? states_.from(c * state_rows_) : entering_segment(segment);
+    return states_.from((c ? segments_ + c - 1 : segment) * state_rows_);
   }
 
   void recompute(DeltaChunk& chunk, Index first, Matrix state, bool queries) const {
@@ -237,7 +237,7 @@ class DeltaBackward : DeltaWalk {
   const Matrix d_weights_;   // [2L, L]: of left * products
   const Matrix d_products_;  // [2L, 2L]
   const Matrix right_, turned_;
-  Matrix states_;
+  Matrix states_;  // one for each segment, then one for each later chunk of the current segment
   DeltaChunk chunks_[kChunks];
   float d_betas_[L], d_log_decays_[L];
   double d_a_log_ = 0, d_dt_bias_ = 0;
