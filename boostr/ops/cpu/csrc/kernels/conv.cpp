@@ -24,8 +24,8 @@ class CausalConv : public ConvArguments {
     bool opens = false;
     for (Index s = 0; s < x_.size[1]; ++s) {
       if (s + 2 < x_.size[1]) {
-        fetch_row(x_.at(b, s + 2).from(first), count);
-        fetch_row(out_.at(b, s + 2).from(first), count);
+        prefetch(x_.at(b, s + 2).from(first), count);
+        prefetch(out_.at(b, s + 2).from(first), count);
       }
       opens |= opens_document(seq_idx_, b, s);
       if (!is_real(mask_, b, s)) {

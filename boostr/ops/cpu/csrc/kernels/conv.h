@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/kernel.h"
-#include "simd/fetch.h"
+#include "simd/rows.h"
 
 namespace boostr {
 

@@ -41,9 +41,9 @@ class ConvBackward : public ConvArguments {
     bool opens = true;
     for (Index s = 0; s < x_.size[1]; ++s) {
       if (s + 2 < x_.size[1]) {
-        fetch_row(x_.at(b, s + 2).from(first), count);
-        fetch_row(d_out_.at(b, s + 2).from(first), count);
-        fetch_row(out_.at(b, s).from(first), count);  // written when it leaves the ring
+        prefetch(x_.at(b, s + 2).from(first), count);
+        prefetch(d_out_.at(b, s + 2).from(first), count);
+        prefetch(out_.at(b, s).from(first), count);  // written when it leaves the ring
       }
       opens |= opens_document(seq_idx_, b, s);
       if (!is_real(mask_, b, s)) {

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "runtime/kernel.h"
-#include "simd/fetch.h"
+#include "simd/rows.h"
 
 namespace boostr {
 

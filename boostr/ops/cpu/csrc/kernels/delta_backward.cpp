@@ -106,7 +106,7 @@ class DeltaBackward : DeltaWalk {
   void fetch_gradients(Index s) const {
     if (s < 0) return;
     for (const Tensor* tensor : {&y_, &d_q_, &d_k_, &d_v_}) {
-      fetch_row(tensor->at(row_, s, head_), tensor->width());
+      prefetch(tensor->at(row_, s, head_), tensor->width());
     }
   }
 

@@ -107,11 +107,11 @@ class DeltaWalk : protected DeltaArguments {
 
   void fetch_inputs(Index s) const {
     if (s >= length_) return;
-    fetch_row(q_.at(row_, s, key_head_), key_width_);
-    fetch_row(k_.at(row_, s, key_head_), key_width_);
-    fetch_row(v_.at(row_, s, head_), value_width_);
-    fetch_row(a_.at(row_, s).from(head_), 1);
-    fetch_row(b_.at(row_, s).from(head_), 1);
+    prefetch(q_.at(row_, s, key_head_), key_width_);
+    prefetch(k_.at(row_, s, key_head_), key_width_);
+    prefetch(v_.at(row_, s, head_), value_width_);
+    prefetch(a_.at(row_, s).from(head_), 1);
+    prefetch(b_.at(row_, s).from(head_), 1);
   }
 
   // This head's values along the sequence, in a tensor [B, S, H].

@@ -27,7 +27,7 @@ class DeltaScan : DeltaWalk {
         write_outputs(first);
         advance(chunk_, state_, state_, [&](Index t) {
           fetch_inputs(first + L + t);
-          if (first + L + t < length_) fetch_row(y_.at(row_, first + L + t, head_), value_width_);
+          if (first + L + t < length_) prefetch(y_.at(row_, first + L + t, head_), value_width_);
         });
       }
       write_state(final_, state_);

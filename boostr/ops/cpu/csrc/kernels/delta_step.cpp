@@ -83,7 +83,9 @@ class DeltaStep : DeltaArguments {
     for (Index n = 0; n < rows; ++n) {
       const Vec key = splat(keys[n]), query = splat(queries[n]);
       float* const row = state[n] + first;
-      for (Index line = 0; line < lines; ++line, upcoming += 64) fetch_line(upcoming);
+      for (Index line = 0; line < lines; ++line, upcoming += 64) {
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming), 0, 2);  // not as far as L1
+      }
       each<Vectors>([&](int v) {
         const Vec moved = madd(key, load(change + v * kLanes), decay * get(row + v * kLanes));
         put(row + v * kLanes, moved);
