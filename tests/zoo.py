@@ -132,6 +132,7 @@ def values(name, **changes):
 def shallow(name):
     """Changes that leave a layer of each kind, for the interpreter, which is slow."""
     needs_two = name in ("gemma3_text", "bamba", "granitemoehybrid", "nemotron_h")
+    needs_two |= name.startswith(("gemma4", "lfm", "deepseek", "glm4", "olmo_hybrid"))
     last = dict(max_window_layers=0, no_rope_layer_interval=1, mlp_only_layers=[])
     narrow = dict(num_attention_heads=2, num_key_value_heads=1, hidden_size=16, mamba_n_heads=2)
     layers = {} if needs_two else dict(num_hidden_layers=1)

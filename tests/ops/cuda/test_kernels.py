@@ -44,6 +44,8 @@ def is_meant_for(op, kernel, args, kwargs):
     if op is ops.attention:
         is_plain = kwargs["sinks"] is None and args[2].shape[3] == args[0].shape[3]
         return args[0].shape[2] == 1 and is_plain
+    if op.name.startswith("int_"):
+        return all(tensor.dtype != integer.EXPONENTS for tensor in tensors_in(args))  # MXFP4
     if op is ops.route:
         return kwargs["rated_by"] == 2 and kwargs["eps"] == routing.TINY
     if op is ops.causal_conv1d and kernel.differentiable:
@@ -85,7 +87,12 @@ def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launc
 def test_only_these_ops_have_no_kernel():
     lacking = {op.name for op in OPS if all(k.backend != "cuda" for k in op.kernels)}
     assert ("fp8_matmul" in lacking) != multiplies_fp8(DEVICE)
-    assert lacking - {"fp8_matmul"} == {"sample_token", "dynamic_loss_scale_update"}
+    assert lacking - {"fp8_matmul"} == {
+        *("sample_token", "dynamic_loss_scale_update"),
+        *("gated_delta_rule", "gated_delta_step", "post_gated_rms_norm"),
+        *("head_linear", "int_head_linear", "fp8_head_linear"),
+        *("clamped_swiglu", "layer_norm"),
+    }
 
 
 def stepped(tensor):

@@ -76,11 +76,23 @@ def test_long_left_padding_stays_finite(dtype):
             tiny.assert_matches(out.logits[1:].cpu(), model(ids[1:]).logits)
 
 
+_DELTA = {"gated_delta_rule", "post_gated_rms_norm"}
+# The ops that these families train on references, besides attention. Their steps are not replayed.
+ON_REFERENCES = {
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"), _DELTA),
+    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), frozenset()),
+    **dict.fromkeys(("deepseek_v2", "lfm2_moe"), frozenset({"route"})),
+    "gpt_oss": {"clamped_swiglu"},
+    "gpt2": {"layer_norm"},
+}
+
+
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
 def test_each_other_family_trains_decodes_and_is_replayed(name):
     """On the CPU the references are held to transformers, at more depth and length."""
     model, ids = zoo.model(name, **zoo.shallow(name)), tiny.ids(1, zoo.WINDOW + 2)
-    assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention"}
+    lacking = ON_REFERENCES.get(name, ())
+    assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention", *lacking}
     ours = card.copy_of(model.eval())
     with torch.no_grad():
         cache = ours.new_cache(*ids.shape)
@@ -88,7 +100,7 @@ def test_each_other_family_trains_decodes_and_is_replayed(name):
         got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
         with ops.use_backend("reference"):
             tiny.assert_matches(got.cpu(), model(ids).logits)
-    assert (cache.replay.steps, cache.replay.obstacle) == (1, None)
+    assert name in ON_REFERENCES or (cache.replay.steps, cache.replay.obstacle) == (1, None)
 
 
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
