@@ -160,7 +160,7 @@ class TransposedTensor(StoredTensor):
         target.view(self.shape).copy_(self.stored.read().mT)
 
     def chunks(self) -> Iterator[Tensor]:
-        return iter(self.read().view(-1).split(_CHUNK))
+        return self.by_rows().chunks()
 
 
 Tensors = dict[str, StoredTensor]

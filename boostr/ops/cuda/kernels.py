@@ -44,7 +44,7 @@ from boostr.ops.experts import (
     plus_bias,
 )
 from boostr.ops.fp8 import Granularity, multiplies_fp8
-from boostr.ops.integer import int_embedding, int_linear
+from boostr.ops.integer import EXPONENTS, int_embedding, int_linear
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
@@ -159,11 +159,11 @@ def _attach_quantized(
     def look_up(ids: Tensor, *args: Any, dtype: torch.dtype, **kwargs: Any) -> Tensor:
         return weights.look_up(weight_of(*args, **kwargs), ids, dtype)
 
-    Guarded(op, project, variant=variant, dtypes=_FP8, differentiable=True)
+    Guarded(op, project, when=_is_not_mxfp4, variant=variant, dtypes=_FP8, differentiable=True)
     Guarded(
         lookup,
         look_up,
-        when=_makes_floats,
+        when=lambda *args, **kwargs: _is_not_mxfp4(*args) and _makes_floats(**kwargs),
         variant=lambda ids, *args, dtype, **kwargs: weight_of(*args, **kwargs).format,
         dtypes=_FP8,
     )
@@ -186,7 +186,12 @@ def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) 
             found["bias"] = bias_gradient(grad, ids.clamp(0, len(bias) - 1), len(bias))
         return found
 
-    Guarded(op, forward, backward, variant=variant, dtypes=_FP8)
+    Guarded(op, forward, backward, when=_is_not_mxfp4, variant=variant, dtypes=_FP8)
+
+
+def _is_not_mxfp4(*args: object, **_: object) -> bool:
+    """MXFP4 has no kernel, and a self-test must not take such a sample for int4."""
+    return all(tensor.dtype != EXPONENTS for tensor in tensors_in(args))
 
 
 def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:

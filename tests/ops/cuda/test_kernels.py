@@ -36,6 +36,10 @@ dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
 
+def is_mxfp4(args):
+    return any(tensor.dtype == torch.float8_e8m0fnu for tensor in tensors_in(args))
+
+
 def is_meant_for(op, kernel, args, kwargs):
     """Every kernel must take every sample of its op, except for these."""
     if op in (ops.linear, ops.lora_linear) and not kernel.differentiable:
@@ -50,7 +54,7 @@ def is_meant_for(op, kernel, args, kwargs):
         return kwargs["rated_by"] == 2 and kwargs["eps"] == routing.TINY
     if op is ops.causal_conv1d and kernel.differentiable:
         return kwargs["state"] is None
-    return True
+    return not is_mxfp4(args)
 
 
 @pytest.fixture
@@ -114,6 +118,7 @@ def expanded(tensor):
 def test_inputs_and_gradients_may_have_any_strides(op, layout):
     calls = [c for c in sample_calls(op, torch.float32) if c[1].get("state") is None]
     calls = [c for c in calls if min(c[0][0].shape[-2:]) > 1 and c[0][0].numel() > 20]
+    calls = [c for c in calls if not is_mxfp4(c[0])]
     call = min(reversed(calls), key=lambda call: call[0][0].numel())
     frozen = tiny.frozen(op, *call)
 
