@@ -1,13 +1,15 @@
 """The parts that families are assembled from."""
 
-from boostr.models.layers.attention import Attention, FusedAttention
+from boostr.models.layers.attention import Attention, FusedAttention, GatedAttention, SinkAttention
 from boostr.models.layers.block import Block, Branch, Mixer
+from boostr.models.layers.delta import GatedDeltaNet
 from boostr.models.layers.experts import MixtureOfExperts, Router
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.mamba2 import Mamba2Mixer
 from boostr.models.layers.mlp import FusedGatedMLP, GatedMLP, SquaredReluMLP
-from boostr.models.layers.norm import OffsetRMSNorm, RMSNorm
+from boostr.models.layers.norm import LayerNorm, OffsetRMSNorm, RMSNorm
 from boostr.models.layers.rope import Rope, RopeConfig
+from boostr.models.layers.short_conv import ShortConv
 
 __all__ = [
     "Attention",
@@ -15,7 +17,10 @@ __all__ = [
     "Branch",
     "FusedAttention",
     "FusedGatedMLP",
+    "GatedAttention",
+    "GatedDeltaNet",
     "GatedMLP",
+    "LayerNorm",
     "Linear",
     "Mamba2Mixer",
     "Mixer",
@@ -25,5 +30,7 @@ __all__ = [
     "Rope",
     "RopeConfig",
     "Router",
+    "ShortConv",
+    "SinkAttention",
     "SquaredReluMLP",
 ]
