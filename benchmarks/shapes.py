@@ -205,7 +205,7 @@ def gemma_tokenizer(size: int) -> Any:
 
 def draw_mxfp4_experts(model: Decoder) -> None:
     """Replace the experts' weights by random MXFP4 ones of about the same size."""
-    stacks = [layer.weight for layer in model.modules() if isinstance(layer, StackedLinear)]
+    stacks: list[torch.Tensor] = [m.weight for m in model.modules() if isinstance(m, StackedLinear)]
     weights = {stack: new_weight(stack.shape, MXFP4) for stack in stacks}
     give_memory(weights.values(), model.dtype, model.device)
     for matrix in (matrix for weight in weights.values() for matrix in weight.matrices()):
