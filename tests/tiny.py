@@ -10,11 +10,8 @@ import transformers
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from boostr import ops
 from boostr.models.registry import find_family
-from boostr.quant.layers import QuantizedEmbedding
-from boostr.quant.surgery import dequantize, quantized_layers
-from boostr.quant.weights import give_memory, new_weight
+from boostr.quant.surgery import dequantize
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 97
@@ -99,24 +96,6 @@ def frozen(op, args, kwargs):
 def dequantised(model):
     dequantize(floats := copy.deepcopy(model))
     return floats
-
-
-def rounding_inputs(model):
-    """Has each integer projection round its input as the kernels do, even on the references."""
-
-    def rounded(layer, args):
-        width, rows = args[0].shape[-1], slice(0, args[0].shape[-1])
-        identity = new_weight((width, width), layer.weight.scheme)
-        give_memory([identity], model.dtype, model.device)
-        identity.set_rows(rows, torch.eye(width), torch.ones(identity.scheme.grid(identity.shape)))
-        with ops.use_backend("cpu"):
-            x = identity.project(args[0], None, precise=getattr(layer, "_precise", False))
-        return x, *args[1:]
-
-    for layer in quantized_layers(model).values():
-        if not isinstance(layer, QuantizedEmbedding) and layer.weight.scheme.format != "fp8":
-            layer.register_forward_pre_hook(rounded)
-    return model
 
 
 def saved(folder, model_type, *, max_shard_size="1GB", **changes):

@@ -142,8 +142,6 @@ def test_it_quantises(saved, model, quant, tmp_path, no_grad):
     assert_matches(tiny.dequantised(loaded)(ids).logits, want)
     got, cache = decoded(loaded, ids, [6, 1, 1, 1])
     assert cache.replay.steps == 2
-    with ops.use_backend("reference"):
-        want = tiny.rounding_inputs(loaded)(ids).logits
     # The median, since rounding the inputs may tip a token over to another expert.
     assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).median() < 2e-2
 
