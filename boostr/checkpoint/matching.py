@@ -37,7 +37,9 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
     tensors, where = checkpoint.tensors, checkpoint.source.name
     stacks = {layer.weight for layer in model.modules() if isinstance(layer, StackedLinear)}
     wanted: dict[Tensor, list[str]] = {}
-    budget = 2 * len(tensors) + 1000  # a bad config could ask for too many names even to list
+    # A bad config could ask for too many names even to list. A stack has one for each expert.
+    slices = sum(t.shape[0] for t in tensors.values() if len(t.shape) == 3 and t.numel)
+    budget = 2 * (len(tensors) + slices) + 1000
     for key, tensor in model.state_dict(keep_vars=True).items():
         name = checkpoint.family.checkpoint_name(key)
         is_split = tensor in stacks and expert_names(name, 1) != [name]
