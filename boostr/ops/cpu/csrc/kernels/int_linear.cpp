@@ -58,7 +58,7 @@ class IntLinear {
     const Range mine = team.share(weight_.tiles);
     if (mine.begin == mine.end) return;
     const Index streams = most_tiles(height_), each = (mine.end - mine.begin) / streams;
-    const Index lead = rows_ > height_ ? weight_.chunks * Format::kBits * 64 : 512;  // bytes
+    const Index lead = rows_ > height_ ? weight_.chunks * Format::kBits * 64 : 1024;  // bytes
     for (Index s = 0; s < streams; ++s) {
       const Index tile = mine.begin + s * each;
       prefetch(weight_.codes.at(tile), 128), prefetch(weight_.scales.at(tile), 128);

@@ -51,7 +51,7 @@ class FewRows {
     const Index pitch = weight_.stride[0], passes = dot_passes(rows_);
     // Several passes take a few tiles at a time, which the first pass must find in cache.
     const Index group = passes > 1 ? 8 : kBlock;
-    const Index lead = (passes > 1 ? group * pitch * sizeof(T) : 0) + 512;  // bytes
+    const Index lead = (passes > 1 ? group * pitch * sizeof(T) : 0) + 1024;  // bytes
     for (Index done = 0; done < each; done += kBlock) {
       const Index count = std::min(kBlock, each - done);
       for (Index n = 0; n < count; n += group) {

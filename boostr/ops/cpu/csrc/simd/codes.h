@@ -209,7 +209,7 @@ __attribute__((noinline)) void multiply_codes(const Tiles& tiles, const typename
       BOOSTR_UNROLL
       for (int t = 0; t < Count; ++t) {
         const Word* line = lines[t];
-        prefetch(reinterpret_cast<std::uintptr_t>(line) + lead);
+        prefetch_stream(reinterpret_cast<std::uintptr_t>(line) + lead);
         asm("" : "+r"(line));  // else all come from one pointer, by offsets that live in memory
         lines[t] = line + kTileOutputs;
       }
@@ -221,7 +221,7 @@ __attribute__((noinline)) void multiply_codes(const Tiles& tiles, const typename
       if (Format::kHasExponents || __builtin_expect(scales.dtype == kFloat16, true)) {
         using Scale = std::conditional_t<Format::kHasExponents, Exponent, Float16>;
         const Scale* from = scales.as<Scale>() + at;
-        prefetch(reinterpret_cast<std::uintptr_t>(from) + 256);
+        prefetch_stream(reinterpret_cast<std::uintptr_t>(from) + 256);
         BOOSTR_UNROLL
         for (int v = 0; v < kVectorsPerTile; ++v) scale[v] = load(from + v * kLanes);
       } else {

@@ -25,7 +25,7 @@ struct Lookahead {
     for (int stream = 0; stream < Streams; ++stream) {
       BOOSTR_UNROLL
       for (int offset = 0; offset * Streams < Bytes; offset += 64)
-        prefetch(next + stream * gap + offset);
+        prefetch_stream(next + stream * gap + offset);
     }
     next += pace;
   }
