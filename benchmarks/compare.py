@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -130,23 +130,25 @@ def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> 
         )
     if theirs and name in ("prefill", "decode"):
         contestants.append(("transformers", lambda: theirs(measure)))
-    best: dict[str, float] = {}
+    if measure.new:  # in every round, since a virtual machine's bandwidth can halve in a moment
+        contestants.append(("bytes_per_second", measure_bandwidth))
+    best = asdict(speed.Ceilings.measure(model.device))
     for _ in range(args.rounds):
         for who, time_it in contestants:
             best[who] = max(best.get(who, 0), time_it())
-    return {"model": folder.name, "measure": name, **best}
+    limit = ceiling(speed.Ceilings(best["bytes_per_second"], best["flops"]), model, measure)
+    return {"model": folder.name, "measure": name, **best, "ceiling": limit}
 
 
-def measure_ceilings(device: torch.device) -> speed.Ceilings:
-    """Measure the limits, with the bandwidth of bandwidth.cpp where it beats torch's sum."""
-    ceilings, source = speed.Ceilings.measure(device), Path(__file__).with_name("bandwidth.cpp")
+def measure_bandwidth() -> float:
+    """Return the bytes a second that bandwidth.cpp reads, which is more than torch's sum does."""
     with tempfile.TemporaryDirectory() as folder:
         program, compiler = f"{folder}/bandwidth", os.environ.get("CXX", "c++")
+        source = Path(__file__).with_name("bandwidth.cpp")
         subprocess.run(
             [compiler, "-std=c++17", "-O3", "-pthread", source, "-o", program], check=True
         )
-        bandwidth = float(subprocess.check_output([program, str(torch.get_num_threads())]))
-    return speed.Ceilings(max(bandwidth, ceilings.bytes_per_second), ceilings.flops)
+        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
 
 
 def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float:
@@ -193,15 +195,13 @@ def main() -> None:
         speed.prefill_speed(model, 512, repeats=1)  # warms up
         for name in args.measures:
             print(f"{folder.name}: {name}", file=sys.stderr)
-            ceilings = measure_ceilings(model.device)  # each time, as machines drift
-            row = compare(folder, name, model, theirs, args)
-            rows.append(
-                {**row, **vars(ceilings), "ceiling": ceiling(ceilings, model, MEASURES[name])}
-            )
+            rows.append(compare(folder, name, model, theirs, args))
         del model, theirs  # or two models would be in memory while the next one loads
 
     machine = machine_report()
-    flops, bandwidth = ([row[key] / 1e9 for row in rows] for key in ("flops", "bytes_per_second"))
+    flops = [row["flops"] / 1e9 for row in rows]
+    decoding = [row for row in rows if MEASURES[row["measure"]].new] or rows
+    bandwidth = [row["bytes_per_second"] / 1e9 for row in decoding]
     print("{processor}, {instruction_set}, {threads} threads;".format(**machine), end=" ")
     print(f"ceilings {min(flops):.0f} to {max(flops):.0f} GFLOP/s", end=" ")
     print(

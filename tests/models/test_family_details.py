@@ -34,7 +34,9 @@ from tiny import assert_matches
         ("nemotron_h", {"mamba_n_groups": 4, "mamba_d_conv": 3, "attention_bias": True}),
         ("qwen3_next", {"layer_types": None, "full_attention_interval": 2}),
         ("qwen3_5_text", {"rope_parameters": {"rope_theta": 900, "mrope_section": [2, 1, 1]}}),
-        ("gemma4_text/experts", {}),
+        ("gemma4_text/experts", {"rms_norm_eps": 1e-6}),
+        ("gemma4_text", {"rms_norm_eps": 1e-6}),
+        ("lfm3", {"norm_eps": 1e-5}),
         ("gemma4_text", {"num_global_key_value_heads": 1}),  # only for attention_k_eq_v
         ("gemma4_unified_text", {"layer_types": None, "num_hidden_layers": 3}),
         ("lfm2", {"layer_types": None, "full_attn_idxs": [0], "block_ff_dim": 50}),
