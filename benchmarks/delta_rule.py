@@ -29,7 +29,7 @@ def peak_of(length: int) -> int:
 
 
 def seconds_a_token(lengths: tuple[int, int]) -> list[float]:
-    """The lengths take turns, and read as many tokens in each, or noise would favour the shorter."""
+    """The lengths take turns of equally many tokens, or noise would favour the shorter."""
     model = boostr.from_config(CONFIG, dtype="bfloat16")
 
     def mean(length: int) -> float:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
+import tiny_configs
 import zoo
 from boostr import ops
 from boostr.evaluation.report import model_report
@@ -19,10 +20,10 @@ def model():
 
 
 def test_the_cache_holds_only_the_window(model):
-    for room, slots in (3, [3, 3]), (100, [100, zoo.WINDOW]):
+    for room, slots in (3, [3, 3]), (100, [100, tiny_configs.WINDOW]):
         for cache in model.new_cache(2, room), model.new_cache(2, 4).fork(max_length=room):
             assert [state.keys.shape[2] for state in cache.layers] == slots
-    assert model_report(model)["cache_bytes_at_context"] == (256 + zoo.WINDOW) * 2 * 16 * 4
+    assert model_report(model)["cache_bytes_at_context"] == (256 + tiny_configs.WINDOW) * 2 * 16 * 4
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=6), st.floats(0.3, 1), st.integers(0, 99))

@@ -1,7 +1,7 @@
 """LFM2 and LFM2.5: a gated short convolution in most layers, and attention in the rest."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 
@@ -50,7 +50,7 @@ class _Attention(Attention):
 class Lfm2BaseConfig(LiquidConfig):
     rope_parameters: RopeConfig = DERIVED
     full_attn_idxs: tuple[Count, ...] | None = None
-    _aliases = (("tie_embedding", "tie_word_embeddings"), ("block_ff_dim", "intermediate_size"))
+    _aliases: ClassVar[tuple[tuple[str, str], ...]] = (("tie_embedding", "tie_word_embeddings"),)
 
     @classmethod
     def _read(cls, keys: Reader) -> dict[str, Any]:
@@ -90,6 +90,7 @@ class Lfm2Config(Lfm2BaseConfig):
     block_auto_adjust_ff_dim: bool = True
     block_ffn_dim_multiplier: Positive | None = 1.0
     block_multiple_of: int = 256
+    _aliases = (*Lfm2BaseConfig._aliases, ("block_ff_dim", "intermediate_size"))
 
     @property
     def mlp_width(self) -> int:

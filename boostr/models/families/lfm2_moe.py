@@ -20,7 +20,6 @@ class Lfm2MoeConfig(Lfm2BaseConfig):
     use_expert_bias: bool = True
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 1.0
-    _aliases = (("tie_embedding", "tie_word_embeddings"),)
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)

@@ -8,6 +8,7 @@ import torch
 import boostr
 import card
 import tiny
+import tiny_configs
 import zoo
 from boostr import ops
 from boostr.training import fp8
@@ -90,13 +91,13 @@ ON_REFERENCES = {
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
 def test_each_other_family_trains_decodes_and_is_replayed(name):
     """On the CPU the references are held to transformers, at more depth and length."""
-    model, ids = zoo.model(name, **zoo.shallow(name)), tiny.ids(1, zoo.WINDOW + 2)
+    model, ids = zoo.model(name, **zoo.shallow(name)), tiny.ids(1, tiny_configs.WINDOW + 2)
     lacking = ON_REFERENCES.get(name, ())
     assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention", *lacking}
     ours = card.copy_of(model.eval())
     with torch.no_grad():
         cache = ours.new_cache(*ids.shape)
-        parts = ids.to(DEVICE).split([zoo.WINDOW, 1, 1], 1)
+        parts = ids.to(DEVICE).split([tiny_configs.WINDOW, 1, 1], 1)
         got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
         with ops.use_backend("reference"):
             tiny.assert_matches(got.cpu(), model(ids).logits)
