@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from boostr.ops.arguments import writable
 from boostr.ops.autograd import Differentiable
 from boostr.ops.cpu import memory
 from boostr.ops.cpu.launch import readable
@@ -49,3 +51,9 @@ def attach_pair(op: Op[..., Any], plain: Function, backward: Function, **options
 def is_dense(*tensors: Tensor) -> bool:
     """Return whether the last dimension of each has stride 1."""
     return all(tensor.stride(-1) == 1 or tensor.shape[-1] == 1 for tensor in tensors)
+
+
+def state_fits(*args: Tensor, **_: object) -> bool:
+    """Return whether a step's kernel can update its last argument, the state, in place."""
+    state = args[-1]
+    return state.dtype == torch.float32 and is_dense(state) and writable(state)

@@ -8,7 +8,6 @@ from torch import Tensor
 from boostr.ops.arguments import writable
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.autograd import NamedGradients, modified
-from boostr.ops.cpu import heads
 from boostr.ops.cpu.attaching import attach_op, attach_pair, is_dense
 from boostr.ops.cpu.forward import empty_by_token
 from boostr.ops.cpu.gradients import Needs, count_parts, padded, summed
@@ -16,7 +15,6 @@ from boostr.ops.cpu.launch import empty, launch
 
 
 def attach() -> None:
-    heads.attach()
     attach_op(write_cache, _write_cache, also=lambda cache, new, slots: writable(cache))
     attach_pair(attention, _attend, _backward, also=lambda q, k, v, **_: is_dense(k, v))
 

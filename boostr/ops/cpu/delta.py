@@ -6,16 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from boostr.ops.arguments import writable
 from boostr.ops.autograd import NamedGradients, modified
-from boostr.ops.cpu.attaching import attach_op, attach_pair, is_dense
+from boostr.ops.cpu.attaching import attach_op, attach_pair, state_fits
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.delta import gated_delta_rule, gated_delta_step
 
 
 def attach() -> None:
     attach_pair(gated_delta_rule, scan, backward, copied=["initial_state"], materialize_grads=False)
-    attach_op(gated_delta_step, step, also=_state_fits)
+    attach_op(gated_delta_step, step, also=state_fits)
 
 
 def scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -62,8 +61,3 @@ def backward(
 
 def _optional(options: dict[str, Any]) -> tuple[Tensor | None, ...]:
     return options["mask"], options["initial_state"], options["seq_idx"]
-
-
-def _state_fits(*args: Tensor, **_: object) -> bool:
-    state = args[-1]
-    return state.dtype == torch.float32 and is_dense(state) and writable(state)

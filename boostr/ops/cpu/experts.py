@@ -12,7 +12,7 @@ from torch import Tensor
 
 from boostr.ops.arguments import Args
 from boostr.ops.autograd import NamedGradients
-from boostr.ops.cpu import clamped, forward, quantized
+from boostr.ops.cpu import forward, quantized
 from boostr.ops.cpu.attaching import attach_pair, is_dense
 from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.cpu.projections import product
@@ -42,7 +42,6 @@ def attach() -> None:
         pair = partial(_project, stack_of), partial(_backward, stack_of)
         attach_pair(op, *pair, first_needed_for=["weight"], **options)
 
-    clamped.attach()
     stacked(expert_linear, _of_floats, also=lambda x, ids, weight, **_: is_dense(weight))
     stacked(int_expert_linear, _of_codes, also=_int_stack_fits, reads=_reads_int_stack)
     stacked(fp8_expert_linear, _of_fp8, reads=_reads_fp8_stack)

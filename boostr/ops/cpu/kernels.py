@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from boostr.ops.activation import geglu, swiglu
@@ -12,17 +11,19 @@ from boostr.ops.autograd import Differentiable
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.cpu import (
     attention,
+    clamped,
     clipping,
     delta,
     experts,
     forward,
     gradients,
+    heads,
     norms,
     projections,
     quantized,
     routing,
 )
-from boostr.ops.cpu.attaching import attach_op, attach_pair, is_dense
+from boostr.ops.cpu.attaching import attach_op, attach_pair, is_dense, state_fits
 from boostr.ops.cpu.launch import readable
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
@@ -33,9 +34,8 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 
 
 def attach() -> None:
-    for module in attention, delta, experts, quantized, routing:
+    for module in attention, clamped, delta, experts, heads, norms, quantized, routing:
         module.attach()
-    norms.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(
         lora_linear,
@@ -58,7 +58,7 @@ def attach() -> None:
     causal_conv1d.kernel("cpu", when=_conv_applies, replayable=True)(forward.causal_conv1d)
     scan = partial(attach_pair, copied=["initial_state"], materialize_grads=False)
     scan(ssd_scan, forward.ssd_scan, gradients.ssd_scan)
-    attach_op(ssd_step, forward.ssd_step, also=_state_fits)
+    attach_op(ssd_step, forward.ssd_step, also=state_fits)
     attach_op(sample_token, forward.sample_token)
     fused_grad_unscale_clip.kernel("cpu", when=clipping.applies)(clipping.unscale_clip)
 
@@ -68,8 +68,3 @@ def _conv_applies(
 ) -> bool:
     state = state if weight.shape[1] > 1 else None  # one tap has an empty state
     return readable(x, weight, bias, state, *others.values()) and writable(state)
-
-
-def _state_fits(*args: Tensor, **_: object) -> bool:
-    state = args[-1]
-    return state.dtype == torch.float32 and is_dense(state) and writable(state)

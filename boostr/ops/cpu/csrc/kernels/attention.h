@@ -9,10 +9,6 @@ namespace boostr {
 
 // Where the processor multiplies pairs of bf16, a word holds the weights or values of two keys.
 // The weights are then rounded to bf16, as in other fast kernels, which halves their products.
-BOOSTR_INLINE Vec as_pairs(Vec first, Vec second) {
-  return (Vec)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
-}
-
 class AttentionArguments {
  public:
   static std::vector<Parameter> parameters(unsigned out = kWritten,

@@ -172,11 +172,6 @@ class AttentionDecode : public AttentionArguments {
     shared_ahead = ahead;
   }
 
-  template <int Half>
-  struct Interleaved {
-    static constexpr int lane(int i) { return i % 2 * kLanes + Half * kLanes / 2 + i / 2; }
-  };
-
   // As `mix`, for two keys at a time. It takes whole tiles of columns, and returns how far it got.
   template <int Heads>
   __attribute__((noinline)) Index mix_pairs(const BFloat16* values, Index count, Matrix weights,

@@ -86,8 +86,8 @@ class ClampedSwigluBackward : public ClampedRows {
         // As in torch, a value that is exactly at the limit still has a gradient.
         const Vec d_gate = part<0>(i) <= limit_ ? d * up * slope : Vec{};
         const Vec d_up = at_least(given, -given) <= limit_ ? d * value : Vec{};
-        store(both_ + 2 * i, shuffle<InTurn<0>>(d_gate, d_up));
-        store(both_ + 2 * i + kLanes, shuffle<InTurn<1>>(d_gate, d_up));
+        store(both_ + 2 * i, shuffle<Interleaved<0>>(d_gate, d_up));
+        store(both_ + 2 * i + kLanes, shuffle<Interleaved<1>>(d_gate, d_up));
         return d;
       });
       write(d_gate_up_.row(row).from(2 * first), 2 * count, both_);
@@ -95,12 +95,6 @@ class ClampedSwigluBackward : public ClampedRows {
   }
 
  private:
-  // Interleaves the first or the second halves of two vectors.
-  template <int Half>
-  struct InTurn {
-    static constexpr int lane(int i) { return i % 2 * kLanes + Half * kLanes / 2 + i / 2; }
-  };
-
   const Tensor& d_gate_up_;
 };
 

@@ -22,8 +22,7 @@ struct Stage {
 
   // With Pairs, each value is rounded to the nearest bf16.
   static BOOSTR_INLINE Vec words(Vec first, Vec second) {
-    if constexpr (!Pairs) return first;
-    return (Vec)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
+    return Pairs ? as_pairs(first, second) : first;
   }
 
   // Where the word of output n and input k goes. n is in the first half of a pair.

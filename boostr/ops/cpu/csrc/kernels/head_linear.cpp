@@ -43,18 +43,10 @@ struct Fp8Lines : FloatLines {
       : FloatLines(a, outputs, width), scales(a.tensors[3], a.scalars + 3, outputs, width) {}
 
   Matrix convert(Range rows, Range lines, Matrix block) const {
-    constexpr int kStep = 2 * kLanes;
     for (Index i = lines.begin; i < lines.end; ++i) {
       prefetch_after(rows, i);
-      const E4M3* from = weight.at(rows.begin + i).as<E4M3>();
       float* to = block[i - lines.begin];
-      Index k = 0;
-      for (; k + kStep <= weight.width(); k += kStep) convert_two(from + k, to + k);
-      if (k < weight.width()) {
-        E4M3 tail[kStep] = {};
-        std::copy(from + k, from + weight.width(), tail);
-        convert_two(tail, to + k);
-      }
+      convert_row(weight.at(rows.begin + i).as<E4M3>(), weight.width(), to);
       scales.apply(rows.begin + i, to);
     }
     return block;

@@ -61,6 +61,12 @@ struct EveryOther {
   static constexpr int lane(int i) { return 2 * i + Which; }
 };
 
+// The first or the second halves of a and of b, a lane of each in turn.
+template <int Half>
+struct Interleaved {
+  static constexpr int lane(int i) { return i % 2 * kLanes + Half * kLanes / 2 + i / 2; }
+};
+
 // Lane i of the result is the sum of all the lanes of v[i], always added in the same order.
 template <int Count, int Size = 1>
 BOOSTR_INLINE Vec lane_sums(const Vec* v) {

@@ -102,6 +102,11 @@ BOOSTR_INLINE Vec at_most(Vec x, Vec high) {
 BOOSTR_INLINE Vec first_of_pairs(Vec pairs) { return (Vec)((Bits)pairs << 16); }
 BOOSTR_INLINE Vec second_of_pairs(Vec pairs) { return (Vec)((Bits)pairs & 0xffff0000u); }
 
+// Rounds each value to the nearest bf16.
+BOOSTR_INLINE Vec as_pairs(Vec first, Vec second) {
+  return (Vec)(((Bits)first + 0x8000u) >> 16 | (((Bits)second + 0x8000u) & 0xffff0000u));
+}
+
 BOOSTR_INLINE Vec madd_pairs(Vec a, Vec b, Vec c) {
 #if defined(BOOSTR_AVX512BF16)
   return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
