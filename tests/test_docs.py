@@ -71,6 +71,9 @@ def test_every_op_is_listed():
         "fp8_matmul",
         "int_expert_linear",
         "fp8_expert_linear",
+        "head_linear",
+        "int_head_linear",
+        "fp8_head_linear",
     }
     assert [name for name in names if f"`{name}" not in OPS_PAGE] == []
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from boostr.checkpoint.files import MAX_NAME, MAX_PATTERN, Pattern
@@ -15,7 +15,6 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin"  # the first is preferred
 OWN_BASE = "boostr_base"  # the subfolder for a base model that is stored nowhere else
 PREFIX = "base_model.model."  # of every tensor's name
-_TOWERS = rf"(.*\.)?({'|'.join(TOWERS)})\..*"
 
 # Any other key that is set, such as use_dora or one from a later peft, may change the maths.
 _UNDERSTOOD = {
@@ -122,7 +121,6 @@ def config_values(
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
     leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in unadapted)
-    has_towers = any(path.startswith("model.language_model.") for path in unadapted)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -133,12 +131,20 @@ def config_values(
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
         "alpha_pattern": {path: own for path, own in alphas.items() if own != alpha},
         "target_modules": sorted(leaves) if leaves_suffice else list(layers),
-        # A vision tower has layers of the same names, and peft cannot adapt some of them.
-        **({"exclude_modules": _TOWERS} if has_towers else {}),
+        **({"exclude_modules": excluded} if (excluded := excluded_towers(unadapted)) else {}),
         **({"target_parameters": list(stacks)} if stacks else {}),
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def excluded_towers(paths: Iterable[str]) -> str | None:
+    """Return `exclude_modules`, if these paths in transformers' model are a multimodal model's.
+
+    Its towers have layers with the language model's names, and peft cannot adapt some of them.
+    """
+    has_towers = any(path.startswith("model.language_model.") for path in paths)
+    return rf"(.*\.)?({'|'.join(TOWERS)})\..*" if has_towers else None
 
 
 def _int_if_whole(alpha: float) -> float:

@@ -15,7 +15,7 @@ from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, A
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.checkpoint.quantized import loads_as
-from boostr.checkpoint.reading import DTYPES, Checkpoint, respelled, upright
+from boostr.checkpoint.reading import DTYPES, Checkpoint, is_unused, respelled, upright
 from boostr.checkpoint.source import Source, open_source
 from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, read_metadata
 from boostr.errors import CheckpointError
@@ -23,7 +23,7 @@ from boostr.lora import surgery
 from boostr.models import Decoder
 from boostr.models.reader import reading
 from boostr.models.registry import Family, expert_names, find_family
-from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
+from boostr.quant.layers import STACKS, TABLES, QuantizedEmbedding, QuantizedLayer
 from boostr.quant.schemes import FORMATS, Recipe
 from boostr.quant.surgery import dequantize, quantized_layers
 from boostr.runtime.memory import require_memory
@@ -135,6 +135,8 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
     for name in [*left]:
         if (plain := re.sub(r"\.(modules_to_save|token_adapter\.base_layer)\.", ".", name)) != name:
             left.setdefault(plain, left.pop(name))
+    unused = {name: left.pop(name) for name in [*left] if is_unused(name, family, model.config)}
+    model.metadata.unapplied = next(filter(lambda name: _has_effect(unused[name]), unused), None)
     left = respelled(upright(left, family), family)
     _resize_vocabulary(model, family, left, adapter)
     _adapt_layers(model, family, left, adapter)
@@ -147,6 +149,12 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
         raise next(iter(left.values())).error(f"has no place in the model. {_CHECK_BASE}")
     if not surgery.adapted_layers(model):
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+
+
+def _has_effect(stored: StoredTensor) -> bool:
+    """Return False for a LoRA factor that starts out random, and for one that is still zero."""
+    is_random = re.search(r"\.lora_(A\.weight|embedding_B)$", stored.name)
+    return not is_random and any(chunk.float().any() for chunk in stored.chunks())
 
 
 def peft_family(model: Decoder, base_type: str | None) -> Family:
@@ -277,7 +285,10 @@ def _resize_vocabulary(model: Decoder, family: Family, left: Tensors, adapter: A
         setattr(layer, attribute, size)
         model.set_submodule(path, layer)
         model.metadata.adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
-    model.config = replace(model.config, vocab_size=size)
+    for layer in [*model.children()]:  # a second table grows too
+        if isinstance(layer, QuantizedEmbedding):
+            dequantize(model, layer.weight)
+    model.set_vocab_size(size)
 
 
 def _replace_token_rows(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:

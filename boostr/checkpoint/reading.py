@@ -20,7 +20,10 @@ from boostr.models.registry import Family, find_family, read_config
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 GENERATION_CONFIG = "generation_config.json"
-_PROCESSOR_FILES = "preprocessor_config.json", "processor_config.json", "chat_template.json"
+_PROCESSOR_FILES = (
+    *(f"{kind}preprocessor_config.json" for kind in ("", "video_", "audio_")),
+    *("processor_config.json", "audio_tokenizer_config.json", "chat_template.json"),
+)
 
 
 @dataclass(frozen=True)

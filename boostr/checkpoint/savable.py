@@ -28,6 +28,11 @@ _SCALARS = bool, int, float, str
 
 def check_savable(model: Decoder) -> None:
     check_matches_config(model)
+    if name := model.metadata.unapplied:
+        raise CheckpointError(
+            f"cannot save this model: its adapter also changes a part that boostr does not run "
+            f"({name}), and that change would be lost. Merge the adapter with peft first"
+        )
     if name := non_finite_parameter(model):
         raise CheckpointError(f"cannot save a model whose {name} holds NaN or an infinity")
 

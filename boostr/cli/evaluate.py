@@ -58,7 +58,7 @@ def _reference(name: str | None, given: dict[str, Any]) -> "Decoder":
     model = flags.load_model_as(None, given)
     if held := format_of(model):
         name = given["model"]
-        raise ValueError(f"{name} is stored in {held}; name an unquantised one with --reference")
+        raise ValueError(f"{name} is stored in {held}; name one to compare with in --reference")
     return model
 
 

@@ -118,7 +118,10 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     from boostr.quant.surgery import format_of
 
     if given["full"] and (held := format_of(model.layers)):
-        raise ValueError(f"{held} weights do not train; leave out --full, or use a float model")
+        raise ValueError(
+            f"{held} weights do not train; leave out --full, or use a float model, such as the one "
+            "that `boostr export --dtype bfloat16` writes"
+        )
     lora = {name: given[name] for name in _LORA if given[name] not in (None, (), [])}
     if lora and (given["full"] or adapted_layers(model)):
         reason = "--full" if given["full"] else "a model that has an adapter already"

@@ -43,6 +43,7 @@ class Config:
     _default_pad: ClassVar[int | None] = None  # transformers' default for pad_token_id
     _aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # (other key, field); the other key wins
     peft_refuses: ClassVar[tuple[str, ...]] = ()  # projections that LoRA skips by default
+    fp8_tables: ClassVar[bool] = True  # if not, FP8 gives the embedding and the head int8
     transformers_ties: ClassVar[bool] = True  # if not, a tied head is saved as a copy
 
     def __init_subclass__(cls) -> None:

@@ -138,6 +138,10 @@ class Decoder(nn.Module):
         self.cache_pool.clear()
         return cast(Self, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
 
+    def set_vocab_size(self, size: int) -> None:
+        """Bring the config and any other tables up to date with a resized embedding and head."""
+        self.config = dataclasses.replace(self.config, vocab_size=size)
+
     def new_cache(self, batch: int, max_length: int) -> Cache:
         """Return an empty cache for `batch` rows of up to `max_length` tokens.
 

@@ -42,3 +42,4 @@ class Metadata:
     origin: Origin | None = None
     unread: Unread | None = None
     adapter_extras: set[str] = field(default_factory=set)  # base weights that an adapter replaced
+    unapplied: str | None = None  # an adapter's tensor that changes a part that boostr does not run

@@ -3,6 +3,7 @@
 Shapes: B batch, S tokens, L blocks, P the width of those vectors.
 """
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -42,6 +43,19 @@ class PerLayerDecoder(Decoder):
         self.embed_tokens_per_layer = Embedding(rows, total, pad, gain=width**0.5)
         self.per_layer_model_projection = Linear(config.hidden_size, total, bias=False)
         self.per_layer_projection_norm = RMSNorm(width, eps)
+
+    def set_vocab_size(self, size: int) -> None:
+        """New tokens get rows of zeros in the second table, which must hold floats."""
+        super().set_vocab_size(size)
+        table = self.embed_tokens_per_layer
+        if (more := size - table.num_embeddings) > 0:
+            rows = nn.functional.pad(table.weight.detach(), (0, 0, 0, more))
+            table.weight, table.num_embeddings = (
+                nn.Parameter(rows, table.weight.requires_grad),
+                size,
+            )
+            grown: dict[str, Any] = {"vocab_size_per_layer_input": size}
+            self.config = dataclasses.replace(self.config, **grown)
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
         x, shape = super()._embed(tokens, step), (*tokens.shape, len(self.layers), -1)

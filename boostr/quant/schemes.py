@@ -92,12 +92,12 @@ class Recipe:
         if self.format == "fp8" and size != GROUP_SIZE:
             raise ValueError("fp8 has a scale for each row, and takes no group_size")
 
-    def scheme_for(self, path: str) -> Scheme | None:
+    def scheme_for(self, path: str, *, fp8_tables: bool = True) -> Scheme | None:
         """Return the scheme for the layer at this path, or None to leave it in float."""
         in_blocks = path.startswith("layers.")
         if not (in_blocks or self.embeddings) or not _GATES.isdisjoint(path.split(".")):
             return None
-        if self.format == "fp8":
+        if self.format == "fp8" and (in_blocks or fp8_tables):
             return Scheme("fp8", "row")
         return Scheme(self.format if in_blocks else "int8", (1, int(self.group_size)))
 

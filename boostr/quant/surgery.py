@@ -77,7 +77,8 @@ def rounded_format(weights: Iterable[QuantizedWeight]) -> str | None:
 def already(held: str) -> str:
     return (
         f"is already {held}, and rounding it again would add the two errors. Use it as it is, or "
-        "name its float checkpoint as the model, with any adapter beside it"
+        "name its float checkpoint as the model, with any adapter beside it. If it has none, "
+        "`boostr export --dtype bfloat16` writes one"
     )
 
 
@@ -88,10 +89,11 @@ def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
     if skipped := list(filter(recipe.scheme_for, foreign)):
         names = ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3)
         warnings.warn(f"layers with code of their own stay in float: {names}", stacklevel=3)
+    fp8_tables = not isinstance(model, Decoder) or model.config.fp8_tables
     return {
         layer.weight: new_weight(layer.weight.shape, scheme)
         for path, layer in layers.items()
-        if (scheme := recipe.scheme_for(path))
+        if (scheme := recipe.scheme_for(path, fp8_tables=fp8_tables))
     }
 
 

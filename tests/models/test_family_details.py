@@ -92,6 +92,7 @@ def test_a_config_as_publishers_write_it_is_read_and_saved(name, changes, tmp_pa
         ("gemma4_text/experts", "top_k_experts", None),
         ("lfm2", "layer_types", ["conv", "sliding_attention"]),
         ("gpt2", "activation_function", "relu"),
+        ("olmo_hybrid", "linear_dt_min", 0),
         ("gpt2", "add_cross_attention", True),
     ],
     ids=str,
@@ -122,6 +123,13 @@ def test_lfm3s_published_rope_is_proportional_and_is_saved_so(tmp_path, no_grad)
     boostr.save(model := boostr.load(tmp_path), tmp_path)
     for other in model, zoo.reopened(tmp_path):
         assert_matches(other(ids).logits, theirs(ids).logits)
+
+
+def test_deepseek_v2_has_no_prediction_layer_to_skip(tmp_path):
+    zoo.saved(tmp_path, "deepseek_v2")
+    tiny.edit_json(tmp_path / "config.json", num_hidden_layers=1)
+    with pytest.raises(boostr.CheckpointError, match=r"unexpected tensors model\.layers\.1"):
+        boostr.load(tmp_path)
 
 
 def test_phi3_prefills_again_when_the_long_factors_begin(no_grad):

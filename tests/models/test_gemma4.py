@@ -1,5 +1,6 @@
 """What passes between Gemma 4's blocks besides the residual: keys, and per-layer embeddings."""
 
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
@@ -53,3 +54,25 @@ def test_calibration_reaches_every_block():
         want = model(ids).logits
         boostr.quantize(model, "int8", calibration=[tiny.ids(40).tolist() for _ in range(4)])
         assert (model(ids).logits - want).norm() < 0.03 * want.norm()
+
+
+def test_both_tables_grow_with_the_vocabulary(tmp_path, no_grad):
+    wrapper, ids = boostr.as_transformers(zoo.model("gemma4_text")), torch.tensor([[5, 99, 98]])
+    wrapper.resize_token_embeddings(100, mean_resizing=False)
+    wrapper.save_pretrained(tmp_path)
+    for other in boostr.load(tmp_path), zoo.reopened(tmp_path):
+        assert_matches(other(ids).logits, wrapper(ids).logits)
+
+
+@pytest.mark.parametrize("quant", [None, "int8"])
+def test_an_adapter_may_add_tokens(quant, tmp_path, no_grad):
+    theirs, ids = zoo.saved(tmp_path / "base", "gemma4_text"), torch.tensor([[5, 99, 98]])
+    theirs.resize_token_embeddings(100, mean_resizing=False)
+    theirs.model.embed_tokens_per_layer.weight[tiny.VOCAB :] = 0  # the adapter does not store them
+    adapted = peft.get_peft_model(theirs, peft.LoraConfig(target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    model = boostr.load(tmp_path / "base", adapter=tmp_path / "adapter", quant=quant)
+    got, want = model(ids).logits, adapted(ids).logits
+    assert (got - want).norm() < (0.05 if quant else 1e-5) * want.norm()
+    boostr.save_adapter(model, tmp_path / "again")
+    assert_matches(boostr.load(tmp_path / "again")(ids).logits, got)

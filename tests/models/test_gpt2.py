@@ -25,6 +25,13 @@ def test_published_weights_give_transformers_logits_and_tokens():
     assert {backend for _, backend in calls} == {"cpu"}
 
 
+@pytest.mark.hub
+def test_fp8_keeps_the_published_models_perplexity():
+    text = " ".join((tiny.ROOT / "LICENSE").read_text().split())[:1000]
+    exact, fp8 = (boostr.load("distilgpt2", quant=quant) for quant in (None, "fp8"))
+    assert boostr.perplexity(fp8, text) < 1.05 * boostr.perplexity(exact, text)
+
+
 def test_a_token_with_no_position_is_refused_and_the_cache_stays_whole():
     model, ids = zoo.model("gpt2", max_position_embeddings=8), tiny.ids(1, 9)
     cache = model.new_cache(1, 20)

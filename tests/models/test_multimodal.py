@@ -1,6 +1,7 @@
 """Language models inside multimodal checkpoints, as they are published."""
 
 import json
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -93,11 +94,40 @@ def test_adapters_go_to_peft_and_back(outer, name, rest, tmp_path, no_grad):
     assert_matches(boostr.load(tmp_path / "theirs")(ids).logits, adapted(input_ids=ids).logits)
 
 
+@pytest.mark.parametrize("trained", [False, True])
+def test_an_adapters_change_to_a_tower_is_never_lost(trained, tmp_path, no_grad):
+    published(base := tmp_path / "base", *MODELS[3])
+    config = peft.LoraConfig(target_modules="all-linear")
+    adapted, ids = peft.get_peft_model(Whole.from_pretrained(base), config), tiny.ids(1, 9)
+    tiny.randomise_adapter(adapted if trained else adapted.model.model.language_model)
+    adapted.eval().save_pretrained(tmp_path / "adapter")
+    model = boostr.load(tmp_path / "adapter")
+    assert_matches(model(ids).logits, adapted(input_ids=ids).logits)
+    for save in boostr.save, boostr.save_adapter:
+        refusal = pytest.raises(boostr.CheckpointError, match=r"model\.visual\..*would be lost")
+        with refusal if trained else nullcontext():
+            save(model, tmp_path / save.__name__)
+        assert (tmp_path / save.__name__).exists() != trained
+
+
+@pytest.mark.filterwarnings("error:Found (missing|unexpected) adapter keys")
+@pytest.mark.parametrize("excluded", [None, ["layers.0.self_attn.q_proj"], r".*\.1\..*"])
+def test_peft_on_the_wrapper_leaves_the_towers_out(excluded, tmp_path, no_grad):
+    theirs, ids = published(tmp_path, *MODELS[5]), tiny.ids(1, 9)
+    config = peft.LoraConfig(target_modules=["q_proj"], exclude_modules=excluded)
+    ours = peft.get_peft_model(boostr.as_transformers(boostr.load(tmp_path)), config)
+    tiny.randomise_adapter(ours).eval().save_pretrained(tmp_path / "adapter")
+    adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
+    assert_matches(adapted(input_ids=ids).logits, ours(input_ids=ids).logits)
+
+
 def test_prediction_heads_survive_a_fine_tune(tmp_path):
     published(base := tmp_path / "base", *MODELS[3])
     before = stored(base) | {"mtp.fc.weight": torch.randn(3, 2).bfloat16()}
     save_file(before, base / "model.safetensors")
+    (base / "video_preprocessor_config.json").write_text("{}")
     boostr.finetune(boostr.load(base), tiny.rows(9), tmp_path / "tuned", steps=1, lr=1e-2)
+    assert (tmp_path / "tuned/video_preprocessor_config.json").exists()
     after = stored(tmp_path / "tuned")
     assert after.keys() == before.keys()
     changed = {name for name in before if not torch.equal(before[name], after[name])}

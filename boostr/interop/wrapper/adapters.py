@@ -2,11 +2,12 @@
 
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
+from boostr.checkpoint.adapter_config import excluded_towers
 from boostr.checkpoint.adapter_saving import unchanged_base
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.interop.wrapper.paths import transformers_path
@@ -55,6 +56,10 @@ class PeftState:
             wrapper.name_or_path = ""
             for config in configs.values():
                 config.base_model_name_or_path = None
+        if towers := excluded_towers([transformers_path(self._decoder, "layers")]):
+            for config in configs.values():
+                if hasattr(config, "exclude_modules"):
+                    config.exclude_modules = _either(towers, config.exclude_modules)
         # TRL now gets its reference by disabling the adapter, so it needs no stand-in folder.
         wrapper.config.name_or_path = wrapper.name_or_path
         peft_lora.fuse(self._decoder)
@@ -77,6 +82,13 @@ class PeftState:
         factors = {name for name, _ in decoder.named_parameters() if ".lora_" in name}
         for name, weight in decoder.named_parameters():  # `add_lora` may have been called since
             weight.requires_grad_(name in (trainable if factors <= trainable else factors))
+
+
+def _either(pattern: str, excluded: str | Iterable[str] | None) -> str:
+    """Add peft's `exclude_modules`, a pattern or the ends of paths, to a pattern."""
+    if isinstance(excluded, str):
+        return excluded if pattern in excluded else f"{pattern}|{excluded}"
+    return "|".join([pattern, *(rf"(.*\.)?{re.escape(end)}" for end in sorted(excluded or ()))])
 
 
 def peft_layers(decoder: Decoder) -> dict[str, nn.Module]:

@@ -1,6 +1,5 @@
 """`as_transformers`, and the `PreTrainedModel` that it returns."""
 
-import dataclasses
 import functools
 import inspect
 import warnings
@@ -52,6 +51,9 @@ def as_transformers(model: Decoder) -> Any:
     if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(stated_type(decoder)):
         return _class_named(name, "transformers")(decoder)
     return _class_named("LlamaForCausalLM", __name__)(decoder)
+
+
+_SECOND_TABLE = "embed_tokens_per_layer"  # in Gemma 4
 
 
 # transformers lets a model generate only if GenerationMixin is a direct base.
@@ -156,12 +158,12 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
     def tie_weights(self, *args: Any, **kwargs: Any) -> None:
         head, table = self._decoder.lm_head, self._decoder.embed_tokens
         are_plain = all("weight" in layer._parameters for layer in (head, table))
-        if are_plain and self._own_config().tie_word_embeddings:
+        if are_plain and self.config.tie_word_embeddings:
             head.weight = table.weight
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         decoder = self._decoder
-        layers = decoder.embed_tokens, decoder.lm_head
+        layers = decoder.embed_tokens, decoder.lm_head, getattr(decoder, _SECOND_TABLE, None)
         if any(isinstance(layer, QuantizedLayer | Adapted) for layer in layers):
             raise ValueError(
                 "cannot resize an embedding or a head that is quantised or has a boostr adapter; "
@@ -171,7 +173,9 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
         if type(decoder.lm_head) is nn.Linear:  # transformers made it, so it lacks the fused loss
             decoder.lm_head.__class__ = Head
         self._peft.was_resized |= len(table.weight) != decoder.config.vocab_size
-        decoder.config = dataclasses.replace(decoder.config, vocab_size=len(table.weight))
+        decoder.set_vocab_size(len(table.weight))
+        if hasattr(decoder, _SECOND_TABLE):
+            self.config.vocab_size_per_layer_input = getattr(decoder, _SECOND_TABLE).num_embeddings
         return table
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

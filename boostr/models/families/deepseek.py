@@ -42,12 +42,6 @@ class LatentConfig(LlamaStyleConfig):
         keys.require(keys.get("moe_layer_freq", int, 1) == 1, "moe_layer_freq", "1")
         return super()._read(Reader({**keys.values, "head_dim": width}))
 
-    def is_unused(self, name: str) -> bool:
-        """The layers after the last one predict further tokens, and are not run."""
-        found = _LAYER.match(name)
-        extra = Reader(self.source).get("num_nextn_predict_layers", Count, 1)
-        return bool(found and 0 <= int(found[1]) - self.num_hidden_layers < extra)
-
     def has_experts(self, layer: int) -> bool:
         return layer >= self.first_k_dense_replace
 
@@ -131,6 +125,12 @@ class DeepseekV3Config(LatentConfig):
     n_group: int = 8
     topk_group: int = 4
     _aliases = (("num_local_experts", "n_routed_experts"),)
+
+    def is_unused(self, name: str) -> bool:
+        """The layers after the last one predict further tokens, and are not run."""
+        found = _LAYER.match(name)
+        extra = Reader(self.source).get("num_nextn_predict_layers", Count, 1)
+        return bool(found and 0 <= int(found[1]) - self.num_hidden_layers < extra)
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)

@@ -30,6 +30,7 @@ class Gpt2Config(Config):
     embd_pdrop: Probability = 0.1
     attn_pdrop: Probability = 0.1
     resid_pdrop: Probability = 0.1
+    fp8_tables = False  # a head in e4m3 doubles the published model's perplexity
     _aliases = (
         ("n_embd", "hidden_size"),
         ("n_layer", "num_hidden_layers"),

@@ -13,7 +13,6 @@ from boostr.models.layers.attention import SinkAttention
 from boostr.models.layers.mlp import ClampedGatedMLP
 from boostr.models.reader import Positive, Reader
 from boostr.models.registry import WHOLE_STACKS, family
-from boostr.models.step import Step
 
 _YARN = dict(rope_type="yarn", factor=32.0, truncate=False, original_max_position_embeddings=4096)
 
@@ -58,12 +57,8 @@ class BiasedRouter(Router):
         super().initialize_weights(std)
         self.bias.zero_()
 
-    def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        logits = ops.linear(x, self.weight, self.bias)
-        weights, experts = ops.route(logits, self.top_k)
-        if step._note_route is not None:
-            step._note_route((logits, experts))
-        return weights, experts
+    def _logits(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
 
 
 @family(

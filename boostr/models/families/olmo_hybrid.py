@@ -8,7 +8,7 @@ from boostr.models.families.common import DeltaConfig
 from boostr.models.families.olmo2 import Olmo2Config
 from boostr.models.layers import Block, Branch, Rope
 from boostr.models.layers.delta import SplitGatedDeltaNet
-from boostr.models.reader import Reader
+from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family
 
 
@@ -25,8 +25,8 @@ class OlmoHybridConfig(Olmo2Config, DeltaConfig):
     linear_allow_neg_eigval: bool = True
     linear_a_log_min: float = 0.0
     linear_a_log_max: float = 16.0
-    linear_dt_min: float = 0.001
-    linear_dt_max: float = 0.1
+    linear_dt_min: Positive = 0.001
+    linear_dt_max: Positive = 0.1
     linear_dt_init_floor: float = 1e-4
     has_rope: bool = DERIVED  # the published models say `"rope_theta": null`
     _default_pad = 100277

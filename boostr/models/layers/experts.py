@@ -31,11 +31,14 @@ class Router(nn.Module):
         self.weight.normal_(0, std)
 
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        logits = ops.linear(x, self.weight)
+        logits = self._logits(x)
         weights, experts = ops.route(logits, self.top_k, normalize=self.normalize)
         if step._note_route is not None:
             step._note_route((logits, experts))
         return weights, experts
+
+    def _logits(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight)
 
 
 class Fp32Router(Router):
@@ -125,10 +128,7 @@ class SharedMixture(MixtureOfExperts):
         self.shared_experts = shared_experts
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
-        return super().forward(x, step) + self._run_shared(x)
-
-    def _run_shared(self, x: Tensor) -> Tensor:
-        out: Tensor = self.shared_experts(x)
+        out: Tensor = super().forward(x, step) + self.shared_experts(x)
         return out
 
 

@@ -23,8 +23,10 @@ class NormedRouter(Router):
         self.scale.fill_(1)
         self.per_expert_scale.fill_(1)
 
+    def _logits(self, x: Tensor) -> Tensor:
+        return super()._logits(ops.rms_norm(x, self.scale, self.eps) * x.shape[-1] ** -0.5)
+
     def forward(self, x: Tensor, step: Step) -> tuple[Tensor, Tensor]:
-        x = ops.rms_norm(x, self.scale, self.eps) * x.shape[-1] ** -0.5
         weights, experts = super().forward(x, step)
         return weights * F.embedding(experts, self.per_expert_scale[:, None])[..., 0], experts
 
