@@ -17,8 +17,8 @@ _VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
 _SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 # A multimodal checkpoint may keep its chat template with the processor, and not the tokenizer.
-_PROCESSOR_FILES = "chat_template.json", "processor_config.json"
-TOKENIZER_FILES = *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _TEMPLATES, _PROCESSOR_FILES[0]
+_PROCESSOR_TEMPLATES = "chat_template.json", "processor_config.json"
+TOKENIZER_FILES = *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _TEMPLATES, _PROCESSOR_TEMPLATES[0]
 MAX_VOCABULARY_VALUES = 4 * MAX_VALUES  # the largest vocabularies have two million
 
 Files = dict[str, bytes]
@@ -84,7 +84,7 @@ def is_failure(error: BaseException) -> bool:
 def _read_files(source: Source) -> Files:
     vocabularies = _VOCABULARIES[:1] if source.find(_VOCABULARIES[0]) else _VOCABULARIES
     files, size = {}, 0
-    templates = _TEMPLATE, *source.list_files(_TEMPLATES), *_PROCESSOR_FILES
+    templates = _TEMPLATE, *source.list_files(_TEMPLATES), *_PROCESSOR_TEMPLATES
     for name in *vocabularies, *_SETTINGS, *templates, "config.json":
         if path := source.find(name):
             files[name] = read_bytes(path)
@@ -117,7 +117,7 @@ def _from_pretrained(folder: Path, files: Files) -> Any:
 
     in_json = {name: content for name, content in files.items() if name.endswith(".json")}
     vocabularies = {name: in_json.pop(name) for name in _VOCABULARIES if name in in_json}
-    processor = {name: in_json.pop(name) for name in _PROCESSOR_FILES if name in in_json}
+    processor = {name: in_json.pop(name) for name in _PROCESSOR_TEMPLATES if name in in_json}
     settings = {name: parse_json(content, name) for name, content in in_json.items()}
     for name, content in vocabularies.items():
         check_value_count(content, name, MAX_VOCABULARY_VALUES)
