@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ from boostr.training.weights import Replicated, Weights
 _ADAPTER_LR, _FULL_LR = 2e-4, 2e-5
 _DIVERGED = 3  # this many non-finite losses in a row are not worth saving
 _MAX_SKIPPED = 30  # after this many overflows in a row, the loss scale cannot be the cause
+_OFFSET = "offset from UTC in seconds"  # a key of a run's settings
 
 
 @dataclass(frozen=True)
@@ -115,9 +116,15 @@ class _Trainer:
             steps = options.steps or (None if options.epochs else earlier.steps)
             precision = options.precision or earlier.precision
             options, started = replace(options, steps=steps, precision=precision), earlier.started
+            offset = earlier.settings.get(_OFFSET)
         else:
             started = int(all_sum(comm, 0 if comm.rank else time.time())[0])  # rank 0's clock
-        self.options, when = options, datetime.fromtimestamp(started)
+            offset = None
+        if not (isinstance(offset, int) and abs(offset) < 86400):  # the earliest states have none
+            offset = int(all_sum(comm, 0 if comm.rank else time.localtime(started).tm_gmtoff)[0])
+        # A template writes the date of the time and place at which the run began.
+        when = datetime.fromtimestamp(started + offset, UTC).replace(tzinfo=None)
+        self.options = options
 
         self.examples = Examples(model, data, options, when=when)
         self.batches = Batches(self.examples, options, comm.world_size)
@@ -139,7 +146,7 @@ class _Trainer:
         self.aux_weight = model.config.router_loss[0] if trains_routers else 0.0
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
-        self.info = RunInfo(self.steps, name, started, self._settings(name))
+        self.info = RunInfo(self.steps, name, started, self._settings(name) | {_OFFSET: offset})
         self.show: progress.Show = lambda metrics: None
         self.mid_update = False  # True while only some of the weights have been updated
         self.saved_step = self.skipped_in_a_row = 0

@@ -355,3 +355,29 @@ def test_smollm2_learns_one_answer_and_stops(tmp_path):
     )
     done = boostr.generate(boostr.load(tmp_path), row["question"])
     assert (done.text, done.finish_reason) == (row["answer"], "stop")
+
+
+@pytest.mark.parametrize("has_offset", [True, False])
+def test_a_run_resumes_in_another_time_zone(tmp_path, monkeypatch, has_offset):
+    def run(name, zone, **options):
+        torch.manual_seed(0)
+        model = boostr.add_lora(tiny.talker(template="{{ strftime_now('%j') }}" + tiny.TEMPLATE))
+        rows = [{"prompt": "a", "completion": "b"}]
+        try:
+            with monkeypatch.context() as patch:
+                patch.setenv("TZ", zone)
+                time.tzset()
+                return boostr.finetune(model, rows, tmp_path / name, steps=3, **options)
+        finally:
+            time.tzset()
+
+    monkeypatch.setattr(time, "time", lambda: 1.7e9)
+    want = run("straight", "AAA-12")
+    with pytest.raises(ZeroDivisionError):
+        run("broken", "AAA-12", on_step=lambda m: 1 / (m["step"] - 2))
+    if not has_offset:  # such a state still resumes in the zone in which it was saved
+        saved = json.loads((file := tmp_path / "broken/training_state.json").read_text())
+        del saved["settings"]["offset from UTC in seconds"]
+        file.write_text(json.dumps(saved))
+    zone = "AAA+12" if has_offset else "AAA-12"
+    assert run("broken", zone, resume=True) == want != run("elsewhere", "AAA+12")
