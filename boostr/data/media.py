@@ -16,10 +16,7 @@ _NAME = re.compile(
     rf"(?:input_|output_)?({'|'.join(_KINDS)})s?_?(?:url|path|file|byte|data|base64|embed|\d+)?s?"
 )
 _BLOBS = "inline_data", "inlinedata", "file_data", "filedata"  # Gemini's, which have a MIME type
-_PART_KEYS = (
-    *("type", "source", "url", "path", "data", "base64", "file_id", "mime_type", "mimeType"),
-    *("detail", "annotations", "cache_control", *_BLOBS),
-)
+_DATA_URL = re.compile(r"data:(image|video|audio)/")
 _MODULES = {"PIL": "an image", "AudioDecoder": "audio", "VideoDecoder": "a video"}
 
 
@@ -31,14 +28,14 @@ def refuse_fields(values: Mapping[Any, Any], owner: str, hint: str = "") -> None
     for name, value in values.items():
         kind = _named(name) or _held(value)
         if kind and value is not None and value is not False and not _is_empty(value):
-            raise _refusal(f"{owner} {name!s:.40}", kind, hint.format(name=name))
+            raise _refusal(f"{owner} {name!r:.40}", kind, hint.format(name=name))
 
 
 def refuse_columns(values: Mapping[str, Any], named: Collection[str]) -> None:
     """Raise ValueError for a column of media. Those that the caller `named` are read as text."""
     hint = ". To go on without it, pass ignore_columns=[{name!r}] (--ignore-columns {name})"
     refuse_fields(
-        {k: v for k, v in values.items() if k not in named or _held(v)}, "the row's", hint
+        {k: v for k, v in values.items() if k not in named or _held(v)}, "the column", hint
     )
 
 
@@ -53,8 +50,22 @@ def refuse_part(part: Any) -> None:
 
 def refuse_result(item: Any) -> None:
     """As `refuse_part`, for an item in a tool's result, where a record may have any `type`."""
-    if not isinstance(item, Mapping) or all(key in _PART_KEYS or _named(key) for key in item):
+    if not isinstance(item, Mapping) or _held(item) or _is_media_part(item):
         refuse_part(item)
+
+
+def _is_media_part(item: Mapping[Any, Any]) -> bool:
+    """Return whether an item holds its media inline, or has the shape of a provider's part."""
+    if not _named(kind := item.get("type", "")):
+        return False
+    return (
+        len(item) == 1  # transformers' placeholder
+        or (kind in item and len(item) == 2)  # OpenAI's chat API, and transformers
+        or kind.startswith("input_")  # OpenAI's Responses API
+        or (isinstance(source := item.get("source"), Mapping) and "type" in source)  # Anthropic
+        or any(isinstance(item.get(key), str | bytes) for key in ("data", "base64"))  # MCP
+        or any(_held(value) or _DATA_URL.search(str(value)) for value in item.values())
+    )
 
 
 def _named(name: Any) -> str | None:
@@ -84,4 +95,4 @@ def _is_empty(value: Any) -> bool:
 
 
 def _refusal(what: str, kind: str, hint: str = "") -> ValueError:
-    return ValueError(f"{what} is {kind}; boostr runs only the language model{hint}")
+    return ValueError(f"{what} holds {kind}; boostr runs only the language model{hint}")

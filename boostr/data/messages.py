@@ -99,7 +99,7 @@ def _read_turn(turn: dict[str, Any]) -> Iterator[tuple[Message, str]]:
     """Yield a turn's messages, each with its kind: "calls" or "reasoning" alone, or "whole"."""
     keys = {_KEY_ALIASES.get(normal_name(key), key): value for key, value in turn.items()}
     media.refuse_part(keys)
-    media.refuse_fields(keys, "a message's")
+    media.refuse_fields(keys, "a message's field")
     kind, named = keys.pop("type", None), keys.pop("from", None) or keys.pop("role", None)
     contents = [keys.pop(key) for key in ("value", "content", "parts", "refusal") if key in keys]
     content = contents[0] if contents else None
@@ -164,7 +164,7 @@ def _with_results(message: Message, content: Any) -> Iterator[Message]:
 
 def _result(content: Any, call_id: Any) -> Message:
     def is_part(item: Any) -> bool:
-        kinds = (*_TEXT_PARTS, "image", "image_url", "input_image", "document")
+        kinds = (*_TEXT_PARTS, "document")
         return is_message(item) and _as_dict(item, "a part").get("type") in kinds
 
     for item in content if isinstance(content, list | tuple) else [content]:
@@ -264,7 +264,7 @@ def _parts(content: Any) -> list[dict[str, Any]]:
 
 def _part(given: Any) -> dict[str, Any]:
     media.refuse_part(part := _as_dict(given, "a part") if is_message(given) else given)
-    media.refuse_fields(part := _as_dict(part, "a part"), "a message's")
+    media.refuse_fields(part := _as_dict(part, "a part"), "a message's field")
     return part
 
 

@@ -37,4 +37,4 @@ def test_json_has_the_reasoning(run, tmp_path):
     code, out, _ = run("generate", "--input", path)
     answered, refused = map(json.loads, out.splitlines())
     assert answered == rows[0] | {"text": "High.", "reasoning": "Moon", "finish_reason": "stop"}
-    assert code == 1 and "image is an image; boostr runs only" in refused["error"]
+    assert code == 1 and "'image' holds an image; boostr runs only" in refused["error"]

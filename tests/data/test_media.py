@@ -15,7 +15,7 @@ PICTURE = type("Image", (), {"__module__": "PIL.Image"})()
 
 
 def refused(kind, error=ValueError):
-    return pytest.raises(error, match=f"is {kind}.*; boostr runs only the language model")
+    return pytest.raises(error, match=f"holds {kind}.*; boostr runs only the language model")
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
@@ -76,8 +76,24 @@ def test_a_column(row, name, value, kind):
     assert templates.examples(model, [row | {name: value}], ignore_columns=[name])
 
 
-def test_what_only_mentions_media_is_text():
-    found = {"role": "tool", "content": [{"type": "video", "title": "Cats"}]}
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image", "source": {"type": "url", "url": "https://x/1"}},
+        {"type": "image", "data": "AA", "mimeType": "image/png", "_meta": {}},
+        {"type": "image", "url": "data:image/png;base64,AA"},
+        {"type": "input_image", "file_id": "1", "detail": "low"},
+    ],
+)
+def test_a_providers_part_in_a_result(part):
+    with refused("an image"):
+        boostr.generate(GEMMA.model(), [USER, CALL, {"role": "tool", "content": [part]}])
+
+
+@pytest.mark.parametrize("kind", ["video", "image"])
+@pytest.mark.parametrize("key", ["title", "url", "path", "source"])
+def test_what_only_mentions_media_is_text(kind, key):
+    found = {"role": "tool", "content": [{"type": kind, key: "Cats"}]}
     row = {"messages": [USER | {"images": []}, CALL, found, ANSWER], "image_id": 7, "images": []}
     [*_, (prompt, _)] = templates.learnt(model := GEMMA.model(), row)
     assert "Cats" in model.tokenizer.decode(prompt)
