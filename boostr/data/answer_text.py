@@ -63,7 +63,9 @@ def answer_text(
         dialect.with_reasoning_apart(answer) if is_shown or close != reasoning.CLOSE else answer
     )
     if dialect.tags and not is_shown:  # the template may strip the block, so it gets the rest alone
-        block, content = reasoning.split_inline(answer["content"], dialect.tags)
+        content = answer["content"]
+        if dialect.starts_with_block(content, dialect.tags):
+            block, content = reasoning.split_inline(content, dialect.tags)
         answer = answer | {"content": content}
         if thought := answer.pop("reasoning_content", ""):
             block = reasoning.closed(thought, close)

@@ -61,6 +61,9 @@ class Dialect:
                     self._format_calls(message, *self._call_form)
                     unanswered = self._shorten_ids(message, number)
                 message = _with_reasoning_in(self._reasoning_field, message)
+                is_empty = message["content"] == "" and "tool_calls" not in message
+                if is_empty and self._refuses_empty_answers:
+                    message["content"] = SEAM  # which is text to the template, but has no tokens
             elif message["role"] == "tool":
                 self._format_result(message, unanswered)
             if self._needs_parts and isinstance(message["content"], str):
@@ -113,9 +116,20 @@ class Dialect:
 
     @cached_property
     def last_turns(self) -> tuple[str, str]:
-        """A conversation that ends with a plain answer, and one that ends with a tool call."""
+        """The template's text for a chat without a tool call, and for one that ends with a call.
+
+        A marker that is only in the second belongs to a call. The first has both a prompt and an
+        answered question, so that it holds every marker that an ordinary turn can have.
+        """
         plain = self._probe([QUESTION], prompt=True) + self._probe([QUESTION, ANSWER])
         return plain, self._probe([QUESTION, self._call()])
+
+    @cached_property
+    def _refuses_empty_answers(self) -> bool:
+        """Mistral's templates do, although a model may well end its turn at once."""
+        chats = ([QUESTION, answer, QUESTION] for answer in (ANSWER, ANSWER | {"content": ""}))
+        plain, empty = (self._probe(chat, prompt=True) for chat in chats)
+        return bool(plain) and not empty
 
     @cached_property
     def shows_calls(self) -> bool:
@@ -159,7 +173,7 @@ class Dialect:
         if message.get("reasoning_content") or not self.reasons:
             return message
         for tags in reasoning.THINK, self.tags or reasoning.THINK:
-            if tags[1] in content and (content.lstrip().startswith(tags[0]) or tags == self.tags):
+            if self.starts_with_block(content, tags):
                 block, content = reasoning.split_inline(content, tags)
                 thought = block.rstrip().removesuffix(tags[1]).rstrip()
                 return (
@@ -168,6 +182,16 @@ class Dialect:
                     | ({"reasoning_content": thought} if thought else {})
                 )
         return message
+
+    def starts_with_block(self, content: str, tags: reasoning.Tags) -> bool:
+        """Return whether an answer starts with reasoning in these tags, or at most quotes them.
+
+        The opening tag may be missing if the prompt writes it, or if the template's tags are
+        <think> and </think>, since such templates cut an answer at </think> wherever it is.
+        """
+        is_opened = tags in (reasoning.THINK, reasoning.opened_tags(self.answer_start[0]))
+        starts = content.lstrip().startswith(tags[0]) or (is_opened and tags == self.tags)
+        return starts and tags[1] in content
 
     @staticmethod
     def _format_calls(message: Message, as_text: bool, empty: str | None) -> Message:

@@ -3,7 +3,7 @@
 import functools
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -80,7 +80,7 @@ class ChatTemplate:
 
         def escaped(value: Any) -> Any:
             if isinstance(value, str):
-                return self._markers.sub(lambda m: m[0][0] + SEAM + m[0][1:], value)
+                return self.escaped_text(value)
             if isinstance(value, Mapping):
                 return {escaped(key): escaped(item) for key, item in value.items()}
             return [escaped(item) for item in value] if isinstance(value, list | tuple) else value
@@ -94,6 +94,10 @@ class ChatTemplate:
             return safe
 
         return [*map(message_escaped, messages)]
+
+    def escaped_text(self, text: str, spared: Container[str | None] = ()) -> str:
+        """Put a `SEAM` inside each marker in the text, except for those that are `spared`."""
+        return self._markers.sub(lambda m: m[0][0] + SEAM * (m[0] not in spared) + m[0][1:], text)
 
     def render(self, messages: list[Message], *, prompt: bool, **overrides: Any) -> str:
         """Render normalised messages for `encode_rendered`. `prompt` adds the generation prompt."""

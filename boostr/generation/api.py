@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from boostr.data.encoding import encode_sequel
-from boostr.generation.continuing import continued
+from boostr.generation.continuing import continued, header_length, resolve_turn
 from boostr.generation.engine import Engine
-from boostr.generation.options import Options, checked, resolve
+from boostr.generation.options import Options, checked
 from boostr.generation.prompts import Prompt, encode, token_ids
 from boostr.generation.request import Completion, Request, ScoreRequest
 from boostr.generation.runner import Runner
@@ -39,7 +39,7 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
         FloatingPointError: The logits are NaN, or all -inf.
         MemoryError: The cache does not fit in memory.
     """
-    request, run = started(model, prompt, resolve(model, options), trusted=True)
+    request, run = started(model, prompt, resolve_turn(model, prompt, options), trusted=True)
     for _ in run:
         pass
     return request.completion()
@@ -51,7 +51,7 @@ def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
     The arguments and errors are those of `generate`, except that `logprobs` is refused. Bad
     arguments raise at once, before the first piece is asked for.
     """
-    settings = resolve(model, options)
+    settings = resolve_turn(model, prompt, options)
     if settings.logprobs:
         raise ValueError("a stream gives only text; for logprobs, use generate or generate_batch")
     _, run = started(model, prompt, settings, streams=True)
@@ -110,8 +110,15 @@ def started(
 ) -> tuple[Request, Iterator[Piece]]:
     """Check a prompt, and return its request and its `steps`. Only those change a cache."""
     how = continued(model, prompt, options)
+    header = header_length(model, options) if how.transcript else 0
     request = Request(
-        model, how.ids, options, streams=streams, cached=how.cached, before=how.before
+        model,
+        how.ids,
+        options,
+        streams=streams,
+        cached=how.cached,
+        before=how.before,
+        header=header,
     )
 
     def run() -> Iterator[Piece]:

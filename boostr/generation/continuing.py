@@ -1,14 +1,15 @@
 """Encodes a prompt that continues a caller's cache, and finds what of it is cached already."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from boostr.data import encoding
 from boostr.data.dialect import ANSWER, MARK, QUESTION
 from boostr.data.messages import Message, normalized_messages
 from boostr.data.template import ChatTemplate
-from boostr.generation.options import Options
-from boostr.generation.prompts import Prompt, as_messages, encode, without_start
+from boostr.generation.options import Options, resolve
+from boostr.generation.prompts import Prompt, as_messages, encode, template_of, without_start
 from boostr.generation.transcript import Transcript
 from boostr.models import Cache, Decoder
 from boostr.models.cache import History
@@ -38,12 +39,37 @@ class Continuation:
             cache.trim(0, kept)
         cache.histories[0] = history = _ChatHistory(**vars(cache.histories[0]))
         history.in_chat, history.transcript = self.transcript is not None, self.transcript
+        # A user's next message may rewrite every reply since the last one, so a tool's result
+        # leaves the mark before the first of those.
+        is_new_question = self.transcript and self.transcript.messages[-1]["role"] == "user"
+        history.marks = () if is_new_question else history.marks[:1]
+
+
+def resolve_turn(model: Decoder, prompt: Prompt, given: Mapping[str, Any]) -> Options:
+    """Resolve the options. A turn of a cached chat inherits the template's earlier arguments."""
+    options = resolve(model, given)
+    earlier = None if options.cache is None else _transcript_in(options.cache)
+    if earlier is None or not (lasting := earlier.lasting_args):
+        return options
+    arguments = lasting | {k: v for k, v in options.template_args.items() if v is not None}
+    if as_messages(model, prompt, replace(options, template_args=arguments)) is None:
+        return options
+    return resolve(model, {**given, "template_args": arguments})
+
+
+def header_length(model: Decoder, options: Options) -> int:
+    """Return how many tokens at the end of a chat's prompt the next turn may rewrite.
+
+    They are those after the last message's text, and one more in case it merges with them.
+    """
+    header, _ = template_of(model, options).dialect.answer_start
+    return len(encoding.encode_sequel(model.tokenizer, header)) + 1
 
 
 def reusable(cache: Cache, prompt: Sequence[int]) -> int:
     """Return how many of the prompt's tokens the cache can keep. The last one must be run."""
     shared = encoding.shared_length(prompt[:-1], cache.known_ids())
-    return shared if cache.can_trim(0, shared) else 0  # recurrent state cannot rewind
+    return cache.nearest_trim(0, shared)
 
 
 def continued(model: Decoder, prompt: Prompt, options: Options) -> Continuation:
@@ -97,7 +123,9 @@ def _next_turn(
     reply = known[len(transcript.prompt) :] if transcript else []
     # The caller may have trimmed the cache since, or run further turns through the model itself.
     is_intact = transcript and known == transcript.prompt + reply
-    if transcript and is_intact and not any(token in options.end_tokens for token in reply):
+    is_intact = is_intact and not any(token in options.end_tokens for token in reply)
+    # Without a generation prompt, a reply has its own header and may be anyone's turn.
+    if transcript and is_intact and (transcript.opens_answer or not reply):
         transcript = transcript.extended(model.tokenizer, reply, messages, options)
         ids = transcript.lead + _encoded(model, transcript)
         return Continuation(ids, reusable(cache, ids), 0, replace(transcript, prompt=ids))

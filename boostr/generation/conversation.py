@@ -6,7 +6,7 @@ from typing import Any
 from boostr.data.encoding import is_chat
 from boostr.data.messages import Message
 from boostr.generation.api import Piece, steps
-from boostr.generation.continuing import reusable
+from boostr.generation.continuing import header_length, reusable
 from boostr.generation.options import resolve
 from boostr.generation.prompts import encode
 from boostr.generation.request import Request
@@ -30,11 +30,13 @@ class Conversation:
         prompt = encode(model, asked, self._options)
         # Templates may rewrite earlier turns, and text need not encode to the tokens it came from.
         self.reused = reusable(self._cache, prompt)
-        request = Request(model, prompt, self._options, streams=True, cached=self.reused)
+        options, header = self._options, header_length(model, self._options)
+        request = Request(model, prompt, options, streams=True, cached=self.reused, header=header)
         if self.reused:
             self._cache.trim(0, self.reused)
         else:
             self._cache.reset()
+        self._cache.histories[0].marks = ()  # this turn makes its own
         self._cache = self._cache.with_capacity(request.capacity)
         runner = Runner(model, cache=self._cache)
         try:
@@ -43,5 +45,7 @@ class Conversation:
             self._cache = runner.cache or self._cache  # it grows if the answer is very long
             self.finish_reason = request.finish_reason
             if (reply := request.reply) and (reply.pieces or request.finish_reason):
-                thought = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-                self.messages = [*asked, {"role": "assistant", "content": reply.text} | thought]
+                answer = {"content": reply.form.as_written(reply.text, request.tokens)}
+                if thought := reply.reasoning:
+                    answer["reasoning_content"] = reply.form.as_written(thought, request.tokens)
+                self.messages = [*asked, {"role": "assistant"} | answer]

@@ -88,11 +88,24 @@ class ReplyFormat:
             return HarmonySplitter(spell, spell(START + begun) if begun is not None else "")
         opening, closing = markers
         begun = self._last_turn(prompt, lambda text: text not in opening + closing)
-        before, found, thought = (begun or self.decode(prompt[-_TAIL:])).rpartition(opening)
+        begun = self.decode(prompt[-_TAIL:]) if begun is None else begun
+        header = self._template.dialect.answer_start[0] if self._template else ""
+        if header.strip() and begun.endswith(header):  # roles in plain words, after a user's text
+            begun = header
+        before, found, thought = begun.rpartition(opening)
         # With continue_final_message, a prompt may end in the middle of a thought.
         is_open = not thought.strip() or (before[-1:] in "\n" and closing not in thought)
         tags, is_special = (spell(opening), spell(closing)), spell(opening) != opening
         return TagSplitter(tags, opened=bool(found) and is_open, opens_anywhere=is_special)
+
+    def as_written(self, text: str, reply: Sequence[int]) -> str:
+        """Prepare a part of a reply for the template, so that a marker which the model spelled
+        in ordinary tokens does not become the marker's own token.
+        """
+        if self._template is None:
+            return text
+        shown = (t for t in set(reply) if t in self.call_tokens or t not in self.specials)
+        return self._template.escaped_text(text, {self._added.get(token) for token in shown})
 
     def gap(self, prompt: Sequence[int]) -> str:
         """Return the white space that the template puts before an answer, which is not its own."""

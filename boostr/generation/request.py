@@ -75,13 +75,16 @@ class Request:
         streams: bool = False,
         cached: int = 0,
         before: int = 0,
+        header: int = 0,
     ) -> None:
         """`index` is its place in a batch, and `cached` counts prompt tokens already in a cache.
 
-        `before` counts the tokens in a caller's cache that come before the prompt.
+        `before` counts the tokens in a caller's cache that come before the prompt. `header` counts
+        the prompt's last tokens that the next turn may rewrite; that cache is marked before them.
         """
         assert options.reply_format is not None
         self.prompt, self.uncached, self.options = prompt, prompt[cached:], options
+        self.header = header
         self.tokens: list[int] = []
         self._most = _most_tokens(model, before + len(prompt), before + cached, options)
         self.budget = min(options.max_new_tokens, self._most)

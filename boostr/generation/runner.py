@@ -102,6 +102,11 @@ class Runner:
         """With one row, the prompt goes straight into the cache in which it will decode."""
         if self.keeps_cache:
             tokens, cache = request.uncached, self._make_room(request, 0, len(request.uncached))
+            if request.header and cache.needs_marks:
+                settled, tokens = tokens[: -request.header], tokens[-request.header :]
+                if settled:
+                    prefill.extend(self._model, settled, cache, upcoming=len(tokens))
+                cache.mark()
         else:
             branch = self._prefixes.branch(request.prompt, (later.prompt for later in upcoming))
             tokens, (cache, _) = request.prompt[branch.start :], self._free_row(request, upcoming)
@@ -186,7 +191,8 @@ class Runner:
             fresh = self._model.new_cache(1, held)
             prefill.extend(self._model, tokens[:held], fresh, upcoming=new)
             ids, scaled_for = fresh.histories[0].ids, fresh.histories[0].scaled_for
-            fresh.histories[0] = replace(cache.histories[row], ids=ids, scaled_for=scaled_for)
+            history = cache.histories[row]  # whose marks hold stale keys too
+            fresh.histories[0] = replace(history, ids=ids, scaled_for=scaled_for, marks=())
             cache.restore(fresh, row)
         self.cache = cache.with_capacity(held + new)
         return self.cache

@@ -13,12 +13,13 @@ from boostr.data.answer_text import answer_ids, answer_text
 from boostr.data.dialect import QUESTION, example_call
 from boostr.data.end_tokens import all_ends
 from boostr.data.messages import Message
-from boostr.data.template import SHOWN_ARGUMENTS, ChatTemplate
+from boostr.data.template import ChatTemplate
 from boostr.generation.options import Options
 from boostr.generation.reply import read
 
 _HARMONY_CALL = re.compile(r"(?s)(?:\A|\n\n)to=functions\.(\S+) (.*)")
 _NAME = "zq7name"
+_FOR_ONE_TURN = "continue_final_message", "add_generation_prompt"  # of the template's arguments
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,19 @@ class Transcript:
 
     @classmethod
     def of(cls, messages: list[Message], prompt: list[int], options: Options) -> "Transcript":
-        return cls(messages, [*prompt], dict(options.template_args), options.stop)
+        arguments = {k: v for k, v in options.template_args.items() if v is not None}
+        return cls(messages, [*prompt], arguments, options.stop)
+
+    @property
+    def lasting_args(self) -> dict[str, Any]:
+        """The template's arguments that hold for later turns too."""
+        return {k: v for k, v in self.template_args.items() if k not in _FOR_ONE_TURN}
+
+    @property
+    def opens_answer(self) -> bool:
+        """Whether the prompt ends inside the assistant's turn."""
+        given = self.template_args
+        return bool(given.get("add_generation_prompt", True) or given.get("continue_final_message"))
 
     def starts_like(self, messages: Sequence[Message]) -> bool:
         """Return whether these messages are the same conversation, up to its first answer."""
@@ -59,11 +72,11 @@ class Transcript:
         self, tokenizer: Any, reply: Sequence[int], messages: list[Message], options: Options
     ) -> "Transcript":
         """Return the transcript with the model's reply and then these messages."""
-        kept = {name: self.template_args.get(name) for name in SHOWN_ARGUMENTS}
-        arguments = kept | {k: v for k, v in options.template_args.items() if v is not None}
+        arguments = {k: v for k, v in options.template_args.items() if v is not None}
         form, calls, earlier = options.reply_format, dict(self.calls), self.messages
         assert form is not None
         text, thought = read(form, self.prompt, reply, self.stop)
+        text, thought = form.as_written(text, reply), thought and form.as_written(thought, reply)
         answer: Message = {"role": "assistant", "content": text, "reasoning_content": thought}
         if self.template_args.get("continue_final_message"):
             *earlier, begun = earlier
@@ -79,8 +92,7 @@ class Transcript:
                 calls[_call_text(template, call)], answer = text.strip(), answer | call
                 named = [{"name": name} | m for name, m in zip(names, messages, strict=False)]
                 messages = [*named, *messages[len(named) :]]
-        is_answered = bool(reply or self.template_args.get("add_generation_prompt", True))
-        turns = [*earlier, *[answer] * is_answered, *messages]
+        turns = [*earlier, *[answer] * self.opens_answer, *messages]
         return replace(
             self, messages=turns, template_args=arguments, stop=options.stop, calls=calls
         )

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,17 @@ from boostr.runtime.memory import allocate_releasable, require_memory
 from boostr.runtime.replay import Replay
 
 
+@dataclass(frozen=True, eq=False)
+class Mark:
+    """A length to which a row can be trimmed, and the states that could not get back there.
+
+    Nothing writes to it, so the copies of a row share it.
+    """
+
+    length: int
+    layers: tuple[State, ...]
+
+
 @dataclass
 class History:
     """What went into a row. `generate` recognises a repeated conversation by it."""
@@ -27,6 +39,7 @@ class History:
     has_answer: bool = False  # whether the model has generated into the cache
     in_chat: bool = False  # whether the latest prompt went through the chat template
     scaled_for: int = 0  # the sequence length for which RoPE rotated the latest keys
+    marks: tuple[Mark, ...] = ()  # the shortest first
 
     def copy(self) -> "History":
         return replace(self, ids=[*self.ids])
@@ -132,10 +145,32 @@ class Cache:
         self._in_graph |= source._in_graph and torch.is_grad_enabled()
 
     def can_trim(self, row: int, length: int) -> bool:
-        """Return whether `trim` can do this. Recurrent state and a wrapped window cannot rewind."""
+        """Return whether `trim` can do this. Recurrent state and a wrapped window need a mark."""
+        return self.nearest_trim(row, length) == int(length)
+
+    def nearest_trim(self, row: int, length: int) -> int:
+        """Return the most tokens, up to `length`, that a `trim` can leave in a row."""
         held = self.length(row)
         length = _integer("length", length, range(held + 1))
-        return length in (0, held) or all(state.can_trim(held) for state in self.layers)
+        if length == held or all(state.can_trim(held) for state in self.layers):
+            return length
+        return max((m.length for m in self.histories[row].marks if m.length <= length), default=0)
+
+    @property
+    def needs_marks(self) -> bool:
+        """Whether a row, once it is long enough, can be trimmed only to a mark."""
+        return not all(state.can_trim(sys.maxsize) for state in self.layers)
+
+    def mark(self, row: int = 0) -> None:
+        """Let `trim` come back to a row's present length, by copying the states that cannot rewind.
+
+        The mark lasts until the row is reset or trimmed to fewer tokens. `generate` replaces a
+        row's marks with its own.
+        """
+        self._check_whole(row := self._checked(row))
+        history, held = self.histories[row], self._lengths[row]
+        if held and all(mark.length < held for mark in history.marks):
+            history.marks += (Mark(held, tuple(state.saved(row, held) for state in self.layers)),)
 
     def trim(self, row: int, length: int) -> None:
         """Rewind a row to its first `length` tokens. Raises ValueError unless `can_trim`."""
@@ -149,11 +184,15 @@ class Cache:
             return self.reset_row(row)
         self._check_whole(row)
         if length < (held := self._lengths[row]):
-            ids = self.known_ids(row)
+            ids, history = self.known_ids(row), self.histories[row]
+            marks = tuple(mark for mark in history.marks if mark.length <= length)
             with self._writing({row}):
-                for state in self.layers:
-                    state.trim(row, held, length)
-                self._lengths[row], self.histories[row].ids = length, [*ids[:length]]
+                for number, state in enumerate(self.layers):
+                    if state.can_trim(held):
+                        state.trim(row, held, length)
+                    else:
+                        state.rewind(row, held, length, marks[-1].layers[number])
+                self._lengths[row], history.ids, history.marks = length, [*ids[:length]], marks
 
     def snapshot(self, row: int = 0) -> "Cache":
         """Return a copy of a row for `restore`: a cache of one row, no longer than it must be."""

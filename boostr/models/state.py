@@ -1,6 +1,7 @@
 """The part of a cache that belongs to one layer."""
 
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -55,6 +56,19 @@ class State:
         """Rewind a row to its first `length` tokens. It is called only if `can_trim`."""
         raise NotImplementedError
 
+    def saved(self, row: int, held: int) -> "State":
+        """Return a copy of a row for `rewind`, with no tensors if `trim` will always do."""
+        if self.can_trim(sys.maxsize):
+            return State()
+        return self.used(held).map(lambda tensor: tensor[row : row + 1].clone())
+
+    def rewind(self, row: int, held: int, length: int, saved: Any) -> None:
+        """Put a row back to its first `length` tokens, which is where it was `saved`."""
+        if self.can_trim(held):
+            return self.trim(row, held, length)
+        self.reset_row(row, held)
+        self.copy_row(row, saved, 0, length)
+
     def _windows(self) -> set[int]:
         """Return the sizes of its sliding windows, for which a step must work out ring slots."""
         return set()
@@ -102,6 +116,13 @@ class JointState(State):
     def trim(self, row: int, held: int, length: int) -> None:
         for part in self.parts:
             part.trim(row, held, length)
+
+    def saved(self, row: int, held: int) -> State:
+        return JointState(tuple(part.saved(row, held) for part in self.parts))
+
+    def rewind(self, row: int, held: int, length: int, saved: Any) -> None:
+        for ours, theirs in zip(self.parts, saved.parts, strict=True):
+            ours.rewind(row, held, length, theirs)
 
     def _windows(self) -> set[int]:
         return {window for part in self.parts for window in part._windows()}

@@ -50,9 +50,9 @@ def test_the_turn_after_an_interrupt_is_like_a_fresh_run(family, passes):
     assert_like_a_fresh_run(model, chat, "One")
     with model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         list(chat.say("Two"))
-    assert [len(message["content"]) for message in chat.messages] == [3, 6, 3, 3][
-        : 4 if passes else 2
-    ]
+    tokens = passes - chat._cache.needs_marks  # the prompt's header then takes a pass of its own
+    lengths = [len(message["content"]) for message in chat.messages]
+    assert lengths == ([3, 6, 3, tokens] if passes else [3, 6])
     assert_like_a_fresh_run(model, chat, "Three")
 
 

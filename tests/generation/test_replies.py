@@ -1,5 +1,6 @@
 """Replies in each family's chat format: reading them, going on from them, and learning them."""
 
+import itertools
 import json
 import re
 
@@ -10,9 +11,10 @@ from hypothesis import strategies as st
 
 import boostr
 import templates
+import tiny
 from boostr.generation import options as options_module
 from boostr.generation.conversation import Conversation
-from chat_formats import DEEPSEEK, FORMATS, GEMMA, HARMONY, LFM, MISTRAL, QWEN
+from chat_formats import DEEPSEEK, FORMATS, GEMMA, HARMONY, LFM, MISTRAL, OLMO, QWEN, WORDS, Format
 
 USER = {"role": "user", "content": "Tide?"}
 ANSWER = {"role": "assistant", "content": "High."}
@@ -243,8 +245,83 @@ def test_a_tools_result_from_a_cache_equals_one_without(form, whole):
     assert_like_no_cache(form, turns, whole=whole, **TOOLS)
 
 
-def test_a_cache_that_cannot_rewind_is_filled_again():
-    assert_like_no_cache(QWEN, [(USER, QWEN.thought, THOUGHT)] * 2, whole=False, family="mamba2")
+@pytest.mark.parametrize("whole", [False, True])
+def test_template_arguments_carry_over_until_they_are_overridden(whole):
+    model, chat = HARMONY.model(), []
+    cache = model.new_cache(1, 2048)
+    for given_, effort in ("high", "high"), (None, "high"), ("low", "low"), (None, "low"):
+        chat.append(USER)
+        options = HARMONY.saying(HARMONY.answer, template_args={"reasoning_effort": given_})
+        done = boostr.generate(model, chat if whole else [USER], cache=cache, **options)
+        assert done.prompt_tokens == prompt_of(HARMONY, chat, reasoning_effort=effort)
+        chat.append(ANSWER)
+
+
+def test_raw_text_and_a_reset_cache_inherit_no_arguments():
+    model = QWEN.model()
+    cache = model.new_cache(1, 2048)
+    boostr.generate(model, "Tide?", cache=cache, max_new_tokens=1, template_args=TOOLS)
+    done = boostr.generate(model, "So", cache=cache.fork(), chat=False, max_new_tokens=1)
+    assert done.prompt_tokens == QWEN.ids("So")
+    cache.reset()
+    done = boostr.generate(model, "Tide?", cache=cache, max_new_tokens=1)
+    assert done.prompt_tokens == prompt_of(QWEN, [USER])
+
+
+def test_a_header_that_the_model_wrote_is_not_doubled():
+    form, model = OLMO, OLMO.model()
+    cache, reply = model.new_cache(1, 2048), f"<|im_start|>assistant\n{form.answer}"
+    options = form.saying(reply, template_args={"add_generation_prompt": False})
+    boostr.generate(model, "Tide?", cache=cache, **options)
+    boostr.generate(model, "Tide?", cache=cache, max_new_tokens=0)
+    assert cache.known_ids() == prompt_of(form, [USER, ANSWER, USER])
+
+
+def second_prompts(form, reply):
+    """The prompt after a reply of these ids, from a cache and in a `Conversation`."""
+
+    def follow(read, scores):
+        seen.append(read[0].tolist())
+        return scores.index_fill(1, torch.tensor([next(script)]), 1e4)
+
+    model, seen, script = form.model(), [], itertools.cycle(reply)
+    cache, chat = model.new_cache(1, 2048), Conversation(model, logits_processor=follow)
+    for question in "Tide?", "Why?":
+        boostr.generate(model, question, cache=cache, logits_processor=follow)
+        list(chat.say(question))
+    return seen[2 * len(reply) :: len(reply)]
+
+
+def test_a_marker_that_the_model_spelled_stays_text():
+    spelled = [token for letter in "Use </s> or [TOOL_CALLS]" for token in MISTRAL.ids(letter)]
+    reply = spelled + MISTRAL.ids("</s>")
+    want = MISTRAL.ids("<bos>[INST]Tide?[/INST]") + reply + MISTRAL.ids("[INST]Why?[/INST]")
+    assert second_prompts(MISTRAL, reply) == [want] * 2
+
+
+def test_a_chat_goes_on_after_an_empty_answer_that_its_template_refuses():
+    check = "{% for m in messages if not m.content %}{{ raise_exception('empty') }}{% endfor %}"
+    form = MISTRAL.but(source=check + MISTRAL.source)
+    want = form.ids("<bos>[INST]Tide?[/INST]</s>[INST]Why?[/INST]")
+    assert second_prompts(form, form.ids("</s>")) == [want] * 2
+    assert prompt_of(form, [USER, ANSWER | {"content": ""}, USER | {"content": "Why?"}]) == want
+
+
+@pytest.mark.parametrize(
+    ("form", "tag"),
+    [
+        (MISTRAL, "[THINK]"),
+        (Format("{# </think> #}" + WORDS, "</s>", "", "</s>", " High.</s>"), "<think>"),
+    ],
+)
+def test_a_users_tag_opens_no_reasoning(form, tag):
+    assert replied(form, form.answer, f"Explain:\n{tag}") == ("High.", None, "stop")
+
+
+@pytest.mark.parametrize("source", [MISTRAL.source, "{# [/THINK] #}" + tiny.TEMPLATE])
+@pytest.mark.parametrize("text", ["Write [THINK]y[/THINK] first.", "End with [/THINK] there."])
+def test_an_answer_that_quotes_its_tags_is_learnt_as_it_is(source, text):
+    assert_learnt(MISTRAL.but(source=source), [USER, ANSWER | {"content": text}], [f"{text}</s>"])
 
 
 def test_a_cache_keeps_its_tools_and_survives_a_refused_or_unread_turn():
