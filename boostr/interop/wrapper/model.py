@@ -32,6 +32,8 @@ _SAVING = dict(
     push_to_hub=False, safe_serialization=True, save_peft_format=True, save_original_format=True
 )
 
+_SECOND_TABLE = "embed_tokens_per_layer"  # in Gemma 4
+
 
 def as_transformers(model: Decoder) -> Any:
     """Wrap a model as a `PreTrainedModel`, for Trainer, TRL, peft and pipelines.
@@ -51,9 +53,6 @@ def as_transformers(model: Decoder) -> Any:
     if name := MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(stated_type(decoder)):
         return _class_named(name, "transformers")(decoder)
     return _class_named("LlamaForCausalLM", __name__)(decoder)
-
-
-_SECOND_TABLE = "embed_tokens_per_layer"  # in Gemma 4
 
 
 # transformers lets a model generate only if GenerationMixin is a direct base.
