@@ -31,6 +31,8 @@ from boostr.ops.registry import Sample, op
 
 _CHUNK = 64
 _EPS = 1e-6  # added to the squared length of q and k
+# Sample values this large keep the outputs clear of fp16's subnormals, which QEMU flushes to zero.
+_LARGE = 32
 
 
 def _validate_rule(*args: Tensor, **options: Any) -> None:
@@ -68,7 +70,7 @@ def _random_inputs(
     """Return q, k, v, a, b, a_log and dt_bias, with a decay so slow that state crosses chunks."""
     q, k = (sliced(dtype, *tokens, groups, keys) for _ in range(2))
     a, b = (sliced(dtype, *tokens, heads) for _ in range(2))
-    v = sliced(dtype, *tokens, heads, values)
+    v = sliced(dtype, *tokens, heads, values).mul_(_LARGE)
     return q, k, v, a, b, normal(dtype, heads) - 3, normal(dtype, heads)
 
 
@@ -76,7 +78,7 @@ def _rule_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for length, *sizes in (1, 1, 1, 3, 1), (7, 2, 4, 8, 16), (70, 1, 1, 96, 80), (37, 2, 6, 21, 35):
         args = _random_inputs(dtype, (2, length), *sizes)
         initial, mask, seq_idx = (
-            torch.randn(2, *sizes[1:]),
+            torch.randn(2, *sizes[1:]) * _LARGE,
             padding(2, length),
             documents(2, length),
         )
@@ -87,7 +89,7 @@ def _rule_samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 def _step_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for sizes in (1, 1, 1, 1), (1, 2, 128, 128), (2, 2, 96, 192), (2, 6, 21, 35):
-        args = *_random_inputs(dtype, (3,), *sizes), torch.randn(3, *sizes[1:])
+        args = *_random_inputs(dtype, (3,), *sizes), torch.randn(3, *sizes[1:]) * _LARGE
         yield Sample(*args)
         yield Sample(*args, beta_scale=2.0, mask=padding(3, 1)[:, 0])
 
