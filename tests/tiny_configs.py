@@ -46,6 +46,8 @@ _NEMOTRON = dict(
     moe_intermediate_size=24,
     moe_shared_expert_intermediate_size=20,
 )
+# A norm after a layer of random weights magnifies its rounding errors, unless eps is large.
+_LARGE_EPS = 0.3
 _DELTA = dict(
     layer_types=["linear_attention", "full_attention"],
     linear_num_key_heads=2,
@@ -55,7 +57,9 @@ _DELTA = dict(
     linear_conv_kernel_dim=3,
     attention_bias=True,
 )
-_QWEN = dict(_DELTA, head_dim=16, rope_theta=500.0, partial_rotary_factor=0.5)
+_QWEN = dict(
+    _DELTA, rms_norm_eps=_LARGE_EPS, head_dim=16, rope_theta=500.0, partial_rotary_factor=0.5
+)
 _QWEN_EXPERTS = dict(
     _QWEN,
     num_experts=6,
@@ -65,8 +69,6 @@ _QWEN_EXPERTS = dict(
     output_router_logits=True,
     router_aux_loss_coef=0.1,
 )
-# A norm after a layer of random weights magnifies its rounding errors, unless eps is large.
-_LARGE_EPS = 0.3
 _KINDS = ["sliding_attention", "full_attention"]
 _GEMMA = dict(
     layer_types=_KINDS,
@@ -202,7 +204,11 @@ CONFIGS = {
         rope_parameters=dict(_YARN, rope_theta=500.0, llama_4_scaling_beta=0.5),
     ),
     "olmo3": dict(
-        layer_types=_KINDS, sliding_window=WINDOW, max_position_embeddings=32, rope_scaling=_YARN
+        layer_types=_KINDS,
+        sliding_window=WINDOW,
+        max_position_embeddings=32,
+        rope_scaling=_YARN,
+        rms_norm_eps=_LARGE_EPS,
     ),
     "gpt2": dict(
         n_inner=40, scale_attn_by_inverse_layer_idx=True, embd_pdrop=0, attn_pdrop=0, resid_pdrop=0
