@@ -71,22 +71,15 @@ def _with_stacks_split(tensors: Tensors, wanted: Container[str]) -> Tensors:
         module, _, leaf = name.rpartition(".")
         kinds = ("gate_proj", "up_proj") if leaf == "gate_up_proj" else (leaf,)
         first = f"{module}.0.{kinds[0]}.weight"
-        if leaf in WHOLE_STACKS and first in wanted and first not in tensors:
-            is_plain = type(stack) is StoredTensor and len(stack.shape) == 3 and stack.numel
-            count = stack.shape[0] if is_plain else 0
-            if f"{module}.{count - 1}.{kinds[0]}.weight" not in wanted or stack.shape[1] % len(
-                kinds
-            ):
-                raise stack.error(
-                    f"is not a float stack of the config's experts: {list(stack.shape)}"
-                )
-            parts = found.pop(name).reshaped(
-                count * len(kinds), stack.shape[1] // len(kinds), stack.shape[2]
-            )
-            names = (
-                f"{module}.{expert}.{kind}.weight" for expert in range(count) for kind in kinds
-            )
-            found |= dict(zip(names, parts.unbind(), strict=True))
+        if leaf not in WHOLE_STACKS or first not in wanted or first in tensors:
+            continue
+        is_plain = type(stack) is StoredTensor and len(stack.shape) == 3 and stack.numel
+        count, outputs, inputs = stack.shape if is_plain else (0, 0, 0)
+        if f"{module}.{count - 1}.{kinds[0]}.weight" not in wanted or outputs % len(kinds):
+            raise stack.error(f"is not a float stack of the config's experts: {list(stack.shape)}")
+        parts = found.pop(name).reshaped(count * len(kinds), outputs // len(kinds), inputs)
+        names = (f"{module}.{expert}.{kind}.weight" for expert in range(count) for kind in kinds)
+        found |= dict(zip(names, parts.unbind(), strict=True))
     return found
 
 

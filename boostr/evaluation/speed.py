@@ -75,7 +75,7 @@ class Ceilings:
 
         Only the last token needs the head, and any final blocks that borrow earlier blocks' keys.
         """
-        last_only = model.lm_head, *model.layers[model._first_borrower or len(model.layers) :]
+        last_only = model.lm_head, *model.layers[model.first_borrower or len(model.layers) :]
         flops = 2 * (_active_weights(model) - _active_weights(*last_only))
         if attention:
             flops += sum(_attention_flops(module, length) for module in model.modules())

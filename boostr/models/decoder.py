@@ -78,7 +78,7 @@ class Decoder(nn.Module):
         self.recompute = False  # gradient checkpointing: keep only each block's input
         self._input_scale, self.logit_scale, self.logit_cap = input_scale, logit_scale, logit_cap
         self._fp32_residual = fp32_residual
-        self._fp32_logits, self._first_borrower = fp32_logits, first_borrower
+        self._fp32_logits, self.first_borrower = fp32_logits, first_borrower
 
     @property
     def device(self) -> torch.device:
@@ -264,7 +264,7 @@ class Decoder(nn.Module):
         for index, block in enumerate(self.layers):
             if seen is not None:
                 seen.append(x)
-            elif index == self._first_borrower and cache is not None and cache._last_only:
+            elif index == self.first_borrower and cache is not None and cache._last_only:
                 x, step = (x[:, -1:], step._last_token()) if x.shape[1] > 1 else (x, step)
             if self._fp32_residual:
                 x = x.to(wide_dtype(x))

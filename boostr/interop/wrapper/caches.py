@@ -1,6 +1,5 @@
 """A boostr cache behind the interface that transformers' `generate` expects."""
 
-import sys
 from typing import Any
 
 import torch
@@ -52,8 +51,7 @@ class GrowingCache(transformers.Cache):
     def is_croppable(self) -> bool:
         """False with padding, recurrent state, or a sliding window, which will overwrite keys."""
         return self.own is None or (
-            all(state.can_trim(sys.maxsize) for state in self.own.layers)
-            and set(self.own.lengths.tolist()) == {self._columns}
+            not self.own.needs_marks and set(self.own.lengths.tolist()) == {self._columns}
         )
 
     def crop(self, tokens_to_remove: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
-from boostr.models.layers.mamba2 import CausalConv
+from boostr.models.layers.mamba2 import CausalConv, initial_dt_bias
 from boostr.models.layers.norm import PostGatedRMSNorm
 from boostr.models.state import State
 from boostr.models.step import Step
@@ -76,9 +76,7 @@ class DeltaMixer(Mixer):
         if self.dt_init is None:
             self.dt_bias.fill_(1)
         else:
-            low, high, floor = self.dt_init
-            dt = (low * (high / low) ** draws[1]).clamp(min=floor)
-            self.dt_bias.copy_(dt.expm1().log())  # so that softplus gives dt
+            self.dt_bias.copy_(initial_dt_bias(draws[1], *self.dt_init))
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> DeltaState:
         conv = torch.empty(batch, self.taps - 1, sum(self.widths), dtype=dtype)

@@ -46,6 +46,11 @@ class CausalConv(nn.Conv1d):
         return ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
 
 
+def initial_dt_bias(shares: Tensor, low: float, high: float, floor: float) -> Tensor:
+    """Turn uniform draws into biases whose softplus is log-uniform from `low` to `high`."""
+    return (low * (high / low) ** shares).clamp(min=floor).expm1().log()
+
+
 class Mamba2Mixer(Mixer):
     """A Mamba2 layer: a projection, a causal convolution, the SSM, a gated norm and a projection.
 
@@ -92,11 +97,9 @@ class Mamba2Mixer(Mixer):
         self.out_proj = Linear(self.inner, dim, bias)
 
     def initialize_weights(self, std: float) -> None:
-        low, high, floor = self.dt_init
         share = torch.rand(self.heads, dtype=torch.float32, device=self.D.device)
-        dt = (low * (high / low) ** share).clamp(min=floor)
-        self.dt_bias.copy_(dt.expm1().log())  # so that softplus gives dt
-        self.A_log.copy_(torch.ones_like(dt).cumsum(0).log())
+        self.dt_bias.copy_(initial_dt_bias(share, *self.dt_init))
+        self.A_log.copy_(torch.ones_like(share).cumsum(0).log())
         self.D.fill_(1)
         nn.init.kaiming_uniform_(self.out_proj.weight, math.sqrt(5)).mul_(self.out_init_scale)
 
