@@ -7,10 +7,8 @@ best of its rounds. docs/performance.md gives the method.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,6 +20,7 @@ import boostr
 from boostr.evaluation import speed
 from boostr.evaluation.report import default_threads, machine_report
 from boostr.models import Decoder
+from boostr.runtime.bandwidth import measure_bandwidth
 
 
 @dataclass(frozen=True)
@@ -138,17 +137,6 @@ def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> 
             best[who] = max(best.get(who, 0), time_it())
     limit = ceiling(speed.Ceilings(best["bytes_per_second"], best["flops"]), model, measure)
     return {"model": folder.name, "measure": name, **best, "ceiling": limit}
-
-
-def measure_bandwidth() -> float:
-    """Return the bytes a second that bandwidth.cpp reads, which is more than torch's sum does."""
-    with tempfile.TemporaryDirectory() as folder:
-        program, compiler = f"{folder}/bandwidth", os.environ.get("CXX", "c++")
-        source = Path(__file__).with_name("bandwidth.cpp")
-        subprocess.run(
-            [compiler, "-std=c++17", "-O3", "-pthread", source, "-o", program], check=True
-        )
-        return float(subprocess.check_output([program, str(torch.get_num_threads())]))
 
 
 def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float:

@@ -16,6 +16,7 @@ from boostr.models.layers.latent import LatentAttention
 from boostr.ops.context import profile
 from boostr.quant.layers import PROJECTIONS, STACKS
 from boostr.quant.weights import QuantizedWeight
+from boostr.runtime.bandwidth import measure_bandwidth
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
 
@@ -56,9 +57,7 @@ class Ceilings:
 
     @classmethod
     def measure(cls, device: torch.device) -> "Ceilings":
-        """Time a sum over 1 GiB, and square matmuls (larger on a GPU, to hide launch latency)."""
-        values = torch.ones(1 << 28, dtype=torch.float32, device=device)
-        bandwidth = values.nbytes / best_seconds(lambda: values.sum().item(), 8)
+        """Time reading 1 GiB, and square matmuls (larger on a GPU, to hide launch latency)."""
 
         def product_flops(dtype: torch.dtype, size: int, repeats: int) -> float:
             square = torch.ones(size, size, dtype=dtype, device=device)
@@ -67,8 +66,9 @@ class Ceilings:
         flops = product_flops(torch.float32, 2048, 5)
         # Without bf16 instructions the large product would take minutes, so try a small one first.
         if 4 * product_flops(torch.bfloat16, 256, 3) > product_flops(torch.float32, 256, 3):
-            flops = max(flops, product_flops(torch.bfloat16, 8192 if values.is_cuda else 2048, 5))
-        return cls(bandwidth, flops)
+            size = 8192 if device.type == "cuda" else 2048
+            flops = max(flops, product_flops(torch.bfloat16, size, 5))
+        return cls(measure_bandwidth(device), flops)
 
     def prefill(self, model: Decoder, length: int, *, attention: bool = False) -> float:
         """Return the limit on prefill, at 2 FLOP for each weight that every token goes through.

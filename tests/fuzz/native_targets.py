@@ -136,6 +136,7 @@ def good_calls():
         torch.manual_seed(0)
         with ops.use_backend("cpu"):
             _run_samples()
+        record("read_streams", (torch.arange(2), torch.arange(240).view(2, 3, 40)), (8, True))
     row = _Argument(torch.linspace(-2, 2, 9), (3, 19))
     return {name: calls.get(name, [([row] * 3, [])]) for name in library._numbers}  # elementwise
 
