@@ -74,6 +74,7 @@ def test_every_op_is_listed():
         "head_linear",
         "int_head_linear",
         "fp8_head_linear",
+        "permute_columns",
     }
     assert [name for name in names if f"`{name}" not in OPS_PAGE] == []
 

@@ -13,6 +13,7 @@ from boostr.ops.cpu import (
     attention,
     clamped,
     clipping,
+    columns,
     delta,
     experts,
     forward,
@@ -34,7 +35,7 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 
 
 def attach() -> None:
-    for module in attention, clamped, delta, experts, heads, norms, quantized, routing:
+    for module in attention, clamped, columns, delta, experts, heads, norms, quantized, routing:
         module.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(

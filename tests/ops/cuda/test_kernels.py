@@ -95,7 +95,7 @@ def test_only_these_ops_have_no_kernel():
         *("sample_token", "dynamic_loss_scale_update"),
         *("gated_delta_rule", "gated_delta_step", "post_gated_rms_norm"),
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("clamped_swiglu", "layer_norm"),
+        *("clamped_swiglu", "layer_norm", "permute_columns"),
     }
 
 
