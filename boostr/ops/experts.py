@@ -38,7 +38,7 @@ def _validate(x: Tensor, experts: Tensor, weight: Tensor, *, bias: Tensor | None
 def _validate_int(
     x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, *, bias: Tensor | None, **layout: Any
 ) -> None:
-    _check_inputs(integer.check_weight(codes, scales, stack="E", **layout), x, experts, bias)
+    _check_inputs(integer.check_weight(codes, scales, layout, "E"), x, experts, bias)
 
 
 def _validate_fp8(
@@ -166,12 +166,13 @@ def int_expert_linear(
     shape: tuple[int, int],
     group_size: int,
     bias: Tensor | None = None,
+    format: str | None = None,
 ) -> Tensor:
     """Compute `expert_linear` with integer or MXFP4 weights, each product as in `int_linear`."""
+    layout: Any = {"shape": shape, "group_size": group_size, "format": format}
 
     def project(rows: Tensor, e: int) -> Tensor:
-        weight = codes[e], scales[e], None
-        return integer.int_linear.reference(rows, *weight, shape=shape, group_size=group_size)
+        return integer.int_linear.reference(rows, codes[e], scales[e], None, **layout)
 
     return plus_bias(_project_each(x, experts, len(codes), shape[0], project), experts, bias)
 

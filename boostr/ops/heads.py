@@ -35,7 +35,7 @@ def _validate(x: Tensor, weight: Tensor, *, rows: Rows, transposed: bool) -> Non
 
 
 def _validate_int(x: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> None:
-    dims = integer.check_weight(codes, scales, options["shape"], options["group_size"])
+    dims = integer.check_weight(codes, scales, options)
     _check_input(dims, x, options["shape"][0], options["rows"], options["transposed"])
 
 
@@ -99,11 +99,12 @@ def int_head_linear(
     group_size: int,
     rows: Rows,
     transposed: bool = False,
+    format: str | None = None,
 ) -> Tensor:
     """Compute `head_linear` with the weight codes * scales. Nothing rounds x."""
     ids = torch.arange(shape[0], device=codes.device)
     weight = integer.int_embedding.reference(
-        ids, codes, scales, shape=shape, group_size=group_size, dtype=x.dtype
+        ids, codes, scales, shape=shape, group_size=group_size, dtype=x.dtype, format=format
     )
     return head_linear.reference(x, weight, rows=rows, transposed=transposed)
 

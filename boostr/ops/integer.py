@@ -1,17 +1,18 @@
-"""int8, int4 and MXFP4 weights [N, K], with a scale for each group of a row, in a private layout.
+"""Integer weights [N, K] in the formats of `formats.py`, and their private layout.
 
-Codes are made unsigned by adding half their range, and packed into int32 words from the low bits
-up, as on disk. Tiles of 16 rows are then transposed, so that a vector holds one word of each row:
+A row is blocks of int32 words, and a float or two for each group. In int8 and int4, a block is 32
+codes, made unsigned by adding half their range and packed from the low bits up, as on disk. Tiles
+of 16 rows are transposed, so that a vector holds one word of each row:
 
-    codes [N / 16, K / 32, bits, 16]    scales [N / 16, K / group_size, 16]
+    codes [N / 16, K / block size, words, 16]    scales [N / 16, floats * K / group_size, 16]
 
 All divisions round up. The padding past the weight's edges may hold any finite values.
 
-MXFP4 is told by its scales, which are powers of two in the dtype E8M0, one for every 32 values.
-Its four-bit codes are E2M1 floats, with no offset.
+Without a `format`, the number of words tells int8 from int4. MXFP4 is told by its scales, which are
+powers of two in the dtype E8M0.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ from torch import Tensor
 
 from boostr.ops.arguments import Dims, InvalidArgument, check_count, check_dtype
 from boostr.ops.checking import normal, sliced
+from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.ops.registry import Sample, op
 
 TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
 EXPONENTS = torch.float8_e8m0fnu  # 2 ** (byte - 127)
-E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
 
 
 def bands(shape: Sequence[int], size: int, unit: int = TILE) -> list[slice]:
@@ -58,47 +59,43 @@ def untiled(tiles: Tensor) -> Tensor:
     return tiles.flatten(1, -2).transpose(1, 2).flatten(0, 1)
 
 
-def dequantized(words: Tensor, scales: Tensor, bits: int, group_size: int, width: int) -> Tensor:
-    """Return the fp32 weight [rows, width] for untiled rows of packed words and of scales."""
-    stored = words.contiguous().view(-1).view(torch.uint8).view(len(words), 4 * words.shape[1])
-    if bits == 4:
-        stored = torch.stack([stored & 15, stored >> 4], -1).flatten(1)
-    spread = scales.detach().float().repeat_interleave(min(group_size, width), 1)
-    if scales.dtype == EXPONENTS:
-        levels = spread.new_tensor([*E2M1, *(-size for size in E2M1)])
-        return levels[stored[:, :width].int()] * spread[:, :width]
-    return (stored[:, :width].float() - (1 << bits - 1)) * spread[:, :width]
+def format_name(codes: Tensor, scales: Tensor, format: str | None) -> str:
+    return format or ("mxfp4" if scales.dtype == EXPONENTS else f"int{codes.shape[-2]}")
 
 
-def check_weight(
-    codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, stack: str = ""
-) -> Dims:
+def check_weight(codes: Tensor, scales: Tensor, layout: Mapping[str, Any], stack: str = "") -> Dims:
+    """Check a weight against the `shape`, `group_size` and `format` in `layout`."""
+    (outputs, width), group_size, name = layout["shape"], layout["group_size"], layout["format"]
     check_count("group_size", group_size)
-    outputs, width = shape
-    counts = {"T": -(-outputs // TILE), "C": -(-width // CHUNK), "G": -(-width // group_size)}
-    dims = Dims(N=outputs, K=width, L=TILE, **counts)
+    if name is not None and (name not in FORMATS or name in SYMMETRIC):
+        raise InvalidArgument("format", f"None, or one of {[*FORMATS][len(SYMMETRIC) :]}", name)
+    held = FORMATS[name or "int8"]
+    counts = {"C": -(-width // held.size), "G": -(-width // group_size) * held.floats}
+    dims = Dims(N=outputs, K=width, L=TILE, T=-(-outputs // TILE), **counts)
     dims.integers("codes", codes, stack + "TCWL")
     dims.floats("scales", scales, stack + "TGL")
     if scales.dtype == EXPONENTS and (
-        dims["W"] != 4 or min(group_size, width) != min(CHUNK, width)
+        name or dims["W"] != 4 or min(group_size, width) != min(CHUNK, width)
     ):
         raise InvalidArgument("scales", "exponents only for MXFP4: 4 bits in groups of 32", None)
+    if dims["W"] not in ([held.words] if name else [4, 8]):
+        raise InvalidArgument("codes", f"the words of {name or 'int4 or int8'}", list(codes.shape))
+    if held.subplanes and (group_size != held.size or width % held.size):
+        raise InvalidArgument("group_size", f"{held.size}, and a divisor of the width", group_size)
     return dims
 
 
 def _validate_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
 ) -> None:
-    dims = check_weight(codes, scales, options["shape"], options["group_size"])
+    dims = check_weight(codes, scales, options)
     dims.floats("x", x, "*K")
     dims.optional_floats("bias", bias, "N")
     check_dtype("bias", bias, x.dtype)
 
 
-def _validate_embedding(
-    ids: Tensor, codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int
-) -> None:
-    check_weight(codes, scales, shape, group_size).ids("ids", ids, shape[0])
+def _validate_embedding(ids: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> None:
+    check_weight(codes, scales, options).ids("ids", ids, options["shape"][0])
 
 
 def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple[Tensor, Tensor]:
@@ -154,6 +151,7 @@ def int_linear(
     shape: tuple[int, int],
     group_size: int,
     precise: bool = False,
+    format: str | None = None,
 ) -> Tensor:
     """Compute `linear` with the weight codes * scales, which gets no gradient.
 
@@ -162,7 +160,8 @@ def int_linear(
     weights, `precise` asks for 16 bits or more.
     """
     words, rows = untiled(codes)[: shape[0]], untiled(scales)[: shape[0]]
-    weight = dequantized(words, rows, codes.shape[2], group_size, shape[1])
+    held = FORMATS[format_name(codes, scales, format)]
+    weight = held.dequantize(words, rows, group_size, shape[1])
     return F.linear(x, weight.to(x.dtype), bias)
 
 
@@ -175,9 +174,11 @@ def int_embedding(
     shape: tuple[int, int],
     group_size: int,
     dtype: torch.dtype,
+    format: str | None = None,
 ) -> Tensor:
     """Look up the rows `ids` of the table codes * scales, in `dtype`."""
     tiles, lanes = ids.flatten() // TILE, ids.flatten() % TILE
     words, rows = codes.flatten(1, 2)[tiles, :, lanes], scales[tiles, :, lanes]
-    values = dequantized(words, rows, codes.shape[2], group_size, shape[1])
+    held = FORMATS[format_name(codes, scales, format)]
+    values = held.dequantize(words, rows, group_size, shape[1])
     return values.to(dtype).view(*ids.shape, shape[1])

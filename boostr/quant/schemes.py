@@ -10,8 +10,10 @@ from torch import Tensor
 
 from boostr import ops
 from boostr.keywords import Size, validated
+from boostr.ops import formats
+from boostr.ops.formats import E2M1
 from boostr.ops.fp8 import Block, asked_block, grid_of
-from boostr.ops.integer import E2M1, EXPONENTS, packed
+from boostr.ops.integer import EXPONENTS, packed
 
 FORMATS = ("fp8", "int8", "int4")  # that boostr rounds to; it also reads "mxfp4"
 FP8 = torch.float8_e4m3fn
@@ -28,7 +30,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return int(self.format[-1])
+        return 8 if self.format == "fp8" else formats.FORMATS[self.format].bits
 
     @property
     def scale_dtype(self) -> torch.dtype:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.ops import experts, fp8, heads, integer
+from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
 
@@ -41,6 +42,8 @@ class QuantizedWeight(nn.Module):
         self.shape, self.scheme, self._scale_dtype = torch.Size(shape), scheme, scale_dtype
         matrix = tuple(shape[-2:])  # what the integer ops need to know about each matrix
         self._layout: dict[str, Any] = {"shape": matrix, "group_size": scheme.block(matrix)[1]}
+        if scheme.format not in ("fp8", *SYMMETRIC):
+            self._layout["format"] = scheme.format
         # With the dtype in the name, `load_state_dict` cannot mistake bf16 scales for fp16.
         self._scales_name = f"{str(scale_dtype).removeprefix('torch.')}_scales"
         scales = codes.new_empty(scale_shape, dtype=_BITS_DTYPES[scale_dtype.itemsize])
@@ -164,16 +167,22 @@ class Fp8Weight(QuantizedWeight):
 
 
 class IntWeight(QuantizedWeight):
-    """An int8, int4 or MXFP4 weight, in the tiled layout that `ops/integer.py` describes."""
+    """A weight in a format of `ops/formats.py`, in the tiled layout of `ops/integer.py`.
+
+    Its rows are written and read as that format's words and floats.
+    """
 
     def __init__(self, shape: tuple[int, ...], scheme: Scheme, scale_dtype: torch.dtype) -> None:
-        tiles, chunks = -(-shape[0] // integer.TILE), -(-shape[1] // integer.CHUNK)
-        tiled, groups = (tiles, chunks, scheme.bits, integer.TILE), scheme.grid(shape)[1]
+        held, tiles = FORMATS[scheme.format], -(-shape[0] // integer.TILE)
+        tiled = tiles, -(-shape[1] // held.size), held.words, integer.TILE
         codes = torch.empty(tiled, dtype=torch.int32, device="meta")
-        super().__init__(shape, scheme, scale_dtype, codes, (tiles, groups, integer.TILE))
+        floats = scheme.grid(shape)[1] * held.floats
+        super().__init__(shape, scheme, scale_dtype, codes, (tiles, floats, integer.TILE))
 
     def write_codes(self, rows: slice, stored: Tensor) -> None:
-        self.codes.flatten(1, 2)[integer.covering(rows)] = integer.tiled(stored, self.scheme.bits)
+        self.codes.flatten(1, 2)[integer.covering(rows)] = integer.tiled(
+            stored, self.codes.shape[2]
+        )
 
     def write_scales(self, rows: slice, scales: Tensor) -> None:
         bits = scales.to(self._scale_dtype).view(_BITS_DTYPES[self._scale_dtype.itemsize])
@@ -181,7 +190,9 @@ class IntWeight(QuantizedWeight):
 
     def stored(self, rows: slice | None = None) -> tuple[Tensor, Tensor]:
         rows = rows or slice(0, self.shape[0])
-        count, words = rows.stop - rows.start, -(-self.shape[1] * self.scheme.bits // 32)
+        count, words = rows.stop - rows.start, None
+        if self.scheme.format in SYMMETRIC:  # on disk, their rows are not padded to whole blocks
+            words = -(-self.shape[1] * self.scheme.bits // 32)
         codes, scales = (t[integer.covering(rows)] for t in (self.codes, self.scales))
         return integer.untiled(codes)[:count, :words], integer.untiled(scales)[:count]
 

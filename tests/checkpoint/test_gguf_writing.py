@@ -13,7 +13,7 @@ import tiny
 from boostr import CheckpointError
 from boostr.checkpoint.gguf import layout, writing
 from boostr.lora.layers import Adapted
-from boostr.ops import integer
+from boostr.ops import formats, integer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IDS = torch.arange(3, 43)[None]
@@ -96,7 +96,9 @@ def test_blocks_mean_what_the_library_says(bits, rows, count):
     scales = torch.randn(rows, count).half()
     written = layout.to_blocks(words, scales, bits)
     theirs = torch.from_numpy(gguf.dequantize(written.numpy(), layout.BY_BITS[bits]))
-    assert torch.equal(theirs, integer.dequantized(words, scales, bits, 32, 32 * count))
+    assert torch.equal(
+        theirs, formats.FORMATS[f"int{bits}"].dequantize(words, scales, 32, 32 * count)
+    )
     assert all(map(torch.equal, layout.from_blocks(written, bits), (words, scales)))
 
 

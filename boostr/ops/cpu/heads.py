@@ -24,6 +24,7 @@ def _linear(x: Tensor, weight: Tensor, **part: Any) -> Tensor:
 
 def _int_linear(x: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Tensor:
     shape, size = options.pop("shape"), options.pop("group_size")
+    options.pop("format")
     return _project("int_head_linear", x, (codes, scales), shape, (size,), **options)
 
 

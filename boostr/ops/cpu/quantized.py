@@ -140,8 +140,8 @@ def reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:
     return readable(first, scale, *others) and readable(q, rare=True) and is_dense(q)
 
 
-def tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **__: object) -> bool:
-    return codes.is_contiguous() and scales.is_contiguous()
+def tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **more: object) -> bool:
+    return not more.get("format") and codes.is_contiguous() and scales.is_contiguous()
 
 
 def _lookup_fits(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> bool:
@@ -149,4 +149,4 @@ def _lookup_fits(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> b
 
 
 def _int_lookup_fits(*args: Any, **kwargs: Any) -> bool:
-    return tiles_fit(*args) and _lookup_fits(*args, **kwargs)
+    return tiles_fit(*args, **kwargs) and _lookup_fits(*args, **kwargs)

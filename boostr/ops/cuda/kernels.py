@@ -159,11 +159,11 @@ def _attach_quantized(
     def look_up(ids: Tensor, *args: Any, dtype: torch.dtype, **kwargs: Any) -> Tensor:
         return weights.look_up(weight_of(*args, **kwargs), ids, dtype)
 
-    Guarded(op, project, when=_is_not_mxfp4, variant=variant, dtypes=_FP8, differentiable=True)
+    Guarded(op, project, when=_has_kernel, variant=variant, dtypes=_FP8, differentiable=True)
     Guarded(
         lookup,
         look_up,
-        when=lambda *args, **kwargs: _is_not_mxfp4(*args) and _makes_floats(**kwargs),
+        when=lambda *args, **kwargs: _has_kernel(*args, **kwargs) and _makes_floats(**kwargs),
         variant=lambda ids, *args, dtype, **kwargs: weight_of(*args, **kwargs).format,
         dtypes=_FP8,
     )
@@ -186,12 +186,12 @@ def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) 
             found["bias"] = bias_gradient(grad, ids.clamp(0, len(bias) - 1), len(bias))
         return found
 
-    Guarded(op, forward, backward, when=_is_not_mxfp4, variant=variant, dtypes=_FP8)
+    Guarded(op, forward, backward, when=_has_kernel, variant=variant, dtypes=_FP8)
 
 
-def _is_not_mxfp4(*args: object, **_: object) -> bool:
-    """MXFP4 has no kernel, and a self-test must not take such a sample for int4."""
-    return all(tensor.dtype != EXPONENTS for tensor in tensors_in(args))
+def _has_kernel(*args: object, format: str | None = None, **_: object) -> bool:
+    """Of the integer formats, only int4 and int8 have kernels. No other may be taken for them."""
+    return format is None and all(tensor.dtype != EXPONENTS for tensor in tensors_in(args))
 
 
 def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:

@@ -92,6 +92,7 @@ def of_integers(
     shape: tuple[int, int],
     group_size: int,
     precise: bool = False,
+    format: None = None,  # only int4 and int8 have kernels
 ) -> Weight:
     return Weight(codes.contiguous(), scales.contiguous(), bias, shape, (1, group_size))
 

@@ -1,0 +1,200 @@
+"""The formats of integer weights: where a block's bits lie, and which values they stand for.
+
+Every format is a case of one formula, and `csrc/simd/formats.h` has the same table:
+
+    value = scale * subscale * (level - zero) - minimum * subminimum
+
+A level is a code, or its entry in a table. A group of a row shares a float scale, and perhaps a
+float minimum or zero point. GGUF's K-quants divide a block of 256 values into sub-blocks, each with
+a small integer subscale and subminimum. Their blocks are kept as in the file, less the floats.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
+_NONLINEAR = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
+
+class Plane(NamedTuple):
+    """`bits` bits of each value of a block, from byte `first` on.
+
+    The lowest bits of `run` bytes hold the first `run` values, their next bits the next `run`, and
+    so on until those bytes are full. With a run of 1, the values are one stream of bits.
+    """
+
+    first: int
+    bits: int
+    run: int
+
+    def read(self, blocks: Tensor, count: int) -> Tensor:
+        """Return uint8 values [..., count] from the bytes [..., block]."""
+        runs = self._runs(blocks, count)
+        parts = [runs >> shift & (1 << self.bits) - 1 for shift in range(0, 8, self.bits)]
+        return torch.stack(parts, -2).flatten(-3)
+
+    def write(self, blocks: Tensor, values: Tensor) -> None:
+        """Set the low bits of `values` in blocks where this plane is still zero."""
+        runs = self._runs(blocks, values.shape[-1])
+        parts = torch.unflatten(values & (1 << self.bits) - 1, -1, (-1, 8 // self.bits, self.run))
+        for index, part in enumerate(parts.unbind(-2)):
+            runs |= part << index * self.bits
+
+    def _runs(self, blocks: Tensor, count: int) -> Tensor:
+        own = blocks[..., self.first : self.first + count * self.bits // 8]
+        return torch.unflatten(own, -1, (-1, self.run))
+
+
+class SixBits(Plane):
+    """The 8 subscales, then the 8 subminimums, of Q4_K and Q5_K, in 12 bytes.
+
+    The first four of each kind have a byte each. The last four have a nibble of the last four
+    bytes, and the two spare bits of the first four's bytes.
+    """
+
+    def read(self, blocks: Tensor, count: int) -> Tensor:
+        own, shared = torch.unflatten(blocks[..., :8], -1, (2, 4)), blocks[..., 8:12]
+        nibbles = torch.stack([shared & 15, shared >> 4], -2)
+        return torch.cat([own & 63, nibbles | own >> 6 << 4], -1).flatten(-2)
+
+    def write(self, blocks: Tensor, values: Tensor) -> None:
+        first, last = torch.unflatten(values, -1, (2, 2, 4)).unbind(-2)
+        blocks[..., :8] = (first | last >> 4 << 6).flatten(-2)
+        blocks[..., 8:12] = last[..., 0, :] & 15 | last[..., 1, :] << 4
+
+
+class Fields(NamedTuple):
+    """The integers of some rows, unpacked."""
+
+    codes: Tensor  # uint8 [N, K]
+    subscales: Tensor | None = None  # int8 [N, K / span]
+    subminimums: Tensor | None = None  # the same
+
+
+@dataclass(frozen=True)
+class Format:
+    """Rows are int32 words [N, blocks * words], and floats [N, groups * floats].
+
+    Where a group has a `second` float, it follows the scale. An "addend" is a negated minimum.
+    """
+
+    planes: tuple[Plane, ...]  # of the codes, lowest bits first
+    zero: int = 0  # unless each group has its own
+    table: tuple[float, ...] = ()
+    second: Literal["minimum", "addend", "zero"] | None = None
+    size: int = 32  # values in a block
+    span: int = 32  # values in a sub-block
+    subplanes: tuple[Plane, ...] = ()  # of the subscales, followed by any subminimums
+    subzero: int = 0  # what is added to a subscale to store it
+
+    @property
+    def bits(self) -> int:
+        return sum(plane.bits for plane in self.planes)
+
+    @property
+    def subbits(self) -> int:
+        return sum(plane.bits for plane in self.subplanes)
+
+    @property
+    def floats(self) -> int:
+        return 2 if self.second else 1
+
+    @property
+    def words(self) -> int:
+        return -(-(self.size * self.bits + self._subcount * self.subbits) // 32)
+
+    @property
+    def _subcount(self) -> int:
+        return self.size // self.span * self.floats
+
+    def unpack(self, words: Tensor) -> Fields:
+        """Return the fields of whole blocks, so with any padding past the weight's width."""
+        shape = len(words), words.shape[1] // self.words, 4 * self.words
+        blocks = words.contiguous().view(-1).view(torch.uint8).view(shape)
+        codes = _read(self.planes, blocks, self.size).flatten(1)
+        if not self.subplanes:
+            return Fields(codes)
+        small = (_read(self.subplanes, blocks, self._subcount) - self.subzero).view(torch.int8)
+        return Fields(codes, *(part.flatten(1) for part in small.chunk(self.floats, -1)))
+
+    def pack(self, fields: Fields) -> Tensor:
+        """Undo `unpack`. The fields may have any dtype, and the codes are padded to a block."""
+        codes = F.pad(fields.codes.to(torch.uint8), (0, -fields.codes.shape[1] % self.size))
+        codes = torch.unflatten(codes, 1, (-1, self.size))
+        blocks = codes.new_zeros(*codes.shape[:2], 4 * self.words)
+        _write(self.planes, blocks, codes)
+        if small := [t.reshape(*codes.shape[:2], -1) for t in fields[1:] if t is not None]:
+            stored = torch.cat(small, -1).to(torch.int8).view(torch.uint8) + self.subzero
+            _write(self.subplanes, blocks, stored)
+        return blocks.flatten(1).view(torch.int32)
+
+    def dequantize(self, words: Tensor, floats: Tensor, group_size: int, width: int) -> Tensor:
+        """Return the fp32 values [N, width] of some rows."""
+        codes, subscales, subminimums = self.unpack(words)
+
+        def spread(which: int, factors: Tensor | None) -> Tensor:
+            values, each = floats.detach()[:, which :: self.floats].float(), min(group_size, width)
+            if factors is not None:
+                values, each = values.repeat_interleave(each // self.span, 1) * factors, self.span
+            return values.repeat_interleave(each, 1)[:, :width]
+
+        codes, scales = codes[:, :width], spread(0, subscales)
+        levels = scales.new_tensor(self.table)[codes.int()] if self.table else codes.float()
+        values = (levels - (spread(1, None) if self.second == "zero" else self.zero)) * scales
+        if self.second == "minimum":
+            return values - spread(1, subminimums)
+        return values + spread(1, None) if self.second == "addend" else values
+
+
+def _read(planes: tuple[Plane, ...], blocks: Tensor, count: int) -> Tensor:
+    low, *others = (plane.read(blocks, count) for plane in planes)
+    return low | others[0] << planes[0].bits if others else low
+
+
+def _write(planes: tuple[Plane, ...], blocks: Tensor, values: Tensor) -> None:
+    for plane, shift in zip(planes, (0, planes[0].bits), strict=False):
+        plane.write(blocks, values >> shift)
+
+
+def _k_quant(*planes: Plane, span: int, sub: tuple[Plane, ...], **rest: object) -> Format:
+    return Format(planes, size=256, span=span, subplanes=sub, **rest)  # type: ignore[arg-type]
+
+
+_NIBBLES, _BYTES = (Plane(0, 4, 1),), (Plane(0, 8, 1),)
+_FIVE_BITS, _SIX_BITS = (Plane(4, 4, 16), Plane(0, 1, 4)), (SixBits(0, 6, 4),)
+
+# Kernels know a format by its place in this table.
+FORMATS = {
+    "int4": Format(_NIBBLES, zero=8),
+    "int8": Format(_BYTES, zero=128),
+    "mxfp4": Format(_NIBBLES, table=(*E2M1, *(-size for size in E2M1))),
+    "uint2": Format((Plane(0, 2, 8),), second="zero"),
+    "uint3": Format((Plane(0, 2, 8), Plane(8, 1, 4)), second="zero"),
+    "uint4": Format(_NIBBLES, second="zero"),
+    "uint8": Format(_BYTES, second="zero"),
+    "Q4_1": Format((Plane(0, 4, 16),), second="addend"),
+    "Q5_0": Format(_FIVE_BITS, zero=16),
+    "Q5_1": Format(_FIVE_BITS, second="addend"),
+    "IQ4_NL": Format((Plane(0, 4, 16),), table=_NONLINEAR),
+    "IQ4_XS": _k_quant(
+        Plane(8, 4, 16), table=_NONLINEAR, span=32, sub=(Plane(4, 4, 1), Plane(2, 2, 1)), subzero=32
+    ),
+    "Q2_K": _k_quant(Plane(16, 2, 32), second="minimum", span=16, sub=(Plane(0, 4, 16),)),
+    "Q3_K": _k_quant(
+        Plane(32, 2, 32),
+        Plane(0, 1, 32),
+        zero=4,
+        span=16,
+        sub=(Plane(96, 4, 8), Plane(104, 2, 4)),
+        subzero=32,
+    ),
+    "Q4_K": _k_quant(Plane(12, 4, 32), second="minimum", span=32, sub=_SIX_BITS),
+    "Q5_K": _k_quant(Plane(44, 4, 32), Plane(12, 1, 32), second="minimum", span=32, sub=_SIX_BITS),
+    "Q6_K": _k_quant(Plane(0, 4, 64), Plane(128, 2, 32), zero=32, span=16, sub=(Plane(192, 8, 1),)),
+}
+# The ops recognise these three by their tensors, and take the others' names as `format`.
+SYMMETRIC = "int4", "int8", "mxfp4"
