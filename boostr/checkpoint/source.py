@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+from boostr.checkpoint import quant_tags
 from boostr.checkpoint.atomic import finish_replacing
 from boostr.checkpoint.files import check_name, read_bytes
 from boostr.errors import CheckpointError
@@ -13,6 +14,9 @@ Location = str | os.PathLike[str]
 
 GGUF_MAGIC = b"GGUF"
 _CONFIGS = "config.json", "adapter_config.json", "tokenizer_config.json"  # a repository needs one
+_WEIGHTS = ".safetensors", ".bin"
+_HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/(?=[^/]+/)")  # as Ollama's users write it
+_TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
 
@@ -62,9 +66,10 @@ class Source:
 
     def missing(self, what: str) -> CheckpointError:
         """Return the error for a missing file. If there are GGUF files, it says how to open one."""
-        if found := sorted(filter(is_gguf, self.list_files())):
-            listed = ", ".join(found[:30]) + ", ..." * (len(found) > 30)
-            example = f"{self.repository or self.folder}/{found[0]}"
+        if found := quant_tags.model_files(self.remote_files or _local_files(self.folder)):
+            listed = ", ".join(found[:40]) + ", ..." * (len(found) > 40)
+            place, tag = self.repository or self.folder, quant_tags.tag_of(found[0])
+            example = f"{place}/{found[0]} or {place}:{tag}"
             hint = f"It holds GGUF files ({listed}); name one, as in {example}"
         else:
             hint = "Check that this is the right folder, and that it was downloaded completely"
@@ -75,7 +80,13 @@ def is_gguf(path: Location) -> bool:
     return os.fspath(path).lower().endswith(".gguf")
 
 
-def open_source(source: Location, revision: str | None = None) -> Source:
+def open_source(
+    source: Location, revision: str | None = None, needed: tuple[str, ...] = _WEIGHTS
+) -> Source:
+    """Open a folder, a hub repository or a GGUF file. `name:TAG` picks a file of either.
+
+    A repository that has no file with one of the `needed` endings opens as its default GGUF file.
+    """
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
@@ -86,34 +97,84 @@ def open_source(source: Location, revision: str | None = None) -> Source:
         if is_gguf(path) or read_bytes(path, len(GGUF_MAGIC)) == GGUF_MAGIC:
             return Source(name, path.absolute().parent, path.name)
         raise CheckpointError(f"{name} is a file; give a folder, a hub name or a GGUF file")
-    if is_gguf(name):
-        on_hub = isinstance(source, str) and not os.path.isdir(path.parent)
-        if on_hub and (parts := _HUB_FILE.fullmatch(name)):
-            return _open_repository(parts[1], revision, parts[2])
+    place, tag = tagged.groups() if (tagged := _TAGGED.fullmatch(name)) else (name, None)
+    if tag and os.path.isdir(folder := Path(os.path.expanduser(place))):
+        if file := quant_tags.choose_file(_local_files(folder), tag):
+            return open_source(folder / file)
+        raise Source(place, folder.absolute()).missing(f"GGUF file for the tag {tag}")
+    on_hub = _HUB_HOST.sub("", place) if isinstance(source, str) else ""
+    if is_gguf(place):
+        if not tag and not os.path.isdir(path.parent) and (parts := _HUB_FILE.fullmatch(on_hub)):
+            return _open_repository(_list_repository(parts[1], revision), revision, parts[2])
         raise CheckpointError(f"there is no file {name!r}; on the hub, use owner/model/file.gguf")
-    if isinstance(source, str) and _HUB_NAME.fullmatch(name):
-        return _open_repository(name, revision)
-    raise CheckpointError(f"there is no folder {name!r}, and it is not a hub name (owner/model)")
+    if not _HUB_NAME.fullmatch(on_hub):
+        raise CheckpointError(
+            f"there is no folder {place!r}, and it is not a hub name (owner/model)"
+        )
+    listing = _list_repository(on_hub, revision)
+    is_folder = not tag and any(file.endswith(needed) for file in listing.files)
+    file = None if is_folder else quant_tags.choose_file(listing.files, tag or quant_tags.DEFAULT)
+    if tag and not file:
+        raise listing.missing(f"GGUF file for the tag {tag}")
+    return _open_repository(listing, revision, file)
 
 
-def _open_repository(repository: str, revision: str | None, gguf: str | None = None) -> Source:
-    """Download one file, which pins the commit and records it in the cache for offline use."""
-    from huggingface_hub import errors, model_info, try_to_load_from_cache
+def _local_files(folder: Path) -> list[str]:
+    """List the files of a folder and of its subfolders, where large quantisations are kept."""
+    paths = filter(os.path.isfile, (*folder.glob("*"), *folder.glob("[!.]*/*")))
+    return [path.relative_to(folder).as_posix() for path in paths]
 
-    name, wanted = (f"{repository}/{gguf}", [gguf]) if gguf else (repository, [*_CONFIGS])
+
+@dataclass(frozen=True)
+class _Listing:
+    """A repository's files or, if the hub cannot be reached, those that were downloaded."""
+
+    repository: str
+    files: tuple[str, ...]
+    snapshot: Path | None = None  # the folder of the downloaded files
+    failure: CheckpointError | None = None  # why the hub did not list them
+
+    def missing(self, what: str) -> CheckpointError:
+        if self.failure is None:
+            files = Source(self.repository, Path(os.devnull), None, self.repository, self.files)
+            return files.missing(what)
+        downloaded = ", ".join(quant_tags.model_files(self.files))
+        others = f". The downloaded copy has no {what}, only {downloaded}" if downloaded else ""
+        return CheckpointError(f"{self.failure}{others}")
+
+
+def _list_repository(repository: str, revision: str | None) -> _Listing:
+    from huggingface_hub import constants, errors, model_info
+
     try:
         siblings = model_info(repository, revision=revision, timeout=10).siblings
     except Exception as error:  # the hub's client also raises its HTTP library's errors
-        for file in () if isinstance(error, errors.HFValidationError) else wanted:
-            if isinstance(path := try_to_load_from_cache(repository, file, revision=revision), str):
-                name = f"the downloaded copy of {name} (the hub cannot be reached)"
-                return Source(name, Path(path).parents[file.count("/")], gguf, repository)
-        raise _hub_error(error, repository, revision, "its list of files") from error
-    listed = tuple(file.rfilename for file in siblings or ())
-    for file in filter(listed.__contains__, wanted):
-        folder = _download(repository, revision, file).parents[file.count("/")]
-        return Source(name, folder, gguf, repository, listed)
-    raise Source(repository, Path(os.devnull), None, repository, listed).missing(wanted[0])
+        failure = _hub_error(error, repository, revision, "its list of files")
+        if isinstance(error, errors.HFValidationError):
+            raise failure from error
+        cache = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+        commit = revision or constants.DEFAULT_REVISION
+        if os.path.isfile(reference := cache / "refs" / commit):
+            commit = read_bytes(reference).decode(errors="replace").strip()
+        if not os.path.isdir(snapshot := cache / "snapshots" / commit):
+            raise failure from error
+        paths = filter(os.path.isfile, snapshot.rglob("*"))
+        files = tuple(path.relative_to(snapshot).as_posix() for path in paths)
+        return _Listing(repository, files, snapshot, failure)
+    return _Listing(repository, tuple(file.rfilename for file in siblings or ()))
+
+
+def _open_repository(listing: _Listing, revision: str | None, gguf: str | None) -> Source:
+    """Download one file, which pins the commit and records it in the cache for offline use."""
+    repository = listing.repository
+    name, wanted = (f"{repository}/{gguf}", [gguf]) if gguf else (repository, [*_CONFIGS])
+    if (file := next(filter(listing.files.__contains__, wanted), None)) is None:
+        raise listing.missing(wanted[0])
+    if listing.snapshot:
+        name = f"the downloaded copy of {name} (the hub cannot be reached)"
+        return Source(name, listing.snapshot, gguf, repository)
+    folder = _download(repository, revision, file).parents[file.count("/")]
+    return Source(name, folder, gguf, repository, listing.files)
 
 
 def _download(repository: str, revision: str | None, file: str) -> Path:

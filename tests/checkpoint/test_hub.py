@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -17,11 +18,19 @@ import tiny
 COMMIT = "a" * 40
 # The hub's client reads its settings when it is imported, so the loads run in another process.
 LOADER = """
-import sys, boostr
+import os, sys, boostr
 for line in sys.stdin:
     name, *revision = line.split()
     try:
         model = boostr.load(name, revision=revision[0] if revision else None)
+        if name.endswith("/adapter"):
+            name = model.metadata.origin.name
+        elif "/quants" in name:
+            boostr.add_lora(model)
+            boostr.save_adapter(model, f"{os.environ['HF_HOME']}/adapter")
+        if "/quants" in name:
+            print(model.metadata.origin.name, model.metadata.origin.revision, flush=True)
+            continue
         print("ok", model.generation_config, bool(model.tokenizer.chat_template), flush=True)
     except boostr.CheckpointError as error:
         print(error, flush=True)
@@ -31,6 +40,7 @@ for line in sys.stdin:
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         files = self.server.ggufs if "/us/packed" in self.path else self.server.files
+        files = self.server.quants if "/quants" in self.path else files
         name = self.path.partition("/resolve/")[2].partition("/")[2]
         if self.server.down:
             self.close_connection = True
@@ -61,6 +71,16 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
+def halves(path, stem):
+    """Yield the names and the contents of a file's two parts."""
+    names = [*ggufs.types(path)]
+    for number in 0, 1:
+        keys = {"split.no": number, "split.count": 2, "split.tensors.count": len(names)}
+        own = names[number::2]
+        part = ggufs.edited(path, keys, lambda name, *rest, own=own: name in own and rest)
+        yield f"{stem}-0000{number + 1}-of-00002.gguf", part.read_bytes()
+
+
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
@@ -70,6 +90,11 @@ def hub(tmp_path_factory):
         server.files |= {"pytorch_model.bin": b"a second copy", "model.onnx": b"a third"}
         packed = ggufs.saved(tiny.talker(), folder).read_bytes()
         server.ggufs = {"q/tiny.gguf": packed, "other.gguf": b"a second copy", "README.md": b""}
+        server.quants = dict.fromkeys(["m-BF16.gguf", "m-F16.gguf", "m-Q4_K_M.gguf"], packed)
+        server.quants |= {"config.json": b"{}", "mmproj-F16.gguf": b"", "m-Q8_0.gguf": b""}
+        parts = halves(folder / "model.gguf", "m-UD-Q4_K_XL")
+        server.quants |= {f"UD-Q4_K_XL/{name}": content for name, content in parts}
+        server.home = folder
         server.asked, server.down = set(), False
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {k: v for k, v in os.environ.items() if not k.startswith("HF_")}
@@ -105,11 +130,47 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
 
 
 @pytest.mark.parametrize(
+    ("name", "files"),
+    [
+        ("us/quants1:f16", ["m-F16.gguf"]),
+        ("hf.co/us/quants2:BF16", ["m-BF16.gguf"]),
+        ("us/quants3", ["m-Q4_K_M.gguf"]),
+        ("us/quants4:latest v1", ["m-Q4_K_M.gguf"]),
+        (
+            "us/quants5:UD-Q4_K_XL",
+            [f"UD-Q4_K_XL/m-UD-Q4_K_XL-0000{n}-of-00002.gguf" for n in (1, 2)],
+        ),
+    ],
+)
+def test_a_tag_downloads_its_files_alone_and_an_adapter_reopens_them(hub, name, files):
+    hub.asked.clear()
+    repository, revision = re.search(r"us/\w+", name)[0], name.partition(" ")[2] or None
+    want = f"{repository}/{files[0]} {revision}\n"
+    assert hub.load(name) == hub.load(name, down=True) == want
+    assert hub.load(f"{hub.home}/adapter") == hub.load(f"{hub.home}/adapter", down=True) == want
+    assert hub.asked == set(files)
+
+
+def test_offline_a_tag_that_was_not_downloaded_lists_those_that_were(hub):
+    hub.load("us/quants6:BF16")
+    message = hub.load("us/quants6:F16", down=True)
+    assert "cannot reach the hub" in message and "tag F16, only m-BF16.gguf" in message
+    assert "cannot reach the hub" in hub.load("us/quants6:BF16 v2", down=True)
+
+
+def test_a_repository_with_weights_of_its_own_needs_a_tag_for_its_gguf_file(hub, monkeypatch):
+    monkeypatch.setattr(hub, "quants", hub.quants | hub.files)
+    assert hub.load("us/quants7") == "us/quants7 None\n"
+    assert hub.load("us/quants7:q4_k_m") == "us/quants7/m-Q4_K_M.gguf None\n"
+
+
+@pytest.mark.parametrize(
     ("line", "down", "words"),
     [
         ("us/gated", False, ["us/gated is gated", "hf auth login"]),
         ("us/absent", False, ["us/absent", "check the name"]),
-        ("us/packed", False, ["other.gguf, q/tiny.gguf", "as in us/packed/other.gguf"]),
+        ("us/quants:Q4_K", False, ["tag Q4_K.", "of-00002.gguf, m-BF16.gguf", "quants:UD-Q4_K_XL"]),
+        ("us/tiny:Q4_K_M", False, ["us/tiny has no GGUF file for the tag Q4_K_M"]),
         ("us/packed/x.gguf", False, ["us/packed has no x.gguf", "other.gguf, q/tiny.gguf"]),
         ("us/tiny v9", False, ["no revision 'v9'"]),
         ("us/new", True, ["cannot reach the hub for us/new", "connection"]),
