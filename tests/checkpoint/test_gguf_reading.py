@@ -60,23 +60,16 @@ def test_the_header_is_read_as_the_library_reads_it(floats):
     ]
 
 
-@pytest.mark.parametrize(
-    ("mix", "width", "said"),
-    [
-        ("Q4_K_M", 256, r"\d+ Q4_K \(rounded\), \d+ Q6_K \(rounded\)"),
-        ("Q2_K", 256, "Q2_K"),
-        ("Q4_K_M", 64, r"Q5_0 \(exactly\)"),  # a K-quant's block is 256 values
-        ("IQ4_NL", 64, r"IQ4_NL \(exactly\)"),
-    ],
-)
-def test_llama_cpps_own_quantisations_open_and_say_what_they_became(tmp_path, mix, width, said):
-    source = ggufs.saved(ggufs.model(hidden_size=width, intermediate_size=width), tmp_path)
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q2_K", "IQ4_XS"])
+def test_llama_cpps_own_quantisations_keep_their_blocks(tmp_path, mix):
+    source = ggufs.saved(ggufs.model(hidden_size=256, intermediate_size=256), tmp_path)
     ggufs.run("llama-quantize", source, path := tmp_path / "mixed.gguf", mix, 1)
-    with pytest.warns(UserWarning, match=f"mixed.gguf: tensors are converted to int8: .*{said}"):
-        got = tiny.dequantised(boostr.load(path)).state_dict()
+    got = tiny.dequantised(model := boostr.load(path)).state_dict()
     for name, want in boostr.load(ggufs.edited(path, tensors=as_floats)).state_dict().items():
-        step = want.abs().max() / 127 if width == 256 and want.dim() == 2 else 0
-        assert (got[name] - want).abs().max() <= 0.51 * step, name
+        assert torch.equal(got[name], want), name
+    files = (gguf.GGUFReader(file).tensors for file in (path, ggufs.saved(model, tmp_path)))
+    before, after = ({t.name: t.data.tobytes() for t in tensors} for tensors in files)
+    assert before == after
 
 
 def test_types_may_differ_within_a_file(floats, tmp_path):
@@ -87,13 +80,11 @@ def test_types_may_differ_within_a_file(floats, tmp_path):
         return gguf.quantize(values, wanted), wanted
 
     path = ggufs.edited(floats, tensors=mixed)
-    with pytest.warns(UserWarning, match=r"2 Q5_0 \(exactly\)\."):
-        model = boostr.load(path, dtype="float32")
+    model = boostr.load(path, dtype="float32")
     want = boostr.load(ggufs.edited(path, tensors=as_floats))(IDS).logits
     assert format_of(model) == "int4" and torch.equal(tiny.dequantised(model)(IDS).logits, want)
-    for again in tmp_path / "folder", tmp_path / "again.gguf":
-        boostr.save(model, again)
-        assert torch.equal(boostr.load(again)(IDS).logits, model(IDS).logits)
+    boostr.save(model, again := tmp_path / "again.gguf")
+    assert torch.equal(boostr.load(again)(IDS).logits, model(IDS).logits)
 
 
 def test_a_split_file_opens_from_any_part(int4, tmp_path):

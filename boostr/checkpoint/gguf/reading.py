@@ -9,8 +9,7 @@ import torch
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.config import read_config, read_sampling
 from boostr.checkpoint.gguf.header import read_header
-from boostr.checkpoint.gguf.layout import BY_BITS
-from boostr.checkpoint.gguf.tensors import EXACT_IN_INT8, Blocks, stored_tensor
+from boostr.checkpoint.gguf.tensors import Blocks, stored_tensor
 from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, lazy_tokenizer
 from boostr.checkpoint.reading import Checkpoint, generation_keys
 from boostr.checkpoint.source import Source
@@ -21,6 +20,7 @@ from boostr.models.config import Config
 from boostr.models.generation_config import check_types
 from boostr.models.reader import reading
 from boostr.models.registry import find_family
+from boostr.quant.blocks import SCHEMES
 
 
 def read_gguf(source: Source) -> Checkpoint:
@@ -69,15 +69,15 @@ def _dtype(tensors: Iterable[StoredTensor], config: Config) -> torch.dtype:
 
 
 def _conversion_warning(tensors: Iterable[StoredTensor], where: str) -> str | None:
-    others = [t for t in tensors if isinstance(t, Blocks) and t.type not in BY_BITS.values()]
+    others = [t for t in tensors if isinstance(t, Blocks) and t.type.name not in SCHEMES]
     if not others:
         return None
     listed = ", ".join(
-        f"{count} {kind.name} ({'exactly' if kind in EXACT_IN_INT8 else 'rounded'})"
+        f"{count} {kind.name}"
         for kind, count in Counter(stored.type for stored in others).most_common()
     )
     before, after = sum(t.tensors[0].numel for t in others), sum(t.numel for t in others) * 34 / 32
     return (
         f"{where}: tensors are converted to int8: {listed}. They take {after / 1e6:,.1f} MB, "
-        f"against {before / 1e6:,.1f} in the file; Q4_0 and Q8_0 load as they are"
+        f"against {before / 1e6:,.1f} in the file"
     )

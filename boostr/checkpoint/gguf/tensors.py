@@ -11,16 +11,14 @@ from torch import Tensor
 from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.header import Entry, size_of
-from boostr.checkpoint.gguf.layout import BLOCK, BY_BITS, FLOATS, from_blocks
+from boostr.checkpoint.gguf.layout import FLOATS
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.ops.integer import bands
-from boostr.quant.schemes import Scheme, inverse_of
+from boostr.quant.blocks import SCHEMES, write_blocks
 from boostr.quant.weights import QuantizedWeight, new_weight
-
-EXACT_IN_INT8 = Type.Q5_0, Type.IQ4_NL  # like Q8_0, a block is an fp16 scale times 32 integers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +41,7 @@ class Interleaved(StoredTensor):
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks(StoredQuantized):
-    """A quantised matrix, stored as rows of bytes. Types other than Q4_0 are loaded as int8."""
+    """A quantised matrix, stored as rows of bytes. Rare types are loaded as int8."""
 
     type: Type
 
@@ -58,23 +56,12 @@ class Blocks(StoredQuantized):
             raise damaged(self.path, f"{self.name} holds a scale that is not finite") from None
 
     def _read_rows(self, weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
-        if self.type in BY_BITS.values():
-            words, scales = from_blocks(raw, self.scheme.bits)
-            if not scales.isfinite().all():
-                raise ValueError
-            weight.write_codes(rows, words)
-            weight.write_scales(rows, scales)
+        if self.type.name in SCHEMES:
+            write_blocks(weight, rows, raw)
             return
         with np.errstate(all="ignore"):
             flat = gguf.dequantize(raw.numpy().reshape(1, -1), self.type)
-        values = torch.from_numpy(flat).view(len(raw), -1)
-        if self.type in EXACT_IN_INT8:
-            groups = self.scheme.grouped(values)
-            scales = raw.view(torch.float16).view(*groups.shape[:2], -1)[..., :1].float()
-            codes = self.scheme.nearest_(groups * inverse_of(scales))
-            weight.set_rows(rows, codes.flatten(1), scales[..., 0])
-        else:
-            weight.round_rows(rows, values.to(weight.device))
+        weight.round_rows(rows, torch.from_numpy(flat).view(len(raw), -1).to(weight.device))
 
 
 def stored_tensor(entry: Entry, config: Config) -> StoredTensor:
@@ -113,7 +100,7 @@ def _blocks(entry: Entry, head: int | None) -> Blocks:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     except NotImplementedError:
         raise raw.error(f"is {kind.name}, which boostr cannot read; use another file") from None
-    scheme = Scheme("int4" if kind == Type.Q4_0 else "int8", (1, BLOCK))
+    scheme = SCHEMES.get(kind.name, SCHEMES["Q8_0"])
     parts = (Interleaved(**vars(raw), head=head) if head else raw,)
     stored = raw.name, raw.path, entry.shape, raw.dtype
     return Blocks(*stored, scheme=scheme, tensors=parts, type=kind)

@@ -30,12 +30,14 @@ from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.families.mamba2 import Mamba2Config
 from boostr.ops import integer
+from boostr.quant.blocks import SCHEMES, read_blocks
 from boostr.quant.schemes import Scheme, inverse_of
 from boostr.quant.weights import IntWeight, QuantizedWeight
 
 _BAND = 1 << 19  # values that are converted and written at a time
 _INT8 = Scheme("int8", (1, BLOCK))
 _FLOAT_TYPES = {dtype: kind for kind, dtype in FLOATS.items()}
+_TYPES = {scheme: Type[name] for name, scheme in SCHEMES.items()}
 
 Weight = Tensor | QuantizedWeight | Adapted  # an adapted layer is merged only as it is written
 
@@ -125,6 +127,8 @@ def _type_for(weight: QuantizedWeight, floats: Type) -> tuple[Type, str | None]:
     if weight.shape[1] % BLOCK:
         why = f"since a block is {BLOCK} values of a row"
         return floats, f"in {scheme.format} were written as {floats.name}, {why}"
+    if scheme in _TYPES and weight.scales.dtype == scheme.scale_dtype:
+        return _TYPES[scheme], None
     if not _fits_blocks(weight):
         size = "" if scheme.format == "fp8" else f" groups of {scheme.block(weight.shape)[1]}"
         return Type.Q8_0, f"in {scheme.format}{size}, which GGUF lacks, were rounded to Q8_0"
@@ -134,7 +138,7 @@ def _type_for(weight: QuantizedWeight, floats: Type) -> tuple[Type, str | None]:
 
 def _fits_blocks(weight: QuantizedWeight) -> bool:
     size = min(weight.scheme.block(weight.shape)[1], weight.shape[1])
-    return isinstance(weight, IntWeight) and size % BLOCK == 0
+    return weight.scheme.format in ("int4", "int8") and size % BLOCK == 0
 
 
 def _writer(path: Path, metadata: Metadata, tensors: list[_GgufTensor]) -> gguf.GGUFWriter:
@@ -145,7 +149,14 @@ def _writer(path: Path, metadata: Metadata, tensors: list[_GgufTensor]) -> gguf.
     usual = sizes.most_common(1)[0][0].name
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     writer.add_type("model")
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
+    writer.add_file_type(
+        next(
+            t
+            for t in reversed(gguf.LlamaFileType)
+            if f"_{usual}" in t.name
+            and t.name.split("_", 1)[1] in (usual, f"{usual}_M", f"{usual}_MOE")
+        )
+    )
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in metadata.items():
         if key == gguf.Keys.General.SAMPLING_TOP_K:
@@ -175,6 +186,11 @@ def _bands(tensor: _GgufTensor) -> Iterator[Tensor]:
 
 
 def _quantized_band(weight: QuantizedWeight, rows: slice, tensor: _GgufTensor) -> Tensor:
+    if (
+        _TYPES.get(weight.scheme) == tensor.type
+        and weight.scales.dtype == weight.scheme.scale_dtype
+    ):
+        return read_blocks(weight, rows)
     if isinstance(weight, IntWeight) and tensor.type not in FLOATS and _fits_blocks(weight):
         (words, scales), bits = weight.stored(rows), weight.scheme.bits
         starts = torch.arange(0, weight.shape[1], BLOCK, device=weight.device)
