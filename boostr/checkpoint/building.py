@@ -1,17 +1,18 @@
 """Build a model on the meta device, allocate its weights, and fill them."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from boostr.checkpoint.matching import Matches
-from boostr.checkpoint.quantized import StoredQuantized, read_quantized
+from boostr.checkpoint.quantized import StoredQuantized, read_quantized, weight_for
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.registry import find_family
-from boostr.quant import surgery
+from boostr.quant import surgery, widening
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
 from boostr.runtime.memory import allocate, format_size, require_memory
@@ -45,10 +46,11 @@ def load_weights(
                 'built on the meta device; create it with device="cpu"'
             )
     quantized = {
-        tensor: first.empty_weight(tensor.shape)
-        for tensor, (first, *_) in matches.items()
-        if isinstance(first, StoredQuantized)
+        tensor: weight_for(parts, tensor.shape, device)
+        for tensor, parts in matches.items()
+        if isinstance(parts[0], StoredQuantized)
     }
+    _warn_of_widening(matches, quantized, device)
     can_quantize, stored = not surgery.rounded_format(quantized.values()), quantized
     if recipe is not None:
         in_blocks = (quantized[p] for p in model.layers.parameters() if p in quantized)
@@ -65,6 +67,25 @@ def load_weights(
         else:
             for part, weight in zip(parts, quantized[tensor].matrices(), strict=True):
                 read_quantized(part, weight)
+
+
+def _warn_of_widening(matches: Matches, quantized: Quantized, device: torch.device) -> None:
+    pairs = [
+        (first.empty_weight(tensor.shape), weight)
+        for tensor, weight in quantized.items()
+        if isinstance(first := matches[tensor][0], StoredQuantized)
+        and first.scheme.format != weight.scheme.format
+    ]
+    if pairs:
+        own, wide = (format_size(sum(w.nbytes for w in side)) for side in zip(*pairs, strict=True))
+        names = {weight.scheme.format for weight, _ in pairs}
+        rounded = ", ".join(sorted(name for name in names if not widening.is_exact(name)))
+        cost = f"rounds those in {rounded} again" if rounded else "keeps their values"
+        warnings.warn(
+            f"{device.type} has no kernels for {', '.join(sorted(names))}, so those weights are "
+            f"widened to int8. That takes {wide} instead of {own}, and {cost}",
+            stacklevel=5,
+        )
 
 
 @torch.no_grad()

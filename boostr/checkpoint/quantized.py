@@ -6,7 +6,7 @@ that only boostr reads, and dividing by them recovers the codes exactly, even fr
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from boostr.checkpoint.tensors import (
 from boostr.errors import CheckpointError
 from boostr.models.registry import WHOLE_STACKS
 from boostr.ops.integer import CHUNK, EXPONENTS, packed
+from boostr.quant import widening
 from boostr.quant.schemes import FORMATS, FP8, MXFP4, Scheme
 from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
@@ -42,6 +43,7 @@ _CODES = re.compile(r"_(packed|blocks)$")  # after a weight's name: packed integ
 _SCALE_DTYPES = torch.float32, torch.bfloat16, torch.float16
 _EXPONENTS = torch.uint8, EXPONENTS  # scales of 2 ** (byte - 127)
 _LARGEST_EXPONENT = 252  # beyond it, MXFP4's largest code overflows fp32; 255 is NaN
+_CPU = torch.device("cpu")
 _WRONG_SCALES = "holds scales that are not those of the stored weight"
 
 
@@ -51,6 +53,7 @@ class StoredQuantized(StoredTensor):
 
     scheme: Scheme
     tensors: tuple[StoredTensor, ...]  # the codes and the scales
+    order: StoredTensor | None = None  # see `with_order`
 
     @classmethod
     def of(cls, shape: Shape, scheme: Scheme, *tensors: StoredTensor) -> Self:
@@ -58,7 +61,14 @@ class StoredQuantized(StoredTensor):
         return cls(name, first.path, shape, first.dtype, scheme=scheme, tensors=tensors)
 
     def parts(self) -> tuple[StoredTensor, ...]:
-        return self.tensors
+        return (self.order, *self.tensors) if self.order else self.tensors
+
+    def with_order(self, order: Tensor) -> Self:
+        """Say that the stored column k is the model's column order[k]. A stack's is [E, K]."""
+        shape, values = tuple(order.shape), order.int().contiguous()
+        return replace(
+            self, order=StoredTensor(self.name, self.path, shape, values.dtype, 0, values)
+        )
 
     def equals(self, other: StoredTensor) -> bool:
         is_alike = type(other) is type(self) and self.scheme == getattr(other, "scheme", None)
@@ -66,7 +76,11 @@ class StoredQuantized(StoredTensor):
 
     def unbind(self) -> list[Self]:
         slices = zip(*(tensor.unbind() for tensor in self.tensors), strict=True)
-        return [replace(self, shape=self.shape[1:], tensors=tensors) for tensors in slices]
+        orders = self.order.unbind() if self.order else [None] * self.shape[0]
+        return [
+            replace(self, shape=self.shape[1:], tensors=tensors, order=order)
+            for tensors, order in zip(slices, orders, strict=True)
+        ]
 
     def empty_weight(self, shape: Shape) -> QuantizedWeight:
         """Return a weight without memory that can hold this one, or a stack of such weights."""
@@ -131,11 +145,35 @@ class StoredDequantized(StoredQuantized):
             weight.write_codes(rows, scheme.stored(codes))
 
 
+def weight_for(
+    parts: Sequence[StoredTensor], shape: Shape, device: torch.device
+) -> QuantizedWeight:
+    """Return a weight without memory for a stored matrix, or for a stack of `parts`.
+
+    Only the CPU has kernels for most formats, so on another device those become int8.
+    """
+    assert isinstance(parts[0], StoredQuantized)
+    weight = parts[0].empty_weight(shape)
+    if device.type not in ("cpu", "meta"):
+        weight = widening.widened(weight)
+    if any(getattr(part, "order", None) for part in parts):
+        weight.add_order()
+    return weight
+
+
 def read_quantized(stored: StoredTensor, weight: QuantizedWeight) -> None:
     """Fill a quantised weight. Stored floats are rounded a few rows at a time."""
     try:
         if isinstance(stored, StoredQuantized):
-            stored.read_weight(weight)
+            if weight.order is not None:  # another expert may be the only one with an order
+                unchanged = torch.arange(weight.shape[1], device="cpu")
+                weight.order.copy_(stored.order.read() if stored.order else unchanged)
+            if stored.scheme.format == weight.scheme.format:
+                stored.read_weight(weight)
+            else:
+                give_memory([own := stored.empty_weight(stored.shape)], weight.dtype, _CPU)
+                stored.read_weight(own)
+                widening.widen_into(weight, own)
         else:
             floats = stored.by_rows()
             for rows in weight.bands():
@@ -149,17 +187,19 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
     if stored.shape != weight.shape or weight.device.type == "meta":
         return False
     if isinstance(stored, StoredQuantized):
-        again = stored.empty_weight(stored.shape)
+        again = weight_for([stored], stored.shape, weight.device)
+        if weight.order is not None:
+            again.add_order()
     elif stored.dtype.is_floating_point and _is_rounded_by_rows(weight):
         again = new_weight(stored.shape, weight.scheme)
     else:
         return False
-    if again.scheme != weight.scheme:
+    if again.scheme != weight.scheme or (again.order is None) != (weight.order is None):
         return False
     give_memory([again], weight.dtype, weight.device)
     read_quantized(stored, again)
-    scales = (w.scales.float() for w in (again, weight))
-    return torch.equal(again.codes, weight.codes) and torch.equal(*scales)
+    held = ((w.codes, w.scales.float(), w.order) for w in (again, weight))
+    return all(a is None or b is None or torch.equal(a, b) for a, b in zip(*held, strict=True))
 
 
 def _is_rounded_by_rows(weight: QuantizedWeight) -> bool:
@@ -291,8 +331,8 @@ def as_floats(tensors: Tensors, groups: list[Group]) -> dict[str, Writable]:
 
     def parts(stored: StoredQuantized) -> Iterator[Tensor]:
         for matrix in stored.unbind() if len(stored.shape) == 3 else [stored]:
-            weight = matrix.empty_weight(matrix.shape)
-            give_memory([weight], torch.bfloat16, torch.device("cpu"))
+            weight = weight_for([matrix], matrix.shape, _CPU)
+            give_memory([weight], torch.bfloat16, _CPU)
             read_quantized(matrix, weight)
             yield from weight.float_parts(torch.bfloat16, transposed=False)
 

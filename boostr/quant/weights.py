@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.ops import experts, fp8, heads, integer
+from boostr.ops.columns import permute_columns
 from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
@@ -24,10 +25,15 @@ class QuantizedWeight(nn.Module):
     """Takes the place of a layer's `weight`. It is on the meta device until `give_memory`.
 
     Rows are read and written in their on-disk form: FP8 values or packed words, and the scales.
+
+    A weight may hold its columns in an `order`, which keeps the columns of each group together.
+    Held column k is then the model's column order[k]. The methods that write rows, and `stored`,
+    use the held order. Those that compute or return floats use the model's.
     """
 
     _unwatched = ("shape", "scheme", "_layout")  # they never change
     codes: Tensor
+    order: Tensor | None  # int32 [K], or [E, K] for a stack
     like: Tensor  # a single float that tracks the model's dtype through `.to()`
 
     def __init__(
@@ -49,6 +55,7 @@ class QuantizedWeight(nn.Module):
         scales = codes.new_empty(scale_shape, dtype=_BITS_DTYPES[scale_dtype.itemsize])
         self.register_buffer("codes", codes)
         self.register_buffer(self._scales_name, scales)
+        self.register_buffer("order", None)
         self.register_buffer("like", torch.empty(1, device="meta"), persistent=False)
         self.register_load_state_dict_post_hook(QuantizedWeight._follow_codes)  # type: ignore[no-untyped-call]
 
@@ -68,7 +75,7 @@ class QuantizedWeight(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes
+        return self.codes.nbytes + self.scales.nbytes + getattr(self.order, "nbytes", 0)
 
     def extra_repr(self) -> str:
         return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"
@@ -76,6 +83,10 @@ class QuantizedWeight(nn.Module):
     def _follow_codes(self, incompatible_keys: object) -> None:
         """`load_state_dict(assign=True)` may move the codes to another device, but not `like`."""
         self.like = torch.empty_like(self.like, device=self.device)
+
+    def add_order(self) -> None:
+        """Add an `order`, to be filled like the codes."""
+        self.order = self.codes.new_empty(*self.shape[:-2], self.shape[-1], dtype=torch.int32)
 
     def matrices(self) -> list["QuantizedWeight"]:
         """Return views of the matrices [N, K] that it consists of: one, or one for each expert."""
@@ -131,13 +142,30 @@ class QuantizedWeight(nn.Module):
         raise NotImplementedError
 
     def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
-        raise NotImplementedError
+        return self._project(self._in_held_order(x), bias, precise=precise)
 
-    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+    def project_heads(self, x: Tensor, *, rows: heads.Rows, transposed: bool = False) -> Tensor:
         """Compute `ops.heads.head_linear` with this weight."""
-        raise NotImplementedError
+        if transposed:
+            return self._in_model_order(self._project_heads(x, rows=rows, transposed=True))
+        return self._project_heads(self._in_held_order(x), rows=rows)
 
     def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._in_model_order(self._look_up(ids, dtype))
+
+    def _in_held_order(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        return x if self.order is None else permute_columns(x, self.order, chosen)
+
+    def _in_model_order(self, x: Tensor) -> Tensor:
+        return x if self.order is None else permute_columns(x, self.order, inverse=True)
+
+    def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+        raise NotImplementedError
+
+    def _project_heads(self, x: Tensor, **part: Any) -> Tensor:
+        raise NotImplementedError
+
+    def _look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
 
@@ -155,13 +183,13 @@ class Fp8Weight(QuantizedWeight):
     def stored(self) -> tuple[Tensor, Tensor]:
         return self.codes.view(FP8), self.scales
 
-    def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+    def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return ops.fp8_linear(x, *self.stored(), bias, granularity=self.scheme.granularity)
 
-    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+    def _project_heads(self, x: Tensor, **part: Any) -> Tensor:
         return heads.fp8_head_linear(x, *self.stored(), granularity=self.scheme.granularity, **part)
 
-    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def _look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         granularity = self.scheme.granularity
         return fp8.fp8_embedding(ids, *self.stored(), granularity=granularity, dtype=dtype)
 
@@ -196,13 +224,13 @@ class IntWeight(QuantizedWeight):
         codes, scales = (t[integer.covering(rows)] for t in (self.codes, self.scales))
         return integer.untiled(codes)[:count, :words], integer.untiled(scales)[:count]
 
-    def project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
+    def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return integer.int_linear(x, self.codes, self.scales, bias, precise=precise, **self._layout)
 
-    def project_heads(self, x: Tensor, **part: Any) -> Tensor:
+    def _project_heads(self, x: Tensor, **part: Any) -> Tensor:
         return heads.int_head_linear(x, self.codes, self.scales, **self._layout, **part)
 
-    def look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    def _look_up(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
         return integer.int_embedding(ids, self.codes, self.scales, dtype=dtype, **self._layout)
 
 
@@ -225,6 +253,7 @@ class StackedWeight(QuantizedWeight):
         return torch.stack(codes), torch.stack(scales)
 
     def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
+        x = self._in_held_order(x, chosen)
         if self.scheme.format == "fp8":
             held = self.codes.view(FP8), self.scales
             return experts.fp8_expert_linear(
