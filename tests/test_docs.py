@@ -65,6 +65,8 @@ def test_the_example_of_an_op_and_a_kernel_runs(monkeypatch):
 def test_every_op_is_listed():
     names = {op.name for op in registry.all_ops.values()}
     assert names - set(ops.__all__) == {
+        "int8_attention",
+        "write_int8_cache",
         "int_linear",
         "int_embedding",
         "fp8_embedding",

@@ -26,6 +26,7 @@ from boostr.checkpoint.tokenizer import find_tokenizer
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
+from boostr.models.cache import parse_kv_dtype
 from boostr.models.config import Config
 from boostr.models.metadata import Origin, Unread
 from boostr.models.reader import reading
@@ -43,6 +44,7 @@ def load(
     adapter: Location | None = None,
     revision: str | None = None,
     tokenizer: Any = None,
+    kv_dtype: torch.dtype | str | None = None,
 ) -> Decoder:
     """Load a pretrained model, in eval mode.
 
@@ -54,12 +56,14 @@ def load(
         adapter: A LoRA adapter's folder or hub name. Only the adapter is left trainable.
         revision: A branch, tag or commit on the hub.
         tokenizer: A tokenizer, or another source to take one from.
+        kv_dtype: "int8" keeps the cache's keys and values in eight bits, for long contexts.
 
     Raises CheckpointError if the files are missing, corrupt or unsupported, MemoryError if the
-    model does not fit, and ValueError for an unknown dtype, device or quant.
+    model does not fit, and ValueError for an unknown dtype, device, quant or kv_dtype.
     """
     recipe = None if quant is None else Recipe(quant)
-    return load_as(recipe, source, dtype, device, adapter, revision, tokenizer, as_trained=True)
+    options = dtype, device, adapter, revision, tokenizer, kv_dtype
+    return load_as(recipe, source, *options, as_trained=True)
 
 
 def load_as(
@@ -70,11 +74,12 @@ def load_as(
     adapter: Location | None,
     revision: str | None,
     tokenizer: Any,
+    kv_dtype: torch.dtype | str | None = None,
     *,
     as_trained: bool = False,
 ) -> Decoder:
     """`load` with any recipe. `as_trained` makes the default that of the adapter's training."""
-    dtype, device = parse_dtype(dtype), parse_device(device)
+    dtype, device, kv_dtype = parse_dtype(dtype), parse_device(device), parse_kv_dtype(kv_dtype)
 
     # 1. Resolve the source. Small files are downloaded first, so finished weights mean all is here.
     base = open_source(source, revision)
@@ -100,6 +105,7 @@ def load_as(
         # 3. Build the model on the meta device. 4. Match the names. 5. Read the tensors.
         with reading(base.name):
             model = build_on_meta(checkpoint.config)
+        model.kv_dtype = kv_dtype
         matches = match_tensors(model, checkpoint)
         dtype = dtype or config_dtype(checkpoint.config) or _stored_dtype(matches)
         load_weights(model, matches, dtype, device, recipe)

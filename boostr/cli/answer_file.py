@@ -21,7 +21,7 @@ from boostr.models import Decoder
 from boostr.progress import tracked
 
 _SOURCES = ("model", "adapter", "tokenizer")
-_SETTINGS = ("dtype", "quant", "revision", "prompt_column")
+_SETTINGS = ("dtype", "quant", "kv_dtype", "revision", "prompt_column")
 
 
 def answer_file(given: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from boostr.cli import flags, terminal
 from boostr.cli.info import machine_rows
 
 
-@flags.shared(flags.ModelFlags, without=["tokenizer"])
+@flags.shared(flags.ModelFlags, flags.CacheFlags, without=["tokenizer"])
 def bench(
     prompt_tokens: Annotated[int, Option(min=1, help="The number of tokens to prefill.")] = 512,
     max_new_tokens: Annotated[int, Option(min=1, help="The number of tokens to decode.")] = 128,

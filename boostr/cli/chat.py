@@ -10,7 +10,7 @@ from boostr.cli import ctrl_c, flags, terminal
 from boostr.cli.reply import shown
 
 
-@flags.shared(flags.ModelFlags, flags.DecodingFlags)
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags)
 def chat(
     system: Annotated[str | None, Option(help="A system message to start with.")] = None,
     **given: Any,

@@ -11,18 +11,18 @@ if TYPE_CHECKING:
     from boostr.training.examples import Example
 
 
-@flags.shared(flags.ModelFlags, flags.DataFlags)
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DataFlags)
 def evaluate(
     data: flags.Data,
     reference: Annotated[
-        str | None, Option(help="A model to compare with. With --quant, the default is --model.")
+        str | None, Option(help="A model to compare with. Default: --model, unquantised.")
     ] = None,
     as_json: flags.Json = False,
     **given: Any,
 ) -> None:
     """Measure the mean loss and perplexity on a file of examples, as finetune --eval-data does.
 
-    With --quant or --reference, also measure the KL divergence from the reference model.
+    With --quant, --kv-dtype or --reference, also measure the KL divergence from the reference.
     """
     from boostr.evaluation.fidelity import perplexity_of
     from boostr.training.communicators import NoOpCommunicator
@@ -36,7 +36,7 @@ def evaluate(
     counts = flags.counts(examples)
     read = terminal.counted(counts["examples"], "example")
     terminal.note(f"{read}, {counts['tokens']} tokens, {counts['trained_tokens']} scored")
-    if given["quant"] or reference:
+    if given["quant"] or loaded.kv_dtype or reference:
         found = _compared(loaded, _reference(reference, given), examples)
     else:
         comm = NoOpCommunicator()
@@ -53,10 +53,11 @@ def evaluate(
 def _reference(name: str | None, given: dict[str, Any]) -> "Decoder":
     from boostr.quant.surgery import format_of
 
+    given = given | {"kv_dtype": None}
     if name:
         return flags.load_model_as(None, given | {"model": name, "adapter": None, "revision": None})
     model = flags.load_model_as(None, given)
-    if held := format_of(model):
+    if given["quant"] and (held := format_of(model)):
         name = given["model"]
         raise ValueError(f"{name} is stored in {held}; name one to compare with in --reference")
     return model

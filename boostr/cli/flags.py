@@ -50,6 +50,10 @@ class ModelFlags:
     threads: Annotated[int | None, _model("CPU threads. Default: all cores.", min=1, max=1024)]
 
 
+class CacheFlags:
+    kv_dtype: Annotated[str | None, _model("int8 keeps keys and values in eight bits.")]
+
+
 class DataFlags:
     batch_size: Annotated[int | None, _data("Examples per batch on each device. Default: 8.")]
     max_length: Annotated[int | None, _data("The most tokens in an example. Default: 1024.")]
@@ -129,7 +133,7 @@ def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags["device"] == "meta":
         raise ValueError("a model cannot run on the meta device, which holds no values")
     start(flags["threads"])
-    names = "dtype", "device", "adapter", "revision", "tokenizer"
+    names = "dtype", "device", "adapter", "revision", "tokenizer", "kv_dtype"
     return {name: flags.get(name) for name in names}
 
 

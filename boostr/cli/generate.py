@@ -17,7 +17,7 @@ def _file_flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="A file of prompts")
 
 
-@flags.shared(flags.ModelFlags, flags.DecodingFlags)
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags)
 def generate(
     context: Context,
     prompt: Annotated[

@@ -5,7 +5,7 @@ from typing import Any
 from boostr.cli import flags, terminal
 
 
-@flags.shared(flags.ModelFlags, without=["tokenizer"])
+@flags.shared(flags.ModelFlags, flags.CacheFlags, without=["tokenizer"])
 def info(model: flags.Model = None, as_json: flags.Json = False, **given: Any) -> None:
     """Show the processor and each op's backend. With --model, also show its shape and memory."""
     from boostr.checkpoint.loading import parse_device, parse_dtype

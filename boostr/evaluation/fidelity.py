@@ -92,7 +92,9 @@ def _predictions(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield log-probabilities [rows, V] and labels [rows], a chunk of labelled tokens at a time."""
     tokens, targets = (torch.tensor(row, device=model.device).long() for row in (ids, labels[1:]))
-    hidden = model(tokens[None], logits_to_keep=1).last_hidden_state[0, :-1]
+    decoder = unwrapped(model)
+    cache = decoder.new_cache(1, len(ids)) if decoder.kv_dtype else None  # so its rounding counts
+    hidden = model(tokens[None], cache=cache, logits_to_keep=1).last_hidden_state[0, :-1]
     scored, size = targets != IGNORED_LABEL, model.head_chunk_size
     for rows, wanted in zip(hidden[scored].split(size), targets[scored].split(size), strict=True):
         yield model.compute_logits(rows).float().log_softmax(1), wanted

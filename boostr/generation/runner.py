@@ -188,7 +188,7 @@ class Runner:
                     "past longrope's threshold the cached tokens must be read again, but this "
                     "cache was not filled from token ids; pass the whole prompt with a new cache"
                 )
-            fresh = self._model.new_cache(1, held)
+            fresh = cache._empty(1, held)
             prefill.extend(self._model, tokens[:held], fresh, upcoming=new)
             ids, scaled_for = fresh.histories[0].ids, fresh.histories[0].scaled_for
             history = cache.histories[row]  # whose marks hold stale keys too

@@ -60,6 +60,7 @@ class Cache:
         batch: int,
         max_length: int,
         device: torch.device,
+        kv_dtype: str | None = None,
     ) -> None:
         """Allocate zeros with the shapes and dtypes of `layers`, or raise MemoryError."""
         what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
@@ -73,6 +74,7 @@ class Cache:
         # Whatever lies past a row's length stays zero, since a NaN there would get through a mask.
         self.layers = tuple(state.map(lambda _: next(zeros)) for state in layers)
         self.batch_size, self.max_length, self.device = batch, max_length, device
+        self.kv_dtype = kv_dtype  # the model's, when it made this cache
         self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
         self.histories = [History() for _ in range(batch)]
         self._config = config
@@ -130,6 +132,9 @@ class Cache:
         """Overwrite a row with `source_row` of `source`: this cache, or another for the model."""
         if not isinstance(source, Cache) or not source._is_for(self._config, len(self.layers)):
             raise InvalidArgument("source", "a cache made for the same model", repr(source))
+        if source.kv_dtype != self.kv_dtype:
+            expected = f"a cache with kv_dtype={self.kv_dtype!r}"
+            raise InvalidArgument("source", expected, f"one with {source.kv_dtype!r}")
         row, source_row = self._checked(row), source._checked(source_row)
         source._check_whole(source_row)
         if (length := source._lengths[source_row]) > self.max_length:
@@ -260,9 +265,12 @@ class Cache:
         finally:
             self._final_lengths, self._last_only = None, False
 
+    def _empty(self, batch: int, max_length: int) -> "Cache":
+        layers = [state.resized(batch, max_length) for state in self.layers]
+        return Cache(self._config, layers, batch, max_length, self.device, self.kv_dtype)
+
     def _copy(self, rows: Sequence[int], max_length: int) -> "Cache":
-        layers = [state.resized(len(rows), max_length) for state in self.layers]
-        other = Cache(self._config, layers, len(rows), max_length, self.device)
+        other = self._empty(len(rows), max_length)
         for target, row in enumerate(rows):
             other._in_graph = False  # no pass has saved these tensors yet
             other.copy_row(target, self, row)
@@ -326,6 +334,14 @@ class Cache:
                 "this cache was left half advanced by a forward pass that failed or was "
                 "interrupted; reset it, restore a snapshot, or start from an earlier fork"
             )
+
+
+def parse_kv_dtype(kv_dtype: object) -> str | None:
+    """Return "int8", or None for the model's own dtype. Raises ValueError for anything else."""
+    name = str(kv_dtype).removeprefix("torch.")
+    if kv_dtype is not None and name not in ("int8", "auto"):
+        raise ValueError(f"kv_dtype must be int8, or auto for the model's dtype, not {kv_dtype!r}")
+    return name if name == "int8" else None
 
 
 def _integer(arg: str, value: Any, allowed: range) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from boostr.errors import CheckpointError
 from boostr.labels import IGNORED_LABEL
 from boostr.models import inputs
-from boostr.models.cache import Cache
+from boostr.models.cache import Cache, parse_kv_dtype
 from boostr.models.cache_pool import CachePool
 from boostr.models.config import Config
 from boostr.models.layers import Block
@@ -35,6 +35,7 @@ class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
     _unwatched = ("metadata", "cache_pool")
+    _kv_dtype: str | None = None
 
     def __init__(
         self,
@@ -87,6 +88,21 @@ class Decoder(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return next(chain(self.norm.parameters(), self.parameters())).dtype
+
+    @property
+    def kv_dtype(self) -> str | None:
+        """How new caches store keys and values: "int8", or None for the model's dtype.
+
+        Setting it raises ValueError for another value, or for "int8" with latent attention.
+        """
+        return self._kv_dtype
+
+    @kv_dtype.setter
+    def kv_dtype(self, value: torch.dtype | str | None) -> None:
+        if kv_dtype := parse_kv_dtype(value):
+            self._states(1, 1, kv_dtype)  # a layer may refuse it
+        self._kv_dtype = kv_dtype
+        self.cache_pool.clear()
 
     @property
     def num_embeddings(self) -> int:
@@ -149,15 +165,18 @@ class Decoder(nn.Module):
         """
         check_count("batch", batch)
         check_count("max_length", max_length)
-        return Cache(
-            self.config, self.cache_spec(batch, max_length), batch, max_length, self.device
-        )
+        layers = self.cache_spec(batch, max_length)
+        return Cache(self.config, layers, batch, max_length, self.device, self.kv_dtype)
 
     def cache_spec(self, batch: int, max_length: int) -> list[State]:
         """Return each layer's state on the meta device: a cache's shapes, with no memory."""
+        return self._states(batch, max_length, self.kv_dtype)
+
+    def _states(self, batch: int, max_length: int, kv_dtype: str | None) -> list[State]:
         dtype = self.dtype
         with torch.device("meta"):
-            return [cast(Block, block).new_state(batch, max_length, dtype) for block in self.layers]
+            states = [cast(Block, b).new_state(batch, max_length, dtype) for b in self.layers]
+        return [state._in_int8() for state in states] if kv_dtype else states
 
     def forward(
         self,
@@ -272,6 +291,8 @@ class Decoder(nn.Module):
                 x = _recomputed(block, x, step)
             else:
                 x = block(x, step, None if cache is None else cache.layers[index])
+                if cache is not None and cache.kv_dtype and x.requires_grad:
+                    x.register_hook(_refuse_backward)
         return cast(Tensor, self.norm(x))
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
@@ -351,6 +372,13 @@ def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
         assert step._note_route is not None
         step._note_route(route)
     return cast(Tensor, out)
+
+
+def _refuse_backward(_: Tensor) -> None:
+    raise RuntimeError(
+        'no gradient passes through a cache with kv_dtype="int8"; run the model without a cache, '
+        "or set model.kv_dtype = None before making one"
+    )
 
 
 def _same(value: Any) -> Any:

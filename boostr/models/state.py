@@ -69,6 +69,10 @@ class State:
         self.reset_row(row, held)
         self.copy_row(row, saved, 0, length)
 
+    def _in_int8(self) -> "State":
+        """Return the shapes of this state with any keys and values in eight bits."""
+        return self
+
     def _windows(self) -> set[int]:
         """Return the sizes of its sliding windows, for which a step must work out ring slots."""
         return set()
@@ -123,6 +127,9 @@ class JointState(State):
     def rewind(self, row: int, held: int, length: int, saved: Any) -> None:
         for ours, theirs in zip(self.parts, saved.parts, strict=True):
             ours.rewind(row, held, length, theirs)
+
+    def _in_int8(self) -> State:
+        return JointState(tuple(part._in_int8() for part in self.parts))
 
     def _windows(self) -> set[int]:
         return {window for part in self.parts for window in part._windows()}

@@ -49,6 +49,10 @@ class Dims(dict[str, int]):
         if tensor.dtype not in (torch.int64, torch.int32):
             raise InvalidArgument(arg, "an int64 or int32 tensor", tensor.dtype)
 
+    def of_dtype(self, arg: str, tensor: Tensor, letters: str, dtype: torch.dtype) -> None:
+        self._shape(arg, tensor, letters)
+        check_dtype(arg, tensor, dtype)
+
     def ids(self, arg: str, tensor: Tensor, rows: int) -> None:
         """Require indices of any shape into a table that has `rows` rows."""
         self.integers(arg, tensor.flatten() if isinstance(tensor, Tensor) else tensor, "I")

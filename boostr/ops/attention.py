@@ -4,6 +4,7 @@ B batch, H heads, G key heads, S queries, T keys, D width of a key, V width of a
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,15 +30,20 @@ _MAX_RUNS = 64
 _cached_runs = WeakTensorKeyDictionary()  # all layers share the spans, so the GPU is read once
 
 
-def _validate(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, **options: Any) -> None:
-    scale, dropout = options["scale"], options["dropout"]
+def _validate(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
     dims = Dims({"2": 2})
     dims.floats("q", q, "BHSD")
     dims.floats("k", k, "BGTD")
     dims.floats("v", v, "BGTV")
-    dims.optional_floats("sinks", options["sinks"], "H")
     check_dtype("k", k, q.dtype)
     check_dtype("v", v, q.dtype)
+    check_options(dims, k, **options)
+
+
+def check_options(dims: Dims, k: Tensor, *, spans: Tensor | None, **options: Any) -> None:
+    """Check the rest of a call to attention, once `dims` has the sizes of q, k and v."""
+    scale, dropout = options["scale"], options["dropout"]
+    dims.optional_floats("sinks", options["sinks"], "H")
     if not dims["G"] or dims["H"] % dims["G"]:
         raise InvalidArgument("k", f"a head count that divides H={dims['H']}", list(k.shape))
     if spans is None and dims["T"] < dims["S"]:
@@ -52,8 +58,10 @@ def _validate(q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, **option
 
 def _validate_write(cache: Tensor, new: Tensor, slots: Tensor) -> None:
     dims = Dims()
-    dims.floats("cache", cache, "BGTD")
-    dims.floats("new", new, "BGSD")
+    are_codes = getattr(cache, "dtype", None) == torch.int8  # which are only ever moved
+    check = partial(dims.of_dtype, dtype=torch.int8) if are_codes else dims.floats
+    check("cache", cache, "BGTD")
+    check("new", new, "BGSD")
     dims.integers("slots", slots, "BS")
     check_range("slots", slots, -1, dims["T"] - 1)
 

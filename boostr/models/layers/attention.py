@@ -13,6 +13,7 @@ from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
 from boostr.models.step import Step
 from boostr.ops.arguments import check_count
+from boostr.ops.int8_cache import int8_attention
 
 
 class Attention(Mixer):
@@ -147,7 +148,9 @@ def split_heads(x: Tensor, head_dim: int, norm: nn.Module | None = None) -> Tens
 
 def attend(q: Tensor, keys: Visible, **options: Any) -> Tensor:
     """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
-    k, v, spans = keys
+    (k, v, *scales), spans = keys
+    if scales:
+        return int8_attention(q.detach(), k, v, *scales, spans=spans, **options).transpose(1, 2)
     if k.dtype != q.dtype:  # the model was cast after the cache was made
         k, v = k.to(q.dtype), v.to(q.dtype)
     return ops.attention(q, k, v, spans=spans, **options).transpose(1, 2)

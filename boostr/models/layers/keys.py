@@ -5,7 +5,7 @@ its own among them.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,8 +13,14 @@ from torch import Tensor
 from boostr import ops
 from boostr.models.state import State
 from boostr.models.step import Step
+from boostr.ops.int8_cache import write_int8_cache
 
-Visible = tuple[Tensor, Tensor, Tensor | None]  # keys, values and spans, for `ops.attention`
+
+class Visible(NamedTuple):
+    """What the queries of a pass attend to."""
+
+    stored: tuple[Tensor, ...]  # the keys and the values, then their scales if they are int8
+    spans: Tensor | None
 
 
 @dataclass(eq=False)
@@ -24,9 +30,8 @@ class AttentionState(State):
     window: int | None = None  # if any, T is at most that, and token t lies in slot t % window
 
     def resized(self, batch: int, max_length: int) -> Self:
-        _, heads, _, width = self.keys.shape
-        slots = min(max_length, self.window or max_length)
-        return self.map(lambda t: t.new_empty(batch, heads, slots, width, device="meta"))
+        front = batch, self.keys.shape[1], min(max_length, self.window or max_length)
+        return self.map(lambda t: t.new_empty(*front, *t.shape[3:], device="meta"))
 
     def used(self, length: int) -> Self:
         return self.map(lambda tensor: tensor[:, :, :length])
@@ -41,8 +46,28 @@ class AttentionState(State):
     def _windows(self) -> set[int]:
         return set() if self.window is None else {self.window}
 
-    def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    def _in_int8(self) -> State:
+        if type(self) is not AttentionState:
+            raise ValueError(f'kv_dtype="int8" does not support {type(self).__name__}')
+        k, v = (torch.empty_like(t, dtype=torch.int8) for t in (self.keys, self.values))
+        k_scales, v_scales = (t.new_empty(t.shape[:3], dtype=torch.float32) for t in (k, v))
+        return Int8AttentionState(k, v, self.window, key_scales=k_scales, value_scales=v_scales)
+
+    def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
         return ops.write_cache(self.keys, k, slots), ops.write_cache(self.values, v, slots)
+
+
+@dataclass(eq=False, kw_only=True)
+class Int8AttentionState(AttentionState):
+    """Its keys and values are int8 codes, as `ops/int8_cache.py` defines them."""
+
+    key_scales: Tensor  # [B, G, T]
+    value_scales: Tensor  # [B, G, T]
+
+    def _write(self, k: Tensor, v: Tensor, slots: Tensor) -> tuple[Tensor, ...]:
+        k, k_scales = write_int8_cache(self.keys, self.key_scales, k.detach(), slots)
+        v, v_scales = write_int8_cache(self.values, self.value_scales, v.detach(), slots)
+        return k, v, k_scales, v_scales
 
 
 def visible(
@@ -53,25 +78,28 @@ def visible(
         if step.slots is not None:  # move the real tokens together, leaving out the pads
             k, v = AttentionState(torch.zeros_like(k), torch.zeros_like(v))._write(k, v, step.slots)
         if window is None or k.shape[2] <= window:
-            return k, v, step.spans
-        return k, v, step.once(("spans", window), lambda: _narrowed(step, window))
+            return Visible((k, v), step.spans)
+        return Visible((k, v), step.once(("spans", window), lambda: _narrowed(step, window)))
     if window != state.window:
         raise ops.InvalidArgument(
             "cache", f"one for a window of {window}", f"one for {state.window}"
         )
     assert step.slots is not None
     if window is None or (step._longest is not None and step._longest <= window):
-        return *state._write(k, v, step.slots), step.spans
+        return Visible(state._write(k, v, step.slots), step.spans)
     if k.shape[2] == 1:  # attention does not care in what order the keys lie
         slots, spans = step._rings[window]
-        return *state._write(k, v, slots), spans
+        return Visible(state._write(k, v, slots), spans)
     # In the ring, later tokens would overwrite keys that earlier ones still see. So the old and
     # the new keys are laid out in order in a temporary, wider row.
     old, new, kept, spans = step.once(("ring", window), lambda: _unrolled(step, window))
-    wide = state.map(lambda t: t.new_zeros(*t.shape[:2], window + k.shape[2], t.shape[3]))
-    wide._write(state.keys, state.values, old)
+    wide = state.map(lambda t: t.new_zeros(*t.shape[:2], window + k.shape[2], *t.shape[3:]))
+    for target, ring in zip(wide.tensors(), state.tensors(), strict=True):
+        if ring.dim() == 3:  # scales
+            target, ring = target[..., None], ring[..., None]
+        ops.write_cache(target, ring, old)
     state._write(k, v, kept)
-    return *wide._write(k, v, new), spans
+    return Visible(wide._write(k, v, new), spans)
 
 
 def _narrowed(step: Step, window: int) -> Tensor:

@@ -41,6 +41,12 @@ class LatentState(State):
     def trim(self, row: int, held: int, length: int) -> None:
         self.latents[row, :, length:held] = 0
 
+    def _in_int8(self) -> State:
+        raise ValueError(
+            'kv_dtype="int8" does not support latent attention, whose cache holds a compressed '
+            "latent instead of keys and values; leave kv_dtype out"
+        )
+
 
 class LatentAttention(Mixer):
     """Causal attention whose keys and values are all expanded from one narrow latent a token.

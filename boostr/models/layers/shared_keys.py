@@ -75,8 +75,9 @@ class BorrowingAttention(nn.Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         q = self.rope.rotate(split_heads(self.q_proj(x), self.head_dim, self.q_norm), step)
-        k, v, spans = step._handover.values[self.borrows]
+        stored, spans = step._handover.values[self.borrows]
         if spans is not None:  # only the last of the lender's tokens may have come this far
             spans = spans[:, -x.shape[1] :]
-        heads = attend(q, (k, v, spans), scale=self.scale, dropout=self.dropout * self.training)
+        dropout = self.dropout * self.training
+        heads = attend(q, Visible(stored, spans), scale=self.scale, dropout=dropout)
         return cast(Tensor, self.o_proj(heads.flatten(2)))

@@ -94,7 +94,7 @@ def attach() -> None:
         interleaved = rotation is apply_rope_interleaved
         both = (partial(f, interleaved=interleaved) for f in (rope.forward, rope.backward))
         Guarded(rotation, *both, first_needed_for=CACHES)
-    Guarded(write_cache, attention.write_cache, when=lambda cache, *_: writable(cache))
+    Guarded(write_cache, attention.write_cache, when=lambda c, *_: writable(c) and c.itemsize > 1)
     Guarded(attention_op, attention.decode, when=_decode_fits)
     Guarded(
         causal_conv1d,
