@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from boostr.ops import integer
 from boostr.ops.formats import FORMATS, Plane
 from boostr.quant.schemes import MXFP4, Scheme
 from boostr.quant.weights import IntWeight, QuantizedWeight
+from boostr.runtime.tiling import tile_blocks
 
 SCHEMES = {  # by the name of the GGUF type
     "Q4_0": Scheme("int4", (1, 32)),
@@ -25,6 +27,14 @@ _IN_FILE = {
     **dict.fromkeys(("int4", "mxfp4"), Plane(0, 4, 16)),
     **dict.fromkeys(("Q5_0", "Q5_1"), Plane(0, 1, 1)),
 }
+# The same changes, and int8's flipped sign bits, by their numbers in csrc/kernels/tile_blocks.cpp.
+_CHANGES = {"int8": 1, "int4": 2, "mxfp4": 2, "Q5_0": 3, "Q5_1": 3}
+_BAND = 1 << 22  # values; their bytes stay in cache between being read and being tiled
+
+
+def bands(weight: QuantizedWeight) -> list[slice]:
+    """Cut a matrix's rows into the bands in which `write_blocks` fills it fastest."""
+    return integer.bands(weight.shape, _BAND)
 
 
 def write_blocks(weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
@@ -34,6 +44,10 @@ def write_blocks(weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
     """
     name, held = weight.scheme.format, FORMATS[weight.scheme.format]
     blocks = raw.view(len(raw), weight.shape[1] // held.size, -1)
+    if weight.scales.dtype == weight.scheme.scale_dtype:
+        codes, scales = (tiles[integer.covering(rows)] for tiles in (weight.codes, weight.scales))
+        if tile_blocks(codes, scales, blocks, name in _FLOATS_LAST, _CHANGES.get(name, 0)):
+            return
     size = held.floats * weight.scheme.scale_dtype.itemsize
     if name in _FLOATS_LAST:
         body, floats = blocks[..., :-size], blocks[..., -size:]

@@ -16,6 +16,8 @@ from boostr import ops
 from boostr.ops import checking, registry
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.library import DTYPES, NativeCalls
+from boostr.quant import blocks
+from boostr.quant.weights import give_memory, new_weight
 from fuzz.mutations import Choices
 
 _SIZES = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 47, 48, 49, 64, 65, 97, 128, 129, 257, 513]
@@ -136,6 +138,11 @@ def good_calls():
         torch.manual_seed(0)
         with ops.use_backend("cpu"):
             _run_samples()
+        for scheme in blocks.SCHEMES.values():
+            give_memory(
+                [weight := new_weight((20, 512), scheme)], torch.float32, torch.device("cpu")
+            )
+            blocks.write_blocks(weight, slice(0, 20), blocks.read_blocks(weight, slice(0, 20)))
         record("read_streams", (torch.arange(2), torch.arange(240).view(2, 3, 40)), (8, True))
     row = _Argument(torch.linspace(-2, 2, 9), (3, 19))
     return {name: calls.get(name, [([row] * 3, [])]) for name in library._numbers}  # elementwise

@@ -48,3 +48,23 @@ def test_packing_undoes_unpacking(name):
     if name == "IQ4_XS":
         words[..., 0] &= -(2**16)
     assert torch.equal(held.pack(held.unpack(words.flatten(1))), words.flatten(1))
+
+
+@pytest.fixture(params=["native", "torch"])
+def either_way(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr(blocks, "tile_blocks", lambda *_: False)
+
+
+@pytest.mark.parametrize("name", blocks.SCHEMES)
+def test_bands_fill_a_weight_and_a_bad_scale_is_refused(name, either_way, monkeypatch):
+    monkeypatch.setattr(blocks, "_BAND", 1)
+    raw, values = random_blocks(name, 37, 3)
+    weight = new_weight(values.shape, blocks.SCHEMES[name])
+    give_memory([weight], torch.float32, torch.device("cpu"))
+    for rows in reversed(blocks.bands(weight)):
+        blocks.write_blocks(weight, rows, raw[rows])
+    assert torch.equal(weight.dequantize(), values)
+    raw[-1, -raw.shape[1] // 3 :] = 0xFD  # NaN in fp16, and too large an exponent
+    with pytest.raises(ValueError, match="not finite"):
+        blocks.write_blocks(weight, slice(0, 37), raw)
