@@ -1,10 +1,11 @@
 """Calibrated quantisation: gathers sample text, and applies GPTQ to one block after another."""
 
+import functools
 import itertools
 import os
 import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from boostr.errors import DataError
 from boostr.models import Decoder
 from boostr.progress import tracked
 from boostr.quant import gptq, surgery
-from boostr.quant.weights import QuantizedWeight
+from boostr.quant.weights import QuantizedWeight, matrices
 
 Calibration = bool | str | os.PathLike[str] | Iterable[Any]
 
@@ -33,15 +34,19 @@ _FEW_TOKENS = 2048
 
 
 def documents_of(
-    model: Decoder, calibration: Calibration | None, progress: bool | None
+    model: Decoder,
+    calibration: Calibration | None,
+    progress: bool | None,
+    tokens: int | None = None,
 ) -> list[list[int]] | None:
     """Return the token ids to calibrate on, in documents of at most `WINDOW` tokens."""
     if calibration is None or calibration is False:
         return None
     window = min(WINDOW, model.config.context_length or WINDOW)
-    # With fewer than four tokens for each input feature, a projection overfits the text.
+    # By default, a token for each input feature. Four times as many lower the error by about 6%.
     widest = max(parameter.shape[-1] for parameter in model.layers.parameters())
-    windows = min(max(4 * widest // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
+    windows = min(max(widest // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
+    windows = windows if tokens is None else -(-tokens // WINDOW)
     if calibration is True:
         return _sampled(model, windows, window, progress)
     is_file = isinstance(calibration, str | os.PathLike)
@@ -130,41 +135,90 @@ def calibrate(
     documents: list[list[int]],
     progress: bool | None,
 ) -> None:
-    """Refill the blocks' quantised `weights` by GPTQ, and swap them into the model."""
+    """Fill the quantised `weights`, by GPTQ where it applies, and swap them into the blocks."""
     rows = [_first_block_inputs(model, row) for row in _packed(documents)]
+    left = dict(weights)
     for block in tracked(list(model.layers), "calibrating blocks", progress):
-        seen: dict[tuple[Tensor, ...], gptq.Statistics] = {}
-        for row in rows:
-            row.exact, exact = _run_block(block, row.exact, row.args, weights)
-            for group, x in _run_block(block, row.quantized, row.args, weights)[1].items():
-                if group not in seen:
-                    seen[group] = gptq.Statistics(x.shape[-1], x.device)
-                seen[group].add(x, exact[group])
-        for group, statistics in seen.items():
-            codes, scales = gptq.quantize(torch.cat(group), statistics, weights[group[0]].scheme)
-            sizes = [len(tensor) for tensor in group]
-            for tensor, *own in zip(group, codes.split(sizes), scales.split(sizes), strict=True):
-                weights[tensor].set_rows(slice(0, len(tensor)), *own)
+        _calibrate_block(block, rows, left)
+        round_to_nearest(block, left)
         surgery.swap_in(block, weights)
         for row in rows:
             row.quantized = block(row.quantized, *row.args)
+    if (head := getattr(model.lm_head, "weight", None)) in left:
+        inputs = gptq.Statistics(head.shape[1], head.device)
+        for row in rows:
+            inputs.add(model.norm(row.quantized))
+        _solve(inputs, {head: left.pop(head)})
+    round_to_nearest(model, left)
+
+
+def round_to_nearest(module: nn.Module, left: dict[Tensor, QuantizedWeight]) -> None:
+    """Fill those of the weights in `left` that belong to this module, and remove them from it."""
+    for name, floats in module.named_parameters():
+        if floats in left:
+            with naming(name):
+                for part, values in zip(left.pop(floats).matrices(), matrices(floats), strict=True):
+                    for rows in part.bands():
+                        part.round_rows(rows, values[rows])
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot quantise {name}: {error}") from None
+
+
+def _calibrate_block(
+    block: nn.Module, rows: list[_Row], left: dict[Tensor, QuantizedWeight]
+) -> None:
+    """Fill the weights that the block multiplies by, and remove them from `left`."""
+    seen: dict[tuple[Tensor, ...], gptq.Statistics] = {}
+    routed: dict[Tensor, list[tuple[Tensor, ...]]] = {}
+    for row in rows:
+        row.exact, exact = _run_block(block, row.exact, row.args, left)
+        shortfalls: dict[Tensor, dict[Tensor, Tensor]] = {}  # by their input, which may be shared
+        for floats, (args, out) in _run_block(block, row.quantized, row.args, left)[1].items():
+            if floats.dim() == 3:  # a Hessian for every expert would take far more memory
+                routed.setdefault(floats, []).append(args)
+            else:
+                shortfalls.setdefault(args[0], {})[floats] = exact.get(floats, (args, out))[1] - out
+        for x, own in shortfalls.items():
+            if (group := tuple(own)) not in seen:
+                seen[group] = gptq.Statistics(x.shape[-1], x.device)
+            seen[group].add(x, own)
+    while seen:
+        group, inputs = seen.popitem()
+        _solve(inputs, {floats: left.pop(floats) for floats in group if floats in left})
+    for floats, calls in routed.items():
+        x, chosen = map(torch.cat, zip(*calls, strict=True))
+        for expert, part in enumerate(left.pop(floats).matrices()):
+            inputs = gptq.Statistics(x.shape[-1], x.device)
+            inputs.add(x[(chosen == expert).nonzero(as_tuple=True)[: x.dim() - 1]])
+            _solve(inputs, {floats[expert]: part})
+
+
+def _solve(inputs: gptq.Statistics, weights: Mapping[Tensor, QuantizedWeight]) -> None:
+    solver = functools.cache(functools.partial(gptq.Solver, inputs))
+    for floats, weight in weights.items():
+        solver(weight.scheme.span(weight.shape)).fill(weight, floats, inputs.drifts.get(floats))
 
 
 def _run_block(
     block: nn.Module, x: Tensor, args: tuple[Any, ...], watched: Container[Tensor]
-) -> tuple[Tensor, dict[tuple[Tensor, ...], Tensor]]:
-    """Return the block's output, and each projection input keyed by the weights that share it."""
-    groups: dict[Tensor, list[Tensor]] = {}
+) -> tuple[Tensor, dict[Tensor, tuple[tuple[Tensor, ...], Tensor]]]:
+    """Return the block's output, and each projection's arguments and output, by its weight."""
+    calls = {}
 
-    def record(layer: nn.Linear, inputs: tuple[Tensor, ...]) -> None:
-        groups.setdefault(inputs[0], []).append(layer.weight)
+    def record(layer: surgery.FloatLayer, inputs: tuple[Tensor, ...], out: Tensor) -> None:
+        calls[layer.weight] = inputs, out
 
     with ExitStack() as hooks:
         for layer in surgery.float_layers(block).values():
-            if isinstance(layer, nn.Linear) and layer.weight in watched:
-                hooks.enter_context(layer.register_forward_pre_hook(record))
-        out = block(x, *args)
-    return out, {tuple(group): shared for shared, group in groups.items()}
+            if not isinstance(layer, nn.Embedding) and layer.weight in watched:
+                hooks.enter_context(layer.register_forward_hook(record))
+        return block(x, *args), calls
 
 
 def _packed(documents: list[list[int]]) -> Iterator[list[list[int]]]:

@@ -1,16 +1,18 @@
 """Quantises a model that is already in memory."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from torch import Tensor
 
+from boostr.keywords import Size, validated
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 from boostr.quant import surgery
-from boostr.quant.calibration import Calibration, calibrate, documents_of
+from boostr.quant.calibration import Calibration, calibrate, documents_of, naming, round_to_nearest
 from boostr.quant.schemes import GROUP_SIZE, Recipe
-from boostr.quant.weights import QuantizedWeight, give_memory, matrices
+from boostr.quant.weights import QuantizedWeight, give_memory
 from boostr.runtime.memory import require_memory
 
 
@@ -19,6 +21,7 @@ def quantize(
     quant: str,
     *,
     calibration: Calibration | None = None,
+    calibration_tokens: int | None = None,
     group_size: int = GROUP_SIZE,
     embeddings: bool = True,
     progress: bool | None = None,
@@ -27,11 +30,12 @@ def quantize(
 
     Args:
         model: A float model.
-        quant: "fp8", "int8" or "int4".
+        quant: "fp8", "int8", "int4", or one of llama.cpp's mixes of types, such as "Q4_K_M".
         calibration: Texts or a file to run GPTQ on, or True to have the model write its own text.
             Without it, each weight is rounded to the nearest value.
+        calibration_tokens: How much text to calibrate on. By default, 8,192 to 32,768 tokens.
         group_size: The number of weights in a row that share a scale, for int8 and int4.
-        embeddings: Whether to quantise the embedding and the head too, to 8 bits.
+        embeddings: Whether to quantise the embedding and the head too.
         progress: Whether to show the progress of calibration; by default only on a terminal.
 
     Raises:
@@ -40,6 +44,10 @@ def quantize(
         MemoryError: The quantised weights do not fit beside the float ones.
     """
     recipe = Recipe(quant, group_size, embeddings)
+    if calibration_tokens is not None:
+        calibration_tokens = validated("calibration_tokens", calibration_tokens, Size)
+        if calibration is None or calibration is False:
+            raise ValueError("calibration_tokens needs calibration")
     model = unwrapped(model)
     surgery.refuse_quantized(model)
     weights = surgery.planned(model, recipe)
@@ -51,11 +59,11 @@ def quantize(
     with evaluating(model):
         try:
             if model.device.type != "meta":
-                for name, tensor in model.named_parameters():
-                    if tensor in weights:  # also before calibration, to find bad values early
-                        _round_to_nearest(weights[tensor], tensor, name)
-                if documents := documents_of(model, calibration, progress):
+                _check_values(model, weights)
+                if documents := documents_of(model, calibration, progress, calibration_tokens):
                     calibrate(model, weights, documents, progress)
+                else:
+                    round_to_nearest(model, dict(weights))
             surgery.swap_in(model, weights)
         except BaseException:
             for path, layer in originals.items():
@@ -65,14 +73,15 @@ def quantize(
     # An adapter can refer to its base checkpoint only if `load(quant=)` reproduces these weights.
     origin, model.metadata.origin = model.metadata.origin, None
     if origin and not origin.quant and not documents and recipe == Recipe(quant):
-        model.metadata.origin = dataclasses.replace(origin, quant=quant)
+        model.metadata.origin = dataclasses.replace(origin, quant=recipe.format)
     return model
 
 
-def _round_to_nearest(weight: QuantizedWeight, floats: Tensor, name: str) -> None:
-    try:
-        for part, values in zip(weight.matrices(), matrices(floats), strict=True):
-            for rows in part.bands():
-                part.round_rows(rows, values[rows])
-    except ValueError as error:
-        raise ValueError(f"cannot quantise {name}: {error}") from None
+def _check_values(model: Decoder, weights: Mapping[Tensor, QuantizedWeight]) -> None:
+    """Round each weight's largest row, to find bad values before the long work starts."""
+    for name, floats in model.named_parameters():
+        if floats in weights:
+            rows = floats.flatten(0, -2)
+            largest = rows.amax(1).maximum(-rows.amin(1)).argmax(0, keepdim=True)
+            with naming(name):
+                weights[floats].matrices()[0].round_rows(slice(0, 1), rows[largest])

@@ -86,14 +86,12 @@ def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
     """Map each float weight that the recipe covers to an unallocated quantised one."""
     layers = float_layers(model)
     foreign = [p for p, m in model.named_modules() if isinstance(m, FloatLayer) and p not in layers]
-    if skipped := list(filter(recipe.scheme_for, foreign)):
+    if skipped := list(filter(recipe.covers, foreign)):
         names = ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3)
         warnings.warn(f"layers with code of their own stay in float: {names}", stacklevel=3)
-    fp8_tables = not isinstance(model, Decoder) or model.config.fp8_tables
     return {
-        layer.weight: new_weight(layer.weight.shape, scheme)
-        for path, layer in layers.items()
-        if (scheme := recipe.scheme_for(path, fp8_tables=fp8_tables))
+        layers[path].weight: new_weight(layers[path].weight.shape, scheme)
+        for path, scheme in recipe.schemes(model, layers).items()
     }
 
 

@@ -13,6 +13,7 @@ from boostr import ops
 from boostr.ops import experts, fp8, heads, integer
 from boostr.ops.columns import permute_columns
 from boostr.ops.formats import FORMATS, SYMMETRIC
+from boostr.quant import search
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
 
@@ -118,16 +119,18 @@ class QuantizedWeight(nn.Module):
 
     def round_rows(self, rows: slice, values: Tensor) -> None:
         """Quantise floats into a band of rows. Raises ValueError if a scale would not be finite."""
+        if self.scheme.format not in ("fp8", *SYMMETRIC):
+            return self.set_rows(rows, *search.rounded(values, self.scheme))
         groups = self.scheme.grouped(values.float())
         scales = self.scheme.scales_for(groups)
         codes = self.scheme.nearest_(groups * inverse_of(scales))
         self.set_rows(rows, codes.flatten(1)[:, : self.shape[1]], scales[..., 0])
 
-    def set_rows(self, rows: slice, codes: Tensor, scales: Tensor) -> None:
-        """Fill a band of rows from unpacked codes and their scales."""
+    def set_rows(self, rows: slice, codes: Tensor, scales: Tensor, *subscales: Tensor) -> None:
+        """Fill a band of rows from unpacked codes, their scales, and a K-quant's integers."""
         if not scales.to(self._scale_dtype).isfinite().all():
             raise ValueError("it holds NaN, an infinity, or a value too large for the scales")
-        self.write_codes(rows, self.scheme.stored(codes))
+        self.write_codes(rows, self.scheme.stored(codes, *subscales))
         self.write_scales(rows, scales)
 
     def write_codes(self, rows: slice, stored: Tensor) -> None:

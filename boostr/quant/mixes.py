@@ -1,0 +1,127 @@
+"""The mixes of GGUF types that llama.cpp names, such as Q4_K_M: which type each weight gets."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from torch import nn
+
+from boostr.ops.formats import FORMATS
+
+
+class _Place(NamedTuple):
+    """What the rules know about a weight and its model."""
+
+    number: int  # among the `total` weights with its role
+    total: int
+    experts: int
+    sharing: int  # query heads for each head of values
+
+
+def _always(place: _Place) -> bool:
+    return True
+
+
+def _first_eighth(place: _Place) -> bool:
+    return place.number < place.total // 8
+
+
+def _spread(place: _Place) -> bool:
+    """Select half of the layers: the first and last eighths, and every third one between them."""
+    number, first = place.number, place.total // 8
+    return not first <= number < 7 * place.total // 8 or (number - first) % 3 == 2
+
+
+def _shared(place: _Place) -> bool:
+    return place.sharing >= 4
+
+
+def _eight_experts(place: _Place) -> bool:
+    return place.experts == 8
+
+
+_Rule = tuple[str, str, Callable[[_Place], bool]]  # a role, its type, and when that applies
+_OUT: _Rule = "out", "Q5_K", _eight_experts
+_COMMON: list[_Rule] = [("key", "Q8_0", _eight_experts), ("value", "Q8_0", _eight_experts)]
+
+# The usual type, and then the exceptions, of which the first that applies wins.
+MIXES: dict[str, tuple[str, list[_Rule]]] = {
+    "Q2_K": (
+        "Q2_K",
+        [_OUT, ("value", "Q4_K", _shared)]
+        + [(role, "Q3_K", _always) for role in ("value", "out", "down")],
+    ),
+    "Q3_K_S": ("Q3_K", [_OUT]),
+    "Q3_K_M": (
+        "Q3_K",
+        [_OUT, ("value", "Q5_K", lambda place: place.number < 2)]
+        + [("down", "Q5_K", lambda place: place.number < place.total // 16)]
+        + [(role, "Q4_K", _always) for role in ("value", "out", "down")],
+    ),
+    "Q3_K_L": (
+        "Q3_K",
+        [("out", "Q3_K", _eight_experts)]
+        + [(role, "Q5_K", _always) for role in ("value", "out", "down")],
+    ),
+    "Q4_K_S": (
+        "Q4_K",
+        [_OUT, ("value", "Q5_K", lambda place: place.number < 4), ("down", "Q5_K", _first_eighth)],
+    ),
+    "Q4_K_M": ("Q4_K", [_OUT, ("value", "Q6_K", _spread), ("down", "Q6_K", _spread)]),
+    "Q5_K_S": ("Q5_K", []),
+    "Q5_K_M": ("Q5_K", [("value", "Q6_K", _spread), ("down", "Q6_K", _spread)]),
+    **{name: (name, []) for name in ("Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")},
+    **{name: (name, [_OUT, ("value", "Q5_K", _shared)]) for name in ("IQ4_NL", "IQ4_XS")},
+}
+ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
+
+# For rows that do not divide into blocks of 256. These types have blocks of 32.
+_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACKS["IQ4_XS"] = "IQ4_NL"
+_FORMAT_NAMES = {"Q4_0": "int4", "Q8_0": "int8"}
+
+_ROLES = {  # by the end of a layer's path. A weight that also holds queries and keys is a "value".
+    "float": r"wpe|per_layer_model_projection",
+    "embedding": r"embed_tokens(_per_layer)?",
+    "head": r"lm_head",
+    "key": r"k_proj",
+    "value": r"v_proj|qkv_proj|c_attn|in_proj_qkvz?",
+    "out": r"(self_attn|mixer|attn)\.(o_proj|c_proj)|self_attn\.out_proj",
+    "down": r"down_proj|w2|output_linear|mlp\.c_proj",
+}
+
+
+def formats_of(mix: str, model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Return the format of each of these layers, by path, leaving out those that stay in float."""
+    usual, rules = MIXES[mix]
+    weights = {path: layer.get_parameter("weight") for path, layer in layers.items()}
+    roles = {path: _role(path) for path in layers}
+    is_tied = weights.get("lm_head") is weights.get("embed_tokens")
+    experts = max((len(weight) for weight in weights.values() if weight.dim() == 3), default=0)
+    blocks = list(model.get_submodule("layers").children())
+    attention = (layer for layer in blocks[0].modules() if hasattr(layer, "kv_heads"))
+    sharing = next((vars(layer)["heads"] // vars(layer)["kv_heads"] for layer in attention), 0)
+
+    def type_of(path: str, role: str | None) -> str:
+        if role == "head" or (role == "embedding" and is_tied):
+            return "Q8_0" if usual == "Q8_0" else "Q6_K"
+        alike = [other for other in roles if roles[other] == role]
+        number, total = alike.index(path), len(alike)
+        if role == "down":  # a block with experts may have several
+            number, total = int(path.split(".")[1]) if experts else number, len(blocks)
+        place = _Place(number, total, experts, sharing)
+        found = (kind for own, kind, applies in _COMMON + rules if own == role and applies(place))
+        return next(found, usual)
+
+    formats = {}
+    for path, role in roles.items():
+        kind, width = type_of(path, role), weights[path].shape[-1]
+        kind = _FALLBACKS.get(kind, kind) if width % 256 else kind
+        name = _FORMAT_NAMES.get(kind, kind)
+        if role != "float" and width % FORMATS[name].size == 0:
+            formats[path] = name
+    return formats
+
+
+def _role(path: str) -> str | None:
+    return next((role for role, end in _ROLES.items() if re.search(rf"\b({end})$", path)), None)
