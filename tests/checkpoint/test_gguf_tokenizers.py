@@ -1,3 +1,5 @@
+import json
+
 import gguf
 import pytest
 import transformers
@@ -6,15 +8,23 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers
 from tokenizers import pre_tokenizers as cuts
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 import boostr
 import ggufs
 import tiny
 from boostr import CheckpointError
-from boostr.checkpoint.gguf.tokenizer_reading import PRE_TOKENIZERS
+from boostr.checkpoint.gguf import tokenizer_reading as reading
+from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from boostr.checkpoint.gguf.tokenizer_writing import end_token_metadata, tokenizer_metadata
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+WORDS = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+O200K = "".join(WORDS % tuple(n) + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?|" for n in ("*+", "+*"))
+O200K += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+# DeepSeek's files spell line ends as themselves, and not as escapes.
+DEEPSEEK = [p.replace(r"\r\n", "\r\n") for p in PRE_TOKENIZERS["deepseek-v3"].patterns]
 PRE = "tokenizer.ggml.pre"
 TAGS = "<|stop|> a<think>b</s>c <s> "
 SHUFFLED = "".join(ggufs.TEXT[start * 37 % len(ggufs.TEXT) :][:5] for start in range(150))
@@ -26,6 +36,9 @@ ORIGINALS = {
     "llama-bpe": lambda: ggufs.byte_level(LLAMA3, whole_words=True, bos=True),
     "dbrx": lambda: ggufs.byte_level(cuts.Split(Regex(LLAMA3), "removed", invert=True)),
     "smollm": lambda: ggufs.byte_level(cuts.Digits(individual_digits=True), gpt2=True),
+    "qwen35": lambda: ggufs.byte_level(QWEN35, nfc=True),
+    "gpt-4o": lambda: ggufs.byte_level(O200K),
+    "deepseek-v3": lambda: ggufs.byte_level(*DEEPSEEK),
     "default": ggufs.sentencepiece,
 }
 
@@ -65,7 +78,7 @@ def test_each_known_pre_tokenizer_cuts_as_llama_cpp_does(tmp_path):
         ids = boostr.load(named).tokenizer.encode(TEXT)
         assert ids == ggufs.their_tokens(named, TEXT), name
         found.add(tuple(ids))
-    assert len(found) >= 7  # the text tells them apart
+    assert len(found) >= 10  # the text tells them apart
 
 
 @pytest.mark.parametrize("keys", [{PRE: "newest"}, {PRE: None}, {"tokenizer.ggml.model": "t5"}])
@@ -91,7 +104,7 @@ def word_level():
     [
         (lambda: ggufs.byte_level(r"\d\d"), "no name in llama.cpp for its pre-tokenizer"),
         (lambda: ggufs.byte_level(cuts.Punctuation()), "Punctuation"),
-        (lambda: ggufs.byte_level(cuts.ByteLevel(add_prefix_space=False)), "after ByteLevel"),
+        (lambda: ggufs.byte_level(cuts.ByteLevel(add_prefix_space=False)), "no name in llama.cpp"),
         (lowercasing, "Lowercase"),
         (word_level, "WordLevel"),
     ],
@@ -142,3 +155,78 @@ def test_the_tokenizer_is_the_same_after_a_save_as_safetensors(case, tmp_path):
     original, path, _ = case
     boostr.save(boostr.load(path), tmp_path)
     assert boostr.load(tmp_path).tokenizer.encode(TEXT) == original.encode(TEXT)
+
+
+def described(original, family="", size=ggufs.VOCAB):
+    """Return a tokenizer's metadata, the notes on it, and the tokenizer that it loads as."""
+    metadata = tokenizer_metadata(original, size, notes := [], family)
+    return metadata, " ".join(notes), reading.read_tokenizer(metadata, "a file")
+
+
+def test_other_rules_are_written_under_a_name_that_gives_the_same_tokens():
+    original = ggufs.byte_level(QWEN2.replace(r"|\p{N}|", r"|\p{N}{1}|"))
+    _, notes, loaded = described(original)
+    assert "the same tokens on sample text" in notes
+    assert loaded.encode(TEXT) == original.encode(TEXT)
+    metadata, notes, _ = described(ggufs.byte_level(cuts.Punctuation()), "falcon_h1")
+    assert metadata[PRE] == "falcon-h1" and "splits some text unlike" in notes
+
+
+def test_ignore_merges_matters_only_for_words_that_the_merges_miss():
+    original = ggufs.byte_level(O200K, whole_words=True)
+    metadata, notes, _ = described(original)
+    assert (metadata[PRE], notes) == ("gpt-4o", "")
+    whole = json.loads(original.backend_tokenizer.to_str())
+    whole["model"]["merges"] = whole["model"]["merges"][:10]
+    core = Tokenizer.from_str(json.dumps(whole))
+    assert "ignore_merges" in described(transformers.TokenizersBackend(tokenizer_object=core))[1]
+
+
+def gemma():
+    """Like Gemma 3's, it has added tokens for a run of spaces, and past the model's embedding."""
+    model = json.loads(ggufs.sentencepiece().backend_tokenizer.to_str())["model"]
+    merges = [*map(tuple, model["merges"])]
+    original = transformers.GemmaTokenizer(model["vocab"], merges, add_bos_token=True)
+    original.add_tokens([AddedToken("\u2581\u2581", normalized=False)])
+    size = len(original)
+    original.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    return original, size
+
+
+@pytest.mark.parametrize(("family", "kind"), [("gemma3_text", "llama"), ("gemma4_text", "gemma4")])
+def test_gemmas_tokenizer_comes_back(family, kind):
+    original, size = gemma()
+    metadata, notes, loaded = described(original, family, size)
+    assert metadata["tokenizer.ggml.model"] == kind
+    assert notes == "the model has no embedding for '<image>', so that token is left out"
+    assert gguf.TokenType.USER_DEFINED not in metadata["tokenizer.ggml.token_type"]
+    assert loaded.encode(TEXT) == (ids := original.encode(TEXT))
+    assert loaded.decode(ids) == original.decode(ids)
+
+
+def test_phi3s_tokens_strip_the_spaces_after_them(tmp_path):
+    original = ggufs.sentencepiece()
+    stripping = [AddedToken(t, rstrip=True, normalized=False) for t in ("</s>", "<|user|>")]
+    original.add_tokens([*stripping, AddedToken("<|endoftext|>", normalized=False)], True)
+    model = ggufs.model(num_hidden_layers=1, vocab_size=len(original))
+    model.tokenizer, text = original, "<|user|>\n the</s> fox<|endoftext|>\nthe"
+    path = ggufs.saved(model, tmp_path)
+    assert boostr.load(path).tokenizer.encode(text) == original.encode(text)
+    assert ggufs.their_tokens(path, text) == original.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ends"),
+    [
+        ("<|endoftext|> <|return|> <|end|> <|call|> <|start|>", [0, 1, 3]),
+        ("<|endoftext|> <|end|> <|user|>", [0, 1]),
+        ("<eos> </s> <end_of_turn> <turn|> <|turn> <|tool_response>", [0, 2, 3, 5]),
+        ("<|im_end|> <|im_start|> </s> <|file_sep|>", [0, 2, 3]),
+    ],
+)
+def test_answers_end_where_llama_cpp_ends_them(tokens, ends):
+    keys = {"model": "gpt2", "tokens": tokens.split(), "token_type": [3] * len(tokens.split())}
+    metadata = {reading.PREFIX + key: value for key, value in keys.items()}
+    assert reading.Vocabulary(metadata).config_ids()["eos_token_id"] == ends
+    metadata |= end_token_metadata({"eos_token_id": ends}, metadata)
+    assert reading.Vocabulary(metadata).config_ids()["eos_token_id"] == ends

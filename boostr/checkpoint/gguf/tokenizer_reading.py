@@ -1,17 +1,17 @@
 """Builds a transformers tokenizer from GGUF metadata: byte-level BPE or SentencePiece BPE."""
 
 import functools
+import re
 import warnings
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
-from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 from tokenizers.processors import TemplateProcessing
 
 from boostr.checkpoint.files import MAX_NAME
 from boostr.checkpoint.gguf.header import Metadata
+from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from boostr.checkpoint.tokenizer import LazyTokenizer, is_failure
 from boostr.errors import CheckpointError
 from boostr.models.reader import Count, Reader
@@ -23,53 +23,22 @@ _SPECIAL = TokenType.CONTROL, TokenType.UNKNOWN
 _ADDED = *_SPECIAL, TokenType.USER_DEFINED
 _SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}
 END_ROLES = "eos", "eot", "eom"
+NAME, PHI3 = "general.name", "Phi3"
 # Many files state only one end token, since llama.cpp also stops at those with these names.
 _END_NAMES = frozenset(
     {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>"}
-    | {"</s>", "<end_of_turn>", "<EOT>", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+    | {"</s>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+    | {"<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<end_of_utterance>"}
+    | {"<|return|>", "<|call|>", "<|flush|>", "<|calls|>"}
+    | {"<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>"}
 )
-
-# The regexes by which byte-level BPE splits text into words. A GGUF file only gives their name.
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _MARKS = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
-
-DIGIT = r"\p{N}"
-GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_MARKS}|\s+(?!\S)|\s+"
-_QWEN2, _LLAMA3 = (
-    rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|{digits}|{_MARKS}[\r\n]*|{_SPACES}"
-    for digits in (DIGIT, DIGIT + "{1,3}")
+# Some of those end nothing in a vocabulary that has certain others.
+_NO_END_BESIDE = (
+    ("<|end|>", {"<|return|>", "<|call|>"}),  # in Harmony it ends a message, such as the reasoning
+    ("<|end|>", {"<|flush|>", "<|calls|>"}),
+    ("</s>", {"<eos>"}),  # in Gemma it is an HTML tag
 )
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|{DIGIT}|{_MARKS}[\r\n/]*|{_SPACES}"
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-
-
-@dataclass(frozen=True)
-class PreTokenizer:
-    patterns: tuple[str, ...]  # each splits the pieces that the one before has made
-    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
-    nfc: bool = False  # the original normalises to NFC first, though llama.cpp does not
-    adds_bos: bool = False  # the default, where the file does not say
-
-
-# Where several names mean the same, the first is the one that is written.
-PRE_TOKENIZERS = {
-    name: splitter
-    for names, splitter in {
-        "gpt-2 phi-2": PreTokenizer((GPT2,)),
-        "olmo mpt": PreTokenizer((GPT2,), nfc=True),
-        "smollm starcoder refact": PreTokenizer((DIGIT, GPT2)),
-        "command-r": PreTokenizer((DIGIT, GPT2), nfc=True),
-        "llama-bpe llama3 llama-v3": PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
-        "dbrx smaug-bpe": PreTokenizer((_LLAMA3,)),
-        "qwen2 deepseek-r1-qwen": PreTokenizer((_QWEN2,), nfc=True),
-        "stablelm2": PreTokenizer((_QWEN2,)),
-        "tekken": PreTokenizer((_TEKKEN,), whole_words=True, adds_bos=True),
-        "deepseek-coder": PreTokenizer(("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, DIGIT)),
-    }.items()
-    for name in names.split()
-}
+PHI3_UNSTRIPPED = "<unk>", "<s>", "<|endoftext|>"
 
 
 class Vocabulary:
@@ -81,6 +50,9 @@ class Vocabulary:
         self.kind = own.get("model", "none")
         self.tokens: list[str] = self.listed("tokens", str, [])
         self.types: list[int] = self.per_token("token_type", int, TokenType.NORMAL.value)
+        # GGUF cannot say that a token strips the spaces after it, so llama.cpp goes by the name.
+        is_named = re.search(r"(?i)phi[- ]?3", str(metadata.get(NAME)))
+        self._is_phi3 = self.kind == "llama" and bool(is_named)
 
     def listed(self, key: str, kind: Any, default: list[Any] | None = None) -> list[Any]:
         items: list[Any] = self.keys.values.get(key, default)
@@ -102,8 +74,24 @@ class Vocabulary:
 
     def named_ends(self) -> list[int]:
         """Return the control tokens at which llama.cpp stops because of their text."""
-        named = (i for i, token in enumerate(self.tokens) if token in _END_NAMES)
-        return [i for i in named if self.types[i] != TokenType.NORMAL]
+        named = {token: i for i, token in enumerate(self.tokens) if token in _END_NAMES}
+        spared = {token for token, others in _NO_END_BESIDE if others <= named.keys()}
+        ends = (i for token, i in named.items() if token not in spared)
+        return [i for i in ends if self.types[i] != TokenType.NORMAL]
+
+    def added_tokens(self) -> list[Any]:
+        """Return the tokens that are found in a text before it is split."""
+        ends, kinds = self.named_ends(), {kind.value for kind in _ADDED}
+        rows = ((i, self.tokens[i], kind) for i, kind in enumerate(self.types) if kind in kinds)
+        return [
+            AddedToken(
+                token,
+                special=kind in _SPECIAL or i in ends,
+                normalized=False,
+                rstrip=self._is_phi3 and token not in PHI3_UNSTRIPPED,
+            )
+            for i, token, kind in rows
+        ]
 
     def config_ids(self) -> dict[str, Any]:
         """Return the special token ids, as the keys of a config.json."""
@@ -116,7 +104,7 @@ class Vocabulary:
 def lazy_tokenizer(metadata: Metadata, where: str) -> LazyTokenizer | None:
     if metadata.get(f"{PREFIX}model", "none") in ("none", "no_vocab"):
         return None
-    kept = {key: value for key, value in metadata.items() if key.startswith((PREFIX, TEMPLATE))}
+    kept = {k: value for k, value in metadata.items() if k.startswith((PREFIX, TEMPLATE, NAME))}
     return LazyTokenizer(functools.partial(read_tokenizer, kept, where))
 
 
@@ -125,11 +113,9 @@ def read_tokenizer(metadata: Metadata, where: str) -> Any:
 
     try:
         vocabulary = Vocabulary(metadata)
-        is_bytes = vocabulary.keys.get("model", Literal["gpt2", "llama"]) == "gpt2"
+        is_bytes = vocabulary.keys.get("model", Literal["gpt2", "llama", "gemma4"]) == "gpt2"
         core = _byte_level(vocabulary) if is_bytes else _sentencepiece(vocabulary, where)
-        rows = zip(vocabulary.tokens, vocabulary.types, strict=True)
-        added = [(token, kind in _SPECIAL) for token, kind in rows if kind in _ADDED]
-        core.add_tokens([AddedToken(t, special=special, normalized=False) for t, special in added])
+        core.add_tokens(vocabulary.added_tokens())
         return PreTrainedTokenizerFast(
             tokenizer_object=core,
             chat_template=_templates(metadata),
@@ -146,14 +132,14 @@ def read_tokenizer(metadata: Metadata, where: str) -> Any:
 
 
 def _byte_level(vocabulary: Vocabulary) -> Any:
-    splitter = PRE_TOKENIZERS[vocabulary.keys.get("pre", Literal[tuple(PRE_TOKENIZERS)])]
-    pairs = (merge.partition(" ") for merge in vocabulary.listed("merges", str) if merge)
-    merges = [(left, right) for left, _, right in pairs]
+    name = vocabulary.keys.get("pre", str)
+    vocabulary.keys.require(name in PRE_TOKENIZERS, "pre", "a pre-tokenizer that boostr knows")
+    splitter = PRE_TOKENIZERS[name]
+    merges = _listed_merges(vocabulary)
     core = Tokenizer(models.BPE(_ids(vocabulary), merges, ignore_merges=splitter.whole_words))
     if splitter.nfc:
         core.normalizer = normalizers.NFC()
-    splits = [Split(Regex(pattern), "isolated") for pattern in splitter.patterns]
-    core.pre_tokenizer = Sequence([*splits, ByteLevel(add_prefix_space=False, use_regex=False)])
+    core.pre_tokenizer = splitter.build()
     core.decoder = decoders.ByteLevel()
     core.post_processor = _post_processor(vocabulary, splitter.adds_bos)
     return core
@@ -162,9 +148,10 @@ def _byte_level(vocabulary: Vocabulary) -> Any:
 def _sentencepiece(vocabulary: Vocabulary, where: str) -> Any:
     ids, unknown = _ids(vocabulary), vocabulary.id_of("unk")
     fallback = {} if unknown is None else {"unk_token": vocabulary.tokens[unknown]}
-    merges = _merges(vocabulary, where)
+    by_scores = vocabulary.kind == "llama"  # Gemma 4's is the same, except that it lists its merges
+    merges = _scored_merges(vocabulary, where) if by_scores else _listed_merges(vocabulary)
     core = Tokenizer(models.BPE(ids, merges, byte_fallback=True, fuse_unk=True, **fallback))
-    spaced = int(vocabulary.keys.get("add_space_prefix", bool, True))
+    spaced = int(vocabulary.keys.get("add_space_prefix", bool, by_scores))
     lead, strip = [normalizers.Prepend(SPACE)] * spaced, [decoders.Strip(" ", 1, 0)] * spaced
     core.normalizer = normalizers.Sequence([*lead, normalizers.Replace(" ", SPACE)])
     steps = decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()
@@ -173,7 +160,11 @@ def _sentencepiece(vocabulary: Vocabulary, where: str) -> Any:
     return core
 
 
-def _merges(vocabulary: Vocabulary, where: str) -> list[tuple[str, str]]:
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    return [merge.partition(" ")[::2] for merge in vocabulary.listed("merges", str) if merge]
+
+
+def _scored_merges(vocabulary: Vocabulary, where: str) -> list[tuple[str, str]]:
     """Derive BPE merges. SentencePiece joins the two neighbours whose result scores highest."""
     all_scores = vocabulary.per_token("scores", int | float, 0)
     rows = zip(vocabulary.tokens, vocabulary.types, all_scores, strict=True)
@@ -212,7 +203,8 @@ def _post_processor(vocabulary: Vocabulary, adds_bos: bool) -> Any:
     around: list[list[str]] = [[], []]
     tokens = []
     for side, role, default in zip(around, ("bos", "eos"), (adds_bos, False), strict=True):
-        if vocabulary.keys.get(f"add_{role}_token", bool, default):
+        is_forced = (vocabulary.kind, role) == ("gemma4", "bos")  # its first files wrongly say no
+        if vocabulary.keys.get(f"add_{role}_token", bool, default) or is_forced:
             number: Any = vocabulary.id_of(role)
             vocabulary.keys.require(number is not None, f"{role}_token_id", "the id of a token")
             side.append(role)  # a token's own text may not be a valid name
