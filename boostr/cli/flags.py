@@ -43,7 +43,9 @@ class ModelFlags:
     model: Model = DEFAULT_MODEL
     adapter: Annotated[str | None, _model("A LoRA adapter to apply to the model.")]
     dtype: Annotated[str | None, _model("float32, bfloat16 or float16. Default: as stored.")]
-    quant: Annotated[str | None, _model("Quantise while loading: fp8, int8 or int4.")]
+    quant: Annotated[
+        str | None, _model("Quantise while loading: fp8, int8, int4, or Q4_K_M and its like.")
+    ]
     device: Annotated[str, _model("A torch device. auto uses CUDA if it is available.")] = "auto"
     revision: Annotated[str | None, _model("A branch, tag or commit on the hub.")]
     tokenizer: Annotated[str | None, _model("A hub name or folder to take the tokenizer from.")]

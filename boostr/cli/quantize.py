@@ -11,17 +11,22 @@ from boostr.cli.export import Output, reserved
 @flags.shared(flags.ModelFlags)
 def quantize(
     context: Context,
-    quant: Annotated[str, Option(help="fp8, int8 or int4.")],
+    quant: Annotated[
+        str, Option(help="fp8, int8, int4, or a mix of GGUF's types, such as Q4_K_M.")
+    ],
     output: Output,
     calibration: Annotated[
         str | None,
-        Option(help="A file of text or examples. By default, int4 samples text from the model."),
+        Option(help="A file of text or examples. Default, below 8 bits: the model's own text."),
+    ] = None,
+    calibration_tokens: Annotated[
+        int | None, Option(min=1, help="How much text to calibrate on. Default: 8,192 or more.")
     ] = None,
     no_calibration: Annotated[
-        bool, Option("--no-calibration", help="Round to nearest, which takes seconds.")
+        bool, Option("--no-calibration", help="Round to nearest, which is far quicker.")
     ] = False,
     group_size: Annotated[int, Option(help="How many integer weights share a scale.")] = 32,
-    embeddings: Annotated[bool, Option(help="Store the embedding and head in 8 bits.")] = True,
+    embeddings: Annotated[bool, Option(help="Quantise the embedding and head too.")] = True,
     progress: Annotated[bool, Option(help="Show progress on standard error.")] = True,
     compact: Annotated[
         bool, Option("--compact", help="Save space, even if transformers cannot open the result.")
@@ -40,13 +45,20 @@ def quantize(
     from boostr.quant.schemes import Recipe
     from boostr.quant.surgery import refuse_quantized
 
-    if calibration is not None and no_calibration:
-        raise ValueError("give --calibration or --no-calibration, not both")
+    if no_calibration and (calibration is not None or calibration_tokens):
+        flag = "--calibration" if calibration is not None else "--calibration-tokens"
+        raise ValueError(f"give {flag} or --no-calibration, not both")
     recipe = Recipe(quant, group_size, embeddings)
-    text = calibration if calibration is not None else quant == "int4" and not no_calibration
+    quant = recipe.format
+    is_coarse = quant not in ("fp8", "int8", "Q8_0")
+    wanted = not no_calibration and (is_coarse or calibration_tokens is not None)
+    text = wanted if calibration is None else calibration
     gguf = context.with_resource(reserved(output, overwrite))
     if gguf and (quant == "fp8" or group_size % 32):
-        raise ValueError("a GGUF file holds int8 and int4, in groups of 32 or a multiple of that")
+        raise ValueError(
+            "a GGUF file holds int8 and int4, in groups of 32 or a multiple of that, and mixes "
+            "such as Q4_K_M"
+        )
     needs_floats = text is not False or given["adapter"]
     needs_floats = needs_floats or is_adapter(open_source(given["model"], given["revision"]))
     try:
@@ -63,6 +75,7 @@ def quantize(
 
             model_metadata(loaded, gguf)  # if GGUF cannot hold it, fail before calibrating
         options: dict[str, Any] = dict(group_size=group_size, embeddings=embeddings)
+        options["calibration_tokens"] = calibration_tokens
         loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
         quantize_model(loaded, quant, calibration=text, progress=progress, **options)
     size = weight_bytes(loaded)

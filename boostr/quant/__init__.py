@@ -1,4 +1,4 @@
-"""FP8, int8 and int4 weights: their layers, and the rounding of a finished model into them."""
+"""Quantised weights: their layers, and the rounding of a finished model into them."""
 
 from boostr.quant.quantizing import quantize
 

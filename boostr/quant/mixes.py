@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from boostr.ops.formats import FORMATS
 
@@ -78,10 +76,11 @@ ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 # For rows that do not divide into blocks of 256. These types have blocks of 32.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _FALLBACKS["IQ4_XS"] = "IQ4_NL"
+_SAME_SIZE = {"Q4_K": "IQ4_NL", "Q5_K": "Q5_0"}
 _FORMAT_NAMES = {"Q4_0": "int4", "Q8_0": "int8"}
 
 _ROLES = {  # by the end of a layer's path. A weight that also holds queries and keys is a "value".
-    "float": r"wpe|per_layer_model_projection",
+    "float": r"wpe|per_layer_model_projection|kv_b_proj",  # GGUF transposes half of the last
     "embedding": r"embed_tokens(_per_layer)?",
     "head": r"lm_head",
     "key": r"k_proj",
@@ -91,16 +90,15 @@ _ROLES = {  # by the end of a layer's path. A weight that also holds queries and
 }
 
 
-def formats_of(mix: str, model: nn.Module, layers: Mapping[str, nn.Module]) -> dict[str, str]:
+def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str]:
     """Return the format of each of these layers, by path, leaving out those that stay in float."""
     usual, rules = MIXES[mix]
-    weights = {path: layer.get_parameter("weight") for path, layer in layers.items()}
+    weights = {path: layer.weight for path, layer in layers.items()}
     roles = {path: _role(path) for path in layers}
     is_tied = weights.get("lm_head") is weights.get("embed_tokens")
-    experts = max((len(weight) for weight in weights.values() if weight.dim() == 3), default=0)
-    blocks = list(model.get_submodule("layers").children())
-    attention = (layer for layer in blocks[0].modules() if hasattr(layer, "kv_heads"))
-    sharing = next((vars(layer)["heads"] // vars(layer)["kv_heads"] for layer in attention), 0)
+    experts = max((w.shape[0] for w in weights.values() if len(w.shape) == 3), default=0)
+    attention = (layer for layer in model.layers[0].modules() if hasattr(layer, "kv_heads"))
+    sharing = next((layer.heads // layer.kv_heads for layer in attention), 0)
 
     def type_of(path: str, role: str | None) -> str:
         if role == "head" or (role == "embedding" and is_tied):
@@ -108,7 +106,7 @@ def formats_of(mix: str, model: nn.Module, layers: Mapping[str, nn.Module]) -> d
         alike = [other for other in roles if roles[other] == role]
         number, total = alike.index(path), len(alike)
         if role == "down":  # a block with experts may have several
-            number, total = int(path.split(".")[1]) if experts else number, len(blocks)
+            number, total = int(path.split(".")[1]) if experts else number, len(model.layers)
         place = _Place(number, total, experts, sharing)
         found = (kind for own, kind, applies in _COMMON + rules if own == role and applies(place))
         return next(found, usual)
@@ -116,11 +114,28 @@ def formats_of(mix: str, model: nn.Module, layers: Mapping[str, nn.Module]) -> d
     formats = {}
     for path, role in roles.items():
         kind, width = type_of(path, role), weights[path].shape[-1]
-        kind = _FALLBACKS.get(kind, kind) if width % 256 else kind
+        if width % 256:
+            kind = _FALLBACKS.get(kind, kind)
+        elif _has_reordered_columns(model, path):
+            kind = (_FALLBACKS | _SAME_SIZE).get(kind, kind)
         name = _FORMAT_NAMES.get(kind, kind)
         if role != "float" and width % FORMATS[name].size == 0:
             formats[path] = name
     return formats
+
+
+def mix_of(model: Any, layers: Mapping[str, Any]) -> str | None:
+    """Return the name of the mix that gives these quantised layers their formats, if any does."""
+    held = {path: layer.weight.scheme.format for path, layer in layers.items()}
+    return next((mix for mix in MIXES if held and formats_of(mix, model, layers) == held), None)
+
+
+def _has_reordered_columns(model: Any, path: str) -> bool:
+    """GGUF reorders the value heads of Qwen3.5's DeltaNet, which would break up a long block."""
+    parent, _, name = path.rpartition(".")
+    mixer = model.get_submodule(parent)
+    is_output = name == "out_proj" and hasattr(mixer, "in_proj_qkv")
+    return is_output and mixer.value_heads > mixer.key_heads
 
 
 def _role(path: str) -> str | None:

@@ -9,6 +9,7 @@ from boostr.evaluation.fidelity import compare
 from boostr.quant import calibration, gptq
 from boostr.quant.schemes import Scheme
 from boostr.quant.surgery import quantized_layers
+from boostr.quant.weights import give_memory, new_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*several thousand")
 
@@ -51,10 +52,10 @@ def test_error_feedback_lowers_the_error_of_the_outputs(format, width):
 
     def error(seen):
         inputs = gptq.Statistics(width, x.device)
-        inputs.add(seen, seen)
-        codes, scales = gptq.quantize(weight, inputs, scheme)
-        back = (scheme.grouped(codes) * scales[..., None]).flatten(1)[:, :width]
-        return (x @ (back - weight).T).square().sum()
+        inputs.add(seen)
+        give_memory([held := new_weight(weight.shape, scheme)], weight.dtype, weight.device)
+        gptq.Solver(inputs, scheme.span(weight.shape)).fill(held, weight)
+        return (x @ (held.dequantize() - weight).T).square().sum()
 
     assert error(x) < 0.5 * error(torch.eye(width))
     assert error(torch.zeros(width, width)) < 1.2 * error(torch.eye(width))
