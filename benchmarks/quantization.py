@@ -62,20 +62,27 @@ def our_fidelity(rows: Rows, folder: Path, models: dict[str, Decoder], text: Pat
         rows[name] |= {"kl": found.kl_divergence, "agreement": found.top_token_agreement}
 
 
-def their_fidelity(rows: Rows, ggufs: dict[str, Path], base: Path, args: Any) -> None:
-    def run(gguf: Path, logits: Path, *flags: str) -> str:
-        command = [args.llama_cpp / "llama-perplexity", "-m", gguf, "-f", args.text, *flags]
-        command += ["-c", WINDOW, "--chunks", WINDOWS, "-t", args.threads]
-        command += ["--kl-divergence-base", logits]
-        done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
-        return done.stdout + done.stderr
+def llama_perplexity(gguf: Path, logits: Path, args: Any, *flags: str) -> str:
+    """Write the file's logits or, with --kl-divergence, compare with them. Return the report."""
+    command = [args.llama_cpp / "llama-perplexity", "-m", gguf, "-f", args.text, *flags]
+    command += ["-c", WINDOW, "--chunks", WINDOWS, "-t", args.threads]
+    command += ["--kl-divergence-base", logits]
+    done = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+    return done.stdout + done.stderr
 
+
+def their_divergence(gguf: Path, logits: Path, args: Any) -> dict[str, float]:
+    printed = llama_perplexity(gguf, logits, args, "--kl-divergence")
+    mean, error = re.findall(r"Mean\s+KLD:\s+([\d.]+)\s+\S+\s+([\d.]+)", printed)[0]
+    agreement = float(re.findall(r"Same top p:\s+([\d.]+)", printed)[0]) / 100
+    return {"kl": float(mean), "kl error": float(error), "agreement": agreement}
+
+
+def their_fidelity(rows: Rows, ggufs: dict[str, Path], base: Path, args: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        run(base, logits := Path(scratch) / "logits")
+        llama_perplexity(base, logits := Path(scratch) / "logits", args)
         for name, gguf in ggufs.items():
-            printed = run(gguf, logits, "--kl-divergence")
-            rows[name]["kl"] = float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", printed)[0])
-            rows[name]["agreement"] = float(re.findall(r"Same top p:\s+([\d.]+)", printed)[0]) / 100
+            rows[name] |= their_divergence(gguf, logits, args)
 
 
 def speeds(rows: Rows, models: dict[str, Decoder], ggufs: dict[str, Path], args: Any) -> None:

@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -5,7 +6,9 @@ import torch
 
 import boostr
 import tiny
+import zoo
 from boostr.evaluation.fidelity import compare
+from boostr.models.layers.linear import StackedLinear
 from boostr.quant import calibration, gptq
 from boostr.quant.schemes import Scheme
 from boostr.quant.surgery import quantized_layers
@@ -61,6 +64,32 @@ def test_error_feedback_lowers_the_error_of_the_outputs(format, width):
     assert error(torch.zeros(width, width)) < 1.2 * error(torch.eye(width))
 
 
+@pytest.mark.parametrize("name", ["mixtral", "granitemoehybrid"])
+def test_each_expert_is_calibrated_on_its_own_tokens(name):
+    exact, ids = zoo.model(name).eval(), torch.randint(6, (8, 96))
+    calibrated = boostr.quantize(copy.deepcopy(exact), "int4", calibration=ids.tolist())
+    rounded = boostr.quantize(copy.deepcopy(exact), "int4")
+    layers, seen = exact.layers[0].named_modules(prefix="layers.0"), {}
+    stacks = {layer: path for path, layer in layers if isinstance(layer, StackedLinear)}
+    for layer in stacks:
+        layer.register_forward_hook(lambda layer, args, out: seen.update({layer: (args, out)}))
+    exact(ids)
+    assert seen
+    for layer, (args, want) in seen.items():
+        after, before = (
+            (tiny.dequantised(model).get_submodule(stacks[layer])(*args) - want).square().sum()
+            for model in (calibrated, rounded)
+        )
+        assert after < 0.7 * before
+
+
+def test_a_bad_weight_is_found_before_any_text_is_read():
+    model = tiny.model("llama")
+    model.layers[1].mlp.up_proj.weight.data[40, 3] = torch.nan
+    with pytest.raises(ValueError, match=r"layers.1.mlp.up_proj.weight: it holds NaN"):
+        boostr.quantize(model, "int4", calibration=(1 / 0 for _ in range(1)))
+
+
 def test_texts_rows_and_files_give_the_same_model(tmp_path):
     texts = ["To be, or not to be. " * 9, "日本語", "  ", "Who goes there?"]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
@@ -83,6 +112,7 @@ def test_long_data_is_sampled_evenly_and_an_endless_stream_ends(monkeypatch):
     rows = ([n % 97] * 96 for n in range(10**12))
     documents = calibration.documents_of(tiny.model("llama"), rows, False)
     assert [document[0] for document in documents] == list(range(0, 48, 3))
+    assert len(calibration.documents_of(tiny.model("llama"), rows, False, 5 * 96)) == 5
 
 
 @pytest.mark.parametrize(
