@@ -22,6 +22,7 @@ from boostr.lora import surgery
 from boostr.lora.layers import Adapted
 from boostr.models import Decoder
 from boostr.models.metadata import Origin
+from boostr.quant.surgery import float_layers
 from boostr.quant.weights import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
@@ -135,25 +136,30 @@ def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[s
         if replace(built.config, **free) != model.config:
             return None
         matches = match_tensors(built, checkpoint)
+        quantizable = {layer.weight for layer in float_layers(built).values()}
         for name, tensor in built.state_dict(keep_vars=True).items():
-            if name not in skipped and not _loads_as(matches[tensor], weights.get(name), origin):
+            parts = matches[tensor]
+            is_coded = isinstance(parts[0], StoredQuantized) and tensor in quantizable
+            if name not in skipped and not _loads_as(parts, is_coded, weights.get(name), origin):
                 return None
         return Base(origin, fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors))
     except (CheckpointError, OSError):  # the files were deleted, or replaced by something else
         return None
 
 
-def _loads_as(parts: list[StoredTensor], weight: Weight | None, origin: Origin) -> bool:
+def _loads_as(
+    parts: list[StoredTensor], is_coded: bool, weight: Weight | None, origin: Origin
+) -> bool:
     if weight is None or weight.shape.numel() != sum(part.numel for part in parts):
         return False
-    is_stored_quantized = isinstance(parts[0], StoredQuantized)
     if isinstance(weight, QuantizedWeight):
-        loads_quantized = bool(origin.quant) or is_stored_quantized
+        loads_quantized = bool(origin.quant) or is_coded
         return loads_quantized and all(map(loads_as, parts, weight.matrices()))
-    if is_stored_quantized:
+    if is_coded:
         return False
     for part, ours in zip(parts, weight.reshape(len(parts), -1), strict=True):
-        part.read_into(theirs := torch.empty(len(ours), dtype=part.dtype, device="cpu"))
+        stored = torch.float32 if isinstance(part, StoredQuantized) else part.dtype
+        part.read_into(theirs := torch.empty(len(ours), dtype=stored, device="cpu"))
         # A cast does not count as a change, since the adapter fits its base in any dtype.
         casts = (theirs.to(dtype).to(ours.dtype) for dtype in (ours.dtype, origin.dtype) if dtype)
         if not any(torch.equal(ours.cpu(), cast) for cast in casts):

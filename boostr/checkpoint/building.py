@@ -45,10 +45,11 @@ def load_weights(
                 f"the buffer {name} of {type(module).__name__} is in no checkpoint, and layers are "
                 'built on the meta device; create it with device="cpu"'
             )
+    quantizable = {layer.weight for layer in surgery.float_layers(model).values()}
     quantized = {
         tensor: weight_for(parts, tensor.shape, device)
         for tensor, parts in matches.items()
-        if isinstance(parts[0], StoredQuantized)
+        if isinstance(parts[0], StoredQuantized) and tensor in quantizable
     }
     _warn_of_widening(matches, quantized, device)
     can_quantize, stored = not surgery.rounded_format(quantized.values()), quantized

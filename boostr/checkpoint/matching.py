@@ -6,11 +6,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.gptq import StoredGptq
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.reading import Checkpoint
 from boostr.checkpoint.tensors import FLOATS, Shape, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
+from boostr.models.layers import Router
 from boostr.models.layers.linear import StackedLinear
 from boostr.models.registry import WHOLE_STACKS, expert_names
 from boostr.quant.surgery import float_layers
@@ -47,10 +49,11 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
             raise CheckpointError(f"{where} has too few tensors for {len(tensor)} experts")
         wanted.setdefault(tensor, expert_names(name, len(tensor)) if is_split else [name])
     all_names = {name: None for names in wanted.values() for name in names}
-    tensors = _with_stacks_split(tensors, all_names)
+    tensors = _without_zero_biases(_with_stacks_split(tensors, all_names), all_names)
     _check_names(all_names, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}
+    quantizable |= {layer.weight for layer in model.modules() if isinstance(layer, Router)}
     matches = Matches()
     for tensor, names in wanted.items():
         parts = [tensors[name] for name in names]
@@ -81,6 +84,18 @@ def _with_stacks_split(tensors: Tensors, wanted: Container[str]) -> Tensors:
         names = (f"{module}.{expert}.{kind}.weight" for expert in range(count) for kind in kinds)
         found |= dict(zip(names, parts.unbind(), strict=True))
     return found
+
+
+def _without_zero_biases(tensors: Tensors, wanted: Container[str]) -> Tensors:
+    """Drop the biases of zeros that AutoGPTQ gave to the layers that have none."""
+    return {
+        name: stored
+        for name, stored in tensors.items()
+        if name in wanted
+        or not name.endswith(".bias")
+        or not isinstance(tensors.get(name.removesuffix("bias") + "weight"), StoredGptq)
+        or stored.read().float().any()
+    }
 
 
 def _check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:

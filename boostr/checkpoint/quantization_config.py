@@ -1,5 +1,6 @@
-"""Read and write config.json's `quantization_config`: "fp8", "mxfp4" or "compressed-tensors".
+"""Read and write config.json's `quantization_config`.
 
+boostr writes "fp8", "mxfp4" and "compressed-tensors". `gptq_config.py` reads the other methods.
 Schemes for activations and for the cache are ignored, since boostr does not quantise those.
 """
 
@@ -9,14 +10,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from boostr.checkpoint import gptq_config
 from boostr.checkpoint.files import Pattern
 from boostr.models.reader import Reader
-from boostr.quant.schemes import MXFP4, Scheme
+from boostr.quant.schemes import FORMATS, MXFP4, Scheme
 from boostr.quant.weights import QuantizedWeight
 
 KEY = "quantization_config"
 MAX_GROUPS = 1024  # each weight is tried against each group
-_Format = Literal["pack-quantized", "int-quantized", "float-quantized", "naive-quantized"]
+_Method = Literal[
+    "compressed-tensors", "fp8", "mxfp4", "gptq", "awq", "auto-round", "intel/auto-round"
+]
+_Format = Literal[
+    "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized"
+]
 _FP8_BLOCK = 128, 128
 
 
@@ -27,6 +34,9 @@ class Group:
     scheme: Scheme
     targets: frozenset[str] = frozenset()  # names of modules or of classes
     patterns: tuple[Pattern, ...] = ()
+    is_symmetric: bool = True
+    is_ordered: bool = False  # whether each weight must have a `g_idx`
+    packing: gptq_config.Packing | None = None  # for GPTQ and AWQ
 
     def priority(self, module: str, is_embedding: bool) -> int:
         """Rank how it targets a module: by name, then by pattern, then by class."""
@@ -35,16 +45,25 @@ class Group:
         return 3 if module in self.targets else 2 if by_pattern else int(by_class)
 
 
+def integer_scheme(bits: int, granularity: str | tuple[int, int], *, symmetric: bool) -> Scheme:
+    """Only 4 and 8 bits have symmetric formats. The others hold a zero point in any case."""
+    return Scheme(f"int{bits}" if symmetric and bits in (4, 8) else f"uint{bits}", granularity)
+
+
 def read_groups(config: Mapping[str, Any]) -> list[Group]:
     """Return the schemes that the tensors may have, and refuse any that boostr does not read."""
     # FP8 tensors with scales need no config.
     keys = Reader(config).inside(KEY) if config.get(KEY) else Reader({"quant_method": "fp8"})
-    method = keys.get("quant_method", Literal["compressed-tensors", "fp8", "mxfp4"])
+    method = keys.get("quant_method", _Method)
     if method == "mxfp4":  # its tensors are known by their names
         return []
     if method == "fp8":
         block = _read_block(keys, "weight_block_size", _FP8_BLOCK)
         return [Group(Scheme("fp8", granularity)) for granularity in ("tensor", "row", block)]
+    if method != "compressed-tensors":
+        schemes = gptq_config.read_schemes(keys)
+        keys.require(len(schemes) <= MAX_GROUPS, "dynamic", f"at most {MAX_GROUPS} schemes")
+        return [Group(**settings._asdict()) for settings in schemes]
     keys.get("format", Literal[_Format, "mixed-precision"])
     rotates = keys.values.get("transform_config")
     keys.require(not rotates, "transform_config", "empty, since boostr does not rotate activations")
@@ -60,10 +79,10 @@ def _read_group(group: Reader) -> Group:
     keys = group.inside("weights")
     is_float = keys.get("type", Literal["int", "float"], "int") == "float"
     bits, size = keys.get("num_bits", int, 8), keys.values.get("group_size")
-    keys.require(bits == 8 or (bits == 4 and not is_float), "num_bits", "8, or 4 for integers")
-    keys.require(keys.get("symmetric", bool, True), "symmetric", "true; asymmetric is unsupported")
-    is_in_order = keys.values.get("actorder") in (None, False, "weight", "static")
-    keys.require(is_in_order, "actorder", "'weight' or null, since boostr does not reorder groups")
+    is_mxfp4, is_symmetric = is_float and (bits, size) == (4, 32), keys.get("symmetric", bool, True)
+    known = bits == 8 or is_mxfp4 if is_float else bits in (2, 3, 4, 8)
+    keys.require(known, "num_bits", "2, 3, 4 or 8 for integers, and 8 for floats other than MXFP4")
+    keys.require(is_symmetric or not is_float, "symmetric", "true for floats")
     implied = "tensor" if size is None else "channel" if size == -1 else "group"
     strategy = keys.get("strategy", Literal["tensor", "channel", "group", "block"], implied)
     granularity: str | tuple[int, int] = "tensor" if strategy == "tensor" else "row"
@@ -76,8 +95,13 @@ def _read_group(group: Reader) -> Group:
     are_names = isinstance(targets, list) and all(isinstance(name, str) for name in targets)
     group.require(are_names, "targets", "a list of names")
     patterns = (Pattern(t[3:], f"config.json's {KEY}") for t in targets if t.startswith("re:"))
-    scheme = Scheme("fp8" if is_float else f"int{bits}", granularity)
-    return Group(scheme, frozenset(targets), tuple(patterns))
+    if is_float:
+        scheme = MXFP4 if is_mxfp4 else Scheme("fp8", granularity)
+    else:
+        scheme = integer_scheme(bits, granularity, symmetric=is_symmetric)
+    is_ordered = keys.values.get("actorder") in (True, "group", "dynamic")
+    keys.require(not (is_ordered and is_float), "actorder", "'weight' or null for floats")
+    return Group(scheme, frozenset(targets), tuple(patterns), is_symmetric, is_ordered)
 
 
 def _read_block(keys: Reader, key: str, default: tuple[int, int] | None) -> tuple[int, int]:
@@ -131,15 +155,18 @@ def choose_layout(modules: Modules, *, must_dequantize: bool, compact: bool) -> 
     else:
         layout = _general_layout(modules, must_dequantize)
     if compact and layout.as_floats:
-        config = _config({k: s for k, s in schemes.items() if s != MXFP4}, modules, ())
+        config = _config({k: s for k, s in schemes.items() if _has_group(s)}, modules, ())
+        # Without any group, transformers would ignore the status and make up the missing weights.
+        config["config_groups"] = config["config_groups"] or {"none": _decoy("no_module")}
         return Layout(config | {"quantization_status": "only-for-boostr"})
     return layout
 
 
 def _mxfp4_layout(modules: Modules) -> Layout:
-    """transformers reads MXFP4 only as the format of all the experts, and of nothing else."""
+    """transformers reads MXFP4 only as the format of all gpt-oss's experts, and of nothing else."""
     weights = modules.quantized
-    if {name for name, weight in weights.items() if weight.scheme == MXFP4} != {*modules.experts}:
+    held = {name for name, w in weights.items() if w.scheme == MXFP4 and w.order is None}
+    if held != {*modules.experts} or not held or not held <= {*modules.transposed}:
         return Layout(None, weights.keys())
     others = modules.other_than(modules.experts)
     config = {"quant_method": "mxfp4", "modules_to_not_convert": others}
@@ -152,15 +179,17 @@ def _general_layout(modules: Modules, must_dequantize: bool) -> Layout:
     transformers has two ways to open compressed-tensors. The standard way follows each layer's
     scheme, but fails on a packed embedding and on most packed Mamba2 layers. The other dequantises
     while loading, and applies one scheme to every layer. Neither reads a width that the group size
-    does not divide, or a layer's experts in one tensor.
+    does not divide, a layer's experts in one tensor, or the zero points of experts.
     """
     weights, experts, tables = (
         modules.quantized,
         modules.experts,
         {*modules.embeddings, modules.head},
     )
-    kept = {name: weight.scheme for name, weight in weights.items() if _has_whole_groups(weight)}
+    kept = {name: weight.scheme for name, weight in weights.items() if _is_readable(weight)}
     kept = {name: scheme for name, scheme in kept.items() if name not in modules.transposed}
+    only_symmetric = {*tables, *experts}
+    kept = {name: s for name, s in kept.items() if name not in only_symmetric or _is_symmetric(s)}
     counts = Counter(scheme for name, scheme in kept.items() if name not in tables)
     usual = counts.most_common(1)[0][0] if counts else None
     # transformers reads all experts with one scheme, which for FP8 cannot have groups.
@@ -185,13 +214,29 @@ def _general_layout(modules: Modules, must_dequantize: bool) -> Layout:
     config = _config(kept, modules, unpacked)
     if float_experts or (modules.joins_floats and not experts):
         # transformers takes the experts' scheme from a group whose pattern mentions them. It drops
-        # float experts under an integer scheme but keeps them under FP8. This matches no module.
-        decoy = _group(Scheme("fp8", "row"), True, ["re:^experts_are_floats$"])
-        config["config_groups"]["float_experts"] = decoy
+        # float experts under an integer scheme but keeps them under FP8.
+        config["config_groups"]["float_experts"] = _decoy("experts_are_floats")
     return Layout(config | ({"dequantize": True} if dequantize else {}), as_floats, unpacked)
 
 
-def _has_whole_groups(weight: QuantizedWeight) -> bool:
+def _decoy(name: str) -> dict[str, Any]:
+    """Return an FP8 group whose pattern matches no module."""
+    return _group(Scheme("fp8", "row"), True, [f"re:^{name}$"])
+
+
+def _is_symmetric(scheme: Scheme) -> bool:
+    return scheme.format in FORMATS
+
+
+def _has_group(scheme: Scheme) -> bool:
+    """Return whether the config describes this scheme. The others are known by their tensors."""
+    return _is_symmetric(scheme) or scheme.format.startswith("uint")
+
+
+def _is_readable(weight: QuantizedWeight) -> bool:
+    """Return whether compressed-tensors can hold it: a matrix of whole groups, in order."""
+    if weight.order is not None or not _has_group(weight.scheme):
+        return False
     block = (1, 1) if isinstance(weight.scheme.granularity, str) else weight.scheme.granularity
     return len(weight.shape) == 2 and weight.shape[0] % block[0] == weight.shape[1] % block[1] == 0
 
@@ -233,7 +278,8 @@ def _config(
 
 def _group(scheme: Scheme, is_packed: bool, targets: list[str]) -> dict[str, Any]:
     kind = "float" if scheme.format == "fp8" else "int"
-    weights = {"num_bits": scheme.bits, "type": kind, "symmetric": True, "dynamic": False}
+    symmetric = _is_symmetric(scheme)
+    weights = {"num_bits": scheme.bits, "type": kind, "symmetric": symmetric, "dynamic": False}
     match scheme.granularity:
         case "tensor" | "row" as whole:
             weights["strategy"] = "tensor" if whole == "tensor" else "channel"

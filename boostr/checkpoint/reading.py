@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
-from boostr.checkpoint import quantization_config, quantized
+from boostr.checkpoint import gptq_config, quantization_config
 from boostr.checkpoint.files import read_json
+from boostr.checkpoint.grouping import group_parts
+from boostr.checkpoint.saved_scales import with_saved_scales
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
 from boostr.errors import CheckpointError
@@ -57,18 +59,20 @@ def read_checkpoint(source: Source) -> Checkpoint:
     values = read_json(path)
     with reading(f"config.json in {source.name}"):  # before any weights are downloaded
         config = parse_config(values)
-        groups = quantization_config.read_groups(config.source)
-    family, listed = find_family(config.model_type), list_weights(source)
+        settings = gptq_config.beside_config(source, config.source.get(quantization_config.KEY))
+        groups = quantization_config.read_groups({quantization_config.KEY: settings})
+    family = find_family(config.model_type)
+    listed = list_weights(source, gptq_config.weights_name(settings))
     unread = {name: t for name, t in listed.items() if is_unused(name, family, config)}
     tensors = {name: t for name, t in listed.items() if name not in unread}
-    tensors = respelled(quantized.with_saved_scales(source, upright(tensors, family)), family)
+    tensors = respelled(with_saved_scales(source, upright(tensors, family)), family)
     kept = {key: value for key, value in config.source.items() if key != quantization_config.KEY}
     is_multimodal = values.get("model_type") != config.model_type and "text_config" in values
     return Checkpoint(
         source,
         replace(config, source=kept),  # from here on, each layer knows how it is quantised
         family,
-        _recut(quantized.group_parts(tensors, groups, family.checkpoint_name("embed_tokens"))),
+        _recut(group_parts(tensors, groups, family.checkpoint_name("embed_tokens"))),
         generation_keys(config),
         values.get("model_type"),
         values if is_multimodal else None,

@@ -5,13 +5,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from boostr.checkpoint import adapter_saving, reading
+from boostr.checkpoint import adapter_saving, gptq_config, reading
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, WEIGHT_FILES
 from boostr.checkpoint.adapter_saving import Base
 from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.files import read_json
-from boostr.checkpoint.quantized import SCALES
 from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.saved_scales import SCALES
 from boostr.checkpoint.source import Location, Source, is_gguf
 from boostr.checkpoint.tensors import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, deletable_shards
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
@@ -89,6 +89,7 @@ def old_checkpoint_files(folder: Path, model: Decoder) -> set[str]:
     if "model_type" not in old and not reading.is_state_spaces(old):
         return set()
     names, size = {"config.json", WEIGHTS, TORCH_WEIGHTS, SCALES}, model.config.vocab_size
+    names.update(gptq_config.CONFIG_FILES)  # they would misdescribe the new weights
     # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
     if model.metadata.load_tokenizer is not None or old.get("vocab_size", size) != size:
         names.update(TOKENIZER_FILES)

@@ -171,9 +171,12 @@ def is_valid_shape(shape: Shape) -> bool:
     return len(shape) <= MAX_DIMS and math.prod(size or 1 for size in shape) <= MAX_ELEMENTS
 
 
-def list_weights(source: Source) -> Tensors:
-    """List the tensors of a checkpoint's folder, downloading its weight files if need be."""
-    for name in WEIGHTS, TORCH_WEIGHTS:
+def list_weights(source: Source, stem: str | None = None) -> Tensors:
+    """List the tensors of a checkpoint's folder, downloading its weight files if need be.
+
+    `stem` is another name that the files may have.
+    """
+    for name in WEIGHTS, TORCH_WEIGHTS, *([f"{stem}.safetensors", f"{stem}.bin"] if stem else []):
         if path := source.find(name):
             return list_file(path)
         if index := source.find(name + INDEX_SUFFIX):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import quantized
+from boostr.checkpoint import quantized_writing, saved_scales
 from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.quantization_config import KEY, Layout, Modules, choose_layout, read_groups
@@ -76,10 +76,11 @@ def write_weights(
             tensors[name] = _dequantized(value, family.is_transposed(name))
             as_floats[name] = value
         else:
-            tensors |= quantized.to_tensors(name, value, layout)
-    write_safetensors(folder / WEIGHTS, tensors, **{quantized.HAS_SCALES: "1"} if as_floats else {})
+            tensors |= quantized_writing.to_tensors(name, value, layout)
+    notes = {saved_scales.HAS_SCALES: "1"} if as_floats else {}
+    write_safetensors(folder / WEIGHTS, tensors, **notes)
     if as_floats:
-        quantized.write_scales(folder, as_floats)
+        saved_scales.write_scales(folder, as_floats)
     write_json(folder / "config.json", _config_json(config, model.dtype, layout, outer))
     for path in original.processor_files if original else ():
         shutil.copyfile(path, folder / path.name)
@@ -109,10 +110,10 @@ def _unread(original: Checkpoint, layout: Layout) -> dict[str, Writable]:
         with suppress(CheckpointError):  # what cannot be dequantised is still worth keeping
             values = read_json(path)
             groups = read_groups(values if values.get(KEY) else values.get("text_config") or {})
-            if not layout.fp8_block or not quantized.are_fp8_blocks(
+            if not layout.fp8_block or not quantized_writing.are_fp8_blocks(
                 original.unread, groups, layout.fp8_block
             ):
-                return quantized.as_floats(original.unread, groups)
+                return quantized_writing.as_floats(original.unread, groups)
     return dict(original.unread)
 
 

@@ -153,6 +153,11 @@ FP8 = dict(num_bits=8, type="float")
         ("int-quantized", dict(num_bits=8, strategy="channel")),
         ("int-quantized", dict(num_bits=8, strategy="tensor")),
         ("int-quantized", INT4),
+        ("pack-quantized", INT4 | dict(symmetric=False)),
+        ("pack-quantized", INT4 | dict(num_bits=3, symmetric=False)),
+        ("pack-quantized", INT4 | dict(num_bits=2)),
+        ("pack-quantized", dict(num_bits=8, strategy="channel", symmetric=False)),
+        ("int-quantized", dict(num_bits=8, strategy="tensor", symmetric=False)),
         ("float-quantized", FP8 | dict(strategy="tensor")),
         ("float-quantized", FP8 | dict(strategy="channel")),
         ("float-quantized", FP8 | dict(strategy="block", block_structure=[16, 32])),
@@ -166,6 +171,41 @@ def test_the_packages_checkpoints_open(layout, arguments, tmp_path):
     tiny.assert_matches(logits(model, "cpu"), logits(want), 0.1)
     assert_reloads_bit_for_bit(model, tmp_path / "ours")
     tiny.assert_matches(in_transformers(tmp_path / "ours"), logits(want))
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_activation_order_as_earlier_versions_of_the_package_wrote_it(symmetric, tmp_path):
+    from compressed_tensors.compressors.pack_quantized import helpers
+
+    theirs = tmp_path / "theirs"
+    arguments = INT4 | dict(symmetric=symmetric)
+    want = written_by_the_package(theirs, "pack-quantized", (["Linear"], arguments))
+    tensors, changes = load_file(theirs / "model.safetensors"), {}
+    for name, weight in want.named_parameters():
+        if f"{name}_packed" in tensors:
+            shuffle = torch.randperm(weight.shape[1])
+            codes = helpers.unpack_from_int32(tensors[f"{name}_packed"], 4, weight.shape)
+            changes[f"{name}_packed"] = helpers.pack_to_int32(codes[:, shuffle], 4)
+            changes[f"{name}_g_idx"] = (shuffle // 32).int()
+            weight.copy_(weight[:, shuffle])
+    edit_tensors(theirs, **changes)
+    config = json.loads((theirs / "config.json").read_text())["quantization_config"]
+    config["config_groups"]["group_0"]["weights"]["actorder"] = "group"
+    tiny.edit_json(theirs / "config.json", quantization_config=config)
+    tiny.assert_matches(logits(model := boostr.load(theirs)), logits(want))
+    assert_reloads_bit_for_bit(model, tmp_path / "ours")
+    tiny.assert_matches(in_transformers(tmp_path / "ours"), logits(want))
+
+
+def test_the_packages_mxfp4(tmp_path):
+    arguments = INT4 | dict(type="float", scale_dtype=torch.uint8)
+    want = written_by_the_package(tmp_path / "0", "mxfp4-pack-quantized", (["Linear"], arguments))
+    boostr.save(boostr.load(tmp_path / "0"), tmp_path / "1")
+    for model in boostr.load(tmp_path / "0"), boostr.load(tmp_path / "1"):
+        assert format_of(model) == "mxfp4"
+        for path, layer in quantized_layers(model).items():
+            assert torch.equal(layer.weight.dequantize(), want.model.get_submodule(path).weight)
+    tiny.assert_matches(in_transformers(tmp_path / "1"), logits(want))
 
 
 def test_several_schemes_with_bf16_scales(tmp_path):
@@ -229,7 +269,7 @@ def test_published_fp8_layouts_stay_fp8(granularity, leaf, config, tmp_path):
 @pytest.mark.parametrize(
     ("place", "changes", "named"),
     [
-        ("top", dict(quant_method="gptq"), "gptq"),
+        ("top", dict(quant_method="hqq"), "hqq"),
         ("top", dict(quant_method="bitsandbytes"), "bitsandbytes"),
         ("top", dict(format="nvfp4-pack-quantized"), "nvfp4"),
         ("top", dict(format="marlin-24"), "marlin-24"),
@@ -239,8 +279,8 @@ def test_published_fp8_layouts_stay_fp8(granularity, leaf, config, tmp_path):
         ("group", dict(targets=["re:("]), "pattern.*is invalid"),
         ("weights", dict(symmetric=False), "asymmetric"),
         ("weights", dict(actorder="group"), "actorder"),
-        ("weights", dict(num_bits=3), "num_bits"),
-        ("weights", dict(type="float"), "num_bits"),
+        ("weights", dict(num_bits=5), "num_bits"),
+        ("weights", dict(type="float", group_size=16), "num_bits"),
         ("weights", dict(strategy="tensor_group"), "tensor_group"),
         ("weights", dict(group_size=64), "fit no scheme"),
         ("weights", dict(num_bits=8), "fit no scheme"),
@@ -269,7 +309,8 @@ def test_other_schemes_are_refused_by_name(place, changes, named, tmp_path):
         ("int4", "weight_shape", None, "weight_shape is missing"),
         ("int4", "weight_packed", None, "missing the tensors"),
         ("int4", "weight_zero_point", torch.ones(13, 2).int(), "asymmetric"),
-        ("int4", "weight_g_idx", torch.zeros(48).int(), "weight_g_idx"),
+        ("int4", "weight_g_idx", torch.zeros(48).int(), "weight_g_idx does not put 32 columns"),
+        ("int4", "weight_order", torch.zeros(48).int(), "not an order of 48 columns"),
         ("int4", "weight", torch.zeros(101, 48), "holds both"),
         ("fp8", "weight", torch.full((101, 48), torch.nan).to(torch.float8_e4m3fn), "NaN"),
         ("fp8", "weight", torch.ones(101, 48).to(torch.float8_e5m2), "e5m2"),
