@@ -81,15 +81,20 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def _int_samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for x, experts, count, outputs in _choices(lambda *shape: integer.roundable(dtype, *shape)):
-        shape = outputs, x.shape[-1]
-        kinds = [
-            (partial(integer.random_weight, *shape, *kind), kind[1]) for kind in ((4, 32), (8, 64))
-        ]
-        for draw, size in kinds + [(partial(integer.random_mxfp4, *shape), 32)] * (shape[1] > 32):
-            weight = map(torch.stack, zip(*(draw() for _ in range(count)), strict=True))
-            bias = _bias(x, count, outputs)
-            yield Sample(x, experts, *weight, shape=shape, group_size=size, bias=bias)
+    def sample(x: Tensor, experts: Tensor, count: int, name: str, **layout: Any) -> Sample:
+        shape, size = layout["shape"], layout["group_size"]
+        drawn = zip(*(integer.random_format(name, shape, size) for _ in range(count)), strict=True)
+        return Sample(
+            x, experts, *map(torch.stack, drawn), bias=_bias(x, count, shape[0]), **layout
+        )
+
+    for name, size in ("int4", 32), ("int8", 64):
+        for x, experts, count, outputs in _choices(partial(integer.roundable, dtype, format=name)):
+            yield sample(x, experts, count, name, shape=(outputs, x.shape[-1]), group_size=size)
+    for name, layout in integer.format_layouts(37, 75):
+        if name in ("mxfp4", "uint4", "Q6_K"):
+            x = integer.roundable(dtype, 13, layout["shape"][1], name)[0]
+            yield sample(x, (torch.rand(13, 2) ** 3 * 2).long(), 2, name, **layout)
 
 
 def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:

@@ -108,6 +108,15 @@ class Format:
         return -(-(self.size * self.bits + self._subcount * self.subbits) // 32)
 
     @property
+    def input_steps(self) -> int:
+        """The steps from 0 to the largest input, where a kernel rounds the inputs to 8 bits.
+
+        With small codes, kernels may add a code to an input within one byte (`csrc/simd/codes.h`).
+        """
+        leaves_room = self.bits <= 5 and self.span == 32 and not self.table
+        return (256 - 2**self.bits) // 2 if leaves_room else 127
+
+    @property
     def _subcount(self) -> int:
         return self.size // self.span * self.floats
 

@@ -67,6 +67,10 @@ def _int_samples(dtype: torch.dtype) -> Iterator[Sample]:
         for bits, size in (4, 32), (8, 64), (4, 12):
             weight = integer.random_weight(*shape, bits, size)
             yield Sample(x, *weight, shape=shape, group_size=size, **options)
+    for name, layout in integer.format_layouts(42, 75):
+        if name in ("mxfp4", "uint4", "Q6_K"):
+            weight = integer.random_format(name, layout["shape"], layout["group_size"])
+            yield Sample(sliced(dtype, 2, 2, layout["shape"][1]), *weight, **layout, rows=(3, 17))
 
 
 def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:

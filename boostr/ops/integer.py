@@ -105,15 +105,36 @@ def random_weight(outputs: int, width: int, bits: int, group_size: int) -> tuple
     return words.contiguous(), tiled(scales.half() if width % 2 else scales).contiguous()
 
 
-def random_mxfp4(outputs: int, width: int) -> tuple[Tensor, Tensor]:
-    codes, scales = random_weight(outputs, width, 4, CHUNK)
-    return codes, (torch.randint(-3, 1, scales.shape) + 127 - 4).to(torch.uint8).view(EXPONENTS)
+def random_format(name: str, shape: tuple[int, int], group_size: int) -> tuple[Tensor, Tensor]:
+    """Return the codes and scales of a weight whose values are about 1 / sqrt(K)."""
+    held, (outputs, width) = FORMATS[name], shape
+    words = torch.randint(-(2**31), 2**31, (outputs, -(-width // held.size) * held.words)).int()
+    top = max(held.table or [2**held.bits])
+    floats = torch.randn(outputs, -(-width // group_size), held.floats)
+    floats *= torch.tensor([2 / top, 1][: held.floats]) * 2**-held.subbits * width**-0.5
+    if held.second == "zero":
+        floats[..., 1] = torch.randint(2**held.bits, floats.shape[:2])
+    scales = tiled(floats.flatten(1).to(torch.float16 if outputs % 2 else torch.float32))
+    if name == "mxfp4":
+        scales = torch.randint(120, 124, scales.shape).to(torch.uint8).view(EXPONENTS)
+    return tiled(words).unflatten(1, (-1, held.words)).contiguous(), scales.contiguous()
 
 
-def roundable(dtype: torch.dtype, rows: int, width: int) -> Tensor:
-    """Return inputs that 8-bit rounding leaves unchanged, so that the usual tolerance holds."""
-    codes = torch.randint(-63, 64, (1, rows, -(-width // CHUNK), CHUNK))
-    codes[..., 0], codes[..., 1] = 127, -codes[..., 1].abs()
+def format_layouts(outputs: int, width: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each format with the keywords of a weight, widened to whole blocks for K-quants."""
+    for name, held in FORMATS.items():
+        shape = outputs, width + -width % held.size if held.subplanes else width
+        size = 96 if held.second == "zero" else held.size
+        yield (
+            name,
+            {"shape": shape, "group_size": size, "format": None if name in SYMMETRIC else name},
+        )
+
+
+def roundable(dtype: torch.dtype, rows: int, width: int, format: str = "int8") -> Tensor:
+    """Return inputs that a format's rounding leaves unchanged, so the usual tolerance holds."""
+    codes = torch.randint(-56, 57, (1, rows, -(-width // CHUNK), CHUNK))
+    codes[..., 0], codes[..., 1] = FORMATS[format].input_steps, -codes[..., 1].abs()
     values = codes * 2.0 ** torch.randint(-8, -5, (*codes.shape[:-1], 1))
     return sliced(dtype, 1, rows, width).copy_(values.flatten(2)[..., :width])
 
@@ -125,20 +146,23 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for rows, width, outputs, group_size in sizes:
         for bits in 4, 8:
             bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
-            x = roundable(dtype, rows, width)
+            x = roundable(dtype, rows, width, f"int{bits}")
             weight = random_weight(outputs, width, bits, group_size)
             layout = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
-    for rows, width, outputs in (1, 96, 70), (15, 75, 21):
-        x, weight = roundable(dtype, rows, width), random_mxfp4(outputs, width)
-        yield Sample(x, *weight, normal(dtype, outputs), shape=(outputs, width), group_size=CHUNK)
+    for rows, width, outputs in (2, 352, 70), (15, 267, 21):
+        for name, layout in format_layouts(outputs, width):
+            x = roundable(dtype, rows, layout["shape"][1], name)
+            weight = random_format(name, layout["shape"], layout["group_size"])
+            yield Sample(x, *weight, normal(dtype, outputs), **layout)
 
 
 def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for bits, group_size in (8, 32), (4, 20):
-        ids, table = torch.randint(37, (2, 9)), random_weight(37, 75, bits, group_size)
-        yield Sample(ids, *table, shape=(37, 75), group_size=group_size, dtype=dtype)
-    yield Sample(ids, *random_mxfp4(37, 75), shape=(37, 75), group_size=CHUNK, dtype=dtype)
+    ids = torch.randint(37, (2, 9))
+    yield Sample(ids, *random_weight(37, 75, 4, 20), shape=(37, 75), group_size=20, dtype=dtype)
+    for name, layout in format_layouts(37, 267):
+        table = random_format(name, layout["shape"], layout["group_size"])
+        yield Sample(ids, *table, **layout, dtype=dtype)
 
 
 @op(samples=_linear_samples, validate=_validate_linear)
@@ -156,8 +180,8 @@ def int_linear(
     """Compute `linear` with the weight codes * scales, which gets no gradient.
 
     A kernel may first round each 32 values of x to 8 bits. The step is their largest magnitude
-    divided by 127, where the sum of values 2i and 2i + 1 may also count as a magnitude. For int8
-    weights, `precise` asks for 16 bits or more.
+    divided by the format's `input_steps`, 112 to 127. With levels of 8 bits, the sum of values 2i
+    and 2i + 1 may also count as a magnitude. For int8 weights, `precise` asks for 16 bits or more.
     """
     words, rows = untiled(codes)[: shape[0]], untiled(scales)[: shape[0]]
     held = FORMATS[format_name(codes, scales, format)]

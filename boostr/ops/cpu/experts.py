@@ -51,11 +51,10 @@ def _of_floats(weight: Tensor) -> Stack:
     return Stack("expert_linear", weight.shape[1], (weight,))
 
 
-def _of_codes(
-    codes: Tensor, scales: Tensor, *, shape: tuple[int, int], group_size: int, **_: Any
-) -> Stack:
+def _of_codes(codes: Tensor, scales: Tensor, **options: Any) -> Stack:
     tensors = codes, quantized.native_scales(scales)
-    return Stack("int_expert_linear", shape[0], tensors, (group_size, 0))
+    layout = quantized.native_layout(codes, scales, options)
+    return Stack("int_expert_linear", options["shape"][0], tensors, (*layout, False))
 
 
 def _of_fp8(q: Tensor, scale: Tensor, *, granularity: Granularity) -> Stack:
@@ -113,6 +112,4 @@ def _reads_fp8_stack(x: Tensor, *others: Any) -> bool:
 
 
 def _int_stack_fits(x: Tensor, *others: Tensor, group_size: int, **_: object) -> bool:
-    return quantized.tiles_fit(*others, **_) and (
-        group_size % CHUNK == 0 or group_size >= x.shape[-1]
-    )
+    return quantized.tiles_fit(*others) and (group_size % CHUNK == 0 or group_size >= x.shape[-1])

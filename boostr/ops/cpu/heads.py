@@ -14,7 +14,7 @@ from boostr.ops.heads import Rows, fp8_head_linear, head_linear, int_head_linear
 
 def attach() -> None:
     attach_op(head_linear, _linear, also=lambda x, weight, **_: is_dense(weight))
-    attach_op(int_head_linear, _int_linear, also=quantized.tiles_fit)
+    attach_op(int_head_linear, _int_linear, also=quantized.tiles_fit, reads=quantized.reads_codes)
     attach_op(fp8_head_linear, _fp8_linear, also=_is_e4m3, reads=quantized.reads_fp8)
 
 
@@ -23,9 +23,11 @@ def _linear(x: Tensor, weight: Tensor, **part: Any) -> Tensor:
 
 
 def _int_linear(x: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> Tensor:
-    shape, size = options.pop("shape"), options.pop("group_size")
-    options.pop("format")
-    return _project("int_head_linear", x, (codes, scales), shape, (size,), **options)
+    weight = codes, quantized.native_scales(scales)
+    layout, part = quantized.native_layout(codes, scales, options), options["rows"]
+    return _project(
+        "int_head_linear", x, weight, options["shape"], layout, part, options["transposed"]
+    )
 
 
 def _fp8_linear(x: Tensor, q: Tensor, scale: Tensor, **options: Any) -> Tensor:

@@ -4,6 +4,7 @@ The forward functions follow the rule in `forward.py`. Where no kernel can multi
 directly, as in a backward pass, the weight is dequantised one band of rows at a time.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -15,19 +16,22 @@ from boostr.ops.cpu import forward
 from boostr.ops.cpu.attaching import attach_op, is_dense
 from boostr.ops.cpu.launch import empty, launch, readable
 from boostr.ops.cpu.projections import trained
+from boostr.ops.formats import FORMATS
 from boostr.ops.fp8 import Block, Granularity, block_of, grid_of
 from boostr.ops.projection import Bands
 
 _BAND = 1 << 22  # values in a band; each band overwrites the last
+_NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 
 
 def int_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, **options: Any) -> Tensor:
-    shape, group_size, precise = options["shape"], options["group_size"], options["precise"]
+    shape, layout = options["shape"], native_layout(codes, scales, options)
     out = empty((*x.shape[:-1], shape[0]), x.dtype)
-    if group_size % integer.CHUNK == 0 or group_size >= shape[1]:
-        launch("int_linear", (out, x, codes, native_scales(scales), bias), (group_size, precise))
+    if layout[0] % integer.CHUNK == 0 or layout[0] >= shape[1]:
+        tensors = out, x, codes, native_scales(scales), bias
+        launch("int_linear", tensors, (*layout, options["precise"]))
     else:
-        _multiply(out, x, int_bands(codes, scales, shape, group_size, x.dtype), bias)
+        _multiply(out, x, int_bands(codes, scales, shape, layout, x.dtype), bias)
     return out
 
 
@@ -47,7 +51,7 @@ def int_embedding(ids: Tensor, codes: Tensor, scales: Tensor, **options: Any) ->
     count, width = options["shape"]
     out = empty((*ids.shape, width), options["dtype"])
     tensors = out, codes, native_scales(scales), torch.atleast_2d(ids)
-    launch("int_rows", tensors, (options["group_size"], count))
+    launch("int_rows", tensors, (*native_layout(codes, scales, options), count))
     return out
 
 
@@ -64,7 +68,9 @@ def trained_int_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
 ) -> Tensor:
     run = partial(int_linear, x, codes, scales, bias, **options)
-    bands = partial(int_bands, codes, scales, options["shape"], options["group_size"])
+    bands = partial(
+        int_bands, codes, scales, options["shape"], native_layout(codes, scales, options)
+    )
     return trained.quantized(x, bias, run, bands)
 
 
@@ -86,14 +92,18 @@ def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None
 
 
 def int_bands(
-    codes: Tensor, scales: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype
+    codes: Tensor,
+    scales: Tensor,
+    shape: tuple[int, int],
+    layout: tuple[int, int],
+    dtype: torch.dtype,
 ) -> Bands:
     cuts = integer.bands(shape, _BAND)
     buffer = empty((shape[1], cuts[0].stop), dtype)
     for rows in cuts:
         tiles = integer.covering(rows)
         band = buffer[:, : rows.stop - rows.start]
-        launch("int_transposed", (band, codes[tiles], native_scales(scales)[tiles]), (group_size,))
+        launch("int_transposed", (band, codes[tiles], native_scales(scales)[tiles]), layout)
         yield rows, band.t()
 
 
@@ -112,6 +122,11 @@ def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[
     block = block_of(q.shape, scale.shape, granularity)
     scale = forward.cast(scale.view(grid_of(q.shape, block)), torch.float32)
     return (scale.expand(len(q), 1), (1, block[1])) if scale.numel() == 1 else (scale, block)
+
+
+def native_layout(codes: Tensor, scales: Tensor, options: Mapping[str, Any]) -> tuple[int, int]:
+    """Return the group size and the format's number, from the keywords of an integer op."""
+    return options["group_size"], _NUMBERS[integer.format_name(codes, scales, options["format"])]
 
 
 def native_scales(scales: Tensor) -> Tensor:
@@ -140,8 +155,8 @@ def reads_fp8(first: Tensor, q: Tensor, scale: Tensor, *others: object) -> bool:
     return readable(first, scale, *others) and readable(q, rare=True) and is_dense(q)
 
 
-def tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **more: object) -> bool:
-    return not more.get("format") and codes.is_contiguous() and scales.is_contiguous()
+def tiles_fit(first: Tensor, codes: Tensor, scales: Tensor, *_: object, **__: object) -> bool:
+    return codes.is_contiguous() and scales.is_contiguous()
 
 
 def _lookup_fits(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> bool:
@@ -149,4 +164,4 @@ def _lookup_fits(ids: Tensor, *_: object, dtype: torch.dtype, **__: object) -> b
 
 
 def _int_lookup_fits(*args: Any, **kwargs: Any) -> bool:
-    return tiles_fit(*args, **kwargs) and _lookup_fits(*args, **kwargs)
+    return tiles_fit(*args) and _lookup_fits(*args, **kwargs)

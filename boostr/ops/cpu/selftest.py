@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from boostr.ops.cpu.library import Library
+from boostr.ops.formats import FORMATS
 
 Call = tuple[str, tuple[int, ...], tuple[Any, ...], tuple[float, ...]]
 
@@ -29,14 +30,17 @@ def _calls() -> Iterator[Call]:
     values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
     one = values.new_ones(1, 1)
     # Inputs that the integer kernels' rounding leaves unchanged.
-    whole = values[:448].sign().view(14, 32, 1).mul(values.new_tensor([1, -1])).view(14, 64)
-    for bits, precise in (4, False), (8, False), (8, True):
-        codes = values[: 96 * bits].view(torch.int32).view(3, 2, bits, 16)
-        scales = values[:96].half().view(3, 2, 16)
-        yield "int_linear", (14, 48), (whole, codes, scales, None), (32, precise)
-    exponents = torch.full((3, 2, 16), 125, dtype=torch.uint8, device="cpu").view(torch.float8_e5m2)
-    mxfp4 = values[:384].view(torch.int32).view(3, 2, 4, 16)
-    yield "int_linear", (14, 48), (whole, mxfp4, exponents, None), (32, False)
+    whole = values[:1792].sign().view(14, 128, 1).mul(values.new_tensor([1, -1])).view(14, 256)
+    for number, (name, held) in enumerate(FORMATS.items()):
+        if name in ("int4", "int8", "mxfp4", "Q4_K"):
+            blocks = 256 // held.size
+            codes = values[: 48 * blocks * held.words].view(torch.int32).view(3, blocks, -1, 16)
+            scales = values[: 48 * blocks * held.floats].half().view(3, -1, 16)
+            if name == "mxfp4":
+                scales = torch.full_like(scales, 125, dtype=torch.uint8).view(torch.float8_e5m2)
+            for rows, precise in (14, False), (2, name == "int8"):
+                tensors = whole[:rows], codes, scales, None
+                yield "int_linear", (rows, 48), tensors, (held.size, number, precise)
     for dtype in torch.bfloat16, torch.float16, torch.float32:
         typed = values.to(dtype)
         x, weight = typed[:980].view(14, 70), typed[1000:5900].view(70, 70)

@@ -42,7 +42,7 @@ def test_the_choices_are_distinct_experts_whatever_the_logits(value, groups, bac
 def test_expert_projections_at_any_size(threads, tokens, choices, count, width, outputs):
     threads(1 + outputs % 5)
     x, chosen = (
-        integer.roundable(torch.float32, tokens, width)[0],
+        integer.roundable(torch.float32, tokens, width, "int4")[0],
         torch.randint(count, (tokens, choices)),
     )
     codes = map(

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boostr import ops
+from boostr.ops import integer
 from boostr.ops.checking import assert_close
 from boostr.ops.cpu import isa, quantized
+from boostr.ops.formats import FORMATS, Fields
 from boostr.quant.schemes import Scheme
 from boostr.quant.weights import give_memory, new_weight
 
@@ -39,7 +41,7 @@ def test_the_error_is_within_that_of_rounding_x(rows, width, outputs, format, gr
     if format == "int8":
         pairs = (groups[..., ::2] + groups[..., 1::2]).abs().amax(2)
         sizes = sizes / 256 if precise else sizes.maximum(pairs)
-    steps = sizes.repeat_interleave(32, 1)[:, :width] / 127
+    steps = sizes.repeat_interleave(32, 1)[:, :width] / FORMATS[format].input_steps
     with ops.trace() as calls:
         error = weight.project(x, None, precise=precise) - x.double() @ values.T
     assert calls == {("int_linear", "cpu"): 1}
@@ -62,15 +64,38 @@ def test_the_largest_sums_do_not_overflow(format, precise):
     )
 
 
-@given(st.integers(1, 50), formats)
-def test_a_row_of_any_batch_is_exactly_the_row_alone(rows, format):
-    weight, x = weight_of(torch.randn(77, 131), format), torch.randn(rows, 131)
-    together, alone = (weight.project(part, None, precise=False) for part in (x, x[-1]))
-    assert torch.equal(together[-1], alone)
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("rows", [6, 30])
+def test_the_extreme_codes_and_inputs_of_any_format_do_not_overflow(name, rows):
+    held, layout = FORMATS[name], dict(integer.format_layouts(16, 256))[name]
+    codes, scales = integer.random_format(name, (16, 256), layout["group_size"])
+    _, *small = held.unpack(integer.untiled(codes))
+    ends = torch.tensor([7, 15] if name == "mxfp4" else [0, 2**held.bits - 1])
+    choices = torch.arange(16)[:, None] >> torch.arange(256) // 8 % 4 & 1  # by quarters of a chunk
+    codes.flatten(1, 2)[:] = integer.tiled(held.pack(Fields(ends[choices], *small)))
+    signs = torch.arange(rows)[:, None] * 3 >> torch.arange(256) // 8 % 4 & 1
+    x = 1.0 - 2 * signs
+    if name in ("int8", "uint8", "IQ4_NL", "IQ4_XS"):  # their pairs of inputs count as magnitudes
+        x[:, 1::2] = 0
+    got = integer.int_linear(x, codes, scales, None, **layout)
+    assert_close(got, integer.int_linear.reference(x, codes, scales, None, **layout), name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@settings(max_examples=8)
+@given(st.integers(1, 300), st.integers(1, 250), st.integers(1, 600))
+def test_a_row_of_any_batch_is_exactly_the_row_alone(threads, name, rows, outputs, width):
+    layout = dict(integer.format_layouts(outputs, width))[name]
+    weight = integer.random_format(name, layout["shape"], layout["group_size"])
+    x, bias = torch.randn(rows, layout["shape"][1]), torch.randn(outputs)
+    threads(1 + rows % 3)
+    with ops.trace() as calls:
+        together, alone = (integer.int_linear(t, *weight, bias, **layout) for t in (x, x[-1]))
+    assert calls == {("int_linear", "cpu"): 2} and torch.equal(together[-1], alone)
 
 
 def test_more_rows_than_are_rounded_at_a_time():
-    weight, x = weight_of(torch.randn(3, 20_000), "int4"), torch.randn(120, 20_000)
+    weight, x = weight_of(torch.randn(3, 2_000), "int4"), torch.randn(600, 2_000)
     parts = [weight.project(part, None, precise=False) for part in x.split(10)]
     assert torch.equal(weight.project(x, None, precise=False), torch.cat(parts))
 

@@ -53,46 +53,38 @@ class Fp8Rows {
   float* row_;
 };
 
+// The scalars: the group size, the format, and the table's number of rows.
 class IntRows {
  public:
   explicit IntRows(Arguments& a)
       : out_(a.tensors[0]),
         ids_(a.tensors[3]),
-        rows_(a.scalars[1] >= 1 && a.scalars[1] < 0x1p44 ? a.scalars[1] : 0),
-        table_(a.tensors[1], a.tensors[2], a.scalars[0], rows_, out_.width()),
-        row_(a.local.take(padded(out_.width()))) {
+        rows_(a.scalars[2] >= 1 && a.scalars[2] < 0x1p44 ? a.scalars[2] : 0),
+        table_(a.tensors[1], a.tensors[2], a.scalars, rows_, out_.width()),
+        row_(a.local.take(table_.chunks * kChunk)),
+        chunk_{a.local.take(kChunk * kLanes), kLanes} {
     require(ids_.rows() * ids_.width() == out_.rows(), "not one row for each id");
   }
 
   Index cycles() const { return out_.rows() * out_.width() * 3; }
 
   void run(Team& team) {
-    std::fill(row_, row_ + padded(out_.width()), 0.0f);
-    table_.with_levels([&](auto levels) {
-      look_up(team, out_, ids_, rows_, [&](Index id) { return fill<decltype(levels)>(id); });
+    look_up(team, out_, ids_, rows_, [&](Index id) {
+      const Index lane = id % kLanes;
+      for (Index c = 0; c < table_.chunks; ++c) {
+        table_.dequantize({id - lane, id + 1}, c, chunk_);
+        for (Index k = 0; k < kChunk; ++k) row_[c * kChunk + k] = chunk_[k][lane];
+      }
+      return row_;
     });
   }
 
  private:
-  template <class Levels>
-  const float* fill(Index id) const {
-    constexpr int kBits = Levels::kBits;
-    for (Index g = 0, k = 0; k < out_.width(); ++g) {
-      const float step = table_.steps<Levels>(id - id % kLanes, g)[id % kLanes];
-      for (const Index end = std::min(k + table_.group, out_.width()); k < end; ++k) {
-        const Word word = table_.words(id / kTileOutputs, k)[id % kTileOutputs];
-        int level = word >> (k * kBits % 32) & ((1 << kBits) - 1);
-        if constexpr (Levels::kHasTable) level = Levels::kTable[level];
-        row_[k] = (level - Levels::kOffset) * step;
-      }
-    }
-    return row_;
-  }
-
   const Tensor &out_, &ids_;
   const Index rows_;
   const IntWeight table_;
   float* row_;
+  const Matrix chunk_;
 };
 
 // The whole weight, transposed, since that is how the codes lie.
@@ -100,44 +92,28 @@ class IntTransposed {
  public:
   explicit IntTransposed(Arguments& a)
       : out_(a.tensors[0]),
-        weight_(a.tensors[1], a.tensors[2], a.scalars[0], out_.size[1], out_.size[0]),
-        scales_(a.local.take(kBlock * kTileOutputs)),
-        row_(a.local.take(kBlock * kTileOutputs)) {}
+        weight_(a.tensors[1], a.tensors[2], a.scalars, out_.size[1], out_.size[0]),
+        chunk_(take_matrix(a.local, kChunk, kOutputs)) {}
 
   Index cycles() const { return out_.size[0] * out_.size[1] / 2; }
 
   void run(Team& team) {
-    const Range mine = team.share(weight_.tiles, 4);
-    for (Index first = mine.begin; first < mine.end; first += kBlock) {
-      const Index count = std::min(kBlock, mine.end - first);
-      weight_.with_levels([&](auto levels) { block<decltype(levels)>(first, count); });
+    const Range mine = team.share(out_.size[1], 4 * kTileOutputs);
+    for (Index n = mine.begin; n < mine.end; n += kOutputs) {
+      const Index width = std::min(kOutputs, mine.end - n);
+      for (Index k = 0; k < out_.size[0]; ++k) {
+        if (k % kChunk == 0) weight_.dequantize({n, n + width}, k / kChunk, chunk_);
+        write(out_.at(k).from(n), width, chunk_[k % kChunk]);
+      }
     }
   }
 
  private:
-  static constexpr Index kBlock = 16;  // tiles
-
-  template <class Levels>
-  void block(Index first, Index count) const {
-    const Index n = first * kTileOutputs, width = std::min(count * kTileOutputs, out_.size[1] - n);
-    const Index pitch = weight_.codes.stride[0];
-    for (Index k = 0; k < out_.size[0]; ++k) {
-      for (Index i = 0; i < count * kTileOutputs && k % weight_.group == 0; i += kLanes) {
-        store(scales_ + i, weight_.steps<Levels>(n + i, k / weight_.group));
-      }
-      const Word* words = weight_.words(first, k);
-      const int shift = k * Levels::kBits % 32;
-      for (Index i = 0; i < count * kTileOutputs; i += kLanes) {
-        const Bits stored = load_raw<Bits>(words + i / kTileOutputs * pitch + i % kTileOutputs);
-        store(row_ + i, lowest_code<Levels>(stored >> shift) * load(scales_ + i));
-      }
-      write(out_.at(k).from(n), width, row_);
-    }
-  }
+  static constexpr Index kOutputs = 128;  // whose chunk stays in L1
 
   const Tensor& out_;
   const IntWeight weight_;
-  float *scales_, *row_;
+  const Matrix chunk_;
 };
 
 const bool kFp8Rows = define_kernel<Fp8Rows>("fp8_rows",
@@ -149,10 +125,10 @@ const bool kFp8Rows = define_kernel<Fp8Rows>("fp8_rows",
 
 const bool kIntRows = define_kernel<IntRows>(
     "int_rows",
-    {{"out", "*K", kFloats | kWritten}, kIntCodes, kIntScales, {"ids", "BS", kIntegers}}, 2);
+    {{"out", "*K", kFloats | kWritten}, kIntCodes, kIntScales, {"ids", "BS", kIntegers}}, 3);
 
 const bool kIntTransposed = define_kernel<IntTransposed>(
-    "int_transposed", {{"out", "KN", kFloats | kWritten}, kIntCodes, kIntScales}, 1);
+    "int_transposed", {{"out", "KN", kFloats | kWritten}, kIntCodes, kIntScales}, 2);
 
 }  // namespace
 }  // namespace boostr

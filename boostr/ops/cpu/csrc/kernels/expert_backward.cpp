@@ -134,66 +134,54 @@ struct IntPanels {
   explicit IntPanels(Arguments& a)
       : codes(a.tensors[3]),
         scales(a.tensors[4]),
-        group_size(a.scalars[0]),
+        layout(a.scalars),
         outputs(a.tensors[1].width()),
         inputs(a.tensors[0].width()) {
-    with_expert(0, [](const IntWeight& weight) {
-      require(weight.group % kChunk == 0, "a group is not whole chunks");
-    });
+    with_expert(0, [&](const IntWeight& weight) { block_size = weight.block_size; });
   }
 
   template <class Action>
   void with_expert(Index expert, Action action) const {
     const Range tiles{0, codes.size[1]};
     const Tensor own_codes = band_of(codes, expert, tiles), own = band_of(scales, expert, tiles);
-    action(IntWeight(own_codes, own, group_size, outputs, inputs));
+    action(IntWeight(own_codes, own, layout, outputs, inputs));
   }
 
+  // A vector of values runs along the outputs, so squares of them are transposed.
   template <bool Pairs>
   void pack(const Stage<Pairs>& s) const {
+    alignas(64) float values[kChunk][2 * kLanes] = {};
     with_expert(s.expert, [&](const IntWeight& weight) {
-      weight.with_levels([&](auto levels) { pack<decltype(levels)>(weight, s); });
+      for (Index n = s.outputs.begin; n < s.outputs.end; n += s.kStep) {
+        const Range own{n, std::min(n + s.kStep, outputs)};  // the gradient is 0 past them
+        for (Index k = s.inputs.begin; k < s.inputs.end; k += kLanes) {
+          if (k == s.inputs.begin || k % kChunk == 0) {
+            weight.dequantize(own, k / kChunk, {values[0], 2 * kLanes});
+          }
+          Vec square[kLanes];
+          each<kLanes>([&](int i) {
+            const float* line = values[k % kChunk + i];
+            square[i] = s.words(load(line), load(line + kLanes));
+          });
+          transpose(square);
+          float* to = s.place(n, k);
+          each<kLanes>([&](int i) { store(to + i * kTileColumns, square[i]); });
+        }
+      }
     });
   }
 
-  // A vector of codes runs along the outputs, so squares of them are transposed.
-  template <class Levels, bool Pairs>
-  void pack(const IntWeight& weight, const Stage<Pairs>& s) const {
-    constexpr int kBits = Levels::kBits;
-    for (Index n = s.outputs.begin; n < s.outputs.end; n += s.kStep) {
-      const Index halves[] = {n, n + kLanes < outputs ? n + kLanes : n};  // the gradient is 0 there
-      for (Index k = s.inputs.begin, g = k / weight.group; k < s.inputs.end; k += kLanes) {
-        g += k == (g + 1) * weight.group;
-        const Word* words[2] = {};
-        Vec steps[2] = {}, square[kLanes];
-        each<1 + Pairs>([&](int h) {
-          words[h] = weight.words(halves[h] / kTileOutputs, k) + halves[h] % kTileOutputs;
-          steps[h] = weight.steps<Levels>(halves[h], g);
-        });
-        const int shift = kLanes * kBits < 32 ? k * kBits % 32 : 0;
-        each<kLanes>([&](int i) {
-          const auto value = [&](int h) __attribute__((always_inline)) {
-            const Bits stored = load_raw<Bits>(words[h] + i * kBits / 32 * kTileOutputs);
-            return lowest_code<Levels>(stored >> (shift + i * kBits % 32)) * steps[h];
-          };
-          square[i] = s.words(value(0), value(Pairs));
-        });
-        transpose(square);
-        float* to = s.place(n, k);
-        each<kLanes>([&](int i) { store(to + i * kTileColumns, square[i]); });
-      }
-    }
-  }
-
   Runs runs(Index expert, Range rows, Range columns) const {
-    return {codes.at(expert, rows.begin / kTileOutputs, columns.begin / kChunk).data,
+    return {codes.at(expert, rows.begin / kTileOutputs, columns.begin / block_size).data,
             ceil_div(rows.end - rows.begin, kTileOutputs),
-            (columns.end - columns.begin) * codes.size[3] * kTileOutputs / 8, codes.stride[1] * 4};
+            ceil_div(columns.end - columns.begin, block_size) * codes.size[3] * kTileOutputs * 4,
+            codes.stride[1] * 4};
   }
 
   const Tensor &codes, &scales;
-  const double group_size;
+  const double* layout;
   const Index outputs, inputs;
+  Index block_size = 0;
 };
 
 template <class Panels>
@@ -290,7 +278,7 @@ bool define_expert_backward(const char* name, std::vector<Parameter> stack, int 
 // The stacks and the scalars are those of the forward kernels.
 const bool kExpertBackward[] = {
     define_expert_backward<FloatPanels>("expert_linear_backward", {kFloatStack}, 0),
-    define_expert_backward<IntPanels>("int_expert_linear_backward", {kCodeStack, kScaleStack}, 2),
+    define_expert_backward<IntPanels>("int_expert_linear_backward", {kCodeStack, kScaleStack}, 3),
     define_expert_backward<Fp8Panels>("fp8_expert_linear_backward", {kFp8Stack, kFp8Scales}, 2),
 };
 

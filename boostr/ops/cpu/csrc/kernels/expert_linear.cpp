@@ -42,18 +42,19 @@ struct IntStack {
   static constexpr Index kMostRows = 256, kBias = 4;
 
   explicit IntStack(Arguments& a) : codes(a.tensors[4]), scales(a.tensors[5]) {
-    require(codes.size[1] == ceil_div(a.tensors[0].width(), unit), "the codes do not cover out");
+    require(codes.size[1] == ceil_div(a.tensors[0].width(), kTileOutputs),
+            "the codes do not cover out");
   }
 
   const Kernel& call(Index expert, Range outputs, Index, Tensor* tensors) const {
     static const Kernel& kernel = kernel_named("int_linear");
-    tensors[0] = band_of(codes, expert, outputs, unit);
-    tensors[1] = band_of(scales, expert, outputs, unit);
+    tensors[0] = band_of(codes, expert, outputs, kTileOutputs);
+    tensors[1] = band_of(scales, expert, outputs, kTileOutputs);
     return kernel;
   }
 
   const Tensor &codes, &scales;
-  const Index unit = kTileOutputs;
+  const Index unit = 3 * kTileOutputs;  // whole panels
 };
 
 struct Fp8Stack {
@@ -170,7 +171,7 @@ bool define_expert_linear(const char* name, std::vector<Parameter> stack, int sc
 
 const bool kExpertLinear[] = {
     define_expert_linear<FloatStack>("expert_linear", {kFloatStack}, 0),
-    define_expert_linear<IntStack>("int_expert_linear", {kCodeStack, kScaleStack}, 2),
+    define_expert_linear<IntStack>("int_expert_linear", {kCodeStack, kScaleStack}, 3),
     define_expert_linear<Fp8Stack>("fp8_expert_linear", {kFp8Stack, kFp8Scales}, 2),
 };
 

@@ -60,49 +60,24 @@ struct IntLines {
   static constexpr Index kCount = kChunk;
 
   IntLines(Arguments& a, Index outputs, Index width)
-      : weight(a.tensors[2], a.tensors[3], a.scalars[3], outputs, width) {}
+      : weight(a.tensors[2], a.tensors[3], a.scalars + 3, outputs, width) {}
 
-  // Whole tiles are converted, so the head's first row may lie a little way into the block.
+  // Whole vectors are converted, so the head's first row may lie a little way into the block.
   Matrix convert(Range rows, Range lines, Matrix block) const {
-    const Index first = rows.begin / kTileOutputs;
-    for (Index tile = first; tile * kTileOutputs < rows.end; ++tile) {
-      const Matrix to = block.from(0, (tile - first) * kTileOutputs);
-      weight.bits == 4 ? convert_tile<4>(tile, lines, to) : convert_tile<8>(tile, lines, to);
-    }
-    return block.from(0, rows.begin % kTileOutputs);
+    weight.dequantize({rows.begin - rows.begin % kLanes, rows.end}, lines.begin / kChunk, block);
+    return block.from(0, rows.begin % kLanes);
   }
 
-  template <int Width>
-  void convert_tile(Index tile, Range lines, Matrix to) const {
-    constexpr int kInWord = 32 / Width;
-    for (Index lane = 0; lane < kTileOutputs; lane += kLanes) {
-      const Index n = tile * kTileOutputs + lane;
-      const Word* words = weight.words(tile, lines.begin) + lane;
-      const auto put = [&](Index w, int i, Vec scale) __attribute__((always_inline)) {
-        store(to[w * kInWord + i] + lane, code<Width>(fetch(words + w * kTileOutputs), i) * scale);
-      };
-      if (weight.group % kChunk == 0) {  // the usual case, with one scale for the whole chunk
-        const Vec scale = scales<Width>(n, lines.begin / weight.group);
-        for (Index w = 0; w < Width; ++w) each<kInWord>([&](int i) { put(w, i, scale); });
-      } else {
-        for (Index k = 0; k < lines.end - lines.begin; ++k) {
-          put(k / kInWord, k % kInWord, scales<Width>(n, (lines.begin + k) / weight.group));
-        }
-      }
-    }
-  }
-
-  // For one token, storing the converted weights would take longer than using them. So where the
-  // rows are whole tiles, this multiplies in registers instead, and returns true.
+  // For one token, storing the converted weights would take longer than using them. So for int4
+  // and int8 in whole tiles, this multiplies in registers instead, and returns true.
   bool project_one(Range rows, Index width, bool transposed, const float* x, float* out,
                    float* scratch) const {
     if (rows.begin % kTileOutputs || rows.end % kTileOutputs) return false;
-    if (width % kChunk || weight.group % kChunk) return false;
-    if (transposed) {
-      weight.bits == 4 ? sum_rows<4>(rows, x, out, scratch) : sum_rows<8>(rows, x, out, scratch);
-    } else {
-      weight.bits == 4 ? sum_columns<4>(rows, x, out) : sum_columns<8>(rows, x, out);
-    }
+    if (width % kChunk || weight.group % kChunk || weight.format > 1) return false;
+    with_constant<2>(weight.format + 1, [&](auto n) {
+      constexpr int kWidth = 4 * n();
+      transposed ? sum_rows<kWidth>(rows, x, out, scratch) : sum_columns<kWidth>(rows, x, out);
+    });
     return true;
   }
 
@@ -110,7 +85,7 @@ struct IntLines {
   void sum_columns(Range rows, const float* x, float* out) const {
     constexpr int kInWord = 32 / Width;
     for (Index n = rows.begin; n < rows.end; n += kLanes) {
-      const Word* words = weight.words(n / kTileOutputs, 0) + n % kTileOutputs;
+      const Word* words = weight.strip(n).words;
       Vec total{};
       for (Index g = 0, k = 0; k < weight.chunks * kChunk; ++g) {
         Vec sums[4] = {};
@@ -121,7 +96,7 @@ struct IntLines {
             sums[i % 4] = madd(code<Width>(word, i), splat(x[k + i]), sums[i % 4]);
           });
         }
-        total = madd(sums[0] + sums[1] + (sums[2] + sums[3]), scales<Width>(n, g), total);
+        total = madd(sums[0] + sums[1] + (sums[2] + sums[3]), scales(n, g), total);
       }
       store(out + n - rows.begin, total);
     }
@@ -133,11 +108,11 @@ struct IntLines {
     const Index count = rows.end - rows.begin, pitch = weight.codes.stride[0];
     for (Index g = 0, k = 0; k < weight.chunks * kChunk; ++g) {
       for (Index n = 0; n < count; n += kLanes) {
-        store(scaled + n, load(x + n) * scales<Width>(rows.begin + n, g));
+        store(scaled + n, load(x + n) * scales(rows.begin + n, g));
       }
       const Index end = std::min(k + weight.group, weight.chunks * kChunk);
       for (; k < end; k += kInWord) {
-        const Word* words = weight.words(rows.begin / kTileOutputs, k);
+        const Word* words = weight.strip(rows.begin).words + k / kInWord * kTileOutputs;
         Vec sums[kInWord] = {};
         for (Index n = 0; n < count; n += kLanes) {
           const Bits word = fetch(words + n / kTileOutputs * pitch + n % kTileOutputs);
@@ -165,9 +140,9 @@ struct IntLines {
     return __builtin_convertvector((Ints)(flipped << (32 - Width * (i + 1))) >> (32 - Width), Vec);
   }
 
-  template <int Width>
   BOOSTR_INLINE Vec scales(Index n, Index g) const {
-    return weight.steps<EvenLevels<Width>>(n, g);
+    const char* group = weight.strip(n).floats + weight.group_offset<Int8>(g);
+    return group_factors<Int8>(group, weight.scales.dtype).scale;
   }
 
   const IntWeight weight;
@@ -271,8 +246,7 @@ bool define_head_linear(const char* name, std::vector<Parameter> weight, int sca
 
 const bool kHeadLinear[] = {
     define_head_linear<FloatLines>("head_linear", {{"weight", "NK", kFloats | kDense}}, 0),
-    define_head_linear<IntLines>("int_head_linear",
-                                 {kIntCodes, {"scales", "TGL", kFloats | kDense}}, 1),
+    define_head_linear<IntLines>("int_head_linear", {kIntCodes, kIntScales}, 2),
     define_head_linear<Fp8Lines>(
         "fp8_head_linear", {{"weight", "NK", kBytes | kDense}, {"scale", "RC", kOnlyFloat32}}, 2),
 };

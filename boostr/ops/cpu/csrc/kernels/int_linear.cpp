@@ -1,8 +1,8 @@
-// A projection by an int8, int4 or MXFP4 weight, read where it lies. An output has the same bits
-// however many rows and threads there are.
+// A projection by an integer weight, read where it lies. An output has the same bits however many
+// rows and threads there are.
 #include <functional>
 
-#include "kernels/int_weight.h"
+#include "kernels/int_products.h"
 
 namespace boostr {
 namespace {
@@ -13,188 +13,167 @@ class IntLinear {
       : out_(a.tensors[0]),
         x_(a.tensors[1]),
         bias_(a.tensors[4]),
-        weight_(a.tensors[2], a.tensors[3], a.scalars[0], out_.width(), x_.width()),
-        precise_(a.scalars[1] != 0),
+        weight_(a.tensors[2], a.tensors[3], a.scalars, out_.width(), x_.width()),
         rows_(x_.rows()),
-        slab_(cut_evenly(rows_, std::max(kSlabChunks / weight_.chunks, 8 * kMostRows))),
-        height_(cut_evenly(slab_, kMostRows)),
-        row_(a.local.take(weight_.chunks * kChunk)),
-        biases_(a.local.take(kBlock * kTileOutputs)),
-        scales_(take_matrix(a.local, kBlock, weight_.chunks * kTileOutputs)),
-        sums_(take_matrix(a.local, kMostRows, kBlock * kTileOutputs)),
-        rounded_((few() ? a.local : a.shared).take<PreciseInt8::Rounded>(slab_ * weight_.chunks)) {
+        slabs_(ceil_div(rows_, kSlabRows)),
+        stages_(ceil_div(weight_.chunks, kStageChunks)),
+        products_(choose(a.scalars[2] != 0)),
+        row_(a.local.take(round_up(weight_.chunks, kLanes) * kChunk)),
+        biases_(a.local.take(kBandOutputs)),
+        totals_(a.local.take(ceil_div(rows_, slabs_) * kTotalsPitch)),
+        panel_(a.local.take<Largest>(few() ? 0 : kStageChunks * kPanelVectors)),
+        rounded_((few() ? a.local : a.shared)
+                     .take<char>(ceil_div(rows_, slabs_) * stages_ * products_.stage_bytes)) {
     require(weight_.group % kChunk == 0, "a group is not whole chunks");
   }
 
   Index cycles() const { return capped_product(out_.width(), x_.width() * (rows_ + 4)) / 32; }
 
-  void run(Team& team) {
-    const auto project = [&](auto format) {
-      few() ? stream<decltype(format)>(team) : sweep<decltype(format)>(team);
-    };
-    if (precise_ && weight_.bits == 8) return project(PreciseInt8{});
-    weight_.with_levels([&](auto levels) { project(Codes<decltype(levels)>{}); });
-  }
+  void run(Team& team) { few() ? stream(team) : sweep(team); }
 
  private:
-  static constexpr Index kMostSums = kRegisters == 32 ? 24 : 10;  // vectors
-  static constexpr Index kMostRows = std::min<Index>(kMostSums / kVectorsPerTile, 6);
-  static constexpr Index kBlock = 8;           // tiles whose codes stay in L2 while rows cross them
-  static constexpr Index kSlabChunks = 32768;  // of x that are rounded at a time
+  using Largest = Products<Method::kShorts, false, 16, true>::Unpacked;
+  // A stage of a slab of x stays in L2 while it crosses a band's panels, and so do their totals.
+  static constexpr Index kSlabRows = 256, kBandOutputs = 192;
 
-  static constexpr Index most_tiles(Index rows) {
-    return std::min<Index>(kMostSums / kVectorsPerTile / rows, 4);
+  bool few() const { return rows_ < 2 * (kPanelRows - 2); }
+
+  IntProducts choose(bool precise) const {
+    IntProducts found{};
+    with_format(weight_.format, [&](auto format) {
+      using F = decltype(format);
+      const auto by = [&](auto method) {
+        found =
+            few() ? IntProducts::of<F, method(), true>() : IntProducts::of<F, method(), false>();
+      };
+      by(std::integral_constant<Method, Method::kBytes>());
+      if constexpr (kByteProducts == ByteProducts::kQuads) {
+        if (!few() && has_spare_adders()) found = IntProducts::of<F, Method::kFolded, false>();
+      }
+      if constexpr (std::is_same_v<F, Int8>) {
+        if (precise) by(std::integral_constant<Method, Method::kShorts>());
+      }
+    });
+    return found;
   }
-
-  static constexpr Index cut_evenly(Index count, Index most) {
-    return ceil_div(count, ceil_div(count, most));
-  }
-
-  bool few() const { return rows_ <= 12; }
 
   // Memory bounds this. Each thread rounds x for itself, and follows a few long streams of codes.
-  template <class Format>
   void stream(Team& team) {
     const Range mine = team.share(weight_.tiles);
     if (mine.begin == mine.end) return;
-    const Index streams = most_tiles(height_), each = (mine.end - mine.begin) / streams;
-    const Index lead = rows_ > height_ ? weight_.chunks * Format::kBits * 64 : 1024;  // bytes
-    for (Index s = 0; s < streams; ++s) {
+    const Index each = (mine.end - mine.begin) / kStreams;
+    for (Index s = 0; s < kStreams; ++s) {
       const Index tile = mine.begin + s * each;
-      prefetch(weight_.codes.at(tile), 128), prefetch(weight_.scales.at(tile), 128);
+      prefetch(weight_.codes.at(tile), 256), prefetch(weight_.scales.at(tile), 128);
     }
-    round<Format>({0, rows_}, {0, rows_});
-    for (Index tile = mine.begin; tile < mine.begin + each; ++tile) {
-      for (Index s = 0; s < streams && !scales_fit(); ++s) prefetch_scales(tile + s * each + 1);
-      block<Format>({0, rows_}, tile, streams, each, lead);
+    round({0, rows_}, {0, rows_});
+    for (Index tile = mine.begin; tile < mine.begin + each; ++tile) stream(tile, kStreams, each);
+    if (const Index rest = mine.begin + kStreams * each; rest < mine.end) {
+      stream(rest, mine.end - rest, 1);
     }
-    if (const Index rest = mine.begin + streams * each; rest < mine.end) {
-      block<Format>({0, rows_}, rest, mine.end - rest, 1, lead);
+  }
+
+  // `count` tiles, `gap` apart.
+  void stream(Index first, Index count, Index gap) const {
+    constexpr Index kStrips = kTileOutputs / kLanes;
+    const auto outputs = [&](Index t) {
+      const Index n = (first + t * gap) * kTileOutputs;
+      return Range{n, std::min(n + kTileOutputs, out_.width())};
+    };
+    Strip strips[kStreams * kStrips];
+    for (Index s = 0; s < count * kStrips; ++s) {
+      strips[s] = weight_.strip(outputs(s / kStrips).begin + s % kStrips * kLanes);
     }
+    clear(rows_, count * kTileOutputs);
+    products_.stream(weight_, strips, count * kStrips, rounded_, rows_, totals_);
+    for (Index t = 0; t < count; ++t) finish({0, rows_}, outputs(t), totals_ + t * kTileOutputs);
   }
 
   // Arithmetic bounds this.
-  template <class Format>
   void sweep(Team& team) {
-    const Index tasks =
-        std::min(round_up(ceil_div(weight_.tiles, kBlock), team.size), weight_.tiles);
-    for (Index top = 0; top < rows_; top += slab_) {
-      const Range slab{top, std::min(top + slab_, rows_)};
-      const Range mine = team.share(slab.end - top, height_);
-      round<Format>(slab, {top + mine.begin, top + mine.end});
+    constexpr Index kUnit = std::max(kPanelOutputs, kTileOutputs);
+    const Index bands = std::min(round_up(ceil_div(out_.width(), kBandOutputs), team.size),
+                                 ceil_div(out_.width(), kUnit));
+    for (Index s = 0; s < slabs_; ++s) {
+      const Range slab = cut(rows_, s, slabs_), mine = team.share(slab.end - slab.begin);
+      round(slab, {slab.begin + mine.begin, slab.begin + mine.end});
       team.barrier();
-      team.for_each(tasks, [&](Index task) {
-        const Range tiles = cut(weight_.tiles, task, tasks);
-        block<Format>(slab, tiles.begin, tiles.end - tiles.begin, 1, 512);
-      });
+      team.for_each(bands, [&](Index band) { sweep(slab, cut(out_.width(), band, bands, kUnit)); });
     }
   }
 
-  // Each run of `height_` rows lies as [chunks, rows].
-  template <class Format>
-  auto* run_at(Index row) const {
-    return reinterpret_cast<typename Format::Rounded*>(rounded_) + row * weight_.chunks;
-  }
-
-  template <class Format>
-  void round(Range slab, Range rows) const {
-    std::fill(row_ + x_.width(), row_ + weight_.chunks * kChunk, 0.0f);
-    for (Index first = rows.begin; first < rows.end; first += height_) {
-      const Index height = std::min(height_, rows.end - first);
-      for (Index r = 0; r < height; ++r) {
-        read(x_.row(first + r), x_.width(), row_);
-        auto* to = run_at<Format>(first - slab.begin) + r;
-        for (Index c = 0; c < weight_.chunks; ++c) {
-          Format::round(row_ + c * kChunk, to[c * height]);
-        }
-      }
-    }
-  }
-
-  // Whether the product can read them where they lie, as it can those that boostr makes.
-  bool scales_fit() const {
-    return weight_.is_mxfp4() || (weight_.group == kChunk && weight_.scales.dtype == kFloat16);
-  }
-
-  void prefetch_scales(Index tile) const {
-    if (tile >= weight_.tiles) return;
-    prefetch(weight_.scales.at(tile), weight_.scales.size[1] * kTileOutputs);
-  }
-
-  // A scale for each chunk.
-  void read_scales(Index tile, float* to) const {
-    for (Index g = 0, k = 0; g < weight_.scales.size[1]; ++g) {
-      float group[kTileOutputs];
-      read(weight_.scales.at(tile, g), kTileOutputs, group);
-      for (; k < std::min((g + 1) * weight_.group, x_.width()); k += kChunk, to += kTileOutputs) {
-        std::memcpy(to, group, sizeof group);
-      }
-    }
-  }
-
-  // `count` tiles, `gap` apart, with all the rows of a slab.
-  template <class Format>
-  void block(Range slab, Index first, Index count, Index gap, Index lead) const {
-    const Index together = gap == 1 ? count : 1;  // tiles that one write takes
-    const auto outputs = [&](Index t) {
-      const Index begin = (first + t * gap) * kTileOutputs;
-      return Range{begin, std::min(begin + together * kTileOutputs, out_.width())};
+  void sweep(Range slab, Range outputs) const {
+    const Index rows = slab.end - slab.begin, width = outputs.end - outputs.begin;
+    const Index last = weight_.tiles * kTileOutputs - kLanes;
+    const Index stage_words =
+        kStageChunks * kChunk / weight_.block_size * weight_.codes.size[2] * kTileOutputs;
+    const auto codes_of = [&](Index n, Index stage) {
+      const auto at = reinterpret_cast<std::uintptr_t>(weight_.strip(0).words) +
+                      4 * (n / kTileOutputs * weight_.codes.stride[0] + stage * stage_words);
+      return NextPanel{at, at + 4 * stage_words, std::uintptr_t(4 * weight_.codes.stride[0]), 0};
     };
-    Row scales = weight_.scales.at(first);
-    Index scale_pitch = gap * weight_.scales.stride[0];
-    if (!scales_fit()) {
-      for (Index t = 0; t < count; ++t) read_scales(first + t * gap, scales_[t]);
-      scales = {reinterpret_cast<char*>(scales_.data), kFloat32, 1}, scale_pitch = scales_.pitch;
-    }
-    for (Index t = 0; t < count && bias_; t += together) {
-      const Range n = outputs(t);
-      read(bias_.at().from(n.begin), n.end - n.begin, biases_ + t * kTileOutputs);
-    }
-    for (Index m = slab.begin; m < slab.end; m += height_) {
-      const Index height = std::min(height_, slab.end - m);
-      with_constant<kMostRows>(height, [&](auto rows) {
-        constexpr int kRows = rows(), kMostTiles = most_tiles(kRows);
-        for (Index t = 0; t < count; t += kMostTiles) {
-          const Tiles tiles{weight_.words(first + t * gap, 0),
-                            gap * weight_.codes.stride[0],
-                            scales.from(t * scale_pitch),
-                            scale_pitch,
-                            weight_.chunks,
-                            lead};
-          with_constant<kMostTiles>(count - t, [&](auto some) {
-            multiply_codes<Format, kRows, some()>(tiles, run_at<Format>(m - slab.begin),
-                                                  sums_.from(0, t * kTileOutputs));
-          });
-        }
-      });
-      for (Index r = 0; r < height; ++r) {
-        const Row target = out_.row(m + r);
-        for (Index t = 0; t < count; t += together) {
-          const Range n = outputs(t);
-          float* sums = sums_[r] + t * kTileOutputs;
-          if (bias_) map(sums, n.end - n.begin, std::plus<>(), sums, biases_ + t * kTileOutputs);
-          write(target.from(n.begin), n.end - n.begin, sums);
-        }
+    clear(rows, round_up(width, kPanelOutputs));
+    for (Index stage = 0; stage < stages_; ++stage) {
+      const Index chunks = std::min<Index>(weight_.chunks - stage * kStageChunks, kStageChunks);
+      for (Index n = outputs.begin; n < outputs.end; n += kPanelOutputs) {
+        Strip strips[kPanelVectors];  // past the weight's edge, any outputs will do
+        each<kPanelVectors>(
+            [&](int v) { strips[v] = weight_.strip(std::min(n + v * kLanes, last)); });
+        products_.unpack(weight_, strips, stage, panel_);
+        const bool goes_on = n + kPanelOutputs < outputs.end;
+        const NextPanel next = goes_on               ? codes_of(n + kPanelOutputs, stage)
+                               : stage + 1 < stages_ ? codes_of(outputs.begin, stage + 1)
+                                                     : codes_of(outputs.end, 0);
+        products_.multiply(panel_, chunks, rounded_ + stage * rows * products_.stage_bytes, rows,
+                           totals_ + n - outputs.begin, next);
       }
+    }
+    finish(slab, outputs, totals_);
+  }
+
+  // Some rows of a slab, which lies as [stages, rows].
+  void round(Range slab, Range rows) const {
+    std::fill(row_ + x_.width(), row_ + round_up(weight_.chunks, kLanes) * kChunk, 0.0f);
+    for (Index m = rows.begin; m < rows.end; ++m) {
+      read(x_.row(m), x_.width(), row_);
+      products_.round_row(row_, weight_.chunks, products_.rounding,
+                          rounded_ + (m - slab.begin) * products_.stage_bytes,
+                          slab.end - slab.begin);
+    }
+  }
+
+  void clear(Index rows, Index width) const {
+    for (Index r = 0; r < rows; ++r) {
+      for (Index n = 0; n < width; n += kLanes) store(totals_ + r * kTotalsPitch + n, Vec{});
+    }
+  }
+
+  void finish(Range rows, Range outputs, float* totals) const {
+    const Index width = outputs.end - outputs.begin;
+    if (bias_) read(bias_.at().from(outputs.begin), width, biases_);
+    for (Index m = rows.begin; m < rows.end; ++m, totals += kTotalsPitch) {
+      if (bias_) map(totals, width, std::plus<>(), totals, biases_);
+      write(out_.row(m).from(outputs.begin), width, totals);
     }
   }
 
   const Tensor &out_, &x_, &bias_;
   const IntWeight weight_;
-  const bool precise_;
-  const Index rows_, slab_, height_;
-  float *row_, *biases_;
-  Matrix scales_, sums_;
-  void* rounded_;  // with room for the widest format
+  const Index rows_, slabs_, stages_;
+  const IntProducts products_;
+  float *row_, *biases_, *totals_;
+  void* panel_;
+  char* rounded_;
 };
 
+// The scalars: the group size, the format, and whether int8 is `precise`.
 const bool kIntLinear = define_kernel<IntLinear>("int_linear",
                                                  {{"out", "*N", kFloats | kWritten},
                                                   {"x", "*K", kFloats},
                                                   kIntCodes,
                                                   kIntScales,
                                                   {"bias", "N", kFloats | kOptional}},
-                                                 2);
+                                                 3);
 
 }  // namespace
 }  // namespace boostr

@@ -1,56 +1,101 @@
-// An int8, int4 or MXFP4 weight as kernels receive it.
+// An integer weight as kernels receive it, in the layout that ops/integer.py describes.
 #pragma once
 
 #include "runtime/kernel.h"
-#include "simd/codes.h"
+#include "simd/formats.h"
 
 namespace boostr {
 
+// The words and floats of a vector's worth of outputs.
+struct Strip {
+  const Word* words;
+  const char* floats;
+};
+
 struct IntWeight {
-  // codes [tiles, chunks, bits, kTileOutputs] and scales [tiles, groups, kTileOutputs].
-  IntWeight(const Tensor& codes, const Tensor& scales, double group_size, Index outputs,
+  // codes [tiles, blocks, words, kTileOutputs] and scales [tiles, floats, kTileOutputs]. `layout`
+  // is the group size, then the format's index.
+  IntWeight(const Tensor& codes, const Tensor& scales, const double* layout, Index outputs,
             Index depth)
       : codes(codes),
         scales(scales),
         tiles(codes.size[0]),
-        chunks(codes.size[1]),
-        bits(codes.size[2]),
-        group(group_size >= 1 && group_size < depth ? group_size : chunks * kChunk) {
-    require(bits == 4 || bits == 8, "neither 4 nor 8 bits");
+        chunks(ceil_div(depth, kChunk)),
+        group(layout[0] >= 1 && layout[0] < depth ? layout[0] : chunks * kChunk),
+        format(layout[1] >= 0 && layout[1] < kFormats ? layout[1] : -1),
+        float_size(size_of(scales.dtype)) {
+    require(format >= 0, "no such format");
     require(codes.size[3] == kTileOutputs && codes.stride[2] == kTileOutputs &&
-                (chunks == 1 || codes.stride[1] == bits * kTileOutputs) &&
+                (codes.size[1] == 1 || codes.stride[1] == codes.size[2] * kTileOutputs) &&
                 (scales.size[1] == 1 || scales.stride[1] == kTileOutputs),
             "a tile is not contiguous");
-    require(tiles == ceil_div(outputs, kTileOutputs) && chunks == ceil_div(depth, kChunk) &&
-                scales.size[1] == ceil_div(depth, group),
-            "the codes and scales do not cover the weight");
-    require(!is_mxfp4() || (bits == 4 && group == kChunk), "exponents, but not those of MXFP4");
+    with_format(format, [&](auto f) {
+      require(tiles == ceil_div(outputs, kTileOutputs) && codes.size[2] == f.kWords &&
+                  codes.size[1] == ceil_div(depth, f.kSize) &&
+                  scales.size[1] == ceil_div(depth, group) * f.kFloats,
+              "the codes and scales do not cover the weight");
+      require(f.kHasExponents == (scales.dtype == kByte), "exponents go with MXFP4 alone");
+      require((f.kSize == kChunk && !f.kHasExponents) || group == f.kSize,
+              "a group is not a block");
+      block_size = f.kSize;
+    });
   }
 
-  bool is_mxfp4() const { return scales.dtype == kByte; }
-
-  template <class Action>
-  void with_levels(Action action) const {
-    if (is_mxfp4()) return action(Mxfp4Levels{});
-    bits == 4 ? action(EvenLevels<4>{}) : action(EvenLevels<8>{});
+  // For the outputs from n on, a multiple of kLanes.
+  BOOSTR_INLINE Strip strip(Index n) const {
+    const Index tile = n / kTileOutputs, lane = n % kTileOutputs;
+    return {reinterpret_cast<const Word*>(codes.data) + tile * codes.stride[0] + lane,
+            scales.data + (tile * scales.stride[0] + lane) * float_size};
   }
 
-  // What `lowest_code` must be multiplied by, for a vector's worth of outputs from n on.
-  template <class Levels>
-  BOOSTR_INLINE Vec steps(Index n, Index g) const {
-    const Row own = scales.at(n / kTileOutputs, g).from(n % kTileOutputs);
-    if constexpr (Levels::kHasExponents) return load(own.as<Exponent>()) * Levels::kUnit;
-    return with_float_type(own.dtype, [&](auto type) { return load(own.as<decltype(type)>()); }) *
-           Levels::kUnit;
+  // Bytes from a strip's first floats to those of group g.
+  template <class F>
+  BOOSTR_INLINE Index group_offset(Index g) const {
+    return g * F::kFloats * kTileOutputs * float_size;
   }
 
-  // Of a tile's outputs, at depth k.
-  const Word* words(Index tile, Index k) const {
-    return codes.at(tile).as<Word>() + k * bits / 32 * kTileOutputs;
+  // The values of one chunk of some `outputs`, which start at a multiple of kLanes. They fill whole
+  // vectors of `to` [kChunk, outputs]: transposed, since that is how the codes lie.
+  __attribute__((noinline)) void dequantize(Range outputs, Index chunk, Matrix to) const {
+    with_format(format, [&](auto f) {
+      for (Index n = outputs.begin; n < outputs.end; n += kLanes) {
+        dequantize<decltype(f)>(strip(n), chunk, to.from(0, n - outputs.begin));
+      }
+    });
   }
 
   const Tensor &codes, &scales;
-  const Index tiles, chunks, bits, group;
+  const Index tiles, chunks, group, format, float_size;
+  Index block_size = 0;
+
+ private:
+  template <class F>
+  void dequantize(Strip strip, Index chunk, Matrix to) const {
+    constexpr unsigned kChunks = F::kSize / kChunk;
+    const Word* block = strip.words + chunk / kChunks * F::kWords * kTileOutputs;
+    const unsigned own = chunk % kChunks;
+    const auto factors_at = [&](int k) __attribute__((always_inline)) {
+      const Index g = std::min((chunk * kChunk + k) / group, scales.size[1] / F::kFloats - 1);
+      const Factors floats = group_factors<F>(strip.floats + group_offset<F>(g), scales.dtype);
+      return sub_factors<F>(block, (own * kChunk + k) / F::kSpan, floats);
+    };
+    if (F::kSize == kChunk && group % kChunk) {
+      for (int i = 0; i < kChunk; ++i) {
+        const int k = place_of(i / 4, i % 4, F::kAlternates);
+        store(to[k], values_of<F>(levels_of<F>(block, i / 4) >> i % 4 * 8 & 255u, factors_at(k)));
+      }
+      return;
+    }
+    for (int first = 0; first < kChunk; first += F::kSpan) {
+      const Factors factors = factors_at(first);
+      for (int q = first / 4; q < (first + F::kSpan) / 4; ++q) {
+        const Bits levels = levels_of<F>(block, own * kQuads + q);
+        each<4>([&](int b) {
+          store(to[place_of(q, b, F::kAlternates)], values_of<F>(levels >> 8 * b & 255u, factors));
+        });
+      }
+    }
+  }
 };
 
 constexpr Parameter kIntCodes{"codes", "TCWL", kOnlyInt32 | kDense};

@@ -61,6 +61,21 @@ BOOSTR_INLINE Bits madd_bytes(Bits a, Bits b, Bits sums) {
 #endif
 }
 
+BOOSTR_INLINE Bits add_bytes(Bits a, Bits b) {
+  using Bytes = std::uint8_t __attribute__((vector_size(4 * kLanes)));
+  return (Bits)((Bytes)a + (Bytes)b);
+}
+
+// Whether half of the vector units can add bytes but not multiply them, as in AMD's processors.
+inline bool has_spare_adders() {
+#if defined(BOOSTR_AVX512VNNI)
+  static const bool is_amd = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+  return is_amd;
+#else
+  return true;  // so that the emulated build tests what such processors run
+#endif
+}
+
 // Replaces each byte, which must be below 16, by its entry in a table of 16 bytes.
 #if defined(BOOSTR_AVX512) || defined(BOOSTR_AVX2) || defined(BOOSTR_NEON)
 BOOSTR_INLINE Bits look_up_bytes(const void* table, Bits bytes) {
@@ -93,19 +108,6 @@ BOOSTR_INLINE Bits load_bytes(const void* from) {
   using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
   return widen(__builtin_convertvector(load_raw<Narrow>(from), Halves));
 #endif
-}
-
-// The low bytes of the lanes of a, then those of b.
-BOOSTR_INLINE void store_bytes(void* to, Bits a, Bits b) {
-#if defined(BOOSTR_AVX2)
-  __m128i halves[2];
-  store_narrowed(halves, a & 0xffu, b & 0xffu);
-  const __m128i both = _mm_packus_epi16(halves[0], halves[1]);
-#else
-  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
-  const Narrow both[] = {__builtin_convertvector(a, Narrow), __builtin_convertvector(b, Narrow)};
-#endif
-  std::memcpy(to, &both, sizeof both);
 }
 
 // A vector's worth of shorts, from signed bytes.

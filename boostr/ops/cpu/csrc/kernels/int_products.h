@@ -1,0 +1,178 @@
+// The two ways through an integer weight, which give the same bits. For a few rows of x, each chunk
+// is unpacked in registers as it streams in from memory. For many, a panel is unpacked once into
+// L1, and the rows cross it.
+#pragma once
+
+#include "kernels/int_weight.h"
+#include "simd/rounding.h"
+
+namespace boostr {
+
+constexpr int kStreams = 4;  // tiles that a thread reads side by side
+// A panel's width in vectors, and the most rows that cross it at a time, as the registers allow.
+constexpr int kPanelVectors = kRegisters == 16 ? 2 : kLanes == 16 ? 3 : 4;
+constexpr int kPanelRows = kRegisters == 16 ? 5 : 6, kPanelOutputs = kPanelVectors * kLanes;
+constexpr Index kTotalsPitch = spread(192);  // a constant, so that addressing takes no registers
+
+// Calls `visit(c, block, chunk, floats)` for each chunk c of a stage: its block's offset in words,
+// its place in that block, and its group's offset in bytes.
+template <class F, class Visit>
+BOOSTR_INLINE void each_chunk(const IntWeight& weight, Index stage, Visit visit) {
+  constexpr Index kBlockWords = F::kWords * kTileOutputs;
+  if constexpr (F::kSize > kChunk) {
+    const Index floats = weight.group_offset<F>(stage);
+    BOOSTR_UNROLL
+    for (int c = 0; c < kStageChunks; ++c) visit(c, stage * kBlockWords, c, floats);
+  } else {
+    const Index first = stage * kStageChunks, each = weight.group / kChunk;
+    const Index count = std::min<Index>(weight.chunks - first, kStageChunks);
+    const Index pitch = weight.group_offset<F>(1);
+    Index floats = (each == 1 ? first : first / each) * pitch,
+          left = each == 1 ? 1 : each - first % each;
+    for (int c = 0; c < count; ++c) {
+      visit(c, (first + c) * kBlockWords, 0, floats);
+      if (--left == 0) floats += pitch, left = each;
+    }
+  }
+}
+
+// Adds x [stages, rows] times `count` strips to totals [rows, count * kLanes].
+template <class F, Method How>
+void stream_strips(const IntWeight& weight, const Strip* strips, Index count, const void* rounded,
+                   Index rows, float* totals) {
+  using C = Codes<F, How>;
+  using P = typename C::P;
+  constexpr int kChunks = F::kSize / kChunk;
+  constexpr Index kLead =
+      1024 + (kChunks - 1) * F::kWords * 64 / kChunks;  // bytes to prefetch ahead
+  const DType dtype = weight.scales.dtype;
+  const auto* x = static_cast<const typename P::Rounded*>(rounded);
+  for (Index stage = 0; stage * kStageChunks < weight.chunks; ++stage, x += rows) {
+    each_chunk<F>(
+        weight, stage,
+        [&](int c, Index block, int chunk, Index floats) __attribute__((always_inline)) {
+          for (Index s = 0; s < count; ++s) {
+            const Word* words = strips[s].words + block;
+            const char* group = strips[s].floats + floats;
+            BOOSTR_UNROLL
+            for (int w = chunk * F::kWords / kChunks; w < (chunk + 1) * F::kWords / kChunks; ++w) {
+              prefetch_stream(reinterpret_cast<std::uintptr_t>(words) + kLead + 64 * w);
+            }
+            if (chunk == 0) prefetch_stream(reinterpret_cast<std::uintptr_t>(group) + 256);
+            typename P::Unpacked unpacked;
+            C::unpack(words, chunk, group_factors<F>(group, dtype), unpacked);
+            Index r = 0;
+            do {
+              add_chunk<P, 1, 1>(&unpacked, x + r, c, {totals + r * kTotalsPitch + s * kLanes, 0});
+            } while (++r < rows);
+          }
+        });
+  }
+}
+
+// Fills a panel [kStageChunks, kPanelVectors] with a stage of its strips.
+template <class F, Method How>
+void unpack_panel(const IntWeight& weight, const Strip* strips, Index stage, void* panel) {
+  using C = Codes<F, How>;
+  const DType dtype = weight.scales.dtype;
+  for (int v = 0; v < kPanelVectors; ++v) {
+    const Strip strip = strips[v];
+    auto* to = static_cast<typename C::P::Unpacked*>(panel) + v;
+    each_chunk<F>(weight, stage,
+                  [&](int c, Index block, int chunk, Index floats) __attribute__((always_inline)) {
+                    typename C::P::Unpacked unpacked;
+                    C::unpack(strip.words + block, chunk,
+                              group_factors<F>(strip.floats + floats, dtype), unpacked);
+                    std::memcpy(to + c * kPanelVectors, &unpacked, sizeof unpacked);
+                  });
+  }
+}
+
+// The codes of the next panel, which are asked for a few lines at a time during this one's
+// products.
+struct NextPanel {
+  static constexpr int kTiles = ceil_div(kPanelOutputs, kTileOutputs);
+
+  BOOSTR_INLINE void advance() {
+    for (const std::uintptr_t stop = std::min(at + pace, end); at < stop; at += 64) {
+      BOOSTR_UNROLL
+      for (int t = 0; t < kTiles; ++t) prefetch_stream(at + t * pitch);
+    }
+  }
+
+  std::uintptr_t at, end, pitch, pace;  // in bytes
+};
+
+template <class P, int Rows>
+__attribute__((noinline)) void cross_panel(const typename P::Unpacked* panel, Index chunks,
+                                           const typename P::Rounded* x, float* totals,
+                                           NextPanel& next) {
+  for (Index c = 0; c < chunks; ++c, panel += kPanelVectors) {
+    next.advance();
+    // The next rows and their totals are in L2.
+    constexpr int kLines = ceil_div(Rows * sizeof *x, 64 * kStageChunks);
+    BOOSTR_UNROLL
+    for (int i = 0; i < kLines; ++i) {
+      prefetch(reinterpret_cast<std::uintptr_t>(x + Rows) + 64 * (c * kLines + i));
+    }
+    BOOSTR_UNROLL
+    for (int n = 0; n < kPanelOutputs; n += 16) {
+      prefetch(reinterpret_cast<std::uintptr_t>(totals) + 4 * ((Rows + c) * kTotalsPitch + n));
+    }
+    add_chunk<P, Rows, kPanelVectors>(panel, x, c, {totals, kTotalsPitch});
+    asm volatile("" ::: "memory");  // or the compiler tries to keep the totals in registers
+  }
+}
+
+// Adds x [rows] times a panel to totals [rows, kPanelOutputs].
+template <class P>
+void multiply_panel(const void* panel, Index chunks, const void* rounded, Index rows, float* totals,
+                    NextPanel next) {
+  const Index runs = ceil_div(rows, kPanelRows);
+  next.pace = round_up(ceil_div(next.end - next.at, runs * chunks), 64);
+  for (Index run = 0, first = 0; run < runs; ++run) {
+    const Index height = rows / runs + (run < rows % runs);  // at least kPanelRows - 2
+    with_constant<3>(height - (kPanelRows - 3), [&](auto more) {
+      cross_panel<P, kPanelRows - 3 + more()>(
+          static_cast<const typename P::Unpacked*>(panel), chunks,
+          static_cast<const typename P::Rounded*>(rounded) + first, totals + first * kTotalsPitch,
+          next);
+    });
+    first += height;
+  }
+}
+
+// The functions for one format and method, so that the kernel around them is compiled once.
+struct IntProducts {
+  template <class F, Method How, bool Streams>
+  static IntProducts of() {
+    using C = Codes<F, How>;
+    using P = typename C::P;
+    IntProducts found{C::kRounding, sizeof(typename P::Rounded), round<P>, nullptr, nullptr,
+                      nullptr};
+    if constexpr (Streams) {
+      found.stream = stream_strips<F, C::kMethod>;
+    } else {
+      found.unpack = unpack_panel<F, C::kMethod>, found.multiply = multiply_panel<P>;
+    }
+    return found;
+  }
+
+  // A row of floats, padded with zeros to kLanes chunks, goes to stages that lie `pitch` apart.
+  template <class P>
+  static void round(const float* row, Index chunks, Rounding rounding, void* stages, Index pitch) {
+    for (Index c = 0; c < chunks; c += kLanes) {
+      round_chunks<P>(row + c * kChunk, rounding, c, chunks,
+                      static_cast<typename P::Rounded*>(stages), pitch);
+    }
+  }
+
+  Rounding rounding;
+  Index stage_bytes;  // of a rounded row
+  void (*round_row)(const float*, Index, Rounding, void*, Index);
+  void (*stream)(const IntWeight&, const Strip*, Index, const void*, Index, float*);
+  void (*unpack)(const IntWeight&, const Strip*, Index, void*);
+  void (*multiply)(const void*, Index, const void*, Index, float*, NextPanel);
+};
+
+}  // namespace boostr
