@@ -121,7 +121,8 @@ def edited(path, keys=(), tensors=lambda name, data, kind: (data, kind), extra=(
         if made := tensors(tensor.name, tensor.data, tensor.tensor_type):
             writer.add_tensor(tensor.name, made[0], raw_dtype=made[1])
     for name, values in dict(extra).items():
-        writer.add_tensor(name, np.array(values, np.float32))
+        data, kind = values if isinstance(values, tuple) else (np.array(values, np.float32), None)
+        writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -24,7 +24,13 @@ from boostr.models.decoder import unwrapped
 _GENERATION_FILES = reading.GENERATION_CONFIG, *TOKENIZER_FILES
 
 
-def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
+def save(
+    model: Decoder,
+    path: Location,
+    *,
+    compact: bool = False,
+    max_shard_size: int | str | None = None,
+) -> None:
     """Save a model and its tokenizer, with any adapter merged into the saved weights.
 
     A checkpoint that is already there is replaced only once the new one is complete.
@@ -32,6 +38,8 @@ def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
     Args:
         path: A folder, which transformers can also open, or a `.gguf` file for llama.cpp.
         compact: Keep every quantised weight packed, even if transformers then cannot open it.
+        max_shard_size: Split a GGUF file into parts with at most this many bytes of tensors each,
+            such as "5GB". They are named like model-00001-of-00003.gguf.
 
     Raises CheckpointError if the model would not load back the same, if the folder holds an
     adapter, or if it cannot be written. Raises TypeError for a model that is not boostr's.
@@ -40,7 +48,9 @@ def save(model: Decoder, path: Location, *, compact: bool = False) -> None:
     if is_gguf(path):
         from boostr.checkpoint.gguf.writing import write_gguf
 
-        return write_gguf(model, Path(os.path.expanduser(path)))
+        return write_gguf(model, Path(os.path.expanduser(path)), max_shard_size)
+    if max_shard_size is not None:
+        raise ValueError("max_shard_size is only for GGUF files; a folder gets one file of weights")
     with claimed(folder := output_folder(path)):
         refuse_adapter_in(folder)
         with replacing(folder, old_checkpoint_files(folder, model)) as staging:

@@ -11,12 +11,16 @@ from boostr.cli import flags, terminal
 from boostr.errors import CheckpointError
 
 Output = Annotated[str, Option(help="The folder to write, or a file whose name ends in .gguf.")]
+ShardSize = Annotated[
+    str | None, Option(metavar="SIZE", help="Split a GGUF file into parts of this size, as 5GB.")
+]
 
 
 @flags.shared(flags.ModelFlags, without=["quant", "device"])
 def export(
     context: Context,
     output: Output,
+    max_shard_size: ShardSize = None,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
     **given: Any,
@@ -30,10 +34,20 @@ def export(
     from boostr.quant.surgery import dequantize
 
     gguf = context.with_resource(reserved(output, overwrite))
+    if max_shard_size is not None:
+        if gguf is None:
+            raise ValueError("--max-shard-size needs an output that ends in .gguf")
+        from boostr.checkpoint.gguf.writing import shard_size
+
+        shard_size(max_shard_size)  # a mistake should show before the work
     loaded = flags.load_model({**given, "device": "cpu"})
     if gguf is None or given["dtype"] not in (None, "auto"):  # in place, to save memory
         dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)
-    save(loaded, output)
+    save(loaded, output, max_shard_size=max_shard_size)
+    if gguf and not gguf.exists():
+        from boostr.checkpoint.gguf.writing import files_of
+
+        output = str(files_of(gguf)[0])
     if as_json:
         terminal.show_json({"output": output})
     else:
@@ -53,12 +67,13 @@ def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
             flags.check_output(output, overwrite)  # another writer may have just finished
             yield None
         return
-    import boostr.checkpoint.gguf  # noqa: F401  (a missing extra should show before the work)
+    from boostr.checkpoint.gguf.writing import files_of  # a missing extra shows before the work
 
     if (path := Path(output).expanduser()).is_dir():
         raise CheckpointError(f"{output} is a folder; choose another output")
     check_writable(path.parent)
     with claimed(path.parent, path.name):
-        if path.exists() and not overwrite:
-            raise CheckpointError(f"{output} exists; choose another output, or pass --overwrite")
+        if (earlier := files_of(path)) and not overwrite:
+            taken = output if path in earlier else earlier[0]
+            raise CheckpointError(f"{taken} exists; choose another output, or pass --overwrite")
         yield path

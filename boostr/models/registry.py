@@ -11,6 +11,7 @@ from boostr import plugins
 from boostr.errors import CheckpointError
 from boostr.models.config import Config, key_types
 from boostr.models.decoder import Decoder
+from boostr.models.gguf import Architecture
 from boostr.models.multimodal import WRAPPERS
 
 Build = TypeVar("Build", bound=Callable[[Any], Decoder])
@@ -33,6 +34,7 @@ class Family:
     spellings: Mapping[str, str | None]
     adapter_names: Mapping[str, str]
     transposed: tuple[str, ...]
+    gguf: tuple[Architecture, ...]
 
     def checkpoint_name(self, name: str) -> str:
         """Return the checkpoint's name for a module, or for a key of the `state_dict`."""
@@ -98,6 +100,7 @@ def family(
     spellings: Mapping[str, str | None] | None = None,
     adapter_names: Mapping[str, str] | None = None,
     transposed: Iterable[str] = (),
+    gguf: Architecture | Iterable[Architecture] = (),
 ) -> Callable[[Build], Build]:
     """Decorate a function that builds a Decoder from a config, to register it for `model_type`.
 
@@ -113,6 +116,7 @@ def family(
             replaced by "" is dropped.
         adapter_names: The same kind of replacements, applied to names when an adapter is saved.
         transposed: Regular expressions for the weights that are stored as [..., inputs, outputs].
+        gguf: How GGUF files store it, if llama.cpp has it. Of several, the first that fits is used.
     """
     if not isinstance(model_type, str):
         raise TypeError('family takes the model_type first: @boostr.family("my_model")')
@@ -125,7 +129,8 @@ def family(
         key_types(kind)
         all_names = {**_LLAMA_NAMES, **(names or {})}
         renames = {**(spellings or {}), **_OBSOLETE}, dict(adapter_names or {}), tuple(transposed)
-        _families[model_type] = Family(kind, build, architecture, all_names, *renames)
+        forms = (gguf,) if isinstance(gguf, Architecture) else tuple(gguf)
+        _families[model_type] = Family(kind, build, architecture, all_names, *renames, forms)
         return build
 
     return register
@@ -158,6 +163,11 @@ def find_family(model_type: object, values: Mapping[str, Any] | None = None) -> 
         f"family is {alike[0] if alike else _nearest_by_keys(values or {})}. To add one, {_GUIDE}; "
         f"if you have, first import its module. boostr supports {', '.join(known)}"
     )
+
+
+def gguf_architectures() -> list[tuple[str, Architecture]]:
+    """Return each `model_type` with each of its architectures, the latest families first."""
+    return [(name, form) for name, found in reversed(_families.items()) for form in found.gguf]
 
 
 def _nearest_by_keys(values: Mapping[str, Any]) -> str:

@@ -182,9 +182,9 @@ def test_yarns_notes_count_as_they_did_in_the_original(floats):
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("general.architecture", "gemma3"),
+        ("general.architecture", "bert"),
         ("general.type", "adapter"),
-        ("llama.expert_count", 8),
+        ("llama.expert_shared_count", 8),
         ("llama.attention.causal", False),
         ("llama.attention.sliding_window", 16),
         ("llama.attention.value_length", 8),

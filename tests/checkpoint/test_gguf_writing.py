@@ -4,16 +4,13 @@ import warnings
 import gguf
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import boostr
 import ggufs
 import tiny
 from boostr import CheckpointError
-from boostr.checkpoint.gguf import layout, writing
+from boostr.checkpoint.gguf import encoding
 from boostr.lora.layers import Adapted
-from boostr.ops import formats, integer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IDS = torch.arange(3, 43)[None]
@@ -38,7 +35,7 @@ VARIANTS = {
 
 @pytest.fixture(autouse=True)
 def _in_small_bands(monkeypatch, no_grad):
-    monkeypatch.setattr(writing, "_BAND", 1 << 10)
+    monkeypatch.setattr(encoding, "_BAND", 1 << 10)
     monkeypatch.setattr("boostr.quant.weights._BAND", 1 << 10)
 
 
@@ -90,18 +87,6 @@ def test_nothing_is_lost_between_the_formats(tmp_path, model_type, quant):
     assert all(a.data.tobytes() == b.data.tobytes() for a, b in zip(*tensors, strict=True))
 
 
-@given(bits=st.sampled_from([4, 8]), rows=st.integers(1, 5), count=st.integers(1, 4))
-def test_blocks_mean_what_the_library_says(bits, rows, count):
-    words = integer.packed(torch.randint(-(1 << bits - 1), 1 << bits - 1, (rows, 32 * count)), bits)
-    scales = torch.randn(rows, count).half()
-    written = layout.to_blocks(words, scales, bits)
-    theirs = torch.from_numpy(gguf.dequantize(written.numpy(), layout.BY_BITS[bits]))
-    assert torch.equal(
-        theirs, formats.FORMATS[f"int{bits}"].dequantize(words, scales, 32, 32 * count)
-    )
-    assert all(map(torch.equal, layout.from_blocks(written, bits), (words, scales)))
-
-
 @pytest.mark.parametrize(
     ("quant", "group_size", "width", "kind", "said"),
     [
@@ -147,7 +132,7 @@ def test_an_adapter_is_merged_a_layer_at_a_time_and_stays(tmp_path, monkeypatch,
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        (dict(model_type="olmo2"), "its family is olmo2"),
+        (dict(model_type="lfm3"), "its family is lfm3"),
         (dict(model_type="mistral", sliding_window=255), "sliding_window of 255"),
         (
             dict(
@@ -181,7 +166,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch, error):
         raise error
 
     with monkeypatch.context() as patch:
-        patch.setattr(writing, "_bands", failing)
+        patch.setattr(encoding, "bands", failing)
         with pytest.raises(CheckpointError if isinstance(error, OSError) else KeyboardInterrupt):
             ggufs.saved(ggufs.model(), tmp_path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before

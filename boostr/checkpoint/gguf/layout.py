@@ -1,107 +1,106 @@
-"""GGUF's tensor names, shapes, row order and quantised blocks, to and from boostr's."""
+"""Applies a family's table of GGUF tensors: which tensors of a file hold one of the model's."""
 
-import dataclasses
+import math
+from dataclasses import dataclass
 
 import torch
-from einops import rearrange
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from boostr.checkpoint.tensors import Shape
+from boostr.errors import CheckpointError
 from boostr.models.config import Config
-from boostr.models.families.common import AttentionConfig
-from boostr.models.families.mamba2 import Mamba2Config
-from boostr.models.registry import Family, find_family
+from boostr.models.gguf import Architecture, Stored, holds
+from boostr.models.registry import find_family
 
-# The GGUF architecture for each `model_type`. A file loads as the family of the same name.
-ARCHITECTURES = dict(llama="llama", mistral="llama", qwen2="qwen2", qwen3="qwen3", mamba2="mamba2")
-EMBEDDING, HEAD, ROPE_DIVISORS = "token_embd.weight", "output.weight", "rope_freqs.weight"
-DECAY = ".ssm_a"  # holds -exp(A_log)
-BLOCK = 32  # values that share a scale, in Q8_0 and Q4_0
-BY_BITS = {8: Type.Q8_0, 4: Type.Q4_0}
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
-_NAMES = {
-    "embed_tokens": "token_embd",
-    "layers": "blk",
-    "norm": "output_norm",
-    "lm_head": "output",
-    ".input_layernorm": ".attn_norm",
-    **{f".self_attn.{x}_proj": f".attn_{x}" for x in "qkv"},
-    **{f".self_attn.{x}_norm": f".attn_{x}_norm" for x in "qk"},
-    ".self_attn.o_proj": ".attn_output",
-    ".post_attention_layernorm": ".ffn_norm",
-    **{f".mlp.{x}_proj": f".ffn_{x}" for x in ("gate", "up", "down")},
-    **{f".mixer.{x}_proj": f".ssm_{x}" for x in ("in", "out")},
-    ".mixer.conv1d": ".ssm_conv1d",
-    ".mixer.dt_bias": ".ssm_dt.bias",
-    ".mixer.A_log": DECAY,
-    ".mixer.D": ".ssm_d",
-    ".mixer.norm": ".ssm_norm",
-    ".norm": ".attn_norm",  # must follow ".mixer.norm", which it would match too
-}
+
+@dataclass(frozen=True)
+class Part:
+    """A tensor of the file. It holds the model's `rows`, or all of them in order."""
+
+    name: str
+    shape: Shape
+    rows: Tensor | None
+    transposed: bool
 
 
-def family_of(config: Config) -> Family:
-    """Return the model's family, with GGUF's tensor names as its checkpoint names."""
-    return dataclasses.replace(find_family(config.model_type), names=_NAMES, spellings={})
+@dataclass(frozen=True)
+class Form:
+    """One way in which a file holds a tensor of the model."""
+
+    names: tuple[str, ...]
+    rule: Stored
+
+    def parts(self, config: Config, shape: Shape, is_stack: bool) -> list[Part]:
+        """Return the file's tensors for a tensor of this shape."""
+        stack, (count, *row) = tuple(shape[:is_stack]), shape[is_stack:]
+        row = [math.prod(row)] if row else []  # a convolution's [1, taps] is [taps]
+        if self.rule.rows is None:
+            return [Part(self.names[0], (*stack, count, *row), None, False)]
+        chosen = self.rule.rows(config, torch.arange(count, device="cpu"))
+        parts, each = [], [chosen] if isinstance(chosen, Tensor) else chosen
+        for name, rows in zip(self.names, each, strict=True):
+            own, transposed = (*stack, *rows.shape, *row), self.rule.transposed in name.split(".")
+            own = (*own[:-2], own[-1], own[-2]) if transposed else own
+            parts.append(Part(name, own, rows, transposed))
+        return parts
+
+    def columns(self, config: Config, width: int) -> Tensor | None:
+        """Return the model's column for each of the file's, unless they are the same."""
+        if self.rule.columns is None:
+            return None
+        order = self.rule.columns(config, same := torch.arange(width, device="cpu"))
+        return None if torch.equal(order, same) else order
 
 
-def reshaped(name: str, config: Config) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """Return a tensor's shape in the model and its shape in the file, if they differ."""
-    if not isinstance(config, Mamba2Config):
+def forms_of(architecture: Architecture, key: str) -> list[Form]:
+    """Return the forms for a key of the `state_dict`. The first is the one that is written."""
+    block, path, suffix = "", key, ""
+    if key.startswith("layers."):
+        _, layer, rest = key.split(".", 2)
+        block, path = f"blk.{layer}.", f".{rest}"
+    if path not in architecture.tensors:
+        path, dot, leaf = path.rpartition(".")
+        suffix = dot + leaf
+    forms, entry = [], architecture.tensors.get(path)
+    while entry is not None:
+        rule = Stored(entry) if isinstance(entry, str) else entry
+        names = (rule.names,) if isinstance(rule.names, str) else rule.names
+        forms.append(Form(tuple(block + name + suffix for name in names), rule))
+        entry = rule.otherwise
+    if not forms:
+        raise CheckpointError(f"llama.cpp's {architecture.name} has no tensor for {key}")
+    return forms
+
+
+def architecture_of(config: Config) -> Architecture:
+    """Return the architecture that a model is written in."""
+    for architecture in find_family(config.model_type).gguf:
+        if holds(architecture.writes, config):
+            return architecture
+    raise CheckpointError(f"its family is {config.model_type}, which has no GGUF architecture")
+
+
+def tensor_names(config: Config, key: str) -> tuple[str, ...]:
+    """Return the GGUF tensors that a key of the `state_dict` is written as. Most are one."""
+    return forms_of(architecture_of(config), key)[0].names
+
+
+def column_order(config: Config, key: str, width: int) -> Tensor | None:
+    """Return the `order` that a quantised weight needs for its blocks to be written as they are."""
+    return forms_of(architecture_of(config), key)[0].columns(config, width)
+
+
+def byte_order(order: Tensor, block: int, size: int) -> Tensor | None:
+    """If an order of columns moves whole blocks, of `size` bytes each, return that of the bytes."""
+    starts = order[::block, None]
+    if (starts % block).any() or not torch.equal(order, _runs(starts, block)):
         return None
-    heads, groups, taps = config.num_heads, config.n_groups, config.conv_kernel
-    inner = heads * config.head_dim
-    channels = inner + 2 * groups * config.state_size
-    return {
-        "ssm_conv1d.weight": ((channels, 1, taps), (channels, taps)),
-        "ssm_a": ((heads,), (heads, 1)),
-        "ssm_d": ((heads,), (heads, 1)),
-        "ssm_norm.weight": ((inner,), (groups, inner // groups)),
-    }.get(name.split(".", 2)[-1])
+    return _runs(starts // block * size, size)
 
 
-def interleaved_head(name: str, config: Config) -> int | None:
-    """Return the head size if GGUF interleaves this tensor's rows, so that RoPE's pairs adjoin."""
-    if (".attn_q." in name or ".attn_k." in name) and isinstance(config, AttentionConfig):
-        return config.head_dim if ARCHITECTURES[config.model_type] == "llama" else None
-    return None
-
-
-def interleaved(rows: Tensor, head: int) -> Tensor:
-    """Move rows j and j + head / 2 of each head to 2j and 2j + 1."""
-    return rearrange(rows, "(head half j) ... -> (head j half) ...", half=2, j=head // 2)
-
-
-def in_halves(rows: Tensor, head: int) -> Tensor:
-    """Undo `interleaved`."""
-    return rearrange(rows, "(head j half) ... -> (head half j) ...", half=2, j=head // 2)
-
-
-def from_blocks(rows: Tensor, bits: int) -> tuple[Tensor, Tensor]:
-    """Convert rows of Q8_0 or Q4_0 bytes to the packed words and the scales of int8 or int4.
-
-    A block is an fp16 scale and 32 codes. In Q8_0 they are signed bytes. In Q4_0 they are offset
-    by 8, with the first 16 in the low nibbles. `ops/integer.py` describes our words.
-    """
-    blocks = rows.view(torch.int16).view(len(rows), -1, 1 + 2 * bits)
-    scales, pairs = blocks[..., 0].view(torch.float16), blocks[..., 1:].contiguous()
-    if bits == 8:
-        codes = pairs.view(torch.uint8) ^ 0x80
-    else:  # two bytes hold two adjacent codes from each half of the block
-        middle = pairs >> 4
-        halves = (pairs & 0x0F) | (middle & 0xF0), (middle & 0x0F) | (pairs >> 8 & 0xF0)
-        codes = torch.cat(halves, -1).to(torch.uint8)
-    return codes.flatten(1).view(torch.int32), scales
-
-
-def to_blocks(words: Tensor, scales: Tensor, bits: int) -> Tensor:
-    """Undo `from_blocks`."""
-    codes = words.contiguous().view(-1).view(torch.uint8).view(*scales.shape, 4 * bits)
-    if bits == 8:
-        codes = codes ^ 0x80
-    else:
-        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(2)
-        codes = nibbles[..., :16] | nibbles[..., 16:] << 4
-    heads = scales.contiguous().view(-1).view(torch.uint8).view(*scales.shape, 2)
-    return torch.cat([heads, codes], -1).flatten(1)
+def _runs(starts: Tensor, length: int) -> Tensor:
+    return (starts + torch.arange(length, device="cpu")).flatten()

@@ -1,49 +1,63 @@
 """Read a GGUF file's config and list its tensors, in the same form as a folder's."""
 
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
+from boostr.checkpoint.building import build_on_meta
 from boostr.checkpoint.gguf import layout
+from boostr.checkpoint.gguf.arranging import Wanted, arrange
 from boostr.checkpoint.gguf.config import read_config, read_sampling
-from boostr.checkpoint.gguf.header import read_header
-from boostr.checkpoint.gguf.tensors import Blocks, stored_tensor
+from boostr.checkpoint.gguf.header import Entry, read_header, size_of
+from boostr.checkpoint.gguf.tensors import Widened
 from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, lazy_tokenizer
+from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.reading import Checkpoint, generation_keys
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.checkpoint.tokenizer import LazyTokenizer
 from boostr.errors import CheckpointError
-from boostr.models.config import Config
+from boostr.models import Decoder
 from boostr.models.generation_config import check_types
 from boostr.models.reader import reading
-from boostr.models.registry import find_family
-from boostr.quant.blocks import SCHEMES
+from boostr.models.registry import Family, find_family
+
+Arranged = list[tuple[Wanted, StoredTensor]]
+
+
+@dataclass(frozen=True)
+class _InFile(Family):
+    """A family whose checkpoint name for a tensor is that of its first part in one GGUF file."""
+
+    by_key: Mapping[str, str]
+
+    def checkpoint_name(self, name: str) -> str:
+        return self.by_key.get(name, name)
 
 
 def read_gguf(source: Source) -> Checkpoint:
     metadata, entries = read_header(source)
     with reading(source.name):
-        values, vocabulary = read_config(metadata, entries), Vocabulary(metadata)
-        if (count := len(vocabulary.tokens)) not in (0, values["vocab_size"]):
-            raise CheckpointError(f"it lists {count} tokens for a model of {values['vocab_size']}")
-        values |= vocabulary.config_ids()
-        config = find_family(values["model_type"]).config.from_dict(values)
+        vocabulary = Vocabulary(metadata)
+        config, architecture, entries = read_config(metadata, entries, vocabulary.config_ids())
+        if (count := len(vocabulary.tokens)) not in (0, config.vocab_size):
+            raise CheckpointError(f"it lists {count} tokens for a model of {config.vocab_size}")
         check_types(generation := generation_keys(config) | read_sampling(metadata))
-    if "rope_parameters" in values:
-        entries.pop(layout.ROPE_DIVISORS, None)
-    tensors = {name: stored_tensor(entry, config) for name, entry in entries.items()}
-    dtype = str(_dtype(tensors.values(), config)).removeprefix("torch.")
+        model = build_on_meta(config)
+    arranged = arrange(model, architecture, entries, source.name)
+    names = {HEAD: layout.HEAD} | {wanted.key: wanted.form.names[0] for wanted, _ in arranged}
+    dtype = str(_dtype(model, arranged, entries)).removeprefix("torch.")
     return Checkpoint(
         source,
         replace(config, source={**config.source, "dtype": dtype}),
-        layout.family_of(config),
-        tensors,
+        _InFile(**vars(find_family(config.model_type)), by_key=names),
+        {names[wanted.key]: stored for wanted, stored in arranged},
         generation,
         tokenizer=lazy_tokenizer(metadata, source.name),
-        warning=_conversion_warning(tensors.values(), source.name),
+        warning=_widening_warning(arranged, entries, source.name),
     )
 
 
@@ -51,33 +65,52 @@ def read_gguf_tokenizer(source: Source) -> LazyTokenizer | None:
     return lazy_tokenizer(read_header(source)[0], source.name)
 
 
-def _dtype(tensors: Iterable[StoredTensor], config: Config) -> torch.dtype:
-    """Return the dtype of the float matrices or, without any, bf16 if it holds the rest exactly."""
-    floats = [stored for stored in tensors if not isinstance(stored, Blocks)]
+def _entries_of(stored: StoredTensor, entries: dict[str, Entry]) -> Iterator[Entry]:
+    return (entries[part.name] for part in stored.parts())
+
+
+def _dtype(model: Decoder, arranged: Arranged, entries: dict[str, Entry]) -> torch.dtype:
+    """Return the dtype of the float matrices, or bf16 if the file was made from a bf16 model.
+
+    The second matters for quantised files, and for F16 ones: such a model may overflow in fp16.
+    """
+    kept = {p for m in model.modules() if hasattr(m, "keeps_fp32") for p in m.parameters(False)}
+    floats = [
+        (wanted, stored)
+        for wanted, stored in arranged
+        if isinstance(wanted.tensor, nn.Parameter) and wanted.tensor not in kept
+        if all(entry.type in layout.FLOATS for entry in _entries_of(stored, entries))
+    ]
     sizes: Counter[torch.dtype] = Counter()
-    for stored in floats:
-        if len(stored.shape) > 1 and not layout.reshaped(stored.name, config):
-            sizes[stored.dtype] += stored.numel
-    if sizes:
-        return sizes.most_common(1)[0][0]
-    for stored in floats:
-        values = stored.read().float()
-        margin = 1e-6 if stored.name.endswith(layout.DECAY) else 0  # it went through exp and log
-        if not values.bfloat16().float().allclose(values, rtol=0, atol=margin):
-            return torch.float32
+    for wanted, stored in floats:
+        sizes[stored.dtype] += stored.numel * wanted.is_matrix
+    usual = max(+sizes, key=sizes.__getitem__, default=torch.float32)
+    total = sum(stored.numel for wanted, stored in arranged if wanted.is_matrix)
+    if usual == torch.bfloat16 or sizes[torch.float32] > total / 10:  # not just a few small gates
+        return usual
+    for wanted, stored in floats:
+        part = stored.parts()[0]
+        values = part.read() if part.values is not None else _start(part)
+        margin = 1e-6 if wanted.form.rule.change else 0  # for that function's rounding
+        if not values.bfloat16().float().allclose(values.float(), rtol=0, atol=margin):
+            return usual
     return torch.bfloat16
 
 
-def _conversion_warning(tensors: Iterable[StoredTensor], where: str) -> str | None:
-    others = [t for t in tensors if isinstance(t, Blocks) and t.type.name not in SCHEMES]
-    if not others:
+def _start(stored: StoredTensor) -> torch.Tensor:
+    """Read enough of a tensor to tell which dtype it came from."""
+    return stored.reshaped(min(stored.numel, 1 << 14)).read()
+
+
+def _widening_warning(arranged: Arranged, entries: dict[str, Entry], where: str) -> str | None:
+    if not (widened := [stored for _, stored in arranged if isinstance(stored, Widened)]):
         return None
-    listed = ", ".join(
-        f"{count} {kind.name}"
-        for kind, count in Counter(stored.type for stored in others).most_common()
-    )
-    before, after = sum(t.tensors[0].numel for t in others), sum(t.numel for t in others) * 34 / 32
+    sources = {entry for stored in widened for entry in _entries_of(stored, entries)}
+    kinds = Counter(sorted(entry.type.name for entry in sources))
+    listed = ", ".join(f"{count} {name}" for name, count in kinds.most_common())
+    before = sum(size_of(entry.shape, entry.type) for entry in sources)
+    after = sum(stored.numel for stored in widened) * 34 / 32
     return (
-        f"{where}: tensors are converted to int8: {listed}. They take {after / 1e6:,.1f} MB, "
-        f"against {before / 1e6:,.1f} in the file"
+        f"{where}: tensors are converted to int8, with rounding: {listed}. They take "
+        f"{after / 1e6:,.1f} MB, against {before / 1e6:,.1f} in the file"
     )

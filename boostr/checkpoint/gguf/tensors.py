@@ -1,6 +1,9 @@
-"""Read a GGUF file's tensors in the model's shapes and row order."""
+"""Presents a GGUF file's tensors in other shapes and orders. Nothing is read until it is needed."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import gguf
 import numpy as np
@@ -9,103 +12,190 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from boostr.checkpoint.files import damaged
-from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.header import Entry, size_of
-from boostr.checkpoint.gguf.layout import FLOATS
+from boostr.checkpoint.gguf.layout import FLOATS, byte_order
 from boostr.checkpoint.quantized import StoredQuantized
-from boostr.checkpoint.tensors import StoredTensor
-from boostr.errors import CheckpointError
-from boostr.models.config import Config
-from boostr.ops.integer import bands
-from boostr.quant.blocks import SCHEMES, write_blocks
+from boostr.checkpoint.tensors import Shape, StoredTensor
+from boostr.quant import blocks
 from boostr.quant.weights import QuantizedWeight, new_weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class Interleaved(StoredTensor):
-    """A query or key projection, whose rows llama.cpp permutes within each head."""
+class _Computed(StoredTensor):
+    """A tensor that is made from `sources`, a whole matrix at a time."""
 
-    head: int
+    sources: tuple[StoredTensor, ...]
+
+    def _compute(self) -> Tensor:
+        raise NotImplementedError
+
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return tuple(part for source in self.sources for part in source.parts())
+
+    def unbind(self) -> list[Self]:
+        slices = zip(*(source.unbind() for source in self.sources), strict=True)
+        return [replace(self, shape=self.shape[1:], sources=sources) for sources in slices]
+
+    def by_rows(self) -> StoredTensor:
+        return StoredTensor(self.name, self.path, self.shape, self.dtype, values=self.read())
 
     def read(self, rows: slice | None = None) -> Tensor:
-        if rows is None:
-            return layout.in_halves(super().read(), self.head)
-        before = rows.start % self.head
-        heads = super().read(slice(rows.start - before, rows.stop + -rows.stop % self.head))
-        return layout.in_halves(heads, self.head)[before : before + rows.stop - rows.start]
+        return self._compute().reshape(self.shape)[rows or slice(None)]
 
     def read_into(self, target: Tensor) -> None:
-        for rows in bands(self.shape, 1 << 19, self.head):
-            target.view(self.shape)[rows] = self.read(rows)
+        target.view(self.shape).copy_(self.read())
+
+    def chunks(self) -> Iterator[Tensor]:
+        return self.by_rows().chunks()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Gathered(_Computed):
+    """Some of the rows of the sources, as if those were joined. A row is floats or whole blocks."""
+
+    rows: Tensor | None
+    columns: Tensor | None
+    is_stack: bool
+
+    def unbind(self) -> list[Self]:
+        return [replace(matrix, is_stack=False) for matrix in super().unbind()]
+
+    def _compute(self) -> Tensor:
+        shape = *self.shape[: self.is_stack], -1, math.prod(self.shape[self.is_stack + 1 :])
+        read = [source.read().reshape(shape).to(self.dtype) for source in self.sources]
+        values = read[0] if len(read) == 1 else torch.cat(read, -2)
+        values = values if self.rows is None else values.index_select(-2, self.rows)
+        return values if self.columns is None else values.index_select(-1, self.columns)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dequantized(_Computed):
+    """The fp32 values of one source's blocks."""
+
+    type: Type
+
+    def by_rows(self) -> StoredTensor:
+        return replace(self, sources=(self.sources[0].by_rows(),))
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        raw = self.sources[0].read(rows)
+        with np.errstate(all="ignore"):
+            values = torch.from_numpy(gguf.dequantize(raw.numpy().reshape(1, -1), self.type))
+        if not values.isfinite().all():
+            raise damaged(self.path, f"{self.name} holds a scale that is not finite")
+        return values.view(self.shape if rows is None else (len(raw), -1))
+
+    def chunks(self) -> Iterator[Tensor]:
+        return super().by_rows().chunks()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blocks(StoredQuantized):
-    """A quantised matrix, stored as rows of bytes. Rare types are loaded as int8."""
+    """A quantised matrix or stack. Its one tensor is rows of bytes, which are kept as they are."""
 
     type: Type
 
-    def empty_weight(self, shape: tuple[int, ...]) -> QuantizedWeight:
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return self.tensors[0].parts()
+
+    def empty_weight(self, shape: Shape) -> QuantizedWeight:
         return new_weight(shape, self.scheme)
 
     def read_weight(self, weight: QuantizedWeight) -> None:
+        raw = self.tensors[0].by_rows()
         try:
-            for rows in weight.bands():
-                self._read_rows(weight, rows, self.tensors[0].read(rows))
+            for rows in blocks.bands(weight):
+                blocks.write_blocks(weight, rows, raw.read(rows))
         except ValueError:
             raise damaged(self.path, f"{self.name} holds a scale that is not finite") from None
 
-    def _read_rows(self, weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
-        if self.type.name in SCHEMES:
-            write_blocks(weight, rows, raw)
-            return
-        with np.errstate(all="ignore"):
-            flat = gguf.dequantize(raw.numpy().reshape(1, -1), self.type)
-        weight.round_rows(rows, torch.from_numpy(flat).view(len(raw), -1).to(weight.device))
+
+@dataclass(frozen=True, kw_only=True)
+class Widened(StoredQuantized):
+    """A weight that no format holds as it is stored. Its one tensor is floats, to round to int8."""
+
+    @classmethod
+    def from_floats(cls, floats: StoredTensor) -> Self:
+        scheme = blocks.SCHEMES["Q8_0"]
+        return cls(
+            floats.name, floats.path, floats.shape, torch.uint8, scheme=scheme, tensors=(floats,)
+        )
+
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return self.tensors[0].parts()
+
+    def empty_weight(self, shape: Shape) -> QuantizedWeight:
+        return new_weight(shape, self.scheme)
+
+    def read_weight(self, weight: QuantizedWeight) -> None:
+        floats = self.tensors[0].by_rows()
+        for rows in weight.bands():
+            weight.round_rows(rows, floats.read(rows).to(weight.device))
 
 
-def stored_tensor(entry: Entry, config: Config) -> StoredTensor:
-    head = layout.interleaved_head(entry.name, config)
-    if head and entry.shape[0] % head:
-        raise _wrong_shape(entry, f"whole heads of {head} rows")
-    if entry.type not in FLOATS:
-        return _blocks(entry, head)
-    stored = plain(entry)
-    if shapes := layout.reshaped(entry.name, config):
-        if entry.shape not in shapes and (1, *entry.shape) != shapes[1]:
-            raise _wrong_shape(entry, str(list(shapes[1])))
-        stored = replace(stored, shape=shapes[0])
-    if entry.name.endswith(layout.DECAY):  # the file holds -exp(A_log)
-        if not (rates := -stored.read().double()).gt(0).all():
-            raise damaged(entry.path, f"{entry.name} holds a value that is not negative")
-        return replace(stored, dtype=torch.float32, values=rates.log().float())
-    if head and len(entry.shape) == 1:
-        return replace(stored, values=layout.in_halves(stored.read(), head))
-    return Interleaved(**vars(stored), head=head) if head else stored
-
-
-def plain(entry: Entry) -> StoredTensor:
-    """Return a float tensor exactly as the file stores it."""
-    if entry.type not in FLOATS:
-        raise CheckpointError(f"{entry.path}: {entry.name} must be floats, not {entry.type.name}")
-    return StoredTensor(entry.name, entry.path, entry.shape, FLOATS[entry.type], entry.offset)
-
-
-def _blocks(entry: Entry, head: int | None) -> Blocks:
-    shape, kind = (entry.shape[0], size_of(entry.shape[1:], entry.type)), entry.type
-    raw = StoredTensor(entry.name, entry.path, shape, torch.uint8, entry.offset)
-    if len(entry.shape) != 2:
-        raise raw.error(f"is {kind.name}, but only projections and embeddings can be quantised")
+def in_file(entry: Entry) -> StoredTensor:
+    """Return a tensor as the file has it: floats, Blocks, or Widened for a rare type."""
+    name, path, kind = entry.name, entry.path, entry.type
+    if kind in FLOATS:
+        return StoredTensor(name, path, entry.shape, FLOATS[kind], entry.offset)
+    shape = *entry.shape[:-1], size_of(entry.shape[-1:], kind)
+    raw = StoredTensor(name, path, shape, torch.uint8, entry.offset)
+    if scheme := blocks.SCHEMES.get(kind.name):
+        return Blocks(name, path, entry.shape, raw.dtype, scheme=scheme, tensors=(raw,), type=kind)
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
     except NotImplementedError:
         raise raw.error(f"is {kind.name}, which boostr cannot read; use another file") from None
-    scheme = SCHEMES.get(kind.name, SCHEMES["Q8_0"])
-    parts = (Interleaved(**vars(raw), head=head) if head else raw,)
-    stored = raw.name, raw.path, entry.shape, raw.dtype
-    return Blocks(*stored, scheme=scheme, tensors=parts, type=kind)
+    floats = Dequantized(name, path, entry.shape, torch.float32, sources=(raw,), type=kind)
+    return Widened.from_floats(floats)
 
 
-def _wrong_shape(entry: Entry, expected: str) -> CheckpointError:
-    found = f"the tensor {entry.name} has shape {list(entry.shape)}"
-    return damaged(entry.path, f"{found}, but its metadata implies {expected}")
+def as_floats(stored: StoredTensor) -> StoredTensor:
+    if isinstance(stored, Blocks):
+        described = stored.name, stored.path, stored.shape, torch.float32
+        return Dequantized(*described, sources=stored.tensors, type=stored.type)
+    return stored.tensors[0] if isinstance(stored, Widened) else stored
+
+
+def gathered(
+    sources: Sequence[StoredTensor],
+    shape: Shape,
+    is_stack: bool,
+    rows: Tensor | None,
+    order: Tensor | None = None,
+) -> StoredTensor:
+    """Return some `rows` of the sources, whose column k goes to column order[k].
+
+    Sources of one quantised type stay in it. Several such types become int8, and any others floats.
+    """
+    first, columns = sources[0], None if order is None else order.argsort()
+
+    def of(sources: Sequence[StoredTensor], shape: Shape, columns: Tensor | None) -> StoredTensor:
+        dtypes = {source.dtype for source in sources}
+        described = (
+            first.name,
+            first.path,
+            shape,
+            dtypes.pop() if len(dtypes) == 1 else torch.float32,
+        )
+        if rows is None and columns is None:
+            return sources[0].reshaped(*shape)
+        return _Gathered(
+            *described, sources=(*sources,), rows=rows, columns=columns, is_stack=is_stack
+        )
+
+    raws = [
+        s.tensors[0]
+        for s in sources
+        if isinstance(s, Blocks) and s.type == getattr(first, "type", None)
+    ]
+    if isinstance(first, Blocks) and len(raws) == len(sources):
+        moved = None if columns is None else byte_order(columns, *gguf.GGML_QUANT_SIZES[first.type])
+        raw = of(raws, (*shape[:-1], raws[0].shape[-1]), moved)
+        joined = replace(first, shape=shape, tensors=(raw,))
+        if order is None or moved is not None:
+            return joined
+        return joined.with_order(order.expand(*shape[:-2], -1))
+    floats = of([as_floats(source) for source in sources], shape, columns)
+    is_quantized = all(isinstance(source, StoredQuantized) for source in sources)
+    return Widened.from_floats(floats) if is_quantized else floats

@@ -3,7 +3,8 @@
 from typing import Any
 
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import HybridConfig
+from boostr.models.families.common import GGUF_MAMBA, HybridConfig
+from boostr.models.gguf import Architecture, File, Setting, ropes, settings, tensors
 from boostr.models.layers import Block, Branch, Rope, RopeConfig
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
@@ -30,13 +31,59 @@ class BambaConfig(HybridConfig):
         key = "z_loss_coefficient"
         keys.require(keys.get(key, float, 0) == 0, key, "0, since boostr has no z-loss")
 
+    def attends(self, layer: int) -> bool:
+        return layer in (self.attn_layer_indices or ())
 
-@family("bamba", architecture="BambaForCausalLM", names={"norm": "model.final_layernorm"})
+
+def _read_layers(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    heads = file.each_layer(settings.KV_COUNT)
+    return {"attn_layer_indices": [layer for layer, count in enumerate(heads) if count]}
+
+
+def _gguf(rows: tensors.Selection, *more: Setting, **options: Any) -> Architecture:
+    table = {
+        **tensors.TRANSFORMER,
+        **tensors.attention(rows=rows),
+        **tensors.mamba(".mamba", "mamba_n_groups"),
+        **tensors.mlp(".feed_forward"),
+        ".pre_ff_layernorm": "ffn_norm",
+    }
+    rules = (
+        *settings.ATTENTION,
+        settings.in_some_layers(settings.KV_COUNT, "num_key_value_heads", BambaConfig.attends),
+        Setting(_read_layers),
+        settings.MLP,
+        settings.EPS,
+        *settings.BIASES,
+        *GGUF_MAMBA,
+        settings.only(mamba_expand=2),
+        ropes.rope(partial=True, divisors="optional"),
+        settings.implied(ropes.FINETUNED, True),
+    )
+    return Architecture("granitehybrid", table, (*rules, *more), **options)
+
+
+# llama.cpp's converter pairs the rows of whole heads, though only part of each turns, so llama.cpp
+# runs those files wrongly. Ours pair the rows that turn, and have a key that says so.
+_OURS = "rope.pairs_turning_rows"
+GGUF = (
+    _gguf(
+        lambda config, rows: tensors.paired(config, rows, config.rope_parameters.head_dim),
+        settings.implied(_OURS, True),
+        loads=lambda file: file.has(_OURS),
+    ),
+    _gguf(tensors.paired, loads=lambda file: not file.has("logit_scale"), writes=False),
+)
+
+
+@family(
+    "bamba", architecture="BambaForCausalLM", names={"norm": "model.final_layernorm"}, gguf=GGUF
+)
 def bamba(config: BambaConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
 
     def block(layer: int) -> Block:
-        if layer in (config.attn_layer_indices or ()):
+        if config.attends(layer):
             attention = config.attention(rope, bias=config.attention_bias)
             mixer = Branch(input_layernorm=config.norm(), self_attn=attention)
         else:

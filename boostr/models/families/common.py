@@ -11,6 +11,7 @@ from torch import nn
 
 from boostr.models.config import DERIVED, Config
 from boostr.models.decoder import Decoder
+from boostr.models.gguf import settings
 from boostr.models.layers import (
     Attention,
     Block,
@@ -245,3 +246,10 @@ class HybridConfig(LlamaStyleConfig):
             dt_limit=self.time_step_limit,
             **options,
         )
+
+
+GGUF_MAMBA = (
+    *settings.state_space("mamba_d_conv", "mamba_d_state", "mamba_n_heads", "mamba_n_groups"),
+    settings.implied("ssm.inner_size", lambda config: config.mamba_width),
+    settings.only(mamba_proj_bias=False, time_step_limit=(0.0, math.inf)),
+)

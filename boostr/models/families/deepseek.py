@@ -2,13 +2,15 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 
+from boostr.errors import CheckpointError
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
+from boostr.models.gguf import Architecture, File, Setting, Stored, ropes, settings, tensors
 from boostr.models.layers import GatedMLP, Rope, Router
 from boostr.models.layers.experts import Fp32Router, SharedMixture, SigmoidRouter, check_groups
 from boostr.models.layers.latent import LatentAttention
@@ -73,6 +75,103 @@ class LatentConfig(LlamaStyleConfig):
         return self.decoder(lambda layer: self.block(attention(), mlp(layer)))
 
 
+def _read_heads(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    """The usual keys give the latent's sizes or, in early files, the heads'."""
+    suffix = "_mla" * file.has("attention.key_length_mla")
+    key, value = (file.get(f"attention.{x}_length{suffix}", int) for x in ("key", "value"))
+    file.used |= {settings.KV_COUNT, "attention.key_length", "attention.value_length"}
+    return {
+        "qk_nope_head_dim": key - values["qk_rope_head_dim"],
+        "v_head_dim": value,
+        "num_key_value_heads": values["num_attention_heads"],
+    }
+
+
+def _write_heads(config: LatentConfig) -> dict[str, Any]:
+    dense = settings.each_layer(config, config.has_experts).count(False)
+    if any(map(config.has_experts, range(dense))):
+        raise CheckpointError("it needs its dense layers to come first")
+    return {
+        "leading_dense_block_count": dense,
+        settings.KV_COUNT: 1,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+    }
+
+
+def _scales_as_llama_cpp(config: LatentConfig) -> bool:
+    """llama.cpp applies any factor for the rotated channels to the whole score as well."""
+    own = config.rope_parameters
+    is_even = own.source.get("mscale_all_dim") and own.attention_factor == 1
+    return own.rope_type == "default" or bool(own.rope_type == "yarn" and is_even)
+
+
+def _keys_and_values(config: LatentConfig, rows: Tensor) -> Sequence[Tensor]:
+    by_head = rows.view(config.num_attention_heads, -1)
+    return by_head[:, : config.qk_nope_head_dim], by_head[:, config.qk_nope_head_dim :]
+
+
+def _gguf(*more: Setting, **options: Any) -> Architecture:
+    table = {
+        **tensors.TRANSFORMER,
+        **tensors.experts(".mlp"),
+        ".self_attn.q_a_proj": "attn_q_a",
+        ".self_attn.q_a_layernorm": "attn_q_a_norm",
+        ".self_attn.q_b_proj": "attn_q_b",
+        ".self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+        ".self_attn.kv_a_layernorm": "attn_kv_a_norm",
+        ".self_attn.kv_b_proj": Stored(
+            ("attn_k_b", "attn_v_b"), _keys_and_values, transposed="attn_k_b", otherwise="attn_kv_b"
+        ),
+    }
+    rules = (
+        *(settings.CONTEXT, settings.HEADS, settings.MLP, settings.EPS, settings.SMALL_EPS),
+        settings.key("leading_dense_block_count", "first_k_dense_replace", int, 0),
+        settings.key("rope.dimension_count", "qk_rope_head_dim"),
+        settings.key("attention.kv_lora_rank", "kv_lora_rank"),
+        settings.optional("attention.q_lora_rank", "q_lora_rank"),
+        Setting(_read_heads, _write_heads),
+        ropes.rope(head_dim="qk_rope_head_dim", log_unit=0.1, mscale=lambda all_dim: all_dim),
+        settings.key("expert_count", "n_routed_experts"),
+        settings.key("expert_used_count", "num_experts_per_tok"),
+        settings.key("expert_shared_count", "n_shared_experts"),
+        settings.EXPERT_WIDTH,
+        settings.EXPERT_SCALE,
+        settings.only(attention_bias=False),
+        settings.needs(_scales_as_llama_cpp, "unscaled RoPE, or yarn with mscale = mscale_all_dim"),
+        settings.needs(  # by which llama.cpp knows the Lite models
+            lambda config: not config.q_lora_rank or config.num_hidden_layers not in (26, 27),
+            "no q_lora_rank in a model of 26 or 27 layers",
+        ),
+    )
+    return Architecture("deepseek2", table, (*rules, *more), **options)
+
+
+def _read_groups(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    groups = settings.EXPERT_GROUPS.read(file, values)
+    return groups | {"topk_method": "group_limited_greedy" if groups["n_group"] > 1 else "greedy"}
+
+
+_V2_GGUF = _gguf(
+    settings.SOFTMAX,
+    Setting(_read_groups),
+    settings.only(mlp_bias=False),
+    settings.needs(  # llama.cpp rates a group by its two best experts, and V2 by its best
+        lambda config: config.topk_method == "greedy" or config.topk_group == config.n_group,
+        "a topk_method of greedy",
+    ),
+)
+V3_GGUF = _gguf(
+    settings.SIGMOID,
+    settings.EXPERT_NORM,
+    settings.EXPERT_GROUPS,
+    settings.only(rope_interleave=True),
+    loads=lambda file: file.has_tensor("exp_probs_b.bias"),
+)
+
+
 class DeepseekV2Config(LatentConfig):
     mlp_bias: bool = False
     num_experts_per_tok: int | None = None
@@ -88,7 +187,7 @@ class DeepseekV2Config(LatentConfig):
         keys.require(not keys.get("norm_topk_prob", bool, False), "norm_topk_prob", reason)
 
 
-@family("deepseek_v2", architecture="DeepseekV2ForCausalLM")
+@family("deepseek_v2", architecture="DeepseekV2ForCausalLM", gguf=_V2_GGUF)
 def deepseek_v2(config: DeepseekV2Config) -> Decoder:
     def router() -> Router:
         keys, count = Reader(config.to_dict()), config.n_routed_experts
@@ -138,7 +237,7 @@ class DeepseekV3Config(LatentConfig):
         check_groups(keys, self.n_routed_experts, self.num_experts_per_tok, *groups)
 
 
-@family("deepseek_v3", architecture="DeepseekV3ForCausalLM")
+@family("deepseek_v3", architecture="DeepseekV3ForCausalLM", gguf=V3_GGUF)
 def deepseek_v3(config: DeepseekV3Config) -> Decoder:
     def router() -> Router:
         return SigmoidRouter(

@@ -1,5 +1,6 @@
 """Falcon-H1: Mamba2 and attention side by side in every layer, with many multipliers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.decoder import Decoder
-from boostr.models.families.common import HybridConfig
+from boostr.models.families.common import GGUF_MAMBA, HybridConfig
+from boostr.models.gguf import Architecture, Setting, Stored, ropes, settings, tensors
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, Linear, Mamba2Mixer, Rope
 from boostr.models.layers.linear import times
 from boostr.models.layers.norm import GatedRMSNorm
@@ -50,6 +52,11 @@ class FalconH1Config(HybridConfig):
         """The widths of z, x, B, C and dt in the output of the mixer's in_proj."""
         states = self.mamba_n_groups * self.mamba_d_state
         return [self.mamba_width] * 2 + [states] * 2 + [self.mamba_n_heads]
+
+    def projected_factors(self) -> Tensor:
+        """Return the multiplier of each of those outputs."""
+        widths = torch.tensor(self.projected_widths, device="cpu")
+        return torch.tensor(self.ssm_multipliers, device="cpu").repeat_interleave(widths)
 
     def _check(self, keys: Reader) -> None:
         super()._check(keys)
@@ -110,11 +117,62 @@ class _MLP(GatedMLP):
         return times(down(ops.swiglu(times(gate(x), self.gate_scale), up(x))), self.out_scale)
 
 
-@family("falcon_h1", architecture="FalconH1ForCausalLM", names={"norm": "model.final_layernorm"})
+def _folded(name: str, factor: Callable[[FalconH1Config], float | Tensor]) -> Stored:
+    """llama.cpp has no multipliers, so they are folded into the weights."""
+    return Stored(name, factor=factor)
+
+
+GGUF = Architecture(
+    "falcon-h1",
+    {
+        **tensors.TRANSFORMER,
+        **tensors.mamba(".mamba", "mamba_n_groups"),
+        ".pre_ff_layernorm.weight": "ffn_norm",
+        ".feed_forward.up_proj": "ffn_up",
+        "embed_tokens": _folded("token_embd", lambda c: c.embedding_multiplier),
+        "lm_head": _folded("output", lambda c: c.lm_head_multiplier),
+        ".self_attn.q_proj": _folded("attn_q", lambda c: c.attention_in_multiplier),
+        ".self_attn.k_proj": _folded(
+            "attn_k", lambda c: c.attention_in_multiplier * c.key_multiplier
+        ),
+        ".self_attn.v_proj": _folded("attn_v", lambda c: c.attention_in_multiplier),
+        ".self_attn.o_proj": _folded("attn_output", lambda c: c.attention_out_multiplier),
+        ".mamba.in_proj": _folded("ssm_in", lambda c: c.ssm_in_multiplier * c.projected_factors()),
+        ".mamba.out_proj": _folded("ssm_out", lambda c: c.ssm_out_multiplier),
+        ".feed_forward.gate_proj": _folded("ffn_gate", lambda c: c.mlp_multipliers[0]),
+        ".feed_forward.down_proj": _folded("ffn_down", lambda c: c.mlp_multipliers[1]),
+    },
+    (
+        *settings.TRANSFORMER,
+        *GGUF_MAMBA,
+        Setting(
+            lambda file, values: {
+                "mamba_d_ssm": file.get("ssm.inner_size", int),
+                "mamba_norm_before_gate": False,
+            }
+        ),
+        settings.if_tensor("ssm_norm.weight", "mamba_rms_norm"),
+        settings.if_tensor("ffn_up.bias", "mlp_bias"),
+        settings.only(attention_bias=False, projectors_bias=False),
+        settings.needs(
+            lambda config: not (config.mamba_rms_norm and config.mamba_norm_before_gate),
+            "a mamba_norm_before_gate of False",
+        ),
+        ropes.rope(),
+    ),
+    ties=lambda config: config.embedding_multiplier == config.lm_head_multiplier,
+)
+
+
+@family(
+    "falcon_h1",
+    architecture="FalconH1ForCausalLM",
+    names={"norm": "model.final_layernorm"},
+    gguf=GGUF,
+)
 def falcon_h1(config: FalconH1Config) -> Decoder:
     rope = Rope(config.rope_parameters)
-    widths = torch.tensor(config.projected_widths, device="cpu")
-    factors = torch.tensor(config.ssm_multipliers, device="cpu").repeat_interleave(widths)
+    factors = config.projected_factors()
 
     def block(layer: int) -> Block:
         mamba = config.mamba(_Mamba, config=config, factors=factors)

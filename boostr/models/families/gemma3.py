@@ -1,11 +1,13 @@
 """Gemma 3: norms before and after each layer, GELU, and sliding windows with their own RoPE."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from boostr import ops
 from boostr.models.config import DERIVED
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import WindowsConfig, read_ropes
+from boostr.models.gguf import Architecture, Setting, ropes, settings, tensors
 from boostr.models.layers import Block, Branch, GatedMLP, OffsetRMSNorm, Rope, RopeConfig
 from boostr.models.multimodal import SPELLINGS, WRAPPERS, Wrapper
 from boostr.models.reader import Positive, Reader
@@ -51,7 +53,37 @@ class Gemma3Config(WindowsConfig):
         return (layer + 1) % (self.sliding_window_pattern or 6) > 0
 
 
-@family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=SPELLINGS)
+def _query_scalar(sizes: Mapping[str, Any]) -> int:
+    """No key holds it. llama.cpp knows the 27B model, the one exception, by its depth."""
+    is_27b = sizes["num_hidden_layers"] == 62
+    return settings.usual_head_dim(sizes) if is_27b else int(sizes["head_dim"])
+
+
+GGUF_SETTINGS = (
+    settings.EPS,
+    settings.windows(6),
+    settings.optional("final_logit_softcapping", "final_logit_softcapping", float),
+    settings.only(attention_bias=False),
+)
+GGUF = Architecture(
+    "gemma3",
+    tensors.plus_one(tensors.TRANSFORMER | tensors.POST_NORMS),
+    (
+        *settings.ATTENTION,
+        settings.KV_HEADS,
+        settings.MLP,
+        *GGUF_SETTINGS,
+        *ropes.two_ropes(lambda config: config.ropes, sliding_theta=1e4),
+        Setting(lambda file, values: {"query_pre_attn_scalar": _query_scalar(values)}),
+        settings.needs(
+            lambda config: config.query_pre_attn_scalar == _query_scalar(vars(config)),
+            "a query_pre_attn_scalar of head_dim or, with 62 layers, of hidden_size over the heads",
+        ),
+    ),
+)
+
+
+@family("gemma3_text", architecture="Gemma3ForCausalLM", spellings=SPELLINGS, gguf=GGUF)
 def gemma3(config: Gemma3Config) -> Decoder:
     dim, ropes = config.hidden_size, [Rope(rope) for rope in config.ropes]
 

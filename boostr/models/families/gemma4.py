@@ -5,6 +5,7 @@ In the large ones, the global layers' keys are their values too, and one has exp
 """
 
 import re
+from dataclasses import replace
 from typing import Any, Literal
 
 from torch import nn
@@ -12,7 +13,9 @@ from torch import nn
 from boostr import ops
 from boostr.models.config import DERIVED, LIMITS
 from boostr.models.decoder import Decoder
+from boostr.models.families import gemma3
 from boostr.models.families.common import ATTENTION_KINDS, WindowsConfig, read_ropes
+from boostr.models.gguf import Architecture, File, Setting, Stored, ropes, settings, tensors
 from boostr.models.layers import Branch, FusedGatedMLP, GatedMLP, Linear, RMSNorm, Rope, RopeConfig
 from boostr.models.layers.block import ScaledBlock
 from boostr.models.layers.norm import UnitRMSNorm
@@ -109,6 +112,10 @@ class Gemma4Config(WindowsConfig):
     def first_borrower(self) -> int:
         return self.num_hidden_layers - self.num_kv_shared_layers
 
+    def mlp_width(self, layer: int) -> int:
+        is_double = self.use_double_wide_mlp and layer >= self.first_borrower
+        return self.intermediate_size * (2 if is_double else 1)
+
     def is_sliding(self, layer: int) -> bool:
         return layer < self.num_hidden_layers - 1 and super().is_sliding(layer)
 
@@ -141,12 +148,125 @@ _NAMES = {
 }
 
 
-@family("gemma4_text", architecture="Gemma4ForCausalLM", names=_NAMES, spellings=SPELLINGS)
+def _read_layers(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    """Read what differs between the layers. Their lists must then be the ones that this implies."""
+    sliding = [kind == "sliding_attention" for kind in values["layer_types"]]
+    file.require(not sliding[-1], settings.PATTERN, "false for the last layer")
+    wide = [layer for layer, is_sliding in enumerate(sliding) if not is_sliding]
+    heads, widths = file.each_layer(settings.KV_COUNT), file.each_layer("feed_forward_length")
+    sizes = {"head_dim": values["global_head_dim"], "num_key_value_heads": heads[-1]}
+    file.implied |= {settings.KV_COUNT: _kv_heads, "feed_forward_length": _mlp_widths}
+    return {
+        "num_key_value_heads": heads[sliding.index(any(sliding))],
+        "per_layer_config": dict.fromkeys(map(str, wide), sizes),
+        "attention_k_eq_v": file.has_tensor(f"blk.{wide[0]}.attn_k.weight")
+        and not file.has_tensor(f"blk.{wide[0]}.attn_v.weight"),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "vocab_size_per_layer_input": values["vocab_size"],
+    }
+
+
+def _write_layers(config: Gemma4Config) -> dict[str, Any]:
+    lists = {settings.KV_COUNT: _kv_heads(config), "feed_forward_length": _mlp_widths(config)}
+    return {key: sizes if len(set(sizes)) > 1 else sizes[0] for key, sizes in lists.items()}
+
+
+def _kv_heads(config: Gemma4Config) -> list[int]:
+    usual = config.num_key_value_heads
+    counts = config.num_global_key_value_heads or usual, usual
+    return settings.each_layer(config, lambda layer: counts[config.is_sliding(layer)])
+
+
+def _mlp_widths(config: Gemma4Config) -> list[int]:
+    return settings.each_layer(config, config.mlp_width)
+
+
+def _lends_as_llama_cpp(config: Gemma4Config) -> bool:
+    last = config.first_borrower - 1
+    is_usual = last > 0 and config.is_sliding(last - 1) and not config.is_sliding(last)
+    return is_usual or not config.num_kv_shared_layers
+
+
+def _is_borrowed(config: Gemma4Config, name: str) -> bool:
+    found = re.match(r"blk\.(\d{1,9})\.attn_(k|v|k_norm)\.", name)
+    return found is not None and int(found[1]) >= config.first_borrower
+
+
+_DENSE = Architecture(
+    "gemma4",
+    {
+        **tensors.TRANSFORMER,
+        **tensors.POST_NORMS,
+        **tensors.experts(".moe"),
+        "embed_tokens_per_layer": "per_layer_token_embd",
+        "per_layer_model_projection": "per_layer_model_proj",
+        "per_layer_projection_norm": "per_layer_proj_norm",
+        ".layer_scalar": "layer_output_scale.weight",
+        ".per_layer_input_gate": "inp_gate",
+        ".per_layer_projection": "proj",
+        ".post_per_layer_input_norm": "post_norm",
+        ".post_feedforward_layernorm_1": "post_ffw_norm_1",
+        ".post_feedforward_layernorm_2": "post_ffw_norm_2",
+        ".moe.norm": "pre_ffw_norm_2",
+        ".moe.gate.per_expert_scale": "ffn_down_exps.scale",
+        ".moe.experts.gate_up_proj": Stored(
+            "ffn_gate_up_exps", otherwise=Stored(("ffn_gate_exps", "ffn_up_exps"), tensors.halves)
+        ),
+    },
+    (
+        settings.CONTEXT,
+        settings.HEADS,
+        *gemma3.GGUF_SETTINGS,
+        settings.key("attention.key_length", "global_head_dim"),
+        settings.key("attention.key_length_swa", "head_dim"),
+        settings.implied("attention.value_length", lambda config: config.global_head_dim),
+        settings.implied("attention.value_length_swa", lambda config: config.head_dim),
+        settings.implied("rope.dimension_count_swa", lambda config: config.head_dim),
+        settings.key("attention.shared_kv_layers", "num_kv_shared_layers", int, 0),
+        settings.key("embedding_length_per_layer_input", "hidden_size_per_layer_input", int, 0),
+        Setting(_read_layers, _write_layers),
+        *ropes.two_ropes(
+            lambda c: c.ropes, head_dim="global_head_dim", divisors="always", sliding_theta=1e4
+        ),
+        settings.needs(_lends_as_llama_cpp, "a window, then full attention, before shared layers"),
+        settings.needs(
+            lambda c: (
+                c.vocab_size_per_layer_input == c.vocab_size or not c.hidden_size_per_layer_input
+            ),
+            "a vocab_size_per_layer_input of vocab_size",
+        ),
+    ),
+    writes=lambda config: not config.enable_moe_block,
+    skips=_is_borrowed,
+)
+_SPARSE = replace(
+    _DENSE,
+    settings=(
+        *_DENSE.settings,
+        settings.key("expert_count", "num_experts"),
+        settings.key("expert_used_count", "top_k_experts"),
+        settings.EXPERT_WIDTH,
+        settings.only(enable_moe_block=True),
+    ),
+    loads=settings.has_experts,
+    writes=True,
+)
+
+
+@family(
+    "gemma4_text",
+    architecture="Gemma4ForCausalLM",
+    names=_NAMES,
+    spellings=SPELLINGS,
+    gguf=(_DENSE, _SPARSE),
+)
 @family(
     "gemma4_unified_text",
     config=Gemma4UnifiedConfig,
     architecture="Gemma4UnifiedForCausalLM",
     spellings=SPELLINGS,
+    gguf=replace(_DENSE, loads=False),
 )
 def gemma4(config: Gemma4Config) -> Decoder:
     dim, eps, width = config.hidden_size, config.rms_norm_eps, config.hidden_size_per_layer_input
@@ -180,8 +300,7 @@ def gemma4(config: Gemma4Config) -> Decoder:
         )
 
     def feed_forward(layer: int) -> Branch:
-        factor = 2 if config.use_double_wide_mlp and layer >= first_borrower else 1
-        mlp = GatedMLP(dim, factor * config.intermediate_size, activation=ops.geglu)
+        mlp = GatedMLP(dim, config.mlp_width(layer), activation=ops.geglu)
         dense = Branch(pre_feedforward_layernorm=norm(), mlp=mlp)
         if not config.enable_moe_block:
             return dense

@@ -1,9 +1,10 @@
 """GLM-4.7-Flash: DeepSeek-V3's layers in other sizes, with a list of those that have experts."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 from boostr.models.config import DERIVED, LIMITS
-from boostr.models.families.deepseek import DeepseekV3Config, deepseek_v3
+from boostr.models.families.deepseek import V3_GGUF, DeepseekV3Config, deepseek_v3
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -43,6 +44,12 @@ class Glm4MoeLiteConfig(DeepseekV3Config):
         return self.mlp_layer_types[layer] == "sparse"
 
 
-family("glm4_moe_lite", config=Glm4MoeLiteConfig, architecture="Glm4MoeLiteForCausalLM")(
+# Its files differ from DeepSeek-V3's only in their sizes.
+GGUF = replace(
+    V3_GGUF, loads=lambda file: file.values.get("vocab_size") == Glm4MoeLiteConfig.vocab_size
+)
+
+
+family("glm4_moe_lite", config=Glm4MoeLiteConfig, architecture="Glm4MoeLiteForCausalLM", gguf=GGUF)(
     deepseek_v3
 )

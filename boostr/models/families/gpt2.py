@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
+from boostr.models.gguf import Architecture, Setting, settings, tensors
 from boostr.models.layers import Attention, Block, Branch, Linear
 from boostr.models.layers.norm import LayerNorm
 from boostr.models.learned_positions import LearnedPositionsDecoder
@@ -81,6 +82,32 @@ class _MLP(nn.Module):
 _CHILDREN = dict(embed_tokens="wte", wpe="wpe", layers="h", norm="ln_f")
 
 
+GGUF = Architecture(
+    "gpt2",
+    {
+        **tensors.ENDS,
+        "wpe": "position_embd",
+        ".ln_1": "attn_norm",
+        ".attn.c_attn": "attn_qkv",
+        ".attn.c_proj": "attn_output",
+        ".ln_2": "ffn_norm",
+        ".mlp.c_fc": "ffn_up",
+        ".mlp.c_proj": "ffn_down",
+    },
+    (
+        settings.CONTEXT,
+        settings.HEADS,
+        settings.implied(settings.KV_COUNT, lambda config: config.num_attention_heads),
+        settings.key("attention.layer_norm_epsilon", "layer_norm_epsilon", float),
+        Setting(
+            lambda file, values: {"n_inner": file.get("feed_forward_length", int)},
+            lambda config: {"feed_forward_length": config.n_inner or 4 * config.hidden_size},
+        ),
+        settings.only(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False),
+    ),
+)
+
+
 @family(
     "gpt2",
     architecture="GPT2LMHeadModel",
@@ -88,6 +115,7 @@ _CHILDREN = dict(embed_tokens="wte", wpe="wpe", layers="h", norm="ln_f")
     # The published files have no prefix, and store each layer's causal mask.
     spellings={r".*\.attn\.(masked_)?bias$": "", r"^(?=(wte|wpe|h|ln_f)\.)": "transformer."},
     transposed=[r"\.c_(attn|proj|fc)\.weight$"],
+    gguf=GGUF,
 )
 def gpt2(config: Gpt2Config) -> Decoder:
     dim, heads = config.hidden_size, config.num_attention_heads

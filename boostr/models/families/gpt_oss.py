@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import ExpertsConfig, LlamaStyleConfig, WindowsConfig
+from boostr.models.gguf import Architecture, Stored, ropes, settings, tensors
 from boostr.models.layers import Block, MixtureOfExperts, Rope, RopeConfig, Router
 from boostr.models.layers.attention import SinkAttention
 from boostr.models.layers.mlp import ClampedGatedMLP
@@ -61,6 +62,30 @@ class BiasedRouter(Router):
         return ops.linear(x, self.weight, self.bias)
 
 
+GGUF = Architecture(
+    "gpt-oss",
+    {
+        **tensors.TRANSFORMER,
+        **tensors.POST_NORMS,
+        **tensors.experts(".mlp"),
+        ".self_attn.sinks": "attn_sinks.weight",
+        ".mlp.experts.gate_up_proj": Stored(
+            ("ffn_gate_exps", "ffn_up_exps"), lambda config, rows: (rows[::2], rows[1::2])
+        ),
+    },
+    (
+        *settings.TRANSFORMER,
+        *settings.EXPERTS,
+        settings.implied("expert_feed_forward_length", lambda config: config.intermediate_size),
+        settings.windows(2),
+        ropes.rope(truncate=False),
+        settings.implied(ropes.SLIDING_THETA, lambda config: config.rope_parameters.rope_theta),
+        settings.only(attention_bias=True, swiglu_alpha=1.702, swiglu_limit=7.0),
+    ),
+    ties=False,
+)
+
+
 @family(
     "gpt_oss",
     architecture="GptOssForCausalLM",
@@ -68,6 +93,7 @@ class BiasedRouter(Router):
     | {f".experts.{stack}.weight": f".experts.{stack}" for stack in WHOLE_STACKS}
     | {f".experts.{stack}.bias": f".experts.{stack}_bias" for stack in WHOLE_STACKS},
     transposed=[r"\.experts\.(gate_up|down)_proj$"],
+    gguf=GGUF,
 )
 def gpt_oss(config: GptOssConfig) -> Decoder:
     dim, count, rope = config.hidden_size, config.num_local_experts, Rope(config.rope_parameters)

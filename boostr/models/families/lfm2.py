@@ -8,12 +8,14 @@ from torch import nn
 from boostr.models.config import DERIVED
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig
+from boostr.models.gguf import Architecture, File, Setting, ropes, settings, tensors
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, RMSNorm, Rope, RopeConfig
 from boostr.models.layers.short_conv import ShortConv
 from boostr.models.reader import Count, Positive, Reader
 from boostr.models.registry import family
 
 NAMES = {"norm": "model.embedding_norm"}
+MLP_NAMES = "w1", "w3", "w2"
 
 
 class LiquidConfig(AttentionConfig):
@@ -40,7 +42,7 @@ class LiquidConfig(AttentionConfig):
         return ShortConv(self.hidden_size, self.conv_L_cache, bias=self.conv_bias)
 
     def mlp(self, width: int, **options: Any) -> GatedMLP:
-        return GatedMLP(self.hidden_size, width, names=("w1", "w3", "w2"), **options)
+        return GatedMLP(self.hidden_size, width, names=MLP_NAMES, **options)
 
 
 class _Attention(Attention):
@@ -103,6 +105,47 @@ class Lfm2Config(Lfm2BaseConfig):
         return width + -width % self.block_multiple_of
 
 
-@family("lfm2", architecture="Lfm2ForCausalLM", names=NAMES)
+def _read_layers(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    return settings.layer_types(file.each_layer(settings.KV_COUNT), "full_attention", "conv")
+
+
+GGUF_SETTINGS = (
+    *settings.ATTENTION,
+    settings.USUAL_HEAD_DIM,
+    settings.in_some_layers(
+        settings.KV_COUNT, "num_key_value_heads", lambda c, i: not c.is_conv(i)
+    ),
+    Setting(_read_layers),
+    settings.key(settings.RMS_EPS, "norm_eps", float),
+    settings.key("shortconv.l_cache", "conv_L_cache"),
+    settings.needs(lambda config: config.conv_L_cache > 1, "a conv_L_cache above 1"),
+    settings.only(conv_bias=False),
+    ropes.rope(),
+    settings.MLP,
+)
+GGUF = Architecture(
+    "lfm2",
+    {
+        **tensors.ENDS,
+        **tensors.attention(),
+        **tensors.mlp(".feed_forward", names=MLP_NAMES),
+        **{f".conv.{name}": f"shortconv.{name}" for name in ("in_proj", "conv", "out_proj")},
+        **{f".self_attn.{x}_layernorm": f"attn_{x}_norm" for x in "qk"},
+        "norm": "token_embd_norm",
+        ".operator_norm": "attn_norm",
+        ".self_attn.out_proj": "attn_output",
+        ".ffn_norm": "ffn_norm",
+    },
+    (
+        *GGUF_SETTINGS,
+        Setting(
+            lambda file, values: {"block_auto_adjust_ff_dim": False},
+            lambda config: {"feed_forward_length": config.mlp_width},
+        ),
+    ),
+)
+
+
+@family("lfm2", architecture="Lfm2ForCausalLM", names=NAMES, gguf=GGUF)
 def lfm2(config: Lfm2Config) -> Decoder:
     return config.decoder(lambda layer: config.mlp(config.mlp_width))

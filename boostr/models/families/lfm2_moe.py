@@ -3,7 +3,9 @@
 from torch import nn
 
 from boostr.models.decoder import Decoder
+from boostr.models.families import lfm2
 from boostr.models.families.lfm2 import NAMES, Lfm2BaseConfig
+from boostr.models.gguf import Architecture, settings, tensors
 from boostr.models.layers import MixtureOfExperts
 from boostr.models.layers.experts import SigmoidRouter
 from boostr.models.reader import Count, Reader
@@ -27,10 +29,26 @@ class Lfm2MoeConfig(Lfm2BaseConfig):
         keys.require(self.num_experts_per_tok <= count, "num_experts_per_tok", f"at most {count}")
 
 
+GGUF = Architecture(
+    "lfm2moe",
+    {**lfm2.GGUF.tensors, **tensors.experts(".feed_forward", names=lfm2.MLP_NAMES)},
+    (
+        *lfm2.GGUF_SETTINGS,
+        settings.key("leading_dense_block_count", "num_dense_layers", int, 0),
+        settings.key("expert_count", "num_experts"),
+        settings.key("expert_used_count", "num_experts_per_tok"),
+        settings.EXPERT_WIDTH,
+        settings.SIGMOID,
+        settings.only(use_expert_bias=True, norm_topk_prob=True, routed_scaling_factor=1.0),
+    ),
+)
+
+
 @family(
     "lfm2_moe",
     architecture="Lfm2MoeForCausalLM",
     names=NAMES | {".gate.e_score_correction_bias": ".expert_bias"},
+    gguf=GGUF,
 )
 def lfm2_moe(config: Lfm2MoeConfig) -> Decoder:
     def feed_forward(layer: int) -> nn.Module:

@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import BiasesConfig
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Rope
 from boostr.models.registry import family
 
@@ -13,7 +14,14 @@ class LlamaConfig(BiasesConfig):
         return None
 
 
-@family("llama", architecture="LlamaForCausalLM")
+GGUF = Architecture(
+    "llama",
+    tensors.PAIRED_TRANSFORMER,
+    (*settings.TRANSFORMER, *settings.BIASES, settings.NO_WINDOW, ropes.rope(divisors="optional")),
+)
+
+
+@family("llama", architecture="LlamaForCausalLM", gguf=GGUF)
 def llama(config: LlamaConfig) -> Decoder:
     rope = Rope(config.rope_parameters)  # the layers share it, so angles are computed once a pass
 

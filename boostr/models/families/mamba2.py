@@ -1,10 +1,12 @@
 """Mamba2: a stack of state-space mixers, with no MLP."""
 
 import math
+from typing import Any
 
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import Silu, check_mamba
+from boostr.models.gguf import Architecture, File, Setting, settings, tensors
 from boostr.models.layers import Block, Branch, Mamba2Mixer, RMSNorm
 from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family
@@ -79,7 +81,31 @@ class Mamba2Config(MixerConfig):
         check_mamba(keys, "n_groups", self.n_groups, self.num_heads, self.time_step_limit)
 
 
-@family("mamba2", architecture="Mamba2ForCausalLM", names=NAMES, spellings=_SPELLINGS)
+def _read_expand(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    inner, hidden = values["num_heads"] * values["head_dim"], values["hidden_size"]
+    return {"expand": inner / hidden if inner % hidden else inner // hidden}
+
+
+GGUF_TENSORS = tensors.ENDS | {".norm": "attn_norm"} | tensors.mamba(".mixer", "n_groups")
+GGUF_LIMITS = settings.only(use_bias=False, time_step_limit=(0.0, math.inf))
+GGUF = Architecture(
+    "mamba2",
+    GGUF_TENSORS,
+    (
+        *settings.state_space("conv_kernel", "state_size", "num_heads", "n_groups"),
+        settings.inner_size("num_heads", "head_dim"),
+        settings.key(settings.RMS_EPS, "layer_norm_epsilon", float),
+        GGUF_LIMITS,
+        settings.implied("feed_forward_length", 0),
+        settings.implied("attention.head_count", 0),
+        settings.ignored("context_length"),
+        # Mamba2 has no limit on the length, but llama.cpp needs a number.
+        Setting(_read_expand, lambda config: {"context_length": 1 << 20}),
+    ),
+)
+
+
+@family("mamba2", architecture="Mamba2ForCausalLM", names=NAMES, spellings=_SPELLINGS, gguf=GGUF)
 def mamba2(config: Mamba2Config) -> Decoder:
     sizes = config.num_heads, config.head_dim, config.state_size
     blocks = [

@@ -4,6 +4,7 @@ from typing import Any
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
+from boostr.models.gguf import Architecture, File, Setting, ropes, settings, tensors
 from boostr.models.layers import Block, RopeConfig
 from boostr.models.layers.rope import QueryScalingRope
 from boostr.models.multimodal import SPELLINGS, WRAPPERS, Wrapper
@@ -40,7 +41,32 @@ class Ministral3Config(LlamaStyleConfig):
         return float(keys.get("llama_4_scaling_beta", float, 0.0))
 
 
-@family("ministral3", architecture="Ministral3ForCausalLM", spellings=SPELLINGS)
+_GROWTH = "attention.temperature_scale"
+
+
+def _read_growth(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    growth = {"llama_4_scaling_beta": file.get(_GROWTH, float, 0.0)}
+    return {"rope_parameters": values["rope_parameters"] | growth}
+
+
+def _write_growth(config: Ministral3Config) -> dict[str, Any]:
+    original = config.rope_parameters.original_max_position_embeddings
+    return {_GROWTH: config.query_growth, ropes.ORIGINAL: original}
+
+
+GGUF = Architecture(
+    "mistral3",
+    tensors.PAIRED_TRANSFORMER,
+    (
+        *settings.TRANSFORMER,
+        settings.NO_WINDOW,
+        ropes.rope(divisors="optional", log_unit=1.0),
+        Setting(_read_growth, _write_growth),
+    ),
+)
+
+
+@family("ministral3", architecture="Ministral3ForCausalLM", spellings=SPELLINGS, gguf=GGUF)
 def ministral3(config: Ministral3Config) -> Decoder:
     rope = QueryScalingRope(config.rope_parameters, config.query_growth)
 

@@ -1,6 +1,9 @@
 """Mistral: Llama with sliding-window attention and no biases."""
 
+from dataclasses import replace
+
 from boostr.models.decoder import Decoder
+from boostr.models.families import llama
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
 from boostr.models.layers import Block, Rope
 from boostr.models.multimodal import SPELLINGS
@@ -13,7 +16,10 @@ class MistralConfig(LlamaStyleConfig, WindowsConfig):
     max_position_embeddings: int = 131072
 
 
-@family("mistral", architecture="MistralForCausalLM", spellings=SPELLINGS)
+GGUF = replace(llama.GGUF, loads=False)  # without a window it is Llama, and it loads as that
+
+
+@family("mistral", architecture="MistralForCausalLM", spellings=SPELLINGS, gguf=GGUF)
 def mistral(config: MistralConfig) -> Decoder:
     rope = Rope(config.rope_parameters)
 

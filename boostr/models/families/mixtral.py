@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import ExpertsConfig, LlamaStyleConfig
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Branch, MixtureOfExperts, Rope, Router
 from boostr.models.registry import family
 
@@ -17,11 +18,20 @@ class MixtralConfig(LlamaStyleConfig, ExpertsConfig):
     _aliases = (("num_experts", "num_local_experts"),)
 
 
+GGUF = Architecture(
+    "llama",
+    tensors.PAIRED_TRANSFORMER | tensors.experts(".block_sparse_moe", names=("w1", "w3", "w2")),
+    (*settings.TRANSFORMER, *settings.EXPERTS, settings.NO_WINDOW, ropes.rope(divisors="optional")),
+    loads=settings.has_experts,
+)
+
+
 @family(
     "mixtral",
     architecture="MixtralForCausalLM",
     spellings={r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
     adapter_names={r"\.block_sparse_moe\.gate\.": ".mlp.gate."},
+    gguf=GGUF,
 )
 def mixtral(config: MixtralConfig) -> Decoder:
     count, rope = config.num_local_experts, Rope(config.rope_parameters)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from boostr.models.config import DERIVED, LIMITS
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import AttentionConfig, Silu, check_mamba
-from boostr.models.families.mamba2 import NAMES, MixerConfig
+from boostr.models.families.mamba2 import GGUF_LIMITS, GGUF_TENSORS, NAMES, MixerConfig
+from boostr.models.gguf import Architecture, File, Setting, settings, tensors
 from boostr.models.layers import Block, Branch, Linear, SquaredReluMLP
 from boostr.models.layers.experts import SharedMixture, SigmoidRouter, check_groups
 from boostr.models.reader import Count, Reader
@@ -92,12 +93,75 @@ class _Experts(SharedMixture):
         return out
 
 
+def _read_layers(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    """A layer that has neither heads nor an MLP is Mamba2. Early files have only one eps."""
+    heads, widths = file.each_layer(settings.KV_COUNT), file.each_layer("feed_forward_length")
+    mlp = "E" if settings.has_experts(file) else "-"
+    pattern = (mlp if w else "*" if h else "M" for h, w in zip(heads, widths, strict=True))
+    eps = file.get(settings.RMS_EPS if file.has(settings.RMS_EPS) else _EPS, float)
+    return {"hybrid_override_pattern": "".join(pattern), "layer_norm_epsilon": eps}
+
+
+def _in_layers(key: str, field: str, *kinds: Kind) -> Setting:
+    return settings.in_some_layers(key, field, lambda c, layer: c.layers_block_type[layer] in kinds)
+
+
+_EPS = "attention.layer_norm_epsilon"
+_SETTINGS = (
+    *settings.ATTENTION,
+    _in_layers(settings.KV_COUNT, "num_key_value_heads", "full_attention", "attention"),
+    Setting(_read_layers, lambda c: dict.fromkeys((_EPS, settings.RMS_EPS), c.layer_norm_epsilon)),
+    *settings.state_space("conv_kernel", "ssm_state_size", "mamba_num_heads", "n_groups"),
+    settings.inner_size("mamba_num_heads", "mamba_head_dim"),
+    GGUF_LIMITS,
+    settings.ignored("rope.dimension_count", "rope.freq_base", "rope.scaling.finetuned"),
+)
+_DENSE = Architecture(
+    "nemotron_h",
+    {
+        **GGUF_TENSORS,
+        **tensors.attention(".mixer", tensors.paired),  # as converters do, though nothing turns
+        **tensors.mlp(".mixer"),
+        **tensors.experts(".mixer"),
+        ".mixer.fc1_latent_proj": "ffn_latent_down",
+        ".mixer.fc2_latent_proj": "ffn_latent_up",
+    },
+    (
+        *_SETTINGS,
+        _in_layers("feed_forward_length", "intermediate_size", "mlp"),
+        settings.if_tensor("ffn_up.bias", "mlp_bias"),
+    ),
+    writes=lambda config: "moe" not in config.layers_block_type,
+)
+_SPARSE = Architecture(
+    "nemotron_h_moe",
+    _DENSE.tensors,
+    (
+        *_SETTINGS,
+        _in_layers("feed_forward_length", "moe_intermediate_size", "moe"),
+        settings.implied("expert_feed_forward_length", lambda config: config.moe_intermediate_size),
+        settings.key("expert_count", "n_routed_experts"),
+        settings.key("expert_used_count", "num_experts_per_tok"),
+        settings.key("expert_shared_feed_forward_length", "moe_shared_expert_intermediate_size"),
+        settings.implied("expert_shared_count", 1),
+        settings.optional("moe_latent_size", "moe_latent_size"),
+        settings.EXPERT_SCALE,
+        settings.EXPERT_NORM,
+        settings.EXPERT_GROUPS,
+        settings.SIGMOID,
+        settings.only(mlp_bias=False),
+        settings.needs(lambda c: "mlp" not in c.layers_block_type, "experts or MLPs, but not both"),
+    ),
+)
+
+
 @family(
     "nemotron_h",
     architecture="NemotronHForCausalLM",
     names=NAMES,
     spellings={r"^mtp\.": None, r"^model\.": "backbone."},
     adapter_names={r"^backbone\.": "model."},
+    gguf=(_DENSE, _SPARSE),
 )
 def nemotron_h(config: NemotronHConfig) -> Decoder:
     dim, sizes = config.hidden_size, (config.mamba_num_heads, config.mamba_head_dim)

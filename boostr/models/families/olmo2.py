@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Branch, Rope
 from boostr.models.registry import family
 
@@ -22,7 +23,16 @@ class Olmo2Config(LlamaStyleConfig):
         )
 
 
-@family("olmo2", architecture="Olmo2ForCausalLM")
+GGUF_SETTINGS = *settings.TRANSFORMER, settings.USUAL_HEAD_DIM, settings.only(attention_bias=False)
+GGUF = Architecture(
+    "olmo2",
+    tensors.TRANSFORMER | tensors.POST_NORMS,
+    (*GGUF_SETTINGS, ropes.rope(), settings.ignored(settings.WINDOW)),
+    ties=False,
+)
+
+
+@family("olmo2", architecture="Olmo2ForCausalLM", gguf=GGUF)
 def olmo2(config: Olmo2Config) -> Decoder:
     rope = Rope(config.rope_parameters)
     return config.decoder(lambda layer: config.post_norm_block(rope))

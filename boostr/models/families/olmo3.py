@@ -1,11 +1,14 @@
 """OLMo 3: OLMo 2 with sliding windows in three layers of four. RoPE is scaled only in the rest."""
 
+from dataclasses import replace
 from typing import Any
 
 from boostr.models.config import DERIVED, Config
 from boostr.models.decoder import Decoder
+from boostr.models.families import olmo2
 from boostr.models.families.common import ATTENTION_KINDS, WindowsConfig, read_ropes, with_ropes
 from boostr.models.families.olmo2 import Olmo2Config
+from boostr.models.gguf import ropes, settings
 from boostr.models.layers import Rope, RopeConfig
 from boostr.models.reader import Positive, Reader
 from boostr.models.registry import family
@@ -42,9 +45,24 @@ class Olmo3Config(Olmo2Config, WindowsConfig):
         return (layer + 1) % 4 > 0
 
 
-@family("olmo3", architecture="Olmo3ForCausalLM")
+GGUF = replace(
+    olmo2.GGUF,
+    settings=(
+        *olmo2.GGUF_SETTINGS,
+        settings.windows(4),
+        *ropes.two_ropes(lambda config: (config.rope_parameters, config.sliding_rope)),
+        settings.needs(
+            lambda config: config.sliding_rope.rope_theta == config.rope_parameters.rope_theta,
+            "the same rope_theta in all layers",
+        ),
+    ),
+    loads=lambda file: bool(file.values.get(settings.WINDOW)),
+)
+
+
+@family("olmo3", architecture="Olmo3ForCausalLM", gguf=GGUF)
 def olmo3(config: Olmo3Config) -> Decoder:
-    ropes = Rope(config.rope_parameters), Rope(config.sliding_rope)
+    both = Rope(config.rope_parameters), Rope(config.sliding_rope)
     return config.decoder(
-        lambda i: config.post_norm_block(ropes[config.is_sliding(i)], config.layer_window(i))
+        lambda i: config.post_norm_block(both[config.is_sliding(i)], config.layer_window(i))
     )

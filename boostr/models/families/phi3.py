@@ -6,6 +6,7 @@ from torch import nn
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig
+from boostr.models.gguf import Architecture, File, Setting, ropes, settings, tensors
 from boostr.models.layers import Block, Branch, FusedAttention, FusedGatedMLP, Rope, RopeConfig
 from boostr.models.reader import Probability, Reader
 from boostr.models.registry import family
@@ -39,7 +40,32 @@ class Phi3Config(LlamaStyleConfig):
         return rope.original_max_position_embeddings if rope.rope_type == "longrope" else None
 
 
-@family("phi3", architecture="Phi3ForCausalLM")
+def _read_lengths(file: File, values: dict[str, Any]) -> dict[str, Any]:
+    """llama.cpp ignores the window, but the file has the original model's."""
+    original = file.get(ropes.ORIGINAL, int, values["max_position_embeddings"])
+    window = file.get(settings.WINDOW, int, 0) or None
+    return {"original_max_position_embeddings": original, "sliding_window": window}
+
+
+def _write_lengths(config: Phi3Config) -> dict[str, Any]:
+    settings.refuse_window(config)
+    original = config.original_max_position_embeddings
+    return {ropes.ORIGINAL: original, settings.WINDOW: config.sliding_window or 0}
+
+
+GGUF = Architecture(
+    "phi3",
+    tensors.TRANSFORMER | {".self_attn.qkv_proj": "attn_qkv", ".mlp.gate_up_proj": "ffn_up"},
+    (
+        *settings.TRANSFORMER,
+        settings.USUAL_HEAD_DIM,
+        Setting(_read_lengths, _write_lengths),
+        ropes.rope(partial=True, longrope=True),
+    ),
+)
+
+
+@family("phi3", architecture="Phi3ForCausalLM", gguf=GGUF)
 def phi3(config: Phi3Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 

@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import LlamaStyleConfig, WindowsConfig
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Rope
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
@@ -28,7 +29,14 @@ class Qwen2Config(LlamaStyleConfig, WindowsConfig):
         return layer >= self.max_window_layers
 
 
-@family("qwen2", architecture="Qwen2ForCausalLM")
+GGUF = Architecture(
+    "qwen2",
+    tensors.TRANSFORMER,
+    (*settings.TRANSFORMER, settings.USUAL_HEAD_DIM, settings.NO_WINDOW, ropes.rope()),
+)
+
+
+@family("qwen2", architecture="Qwen2ForCausalLM", gguf=GGUF)
 def qwen2(config: Qwen2Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 

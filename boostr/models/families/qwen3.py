@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.qwen2 import Qwen2Config
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Rope
 from boostr.models.registry import family
 
@@ -11,7 +12,14 @@ class Qwen3Config(Qwen2Config):
     attention_bias: bool = False
 
 
-@family("qwen3", architecture="Qwen3ForCausalLM")
+GGUF = Architecture(
+    "qwen3",
+    tensors.TRANSFORMER,
+    (*settings.TRANSFORMER, settings.only(attention_bias=False), settings.NO_WINDOW, ropes.rope()),
+)
+
+
+@family("qwen3", architecture="Qwen3ForCausalLM", gguf=GGUF)
 def qwen3(config: Qwen3Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 

@@ -5,8 +5,10 @@ from typing import Any
 from torch import nn
 
 from boostr.models.decoder import Decoder
+from boostr.models.families import qwen3_5
 from boostr.models.families.common import ExpertsConfig
 from boostr.models.families.qwen3_5 import QWEN_SPELLINGS, Qwen35Config
+from boostr.models.gguf import Architecture, settings, tensors
 from boostr.models.layers import GatedMLP, Router
 from boostr.models.layers.delta import GatedDeltaNet
 from boostr.models.layers.gated_experts import GatedSharedMixture
@@ -40,6 +42,25 @@ class Qwen35MoeConfig(Qwen35Config, ExpertsConfig):
         )
 
 
-@family("qwen3_5_moe_text", architecture="Qwen3_5MoeForCausalLM", spellings=QWEN_SPELLINGS)
+GGUF_EXPERTS = {
+    **tensors.experts(".mlp"),
+    **tensors.mlp(".mlp.shared_expert", "_shexp"),
+    ".mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+GGUF_SETTINGS = (
+    *qwen3_5.GGUF_SETTINGS,
+    *settings.EXPERTS,
+    settings.EXPERT_WIDTH,
+    settings.key("expert_shared_feed_forward_length", "shared_expert_intermediate_size"),
+    settings.key("feed_forward_length", "intermediate_size", int, 1),  # no layer has this size
+)
+GGUF = Architecture(
+    "qwen35moe", {**qwen3_5.GGUF.tensors, **GGUF_EXPERTS}, (*GGUF_SETTINGS, *qwen3_5.GGUF_SECTIONS)
+)
+
+
+@family(
+    "qwen3_5_moe_text", architecture="Qwen3_5MoeForCausalLM", spellings=QWEN_SPELLINGS, gguf=GGUF
+)
 def qwen3_5_moe(config: Qwen35MoeConfig) -> Decoder:
     return config.hybrid(GatedDeltaNet, lambda layer: config.experts())

@@ -5,7 +5,9 @@ from typing import Any
 from torch import nn
 
 from boostr.models.decoder import Decoder
+from boostr.models.families import qwen3
 from boostr.models.families.common import ExpertsConfig, LlamaStyleConfig
+from boostr.models.gguf import Architecture, settings, tensors
 from boostr.models.layers import Block, GatedMLP, MixtureOfExperts, Rope, Router
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
@@ -39,7 +41,20 @@ class Qwen3MoeConfig(LlamaStyleConfig, ExpertsConfig):
         return super().to_dict() | {"num_experts": self.num_local_experts}
 
 
-@family("qwen3_moe", architecture="Qwen3MoeForCausalLM")
+GGUF = Architecture(
+    "qwen3moe",
+    tensors.TRANSFORMER | tensors.experts(".mlp"),
+    (
+        *qwen3.GGUF.settings,
+        *settings.EXPERTS,
+        settings.EXPERT_WIDTH,
+        settings.only(norm_topk_prob=True, decoder_sparse_step=1, mlp_only_layers=()),
+        settings.needs(lambda config: config.num_local_experts, "experts"),
+    ),
+)
+
+
+@family("qwen3_moe", architecture="Qwen3MoeForCausalLM", gguf=GGUF)
 def qwen3_moe(config: Qwen3MoeConfig) -> Decoder:
     dim, count, rope = config.hidden_size, config.num_local_experts, Rope(config.rope_parameters)
     window = config.sliding_window if config.use_sliding_window else None

@@ -2,6 +2,7 @@
 
 from boostr.models.decoder import Decoder
 from boostr.models.families.common import BiasesConfig, WindowsConfig
+from boostr.models.gguf import Architecture, ropes, settings, tensors
 from boostr.models.layers import Block, Rope
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
@@ -35,7 +36,23 @@ class SmolLM3Config(BiasesConfig, WindowsConfig):
         return self.use_sliding_window and not self.uses_rope(layer)
 
 
-@family("smollm3", architecture="SmolLM3ForCausalLM")
+GGUF = Architecture(
+    "smollm3",
+    tensors.PAIRED_TRANSFORMER,
+    (
+        *settings.TRANSFORMER,
+        settings.NO_WINDOW,
+        ropes.rope(),
+        settings.only(attention_bias=False, mlp_bias=False),
+        settings.needs(
+            lambda c: all(c.uses_rope(i) == (i % 4 < 3) for i in range(c.num_hidden_layers)),
+            "no_rope_layers with RoPE in all but every fourth layer",
+        ),
+    ),
+)
+
+
+@family("smollm3", architecture="SmolLM3ForCausalLM", gguf=GGUF)
 def smollm3(config: SmolLM3Config) -> Decoder:
     rope = Rope(config.rope_parameters)
 
