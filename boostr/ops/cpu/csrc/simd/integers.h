@@ -110,6 +110,19 @@ BOOSTR_INLINE Bits load_bytes(const void* from) {
 #endif
 }
 
+// The low bytes of the lanes of a, then those of b.
+BOOSTR_INLINE void store_bytes(void* to, Bits a, Bits b) {
+#if defined(BOOSTR_AVX2)
+  __m128i halves[2];
+  store_narrowed(halves, a & 0xffu, b & 0xffu);
+  const __m128i both = _mm_packus_epi16(halves[0], halves[1]);
+#else
+  using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
+  const Narrow both[] = {__builtin_convertvector(a, Narrow), __builtin_convertvector(b, Narrow)};
+#endif
+  std::memcpy(to, &both, sizeof both);
+}
+
 // A vector's worth of shorts, from signed bytes.
 BOOSTR_INLINE Shorts load_widened(const void* from) {
 #if defined(BOOSTR_AVX512)
