@@ -24,7 +24,7 @@ from boostr.models import Decoder
 from boostr.models.reader import reading
 from boostr.models.registry import Family, expert_names, find_family
 from boostr.quant.layers import STACKS, TABLES, QuantizedEmbedding, QuantizedLayer
-from boostr.quant.schemes import FORMATS, Recipe
+from boostr.quant.schemes import QUANTS, Recipe
 from boostr.quant.surgery import dequantize, quantized_layers
 from boostr.runtime.memory import require_memory
 
@@ -118,7 +118,7 @@ def read_adapter(source: Source) -> Adapter:
     if (path := next(filter(None, map(source.find, adapter_config.WEIGHT_FILES)), None)) is None:
         raise source.missing(adapter_config.WEIGHT_FILES[0])
     metadata = read_metadata(path)
-    if (quant := metadata.get("boostr_base_quant")) not in (None, *FORMATS):
+    if (quant := metadata.get("boostr_base_quant")) not in (None, *QUANTS):
         raise CheckpointError(f"{path} is for a base in {quant!r:.40}; upgrade boostr")
     return Adapter(source, config, list_file(path), metadata)
 

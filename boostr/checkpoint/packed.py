@@ -15,7 +15,10 @@ from torch import Tensor
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.ops.formats import FORMATS, Fields, Plane
+from boostr.ops.integer import bands
 from boostr.quant.weights import QuantizedWeight
+
+_BAND = 1 << 19  # codes that are unpacked at once: enough for long rows, few enough for the cache
 
 
 def words_for(count: int, bits: int) -> int:
@@ -96,7 +99,7 @@ class StoredPacked(StoredQuantized):
         index = torch.arange(self.shape[1], device="cpu")
         index = self.order.read().long() if self.order and not self.is_sorted else index
         words, is_stream = self.read_words(), held.planes == (Plane(0, bits, 1),)
-        for rows in weight.bands():
+        for rows in bands(self.shape, _BAND):
             if is_stream and self.is_sorted:
                 weight.write_codes(rows, words[:, rows].t())
                 continue

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from boostr.checkpoint.tensors import Shape, StoredTensor
 from boostr.ops.integer import EXPONENTS, packed
-from boostr.quant import widening
-from boostr.quant.blocks import write_blocks
+from boostr.quant import blocks, widening
 from boostr.quant.schemes import FORMATS, FP8, MXFP4, Scheme
 from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
@@ -113,17 +112,17 @@ class StoredBlocks(StoredQuantized):
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         raw = self.tensors[0].reshaped(self.shape[0], self.tensors[0].numel // self.shape[0])
-        for rows in weight.bands():
-            write_blocks(weight, rows, raw.read(rows))
+        for rows in blocks.bands(weight):
+            blocks.write_blocks(weight, rows, raw.read(rows))
 
 
 class StoredMxfp4(StoredQuantized):
     """Its `tensors` are bytes: pairs of codes [N, K / 32, 16], and exponents [N, K / 32]."""
 
     def read_weight(self, weight: QuantizedWeight) -> None:
-        rows, (blocks, scales) = slice(0, self.shape[0]), self.tensors
+        rows, (codes, scales) = slice(0, self.shape[0]), self.tensors
         weight.write_scales(rows, checked_exponents(scales))
-        weight.write_codes(rows, blocks.read().flatten(1).contiguous().view(torch.int32))
+        weight.write_codes(rows, codes.read().flatten(1).contiguous().view(torch.int32))
 
 
 def checked_exponents(stored: StoredTensor) -> Tensor:
@@ -201,4 +200,5 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
 
 
 def _is_rounded_by_rows(weight: QuantizedWeight) -> bool:
-    return weight.scheme.format in FORMATS and weight.scheme.block(weight.shape)[0] == 1
+    is_rounded = weight.scheme.format in FORMATS or weight.scheme.format.isupper()  # or is GGUF's
+    return is_rounded and weight.scheme.block(weight.shape)[0] == 1

@@ -13,7 +13,6 @@ import tiny
 from boostr.checkpoint import building, quantized
 from boostr.checkpoint.packed import from_streams, to_streams
 from boostr.evaluation.report import weight_bytes
-from boostr.quant import weights
 from boostr.quant.surgery import format_of, quantized_weights
 
 GPTQ = dict(quant_method="gptq", bits=4, group_size=32, sym=True, desc_act=False)
@@ -61,7 +60,7 @@ def test_streams_of_bits(bits, count, across):
     ],
 )
 def test_it_opens_exactly_at_its_own_size(packing, config, format, tmp_path, monkeypatch):
-    monkeypatch.setattr(weights, "_BAND", 2000)
+    monkeypatch.setattr("boostr.checkpoint.packed._BAND", 2000)
     monkeypatch.setattr("boostr.checkpoint.gptq._BAND", 1)
     size = (gptqs.saved(tmp_path, packing, config) / "model.safetensors").stat().st_size
     model = assert_is_exact(tmp_path)

@@ -166,6 +166,15 @@ def test_training_resumes_and_its_output_opens(tmp_path):
 
 def test_the_transformers_wrapper_runs_and_saves_them(tmp_path):
     model = holding("llama", ["uint4", "Q5_1"], ordered=True, **STACKED)
-    assert torch.equal(logits(wrapper := boostr.as_transformers(model)), logits(model))
+    wrapper = boostr.as_transformers(model)
+    assert torch.equal(logits(wrapper), logits(model))
     wrapper.save_pretrained(tmp_path)
     assert_same(boostr.load(tmp_path), model)
+
+
+def test_an_adapter_records_the_mix_that_its_base_was_rounded_to(tmp_path):
+    boostr.save(zoo.model("mistral", **WIDE), tmp_path / "base")
+    model = boostr.add_lora(boostr.load(tmp_path / "base", quant="Q4_K_M"), rank=2)
+    boostr.save_adapter(tiny.randomise_adapter(model), tmp_path / "adapter")
+    assert not any(path.is_dir() for path in (tmp_path / "adapter").iterdir())
+    assert torch.equal(logits(boostr.load(tmp_path / "adapter")), logits(model))

@@ -85,6 +85,22 @@ def safetensors(data):
     _load_and_run(files, quant=choices.among([None, None, "int4", "fp8"]))
 
 
+def gptq(data):
+    choices = Choices(data)
+    files = samples.gptq(choices.among(["gptq", "awq"]))
+    if choices.below(2):
+        values = json.loads(files["config.json"])
+        known = dict(group_size=INTEGERS, bits=[2, 3, 8], dynamic=[{"+:": {"bits": 8}}], meta=None)
+        known |= dict(quant_method=["auto-round", "awq"], packing_format=None, version=None)
+        values["quantization_config"] = changed_object(
+            choices, values["quantization_config"], known
+        )
+        files["config.json"] = json.dumps(values).encode()
+    if choices.below(2):
+        files[WEIGHTS] = _saved(changed_tensors(choices, load(files[WEIGHTS])))
+    _load_and_run(files)
+
+
 def quantized(data):
     choices = Choices(data)
     name = choices.among(["llama", "mixtral", "granitemoehybrid"])
@@ -209,7 +225,7 @@ def training_state(data):
 
 TARGETS = [
     *(config, config_with_weights, generation_config, safetensors, quantized, index, torch_file),
-    *(adapter, tokenizer, gguf, training_state),
+    *(gptq, adapter, tokenizer, gguf, training_state),
 ]
 
 

@@ -9,6 +9,7 @@ import torch
 
 import boostr
 import ggufs
+import gptqs
 import tiny
 import zoo
 
@@ -37,6 +38,13 @@ def small(name="llama"):
 def checkpoint(folder, name="llama", quant=None):
     model = boostr.quantize(small(name), quant) if quant else small(name)
     boostr.save(model, folder, compact=True)  # its widths are no multiple of a group
+
+
+@_sample
+def gptq(folder, method):
+    config = dict(quant_method=method, bits=4, group_size=32, sym=False, desc_act=method == "gptq")
+    for path in [*gptqs.saved(folder, method, config).iterdir()]:
+        path.rename(folder / path.name)
 
 
 @_sample
