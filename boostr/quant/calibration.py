@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ def documents_of(
     if calibration is None or calibration is False:
         return None
     window = min(WINDOW, model.config.context_length or WINDOW)
-    # By default, a token for each input feature. Four times as many lower the error by about 6%.
+    # By default, a token for each input feature. Four times as many gain only about 6%.
     widest = max(parameter.shape[-1] for parameter in model.layers.parameters())
     windows = min(max(widest // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
     windows = windows if tokens is None else -(-tokens // WINDOW)
@@ -129,6 +129,11 @@ class _Row:
     args: tuple[Any, ...]  # the block's other arguments
 
 
+class _Call(NamedTuple):
+    args: tuple[Tensor, ...]  # a projection's input and, for experts, each token's choices
+    out: Tensor
+
+
 def calibrate(
     model: Decoder,
     weights: Mapping[Tensor, QuantizedWeight],
@@ -178,24 +183,27 @@ def _calibrate_block(
     routed: dict[Tensor, list[tuple[Tensor, ...]]] = {}
     for row in rows:
         row.exact, exact = _run_block(block, row.exact, row.args, left)
-        shortfalls: dict[Tensor, dict[Tensor, Tensor]] = {}  # by their input, which may be shared
-        for floats, (args, out) in _run_block(block, row.quantized, row.args, left)[1].items():
+        calls = _run_block(block, row.quantized, row.args, left)[1]
+        sharing: dict[Tensor, list[Tensor]] = {}  # the weights that multiply each input
+        for floats, call in calls.items():
             if floats.dim() == 3:  # a Hessian for every expert would take far more memory
-                routed.setdefault(floats, []).append(args)
-            else:
-                shortfalls.setdefault(args[0], {})[floats] = exact.get(floats, (args, out))[1] - out
-        for x, own in shortfalls.items():
+                routed.setdefault(floats, []).append(call.args)
+            elif floats in exact:
+                sharing.setdefault(call.args[0], []).append(floats)
+        for x, own in sharing.items():
             if (group := tuple(own)) not in seen:
                 seen[group] = gptq.Statistics(x.shape[-1], x.device)
-            seen[group].add(x, own)
+            shortfalls = {floats: exact[floats].out - calls[floats].out for floats in group}
+            seen[group].add(x, exact[group[0]].args[0], shortfalls)
     while seen:
         group, inputs = seen.popitem()
         _solve(inputs, {floats: left.pop(floats) for floats in group if floats in left})
-    for floats, calls in routed.items():
-        x, chosen = map(torch.cat, zip(*calls, strict=True))
+    for floats, arguments in routed.items():
+        x, chosen = map(torch.cat, zip(*arguments, strict=True))
         for expert, part in enumerate(left.pop(floats).matrices()):
             inputs = gptq.Statistics(x.shape[-1], x.device)
-            inputs.add(x[(chosen == expert).nonzero(as_tuple=True)[: x.dim() - 1]])
+            is_own = chosen == expert  # x has a row for each token, or for each choice
+            inputs.add(x[is_own.any(1) if x.dim() == 2 else is_own])
             _solve(inputs, {floats[expert]: part})
 
 
@@ -207,12 +215,12 @@ def _solve(inputs: gptq.Statistics, weights: Mapping[Tensor, QuantizedWeight]) -
 
 def _run_block(
     block: nn.Module, x: Tensor, args: tuple[Any, ...], watched: Container[Tensor]
-) -> tuple[Tensor, dict[Tensor, tuple[tuple[Tensor, ...], Tensor]]]:
+) -> tuple[Tensor, dict[Tensor, _Call]]:
     """Return the block's output, and each projection's arguments and output, by its weight."""
     calls = {}
 
     def record(layer: surgery.FloatLayer, inputs: tuple[Tensor, ...], out: Tensor) -> None:
-        calls[layer.weight] = inputs, out
+        calls[layer.weight] = _Call(inputs, out)
 
     with ExitStack() as hooks:
         for layer in surgery.float_layers(block).values():

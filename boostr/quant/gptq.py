@@ -36,23 +36,28 @@ class Statistics:
         self.drifts: dict[Tensor, Tensor] = {}
         self.tokens = 0
 
-    def add(self, x: Tensor, shortfalls: dict[Tensor, Tensor] | None = None) -> None:
-        """Add tokens, normalised so that the few with huge activations do not dominate."""
+    def add(
+        self, x: Tensor, exact: Tensor | None = None, shortfalls: dict[Tensor, Tensor] | None = None
+    ) -> None:
+        """Add tokens, given also their `exact` inputs in the float model.
+
+        Each is normalised, so that the few with huge activations in either model do not dominate.
+        """
         dtype, x = x.dtype, x.flatten(0, -2).float()
         sizes = x.norm(dim=1, keepdim=True)
+        if exact is not None:
+            sizes = sizes.maximum(exact.flatten(0, -2).float().norm(dim=1, keepdim=True))
         factors = inverse_of(sizes.masked_fill(sizes < 1e-30, 0))
         x, self.tokens = x * factors, self.tokens + len(x)
-        for end in range(_PANEL, x.shape[1] + _PANEL, _PANEL):
-            rows = slice(end - _PANEL, end)
-            self.hessian[rows, :end].addmm_(x[:, rows].T, x[:, :end])
+        for start in range(0, x.shape[1], _PANEL):
+            end = start + _PANEL
+            self.hessian[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
         columns = x.to(dtype).T.contiguous()  # a drift needs no more precision than the model has
         for weight, shortfall in (shortfalls or {}).items():
-            drift = ops.linear(
-                columns, (shortfall.flatten(0, -2) * factors).to(dtype).T.contiguous()
-            )
-            self.drifts[weight] = (
-                self.drifts[weight].add_(drift) if weight in self.drifts else drift.float()
-            )
+            if weight not in self.drifts:
+                self.drifts[weight] = x.new_zeros(weight.T.shape)
+            scaled = (shortfall.flatten(0, -2) * factors).to(dtype)
+            self.drifts[weight] += ops.linear(columns, scaled.T.contiguous())
 
 
 class Solver:
@@ -64,7 +69,7 @@ class Solver:
 
     def __init__(self, inputs: Statistics, span: int) -> None:
         power = inputs.hessian.diagonal()
-        if not power.isfinite().all():
+        if not all(sums.sum().isfinite() for sums in (power, *inputs.drifts.values())):
             raise ValueError("the model's activations are not finite on the calibration text")
         groups = sorted(enumerate(power.cpu().split(span)), key=lambda own: float(own[1].mean()))
         order = [group * span + own.argsort(stable=True) for group, own in groups]
