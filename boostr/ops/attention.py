@@ -69,7 +69,7 @@ def _validate_write(cache: Tensor, new: Tensor, slots: Tensor) -> None:
 def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     sizes = [(1, 1, 1, 1, 2, 8), (2, 9, 3, 1, 300, 64), (3, 10, 2, 1, 70, 24), (1, 4, 4, 5, 9, 80)]
     sizes += [(2, 4, 2, 33, 33, 16), (1, 6, 2, 150, 290, 64), (2, 3, 1, 19, 140, 21)]
-    sizes += [(1, 16, 1, 1, 101, 150)]
+    sizes += [(1, 16, 1, 1, 101, 150), (2, 3, 1, 8, 420, 64)]
     for batch, heads, groups, queries, keys, width in sizes:
         q = sliced(dtype, batch, queries, heads, width).transpose(1, 2)
         k, v = normal(dtype, batch, groups, keys, width), sliced(dtype, batch, groups, keys, width)

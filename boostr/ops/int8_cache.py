@@ -35,7 +35,7 @@ def hadamard(x: Tensor) -> Tensor:
     return x
 
 
-def _rounded(x: Tensor) -> tuple[Tensor, Tensor]:
+def to_int8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return int8 codes [..., D] and fp32 scales [...]. A NaN stays in its scale."""
     x = hadamard(x.detach().float())
     step = x.abs().amax(-1, keepdim=True) * (1 / 127)
@@ -72,7 +72,7 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
     for batch, heads, groups, queries, keys, width in sizes:
         q = sliced(dtype, batch, queries, heads, width).transpose(1, 2)
         (k, k_scales), (v, v_scales), (narrow, narrow_scales) = (
-            _rounded(torch.randn(batch, groups, keys, n)) for n in (width, width, width // 2)
+            to_int8(torch.randn(batch, groups, keys, n)) for n in (width, width, width // 2)
         )
         spans = torch.randint(keys + 1, (batch, queries, 2)).sort().values
         spans[-1, 0] = 1  # an empty span
@@ -86,7 +86,7 @@ def _write_samples(dtype: torch.dtype) -> Iterator[Sample]:
         mask = padding(3, length)
         new = sliced(dtype, 3, length, 2, width).transpose(1, 2)
         new[0, 0] = 0
-        held = _rounded(normal(dtype, 3, 2, 15, width))
+        held = to_int8(normal(dtype, 3, 2, 15, width))
         yield Sample(*held, new, torch.where(mask, mask.cumsum(1) + 2, -1))
 
 
@@ -121,7 +121,7 @@ def write_int8_cache(
     cache: Tensor, cache_scales: Tensor, new: Tensor, slots: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Round `new` to eight bits, and store its codes and scales in place, as `write_cache` does."""
-    codes, scales = _rounded(new)
+    codes, scales = to_int8(new)
     write_cache.reference(cache, codes, slots)
     write_cache.reference(cache_scales[..., None], scales[..., None], slots)
     return cache, cache_scales

@@ -28,8 +28,9 @@ DTYPES = {
     torch.float64: 6,
     torch.float8_e4m3fn: 7,
     torch.float8_e5m2: 7,
+    torch.int8: 7,
 }
-RARE_DTYPES = torch.float64, torch.float8_e4m3fn, torch.float8_e5m2  # few kernels take these
+RARE_DTYPES = torch.float64, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8  # few take these
 MAX_DIMS = 5
 _OMP_PAUSE_SOFT = 1  # as in omp.h
 

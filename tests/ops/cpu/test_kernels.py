@@ -9,6 +9,7 @@ from boostr import ops
 from boostr.ops.arguments import tensors_in
 from boostr.ops.checking import DTYPES, assert_close, check_kernel, sample_calls
 from boostr.ops.cpu import isa, launch
+from boostr.ops.int8_cache import int8_attention, to_int8
 from boostr.ops.registry import all_ops
 
 KERNELS = [
@@ -87,7 +88,7 @@ def test_a_row_of_a_small_batch_is_exactly_the_row_alone(rows, dtype):
 
 
 @given(
-    st.sampled_from([1, 1, 2, 50]),
+    st.sampled_from([1, 1, 2, 7, 50]),
     st.integers(0, 5000),
     st.integers(1, 13),
     st.integers(1, 130),
@@ -97,6 +98,27 @@ def test_attention_at_any_size(queries, earlier, sharing, width, dtype):
     q = torch.randn(1, 2 * sharing, queries, width).to(dtype)
     k, v = torch.randn(2, 1, 2, earlier // queries + queries, width).to(dtype)
     assert_like_reference(ops.attention, q, k, v)
+    (k, k_scales), (v, v_scales) = to_int8(k), to_int8(v)
+    assert_like_reference(int8_attention, q, k, v, k_scales, v_scales)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 60])
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1e12])
+def test_attention_with_any_scale(queries, scale):
+    q, (k, v) = torch.randn(1, 1, queries, 16), torch.randn(2, 1, 1, 600, 16)
+    later = torch.ones(queries, 600, dtype=torch.bool).triu(601 - queries)
+    weights = (q @ k.mT * scale).masked_fill(later, -torch.inf)
+    assert_close(ops.attention(q, k, v, scale=scale), weights.softmax(-1) @ v, "attention")
+
+
+@pytest.mark.parametrize("width", [64, 1024])
+def test_the_largest_codes_do_not_overflow_int8_attention(width):
+    q = torch.zeros(1, 1, 1, width).index_fill(3, torch.tensor(0), 1)  # all ones, once transformed
+    codes = torch.full((1, 1, 5000, width), -128, dtype=torch.int8)
+    codes[:, :, ::2, : width // 2] = 127
+    scales = torch.full((1, 1, 5000), 2**-10)
+    want = int8_attention(q.double(), codes, codes, scales, scales)  # fp32's long sums drift
+    assert_close(int8_attention(q, codes, codes, scales, scales), want.float(), "int8_attention")
 
 
 @given(st.integers(1, 110), st.integers(1, 14), st.integers(1, 70), st.integers(1, 70), dtypes)
@@ -108,14 +130,15 @@ def test_the_scan_at_any_size(length, sharing, width, size, dtype):
     )
 
 
-@pytest.mark.parametrize("queries", [1, 20])
+@pytest.mark.parametrize("queries", [1, 20, 40])
 def test_attention_never_reads_past_the_spans(queries):
     q, (k, v) = torch.randn(1, 2, queries, 16), torch.randn(2, 1, 1, 300, 16)
     for unused in slice(7), slice(150, None):
         k[:, :, unused] = v[:, :, unused] = torch.nan
-    assert (
-        ops.attention(q, k, v, spans=torch.tensor([7, 150]).expand(1, queries, 2)).isfinite().all()
-    )
+    spans = torch.tensor([7, 150]).expand(1, queries, 2)
+    assert ops.attention(q, k, v, spans=spans).isfinite().all()
+    (k, k_scales), (v, v_scales) = to_int8(k), to_int8(v)
+    assert int8_attention(q, k, v, k_scales, v_scales, spans=spans).isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

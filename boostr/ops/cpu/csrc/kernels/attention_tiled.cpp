@@ -30,7 +30,9 @@ class AttentionTiled : public AttentionArguments {
     const Index columns = queries_ * sharing_, heads = batch_ * groups_;
     const Index panels = ceil_div(columns, kTileColumns);
     const Index wanted = std::min(ceil_div(4 * team.size, heads), panels);
-    const Index parts = std::max(ceil_div(panels, kPanels), wanted);
+    Index parts = std::max(ceil_div(panels, kPanels), wanted);
+    // With few tasks to a thread, one left over would keep the others waiting.
+    while (parts * heads % team.size && parts * heads < 8 * team.size && parts < panels) ++parts;
     team.for_each(parts * heads, [&](Index task) {
       // Late queries see the most keys, so they go first.
       const Range mine = cut(columns, parts - 1 - task / heads, parts, kTileColumns);
@@ -42,7 +44,7 @@ class AttentionTiled : public AttentionArguments {
 
  private:
   static constexpr Index kBlock = 96;                   // keys
-  static constexpr Index kPanels = 256 / kTileColumns;  // that share one conversion of the keys
+  static constexpr Index kPanels = 512 / kTileColumns;  // that share one conversion of the keys
 
   // One tile's width of columns.
   struct Panel {
@@ -57,16 +59,19 @@ class AttentionTiled : public AttentionArguments {
     using Op = Operand<T>;
     constexpr Index kInWord = Op::kPairs ? 2 : 1;  // keys
     const Index count = ceil_div(columns.end - columns.begin, kTileColumns);
-    const auto row = [&](const Tensor& tensor, Index column) {
-      return tensor.at(b, g * sharing_ + column % sharing_, column / sharing_);
-    };
     Range keys{keys_, 0};
     for (Index p = 0; p < count; ++p) {
       Panel& panel = open(p);
       for (Index c = 0; c < kTileColumns; ++c) {  // spare columns repeat the last
-        const Index column = std::min(columns.begin + p * kTileColumns + c, columns.end - 1);
-        Op::prepare(row(q_, column), width_, staged_[c]);
-        include(panel, c, span(b, column / sharing_, team), g * sharing_ + column % sharing_);
+        const Index number = std::min(columns.begin + p * kTileColumns + c, columns.end - 1);
+        prefetch(column(q_, b, g, std::min(number + 8, columns.end - 1)), width_);
+        if (k_scales_) {
+          read_query(column(q_, b, g, number), staged_[c]);
+          to_words<T>(staged_[c]);
+        } else {
+          Op::prepare(column(q_, b, g, number), width_, staged_[c]);
+        }
+        include(panel, c, span(b, number / sharing_, team), g * sharing_ + number % sharing_);
       }
       transpose(staged_, kTileColumns, Op::words(width_), panel.queries);
       keys = {std::min(keys.begin, panel.any.begin), std::max(keys.end, panel.any.end)};
@@ -76,11 +81,20 @@ class AttentionTiled : public AttentionArguments {
     for (Index first = keys.begin / kBlock * kBlock; first < keys.end; first += kBlock) {
       const Range block{std::max(first, keys.begin), std::min(first + kBlock, keys.end)};
       for (Index t = block.begin; t < block.end; ++t) {
-        Op::prepare(k_.at(b, g, t), width_, keys_block_[t - first]);
+        if (k_scales_) {
+          read_codes(k_.at(b, g, t), width_, scale_of(k_scales_, b, g, t), keys_block_[t - first]);
+          to_words<T>(keys_block_[t - first]);
+        } else {
+          Op::prepare(k_.at(b, g, t), width_, keys_block_[t - first]);
+        }
       }
-      convert_values<Op::kPairs>(b, g, first, block);
+      convert_values<T>(b, g, first, block);
       for (Index p = 0; p < count; ++p) {
         Panel& panel = panels_[p];
+        const Range next = cut(std::min(kBlock, keys.end - block.end), p, count);
+        for (Index t = block.end + next.begin; t < block.end + next.end; ++t) {
+          prefetch(k_.at(b, g, t), width_), prefetch(v_.at(b, g, t), value_width_);
+        }
         const Range seen{std::max(block.begin, panel.any.begin),
                          std::min(block.end, panel.any.end)};
         if (seen.begin >= seen.end) continue;
@@ -89,7 +103,7 @@ class AttentionTiled : public AttentionArguments {
                     length = round_up(seen.end - begin, kInWord);
         multiply<Op::kPairs>(Left::plain(keys_block_.from(begin - first)), panel.queries, length,
                              kTileColumns, Op::words(width_), scores_);
-        soften<Op::kPairs>(panel, begin, length);
+        soften<T>(panel, begin, length);
         multiply<Op::kPairs>(Left::transposed(values_block_.from((begin - first) / kInWord)),
                              scores_, value_width_, kTileColumns, length / kInWord, panel.sums,
                              {Keep::kByColumn, panel.kept});
@@ -101,25 +115,48 @@ class AttentionTiled : public AttentionArguments {
       const Index first = columns.begin + p * kTileColumns;
       transpose(panel.sums, value_width_, kTileColumns, staged_);
       for (Index c = 0; c < std::min<Index>(kTileColumns, columns.end - first); ++c) {
-        const float share = 1 / panel.weight[c];
-        const bool empty = panel.ends[c] == 0;
-        map(
-            staged_[c], value_width_, [&](Vec sum) { return empty ? Vec{} : sum * share; },
-            staged_[c]);
-        write(row(out_, first + c), value_width_, staged_[c]);
+        const float share = panel.ends[c] == 0 ? 0 : 1 / panel.weight[c];
+        write_output(column(out_, b, g, first + c), staged_[c], share);
       }
     }
   }
 
-  // Fills values_block_, whose first row is for key `first`. With Pairs, a row holds two keys.
-  template <bool Pairs>
+  static float scale_of(const Tensor& scales, Index b, Index g, Index t) {
+    return *scales.at(b, g, t).as<float>();
+  }
+
+  // Makes a padded row of floats, a query or a key, as many words as a row of T has. The order of
+  // the channels is its own, which does for a dot product of two such rows.
+  template <class T>
+  void to_words(float* row) const {
+    if (padded(width_) % Operand<T>::kStep) store(row + padded(width_), Vec{});
+    for (Index i = 0; Operand<T>::kPairs && i < width_; i += 2 * kLanes) {
+      store(row + i / 2, as_pairs(load(row + i), load(row + i + kLanes)));
+    }
+  }
+
+  // Fills values_block_, whose first row is for key `first`. With pairs, a row holds two keys.
+  template <class T>
   void convert_values(Index b, Index g, Index first, Range keys) const {
     const auto convert = [&](Index t, float* to) {
-      if (t >= keys.begin && t < keys.end) return read(v_.at(b, g, t), value_width_, to);
-      std::fill_n(to, padded(value_width_), 0.0f);
+      if (t < keys.begin || t >= keys.end) {
+        std::fill_n(to, padded(value_width_), 0.0f);
+      } else if (v_scales_) {
+        read_codes(v_.at(b, g, t), value_width_, scale_of(v_scales_, b, g, t), to);
+      } else {
+        read(v_.at(b, g, t), value_width_, to);
+      }
     };
-    if constexpr (Pairs) {
+    if constexpr (Operand<T>::kPairs) {
+      const bool is_plain = !v_scales_ && value_width_ % kLanes == 0;
       for (Index t = keys.begin / 2 * 2; t < keys.end; t += 2) {
+        if (is_plain && t >= keys.begin && t + 1 < keys.end) {
+          const T *even = v_.at(b, g, t).as<T>(), *odd = even + v_.stride[2];
+          map(
+              values_block_[(t - first) / 2], value_width_,
+              [](Vec a, Vec b) { return (Vec)((Bits)a >> 16 | (Bits)b); }, even, odd);
+          continue;
+        }
         convert(t, staged_[0]), convert(t + 1, staged_[1]);
         map(
             values_block_[(t - first) / 2], value_width_,
@@ -141,7 +178,7 @@ class AttentionTiled : public AttentionArguments {
   }
 
   void include(Panel& panel, Index c, Range keys, Index head) const {
-    const Softmax initial = initial_softmax(head);
+    const Softmax initial = initial_softmax(head, kLog2E);
     panel.highest[c] = initial.highest, panel.weight[c] = initial.weight;
     panel.begins[c] = keys.begin;
     panel.ends[c] = keys.end;
@@ -149,36 +186,35 @@ class AttentionTiled : public AttentionArguments {
   }
 
   // Turns the scores of keys from `first` on into weights, and sets how much of the sums to keep.
-  template <bool Pairs>
+  template <class T>
   void soften(Panel& panel, Index first, Index count) const {
+    constexpr bool kPairs = Operand<T>::kPairs;
     const Matrix scores{scores_.data, kTileColumns};
-    const Range all = panel.all;
-    const Vec scale = splat(scale_);
-    Vec most[kTileVectors], total[kTileVectors] = {};
-    BOOSTR_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) most[v] = load(panel.highest + v * kLanes);
-    for (Index t = 0; t < count; ++t) {
-      const std::int32_t key = first + t;
-      const bool all_see = key >= all.begin && key < all.end;
-      BOOSTR_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) {
-        Vec score = load(scores[t] + v * kLanes) * scale;
-        if (!all_see) {
-          const Ints seen = sees(panel.begins + v * kLanes, panel.ends + v * kLanes, key);
-          score = seen ? score : splat(-kInfinity);
-        }
-        store(scores[t] + v * kLanes, score);
-        most[v] = at_least(most[v], score);
+    Vec scale = splat(log2_scale_), most[kTileVectors], total[kTileVectors] = {};
+    if (first < panel.all.begin || first + count > panel.all.end || !(log2_scale_ > 0)) {
+      for (Index t = 0; t < count; ++t) {
+        each<kTileVectors>([&](int v) {
+          const Ints seen = sees(panel.begins + v * kLanes, panel.ends + v * kLanes, first + t);
+          float* at = scores[t] + v * kLanes;
+          store(at, seen ? load(at) * scale : splat(-kInfinity));
+        });
       }
+      scale = splat(1);
     }
+    each<kTileVectors>([&](int v) { most[v] = splat(-kInfinity); });
+    for (Index t = 0; t < count; ++t) {
+      each<kTileVectors>([&](int v) { most[v] = at_least(most[v], load(scores[t] + v * kLanes)); });
+    }
+    each<kTileVectors>(
+        [&](int v) { most[v] = at_least(load(panel.highest + v * kLanes), most[v] * scale); });
     const auto weigh = [&](auto keys, Index t) __attribute__((always_inline)) {
       float* row = scores[t];
       constexpr int kCount = keys() * kTileVectors;
       Vec x[kCount];
-      each<kCount>([&](int i) { x[i] = load(row + i * kLanes) - most[i % kTileVectors]; });
-      exp(x);
+      each<kCount>([&](int i) { x[i] = load(row + i * kLanes) * scale - most[i % kTileVectors]; });
+      powers_of_two<Operand<T>::kBFloat>(x);
       each<kCount>([&](int i) { total[i % kTileVectors] += x[i]; });
-      if constexpr (Pairs && keys() == 2) {
+      if constexpr (kPairs && keys() == 2) {
         each<kTileVectors>(
             [&](int v) { store(scores[t / 2] + v * kLanes, as_pairs(x[v], x[kTileVectors + v])); });
       } else {
@@ -190,7 +226,7 @@ class AttentionTiled : public AttentionArguments {
     if (t < count) weigh(std::integral_constant<int, 1>(), t);
     BOOSTR_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
-      const Vec kept = exp(load(panel.highest + v * kLanes) - most[v]);
+      const Vec kept = power_of_two(load(panel.highest + v * kLanes) - most[v]);
       store(panel.kept + v * kLanes, kept);
       store(panel.highest + v * kLanes, most[v]);
       store(panel.weight + v * kLanes, madd(load(panel.weight + v * kLanes), kept, total[v]));
@@ -207,6 +243,8 @@ const bool kAttentionTiled =
     define_kernel<AttentionTiled>("attention_tiled", AttentionArguments::parameters(), 1);
 const bool kAttentionTiledSinks = define_kernel<WithSinks<AttentionTiled>>(
     "attention_tiled_sinks", WithSinks<AttentionTiled>::parameters(), 1);
+const bool kInt8Tiled = define_kernel<WithScales<AttentionTiled>>(
+    "int8_attention_tiled", WithScales<AttentionTiled>::parameters(), 1);
 
 }  // namespace
 }  // namespace boostr

@@ -41,7 +41,12 @@ class WriteCache {
       : cache_(a.tensors[0]),
         new_(a.tensors[1]),
         slots_(a.tensors[2]),
-        staged_(a.local.take(padded(new_.width()))) {}
+        staged_(a.local.take(padded(new_.width()))) {
+    const auto are_codes = [](const Tensor& t) { return t.dtype == kByte && t.stride[3] == 1; };
+    require(
+        (cache_.dtype != kByte && new_.dtype != kByte) || (are_codes(cache_) && are_codes(new_)),
+        "bytes are only copied, between dense rows");
+  }
 
   Index cycles() const { return new_.rows() * new_.width() / 2; }
 
@@ -69,9 +74,10 @@ const bool kEmbedding = define_kernel<Embedding>(
     "embedding",
     {{"out", "*D", kFloats | kWritten}, {"table", "VD", kFloats}, {"ids", "BS", kIntegers}});
 
-const bool kWriteCache = define_kernel<WriteCache>(
-    "write_cache",
-    {{"cache", "BGTD", kFloats | kWritten}, {"new", "BGSD", kFloats}, {"slots", "BS", kIntegers}});
+const bool kWriteCache =
+    define_kernel<WriteCache>("write_cache", {{"cache", "BGTD", kFloats | kBytes | kWritten},
+                                              {"new", "BGSD", kFloats | kBytes},
+                                              {"slots", "BS", kIntegers}});
 
 }  // namespace
 }  // namespace boostr
