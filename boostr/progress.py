@@ -4,10 +4,10 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, TextIO, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar, cast
 
-from rich.console import Console
-from rich.progress import track
+if TYPE_CHECKING:  # rich is imported on first use, since loading and generating do not need it
+    from rich.console import Console
 
 T = TypeVar("T")
 
@@ -41,8 +41,10 @@ def on_terminal() -> bool:
     return StandardError().isatty()
 
 
-def plain_console() -> Console:
+def plain_console() -> "Console":
     """Return a console on standard error that never interprets text as markup."""
+    from rich.console import Console
+
     return Console(file=cast(TextIO, StandardError()), markup=False, highlight=False)
 
 
@@ -50,6 +52,8 @@ def tracked(items: Sequence[T], description: str, shown: bool | None) -> Iterato
     """Yield the items while showing progress. `shown=None` shows it only on a terminal."""
     console, printed = plain_console(), time.monotonic()
     if shown is not False and on_terminal():
+        from rich.progress import track
+
         yield from track(items, description, console=console)
         return
     for done, item in enumerate(items, 1):

@@ -22,7 +22,7 @@ from boostr.checkpoint.reading import (
 )
 from boostr.checkpoint.source import Location, open_source
 from boostr.checkpoint.tensors import FLOATS
-from boostr.checkpoint.tokenizer import find_tokenizer
+from boostr.checkpoint.tokenizer import VOCABULARIES, find_tokenizer
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
@@ -49,7 +49,8 @@ def load(
     """Load a pretrained model, in eval mode.
 
     Args:
-        source: A folder, a hub name or a GGUF file. It may be an adapter, which names its base.
+        source: A folder, a hub name or a GGUF file, which may be named as "owner/repo:Q4_K_M". It
+            may be an adapter, which names its base.
         dtype: A torch dtype or its name. By default, the checkpoint's.
         device: By default, torch's default device. "auto" prefers CUDA.
         quant: "fp8", "int8" or "int4", to quantise the weights as they are read.
@@ -172,7 +173,7 @@ def _set_tokenizer(model: Decoder, given: Any, default: Callable[[], Any] | None
         model.metadata.load_tokenizer = default
     elif not isinstance(given, str | os.PathLike):
         model.tokenizer = given
-    elif (source := open_source(given)).gguf:
+    elif (source := open_source(given, needed=VOCABULARIES)).gguf:
         from boostr.checkpoint.gguf.reading import read_gguf_tokenizer
 
         model.metadata.load_tokenizer = read_gguf_tokenizer(source)

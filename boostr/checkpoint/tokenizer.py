@@ -13,12 +13,12 @@ from boostr.checkpoint.files import MAX_BYTES, MAX_VALUES, check_value_count, pa
 from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
 
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
+VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"
 _SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE, _TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 # A multimodal checkpoint may keep its chat template with the processor, and not the tokenizer.
 _PROCESSOR_TEMPLATES = "chat_template.json", "processor_config.json"
-TOKENIZER_FILES = *_VOCABULARIES, *_SETTINGS, _TEMPLATE, _TEMPLATES, _PROCESSOR_TEMPLATES[0]
+TOKENIZER_FILES = *VOCABULARIES, *_SETTINGS, _TEMPLATE, _TEMPLATES, _PROCESSOR_TEMPLATES[0]
 MAX_VOCABULARY_VALUES = 4 * MAX_VALUES  # the largest vocabularies have two million
 
 Files = dict[str, bytes]
@@ -26,9 +26,18 @@ _loading = threading.Lock()  # transformers' lazy imports fail when two threads 
 
 
 class LazyTokenizer:
-    """A function that builds a tokenizer on its first call, and then returns the same one."""
+    """A function that builds a tokenizer on its first call, and then returns the same one.
 
-    def __init__(self, build: Callable[[], Any], files: Files | None = None) -> None:
+    `light`, if given, builds a `LightTokenizer` that gives the same tokens.
+    """
+
+    def __init__(
+        self,
+        build: Callable[[], Any],
+        files: Files | None = None,
+        light: Callable[[], Any] | None = None,
+    ) -> None:
+        self._light = light
         self._build: Callable[[], Any] | None = build
         self._files = files or {}  # that it is built from, kept only until then
         self._tokenizer: Any = None
@@ -39,7 +48,12 @@ class LazyTokenizer:
             if self._build is not None:
                 self._tokenizer = self._build()
                 self._build, self._files, self._added_ids = None, {}, None
+                self._light = None
         return self._tokenizer
+
+    def lighten(self) -> None:
+        """Build the light tokenizer instead, if there is one. It serves generation alone."""
+        self._build = self._light or self._build
 
     def __eq__(self, other: object) -> bool:
         """Return whether neither has been built yet, and both have the same files."""
@@ -68,7 +82,7 @@ def find_tokenizer(*sources: Source) -> LazyTokenizer | None:
     """
     found = [_read_files(source) for source in sources]
     for number, own in enumerate(found):
-        if own.keys() & _VOCABULARIES:
+        if own.keys() & VOCABULARIES:
             config = {name: text for name, text in found[-1].items() if name == "config.json"}
             earlier = {name: text for files in found[:number] for name, text in files.items()}
             files = config | own | earlier
@@ -82,7 +96,7 @@ def is_failure(error: BaseException) -> bool:
 
 
 def _read_files(source: Source) -> Files:
-    vocabularies = _VOCABULARIES[:1] if source.find(_VOCABULARIES[0]) else _VOCABULARIES
+    vocabularies = VOCABULARIES[:1] if source.find(VOCABULARIES[0]) else VOCABULARIES
     files, size = {}, 0
     templates = _TEMPLATE, *source.list_files(_TEMPLATES), *_PROCESSOR_TEMPLATES
     for name in *vocabularies, *_SETTINGS, *templates, "config.json":
@@ -116,7 +130,7 @@ def _from_pretrained(folder: Path, files: Files) -> Any:
     from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
     in_json = {name: content for name, content in files.items() if name.endswith(".json")}
-    vocabularies = {name: in_json.pop(name) for name in _VOCABULARIES if name in in_json}
+    vocabularies = {name: in_json.pop(name) for name in VOCABULARIES if name in in_json}
     processor = {name: in_json.pop(name) for name in _PROCESSOR_TEMPLATES if name in in_json}
     settings = {name: parse_json(content, name) for name, content in in_json.items()}
     for name, content in vocabularies.items():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from boostr.cli import ctrl_c, flags, terminal
+from boostr.cli import ctrl_c, flags, startup, terminal
 from boostr.cli.reply import shown
 
 
@@ -16,11 +16,13 @@ def chat(
     **given: Any,
 ) -> None:
     """Talk with a model, a line a turn."""
-    from boostr.generation.conversation import Conversation
+    with startup.without_gc():
+        with startup.warming_memory(given["model"]):
+            from boostr.generation.conversation import Conversation
 
-    options = flags.generation_options(given)
-    loaded = flags.load_model(given)
-    conversation = Conversation(loaded, system, **options)
+        options = flags.generation_options(given)
+        loaded = flags.load_generator(given)
+        conversation = Conversation(loaded, system, **options)
     terminal.note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
     ctrl_c.lift_deadline()
     while (line := _next_line()) not in (None, "/exit"):

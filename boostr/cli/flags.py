@@ -36,7 +36,9 @@ def _data(help: str) -> Any:
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the output if it exists.")]
 Data = Annotated[str, Option(help="A file of examples: JSONL, JSON, CSV, Parquet or plain text.")]
-Model = Annotated[str | None, _model("A hub name, a folder, a GGUF file or an adapter.")]
+Model = Annotated[
+    str | None, _model("A hub name, NAME:Q4_K_M, a folder, a GGUF file or an adapter.")
+]
 
 
 class ModelFlags:
@@ -121,6 +123,20 @@ def load_model(flags: Mapping[str, Any]) -> "Decoder":
     from boostr.checkpoint import load
 
     return load(flags["model"], quant=flags.get("quant"), **_loading(flags))
+
+
+def load_generator(flags: Mapping[str, Any]) -> "Decoder":
+    """Load a model only to generate text, for which a GGUF file need not import transformers."""
+    from boostr.checkpoint.tokenizer import LazyTokenizer
+
+    model = load_model(flags)
+    # llguidance, which enforces a schema, takes only transformers' own tokenizers.
+    if (
+        isinstance(lazy := model.metadata.load_tokenizer, LazyTokenizer)
+        and not flags["json_schema"]
+    ):
+        lazy.lighten()
+    return model
 
 
 def load_model_as(recipe: "Recipe | None", flags: Mapping[str, Any]) -> "Decoder":

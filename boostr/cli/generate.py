@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import flags, startup, terminal
 from boostr.cli.reply import shown
 from boostr.data.text import decode
 from boostr.errors import DataError
@@ -50,15 +50,17 @@ def generate(
         if context.params[name]:
             context.fail(f"--{name.replace('_', '-')} goes with --input")
 
-    from boostr.generation.api import started
-    from boostr.generation.options import resolve
-
     if logprobs and not as_json:
         raise ValueError("--logprobs needs --json")
-    text = _standard_input() if prompt == "-" else prompt
-    given = flags.generation_options(context.params)
-    loaded = flags.load_model(context.params)
-    request, pieces = started(loaded, text, resolve(loaded, given), streams=True, trusted=True)
+    with startup.without_gc():
+        with startup.warming_memory(context.params["model"]):
+            from boostr.generation.api import started
+            from boostr.generation.options import resolve
+
+        text = _standard_input() if prompt == "-" else prompt
+        given = flags.generation_options(context.params)
+        loaded = flags.load_generator(context.params)
+        request, pieces = started(loaded, text, resolve(loaded, given), streams=True, trusted=True)
     times = [time.perf_counter()]  # then one for each token drawn
     try:
         for _piece in pieces if as_json else shown(pieces):

@@ -227,12 +227,9 @@ def _dialect(source: str, variables: str) -> Dialect:
 
 def _render(source: str, variables: dict[str, Any], messages: list[Message], prompt: bool) -> str:
     # Not `apply_chat_template`, which drops a null content, though some templates test for it.
-    from transformers.utils.chat_template_utils import render_jinja_template
+    from boostr.data.rendering import render  # work on ids alone does not need Jinja
 
     try:
-        rendered: Any = render_jinja_template(
-            [messages], chat_template=source, add_generation_prompt=prompt, **variables
-        )
+        return render(source, messages, variables | {"add_generation_prompt": prompt})
     except Exception as error:  # a template can raise anything, and often does so on purpose
         raise ValueError(f"the chat template refused the conversation: {error}") from error
-    return str(rendered[0][0])

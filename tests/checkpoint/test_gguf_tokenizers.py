@@ -17,6 +17,7 @@ from boostr import CheckpointError
 from boostr.checkpoint.gguf import tokenizer_reading as reading
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from boostr.checkpoint.gguf.tokenizer_writing import end_token_metadata, tokenizer_metadata
+from boostr.checkpoint.light_tokenizer import LightTokenizer
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 LLAMA3 = QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
@@ -69,6 +70,27 @@ def test_a_loaded_tokenizer_is_the_original(case, parts):
     assert loaded.encode(text) == ids
     for skip in True, False:
         assert loaded.decode(ids, skip) == original.decode(ids, skip)
+
+
+def test_the_light_tokenizer_does_as_the_whole_one(case):
+    _, path, whole = case
+    (lazy := boostr.load(path).metadata.load_tokenizer).lighten()
+    light, ids = lazy(), whole.encode(TEXT)
+    assert isinstance(light, LightTokenizer)
+    assert light.encode(TEXT) == ids and light.encode("a", False) == whole.encode("a", None, False)
+    assert all(light.decode(ids, skip) == whole.decode(ids, skip) for skip in (True, False))
+    for name in vars(light).keys() - {"backend_tokenizer"}:
+        assert getattr(light, name) == getattr(whole, name), name
+
+
+@pytest.mark.parametrize(
+    "own", ["A", {"default": "A", "tool_use": "B"}, {"default": "A", "x": "C"}]
+)
+def test_the_light_tokenizer_picks_templates_as_transformers_does(own):
+    (whole := ggufs.byte_level()).chat_template = own
+    light = LightTokenizer(whole.backend_tokenizer, {}, own)
+    for asked in (None, None), (None, [{}]), ("x", None), ("D", [{}]):
+        assert light.get_chat_template(*asked) == whole.get_chat_template(*asked)
 
 
 def test_each_known_pre_tokenizer_cuts_as_llama_cpp_does(tmp_path):

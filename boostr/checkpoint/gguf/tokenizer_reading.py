@@ -1,8 +1,10 @@
 """Builds a transformers tokenizer from GGUF metadata: byte-level BPE or SentencePiece BPE."""
 
+import contextlib
 import functools
 import re
 import warnings
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 from gguf import TokenType
@@ -12,6 +14,7 @@ from tokenizers.processors import TemplateProcessing
 from boostr.checkpoint.files import MAX_NAME
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from boostr.checkpoint.light_tokenizer import LightTokenizer
 from boostr.checkpoint.tokenizer import LazyTokenizer, is_failure
 from boostr.errors import CheckpointError
 from boostr.models.reader import Count, Reader
@@ -79,18 +82,19 @@ class Vocabulary:
         ends = (i for token, i in named.items() if token not in spared)
         return [i for i in ends if self.types[i] != TokenType.NORMAL]
 
-    def added_tokens(self) -> list[Any]:
-        """Return the tokens that are found in a text before it is split."""
-        ends, kinds = self.named_ends(), {kind.value for kind in _ADDED}
-        rows = ((i, self.tokens[i], kind) for i, kind in enumerate(self.types) if kind in kinds)
+    def added_tokens(self, named: Collection[str] = ()) -> list[Any]:
+        """Return the tokens that are found in a text before it is split. `named` are special."""
+        special = {*named, *(self.tokens[i] for i in self.named_ends())}
+        kinds, rows = {kind.value for kind in _ADDED}, zip(self.tokens, self.types, strict=True)
         return [
             AddedToken(
                 token,
-                special=kind in _SPECIAL or i in ends,
+                special=kind in _SPECIAL or token in special,
                 normalized=False,
                 rstrip=self._is_phi3 and token not in PHI3_UNSTRIPPED,
             )
-            for i, token, kind in rows
+            for token, kind in rows
+            if kind in kinds or token in special
         ]
 
     def config_ids(self) -> dict[str, Any]:
@@ -105,23 +109,37 @@ def lazy_tokenizer(metadata: Metadata, where: str) -> LazyTokenizer | None:
     if metadata.get(f"{PREFIX}model", "none") in ("none", "no_vocab"):
         return None
     kept = {k: value for k, value in metadata.items() if k.startswith((PREFIX, TEMPLATE, NAME))}
-    return LazyTokenizer(functools.partial(read_tokenizer, kept, where))
+    full, light = (functools.partial(read, kept, where) for read in (read_tokenizer, read_light))
+    return LazyTokenizer(full, light=light)
 
 
 def read_tokenizer(metadata: Metadata, where: str) -> Any:
     from transformers import PreTrainedTokenizerFast
 
-    try:
+    light = read_light(metadata, where)
+    with _blaming(where):
+        return PreTrainedTokenizerFast(
+            tokenizer_object=light.backend_tokenizer,
+            chat_template=light.chat_template,
+            clean_up_tokenization_spaces=False,
+            **light.special_tokens_map,
+        )
+
+
+def read_light(metadata: Metadata, where: str) -> LightTokenizer:
+    with _blaming(where):
         vocabulary = Vocabulary(metadata)
         is_bytes = vocabulary.keys.get("model", Literal["gpt2", "llama", "gemma4"]) == "gpt2"
         core = _byte_level(vocabulary) if is_bytes else _sentencepiece(vocabulary, where)
-        core.add_tokens(vocabulary.added_tokens())
-        return PreTrainedTokenizerFast(
-            tokenizer_object=core,
-            chat_template=_templates(metadata),
-            clean_up_tokenization_spaces=False,
-            **_named_tokens(vocabulary),
-        )
+        named = _named_tokens(vocabulary)
+        core.add_tokens(vocabulary.added_tokens(named.values()))
+        return LightTokenizer(core, named, _templates(metadata))
+
+
+@contextlib.contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
     except BaseException as error:
         if not is_failure(error):
             raise

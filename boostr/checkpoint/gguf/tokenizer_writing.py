@@ -45,7 +45,7 @@ def tokenizer_metadata(tokenizer: Any, size: int, notes: list[str], family: str 
     metadata = {PREFIX + key: value for key, value in own.items()} | _templates(tokenizer)
     metadata |= _stripping(whole, metadata, notes)
     if not is_bytes:
-        reread = reading.read_tokenizer(metadata, "the new file")
+        reread = reading.read_light(metadata, "the new file")
         notes += _differences(tokenizer, reread, tokens, types)
     return metadata
 
