@@ -31,10 +31,11 @@ def packed(packing, bits, codes, scales, zeros):
     return dict(qweight=qweight, qzeros=qzeros, scales=scales.T.contiguous())
 
 
-def random_layer(shape, packing, bits=4, group_size=32, sym=True, desc_act=False, **_):
+def random_layer(shape, packing, bits=4, group_size=32, sym=True, desc_act=False, order=None, **_):
     """Its tensors, and the weight that they stand for."""
     size = shape[1] if group_size == -1 else group_size
-    g_idx = (torch.randperm if desc_act else torch.arange)(shape[1]) // size
+    order = (torch.randperm if desc_act else torch.arange)(shape[1]) if order is None else order
+    g_idx = order // size
     grid = shape[0], int(g_idx.max()) + 1
     codes, scales = torch.randint(2**bits, shape), ((torch.rand(grid) + 1) / 2**bits / 8).half()
     zeros = torch.full(grid, 2 ** (bits - 1)) if sym else torch.randint(2**bits, grid)

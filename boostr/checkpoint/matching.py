@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import replace
+from itertools import filterfalse
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from boostr.checkpoint.gptq import StoredGptq
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.reading import Checkpoint
+from boostr.checkpoint.split_experts import with_experts_joined
 from boostr.checkpoint.tensors import FLOATS, Shape, StoredTensor, Tensors
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
@@ -50,6 +52,8 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
         wanted.setdefault(tensor, expert_names(name, len(tensor)) if is_split else [name])
     all_names = {name: None for names in wanted.values() for name in names}
     tensors = _without_zero_biases(_with_stacks_split(tensors, all_names), all_names)
+    # gpt-oss, whose stacks are transposed, interleaves its gate and up rows.
+    tensors = with_experts_joined(tensors, filterfalse(checkpoint.family.is_transposed, all_names))
     _check_names(all_names, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}

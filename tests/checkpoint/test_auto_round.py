@@ -6,6 +6,8 @@ import torch
 import boostr
 import gptqs
 import tiny
+import zoo
+from boostr import ops
 from boostr.quant.surgery import quantized_layers
 
 auto_round = pytest.importorskip("auto_round")
@@ -54,3 +56,20 @@ def test_its_files_open_and_our_packers_write_the_same(format, packing, settings
             ]
             for leaf, tensor in gptqs.packed(packing, bits, codes, scales, zeros).items():
                 assert torch.equal(tensor, tensors[f"{name}.{leaf}"])
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3_moe", "granitemoehybrid", "gemma4_text/experts"]
+)
+def test_its_mixtures_of_experts_open(name, tmp_path):
+    sizes = {key: size for key, size in gptqs.SIZES.items() if key in zoo.values(name)}
+    theirs = zoo.oracle(name, vocab_size=288, **sizes)
+    options = dict(iters=0, disable_opt_rtn=True, device_map="cpu", group_size=32)
+    (tool := auto_round.AutoRound(theirs, tiny.tokenizer(), **options)).quantize()
+    want = theirs.float()(ids := tiny.ids(1, 20)).logits
+    tool.save_quantized(str(tmp_path), format="auto_round")
+    with ops.use_backend("reference"):
+        got = boostr.load(tmp_path, dtype="float32")(ids).logits
+    # The tool rounds its dequantised weights to bf16, which may change a token's experts.
+    assert ((got - want).norm(dim=-1) / want.norm(dim=-1)).median() < 0.02

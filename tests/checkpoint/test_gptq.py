@@ -1,6 +1,7 @@
 """GPTQ, AWQ and auto-round checkpoints, written by the packers in `gptqs.py`."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -80,6 +81,40 @@ def test_other_families_with_an_expert_in_order_and_a_quantised_router(name, tmp
     model = boostr.add_lora(assert_is_exact(tmp_path))
     boostr.save_adapter(model, tmp_path / "adapter")
     assert not [path for path in (tmp_path / "adapter").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize("name", ["granitemoehybrid", "gemma4_text/experts"])
+def test_whole_stacks_that_a_tool_has_split(name, tmp_path):
+    config = ASYMMETRIC | dict(desc_act=True, group_size=16)
+    tensors = gptqs.load(folder := gptqs.saved(tmp_path, "gptq", config, name))
+    floats, pattern = gptqs.load(tmp_path / "float"), r"\.(experts\.\w+|\w+_linear\.weight)$"
+    for key in [key for key, t in tensors.items() if t.dim() == 3 and re.search(pattern, key)]:
+        kinds = ("gate", "up") if re.search("gate_up|input", key) else ("down",)
+        del tensors[key]
+        for expert, matrix in enumerate(floats[key]):
+            order = torch.randperm(matrix.shape[1])  # a gate and its up have the same inputs
+            for kind, rows in zip(kinds, matrix.chunk(len(kinds)), strict=True):
+                parts, weight = gptqs.random_layer(rows.shape, "gptq", order=order, **config)
+                module = re.sub(pattern, f".experts.{expert}.{kind}_proj", key)
+                tensors |= {f"{module}.{leaf}": part for leaf, part in parts.items()}
+                rows.copy_(weight)
+    gptqs.save(floats, tmp_path / "float")
+    gptqs.save(tensors, folder)
+    boostr.save(assert_is_exact(tmp_path), tmp_path / "ours")
+    assert_is_exact(tmp_path, boostr.load(tmp_path / "ours"))
+
+    up = next(key for key in tensors if key.endswith("experts.1.up_proj.g_idx"))
+    gptqs.save(tensors | {up: tensors[up].flip(0)}, folder)
+    with pytest.raises(boostr.CheckpointError, match="in another order"):
+        boostr.load(folder)
+
+
+def test_mixtrals_experts_under_llamas_names(tmp_path):
+    tensors = gptqs.load(folder := gptqs.saved(tmp_path, "gptq", GPTQ, "mixtral"))
+    for old, new in ("w1", "gate_proj"), ("w3", "up_proj"), ("w2", "down_proj"):
+        tensors = {key.replace(old, new): tensor for key, tensor in tensors.items()}
+    gptqs.save(tensors, folder)
+    assert_is_exact(tmp_path)
 
 
 @pytest.mark.parametrize("key", ["dynamic", "extra_config"])

@@ -29,7 +29,14 @@ GGUF = Architecture(
 @family(
     "mixtral",
     architecture="MixtralForCausalLM",
-    spellings={r"\.mlp\.gate\.": ".block_sparse_moe.gate."},
+    spellings={
+        r"\.mlp\.gate\.": ".block_sparse_moe.gate.",
+        # Quantisation tools give the experts' projections Llama's names.
+        **{
+            rf"\.\w+(\.experts\.\d+)\.{theirs}_proj\.": rf".block_sparse_moe\1.{ours}."
+            for theirs, ours in (("gate", "w1"), ("up", "w3"), ("down", "w2"))
+        },
+    },
     adapter_names={r"\.block_sparse_moe\.gate\.": ".mlp.gate."},
     gguf=GGUF,
 )
