@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,9 @@ from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
 from boostr.runtime.memory import allocate_releasable, require_memory
 from boostr.runtime.replay import Replay
+
+_SHORT_ROW, _SHORT_PASS = 8, 64  # tokens in a row and in all rows, up to which a pass is replayed
+_PASSES_BEFORE_RECORDING = 2  # a recording takes about as long as it would have saved in these
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +81,8 @@ class Cache:
         self.kv_dtype = kv_dtype  # the model's, when it made this cache
         self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
         self.histories = [History() for _ in range(batch)]
+        self._short_replays: dict[int, Replay] = {}  # of passes of a few tokens, by their length
+        self._short_passes: Counter[int] = Counter()
         self._config = config
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
@@ -243,6 +249,7 @@ class Cache:
         """Cut the cache off from the autograd graph of the passes that filled it, in place."""
         self.layers = tuple(state.map(Tensor.detach) for state in self.layers)
         self.replay.forget()
+        self._short_replays.clear()
         return self
 
     def crosses_rope_switch(self, row: int, new: int) -> bool:
@@ -264,6 +271,24 @@ class Cache:
             yield
         finally:
             self._final_lengths, self._last_only = None, False
+
+    def _replay_for(self, length: int, longest: int) -> Replay | None:
+        """Return what replays a pass of `length` tokens that leaves a row of `longest`, if any.
+
+        Speculative decoding repeats passes of a few tokens. A prompt's chunks do not repeat, and
+        a pass of several tokens over a ring that has wrapped has no native form.
+        """
+        if length == 1:
+            return self.replay
+        if torch.compiler.is_compiling() or self.device.type != "cpu" or self._final_lengths:
+            return None
+        if length > _SHORT_ROW or length * self.batch_size > _SHORT_PASS:
+            return None
+        self._short_passes[length] += 1
+        has_wrapped = any(longest > window for window in self._windows)
+        if has_wrapped or self._short_passes[length] <= _PASSES_BEFORE_RECORDING:
+            return None
+        return self._short_replays.setdefault(length, Replay())
 
     def _empty(self, batch: int, max_length: int) -> "Cache":
         layers = [state.resized(batch, max_length) for state in self.layers]
@@ -320,6 +345,7 @@ class Cache:
             with torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
                 self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
             self.replay.forget("gradients are enabled")
+            self._short_replays.clear()
         self._in_graph = builds_graph
 
     def _is_for(self, config: Config, layers: int) -> bool:

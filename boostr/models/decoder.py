@@ -29,6 +29,7 @@ from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 from boostr.runtime.devices import make_fork_safe
 from boostr.runtime.memory import end_training
+from boostr.runtime.replay import Replay
 
 
 class Decoder(nn.Module):
@@ -231,8 +232,9 @@ class Decoder(nn.Module):
             builds_graph = self._builds_graph(tokens, cache)
             with cache._advancing(tokens, mask, builds_graph) as lengths:
                 plain = labels is None and kept is None and not output_hidden_states
-                if length == 1 and plain and not builds_graph:
-                    return self._decode(tokens, table, mask, cache)
+                may_replay = plain and not builds_graph
+                if may_replay and (replay := cache._replay_for(length, max(lengths))):
+                    return self._decode(tokens, table, mask, cache, replay)
                 step = Step.cached(table, mask, cache._windows, max(lengths))
                 out = self._run_blocks(tokens, step, cache, output_hidden_states)
 
@@ -249,24 +251,33 @@ class Decoder(nn.Module):
                 out.loss = out.loss + weight * out.aux_loss if added else out.loss
         return out
 
-    def _decode(self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache) -> Output:
-        """Run one token in each row. This step is recorded once and then replayed."""
+    def _decode(
+        self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache, replay: Replay
+    ) -> Output:
+        """Run one token in each row, or a few. This step is recorded once and then replayed."""
 
         def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-            hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
-            return hidden, self.compute_logits(hidden)
+            if tokens.shape[1] == 1:
+                hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
+                return hidden, self.compute_logits(hidden)
+            longest = min(cache._windows, default=None)  # at most: no ring has wrapped
+            several = Step.cached(table, mask, cache._windows, longest)
+            out = self._run_blocks(tokens, several, cache, keeps_states=False)
+            hidden = out.last_hidden_state
+            return hidden, self.compute_logits(hidden), *chain(*out.routes)
 
         given = (tokens, table) if mask is None else (tokens, table, mask)
         if torch.compiler.is_compiling():
-            hidden, logits = step(*given)
+            hidden, logits, *routed = step(*given)
         else:
-            hidden, logits = cache.replay.run(step, given, self, cache.layers)
-        return Output(hidden, kept_logits=logits)
+            hidden, logits, *routed = replay.run(step, given, self, cache.layers)
+        routes = tuple(zip(routed[::2], routed[1::2], strict=True))
+        return Output(hidden, kept_logits=logits, routes=routes)
 
     def _run_blocks(
         self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool
     ) -> Output:
-        """Run any pass but a decode step, up to and including the final norm."""
+        """Run any pass but one of a single cached token, up to and including the final norm."""
         seen: list[Tensor] | None = [] if keeps_states else None
         routes: list[tuple[Tensor, Tensor]] = []
         step._note_route = routes.append

@@ -41,7 +41,7 @@ class Step:
     spans: Tensor | None = None  # [B, S, 2]: the slots that a token sees; None for plain causal
     mask: Tensor | None = None  # [B, S]: false for a pad
     seq_idx: Tensor | None = None  # [B, S]: the number of the packed document
-    _longest: int | None = None  # with a cache and several tokens: the longest row after the pass
+    _longest: int | None = None  # with a cache and several tokens: no row is longer after the pass
     # With a cache, for each window size: the slots and spans in a ring buffer of that size.
     _rings: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
