@@ -54,7 +54,7 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
     tensors = _without_zero_biases(_with_stacks_split(tensors, all_names), all_names)
     # gpt-oss, whose stacks are transposed, interleaves its gate and up rows.
     tensors = with_experts_joined(tensors, filterfalse(checkpoint.family.is_transposed, all_names))
-    _check_names(all_names, tensors, where)
+    check_names(all_names, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}
     quantizable |= {layer.weight for layer in model.modules() if isinstance(layer, Router)}
@@ -102,7 +102,7 @@ def _without_zero_biases(tensors: Tensors, wanted: Container[str]) -> Tensors:
     }
 
 
-def _check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:
+def check_names(wanted: dict[str, None], tensors: Tensors, where: str) -> None:
     def listed(names: list[str]) -> str:
         return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 

@@ -36,6 +36,7 @@ from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.layers import Mamba2Mixer, Router
 from boostr.models.registry import Family, expert_names, find_family
+from boostr.quant.joined import JoinedWeight
 from boostr.quant.layers import PROJECTIONS, STACKS, TABLES
 from boostr.quant.weights import QuantizedWeight
 
@@ -59,7 +60,10 @@ def write_weights(
     family = find_family(model.config.model_type).inside(outer["model_type"] if outer else None)
     unties = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = replace(model.config, tie_word_embeddings=is_tied(model) and not unties)
-    state = _renamed(model, family, plain_state(model, merged=merged))
+    state = plain_state(model, merged=merged)
+    # Only GGUF has a form for a weight in several formats.
+    state |= {key: w.dequantize() for key, w in state.items() if isinstance(w, JoinedWeight)}
+    state = _renamed(model, family, state)
     # transformers renames a multimodal model's modules, and peft cannot adapt packed layers.
     layout = _layout(model, family, state, original, bool(outer) or not merged, compact)
     omits_head = config.tie_word_embeddings and config.transformers_ties

@@ -9,8 +9,10 @@ from boostr.quant.weights import IntWeight, QuantizedWeight, new_weight
 
 def is_exact(format: str) -> bool:
     """Return whether each of the format's values is its group's scale times an int8."""
-    held = FORMATS[format]
-    return held.bits < 8 and not held.subplanes and held.second in (None, "zero")
+    held = FORMATS.get(format)  # a JoinedWeight has several
+    return (
+        held is not None and held.bits < 8 and not held.subplanes and held.second in (None, "zero")
+    )
 
 
 def widened(weight: QuantizedWeight) -> QuantizedWeight:
@@ -25,10 +27,9 @@ def widened(weight: QuantizedWeight) -> QuantizedWeight:
 
 def widen_into(target: QuantizedWeight, source: QuantizedWeight) -> None:
     """Fill a matrix that `widened` made from `source`, which must have no `order`."""
-    assert isinstance(source, IntWeight)
     for rows in source.bands():
         values = source.float_rows(rows, torch.float32).to(target.device)
-        if is_exact(source.scheme.format):
+        if isinstance(source, IntWeight) and is_exact(source.scheme.format):
             step = FORMATS[source.scheme.format].floats
             scales = source.stored(rows)[1][:, ::step].to(values)
             codes = (target.scheme.grouped(values) * inverse_of(scales)[..., None]).round_()

@@ -111,7 +111,16 @@ def test_llama_cpp_runs_its_converters_bamba_wrongly_which_is_why_ours_differs(c
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "name", ["mixtral", "gemma4_text/experts", "qwen3_5_moe_text", "granitemoehybrid", "phi3"]
+    "name",
+    [
+        "mixtral",
+        "gemma4_text/experts",
+        "qwen3_5_moe_text",
+        "granitemoehybrid",
+        "phi3",
+        "qwen3_next",
+        "deepseek_v3",
+    ],
 )
 def test_llama_cpps_q4_k_m_has_the_librarys_values_and_is_written_back(tmp_path, name):
     wide = dict(hidden_size=256, intermediate_size=256, moe_intermediate_size=256)

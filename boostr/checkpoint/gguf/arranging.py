@@ -1,7 +1,7 @@
 """Finds each tensor of a model in a GGUF file, and puts it in the model's shape and order."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,9 +9,9 @@ from torch import Tensor
 from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.header import Entry
-from boostr.checkpoint.gguf.layout import Form, Part
-from boostr.checkpoint.gguf.tensors import as_floats, gathered, in_file
-from boostr.checkpoint.matching import _check_names
+from boostr.checkpoint.gguf.layout import Form
+from boostr.checkpoint.gguf.tensors import Blocks, as_floats, gathered, in_file, joined
+from boostr.checkpoint.matching import check_names
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.tensors import Shape, StoredTensor, Tensors, TransposedTensor
 from boostr.models import Decoder
@@ -51,7 +51,7 @@ def arrange(
         wanted.setdefault(tensor, Wanted(key, tensor, form, tensor in stacks, tensor in matrices))
     by_name = {name: own for own in wanted.values() for name in own.form.names}
     tensors = _unfused({name: in_file(entry) for name, entry in entries.items()}, by_name)
-    _check_names(dict.fromkeys(by_name), tensors, where)
+    check_names(dict.fromkeys(by_name), tensors, where)
     return [(own, _arranged(own, tensors, model.config)) for own in wanted.values()]
 
 
@@ -79,25 +79,27 @@ def _arranged(wanted: Wanted, tensors: Tensors, config: Config) -> StoredTensor:
     if sum(stored.numel for stored in found) != math.prod(shape):  # before any rows are listed
         raise _wrong_shape(found, shape)
     parts = form.parts(config, shape, wanted.is_stack)
-    sources = [_upright(*pair, wanted.is_matrix) for pair in zip(found, parts, strict=True)]
-    listed = [part.rows.flatten() for part in parts if part.rows is not None]
-    rows = torch.cat(listed).argsort() if listed else None
+    found = [stored if wanted.is_matrix else as_floats(stored) for stored in found]
+    found = [_fitted(stored, part.shape) for stored, part in zip(found, parts, strict=True)]
+    rows = layout.places(parts)
     order = form.columns(config, shape[-1]) if wanted.is_matrix else None
+    pieces, heads = [stored for stored in found if isinstance(stored, Blocks)], layout.heads(parts)
+    is_mixed = heads or len({piece.type for piece in pieces}) > 1
+    if is_mixed and len(pieces) == len(parts) and rows is not None and order is None:
+        return joined(pieces, shape, rows, heads)
+    sources = [
+        TransposedTensor.of(as_floats(stored)) if part.transposed else stored
+        for stored, part in zip(found, parts, strict=True)
+    ]
     stored = gathered(sources, shape, wanted.is_stack, rows, order)
     if change := form.rule.change:
         values = change.from_file(as_floats(stored).read().double()).float()
         if not values.isfinite().all():
             raise damaged(stored.path, f"{stored.name} holds a value that is out of its range")
         return StoredTensor(stored.name, stored.path, shape, values.dtype, values=values)
-    if len(shape) == 1 and listed:
+    if len(shape) == 1 and rows is not None:
         return stored.by_rows()
     return stored
-
-
-def _upright(stored: StoredTensor, part: Part, is_matrix: bool) -> StoredTensor:
-    """Blocks run along a row, so a transposed tensor can only be had as floats."""
-    stored = _fitted(stored if is_matrix and not part.transposed else as_floats(stored), part.shape)
-    return TransposedTensor.of(stored) if part.transposed else stored
 
 
 def _fitted(stored: StoredTensor, shape: Shape) -> StoredTensor:
@@ -107,9 +109,6 @@ def _fitted(stored: StoredTensor, shape: Shape) -> StoredTensor:
     is_alike = [n for n in stored.shape if n != 1] == [n for n in shape if n != 1]
     if not is_alike or (isinstance(stored, StoredQuantized) and stored.shape[-1] != shape[-1]):
         raise _wrong_shape([stored], shape)
-    if isinstance(stored, StoredQuantized):
-        inner = stored.tensors[0]
-        return replace(stored, shape=shape, tensors=(inner.reshaped(*shape[:-1], inner.shape[-1]),))
     return stored.reshaped(*shape)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from gguf import GGML_QUANT_SIZES
@@ -22,6 +22,7 @@ from boostr.models.gguf.tensors import Change
 from boostr.ops import integer
 from boostr.ops.formats import FORMATS
 from boostr.quant.blocks import SCHEMES, read_blocks
+from boostr.quant.joined import JoinedWeight
 from boostr.quant.layers import PROJECTIONS, STACKS, TABLES
 from boostr.quant.weights import IntWeight, QuantizedWeight, give_memory, new_weight
 
@@ -62,15 +63,38 @@ def of_model(model: Decoder) -> list[GgufTensor]:
     modules = {plain_name(f"{path}."): m for path, m in model.named_modules(remove_duplicate=False)}
     tensors = []
     for key, weight in held.items():
-        form, path = layout.forms_of(architecture, key)[0], key[: key.rindex(".") + 1]
+        forms, path = layout.forms_of(architecture, key), key[: key.rindex(".") + 1]
         is_matrix = isinstance(modules[path], (*PROJECTIONS, *STACKS, *TABLES)) and key.endswith(
             "weight"
         )
-        tensors += _planned(weight, form, config, is_matrix, isinstance(modules[path], STACKS))
-        if form.rule.needs_bias and f"{path}bias" not in held and isinstance(weight, Tensor):
+        is_stack = isinstance(modules[path], STACKS)
+        if isinstance(weight, JoinedWeight) and (pieces := _in_pieces(weight, forms, config)):
+            tensors += pieces
+        else:
+            tensors += _planned(weight, forms[0], config, is_matrix, is_stack)
+        if forms[0].rule.needs_bias and f"{path}bias" not in held and isinstance(weight, Tensor):
             [name] = layout.tensor_names(config, f"{path}bias")
             tensors.append(of_setting(name, weight.new_zeros(len(weight))))
     return tensors
+
+
+def _in_pieces(weight: JoinedWeight, forms: list[Form], config: Config) -> list[GgufTensor]:
+    """Return a tensor for each piece, if one of the forms cuts the weight into just those."""
+    for form in forms:
+        parts = form.parts(config, weight.shape, len(weight.shape) == 3)
+        rows = layout.places(parts)
+        is_alike = rows is not None and bool((rows == weight.rows.cpu()).all())
+        if is_alike and layout.heads(parts) == weight.heads and not form.rule.factor:
+            return [
+                GgufTensor(
+                    replace(part, rows=None),
+                    piece,
+                    _BY_FORMAT[piece.scheme.format],
+                    keeps_codes=True,
+                )
+                for part, piece in zip(parts, weight.pieces(), strict=True)
+            ]
+    return []
 
 
 def _planned(

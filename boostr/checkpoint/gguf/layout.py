@@ -41,9 +41,10 @@ class Form:
         if self.rule.rows is None:
             return [Part(self.names[0], (*stack, count, *row), None, False)]
         chosen = self.rule.rows(config, torch.arange(count, device="cpu"))
-        parts, each = [], [chosen] if isinstance(chosen, Tensor) else chosen
+        parts: list[Part] = []
+        each = [chosen] if isinstance(chosen, Tensor) else chosen
         for name, rows in zip(self.names, each, strict=True):
-            own, transposed = (*stack, *rows.shape, *row), self.rule.transposed in name.split(".")
+            own, transposed = (*stack, *rows.shape, *row), self.rule.transposed and not parts
             own = (*own[:-2], own[-1], own[-2]) if transposed else own
             parts.append(Part(name, own, rows, transposed))
         return parts
@@ -54,6 +55,17 @@ class Form:
             return None
         order = self.rule.columns(config, same := torch.arange(width, device="cpu"))
         return None if torch.equal(order, same) else order
+
+
+def places(parts: list[Part]) -> Tensor | None:
+    """Return where each of the model's rows is among those of the parts, unless they are alike."""
+    listed = [part.rows.flatten() for part in parts if part.rows is not None]
+    return torch.cat(listed).argsort() if listed else None
+
+
+def heads(parts: list[Part]) -> int | None:
+    """Return the number of heads if the first part holds a transposed matrix for each."""
+    return parts[0].shape[0] if parts[0].transposed else None
 
 
 def forms_of(architecture: Architecture, key: str) -> list[Form]:

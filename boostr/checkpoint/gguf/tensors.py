@@ -14,9 +14,10 @@ from torch import Tensor
 from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf.header import Entry, size_of
 from boostr.checkpoint.gguf.layout import FLOATS, byte_order
-from boostr.checkpoint.quantized import StoredQuantized
+from boostr.checkpoint.quantized import StoredQuantized, read_quantized
 from boostr.checkpoint.tensors import Shape, StoredTensor
 from boostr.quant import blocks
+from boostr.quant.joined import JoinedScheme, JoinedWeight
 from boostr.quant.weights import QuantizedWeight, new_weight
 
 
@@ -74,6 +75,11 @@ class Dequantized(_Computed):
 
     type: Type
 
+    def reshaped(self, *shape: int) -> Self:
+        raw = self.sources[0]
+        by_rows = raw.reshaped(*shape[:-1], raw.shape[-1]) if shape[-1] == self.shape[-1] else raw
+        return replace(self, shape=shape, sources=(by_rows,))
+
     def by_rows(self) -> StoredTensor:
         return replace(self, sources=(self.sources[0].by_rows(),))
 
@@ -90,16 +96,26 @@ class Dequantized(_Computed):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blocks(StoredQuantized):
-    """A quantised matrix or stack. Its one tensor is rows of bytes, which are kept as they are."""
-
-    type: Type
+class _ByRows(StoredQuantized):
+    """A quantised matrix or stack, whose one tensor has a row for each of its rows."""
 
     def parts(self) -> tuple[StoredTensor, ...]:
         return self.tensors[0].parts()
 
+    def reshaped(self, *shape: int) -> Self:
+        """The last dimension must stay as it is."""
+        rows = self.tensors[0].reshaped(*shape[:-1], self.tensors[0].shape[-1])
+        return replace(self, shape=shape, tensors=(rows,))
+
     def empty_weight(self, shape: Shape) -> QuantizedWeight:
         return new_weight(shape, self.scheme)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocks(_ByRows):
+    """Its rows are bytes, which are kept as they are."""
+
+    type: Type
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         raw = self.tensors[0].by_rows()
@@ -111,26 +127,55 @@ class Blocks(StoredQuantized):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Widened(StoredQuantized):
-    """A weight that no format holds as it is stored. Its one tensor is floats, to round to int8."""
+class Widened(_ByRows):
+    """Its rows are floats, which are rounded to int8, since no format holds them as stored."""
 
     @classmethod
     def from_floats(cls, floats: StoredTensor) -> Self:
-        scheme = blocks.SCHEMES["Q8_0"]
-        return cls(
-            floats.name, floats.path, floats.shape, torch.uint8, scheme=scheme, tensors=(floats,)
-        )
-
-    def parts(self) -> tuple[StoredTensor, ...]:
-        return self.tensors[0].parts()
-
-    def empty_weight(self, shape: Shape) -> QuantizedWeight:
-        return new_weight(shape, self.scheme)
+        described = floats.name, floats.path, floats.shape, torch.uint8
+        return cls(*described, scheme=blocks.SCHEMES["Q8_0"], tensors=(floats,))
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         floats = self.tensors[0].by_rows()
         for rows in weight.bands():
             weight.round_rows(rows, floats.read(rows).to(weight.device))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Joined(StoredQuantized):
+    """A weight whose `tensors` are Blocks that cannot be joined as they are. See JoinedWeight."""
+
+    rows: Tensor
+    heads: int | None
+
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return tuple(part for piece in self.tensors for part in piece.parts())
+
+    def empty_weight(self, shape: Shape) -> QuantizedWeight:
+        pieces = [
+            piece.empty_weight((*shape[:-2], *piece.shape[-2:]))
+            for piece in self.tensors
+            if isinstance(piece, Blocks)
+        ]
+        return JoinedWeight(shape, pieces, self.heads)
+
+    def read_weight(self, weight: QuantizedWeight) -> None:
+        assert isinstance(weight, JoinedWeight)
+        weight.rows.copy_(self.rows)
+        for stored, piece in zip(self.tensors, weight.pieces(), strict=True):
+            read_quantized(stored, piece)
+
+
+def joined(pieces: Sequence[Blocks], shape: Shape, rows: Tensor, heads: int | None) -> Joined:
+    scheme, first = JoinedScheme.of([piece.scheme for piece in pieces]), pieces[0]
+    matrices = tuple(
+        piece.reshaped(
+            *shape[:-2], piece.numel // math.prod(shape[:-2]) // piece.shape[-1], piece.shape[-1]
+        )
+        for piece in pieces
+    )
+    described = first.name, first.path, shape, first.dtype
+    return Joined(*described, scheme=scheme, tensors=matrices, rows=rows, heads=heads)
 
 
 def in_file(entry: Entry) -> StoredTensor:
@@ -166,7 +211,7 @@ def gathered(
 ) -> StoredTensor:
     """Return some `rows` of the sources, whose column k goes to column order[k].
 
-    Sources of one quantised type stay in it. Several such types become int8, and any others floats.
+    Sources of one quantised type stay in it. Other quantised ones become int8, and the rest floats.
     """
     first, columns = sources[0], None if order is None else order.argsort()
 
@@ -192,10 +237,10 @@ def gathered(
     if isinstance(first, Blocks) and len(raws) == len(sources):
         moved = None if columns is None else byte_order(columns, *gguf.GGML_QUANT_SIZES[first.type])
         raw = of(raws, (*shape[:-1], raws[0].shape[-1]), moved)
-        joined = replace(first, shape=shape, tensors=(raw,))
+        whole = replace(first, shape=shape, tensors=(raw,))
         if order is None or moved is not None:
-            return joined
-        return joined.with_order(order.expand(*shape[:-2], -1))
+            return whole
+        return whole.with_order(order.expand(*shape[:-2], -1))
     floats = of([as_floats(source) for source in sources], shape, columns)
     is_quantized = all(isinstance(source, StoredQuantized) for source in sources)
     return Widened.from_floats(floats) if is_quantized else floats

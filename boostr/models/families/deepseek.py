@@ -123,7 +123,7 @@ def _gguf(*more: Setting, **options: Any) -> Architecture:
         ".self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
         ".self_attn.kv_a_layernorm": "attn_kv_a_norm",
         ".self_attn.kv_b_proj": Stored(
-            ("attn_k_b", "attn_v_b"), _keys_and_values, transposed="attn_k_b", otherwise="attn_kv_b"
+            ("attn_k_b", "attn_v_b"), _keys_and_values, transposed=True, otherwise="attn_kv_b"
         ),
     }
     rules = (

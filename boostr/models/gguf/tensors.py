@@ -33,7 +33,7 @@ class Stored:
         change: What is done to the values.
         factor: Takes the config, and returns a multiplier for all rows or for each, which is folded
             into the values on writing. A model that is loaded must have multipliers of 1.
-        transposed: The one of `names` whose last two dimensions are swapped.
+        transposed: Whether the first of two tensors has a transposed matrix for each head.
         needs_bias: Whether llama.cpp needs a bias, so that zeros are written if there is none.
         otherwise: Another form that is read, if a file lacks this one.
     """
@@ -43,7 +43,7 @@ class Stored:
     columns: Callable[[Any, Tensor], Tensor] | None = None
     change: Change | None = None
     factor: Callable[[Any], float | Tensor] | None = None
-    transposed: str | None = None
+    transposed: bool = False
     needs_bias: bool = False
     otherwise: "str | Stored | None" = None
 
