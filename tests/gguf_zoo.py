@@ -42,6 +42,7 @@ _LATENT = dict(
     attention_bias=False,
 )
 _MSCALED = dict(_LATENT, q_lora_rank=32, rope_scaling=dict(_YARN, mscale=0.7, mscale_all_dim=0.7))
+OSS_ROPE = dict(_YARN, rope_type="yarn", rope_theta=100.0)
 _LFM = dict(conv_bias=False)
 # The changes to tiny_configs.py. After a "+" comes a second variant of the same config.
 CHANGES = {
@@ -75,7 +76,8 @@ CHANGES = {
     "gpt_oss": dict(
         swiglu_alpha=1.702,
         swiglu_limit=7.0,
-        rope_parameters=dict(_YARN, rope_type="yarn", truncate=True),
+        head_dim=16,
+        rope_parameters=dict(OSS_ROPE, truncate=False),
     ),
     "granite": {},
     "granitemoehybrid": _GRANITE,

@@ -105,7 +105,7 @@ def load_as(
 
         # 3. Build the model on the meta device. 4. Match the names. 5. Read the tensors.
         with reading(base.name):
-            model = build_on_meta(checkpoint.config)
+            model = checkpoint.built or build_on_meta(checkpoint.config)
         model.kv_dtype = kv_dtype
         matches = match_tensors(model, checkpoint)
         dtype = dtype or config_dtype(checkpoint.config) or _stored_dtype(matches)

@@ -15,6 +15,7 @@ from boostr.checkpoint.saved_scales import with_saved_scales
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
 from boostr.errors import CheckpointError
+from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS, check_types
 from boostr.models.reader import Reader, reading
@@ -43,6 +44,7 @@ class Checkpoint:
     unread: Tensors = field(default_factory=dict)  # of parts that boostr does not run
     tokenizer: Callable[[], Any] | None = None  # if it is stored inside the weights' file
     warning: str | None = None
+    built: Decoder | None = None  # on the meta device, if listing the tensors needed the model
 
     @property
     def unread_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""A weight whose rows are in several formats, as when a GGUF file stores a fused layer in pieces."""
+"""A weight in several formats, as when a GGUF file stores a fused layer in pieces."""
 
 import copy
 from collections.abc import Sequence

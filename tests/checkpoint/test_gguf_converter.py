@@ -95,7 +95,8 @@ def test_our_file_has_the_converters_tensors_and_metadata(converted, tmp_path, n
 
 @pytest.mark.parametrize("name", gguf_zoo.CHANGES)
 def test_llama_cpp_gives_our_predictions(tmp_path, name):
-    model = gguf_zoo.model(name)
+    truncated = dict(rope_parameters=gguf_zoo.OSS_ROPE)  # llama.cpp's yarn always is
+    model = gguf_zoo.model(name, **truncated if name == "gpt_oss" else {})
     most = 5e-3 if name.startswith("gemma") else 2e-3  # llama.cpp's GELU is a table in fp16
     assert ggufs.gaps(model, ggufs.saved(model, tmp_path))[0] < most
 

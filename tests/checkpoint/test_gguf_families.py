@@ -1,6 +1,8 @@
 """Every family in and out of GGUF, without llama.cpp. test_gguf_converter.py has the oracle."""
 
+import contextlib
 import re
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -16,7 +18,11 @@ import ggufs
 import tiny
 import zoo
 from boostr import CheckpointError
+from boostr.checkpoint.gguf import reading
+from boostr.checkpoint.gguf.header import read_header
+from boostr.checkpoint.source import open_source
 from boostr.models import registry
+from boostr.models.families import llama
 from boostr.quant import widening
 from boostr.quant.blocks import SCHEMES
 from boostr.quant.joined import JoinedWeight
@@ -69,12 +75,17 @@ def test_every_family_is_listed_here_or_is_not_in_llama_cpp():
 
 
 @pytest.mark.parametrize("name", gguf_zoo.CHANGES)
-def test_a_file_has_the_librarys_names_and_loads_as_the_model(tmp_path, no_grad, name):
+def test_a_file_has_the_librarys_names_and_comes_back_to_us_and_transformers(
+    tmp_path, no_grad, name
+):
     path = ggufs.saved(model := gguf_zoo.model(name), tmp_path)
     again, file = boostr.load(path), gguf.GGUFReader(path)
     assert again.config.model_type == LOADS_AS.get(name, model.config.model_type)
     assert again.config.context_length == model.config.context_length
     tiny.assert_matches(again(IDS).logits, model(IDS).logits, 5e-5)
+    boostr.save(again, tmp_path / "folder")
+    theirs = zoo.reopened(tmp_path / "folder")
+    tiny.assert_matches(theirs(IDS, use_cache=False).logits, model(IDS).logits)
     architecture = file.fields["general.architecture"].contents()
     [known] = [key for key, own in gguf.MODEL_ARCH_NAMES.items() if own == architecture]
     names = {gguf.TENSOR_NAMES[tensor] for tensor in gguf.MODEL_TENSORS[known]}
@@ -320,10 +331,6 @@ def test_a_save_in_parts_replaces_the_earlier_ones(tmp_path, no_grad):
 
 
 def test_a_family_of_ones_own_brings_its_own_table(tmp_path, monkeypatch, no_grad):
-    from dataclasses import replace
-
-    from boostr.models.families import llama
-
     monkeypatch.setattr(registry, "_families", dict(registry._families))
     table = replace(llama.GGUF, name="own", tensors={**llama.GGUF.tensors, "norm": "last_norm"})
     boostr.family("own", gguf=table)(llama.llama)
@@ -331,3 +338,37 @@ def test_a_family_of_ones_own_brings_its_own_table(tmp_path, monkeypatch, no_gra
     assert "last_norm.weight" in ggufs.types(path)
     assert (again := boostr.load(path)).config.model_type == "own"
     assert torch.equal(again(IDS).logits, model(IDS).logits)
+
+
+JUNK = [
+    None,
+    0,
+    1,
+    3,
+    7,
+    2**31,
+    2**40,
+    -1,
+    0.5,
+    float("nan"),
+    "yarn",
+    True,
+    [],
+    [0, 1],
+    [[]],
+    ["a"],
+]
+
+
+@settings(max_examples=25)
+@pytest.mark.filterwarnings("ignore:.*not applied")
+@given(st.sampled_from(list(gguf_zoo.CHANGES)), st.data())
+def test_any_value_of_a_key_loads_or_gets_an_error(tmp_path, monkeypatch, name, data):
+    path = ggufs.saved(gguf_zoo.model(name), tmp_path)
+    metadata, entries = read_header(open_source(path))
+    own = [key for key in metadata if not key.startswith(("general", "tokenizer"))]
+    for key in data.draw(st.lists(st.sampled_from(own), min_size=3, max_size=3)):
+        changed = metadata | {key: data.draw(st.sampled_from(JUNK))}
+        monkeypatch.setattr(reading, "read_header", lambda source, m=changed: (m, entries))
+        with contextlib.suppress(CheckpointError):
+            assert boostr.load(path)(IDS[:, :3]).logits.shape == (1, 3, ggufs.VOCAB)

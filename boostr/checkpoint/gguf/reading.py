@@ -50,14 +50,16 @@ def read_gguf(source: Source) -> Checkpoint:
     arranged = arrange(model, architecture, entries, source.name)
     names = {HEAD: layout.HEAD} | {wanted.key: wanted.form.names[0] for wanted, _ in arranged}
     dtype = str(_dtype(model, arranged, entries)).removeprefix("torch.")
+    model.config = replace(config, source={**config.source, "dtype": dtype})
     return Checkpoint(
         source,
-        replace(config, source={**config.source, "dtype": dtype}),
+        model.config,
         _InFile(**vars(find_family(config.model_type)), by_key=names),
         {names[wanted.key]: stored for wanted, stored in arranged},
         generation,
         tokenizer=lazy_tokenizer(metadata, source.name),
         warning=_widening_warning(arranged, entries, source.name),
+        built=model,
     )
 
 

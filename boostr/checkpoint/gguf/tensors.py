@@ -168,10 +168,9 @@ class Joined(StoredQuantized):
 
 def joined(pieces: Sequence[Blocks], shape: Shape, rows: Tensor, heads: int | None) -> Joined:
     scheme, first = JoinedScheme.of([piece.scheme for piece in pieces]), pieces[0]
+    stack = shape[:-2]
     matrices = tuple(
-        piece.reshaped(
-            *shape[:-2], piece.numel // math.prod(shape[:-2]) // piece.shape[-1], piece.shape[-1]
-        )
+        piece.reshaped(*stack, math.prod(piece.shape[len(stack) : -1]), piece.shape[-1])
         for piece in pieces
     )
     described = first.name, first.path, shape, first.dtype
@@ -209,38 +208,34 @@ def gathered(
     rows: Tensor | None,
     order: Tensor | None = None,
 ) -> StoredTensor:
-    """Return some `rows` of the sources, whose column k goes to column order[k].
+    """Return some `rows` of the sources, with their column k moved to column order[k].
 
     Sources of one quantised type stay in it. Other quantised ones become int8, and the rest floats.
     """
     first, columns = sources[0], None if order is None else order.argsort()
-
-    def of(sources: Sequence[StoredTensor], shape: Shape, columns: Tensor | None) -> StoredTensor:
-        dtypes = {source.dtype for source in sources}
-        described = (
-            first.name,
-            first.path,
-            shape,
-            dtypes.pop() if len(dtypes) == 1 else torch.float32,
-        )
-        if rows is None and columns is None:
-            return sources[0].reshaped(*shape)
-        return _Gathered(
-            *described, sources=(*sources,), rows=rows, columns=columns, is_stack=is_stack
-        )
-
-    raws = [
-        s.tensors[0]
-        for s in sources
-        if isinstance(s, Blocks) and s.type == getattr(first, "type", None)
-    ]
-    if isinstance(first, Blocks) and len(raws) == len(sources):
+    if isinstance(first, Blocks) and all(getattr(s, "type", None) == first.type for s in sources):
+        raws = [source.tensors[0] for source in sources if isinstance(source, Blocks)]
         moved = None if columns is None else byte_order(columns, *gguf.GGML_QUANT_SIZES[first.type])
-        raw = of(raws, (*shape[:-1], raws[0].shape[-1]), moved)
+        raw = _selected(raws, (*shape[:-1], raws[0].shape[-1]), is_stack, rows, moved)
         whole = replace(first, shape=shape, tensors=(raw,))
         if order is None or moved is not None:
             return whole
         return whole.with_order(order.expand(*shape[:-2], -1))
-    floats = of([as_floats(source) for source in sources], shape, columns)
+    floats = _selected([as_floats(source) for source in sources], shape, is_stack, rows, columns)
     is_quantized = all(isinstance(source, StoredQuantized) for source in sources)
     return Widened.from_floats(floats) if is_quantized else floats
+
+
+def _selected(
+    sources: list[StoredTensor],
+    shape: Shape,
+    is_stack: bool,
+    rows: Tensor | None,
+    columns: Tensor | None,
+) -> StoredTensor:
+    first = sources[0]
+    if rows is None and columns is None:
+        return first.reshaped(*shape)
+    dtype = first.dtype if all(s.dtype == first.dtype for s in sources) else torch.float32
+    described = first.name, first.path, shape, dtype
+    return _Gathered(*described, sources=(*sources,), rows=rows, columns=columns, is_stack=is_stack)

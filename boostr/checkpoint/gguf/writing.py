@@ -25,6 +25,8 @@ from boostr.checkpoint.gguf.tokenizer_writing import end_token_metadata, tokeniz
 from boostr.errors import CheckpointError
 from boostr.keywords import validated
 from boostr.models import Decoder
+from boostr.quant.mixes import mix_of
+from boostr.quant.surgery import quantized_layers
 
 # Every other integer is written as a uint32.
 _KINDS = {
@@ -38,7 +40,7 @@ def write_gguf(model: Decoder, path: Path, max_shard_size: int | str | None = No
     metadata, tensors, notes = model_metadata(model, path)
     metadata = {
         "general.type": "model",
-        "general.file_type": _file_type(tensors),
+        "general.file_type": _file_type(model, tensors),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **metadata,
     }
@@ -97,14 +99,15 @@ def model_metadata(model: Decoder, path: Path) -> tuple[Metadata, list[GgufTenso
     return metadata | text | sampling_metadata(model.generation_config), tensors, notes
 
 
-def _file_type(tensors: list[GgufTensor]) -> int:
-    """A file is named for its blocks' usual type, however large its embedding is."""
+def _file_type(model: Decoder, tensors: list[GgufTensor]) -> int:
+    """A file is named for its mix, or else for the usual type in its blocks."""
     sizes: Counter[str] = Counter()
     for tensor in tensors:
         if tensor.part.name not in (layout.EMBEDDING, layout.HEAD):
             sizes[tensor.type.name] += math.prod(tensor.part.shape)
     usual = sizes.most_common(1)[0][0]
-    names = f"MOSTLY_{usual}", f"MOSTLY_{usual}_M", f"MOSTLY_{usual}_MOE", "ALL_F32"
+    mix = mix_of(model, quantized_layers(model))
+    names = *(f"MOSTLY_{name}" for name in (mix, usual, f"{usual}_M", f"{usual}_MOE")), "ALL_F32"
     return int(next(gguf.LlamaFileType[n] for n in names if n in gguf.LlamaFileType.__members__))
 
 
