@@ -18,6 +18,8 @@ import tiny
 from boostr.checkpoint.gguf.header import read_header
 from boostr.checkpoint.source import open_source
 
+SOURCE = os.environ.get("LLAMA_CPP_SRC")
+pytestmark = pytest.mark.skipif(not SOURCE, reason="needs llama.cpp's source in $LLAMA_CPP_SRC")
 IDS = torch.arange(3, 43)[None]
 _TURNED = re.compile(r"attn_[qk]\.")
 # The converter writes these for models that do not use them, and lifts a hybrid's length limit.
@@ -45,8 +47,6 @@ def as_published(name, config):
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """For each family, a folder with the checkpoint and the converter's files, and its logits."""
-    if not (source := os.environ.get("LLAMA_CPP_SRC")):
-        pytest.skip("needs llama.cpp's source in $LLAMA_CPP_SRC")
     found = {}
     for name in gguf_zoo.CHANGES:
         (theirs := gguf_zoo.oracle(name)).save_pretrained(folder := tmp_path_factory.mktemp("hf"))
@@ -57,7 +57,7 @@ def converted(tmp_path_factory):
         if name.startswith("gemma"):  # whose embedding is cut to the tokenizer's size
             pieces = {"model": {"vocab": [*range(ggufs.VOCAB)]}, "added_tokens": []}
             (folder / "tokenizer.json").write_text(json.dumps(pieces))
-    command = sys.executable, "-B", tiny.ROOT / "tests/gguf_convert.py", source
+    command = sys.executable, "-B", tiny.ROOT / "tests/gguf_convert.py", SOURCE
     done = subprocess.run([*command, *(f for f, _ in found.values())], capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-1500:]
     return found

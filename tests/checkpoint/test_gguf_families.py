@@ -23,11 +23,13 @@ from boostr.checkpoint.gguf.header import read_header
 from boostr.checkpoint.source import open_source
 from boostr.models import registry
 from boostr.models.families import llama
+from boostr.ops.formats import FORMATS, Fields
 from boostr.quant import widening
 from boostr.quant.blocks import SCHEMES
 from boostr.quant.joined import JoinedWeight
+from boostr.quant.schemes import Scheme
 from boostr.quant.surgery import quantized_layers
-from boostr.quant.weights import give_memory
+from boostr.quant.weights import give_memory, new_weight
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IDS = torch.arange(3, 27)[None]
@@ -170,6 +172,22 @@ def test_a_weight_with_its_own_order_of_columns_is_rounded_and_not_scrambled(tmp
     ):
         got = boostr.load(ggufs.saved(model, tmp_path)).layers[0].mlp.down_proj.weight.dequantize()
     assert (got - weight.dequantize()).abs().max() <= 0.51 / 127 * got.abs().max()
+
+
+@pytest.mark.parametrize("format", ["uint2", "uint3", "uint4"])
+def test_zero_points_become_the_minimums_of_q4_1(tmp_path, format):
+    model = boostr.quantize(ggufs.model(), "int8")
+    give_memory(
+        [weight := new_weight((64, 96), Scheme(format, (1, 64)))], torch.float32, IDS.device
+    )
+    levels, held = 1 << weight.scheme.bits, FORMATS[format]
+    floats = torch.stack([torch.rand(64, 2) + 1, torch.randint(levels, (64, 2))], -1)
+    weight.write_codes(slice(0, 64), held.pack(Fields(torch.randint(levels, (64, 96)))))
+    weight.write_scales(slice(0, 64), floats.flatten(1))
+    model.layers[0].mlp.down_proj.weight = weight
+    with pytest.warns(UserWarning, match=f"1 tensors in {format} were written as Q4_1"):
+        got = boostr.load(ggufs.saved(model, tmp_path)).layers[0].mlp.down_proj.weight.dequantize()
+    assert (got - weight.dequantize()).abs().max() <= 2 * levels * 2**-11
 
 
 def test_multipliers_are_folded_into_a_quantised_weights_scales(tmp_path, no_grad):

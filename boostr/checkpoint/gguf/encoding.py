@@ -29,6 +29,8 @@ from boostr.quant.weights import IntWeight, QuantizedWeight, give_memory, new_we
 _BAND = 1 << 19  # values that are converted and written at a time
 _FLOAT_TYPES = {dtype: kind for kind, dtype in FLOATS.items()}
 _BY_FORMAT = {scheme.format: Type[name] for name, scheme in SCHEMES.items()}
+_UNSIGNED = dict.fromkeys(("uint2", "uint3", "uint4"), Type.Q4_1)  # a zero point becomes a minimum
+_BY_FORMAT |= _UNSIGNED
 
 Weight = Tensor | QuantizedWeight | Adapted  # an adapted layer is merged only as it is written
 
@@ -141,6 +143,8 @@ def _type_for(
             False,
             f"in {name} were rounded to Q8_0, since GGUF orders columns differently",
         )
+    if name in _UNSIGNED:
+        return kind, True, f"in {name} were written as Q4_1, with their minimums rounded to fp16"
     scales, dtype = weight.scales, SCHEMES[kind.name].scale_dtype
     is_exact = scales.dtype == dtype or torch.equal(scales.to(dtype).to(scales.dtype), scales)
     return kind, True, None if is_exact and not is_scaled else "had their scales rounded to fp16"
@@ -199,9 +203,13 @@ def _blocks(matrix: IntWeight, rows: slice, tensor: GgufTensor) -> Tensor:
     if is_same and tensor.factors is None:
         return read_blocks(matrix, rows)
     words, scales = (t.cpu() for t in matrix.stored(rows))
-    if matrix.scheme != scheme:  # a group of several blocks
+    if (name := matrix.scheme.format) in _UNSIGNED:
+        words = FORMATS["Q4_1"].pack(FORMATS[name].unpack(words))
+        steps, zeros = scales.float()[:, ::2], scales.float()[:, 1::2]
+        scales = torch.stack([steps, -steps * zeros], -1)
+    if matrix.scheme != scheme:  # a group may be several blocks
         starts = torch.arange(0, width, integer.CHUNK, device="cpu")
-        scales = scales[:, starts // matrix.scheme.block(matrix.shape)[1]]
+        scales = scales[:, starts // matrix.scheme.block(matrix.shape)[1]].flatten(1)
     scales = scales if tensor.factors is None else scales.float() * tensor.factors[rows, None]
     if not scales.half().isfinite().all():
         raise _too_large(tensor)
