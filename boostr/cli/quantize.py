@@ -42,6 +42,7 @@ def quantize(
     from boostr.evaluation.report import weight_bytes
     from boostr.lora.surgery import adapted_layers, merge_lora
     from boostr.quant import quantize as quantize_model
+    from boostr.quant.mixes import MIXES
     from boostr.quant.schemes import Recipe
     from boostr.quant.surgery import refuse_quantized
 
@@ -61,6 +62,8 @@ def quantize(
         )
     needs_floats = text is not False or given["adapter"]
     needs_floats = needs_floats or is_adapter(open_source(given["model"], given["revision"]))
+    if gguf and quant in MIXES and not needs_floats:  # rounding to a mix can take minutes
+        _check_family(given)
     try:
         loaded = flags.load_model_as(None if needs_floats else recipe, given)
     except MemoryError as error:
@@ -84,3 +87,12 @@ def quantize(
         terminal.show_json({"output": output, "quant": quant, "weight_bytes": size})
     else:
         terminal.show(f"wrote {output}: {size / 1e6:,.1f} MB in {quant}")
+
+
+def _check_family(given: dict[str, Any]) -> None:
+    """Raise CheckpointError if GGUF cannot describe the model, without reading its weights."""
+    from boostr.checkpoint import load
+    from boostr.checkpoint.gguf.config import config_metadata
+
+    flags.start(given["threads"])
+    config_metadata(load(given["model"], revision=given["revision"], device="meta").config)

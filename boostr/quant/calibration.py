@@ -43,10 +43,7 @@ def documents_of(
     if calibration is None or calibration is False:
         return None
     window = min(WINDOW, model.config.context_length or WINDOW)
-    # By default, a token for each input feature. Four times as many gain only about 6%.
-    widest = max(parameter.shape[-1] for parameter in model.layers.parameters())
-    windows = min(max(widest // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
-    windows = windows if tokens is None else -(-tokens // WINDOW)
+    windows = _windows(model, tokens)
     if calibration is True:
         return _sampled(model, windows, window, progress)
     is_file = isinstance(calibration, str | os.PathLike)
@@ -71,6 +68,24 @@ def documents_of(
         warnings.warn(f"{name} has only {count} tokens; give several thousand", stacklevel=4)
     kept = -(-len(documents) * min(count, windows * WINDOW) // count)
     return [documents[number * len(documents) // kept] for number in range(kept)]
+
+
+def working_memory(model: Decoder, tokens: int | None) -> int:
+    """Estimate the bytes of the blocks' inputs, four copies of a Hessian, and a block's drifts."""
+    inputs = 2 * _windows(model, tokens) * WINDOW * model.config.hidden_size * model.dtype.itemsize
+    drifts = max(sum(p.numel() for p in b.parameters() if p.dim() == 2) for b in model.layers)
+    return inputs + 4 * (4 * _widest(model) ** 2 + drifts)
+
+
+def _windows(model: Decoder, tokens: int | None) -> int:
+    """By default, take a token for each input feature. Four times as many gain only about 6%."""
+    if tokens is not None:
+        return -(-tokens // WINDOW)
+    return min(max(_widest(model) // WINDOW, _MIN_WINDOWS), _MAX_WINDOWS)
+
+
+def _widest(model: Decoder) -> int:
+    return max(parameter.shape[-1] for parameter in model.layers.parameters())
 
 
 def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:

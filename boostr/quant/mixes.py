@@ -16,14 +16,6 @@ class _Place(NamedTuple):
     sharing: int  # query heads for each head of values
 
 
-def _always(place: _Place) -> bool:
-    return True
-
-
-def _first_eighth(place: _Place) -> bool:
-    return place.number < place.total // 8
-
-
 def _spread(place: _Place) -> bool:
     """Select half of the layers: the first and last eighths, and every third one between them."""
     number, first = place.number, place.total // 8
@@ -38,38 +30,41 @@ def _eight_experts(place: _Place) -> bool:
     return place.experts == 8
 
 
-_Rule = tuple[str, str, Callable[[_Place], bool]]  # a role, its type, and when that applies
-_OUT: _Rule = "out", "Q5_K", _eight_experts
-_COMMON: list[_Rule] = [("key", "Q8_0", _eight_experts), ("value", "Q8_0", _eight_experts)]
+class _Rule(NamedTuple):
+    roles: str  # separated by spaces
+    type: str
+    applies: Callable[[_Place], bool] = lambda place: True
+
+
+_COMMON, _OUT = _Rule("key value", "Q8_0", _eight_experts), _Rule("out", "Q5_K", _eight_experts)
 
 # The usual type, and then the exceptions, of which the first that applies wins.
 MIXES: dict[str, tuple[str, list[_Rule]]] = {
-    "Q2_K": (
-        "Q2_K",
-        [_OUT, ("value", "Q4_K", _shared)]
-        + [(role, "Q3_K", _always) for role in ("value", "out", "down")],
-    ),
+    "Q2_K": ("Q2_K", [_OUT, _Rule("value", "Q4_K", _shared), _Rule("value out down", "Q3_K")]),
     "Q3_K_S": ("Q3_K", [_OUT]),
     "Q3_K_M": (
         "Q3_K",
-        [_OUT, ("value", "Q5_K", lambda place: place.number < 2)]
-        + [("down", "Q5_K", lambda place: place.number < place.total // 16)]
-        + [(role, "Q4_K", _always) for role in ("value", "out", "down")],
+        [
+            _OUT,
+            _Rule("value", "Q5_K", lambda place: place.number < 2),
+            _Rule("down", "Q5_K", lambda place: place.number < place.total // 16),
+            _Rule("value out down", "Q4_K"),
+        ],
     ),
-    "Q3_K_L": (
-        "Q3_K",
-        [("out", "Q3_K", _eight_experts)]
-        + [(role, "Q5_K", _always) for role in ("value", "out", "down")],
-    ),
+    "Q3_K_L": ("Q3_K", [_Rule("out", "Q3_K", _eight_experts), _Rule("value out down", "Q5_K")]),
     "Q4_K_S": (
         "Q4_K",
-        [_OUT, ("value", "Q5_K", lambda place: place.number < 4), ("down", "Q5_K", _first_eighth)],
+        [
+            _OUT,
+            _Rule("value", "Q5_K", lambda place: place.number < 4),
+            _Rule("down", "Q5_K", lambda place: place.number < place.total // 8),
+        ],
     ),
-    "Q4_K_M": ("Q4_K", [_OUT, ("value", "Q6_K", _spread), ("down", "Q6_K", _spread)]),
+    "Q4_K_M": ("Q4_K", [_OUT, _Rule("value down", "Q6_K", _spread)]),
     "Q5_K_S": ("Q5_K", []),
-    "Q5_K_M": ("Q5_K", [("value", "Q6_K", _spread), ("down", "Q6_K", _spread)]),
+    "Q5_K_M": ("Q5_K", [_Rule("value down", "Q6_K", _spread)]),
     **{name: (name, []) for name in ("Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")},
-    **{name: (name, [_OUT, ("value", "Q5_K", _shared)]) for name in ("IQ4_NL", "IQ4_XS")},
+    **{name: (name, [_OUT, _Rule("value", "Q5_K", _shared)]) for name in ("IQ4_NL", "IQ4_XS")},
 }
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
@@ -108,8 +103,8 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
         if role == "down":  # a block with experts may have several
             number, total = int(path.split(".")[1]) if experts else number, len(model.layers)
         place = _Place(number, total, experts, sharing)
-        found = (kind for own, kind, applies in _COMMON + rules if own == role and applies(place))
-        return next(found, usual)
+        own = (rule for rule in (_COMMON, *rules) if role in rule.roles.split())
+        return next((rule.type for rule in own if rule.applies(place)), usual)
 
     formats = {}
     for path, role in roles.items():

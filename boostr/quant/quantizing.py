@@ -10,7 +10,14 @@ from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
 from boostr.quant import surgery
-from boostr.quant.calibration import Calibration, calibrate, documents_of, naming, round_to_nearest
+from boostr.quant.calibration import (
+    Calibration,
+    calibrate,
+    documents_of,
+    naming,
+    round_to_nearest,
+    working_memory,
+)
 from boostr.quant.schemes import GROUP_SIZE, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
 from boostr.runtime.memory import require_memory
@@ -41,18 +48,20 @@ def quantize(
     Raises:
         ValueError: An argument is invalid, a weight is not finite, or the model is quantised.
         DataError: The calibration data cannot be read.
-        MemoryError: The quantised weights do not fit beside the float ones.
+        MemoryError: The quantised weights, and any calibration, do not fit beside the floats.
     """
     recipe = Recipe(quant, group_size, embeddings)
+    calibrates = calibration is not None and calibration is not False
     if calibration_tokens is not None:
         calibration_tokens = validated("calibration_tokens", calibration_tokens, Size)
-        if calibration is None or calibration is False:
+        if not calibrates:
             raise ValueError("calibration_tokens needs calibration")
     model = unwrapped(model)
     surgery.refuse_quantized(model)
     weights = surgery.planned(model, recipe)
     size = sum(weight.nbytes for weight in weights.values())
-    hint = f"load(..., quant={quant!r}) does not hold the floats as well"
+    size += working_memory(model, calibration_tokens) if calibrates else 0
+    hint = f"load(..., quant={quant!r}) does not calibrate, or hold the floats as well"
     require_memory(f"the model in {quant}", size, model.device, lambda free: hint)
     give_memory(weights.values(), model.dtype, model.device)
     originals, documents = surgery.float_layers(model), None

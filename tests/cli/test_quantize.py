@@ -8,6 +8,7 @@ from safetensors import safe_open
 import boostr
 import ggufs
 import tiny
+import zoo
 from boostr.quant import calibration
 from boostr.quant.surgery import format_of
 
@@ -96,6 +97,27 @@ def test_both_commands_write_gguf_files(run):
     assert set(ggufs.types("b.gguf").values()) == {"F16", "F32"}
 
 
+@pytest.mark.parametrize("output", ["out.gguf", "out"])
+def test_a_mix_is_calibrated_by_default(run, output):
+    boostr.save(ggufs.model(intermediate_size=256, num_hidden_layers=1), "base")
+    flags = "--quant", "q4_k_m", "--output", output, "--calibration-tokens", 128
+    code, out, err = run("quantize", "--model", "base", *flags)
+    assert code == 0 and "in Q4_K_M" in out and "calibrating" in err
+    want = boostr.quantize(boostr.load("base"), "Q4_K_M", calibration=True, calibration_tokens=128)
+    assert want.layers[0].mlp.down_proj.weight.scheme.format == "Q6_K"
+    assert torch.equal(boostr.load(output, dtype="float32")(IDS).logits, want(IDS).logits)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-calibration"]])
+def test_a_model_that_gguf_cannot_hold_is_refused_before_rounding(run, flags, monkeypatch):
+    boostr.save(zoo.model("olmo_hybrid", hidden_size=64), "base")
+    monkeypatch.delattr("boostr.quant.weights.QuantizedWeight.set_rows")
+    code, _, err = run(
+        "quantize", "--model", "base", "--quant", "Q6_K", "--output", "a.gguf", *flags
+    )
+    assert code == 1 and "olmo_hybrid" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -107,6 +129,9 @@ def test_both_commands_write_gguf_files(run):
         ("quantize --quant int4 --output new --model int8", "already int8"),
         ("quantize --quant fp8 --output new/x.gguf", "holds int8 and int4"),
         ("quantize --quant int4 --group-size 16 --output new/x.gguf", "groups of 32"),
+        ("quantize --quant Q4_K_M --group-size 64 --output new/x.gguf", "takes no group_size"),
+        ("quantize --quant q6_k --output new --calibration-tokens 9 --no-calibration", "not both"),
+        ("quantize --quant Q4_K_M --output new/x.gguf --model int8", "already int8"),
         ("eval --quant int8 --data text.txt --model int8", "--reference"),
     ],
 )

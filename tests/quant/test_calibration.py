@@ -90,6 +90,11 @@ def test_a_bad_weight_is_found_before_any_text_is_read():
         boostr.quantize(model, "int4", calibration=(1 / 0 for _ in range(1)))
 
 
+def test_more_tokens_than_memory_holds_are_refused_at_once():
+    with pytest.raises(MemoryError, match="does not calibrate"):
+        boostr.quantize(tiny.model("llama"), "int4", calibration=True, calibration_tokens=10**12)
+
+
 def test_texts_rows_and_files_give_the_same_model(tmp_path):
     texts = ["To be, or not to be. " * 9, "日本語", "  ", "Who goes there?"]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": t}) + "\n" for t in texts))
