@@ -103,8 +103,8 @@ def open_source(
             return open_source(folder / file)
         raise Source(place, folder.absolute()).missing(f"GGUF file for the tag {tag}")
     on_hub = _HUB_HOST.sub("", place) if isinstance(source, str) else ""
-    if is_gguf(place):
-        if not tag and not os.path.isdir(path.parent) and (parts := _HUB_FILE.fullmatch(on_hub)):
+    if is_gguf(place) and not tag:
+        if not os.path.isdir(path.parent) and (parts := _HUB_FILE.fullmatch(on_hub)):
             return _open_repository(_list_repository(parts[1], revision), revision, parts[2])
         raise CheckpointError(f"there is no file {name!r}; on the hub, use owner/model/file.gguf")
     if not _HUB_NAME.fullmatch(on_hub):

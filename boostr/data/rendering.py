@@ -12,23 +12,24 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
 
 
 def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
-    if variables.pop("continue_final_message", False):  # rare, and intricate
+    if variables.get("continue_final_message"):  # rare, and intricate
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        options = variables | {"chat_template": source, "continue_final_message": True}
-        return str(render_jinja_template([messages], **options)[0][0])
+        return str(render_jinja_template([messages], chat_template=source, **variables)[0][0])
     if not all(isinstance(document, dict) for document in variables.get("documents") or ()):
         raise TypeError("documents must be a list of dicts, each with a title and a text")
     given = {"tools": None, "documents": None, **variables, "messages": [*map(_aliased, messages)]}
+    given.pop("continue_final_message", None)
     return _compiled(source).render(_plain(given))
 
 

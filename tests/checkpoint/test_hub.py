@@ -132,7 +132,7 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
 @pytest.mark.parametrize(
     ("name", "files"),
     [
-        ("us/quants1:f16", ["m-F16.gguf"]),
+        ("us/quants1.gguf:f16", ["m-F16.gguf"]),
         ("hf.co/us/quants2:BF16", ["m-BF16.gguf"]),
         ("us/quants3", ["m-Q4_K_M.gguf"]),
         ("us/quants4:latest v1", ["m-Q4_K_M.gguf"]),
@@ -144,7 +144,7 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
 )
 def test_a_tag_downloads_its_files_alone_and_an_adapter_reopens_them(hub, name, files):
     hub.asked.clear()
-    repository, revision = re.search(r"us/\w+", name)[0], name.partition(" ")[2] or None
+    repository, revision = re.search(r"us/[\w.]+", name)[0], name.partition(" ")[2] or None
     want = f"{repository}/{files[0]} {revision}\n"
     assert hub.load(name) == hub.load(name, down=True) == want
     assert hub.load(f"{hub.home}/adapter") == hub.load(f"{hub.home}/adapter", down=True) == want
