@@ -3,7 +3,6 @@
 Tensors that boostr does not run, such as a vision tower's, are copied from the source checkpoint.
 """
 
-import re
 import shutil
 import warnings
 from collections.abc import Mapping
@@ -194,9 +193,10 @@ def _config_json(
     return without(outer, *shared) | top | {"text_config": without(values, "architectures", KEY)}
 
 
-def _without_scales(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """A saved copy may hold as floats what the original holds in FP8."""
-    return {name: shape for name, shape in shapes.items() if not re.search("_scale(_inv)?$", name)}
+def _are_alike(one: Mapping[str, Shape], other: Mapping[str, Shape]) -> bool:
+    """Compare modules, since a saved copy may hold as floats what the original has quantised."""
+    modules = [{name.rpartition(".")[0] for name in shapes} for shapes in (one, other)]
+    return modules[0] == modules[1] and all(one[k] == other[k] for k in one if k in other)
 
 
 def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | None:
@@ -205,7 +205,7 @@ def find_original(model: Decoder, target: Path | None = None) -> Checkpoint | No
     for source in unread.places if unread else ():
         with suppress(CheckpointError, OSError):
             found = read_checkpoint(source)
-            if unread and _without_scales(found.unread_shapes) == _without_scales(unread.shapes):
+            if unread and _are_alike(found.unread_shapes, unread.shapes):
                 return found
     if target is not None:
         with suppress(CheckpointError, OSError):

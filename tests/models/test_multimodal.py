@@ -1,6 +1,7 @@
 """Language models inside multimodal checkpoints, as they are published."""
 
 import json
+import shutil
 from contextlib import nullcontext
 
 import peft
@@ -10,6 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import boostr
+import gptqs
 import tiny
 import zoo
 from boostr.models.multimodal import WRAPPERS
@@ -119,6 +121,19 @@ def test_peft_on_the_wrapper_leaves_the_towers_out(excluded, tmp_path, no_grad):
     tiny.randomise_adapter(ours).eval().save_pretrained(tmp_path / "adapter")
     adapted = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
     assert_matches(adapted(input_ids=ids).logits, ours(input_ids=ids).logits)
+
+
+def test_a_tower_in_gptq_is_saved_as_floats_even_once_its_source_is_gone(tmp_path):
+    outer, name, rest = next(model for model in MODELS if model[0] == "qwen3_5")
+    published(source := tmp_path / "source", outer, name, rest)
+    tensors, module = gptqs.load(source), "model.visual.blocks.0.attn.proj"
+    parts, want = gptqs.random_layer(tensors.pop(f"{module}.weight").shape, "gptq")
+    gptqs.save(tensors | {f"{module}.{leaf}": part for leaf, part in parts.items()}, source)
+    tiny.edit_json(source / "config.json", quantization_config=dict(quant_method="gptq", bits=4))
+    boostr.save(model := boostr.load(source), tmp_path / "first")
+    shutil.rmtree(source)
+    boostr.save(model, tmp_path / "second")
+    assert torch.equal(gptqs.load(tmp_path / "second")[f"{module}.weight"], want.bfloat16())
 
 
 def test_prediction_heads_survive_a_fine_tune(tmp_path):
