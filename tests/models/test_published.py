@@ -20,8 +20,10 @@ import torch
 
 import boostr
 from boostr.checkpoint import reading
+from boostr.checkpoint.gguf.config import config_metadata
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.lora.surgery import plain_state
+from boostr.models.registry import find_family
 
 DTYPES = dict(bf16=torch.bfloat16, f32=torch.float32, u8=torch.uint8, fp8=torch.float8_e4m3fn)
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
@@ -543,3 +545,10 @@ def test_every_stored_tensor_is_loaded_or_kept(name, tmp_path, monkeypatch):
     kept = model.metadata.unread.shapes if model.metadata.unread else {}
     assert set(kept) == set(filter(re.compile(published.unused).match, listed))
     assert model.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", [n for n in MODELS if n not in ("LFM3-1.7B", "Olmo-Hybrid-7B")])
+def test_nothing_in_its_config_is_refused_for_a_gguf_file(name):
+    config = reading.parse_config(MODELS[name].config)
+    known = {architecture.name for architecture in find_family(config.model_type).gguf}
+    assert config_metadata(config)["general.architecture"] in known

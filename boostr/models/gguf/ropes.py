@@ -164,7 +164,7 @@ class _Rope:
             raise CheckpointError(f"its rope_type is {what}")
         elif kind != "default":
             written[DIVISORS] = divisors_of(rope).clamp(max=_STILL)
-        return written | {_GAIN: None if math.isclose(gain, 1, rel_tol=1e-6) else gain}
+        return written | {_GAIN: None if math.isclose(gain, 1, rel_tol=1e-4) else gain}
 
     def _yarn_gain(self, factor: float, all_dim: float) -> float:
         growth = 0.1 * math.log(max(factor, 1.0))
