@@ -6,11 +6,14 @@ Every format is a case of one formula, and `csrc/simd/formats.h` has the same ta
 
 A level is a code, or its entry in a table. A group of a row shares a float scale, and perhaps a
 float minimum or zero point. GGUF's K-quants divide a block of 256 values into sub-blocks, each with
-a small integer subscale and subminimum. Their blocks are kept as in the file, less the floats.
+a small integer subscale and subminimum.
+
+A block is a header of subscales, if it has any, and then chunks of 32 codes. So a kernel reads it
+strictly in order, which processors prefetch far better than the order of a GGUF file.
 """
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -82,13 +85,13 @@ class Format:
     Where a group has a `second` float, it follows the scale. An "addend" is a negated minimum.
     """
 
-    planes: tuple[Plane, ...]  # of the codes, lowest bits first
+    planes: tuple[Plane, ...]  # of a chunk's codes, lowest bits first
     zero: int = 0  # unless each group has its own
     table: tuple[float, ...] = ()
     second: Literal["minimum", "addend", "zero"] | None = None
     size: int = 32  # values in a block
     span: int = 32  # values in a sub-block
-    subplanes: tuple[Plane, ...] = ()  # of the subscales, followed by any subminimums
+    subplanes: tuple[Plane, ...] = ()  # of the header: the subscales, then any subminimums
     subzero: int = 0  # what is added to a subscale to store it
 
     @property
@@ -105,7 +108,12 @@ class Format:
 
     @property
     def words(self) -> int:
-        return -(-(self.size * self.bits + self._subcount * self.subbits) // 32)
+        return self.header // 4 + self.size * self.bits // 32
+
+    @property
+    def header(self) -> int:
+        """Its size in bytes, which is whole words."""
+        return 4 * -(-self._subcount * self.subbits // 32)
 
     @property
     def input_steps(self) -> int:
@@ -120,14 +128,20 @@ class Format:
     def _subcount(self) -> int:
         return self.size // self.span * self.floats
 
+    def chunks(self, blocks: Tensor) -> Tensor:
+        """View the codes in the bytes [..., block] as [..., chunks, bytes]."""
+        return torch.unflatten(blocks[..., self.header :], -1, (-1, 4 * self.bits))
+
     def unpack(self, words: Tensor) -> Fields:
         """Return the fields of whole blocks, so with any padding past the weight's width."""
         shape = len(words), words.shape[1] // self.words, 4 * self.words
         blocks = words.contiguous().view(-1).view(torch.uint8).view(shape)
-        codes = _read(self.planes, blocks, self.size).flatten(1)
+        codes = read_planes(self.planes, self.chunks(blocks), 32).flatten(1)
         if not self.subplanes:
             return Fields(codes)
-        small = (_read(self.subplanes, blocks, self._subcount) - self.subzero).view(torch.int8)
+        small = (read_planes(self.subplanes, blocks, self._subcount) - self.subzero).view(
+            torch.int8
+        )
         return Fields(codes, *(part.flatten(1) for part in small.chunk(self.floats, -1)))
 
     def pack(self, fields: Fields) -> Tensor:
@@ -135,10 +149,10 @@ class Format:
         codes = F.pad(fields.codes.to(torch.uint8), (0, -fields.codes.shape[1] % self.size))
         codes = torch.unflatten(codes, 1, (-1, self.size))
         blocks = codes.new_zeros(*codes.shape[:2], 4 * self.words)
-        _write(self.planes, blocks, codes)
+        write_planes(self.planes, self.chunks(blocks), torch.unflatten(codes, 2, (-1, 32)))
         if small := [t.reshape(*codes.shape[:2], -1) for t in fields[1:] if t is not None]:
             stored = torch.cat(small, -1).to(torch.int8).view(torch.uint8) + self.subzero
-            _write(self.subplanes, blocks, stored)
+            write_planes(self.subplanes, blocks, stored)
         return blocks.flatten(1).view(torch.int32)
 
     def dequantize(self, words: Tensor, floats: Tensor, group_size: int, width: int) -> Tensor:
@@ -159,51 +173,48 @@ class Format:
         return values + spread(1, None) if self.second == "addend" else values
 
 
-def _read(planes: tuple[Plane, ...], blocks: Tensor, count: int) -> Tensor:
+def read_planes(planes: tuple[Plane, ...], blocks: Tensor, count: int) -> Tensor:
     low, *others = (plane.read(blocks, count) for plane in planes)
     return low | others[0] << planes[0].bits if others else low
 
 
-def _write(planes: tuple[Plane, ...], blocks: Tensor, values: Tensor) -> None:
+def write_planes(planes: tuple[Plane, ...], blocks: Tensor, values: Tensor) -> None:
     for plane, shift in zip(planes, (0, planes[0].bits), strict=False):
         plane.write(blocks, values >> shift)
 
 
-def _k_quant(*planes: Plane, span: int, sub: tuple[Plane, ...], **rest: object) -> Format:
-    return Format(planes, size=256, span=span, subplanes=sub, **rest)  # type: ignore[arg-type]
+def _codes(bits: int, **rest: Any) -> Format:
+    """A width that is no power of two takes two planes."""
+    low = 1 << bits.bit_length() - 1
+    high = [Plane(4 * low, bits - low, 4 * (bits - low))] if bits > low else []
+    return Format((Plane(0, low, 4 * low), *high), **rest)
+
+
+def _k_quant(bits: int, span: int, *subplanes: Plane, **rest: Any) -> Format:
+    return _codes(bits, size=256, span=span, subplanes=subplanes, **rest)
 
 
 _NIBBLES, _BYTES = (Plane(0, 4, 1),), (Plane(0, 8, 1),)
-_FIVE_BITS, _SIX_BITS = (Plane(4, 4, 16), Plane(0, 1, 4)), (SixBits(0, 6, 4),)
 
 # Kernels know a format by its place in this table.
 FORMATS = {
     "int4": Format(_NIBBLES, zero=8),
     "int8": Format(_BYTES, zero=128),
     "mxfp4": Format(_NIBBLES, table=(*E2M1, *(-size for size in E2M1))),
-    "uint2": Format((Plane(0, 2, 8),), second="zero"),
-    "uint3": Format((Plane(0, 2, 8), Plane(8, 1, 4)), second="zero"),
+    "uint2": _codes(2, second="zero"),
+    "uint3": _codes(3, second="zero"),
     "uint4": Format(_NIBBLES, second="zero"),
     "uint8": Format(_BYTES, second="zero"),
-    "Q4_1": Format((Plane(0, 4, 16),), second="addend"),
-    "Q5_0": Format(_FIVE_BITS, zero=16),
-    "Q5_1": Format(_FIVE_BITS, second="addend"),
-    "IQ4_NL": Format((Plane(0, 4, 16),), table=_NONLINEAR),
-    "IQ4_XS": _k_quant(
-        Plane(8, 4, 16), table=_NONLINEAR, span=32, sub=(Plane(4, 4, 1), Plane(2, 2, 1)), subzero=32
-    ),
-    "Q2_K": _k_quant(Plane(16, 2, 32), second="minimum", span=16, sub=(Plane(0, 4, 16),)),
-    "Q3_K": _k_quant(
-        Plane(32, 2, 32),
-        Plane(0, 1, 32),
-        zero=4,
-        span=16,
-        sub=(Plane(96, 4, 8), Plane(104, 2, 4)),
-        subzero=32,
-    ),
-    "Q4_K": _k_quant(Plane(12, 4, 32), second="minimum", span=32, sub=_SIX_BITS),
-    "Q5_K": _k_quant(Plane(44, 4, 32), Plane(12, 1, 32), second="minimum", span=32, sub=_SIX_BITS),
-    "Q6_K": _k_quant(Plane(0, 4, 64), Plane(128, 2, 32), zero=32, span=16, sub=(Plane(192, 8, 1),)),
+    "Q4_1": _codes(4, second="addend"),
+    "Q5_0": _codes(5, zero=16),
+    "Q5_1": _codes(5, second="addend"),
+    "IQ4_NL": _codes(4, table=_NONLINEAR),
+    "IQ4_XS": _k_quant(4, 32, Plane(4, 4, 1), Plane(2, 2, 1), subzero=32, table=_NONLINEAR),
+    "Q2_K": _k_quant(2, 16, Plane(0, 4, 16), second="minimum"),
+    "Q3_K": _k_quant(3, 16, Plane(0, 4, 8), Plane(8, 2, 4), subzero=32, zero=4),
+    "Q4_K": _k_quant(4, 32, SixBits(0, 6, 4), second="minimum"),
+    "Q5_K": _k_quant(5, 32, SixBits(0, 6, 4), second="minimum"),
+    "Q6_K": _k_quant(6, 16, Plane(0, 8, 1), zero=32),
 }
 # The ops recognise these three by their tensors, and take the others' names as `format`.
 SYMMETRIC = "int4", "int8", "mxfp4"

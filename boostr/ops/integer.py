@@ -82,6 +82,8 @@ def check_weight(codes: Tensor, scales: Tensor, layout: Mapping[str, Any], stack
         raise InvalidArgument("codes", f"the words of {name or 'int4 or int8'}", list(codes.shape))
     if held.subplanes and (group_size != held.size or width % held.size):
         raise InvalidArgument("group_size", f"{held.size}, and a divisor of the width", group_size)
+    if held.subplanes:
+        check_dtype("scales", scales, torch.float16)
     return dims
 
 
@@ -114,7 +116,9 @@ def random_format(name: str, shape: tuple[int, int], group_size: int) -> tuple[T
     floats *= torch.tensor([2 / top, 1][: held.floats]) * 2**-held.subbits * width**-0.5
     if held.second == "zero":
         floats[..., 1] = torch.randint(2**held.bits, floats.shape[:2])
-    scales = tiled(floats.flatten(1).to(torch.float16 if outputs % 2 else torch.float32))
+    scales = tiled(
+        floats.flatten(1).to(torch.float16 if outputs % 2 or held.subplanes else torch.float32)
+    )
     if name == "mxfp4":
         scales = torch.randint(120, 124, scales.shape).to(torch.uint8).view(EXPONENTS)
     return tiled(words).unflatten(1, (-1, held.words)).contiguous(), scales.contiguous()

@@ -36,22 +36,18 @@ class IntLinear {
   // A stage of a slab of x stays in L2 while it crosses a band's panels, and so do their totals.
   static constexpr Index kSlabRows = 256, kBandOutputs = 192;
 
-  bool few() const { return rows_ < 2 * (kPanelRows - 2); }
+  bool few() const { return rows_ <= 16; }
 
   IntProducts choose(bool precise) const {
     IntProducts found{};
     with_format(weight_.format, [&](auto format) {
       using F = decltype(format);
-      const auto by = [&](auto method) {
-        found =
-            few() ? IntProducts::of<F, method(), true>() : IntProducts::of<F, method(), false>();
-      };
-      by(std::integral_constant<Method, Method::kBytes>());
+      found = IntProducts::of<F, Method::kBytes>();
       if constexpr (kByteProducts == ByteProducts::kQuads) {
-        if (!few() && has_spare_adders()) found = IntProducts::of<F, Method::kFolded, false>();
+        if (rows_ >= 8 && has_spare_adders()) found = IntProducts::of<F, Method::kFolded>();
       }
       if constexpr (std::is_same_v<F, Int8>) {
-        if (precise) by(std::integral_constant<Method, Method::kShorts>());
+        if (precise) found = IntProducts::of<F, Method::kShorts>();
       }
     });
     return found;
@@ -81,11 +77,14 @@ class IntLinear {
       return Range{n, std::min(n + kTileOutputs, out_.width())};
     };
     Strip strips[kStreams * kStrips];
-    for (Index s = 0; s < count * kStrips; ++s) {
-      strips[s] = weight_.strip(outputs(s / kStrips).begin + s % kStrips * kLanes);
+    const Index even = round_up(count * kStrips, 2);
+    for (Index s = 0; s < even; ++s) {
+      strips[s] =
+          weight_.strip(outputs(std::min(s / kStrips, count - 1)).begin + s % kStrips * kLanes);
     }
-    clear(rows_, count * kTileOutputs);
-    products_.stream(weight_, strips, count * kStrips, rounded_, rows_, totals_);
+    clear(rows_, even * kLanes);
+    (rows_ == 1 ? products_.stream_one : products_.stream)(weight_, strips, even, rounded_, rows_,
+                                                           totals_);
     for (Index t = 0; t < count; ++t) finish({0, rows_}, outputs(t), totals_ + t * kTileOutputs);
   }
 
@@ -152,6 +151,7 @@ class IntLinear {
     const Index width = outputs.end - outputs.begin;
     if (bias_) read(bias_.at().from(outputs.begin), width, biases_);
     for (Index m = rows.begin; m < rows.end; ++m, totals += kTotalsPitch) {
+      if (m + 4 < rows.end) prefetch(out_.row(m + 4).from(outputs.begin), width);
       if (bias_) map(totals, width, std::plus<>(), totals, biases_);
       write(out_.row(m).from(outputs.begin), width, totals);
     }

@@ -8,7 +8,7 @@
 
 namespace boostr {
 
-constexpr int kStreams = 4;  // tiles that a thread reads side by side
+constexpr int kStreams = 2;  // tiles that a thread reads side by side
 // A panel's width in vectors, and the most rows that cross it at a time, as the registers allow.
 constexpr int kPanelVectors = kRegisters == 16 ? 2 : kLanes == 16 ? 3 : 4;
 constexpr int kPanelRows = kRegisters == 16 ? 5 : 6, kPanelOutputs = kPanelVectors * kLanes;
@@ -36,37 +36,58 @@ BOOSTR_INLINE void each_chunk(const IntWeight& weight, Index stage, Visit visit)
   }
 }
 
-// Adds x [stages, rows] times `count` strips to totals [rows, count * kLanes].
-template <class F, Method How>
+// Adds x [stages, rows] times an even `count` of strips to totals [rows, count * kLanes]. A single
+// row uses each word once, so its words are unpacked as they are needed.
+template <class F, Method How, bool OneRow>
 void stream_strips(const IntWeight& weight, const Strip* strips, Index count, const void* rounded,
                    Index rows, float* totals) {
   using C = Codes<F, How>;
   using P = typename C::P;
-  constexpr int kChunks = F::kSize / kChunk;
-  constexpr Index kLead =
-      1024 + (kChunks - 1) * F::kWords * 64 / kChunks;  // bytes to prefetch ahead
+  constexpr int kAtOnce = OneRow || kRegisters == 32 ? 2 : 1;
+  constexpr Index kLead = 1024;  // bytes
   const DType dtype = weight.scales.dtype;
   const auto* x = static_cast<const typename P::Rounded*>(rounded);
+  const auto visit = [&](int c, Index block, int chunk, Index floats) BOOSTR_LAMBDA {
+    for (Index s = 0; s < count; s += kAtOnce) {
+      const Word* blocks[kAtOnce];
+      Factors groups[kAtOnce];
+      BOOSTR_UNROLL
+      for (int v = 0; v < kAtOnce; ++v) {
+        blocks[v] = strips[s + v].words + block;
+        const char* group = strips[s + v].floats + floats;
+        groups[v] = group_factors<F>(group, dtype);
+        if (v * kLanes % kTileOutputs) continue;  // it shares its lines with the strip before
+        // Asking for the chunk's own lines in order keeps the processor's prefetcher on the stream.
+        const int first = chunk ? F::kHeader + chunk * F::kBits : 0;
+        BOOSTR_UNROLL
+        for (int w = first; w < F::kHeader + (chunk + 1) * F::kBits; ++w) {
+          const auto line = reinterpret_cast<std::uintptr_t>(blocks[v] + w * kTileOutputs);
+          prefetch_stream(line + kLead);
+          if (F::kHeader || F::kBits % 4) prefetch(line);
+        }
+        if (chunk == 0) prefetch(reinterpret_cast<std::uintptr_t>(group) + 256);
+      }
+      Matrix own{totals + s * kLanes, 0};
+      if constexpr (OneRow) {
+        add_chunk<P, 1, kAtOnce>(
+            [&](int v, int w) BOOSTR_LAMBDA { return C::word(blocks[v], chunk, w); },
+            [&](int v, int part)
+                BOOSTR_LAMBDA { return C::factors(blocks[v], chunk, part, groups[v]); },
+            x, c, own);
+      } else {
+        typename P::Unpacked unpacked[kAtOnce];
+        BOOSTR_UNROLL
+        for (int v = 0; v < kAtOnce; ++v) C::unpack(blocks[v], chunk, groups[v], unpacked[v]);
+        Index r = 0;
+        do {
+          add_chunk<P, 1, kAtOnce>(unpacked, x + r, c, own);
+          own.data += kTotalsPitch;
+        } while (++r < rows);
+      }
+    }
+  };
   for (Index stage = 0; stage * kStageChunks < weight.chunks; ++stage, x += rows) {
-    each_chunk<F>(
-        weight, stage,
-        [&](int c, Index block, int chunk, Index floats) __attribute__((always_inline)) {
-          for (Index s = 0; s < count; ++s) {
-            const Word* words = strips[s].words + block;
-            const char* group = strips[s].floats + floats;
-            BOOSTR_UNROLL
-            for (int w = chunk * F::kWords / kChunks; w < (chunk + 1) * F::kWords / kChunks; ++w) {
-              prefetch_stream(reinterpret_cast<std::uintptr_t>(words) + kLead + 64 * w);
-            }
-            if (chunk == 0) prefetch_stream(reinterpret_cast<std::uintptr_t>(group) + 256);
-            typename P::Unpacked unpacked;
-            C::unpack(words, chunk, group_factors<F>(group, dtype), unpacked);
-            Index r = 0;
-            do {
-              add_chunk<P, 1, 1>(&unpacked, x + r, c, {totals + r * kTotalsPitch + s * kLanes, 0});
-            } while (++r < rows);
-          }
-        });
+    each_chunk<F>(weight, stage, visit);
   }
 }
 
@@ -78,13 +99,12 @@ void unpack_panel(const IntWeight& weight, const Strip* strips, Index stage, voi
   for (int v = 0; v < kPanelVectors; ++v) {
     const Strip strip = strips[v];
     auto* to = static_cast<typename C::P::Unpacked*>(panel) + v;
-    each_chunk<F>(weight, stage,
-                  [&](int c, Index block, int chunk, Index floats) __attribute__((always_inline)) {
-                    typename C::P::Unpacked unpacked;
-                    C::unpack(strip.words + block, chunk,
-                              group_factors<F>(strip.floats + floats, dtype), unpacked);
-                    std::memcpy(to + c * kPanelVectors, &unpacked, sizeof unpacked);
-                  });
+    each_chunk<F>(weight, stage, [&](int c, Index block, int chunk, Index floats) BOOSTR_LAMBDA {
+      typename C::P::Unpacked unpacked;
+      C::unpack(strip.words + block, chunk, group_factors<F>(strip.floats + floats, dtype),
+                unpacked);
+      std::memcpy(to + c * kPanelVectors, &unpacked, sizeof unpacked);
+    });
   }
 }
 
@@ -120,7 +140,6 @@ __attribute__((noinline)) void cross_panel(const typename P::Unpacked* panel, In
       prefetch(reinterpret_cast<std::uintptr_t>(totals) + 4 * ((Rows + c) * kTotalsPitch + n));
     }
     add_chunk<P, Rows, kPanelVectors>(panel, x, c, {totals, kTotalsPitch});
-    asm volatile("" ::: "memory");  // or the compiler tries to keep the totals in registers
   }
 }
 
@@ -144,18 +163,18 @@ void multiply_panel(const void* panel, Index chunks, const void* rounded, Index 
 
 // The functions for one format and method, so that the kernel around them is compiled once.
 struct IntProducts {
-  template <class F, Method How, bool Streams>
+  template <class F, Method How>
   static IntProducts of() {
     using C = Codes<F, How>;
     using P = typename C::P;
-    IntProducts found{C::kRounding, sizeof(typename P::Rounded), round<P>, nullptr, nullptr,
-                      nullptr};
-    if constexpr (Streams) {
-      found.stream = stream_strips<F, C::kMethod>;
-    } else {
-      found.unpack = unpack_panel<F, C::kMethod>, found.multiply = multiply_panel<P>;
-    }
-    return found;
+    return {C::kRounding,
+            sizeof(typename P::Rounded),
+            round<P>,
+            stream_strips<F, C::kMethod, false>,
+            P::kFolds ? nullptr : stream_strips < F,
+            P::kFolds ? Method::kBytes : C::kMethod,
+            true >
+            , unpack_panel<F, C::kMethod>, multiply_panel<P>};
   }
 
   // A row of floats, padded with zeros to kLanes chunks, goes to stages that lie `pitch` apart.
@@ -171,6 +190,7 @@ struct IntProducts {
   Index stage_bytes;  // of a rounded row
   void (*round_row)(const float*, Index, Rounding, void*, Index);
   void (*stream)(const IntWeight&, const Strip*, Index, const void*, Index, float*);
+  decltype(stream) stream_one;
   void (*unpack)(const IntWeight&, const Strip*, Index, void*);
   void (*multiply)(const void*, Index, const void*, Index, float*, NextPanel);
 };

@@ -37,6 +37,7 @@ struct IntWeight {
       require(f.kHasExponents == (scales.dtype == kByte), "exponents go with MXFP4 alone");
       require((f.kSize == kChunk && !f.kHasExponents) || group == f.kSize,
               "a group is not a block");
+      require(f.kSize == kChunk || scales.dtype == kFloat16, "a K-quant's scales are not fp16");
       block_size = f.kSize;
     });
   }
@@ -74,7 +75,7 @@ struct IntWeight {
     constexpr unsigned kChunks = F::kSize / kChunk;
     const Word* block = strip.words + chunk / kChunks * F::kWords * kTileOutputs;
     const unsigned own = chunk % kChunks;
-    const auto factors_at = [&](int k) __attribute__((always_inline)) {
+    const auto factors_at = [&](int k) BOOSTR_LAMBDA {
       const Index g = std::min((chunk * kChunk + k) / group, scales.size[1] / F::kFloats - 1);
       const Factors floats = group_factors<F>(strip.floats + group_offset<F>(g), scales.dtype);
       return sub_factors<F>(block, (own * kChunk + k) / F::kSpan, floats);

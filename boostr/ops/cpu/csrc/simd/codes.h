@@ -38,14 +38,13 @@ struct Products {
     Word words[kWords][kStageChunks];
     Word starts[kParts][kStageChunks];  // of the sums, which take off what the levels' zero adds
     float steps[kStageChunks];
-    float sums[kParts][kStageChunks];  // of the rounded values, which the minimums multiply
+    float sums[kParts][kStageChunks];  // minus those of the rounded values, for the minimums
   };
 
   // A chunk of a vector's worth of outputs.
   struct Unpacked {
-    Bits words[kWords];
-    Vec scales[kParts];
-    Vec rest[kParts * Minimums + kFolds];  // what to add for each unit of x, then a start
+    Bits words[kWords + kFolds];       // when folded, the last is the term of the weights alone
+    Vec floats[1 + Minimums][kParts];  // the scales, and any minimums
   };
 
   static BOOSTR_INLINE Bits madd(Bits levels, Bits x, Bits sums) {
@@ -140,67 +139,76 @@ struct Codes {
   static_assert(kWide ||
                 F::kSpan / 2 * std::max(kZero, F::kTop - kZero) * kRounding.largest < 1 << 15);
 
+  static BOOSTR_INLINE Bits word(const Word* block, unsigned chunk, int w) {
+    const Bits levels = levels_of<F>(block, chunk * kQuads + (P::kAsBytes ? w : w / 2));
+    if (P::kAsBytes) return kSigned ? levels ^ 0x80808080u : levels;
+    return w % 2 ? (Bits)((ShortBits)levels >> 8) : levels & 0x00ff00ffu;
+  }
+
+  // A span's scale and minimum.
+  static BOOSTR_INLINE Factors factors(const Word* block, unsigned chunk, int part, Factors group) {
+    const auto [scale, second] = sub_factors<F>(block, chunk * P::kParts + part, group);
+    if (F::kSecond == Second::kZero) return {scale, (second - splat(kZero)) * scale};
+    const Vec minimum = F::kSecond == Second::kAddend ? -second : second;
+    return {scale, kZero ? madd(scale, splat(-kZero), minimum) : minimum};
+  }
+
   static BOOSTR_INLINE void unpack(const Word* block, unsigned chunk, Factors group,
                                    typename P::Unpacked& to) {
     BOOSTR_UNROLL
-    for (int q = 0; q < kQuads; ++q) {
-      const Bits levels = levels_of<F>(block, chunk * kQuads + q);
-      if constexpr (P::kAsBytes) {
-        to.words[q] = kSigned ? levels ^ 0x80808080u : levels;
-      } else {
-        to.words[2 * q] = levels & 0x00ff00ffu;
-        to.words[2 * q + 1] = (Bits)((ShortBits)levels >> 8);
-      }
-    }
+    for (int w = 0; w < P::kWords; ++w) to.words[w] = word(block, chunk, w);
     BOOSTR_UNROLL
     for (int part = 0; part < P::kParts; ++part) {
-      const auto [scale, second] = sub_factors<F>(block, chunk * P::kParts + part, group);
-      to.scales[part] = scale;
-      if constexpr (F::kSecond == Second::kZero) {
-        to.rest[part] = (splat(kZero) - second) * scale;
-      } else if constexpr (kHasMinimums) {
-        const Vec addend = F::kSecond == Second::kMinimum ? -second : second;
-        to.rest[part] = kZero ? madd(scale, splat(kZero), addend) : addend;
-      }
+      const Factors own = factors(block, chunk, part, group);
+      to.floats[0][part] = own.scale;
+      if constexpr (kHasMinimums) to.floats[1][part] = own.second;
     }
-    if constexpr (P::kFolds) to.rest[kHasMinimums] = (Vec)-P::fold(to.words, kRounding.largest);
+    if constexpr (P::kFolds) to.words[P::kWords] = -P::fold(to.words, kRounding.largest);
   }
 };
 
-// Adds a chunk's products to totals [Rows, Columns * kLanes], from `weights` [Columns] and chunk
-// `c` of x [Rows]. The totals stay in memory, which leaves the registers to the sums.
-template <class P, int Rows, int Columns>
-BOOSTR_INLINE void add_chunk(const typename P::Unpacked* weights, const typename P::Rounded* x,
-                             Index c, Matrix totals) {
+// Adds a chunk's products with chunk `c` of x [Rows] to totals [Rows, Columns * kLanes]. They stay
+// in memory, which leaves the registers to the sums. `words(column, word)` and
+// `factors(column, part)` give the weights.
+template <class P, int Rows, int Columns, class Words, class Floats>
+BOOSTR_INLINE void add_chunk(Words words, Floats factors, const typename P::Rounded* x, Index c,
+                             Matrix totals) {
   BOOSTR_UNROLL
   for (int part = 0; part < P::kParts; ++part) {
     Bits sums[Rows * Columns];
     BOOSTR_UNROLL
     for (int i = 0; i < Rows * Columns; ++i) {
       sums[i] = Bits{} + x[i / Columns].starts[part][c];
-      if constexpr (P::kFolds) sums[i] += (Bits)weights[i % Columns].rest[P::kHasMinimums];
+      if constexpr (P::kFolds) sums[i] += words(i % Columns, P::kWords);
     }
-    P::template multiply<Rows, Columns>(
-        part, [&](int v, int w) __attribute__((always_inline)) { return weights[v].words[w]; },
-        [&](int r, int w) __attribute__((always_inline)) { return Bits{} + x[r].words[w][c]; },
-        sums);
-    Vec scales[Columns], addends[Columns];
-    each<Columns>([&](int v) {
-      scales[v] = weights[v].scales[part];
-      if constexpr (P::kHasMinimums) addends[v] = weights[v].rest[part];
-    });
+    const auto inputs = [&](int r, int w) BOOSTR_LAMBDA { return Bits{} + x[r].words[w][c]; };
+    P::template multiply<Rows, Columns>(part, words, inputs, sums);
+    Factors own[Columns];
+    BOOSTR_UNROLL
+    for (int v = 0; v < Columns; ++v) own[v] = factors(v, part);
     BOOSTR_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const float step = x[r].steps[c], sum = x[r].sums[part][c];
       BOOSTR_UNROLL
       for (int v = 0; v < Columns; ++v) {
         float* place = totals[r] + v * kLanes;
-        Vec total = madd(P::total(sums[r * Columns + v]), scales[v] * step, load(place));
-        if constexpr (P::kHasMinimums) total = madd(addends[v], splat(sum), total);
+        Vec total = madd(P::total(sums[r * Columns + v]), own[v].scale * step, load(place));
+        if constexpr (P::kHasMinimums) total = madd(own[v].second, splat(sum), total);
         store(place, total);
       }
     }
+    if (Rows > 1) asm volatile("" ::: "memory");  // or the compiler keeps totals in registers too
   }
+}
+
+template <class P, int Rows, int Columns>
+BOOSTR_INLINE void add_chunk(const typename P::Unpacked* weights, const typename P::Rounded* x,
+                             Index c, Matrix totals) {
+  const auto words = [&](int v, int w) BOOSTR_LAMBDA { return weights[v].words[w]; };
+  const auto factors = [&](int v, int part) BOOSTR_LAMBDA {
+    return Factors{weights[v].floats[0][part], weights[v].floats[P::kHasMinimums][part]};
+  };
+  add_chunk<P, Rows, Columns>(words, factors, x, c, totals);
 }
 
 }  // namespace boostr

@@ -15,6 +15,8 @@ namespace boostr {
 // A quad is the four values that one lane holds as bytes.
 constexpr int kTileOutputs = 16, kChunk = 32, kQuads = kChunk / 4;
 
+#define BOOSTR_LAMBDA __attribute__((always_inline))
+
 using Word = std::uint32_t;
 
 constexpr Word kOneByte = 1, kFourBytes = 0x01010101;
@@ -56,12 +58,11 @@ struct SixBits {
   }
 };
 
-template <int First>
 struct SignedBytes {
   static constexpr int kBits = 8;
 
   static BOOSTR_INLINE Bits read(const Word* block, unsigned i, Word) {
-    const Bits word = load_raw<Bits>(block + (First + i) / 4 * kTileOutputs);
+    const Bits word = load_raw<Bits>(block + i / 4 * kTileOutputs);
     return (Bits)((Ints)(word << (24 - 8 * (i % 4))) >> 24);
   }
 };
@@ -69,13 +70,21 @@ struct SignedBytes {
 // The float that follows a group's scale. An addend is a negated minimum.
 enum class Second { kNone, kMinimum, kAddend, kZero };
 
-// Blocks of 32 values. Levels are unsigned, as the byte products need, and at most kTop.
-template <class CodePlanes, int Zero, Second Other = Second::kNone>
+// The codes of a chunk fill `Width` words. A width that is no power of two takes two planes.
+template <int Width, int Low = Width == 3                 ? 2
+                               : Width == 5 || Width == 6 ? 4
+                                                          : Width>
+using CodesOf = std::conditional_t<
+    Low == Width, Plane<0, Low, 4 * Low>,
+    Planes<Plane<0, Low, 4 * Low>, Plane<4 * Low, Width - Low, 4 * (Width - Low)>>>;
+
+// A block is one chunk. Levels are unsigned, as the byte products need, and at most kTop.
+template <int Width, int Zero, Second Other = Second::kNone>
 struct Format {
-  using Codes = CodePlanes;
+  using Codes = CodesOf<Width>;
   using Subscales = void;
-  static constexpr int kSize = kChunk, kSpan = kChunk, kWords = Codes::kBits;
-  static constexpr int kZero = Zero, kTop = (1 << Codes::kBits) - 1;
+  static constexpr int kBits = Width, kSize = kChunk, kSpan = kChunk, kHeader = 0, kWords = Width;
+  static constexpr int kZero = Zero, kTop = (1 << Width) - 1;
   static constexpr Second kSecond = Other;
   static constexpr int kFloats = Other == Second::kNone ? 1 : 2;
   static constexpr bool kHasTable = false, kHasExponents = false, kAlternates = false;
@@ -84,16 +93,18 @@ struct Format {
 // The nibbles of a byte are neighbours. Read as a plane, a word gives a quad of its even values,
 // and then one of its odd values.
 template <int Zero, Second Other = Second::kNone>
-struct Nibbles : Format<Plane<0, 4, 4>, Zero, Other> {
+struct Nibbles : Format<4, Zero, Other> {
+  using Codes = Plane<0, 4, 4>;
   static constexpr bool kAlternates = true;
 };
 
+// A block is a header of subscales, then eight chunks.
 template <class Base, int Span, class SubPlanes, int Subzero = 0>
 struct KQuant : Base {
   using Subscales = SubPlanes;
   static constexpr int kSize = 256, kSpan = Span, kSubzero = Subzero;
-  static constexpr int kWords =
-      ceil_div(kSize * Base::Codes::kBits + kSize / Span * Base::kFloats * SubPlanes::kBits, 32);
+  static constexpr int kHeader = ceil_div(kSize / Span * Base::kFloats * SubPlanes::kBits, 32);
+  static constexpr int kWords = kHeader + kSize / kChunk * Base::kBits;
 };
 
 // E2M1 floats, with exponents for scales. Doubled, they are whole numbers from -12 to 12.
@@ -104,8 +115,7 @@ struct Mxfp4 : Nibbles<12> {
                                               12, 11, 10, 9,  8,  6,  4,  0};
 };
 
-template <int First>
-struct Nonlinear : Format<Plane<First, 4, 16>, 128> {
+struct IQ4_NL : Format<4, 128> {
   static constexpr int kTop = 241;
   static constexpr bool kHasTable = true;
   static constexpr std::uint8_t kTable[16] = {1,   24,  45,  63,  79,  93,  106, 118,
@@ -113,23 +123,20 @@ struct Nonlinear : Format<Plane<First, 4, 16>, 128> {
 };
 
 using Int4 = Nibbles<8>;
-using Int8 = Format<Plane<0, 8, 4>, 128>;
-using Uint2 = Format<Plane<0, 2, 8>, 0, Second::kZero>;
-using Uint3 = Format<Planes<Plane<0, 2, 8>, Plane<8, 1, 4>>, 0, Second::kZero>;
+using Int8 = Format<8, 128>;
+using Uint2 = Format<2, 0, Second::kZero>;
+using Uint3 = Format<3, 0, Second::kZero>;
 using Uint4 = Nibbles<0, Second::kZero>;
-using Uint8 = Format<Plane<0, 8, 4>, 0, Second::kZero>;
-using Q4_1 = Format<Plane<0, 4, 16>, 0, Second::kAddend>;
-using Q5_0 = Format<Planes<Plane<4, 4, 16>, Plane<0, 1, 4>>, 16>;
-using Q5_1 = Format<Q5_0::Codes, 0, Second::kAddend>;
-using IQ4_NL = Nonlinear<0>;
-using IQ4_XS = KQuant<Nonlinear<8>, 32, Planes<Plane<4, 4, 1>, Plane<2, 2, 1>>, 32>;
-using Q2_K = KQuant<Format<Plane<16, 2, 32>, 0, Second::kMinimum>, 16, Plane<0, 4, 16>>;
-using Q3_K = KQuant<Format<Planes<Plane<32, 2, 32>, Plane<0, 1, 32>>, 4>, 16,
-                    Planes<Plane<96, 4, 8>, Plane<104, 2, 4>>, 32>;
-using Q4_K = KQuant<Format<Plane<12, 4, 32>, 0, Second::kMinimum>, 32, SixBits>;
-using Q5_K =
-    KQuant<Format<Planes<Plane<44, 4, 32>, Plane<12, 1, 32>>, 0, Second::kMinimum>, 32, SixBits>;
-using Q6_K = KQuant<Format<Planes<Plane<0, 4, 64>, Plane<128, 2, 32>>, 32>, 16, SignedBytes<192>>;
+using Uint8 = Format<8, 0, Second::kZero>;
+using Q4_1 = Format<4, 0, Second::kAddend>;
+using Q5_0 = Format<5, 16>;
+using Q5_1 = Format<5, 0, Second::kAddend>;
+using IQ4_XS = KQuant<IQ4_NL, 32, Planes<Plane<4, 4, 1>, Plane<2, 2, 1>>, 32>;
+using Q2_K = KQuant<Format<2, 0, Second::kMinimum>, 16, Plane<0, 4, 16>>;
+using Q3_K = KQuant<Format<3, 4>, 16, Planes<Plane<0, 4, 8>, Plane<8, 2, 4>>, 32>;
+using Q4_K = KQuant<Format<4, 0, Second::kMinimum>, 32, SixBits>;
+using Q5_K = KQuant<Format<5, 0, Second::kMinimum>, 32, SixBits>;
+using Q6_K = KQuant<Format<6, 32>, 16, SignedBytes>;
 
 // In the order of FORMATS in ops/formats.py.
 using Formats = std::tuple<Int4, Int8, Mxfp4, Uint2, Uint3, Uint4, Uint8, Q4_1, Q5_0, Q5_1, IQ4_NL,
@@ -150,7 +157,8 @@ constexpr int place_of(int quad, int byte, bool alternates) {
 
 template <class F>
 BOOSTR_INLINE Bits levels_of(const Word* block, unsigned quad) {
-  const Bits codes = F::Codes::read(block, 4 * quad, kFourBytes);
+  const Word* chunk = block + (F::kHeader + quad / kQuads * F::kBits) * kTileOutputs;
+  const Bits codes = F::Codes::read(chunk, 4 * (quad % kQuads), kFourBytes);
   if constexpr (F::kHasTable) return look_up_bytes(F::kTable, codes);
   return codes;
 }
@@ -169,11 +177,11 @@ BOOSTR_INLINE Factors group_factors(const char* group, DType dtype) {
     const Ints bits = (Ints)(load_bytes(group) << 23), least = Ints{} + (1 << 22);  // a subnormal
     return {(Vec)(bits > least ? bits : least) * 0.5f, Vec{}};
   }
-  const auto both = [&](auto type) __attribute__((always_inline)) {
+  const auto both = [&](auto type) BOOSTR_LAMBDA {
     const auto* floats = reinterpret_cast<const decltype(type)*>(group);
     return Factors{load(floats), F::kFloats == 2 ? load(floats + kTileOutputs) : Vec{}};
   };
-  if (__builtin_expect(dtype == kFloat16, true)) return both(Float16{});
+  if (F::kSize > kChunk || __builtin_expect(dtype == kFloat16, true)) return both(Float16{});
   return dtype == kBFloat16 ? both(BFloat16{}) : both(float{});
 }
 

@@ -13,7 +13,7 @@ __attribute__((noinline)) void round_chunks(const float* from, Rounding rounding
                                             Index end, typename P::Rounded* stages, Index pitch) {
   Vec x[kChunk / kLanes][kLanes];
   Ints sizes[2] = {};
-  const auto cover = [&](int i, Vec values) __attribute__((always_inline)) {
+  const auto cover = [&](int i, Vec values) BOOSTR_LAMBDA {
     const Ints size = (Ints)values & 0x7fffffff;
     sizes[i % 2] = size > sizes[i % 2] ? size : sizes[i % 2];
   };
@@ -29,7 +29,7 @@ __attribute__((noinline)) void round_chunks(const float* from, Rounding rounding
   cover(0, (Vec)sizes[1]);
   const float largest = rounding.largest * (P::kAsBytes ? 1 : 256);
   const Vec step = at_least((Vec)sizes[0], splat(1e-30f)) * (1 / largest), inverse = 1 / step;
-  const auto integer = [&](int quad, int byte) __attribute__((always_inline)) {
+  const auto integer = [&](int quad, int byte) BOOSTR_LAMBDA {
     const unsigned i = place_of(quad, byte, rounding.alternates);
     return (Bits)(x[i / kLanes][i % kLanes] * inverse + 0x1.8p23f);  // it is in the low bits
   };
@@ -47,7 +47,7 @@ __attribute__((noinline)) void round_chunks(const float* from, Rounding rounding
   });
 
   // What the products give where all the levels are the same.
-  const auto product = [&](int part, Word level) __attribute__((always_inline)) {
+  const auto product = [&](int part, Word level) BOOSTR_LAMBDA {
     Bits levels[P::kWords], sum{};
     each<P::kWords>(
         [&](int w) { levels[w] = Bits{} + level * (P::kAsBytes ? kFourBytes : 0x10001); });
@@ -62,7 +62,7 @@ __attribute__((noinline)) void round_chunks(const float* from, Rounding rounding
     starts[part] = P::negated(product(part, rounding.zero));
     if constexpr (P::kHasMinimums) {
       const Vec ones = P::total(product(part, 1));
-      sums[part] = (P::kFolds ? ones - P::total(product(part, 0)) : ones) * step;
+      sums[part] = (P::kFolds ? ones - P::total(product(part, 0)) : ones) * -step;
     }
   });
 
@@ -71,7 +71,7 @@ __attribute__((noinline)) void round_chunks(const float* from, Rounding rounding
   for (int lane = 0; lane < kLanes; lane += kAtOnce) {
     if (first + lane >= end) break;
     auto& to = stages[(first + lane) / kStageChunks * pitch];
-    const auto put = [&](auto* chunks, const auto& lanes) __attribute__((always_inline)) {
+    const auto put = [&](auto* chunks, const auto& lanes) BOOSTR_LAMBDA {
       const char* own = reinterpret_cast<const char*>(&lanes) + 4 * lane;
       std::memcpy(chunks + (kAtOnce < kStageChunks ? first % kStageChunks : 0), own, 4 * kAtOnce);
     };
