@@ -1,20 +1,21 @@
-"""Times boostr, llama.cpp and transformers on the same weights, in one run.
+"""Times boostr, llama.cpp, ik_llama.cpp and transformers on the same weights, in one run.
 
-Each model is a checkpoint folder, with its GGUF file beside it as FOLDER-bf16.gguf, or for
---quant as FOLDER-Q8_0.gguf or FOLDER-Q4_0.gguf. The contestants take turns, and each figure is the
-best of its rounds. docs/performance.md gives the method.
+Each model is a GGUF file, which all but transformers run. Or it is a checkpoint folder, with its
+GGUF file beside it as FOLDER-bf16.gguf, or for --quant as FOLDER-Q8_0.gguf or FOLDER-Q4_0.gguf. The
+contestants take turns, and each figure is the best of its rounds. docs/performance.md gives the
+method.
 """
 
 import argparse
 import json
-import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from peers import Measure, Setting, settings
 
 import boostr
 from boostr.evaluation import speed
@@ -22,18 +23,13 @@ from boostr.evaluation.report import default_threads, machine_report
 from boostr.models import Decoder
 from boostr.runtime.bandwidth import measure_bandwidth
 
-
-@dataclass(frozen=True)
-class Measure:
-    prompt: int = 0  # tokens read; with `new`, they are only the depth at which it decodes
-    new: int = 0
-    batch: int = 1
-
-
+PEERS = "llama.cpp", "ik_llama.cpp"
 PEER_FORMATS = {None: "bf16", "int8": "Q8_0", "int4": "Q4_0"}
 MEASURES = {
     "prefill": Measure(prompt=512),
     "decode": Measure(new=128),
+    "prefill-256": Measure(prompt=256),
+    "decode-32": Measure(new=32),
     "batch-8": Measure(prompt=16, new=64, batch=8),
     "prefill-4096": Measure(prompt=4096),
     "decode-4096": Measure(prompt=4096, new=128),
@@ -70,23 +66,6 @@ def time_boostr(model: Decoder, measure: Measure) -> float:
     return speed.prefill_speed(model, measure.prompt, repeats=1)
 
 
-def time_llama_cpp(programs: Path, gguf: Path, measure: Measure, flash: bool) -> float:
-    """Its own benchmark programs, which warm up first and leave sampling out."""
-    threads = torch.get_num_threads()
-    if measure.batch > 1:
-        flags = f"-npp {measure.prompt} -ntg {measure.new} -npl {measure.batch} -tb {threads}"
-        flags += f" -c 2048 -fa {'on' if flash else 'off'} --output-format jsonl"
-        program, key = "llama-batched-bench", "speed_tg"
-    else:
-        read = f"-p 0 -d {measure.prompt}" if measure.new else f"-p {measure.prompt}"
-        flags = f"{read} -n {measure.new} -fa {int(flash)} -r 1 -o jsonl"
-        program, key = "llama-bench", "avg_ts"
-    command = [str(programs / program), "-m", str(gguf), "-t", str(threads), *flags.split()]
-    printed = subprocess.run(command, check=True, capture_output=True, text=True)
-    lines = (printed.stdout + printed.stderr).splitlines()
-    return float(next(json.loads(line)[key] for line in lines if f'"{key}"' in line))
-
-
 def time_transformers(model: Any, measure: Measure) -> float:
     ids = torch.randint(model.config.vocab_size, (1, measure.prompt or 1))
     new = measure.new or 1
@@ -112,21 +91,24 @@ def load_transformers(folder: Path, dtype: str) -> Callable[[Measure], float]:
     return best
 
 
-def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> dict[str, Any]:
-    measure, gguf = (
-        MEASURES[name],
-        folder.with_name(f"{folder.name}-{PEER_FORMATS[args.quant]}.gguf"),
-    )
+def fastest(choices: list[Setting], gguf: Path, measure: Measure) -> Callable[[], float]:
+    """Try a peer's settings, on at most 1,024 tokens, and return a timer of the fastest."""
+    brief = replace(measure, prompt=min(measure.prompt, 1024))
+    rates = {setting: setting.time(gguf, brief) for setting in choices}
+    best = max(choices, key=rates.__getitem__)
+    return lambda: max(best.time(gguf, measure), rates[best] * (brief == measure))
+
+
+def compare(path: Path, name: str, model: Decoder, theirs: Any, args: Any) -> dict[str, Any]:
+    measure = MEASURES[name]
+    gguf = path if path.is_file() else Path(f"{path}-{PEER_FORMATS[args.quant]}.gguf")
     contestants: list[tuple[str, Callable[[], float]]] = [
         ("boostr", lambda: time_boostr(model, measure))
     ]
-    if args.llama_cpp:
-        contestants.append(
-            ("llama.cpp", lambda: time_llama_cpp(args.llama_cpp, gguf, measure, False))
-        )
-        contestants.append(
-            ("llama.cpp", lambda: time_llama_cpp(args.llama_cpp, gguf, measure, True))
-        )
+    for who, programs in zip(PEERS, (args.llama_cpp, args.ik_llama_cpp), strict=True):
+        if programs:
+            choices = settings(programs, fork=who != "llama.cpp")
+            contestants.append((who, fastest(choices, gguf, measure)))
     if theirs and name in ("prefill", "decode"):
         contestants.append(("transformers", lambda: theirs(measure)))
     if measure.new:  # in every round, since a virtual machine's bandwidth can halve in a moment
@@ -136,7 +118,7 @@ def compare(folder: Path, name: str, model: Decoder, theirs: Any, args: Any) -> 
         for who, time_it in contestants:
             best[who] = max(best.get(who, 0), time_it())
     limit = ceiling(speed.Ceilings(best["bytes_per_second"], best["flops"]), model, measure)
-    return {"model": folder.name, "measure": name, **best, "ceiling": limit}
+    return {"model": path.name.removesuffix(".gguf"), "measure": name, **best, "ceiling": limit}
 
 
 def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float:
@@ -147,13 +129,15 @@ def ceiling(ceilings: speed.Ceilings, model: Decoder, measure: Measure) -> float
 
 
 def table(rows: list[dict[str, Any]]) -> str:
-    lines = ["| model | measure | boostr | llama.cpp | ratio | of ceiling | transformers |"]
-    lines.append("|---|---|--:|--:|--:|--:|--:|")
+    """The ratio is to the faster peer."""
+    names = [who for who in ("boostr", *PEERS, "transformers") if any(who in row for row in rows)]
+    lines = [f"| model | measure | {' | '.join(names)} | ratio | of ceiling |"]
+    lines.append("|---|---|" + "--:|" * (len(names) + 2))
     for row in rows:
-        ours, peer, slow = row["boostr"], row.get("llama.cpp"), row.get("transformers")
-        cells = [row["model"], row["measure"], f"{ours:.{int(ours < 100)}f}"]
-        cells += [f"{peer:.{int(peer < 100)}f}", f"{ours / peer:.2f}x"] if peer else ["", ""]
-        cells += [f"{ours / row['ceiling']:.0%}", f"{slow:.0f}" if slow else ""]
+        ours, peer = row["boostr"], max(row.get(who, 0) for who in PEERS)
+        cells = [row["model"], row["measure"]]
+        cells += [f"{row[who]:.{int(row[who] < 100)}f}" if who in row else "" for who in names]
+        cells += [f"{ours / peer:.2f}x" if peer else "", f"{ours / row['ceiling']:.0%}"]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -162,6 +146,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--llama-cpp", type=Path, metavar="BIN", help="its folder of programs")
+    parser.add_argument("--ik-llama-cpp", type=Path, metavar="BIN", help="the same for the fork")
     parser.add_argument("--measures", nargs="+", choices=MEASURES, default=["prefill", "decode"])
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--quant", choices=["int8", "int4"])
@@ -175,15 +160,15 @@ def main() -> None:
     torch.set_num_threads(args.threads)
 
     rows = []
-    for folder in args.models:
-        model = boostr.load(folder, dtype=args.dtype, quant=args.quant)
-        theirs = (
-            None if args.no_transformers or args.quant else load_transformers(folder, args.dtype)
-        )
+    for path in args.models:
+        model = boostr.load(path, dtype=None if path.is_file() else args.dtype, quant=args.quant)
+        is_alone = args.no_transformers or args.quant or path.is_file()
+        theirs = None if is_alone else load_transformers(path, args.dtype)
         speed.prefill_speed(model, 512, repeats=1)  # warms up
         for name in args.measures:
-            print(f"{folder.name}: {name}", file=sys.stderr)
-            rows.append(compare(folder, name, model, theirs, args))
+            print(f"{path.name}: {name}", file=sys.stderr)
+            rows.append(compare(path, name, model, theirs, args))
+            print(rows[-1], file=sys.stderr)
         del model, theirs  # or two models would be in memory while the next one loads
 
     machine = machine_report()

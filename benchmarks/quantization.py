@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compare import MEASURES, ceiling, time_boostr, time_llama_cpp
+from compare import MEASURES, ceiling, time_boostr
+from peers import settings
 
 import boostr
 from boostr.data.encoding import encode_text
@@ -92,10 +93,7 @@ def speeds(rows: Rows, models: dict[str, Decoder], ggufs: dict[str, Path], args:
             ceilings.append(speed.Ceilings.measure(torch.device("cpu")))
             found = [(name, time_boostr(model, measure)) for name, model in models.items()]
             for name, gguf in ggufs.items():
-                found += [
-                    (name, time_llama_cpp(args.llama_cpp, gguf, measure, flash))
-                    for flash in (False, True)
-                ]
+                found += [(name, one.time(gguf, measure)) for one in settings(args.llama_cpp)]
             for name, rate in found:
                 rows[name][key] = max(rows[name].get(key, 0), rate)
         for name, model in models.items():

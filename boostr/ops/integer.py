@@ -152,7 +152,7 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
             bias = normal(dtype, outputs) if (rows + bits // 4) % 2 else None
             x = roundable(dtype, rows, width, f"int{bits}")
             weight = random_weight(outputs, width, bits, group_size)
-            layout = {"shape": (outputs, width), "group_size": group_size}
+            layout: dict[str, Any] = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
     for rows, width, outputs in (2, 352, 70), (15, 267, 21):
         for name, layout in format_layouts(outputs, width):
