@@ -18,6 +18,7 @@ if(WIN32 OR NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
 endif()
 
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 find_package(Threads REQUIRED)
 
 set(flags_avx2 -mavx2 -mfma -mf16c -mtune=skylake)
@@ -28,8 +29,26 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   set(flags_neon -fno-schedule-insns)  # it hoists loads until a tile's sums spill to memory
 endif()
 set(flags_neondot ${flags_neon} -march=armv8.2-a+dotprod)
-# AVX-512's width, tiles, and bf16 and byte products in plain C++, to test them on any processor.
+# AVX-512's width, tiles, bf16 and byte products, and AMX in plain C++, to test them anywhere.
 set(flags_emulated -Wno-psabi -O1)
+
+# Matrix instructions join the best library if the assembler knows them, behind a run-time check.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  check_cxx_source_compiles([[int main() { asm("tdpbssd %tmm2, %tmm1, %tmm0"); }]] has_amx)
+  if(has_amx)
+    list(APPEND flags_avx512bf16 -DBOOSTR_AMX)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  set(CMAKE_REQUIRED_FLAGS -march=armv8.2-a+dotprod)
+  check_cxx_source_compiles([[int main() {
+    asm(".arch_extension i8mm");
+    asm("smmla v0.4s, v1.16b, v2.16b");
+  }]] has_i8mm)
+  unset(CMAKE_REQUIRED_FLAGS)
+  if(has_i8mm)
+    list(APPEND flags_neondot -DBOOSTR_I8MM)
+  endif()
+endif()
 
 if(NOT BOOSTR_ISAS)
   set(BOOSTR_ISAS portable)

@@ -40,8 +40,11 @@ int main(int, char** argv) {
       reinterpret_cast<const char* (*)(std::int64_t)>(dlsym(library, "boostr_kernel_name"));
   const auto run = reinterpret_cast<const char* (*)(const void*, std::int64_t, std::int64_t)>(
       dlsym(library, "boostr_run"));
-  for (const char* isa :
-       {"portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "neon", "neondot"}) {
+  const auto allow =
+      reinterpret_cast<bool (*)(bool)>(dlsym(library, "boostr_allow_matrix_instructions"));
+  if (supports("i8mm") && !allow(true)) return std::fputs("i8mm was not built\n", stderr), 1;
+  for (const char* isa : {"portable", "avx2", "avx512", "avx512vnni", "avx512bf16", "amx", "neon",
+                          "neondot", "i8mm"}) {
     if (supports(isa)) std::printf("%s ", isa);
   }
   std::puts("");

@@ -18,6 +18,8 @@ import torch
 import boostr
 import tiny
 from boostr import ops
+from boostr.ops import integer
+from boostr.ops.checking import assert_close
 from boostr.ops.cpu import isa, selftest
 from boostr.ops.cpu.library import Library
 
@@ -85,9 +87,23 @@ def emulated(emulator, compiler, library, folder):
         yield Remote(process)
 
 
+def check_integer_products(library, monkeypatch):
+    """Every format is right, and has the same bits in a panel as when it streams."""
+    monkeypatch.setattr(isa, "chosen", lambda: isa.Choice(library, "a test"))
+    for name, layout in integer.format_layouts(53, 300):
+        weight = *integer.random_format(name, layout["shape"], layout["group_size"]), None
+        x = integer.roundable(torch.float32, 49, layout["shape"][1], name)[0]
+        with ops.trace() as calls:
+            few = torch.cat([integer.int_linear(t, *weight, **layout) for t in x.split(16)])
+        assert calls == {("int_linear", "cpu"): 4}
+        assert_close(few, integer.int_linear.reference(x, *weight, **layout), name)
+        for rows in 17, 19, 32, 49:
+            assert torch.equal(integer.int_linear(x[:rows], *weight, **layout), few[:rows]), name
+
+
 def check_kernels_and_models(library, monkeypatch):
     assert selftest.disagreement(library, isa.open_library("portable")) is None
-    monkeypatch.setattr(isa, "chosen", lambda: isa.Choice(library, "a test"))
+    check_integer_products(library, monkeypatch)
     ops.check("cpu")
     for family in tiny.CONFIGS:
         theirs, ids = tiny.oracle(family), tiny.ids(2, 20)
@@ -103,11 +119,13 @@ def test_neon_under_qemu(tmp_path, monkeypatch):
     compiler = "aarch64-linux-gnu-g++"
     target = "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"
     library = build(tmp_path, "neondot", f"-DCMAKE_CXX_COMPILER={compiler}", *target)
-    with emulated(
-        ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"], compiler, library, tmp_path
-    ) as remote:
-        assert remote.supported == ["portable", "neon", "neondot"]
+    qemu = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu"]
+    with emulated([*qemu, "max"], compiler, library, tmp_path) as remote:
+        assert remote.supported == ["portable", "neon", "neondot", "i8mm"]
         check_kernels_and_models(remote, monkeypatch)
+    with emulated([*qemu, "neoverse-n1"], compiler, library, tmp_path) as remote:
+        assert remote.supported == ["portable", "neon", "neondot"]
+        check_integer_products(remote, monkeypatch)
 
 
 @on_x86
@@ -121,11 +139,12 @@ def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tiers, tmp_pa
         check_kernels_and_models(remote, monkeypatch)
 
 
-def test_the_avx512_tiling_through_an_emulated_vector_type(tmp_path):
-    if isa.chosen().library.isa == "avx512bf16":
-        pytest.skip("this processor runs the real one")
-    # Which pool the threads come from has no bearing on the tiling.
-    assert run_op_tests(build(tmp_path, "emulated"), "-k", "not (thread_count and False)") == 0
+def test_avx512_and_amx_through_their_emulations(tmp_path, monkeypatch):
+    library, runs_avx512 = build(tmp_path, "emulated"), isa.chosen().library.isa == "avx512bf16"
+    check_integer_products(Library("emulated", library), monkeypatch)
+    # Where the real vectors run, only AMX is left to test. The threads' pool has no bearing on it.
+    tests = "test_quantized or self_test" if runs_avx512 else "not (thread_count and False)"
+    assert run_op_tests(library, "-k", tests) == 0
 
 
 def test_the_op_tests_pass_under_the_sanitizers(tmp_path):

@@ -1,5 +1,6 @@
 """Chooses the build of the kernels for this processor's instruction set, on first use."""
 
+import ctypes
 import functools
 import os
 import warnings
@@ -15,12 +16,14 @@ from boostr.ops.cpu.selftest import disagreement
 
 # What each value of BOOSTR_CPU_ISA allows, the best first.
 _ALLOWED = {
-    "": ("avx512bf16", "avx512vnni", "avx512", "avx2", "neondot", "neon"),
+    "": ("amx", "avx512bf16", "avx512vnni", "avx512", "avx2", "i8mm", "neondot", "neon"),
     "avx512": ("avx512bf16", "avx512vnni", "avx512", "avx2"),
     "avx2": ("avx2",),
     "neon": ("neondot", "neon"),
     "portable": (),
 }
+# These have no build of their own. Each is another build, with its matrix instructions allowed.
+_EXTENDS = {"amx": "avx512bf16", "i8mm": "neondot"}
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,17 @@ class Choice:
 
 
 def open_library(isa: str) -> Library | None:
-    """Load the build for `isa`, or return None if there is none. The processor must support it."""
-    name = f"libboostr_{isa}.so"
+    """Load the build for `isa`, or return None if there is none. The processor must support it.
+
+    A process loads a build once, so the last call decides whether it uses matrix instructions.
+    """
+    build, extended = _EXTENDS.get(isa, isa), isa in _EXTENDS
     for folder in _folders():
-        if (folder / name).exists():
-            return Library(isa, folder / name)
+        if (path := folder / f"libboostr_{build}.so").exists():
+            allow = ctypes.CDLL(str(path)).boostr_allow_matrix_instructions
+            allow.restype, allow.argtypes = ctypes.c_bool, [ctypes.c_bool]
+            has_them = allow(extended)
+            return Library(build, path) if has_them or not extended else None
     return None
 
 
@@ -62,7 +71,7 @@ def chosen() -> Choice:
             reason = f"the {isa} build of {kernel} disagrees with the portable one"
             warnings.warn(f"{reason}, so boostr falls back to slower kernels", stacklevel=2)
         else:
-            return Choice(library, reason)
+            return Choice(library, f"{reason}, with {isa}" if isa in _EXTENDS else reason)
     return Choice(portable, reason)
 
 

@@ -30,15 +30,16 @@ def _calls() -> Iterator[Call]:
     values = torch.randn(8192, generator=generator, dtype=torch.float32, device="cpu")
     one = values.new_ones(1, 1)
     # Inputs that the integer kernels' rounding leaves unchanged.
-    whole = values[:1792].sign().view(14, 128, 1).mul(values.new_tensor([1, -1])).view(14, 256)
+    whole = values[:4480].sign().view(35, 128, 1).mul(values.new_tensor([1, -1])).view(35, 256)
     for number, (name, held) in enumerate(FORMATS.items()):
-        if name in ("int4", "int8", "mxfp4", "Q4_K"):
+        if name in ("int4", "int8", "mxfp4", "Q4_K", "Q6_K"):
             blocks = 256 // held.size
             codes = values[: 48 * blocks * held.words].view(torch.int32).view(3, blocks, -1, 16)
             scales = values[: 48 * blocks * held.floats].half().view(3, -1, 16)
             if name == "mxfp4":
                 scales = torch.full_like(scales, 125, dtype=torch.uint8).view(torch.float8_e5m2)
-            for rows, precise in (14, False), (2, name == "int8"):
+            # 35 rows cross a panel, with any matrix instructions. Fewer stream past the codes.
+            for rows, precise in (35, False), (9, False), (1, False), (2, name == "int8"):
                 tensors = whole[:rows], codes, scales, None
                 yield "int_linear", (rows, 48), tensors, (held.size, number, precise)
     for dtype in torch.bfloat16, torch.float16, torch.float32:

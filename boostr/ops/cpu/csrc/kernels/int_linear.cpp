@@ -2,7 +2,7 @@
 // rows and threads there are.
 #include <functional>
 
-#include "kernels/int_products.h"
+#include "kernels/int_matrix.h"
 
 namespace boostr {
 namespace {
@@ -46,6 +46,7 @@ class IntLinear {
       if constexpr (kByteProducts == ByteProducts::kQuads) {
         if (rows_ >= 8 && has_spare_adders()) found = IntProducts::of<F, Method::kFolded>();
       }
+      if (!few()) use_matrix_instructions<F>(found, rows_);
       if constexpr (std::is_same_v<F, Int8>) {
         if (precise) found = IntProducts::of<F, Method::kShorts>();
       }

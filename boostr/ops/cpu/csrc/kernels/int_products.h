@@ -123,7 +123,17 @@ struct NextPanel {
   std::uintptr_t at, end, pitch, pace;  // in bytes
 };
 
-template <class P, int Rows>
+// A chunk's products by vector instructions.
+template <class P>
+struct VectorProducts {
+  template <int Rows>
+  static BOOSTR_INLINE void add(const typename P::Unpacked* panel, const typename P::Rounded* x,
+                                Index c, Matrix totals) {
+    add_chunk<P, Rows, kPanelVectors>(panel, x, c, totals);
+  }
+};
+
+template <class P, class By, int Rows>
 __attribute__((noinline)) void cross_panel(const typename P::Unpacked* panel, Index chunks,
                                            const typename P::Rounded* x, float* totals,
                                            NextPanel& next) {
@@ -139,12 +149,12 @@ __attribute__((noinline)) void cross_panel(const typename P::Unpacked* panel, In
     for (int n = 0; n < kPanelOutputs; n += 16) {
       prefetch(reinterpret_cast<std::uintptr_t>(totals) + 4 * ((Rows + c) * kTotalsPitch + n));
     }
-    add_chunk<P, Rows, kPanelVectors>(panel, x, c, {totals, kTotalsPitch});
+    By::template add<Rows>(panel, x, c, {totals, kTotalsPitch});
   }
 }
 
 // Adds x [rows] times a panel to totals [rows, kPanelOutputs].
-template <class P>
+template <class P, class By = VectorProducts<P>>
 void multiply_panel(const void* panel, Index chunks, const void* rounded, Index rows, float* totals,
                     NextPanel next) {
   const Index runs = ceil_div(rows, kPanelRows);
@@ -152,7 +162,7 @@ void multiply_panel(const void* panel, Index chunks, const void* rounded, Index 
   for (Index run = 0, first = 0; run < runs; ++run) {
     const Index height = rows / runs + (run < rows % runs);  // at least kPanelRows - 2
     with_constant<3>(height - (kPanelRows - 3), [&](auto more) {
-      cross_panel<P, kPanelRows - 3 + more()>(
+      cross_panel<P, By, kPanelRows - 3 + more()>(
           static_cast<const typename P::Unpacked*>(panel), chunks,
           static_cast<const typename P::Rounded*>(rounded) + first, totals + first * kTotalsPitch,
           next);

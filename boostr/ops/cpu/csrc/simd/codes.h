@@ -45,6 +45,10 @@ struct Products {
   struct Unpacked {
     Bits words[kWords + kFolds];       // when folded, the last is the term of the weights alone
     Vec floats[1 + Minimums][kParts];  // the scales, and any minimums
+
+    BOOSTR_INLINE Factors factors(int part) const {
+      return {floats[0][part], floats[Minimums][part]};
+    }
   };
 
   static BOOSTR_INLINE Bits madd(Bits levels, Bits x, Bits sums) {
@@ -61,6 +65,14 @@ struct Products {
 
   static BOOSTR_INLINE Vec total(Bits sums) {
     return as_floats(kShortSums ? madd_shorts(sums, ones(), Bits{}) : sums);
+  }
+
+  // Scales a span's sums and adds them to a vector of totals. `step` and `sum` are those of x.
+  static BOOSTR_INLINE void add_span(Bits sums, Factors factors, float step, float sum,
+                                     float* totals) {
+    Vec all = boostr::madd(total(sums), factors.scale * step, load(totals));
+    if constexpr (Minimums) all = boostr::madd(factors.second, splat(sum), all);
+    store(totals, all);
   }
 
   static BOOSTR_INLINE Bits negated(Bits sums) {
@@ -191,10 +203,7 @@ BOOSTR_INLINE void add_chunk(Words words, Floats factors, const typename P::Roun
       const float step = x[r].steps[c], sum = x[r].sums[part][c];
       BOOSTR_UNROLL
       for (int v = 0; v < Columns; ++v) {
-        float* place = totals[r] + v * kLanes;
-        Vec total = madd(P::total(sums[r * Columns + v]), own[v].scale * step, load(place));
-        if constexpr (P::kHasMinimums) total = madd(own[v].second, splat(sum), total);
-        store(place, total);
+        P::add_span(sums[r * Columns + v], own[v], step, sum, totals[r] + v * kLanes);
       }
     }
     if (Rows > 1) asm volatile("" ::: "memory");  // or the compiler keeps totals in registers too
@@ -205,9 +214,7 @@ template <class P, int Rows, int Columns>
 BOOSTR_INLINE void add_chunk(const typename P::Unpacked* weights, const typename P::Rounded* x,
                              Index c, Matrix totals) {
   const auto words = [&](int v, int w) BOOSTR_LAMBDA { return weights[v].words[w]; };
-  const auto factors = [&](int v, int part) BOOSTR_LAMBDA {
-    return Factors{weights[v].floats[0][part], weights[v].floats[P::kHasMinimums][part]};
-  };
+  const auto factors = [&](int v, int part) BOOSTR_LAMBDA { return weights[v].factors(part); };
   add_chunk<P, Rows, Columns>(words, factors, x, c, totals);
 }
 

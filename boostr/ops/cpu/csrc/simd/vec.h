@@ -1,5 +1,6 @@
-// The vector type. Only this file and integers.h name instructions. Arithmetic, comparisons and
-// shuffles come from the vector extensions of GCC and Clang, and so are the same for every width.
+// The vector type. Only this file, integers.h and the code for AMX and i8mm name instructions.
+// Arithmetic, comparisons and shuffles come from the vector extensions of GCC and Clang, and so are
+// the same for every width.
 #pragma once
 
 #include <cstdint>
