@@ -76,7 +76,7 @@ class QuantizedWeight(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        return self.codes.nbytes + self.scales.nbytes + getattr(self.order, "nbytes", 0)
+        return sum(buffer.nbytes for buffer in self.buffers() if buffer is not self.like)
 
     def extra_repr(self) -> str:
         return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"

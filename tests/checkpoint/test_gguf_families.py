@@ -137,7 +137,8 @@ def test_a_weight_in_two_formats_computes_and_is_saved_as_its_values(tmp_path, n
     layers = [m for m in quantized_layers(model).values() if isinstance(m.weight, JoinedWeight)]
     assert layers
     for layer in layers:
-        floats = layer.weight.dequantize()
+        floats, pieces = layer.weight.dequantize(), layer.weight.pieces()
+        assert layer.weight.nbytes == sum(p.nbytes for p in pieces) + layer.weight.rows.nbytes
         x = torch.eye(floats.shape[-1])[[0, 17, -1]]  # which no kernel's rounding changes
         chosen = [torch.tensor([[0, 2], [3, 1], [2, 1]])] * (floats.dim() == 3)
         tiny.assert_matches(
