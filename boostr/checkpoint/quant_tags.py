@@ -6,8 +6,9 @@ from pathlib import PurePosixPath
 
 DEFAULT = "latest"  # Ollama's name for the tag that is left out
 _PREFERRED = "Q4_K_M", "Q8_0"
-# Vision towers, importance matrices and draft models are stored as GGUF files too.
-_COMPANION = re.compile(r"(?i:mmproj|imatrix)|mtp-|eagle3-|dflash-|dspark-")
+# Vision towers, importance matrices and draft models are stored as GGUF files too. As in
+# llama.cpp, "Imatrix" with a capital is left to the models that were made with one.
+_COMPANION = re.compile(r"(?i:mmproj)|imatrix|mtp-|eagle3-|dflash-|dspark-")
 _ENDING = re.compile(r"(?:-(\d{5})-of-\d{5})?\.gguf$", re.IGNORECASE)
 
 

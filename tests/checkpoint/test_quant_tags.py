@@ -29,6 +29,7 @@ def test_each_tag_finds_its_own_file_whatever_else_is_there(spellings, lower):
         ("a-F16.gguf a-Q8_0.gguf", "latest", "a-Q8_0.gguf"),
         ("README.md mmproj-Q8_0.gguf z-Q6_K.gguf z-F16.gguf", "latest", "z-F16.gguf"),
         ("imatrix.gguf a.safetensors", "latest", None),
+        ("a-NEO-Imatrix-Q4_0.gguf", "Q4_0", "a-NEO-Imatrix-Q4_0.gguf"),
         ("a-bf16-q4_k.gguf a-bf16.gguf", "BF16", "a-bf16.gguf"),
         ("a-Q4_0-fast.gguf", "Q4_0", "a-Q4_0-fast.gguf"),
         ("Q8_0/model.gguf F16/model.gguf", "q8_0", "Q8_0/model.gguf"),
