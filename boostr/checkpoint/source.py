@@ -92,6 +92,8 @@ def open_source(
     if name and os.path.isdir(path):
         finish_replacing(path)
         return Source(name, path.absolute())
+    if is_gguf(path):
+        finish_replacing(path.parent)  # or a split file could have parts from two saves
     if os.path.isfile(path):
         # Some programs store GGUF files under a hash, with no suffix.
         if is_gguf(path) or read_bytes(path, len(GGUF_MAGIC)) == GGUF_MAGIC:

@@ -33,7 +33,7 @@ def export(
     from boostr.lora.surgery import adapted_layers, merge_lora
     from boostr.quant.surgery import dequantize
 
-    gguf = context.with_resource(reserved(output, overwrite))
+    gguf = context.with_resource(reserved(output, overwrite, max_shard_size is not None))
     if max_shard_size is not None:
         if gguf is None:
             raise ValueError("--max-shard-size needs an output that ends in .gguf")
@@ -55,7 +55,7 @@ def export(
 
 
 @contextmanager
-def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
+def reserved(output: str, overwrite: bool, in_parts: bool = False) -> Iterator[Path | None]:
     """Check the output and lock it against other writers. Yield its path if it is a GGUF file."""
     from boostr.checkpoint.atomic import check_writable, claimed
     from boostr.checkpoint.saving import output_folder
@@ -73,7 +73,9 @@ def reserved(output: str, overwrite: bool) -> Iterator[Path | None]:
         raise CheckpointError(f"{output} is a folder; choose another output")
     check_writable(path.parent)
     with claimed(path.parent, path.name):
-        if (earlier := files_of(path)) and not overwrite:
+        # Only a save in parts deletes earlier parts, so a split file can be joined beside them.
+        earlier = [file for file in files_of(path) if in_parts or file == path]
+        if earlier and not overwrite:
             taken = output if path in earlier else earlier[0]
             raise CheckpointError(f"{taken} exists; choose another output, or pass --overwrite")
         yield path

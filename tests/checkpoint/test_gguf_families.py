@@ -344,9 +344,19 @@ def test_a_save_in_parts_replaces_the_earlier_ones(tmp_path, no_grad):
         names = [f"model-{n + 1:05}-of-{count:05}.gguf" for n in range(count)]
         assert sorted(file.name for file in tmp_path.iterdir()) == names
         assert torch.equal(boostr.load(tmp_path / names[-1])(IDS).logits, model(IDS).logits)
+    boostr.save(model, path, max_shard_size="1GB")
+    assert list(tmp_path.iterdir()) == [path]
     for where, most in (path, "many"), (path, 0), (tmp_path / "folder", "1GB"):
         with pytest.raises(ValueError, match="max_shard_size"):
             boostr.save(model, where, max_shard_size=most)
+
+
+def test_a_save_that_died_between_two_parts_is_finished_on_loading(tmp_path, no_grad):
+    old, new, written = ggufs.model(), ggufs.model(), tmp_path / ".boostr-written"
+    boostr.save(old, tmp_path / "a.gguf", max_shard_size="300kB")
+    boostr.save(new, written / "a.gguf", max_shard_size="300kB")
+    first = (written / "a-00001-of-00002.gguf").replace(tmp_path / "a-00001-of-00002.gguf")
+    assert torch.equal(boostr.load(first)(IDS).logits, new(IDS).logits)
 
 
 def test_a_family_of_ones_own_brings_its_own_table(tmp_path, monkeypatch, no_grad):

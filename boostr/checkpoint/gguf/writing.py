@@ -36,7 +36,7 @@ _KINDS = {
 
 
 def write_gguf(model: Decoder, path: Path, max_shard_size: int | str | None = None) -> None:
-    most = math.inf if max_shard_size is None else shard_size(max_shard_size)
+    most = None if max_shard_size is None else shard_size(max_shard_size)
     metadata, tensors, notes = model_metadata(model, path)
     metadata = {
         "general.type": "model",
@@ -44,22 +44,11 @@ def write_gguf(model: Decoder, path: Path, max_shard_size: int | str | None = No
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **metadata,
     }
-    if len(shards := _shards(tensors, most)) == 1:
+    if most is None:
         with replacing_file(path) as staging:
             _write(staging, metadata, tensors)
     else:
-        if path.is_dir():
-            raise CheckpointError(f"cannot save to {path}: it is a folder")
-        with replacing(path.parent, {old.name for old in files_of(path)}) as folder:
-            for number, shard in enumerate(shards):
-                own = (
-                    {"general.architecture": metadata["general.architecture"]}
-                    if number
-                    else metadata
-                )
-                own |= {"split.no": number, "split.count": len(shards)}
-                name = f"{path.stem}-{number + 1:05}-of-{len(shards):05}.gguf"
-                _write(folder / name, own | {"split.tensors.count": len(tensors)}, shard)
+        _write_parts(path, metadata, _shards(tensors, most))
     changes = Counter(tensor.note for tensor in tensors if tensor.note)
     for note in *notes, *(f"{count} tensors {change}" for change, count in changes.items()):
         warnings.warn(f"{path}: {note}", stacklevel=3)
@@ -111,10 +100,10 @@ def _file_type(model: Decoder, tensors: list[GgufTensor]) -> int:
     return int(next(gguf.LlamaFileType[n] for n in names if n in gguf.LlamaFileType.__members__))
 
 
-def _shards(tensors: list[GgufTensor], most: float) -> list[list[GgufTensor]]:
+def _shards(tensors: list[GgufTensor], most: int) -> list[list[GgufTensor]]:
     """Group the tensors in order. One that is larger than `most` bytes gets a part to itself."""
     shards: list[list[GgufTensor]] = []
-    filled = math.inf
+    filled = 0
     for tensor in tensors:
         size = size_of(tensor.part.shape, tensor.type)
         if not shards or filled + size > most:
@@ -123,6 +112,20 @@ def _shards(tensors: list[GgufTensor], most: float) -> list[list[GgufTensor]]:
         shards[-1].append(tensor)
         filled += size
     return shards
+
+
+def _write_parts(path: Path, metadata: Metadata, shards: list[list[GgufTensor]]) -> None:
+    """Replace the file of this name and its parts. A single part is written as a plain file."""
+    if path.is_dir():
+        raise CheckpointError(f"cannot save to {path}: it is a folder")
+    with replacing(path.parent, {old.name for old in files_of(path)}) as folder:
+        if len(shards) == 1:
+            return _write(folder / path.name, metadata, shards[0])
+        counts = {"split.count": len(shards), "split.tensors.count": sum(map(len, shards))}
+        for number, shard in enumerate(shards):
+            own = {"general.architecture": metadata["general.architecture"]} if number else metadata
+            name = f"{path.stem}-{number + 1:05}-of-{len(shards):05}.gguf"
+            _write(folder / name, own | {"split.no": number} | counts, shard)
 
 
 def _write(path: Path, metadata: Metadata, tensors: list[GgufTensor]) -> None:
