@@ -18,7 +18,7 @@ from boostr.checkpoint.quantized import (
 from boostr.checkpoint.tensors import Shape, StoredTensor, Tensors, is_valid_shape
 from boostr.errors import CheckpointError
 from boostr.models.registry import WHOLE_STACKS
-from boostr.ops.formats import FORMATS
+from boostr.ops.formats import FORMATS, GGUF_NAMED
 from boostr.ops.integer import CHUNK
 from boostr.quant.schemes import FP8, MXFP4, Scheme
 
@@ -27,7 +27,7 @@ BLOCK_BYTES = {
     name: (held.size * held.bits + held.size // held.span * held.floats * held.subbits) // 8
     + 2 * held.floats
     for name, held in FORMATS.items()
-    if name.isupper()
+    if name in GGUF_NAMED
 }
 # Static scales for activations and the cache, which boostr does not quantise.
 _UNUSED = re.compile(r"\.((input|output|activation|[qkv]|kv|prob)_(scale|zero_point))$")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.checkpoint.tensors import Shape, StoredTensor
+from boostr.ops.formats import GGUF_NAMED, LARGEST_EXPONENT
 from boostr.ops.integer import EXPONENTS, packed
 from boostr.quant import blocks, widening
 from boostr.quant.schemes import FORMATS, FP8, MXFP4, Scheme
@@ -15,7 +16,6 @@ from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
 SCALE_DTYPES = torch.float32, torch.bfloat16, torch.float16
 EXPONENT_DTYPES = torch.uint8, EXPONENTS  # scales of 2 ** (byte - 127)
-_LARGEST_EXPONENT = 252  # beyond it, MXFP4's largest code overflows fp32; 255 is NaN
 _CPU = torch.device("cpu")
 
 
@@ -127,7 +127,7 @@ class StoredMxfp4(StoredQuantized):
 
 def checked_exponents(stored: StoredTensor) -> Tensor:
     exponents = stored.read().view(torch.uint8)
-    if exponents.max() > _LARGEST_EXPONENT:
+    if exponents.max() > LARGEST_EXPONENT:
         raise stored.error("holds a scale that is NaN, or too large for fp32")
     return exponents.view(EXPONENTS)
 
@@ -200,5 +200,5 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
 
 
 def _is_rounded_by_rows(weight: QuantizedWeight) -> bool:
-    is_rounded = weight.scheme.format in FORMATS or weight.scheme.format.isupper()  # or is GGUF's
+    is_rounded = weight.scheme.format in (*FORMATS, *GGUF_NAMED)
     return is_rounded and weight.scheme.block(weight.shape)[0] == 1

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # a code's top bit is its sign
+LARGEST_EXPONENT = 252  # of MXFP4's scales: beyond it, a code may overflow fp32; 255 is NaN
 _NONLINEAR = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
 
@@ -218,3 +219,4 @@ FORMATS = {
 }
 # The ops recognise these three by their tensors, and take the others' names as `format`.
 SYMMETRIC = "int4", "int8", "mxfp4"
+GGUF_NAMED = tuple(name for name in FORMATS if name.isupper())  # each is the GGUF type of its name

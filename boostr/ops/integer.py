@@ -24,7 +24,7 @@ from boostr.ops.checking import normal, sliced
 from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.ops.registry import Sample, op
 
-TILE, CHUNK = 16, 32  # the same as in csrc/simd/codes.h
+TILE, CHUNK = 16, 32  # the same as in csrc/simd/formats.h
 EXPONENTS = torch.float8_e8m0fnu  # 2 ** (byte - 127)
 
 

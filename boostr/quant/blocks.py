@@ -11,7 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.ops import integer
-from boostr.ops.formats import FORMATS, Plane, read_planes, write_planes
+from boostr.ops.formats import (
+    FORMATS,
+    GGUF_NAMED,
+    LARGEST_EXPONENT,
+    Plane,
+    read_planes,
+    write_planes,
+)
 from boostr.quant.schemes import MXFP4, Scheme
 from boostr.quant.weights import IntWeight, QuantizedWeight
 from boostr.runtime.tiling import tile_blocks
@@ -20,10 +27,9 @@ SCHEMES = {  # by the name of the GGUF type
     "Q4_0": Scheme("int4", (1, 32)),
     "Q8_0": Scheme("int8", (1, 32)),
     "MXFP4": MXFP4,
-    **{name: Scheme(name, (1, held.size)) for name, held in FORMATS.items() if name.isupper()},
+    **{name: Scheme(name, (1, FORMATS[name].size)) for name in GGUF_NAMED},
 }
 _FLOATS_LAST = "Q2_K", "Q3_K", "Q6_K"
-_LARGEST_EXPONENT = 252  # beyond it, MXFP4's largest code overflows fp32; 255 is NaN
 # Where a file's body has its codes and its header, in bytes. A body is padded in front to words.
 _IN_FILE = {
     **dict.fromkeys(("int4", "mxfp4", "Q4_1", "IQ4_NL"), ((Plane(0, 4, 16),), 0)),
@@ -62,7 +68,7 @@ def write_blocks(weight: QuantizedWeight, rows: slice, raw: Tensor) -> None:
         floats, body = blocks[..., :size], blocks[..., size:]
     stored = _bytes(floats).view(len(raw), -1)
     scales = stored.view(weight.scheme.scale_dtype)
-    if stored.max() > _LARGEST_EXPONENT if name == "mxfp4" else not scales.isfinite().all():
+    if stored.max() > LARGEST_EXPONENT if name == "mxfp4" else not scales.isfinite().all():
         raise ValueError("it holds a scale that is not finite")
     body = _from_file(name, F.pad(body, (-body.shape[2] % 4, 0)))
     weight.write_codes(rows, (body ^ 0x80 if name == "int8" else body).flatten(1).view(torch.int32))
