@@ -53,7 +53,8 @@ def load(
             may be an adapter, which names its base.
         dtype: A torch dtype or its name. By default, the checkpoint's.
         device: By default, torch's default device. "auto" prefers CUDA.
-        quant: "fp8", "int8" or "int4", to quantise the weights as they are read.
+        quant: "fp8", "int8", "int4" or a mix such as "Q4_K_M", to quantise the weights as they are
+            read.
         adapter: A LoRA adapter's folder or hub name. Only the adapter is left trainable.
         revision: A branch, tag or commit on the hub.
         tokenizer: A tokenizer, or another source to take one from.

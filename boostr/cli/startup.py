@@ -37,6 +37,7 @@ def warming_memory(model: str | None) -> Iterator[None]:
     """
     path = os.path.expanduser(model or "")
     size = min(os.path.getsize(path), _MOST_WARMED) if os.path.isfile(path) else 0
+    # `free_memory` is None except on Linux, and no other system has the calls that follow it.
     if size < _STEP or 2 * size > (host.free_memory() or 0) or len(os.sched_getaffinity(0)) < 2:
         yield
         return
