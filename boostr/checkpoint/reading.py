@@ -61,10 +61,15 @@ def read_checkpoint(source: Source) -> Checkpoint:
     values = read_json(path)
     with reading(f"config.json in {source.name}"):  # before any weights are downloaded
         config = parse_config(values)
-        settings = gptq_config.beside_config(source, config.source.get(quantization_config.KEY))
-        groups = quantization_config.read_groups({quantization_config.KEY: settings})
+        given = config.source.get(quantization_config.KEY)
+        settings = gptq_config.beside_config(source, given)
+        groups = quantization_config.read_groups({quantization_config.KEY: given and settings})
     family = find_family(config.model_type)
     listed = list_weights(source, gptq_config.weights_name(settings))
+    # A tool's own file is often copied along with weights that it does not describe.
+    if not given and any(name.endswith(".qweight") for name in listed):
+        with reading(f"{' or '.join(gptq_config.CONFIG_FILES)} in {source.name}"):
+            groups = quantization_config.read_groups({quantization_config.KEY: settings})
     unread = {name: t for name, t in listed.items() if is_unused(name, family, config)}
     tensors = {name: t for name, t in listed.items() if name not in unread}
     tensors = respelled(with_saved_scales(source, upright(tensors, family)), family)

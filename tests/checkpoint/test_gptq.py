@@ -227,3 +227,9 @@ def test_three_bit_zero_points_are_refused_from_the_versions_that_mangled_them(t
     config["meta"] = {"quantizer": ["gptqmodel:7.7.0"]}
     tiny.edit_json(folder / "config.json", quantization_config=config)
     assert_is_exact(tmp_path)
+
+
+def test_a_tools_file_beside_float_weights_is_ignored(tmp_path):
+    boostr.save(model := tiny.model("llama"), tmp_path)
+    (tmp_path / "quant_config.json").write_text('{"w_bit": 4, "version": "GEMV"}')
+    assert torch.equal(boostr.load(tmp_path).lm_head.weight, model.lm_head.weight)
