@@ -17,7 +17,7 @@ from boostr.evaluation.report import default_threads
 
 @torch.inference_mode()
 def log_probabilities(path: Path, ids: list[int], dtype: str | None = None) -> torch.Tensor:
-    """Return those that llama-perplexity scores: past the middle of each window, [tokens, vocab]."""
+    """Return [tokens, vocab] where llama-perplexity scores: past the middle of each window."""
     model, windows = boostr.load(path, dtype=dtype), torch.tensor(ids).view(WINDOWS, 1, WINDOW)
     parts = [model(w).logits[0, WINDOW // 2 : -1].float().log_softmax(-1) for w in windows]
     return torch.cat(parts)

@@ -36,6 +36,20 @@ BOOSTR_INLINE void each_chunk(const IntWeight& weight, Index stage, Visit visit)
   }
 }
 
+// Asks for the codes and floats that follow a chunk. Asking for the chunk's own lines in order,
+// where they are not used in order, keeps the processor's prefetcher on the stream.
+template <class F>
+BOOSTR_INLINE void prefetch_after(const Word* block, int chunk, const char* group, Index lead) {
+  const int first = chunk ? F::kHeader + chunk * F::kBits : 0;
+  BOOSTR_UNROLL
+  for (int w = first; w < F::kHeader + (chunk + 1) * F::kBits; ++w) {
+    const auto line = reinterpret_cast<std::uintptr_t>(block + w * kTileOutputs);
+    prefetch_stream(line + lead);
+    if (F::kHeader || F::kBits % 4) prefetch(line);
+  }
+  if (chunk == 0) prefetch(reinterpret_cast<std::uintptr_t>(group) + 256);
+}
+
 // Adds x [stages, rows] times an even `count` of strips to totals [rows, count * kLanes]. A single
 // row uses each word once, so its words are unpacked as they are needed.
 template <class F, Method How, bool OneRow>
@@ -43,51 +57,51 @@ void stream_strips(const IntWeight& weight, const Strip* strips, Index count, co
                    Index rows, float* totals) {
   using C = Codes<F, How>;
   using P = typename C::P;
-  constexpr int kAtOnce = OneRow || kRegisters == 32 ? 2 : 1;
-  constexpr Index kLead = 1024;  // bytes
+  constexpr int kAtOnce = kRegisters == 32 ? 2 : 1;  // strips whose unpacked words fit in registers
+  // Bytes to prefetch ahead. With little arithmetic to a byte, the processor's own prefetcher keeps
+  // up, and a long lead would disturb it. With more, it falls idle.
+  const Index lead = (OneRow ? 1 : rows) * 64 <= F::kBits * kLanes ? 768 : 5120;
   const DType dtype = weight.scales.dtype;
   const auto* x = static_cast<const typename P::Rounded*>(rounded);
-  const auto visit = [&](int c, Index block, int chunk, Index floats) BOOSTR_LAMBDA {
-    for (Index s = 0; s < count; s += kAtOnce) {
-      const Word* blocks[kAtOnce];
-      Factors groups[kAtOnce];
-      BOOSTR_UNROLL
-      for (int v = 0; v < kAtOnce; ++v) {
-        blocks[v] = strips[s + v].words + block;
-        const char* group = strips[s + v].floats + floats;
-        groups[v] = group_factors<F>(group, dtype);
-        if (v * kLanes % kTileOutputs) continue;  // it shares its lines with the strip before
-        // Asking for the chunk's own lines in order keeps the processor's prefetcher on the stream.
-        const int first = chunk ? F::kHeader + chunk * F::kBits : 0;
-        BOOSTR_UNROLL
-        for (int w = first; w < F::kHeader + (chunk + 1) * F::kBits; ++w) {
-          const auto line = reinterpret_cast<std::uintptr_t>(blocks[v] + w * kTileOutputs);
-          prefetch_stream(line + kLead);
-          if (F::kHeader || F::kBits % 4) prefetch(line);
-        }
-        if (chunk == 0) prefetch(reinterpret_cast<std::uintptr_t>(group) + 256);
-      }
-      Matrix own{totals + s * kLanes, 0};
-      if constexpr (OneRow) {
-        add_chunk<P, 1, kAtOnce>(
-            [&](int v, int w) BOOSTR_LAMBDA { return C::word(blocks[v], chunk, w); },
-            [&](int v, int part)
-                BOOSTR_LAMBDA { return C::factors(blocks[v], chunk, part, groups[v]); },
-            x, c, own);
-      } else {
-        typename P::Unpacked unpacked[kAtOnce];
-        BOOSTR_UNROLL
-        for (int v = 0; v < kAtOnce; ++v) C::unpack(blocks[v], chunk, groups[v], unpacked[v]);
-        Index r = 0;
-        do {
-          add_chunk<P, 1, kAtOnce>(unpacked, x + r, c, own);
-          own.data += kTotalsPitch;
-        } while (++r < rows);
-      }
-    }
-  };
   for (Index stage = 0; stage * kStageChunks < weight.chunks; ++stage, x += rows) {
-    each_chunk<F>(weight, stage, visit);
+    for (Index s = 0; s < count; s += 2) {
+      const Strip pair[] = {strips[s], strips[s + 1]};
+      const Word* blocks[2];
+      Factors groups[2];
+      Vec row[] = {load(totals + s * kLanes), load(totals + (s + 1) * kLanes)};  // if it is alone
+      each_chunk<F>(weight, stage, [&](int c, Index block, int chunk, Index floats) BOOSTR_LAMBDA {
+        BOOSTR_UNROLL
+        for (int v = 0; v < 2; ++v) {
+          const char* group = pair[v].floats + floats;
+          if (chunk == 0) {
+            blocks[v] = pair[v].words + block, groups[v] = group_factors<F>(group, dtype);
+            asm("" : "+r"(blocks[v]));  // or each line's address is computed on its own
+          }
+          if (v * kLanes % kTileOutputs == 0) prefetch_after<F>(blocks[v], chunk, group, lead);
+        }
+        if constexpr (OneRow) {
+          const auto words = [&](int v, int w)
+                                 BOOSTR_LAMBDA { return C::word(blocks[v], chunk, w); };
+          const auto factors = [&](int v, int part) BOOSTR_LAMBDA {
+            return C::factors(blocks[v], chunk, part, groups[v]);
+          };
+          add_chunk<P, 1, 2>(words, factors, x, c, {reinterpret_cast<float*>(row), 0});
+        } else {
+          for (int first = 0; first < 2; first += kAtOnce) {
+            typename P::Unpacked unpacked[kAtOnce];
+            BOOSTR_UNROLL
+            for (int v = 0; v < kAtOnce; ++v) {
+              C::unpack(blocks[first + v], chunk, groups[first + v], unpacked[v]);
+            }
+            float* own = totals + (s + first) * kLanes;
+            for (Index r = 0; r < rows; ++r, own += kTotalsPitch) {
+              add_chunk<P, 1, kAtOnce>(unpacked, x + r, c, {own, 0});
+            }
+          }
+        }
+      });
+      if (OneRow) store(totals + s * kLanes, row[0]), store(totals + (s + 1) * kLanes, row[1]);
+    }
   }
 }
 
