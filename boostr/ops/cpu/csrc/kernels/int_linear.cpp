@@ -15,15 +15,13 @@ class IntLinear {
         bias_(a.tensors[4]),
         weight_(a.tensors[2], a.tensors[3], a.scalars, out_.width(), x_.width()),
         rows_(x_.rows()),
-        slabs_(ceil_div(rows_, kSlabRows)),
         stages_(ceil_div(weight_.chunks, kStageChunks)),
         products_(choose(a.scalars[2] != 0)),
         row_(a.local.take(round_up(weight_.chunks, kLanes) * kChunk)),
         biases_(a.local.take(kBandOutputs)),
-        totals_(a.local.take(ceil_div(rows_, slabs_) * kTotalsPitch)),
+        totals_(a.local.take(std::min(rows_, kSlabRows) * kTotalsPitch)),
         panel_(a.local.take<Largest>(few() ? 0 : kStageChunks * kPanelVectors)),
-        rounded_((few() ? a.local : a.shared)
-                     .take<char>(ceil_div(rows_, slabs_) * stages_ * products_.stage_bytes)) {
+        rounded_((few() ? a.local : a.shared).take<char>(rows_ * stages_ * products_.stage_bytes)) {
     require(weight_.group % kChunk == 0, "a group is not whole chunks");
   }
 
@@ -89,20 +87,31 @@ class IntLinear {
     for (Index t = 0; t < count; ++t) finish({0, rows_}, outputs(t), totals_ + t * kTileOutputs);
   }
 
-  // Arithmetic bounds this.
+  // Arithmetic bounds this. Given enough rows, each thread takes its own, as it does in the kernels
+  // before and after, so that they need not move between the cores' caches.
   void sweep(Team& team) {
+    if (rows_ < kSlabRows / 2 * team.size) return sweep({0, rows_}, team);
+    const Range mine = team.share(rows_);
+    rounded_ += mine.begin * stages_ * products_.stage_bytes;
+    Team alone = team.alone();
+    sweep(mine, alone);
+  }
+
+  void sweep(Range rows, Team& team) const {
     constexpr Index kUnit = std::max(kPanelOutputs, kTileOutputs);
     const Index bands = std::min(round_up(ceil_div(out_.width(), kBandOutputs), team.size),
                                  ceil_div(out_.width(), kUnit));
-    for (Index s = 0; s < slabs_; ++s) {
-      const Range slab = cut(rows_, s, slabs_), mine = team.share(slab.end - slab.begin);
+    const Index count = rows.end - rows.begin, slabs = ceil_div(count, kSlabRows);
+    for (Index s = 0; s < slabs; ++s) {
+      const Range part = cut(count, s, slabs), slab{rows.begin + part.begin, rows.begin + part.end};
+      const Range mine = team.share(slab.end - slab.begin);
       round(slab, {slab.begin + mine.begin, slab.begin + mine.end});
       team.barrier();
-      team.for_each(bands, [&](Index band) { sweep(slab, cut(out_.width(), band, bands, kUnit)); });
+      team.for_each(bands, [&](Index band) { cross(slab, cut(out_.width(), band, bands, kUnit)); });
     }
   }
 
-  void sweep(Range slab, Range outputs) const {
+  void cross(Range slab, Range outputs) const {
     const Index rows = slab.end - slab.begin, width = outputs.end - outputs.begin;
     const Index last = weight_.tiles * kTileOutputs - kLanes;
     const Index stage_words =
@@ -152,7 +161,6 @@ class IntLinear {
     const Index width = outputs.end - outputs.begin;
     if (bias_) read(bias_.at().from(outputs.begin), width, biases_);
     for (Index m = rows.begin; m < rows.end; ++m, totals += kTotalsPitch) {
-      if (m + 4 < rows.end) prefetch(out_.row(m + 4).from(outputs.begin), width);
       if (bias_) map(totals, width, std::plus<>(), totals, biases_);
       write(out_.row(m).from(outputs.begin), width, totals);
     }
@@ -160,7 +168,7 @@ class IntLinear {
 
   const Tensor &out_, &x_, &bias_;
   const IntWeight weight_;
-  const Index rows_, slabs_, stages_;
+  const Index rows_, stages_;
   const IntProducts products_;
   float *row_, *biases_, *totals_;
   void* panel_;

@@ -191,14 +191,14 @@ struct IntProducts {
   static IntProducts of() {
     using C = Codes<F, How>;
     using P = typename C::P;
+    constexpr Method kUnfolded = P::kFolds ? Method::kBytes : C::kMethod;  // one row never folds
     return {C::kRounding,
             sizeof(typename P::Rounded),
             round<P>,
             stream_strips<F, C::kMethod, false>,
-            P::kFolds ? nullptr : stream_strips < F,
-            P::kFolds ? Method::kBytes : C::kMethod,
-            true >
-            , unpack_panel<F, C::kMethod>, multiply_panel<P>};
+            stream_strips<F, kUnfolded, true>,
+            unpack_panel<F, C::kMethod>,
+            multiply_panel<P>};
   }
 
   // A row of floats, padded with zeros to kLanes chunks, goes to stages that lie `pitch` apart.

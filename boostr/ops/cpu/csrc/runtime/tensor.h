@@ -79,8 +79,9 @@ struct Tensor {
   Row row(Index i) const {
     Row found = at();
     for (int d = dims - 2; d >= 0 && i > 0; --d) {
-      found.data += i % size[d] * stride[d] * size_of(dtype);
-      i /= size[d];
+      const Index outer = i < size[d] ? 0 : i / size[d];  // a division takes as long as a short row
+      found.data += (i - outer * size[d]) * stride[d] * size_of(dtype);
+      i = outer;
     }
     return found;
   }
