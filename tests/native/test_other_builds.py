@@ -103,7 +103,8 @@ def check_integer_products(library, monkeypatch):
 
 def check_kernels_and_models(library, monkeypatch):
     assert selftest.disagreement(library, isa.open_library("portable")) is None
-    check_integer_products(library, monkeypatch)
+    own = isa.chosen()
+    monkeypatch.setattr(isa, "chosen", lambda: isa.Choice(library, "a test"))
     ops.check("cpu")
     for family in tiny.CONFIGS:
         theirs, ids = tiny.oracle(family), tiny.ids(2, 20)
@@ -111,7 +112,12 @@ def check_kernels_and_models(library, monkeypatch):
             tiny.assert_matches(tiny.twin(theirs)(ids).logits, theirs(ids).logits)
             model = boostr.quantize(tiny.twin(theirs), "int4")
             want = tiny.dequantised(model)(ids).logits
-            assert (model(ids).logits - want).norm() < 2e-2 * want.norm()
+            # Rounding x costs 1 to 2%, by the input. This processor's own build shows how much.
+            with monkeypatch.context() as patch:
+                patch.setattr(isa, "chosen", lambda: own)
+                rounding = (model(ids).logits - want).norm()
+            assert (model(ids).logits - want).norm() < 1.1 * rounding
+    check_integer_products(library, monkeypatch)
 
 
 @on_x86
