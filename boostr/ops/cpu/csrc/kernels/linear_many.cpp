@@ -57,6 +57,9 @@ class Product {
   static constexpr Index kPanels = std::max(96 / kTileColumns, 2);
   static constexpr Index kMaxWords = 800;
   static constexpr Index kMaxSlab = 1026;  // rows of x prepared at a time
+  // With so many rows each, the threads keep to their own, as they do in the kernels before and
+  // after. Each then packs the whole weight, but no row moves between the cores' caches.
+  static constexpr Index kOwnRows = 256;
 
   template <class T>
   void project(Team& team) {
@@ -72,6 +75,12 @@ class Product {
         prepare_and_narrow<T>(own, prepared_.from(mine.begin));
       } else {
         Factor<T>(x_).prepare(own, prepared_.from(mine.begin));
+      }
+      if (height >= kOwnRows * team.size) {
+        const auto columns = [&](Index i) { return cut(outputs_, i, least, kTileColumns); };
+        for (Index i = 0; i < least; ++i) block<T>(top, mine, columns(i), columns(i + 1));
+        team.barrier();
+        continue;
       }
       team.barrier();
       team.for_each(across * down, [&](Index task) {
