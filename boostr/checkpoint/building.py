@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from boostr.checkpoint.matching import Matches
+from boostr.checkpoint.quant_tags import choose_file
 from boostr.checkpoint.quantized import StoredQuantized, read_quantized, weight_for
+from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.registry import find_family
 from boostr.quant import surgery, widening
-from boostr.quant.schemes import GROUP_SIZE, Recipe
+from boostr.quant.schemes import GGUF_TYPES, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
 from boostr.runtime.memory import allocate, format_size, require_memory
 
@@ -37,6 +39,7 @@ def load_weights(
     dtype: torch.dtype,
     device: torch.device,
     recipe: Recipe | None,
+    source: Source,
 ) -> None:
     """Allocate the weights of a model on the meta device, and read each into its place."""
     for module, name, tensor in _tensors(model):
@@ -54,11 +57,12 @@ def load_weights(
     _warn_of_widening(matches, quantized, device)
     can_quantize, stored = not surgery.rounded_format(quantized.values()), quantized
     if recipe is not None:
-        in_blocks = (quantized[p] for p in model.layers.parameters() if p in quantized)
-        stored_format = surgery.rounded_format(in_blocks)
-        if stored_format and (recipe.format, recipe.group_size) != (stored_format, GROUP_SIZE):
-            path = next(iter(matches.values()))[0].path
-            raise CheckpointError(f"{path} {surgery.already(stored_format)}")
+        held: Quantized = {p: quantized[p] for p in model.layers.parameters() if p in quantized}
+        if surgery.rounded_format(held.values()) and not surgery.follows(model, held, recipe):
+            tag = GGUF_TYPES.get(recipe.format, recipe.format)
+            has_file = choose_file(source.remote_files, tag)
+            hint = f". For its file in {tag}, name {source.repository}:{tag}" if has_file else ""
+            raise CheckpointError(f"{source.name} {surgery.already(held.values())}{hint}")
         quantized = surgery.planned(model, recipe) | quantized
     floats = _allocate(model, quantized, dtype, device, stored if can_quantize else None)
     for tensor, parts in () if device.type == "meta" else matches.items():

@@ -55,9 +55,7 @@ def weights_name(settings: object) -> str | None:
 def read_schemes(keys: Reader) -> set[Settings]:
     """Return the usual settings, and those of each layer that overrides them."""
     for key in _ROTATIONS:
-        keys.require(
-            not keys.values.get(key), key, "empty, since boostr does not rotate activations"
-        )
+        keys.support(not keys.values.get(key), key, "models that rotate their activations")
     layers = [keys]
     for key in filter(keys.has, ("dynamic", "extra_config")):
         for name, changes in keys.inside(key).values.items():
@@ -69,11 +67,11 @@ def read_schemes(keys: Reader) -> set[Settings]:
 def _read_scheme(keys: Reader) -> Settings:
     bits, size = keys.get("bits", int, 4), keys.values.get("group_size", 128)
     is_int = keys.get("data_type", str, "int") in ("int", "int_sym", "int_asym")
-    keys.require(is_int, "data_type", "'int'")
+    keys.support(is_int, "data_type", "other types than integers in this layout")
     packing = _read_packing(keys, bits)
     if packing == "awq":
-        keys.require(bits == 4, "bits", "4 in AWQ's packing")
-    keys.require(bits in (2, 3, 4, 8), "bits", "2, 3, 4 or 8")
+        keys.support(bits == 4, "bits", "other widths than 4 in AWQ's packing")
+    keys.support(bits in (2, 3, 4, 8), "bits", "other widths than 2, 3, 4 or 8")
     granularity = "row" if size == -1 else (1, keys.get("group_size", int, 128))
     is_symmetric = keys.get("sym", bool, True)
     if keys.values["quant_method"] == "awq":
@@ -85,19 +83,21 @@ def _read_scheme(keys: Reader) -> Settings:
 def _read_packing(keys: Reader, bits: int) -> Packing:
     if keys.values["quant_method"] == "awq":
         for key in "version", "format", "checkpoint_format":
-            keys.require(keys.get(key, str, "gemm").lower() == "gemm", key, "'gemm'")
-        keys.require(keys.values.get("backend") != "llm-awq", "backend", "'autoawq'")
+            keys.support(keys.get(key, str, "gemm").lower() == "gemm", key, "this layout of AWQ")
+        keys.support(keys.values.get("backend") != "llm-awq", "backend", "this layout of AWQ")
         return "awq"
     if keys.values["quant_method"] != "gptq":
         key = "packing_format" if keys.has("packing_format") else "backend"
         name = keys.get(key, str, "auto")
         is_known = re.search(r"^auto(_round)?$|gptq|awq|exllama|triton", name)
-        keys.require(is_known, key, "auto_round, or its auto_gptq, gptqmodel or auto_awq")
+        keys.support(is_known, key, "this layout of auto-round")
         is_first = name == "auto" or re.search("gptq(?!model)", name)
         return "awq" if "awq" in name else "gptq" if is_first else "gptq_v2"
-    keys.require(not keys.values.get("is_marlin_format"), "is_marlin_format", "false")
+    keys.support(not keys.values.get("is_marlin_format"), "is_marlin_format", "Marlin's layout")
     key = "checkpoint_format" if keys.has("checkpoint_format") else "format"
-    if keys.get(key, Literal["gptq", "gptq_v2"], "gptq") == "gptq_v2":
+    layout = keys.get(key, str, "gptq")
+    keys.support(layout in ("gptq", "gptq_v2"), key, "this layout of GPTQ")
+    if layout == "gptq_v2":
         return "gptq_v2"
     tools = str(keys.inside("meta").values.get("quantizer")) if keys.has("meta") else ""
     if not (found := re.search(r"gptqmodel:(\d{1,9})\.(\d{1,9})\.(\d{1,9})", tools)):

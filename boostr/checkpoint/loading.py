@@ -110,7 +110,7 @@ def load_as(
         model.kv_dtype = kv_dtype
         matches = match_tensors(model, checkpoint)
         dtype = dtype or config_dtype(checkpoint.config) or _stored_dtype(matches)
-        load_weights(model, matches, dtype, device, recipe)
+        load_weights(model, matches, dtype, device, recipe, base)
 
         # 6. Attach the origin, the adapter, the tokenizer and the generation defaults.
         quant = recipe.format if recipe else None

@@ -54,6 +54,13 @@ def match_tensors(model: Decoder, checkpoint: Checkpoint) -> Matches:
     tensors = _without_zero_biases(_with_stacks_split(tensors, all_names), all_names)
     # gpt-oss, whose stacks are transposed, interleaves its gate and up rows.
     tensors = with_experts_joined(tensors, filterfalse(checkpoint.family.is_transposed, all_names))
+    packed = (name for name, stored in tensors.items() if isinstance(stored, StoredGptq))
+    is_transposed = any(checkpoint.family.is_transposed(wanted[stack][0]) for stack in stacks)
+    if is_transposed and any(".experts." in name for name in packed):
+        raise CheckpointError(
+            f"{where} has its experts in GPTQ's or AWQ's layout, which boostr does not support for "
+            f"{checkpoint.config.model_type}. Use a version in MXFP4, in floats or in GGUF"
+        )
     check_names(all_names, tensors, where)
 
     quantizable = {layer.weight for layer in float_layers(model).values()}

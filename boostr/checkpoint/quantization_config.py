@@ -8,15 +8,16 @@ import re
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from boostr.checkpoint import gptq_config
 from boostr.checkpoint.files import Pattern
 from boostr.models.reader import Reader
-from boostr.quant.schemes import FORMATS, MXFP4, Scheme
+from boostr.quant.schemes import MXFP4, OWN_FORMATS, Scheme
 from boostr.quant.weights import QuantizedWeight
 
 KEY = "quantization_config"
+ONLY_FOR_BOOSTR = "only-for-boostr"  # a status that transformers refuses
 MAX_GROUPS = 1024  # each weight is tried against each group
 _Method = Literal[
     "compressed-tensors", "fp8", "mxfp4", "gptq", "awq", "auto-round", "intel/auto-round"
@@ -54,7 +55,10 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
     """Return the schemes that the tensors may have, and refuse any that boostr does not read."""
     # FP8 tensors with scales need no config.
     keys = Reader(config).inside(KEY) if config.get(KEY) else Reader({"quant_method": "fp8"})
-    method = keys.get("quant_method", _Method)
+    method = keys.values.get("quant_method")
+    is_mlx = method is None and "bits" in keys.values
+    named = "MLX's quantisation" if is_mlx else "this method of quantisation"
+    keys.support(method in get_args(_Method), "quant_method", named)
     if method == "mxfp4":  # its tensors are known by their names
         return []
     if method == "fp8":
@@ -66,7 +70,7 @@ def read_groups(config: Mapping[str, Any]) -> list[Group]:
         return [Group(**settings._asdict()) for settings in schemes]
     keys.get("format", Literal[_Format, "mixed-precision"])
     rotates = keys.values.get("transform_config")
-    keys.require(not rotates, "transform_config", "empty, since boostr does not rotate activations")
+    keys.support(not rotates, "transform_config", "models that rotate their activations")
     if keys.values.get("sparsity_config"):
         keys.inside("sparsity_config").get("format", Literal["dense"], "dense")
     groups = keys.inside("config_groups")
@@ -158,7 +162,7 @@ def choose_layout(modules: Modules, *, must_dequantize: bool, compact: bool) -> 
         config = _config({k: s for k, s in schemes.items() if _has_group(s)}, modules, ())
         # Without any group, transformers would ignore the status and make up the missing weights.
         config["config_groups"] = config["config_groups"] or {"none": _decoy("no_module")}
-        return Layout(config | {"quantization_status": "only-for-boostr"})
+        return Layout(config | {"quantization_status": ONLY_FOR_BOOSTR})
     return layout
 
 
@@ -225,7 +229,7 @@ def _decoy(name: str) -> dict[str, Any]:
 
 
 def _is_symmetric(scheme: Scheme) -> bool:
-    return scheme.format in FORMATS
+    return scheme.format in OWN_FORMATS
 
 
 def _has_group(scheme: Scheme) -> bool:

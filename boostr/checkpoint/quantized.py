@@ -11,7 +11,7 @@ from boostr.checkpoint.tensors import Shape, StoredTensor
 from boostr.ops.formats import GGUF_NAMED, LARGEST_EXPONENT
 from boostr.ops.integer import EXPONENTS, packed
 from boostr.quant import blocks, widening
-from boostr.quant.schemes import FORMATS, FP8, MXFP4, Scheme
+from boostr.quant.schemes import FP8, MXFP4, OWN_FORMATS, Scheme
 from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
 SCALE_DTYPES = torch.float32, torch.bfloat16, torch.float16
@@ -195,10 +195,13 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
         return False
     give_memory([again], weight.dtype, weight.device)
     read_quantized(stored, again)
-    held = ((w.codes, w.scales.float(), w.order) for w in (again, weight))
+    held = (
+        [t for piece in w.pieces() for t in (piece.codes, piece.scales.float(), piece.order)]
+        for w in (again, weight)
+    )
     return all(a is None or b is None or torch.equal(a, b) for a, b in zip(*held, strict=True))
 
 
 def _is_rounded_by_rows(weight: QuantizedWeight) -> bool:
-    is_rounded = weight.scheme.format in (*FORMATS, *GGUF_NAMED)
+    is_rounded = weight.scheme.format in (*OWN_FORMATS, *GGUF_NAMED)
     return is_rounded and weight.scheme.block(weight.shape)[0] == 1

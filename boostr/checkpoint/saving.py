@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from boostr.checkpoint import adapter_saving, gptq_config, reading
+from boostr.checkpoint import adapter_saving, gptq_config, quant_tags, quantization_config, reading
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, WEIGHT_FILES
 from boostr.checkpoint.adapter_saving import Base
 from boostr.checkpoint.atomic import claimed, replacing
@@ -13,7 +13,13 @@ from boostr.checkpoint.files import read_json
 from boostr.checkpoint.savable import check_savable
 from boostr.checkpoint.saved_scales import SCALES
 from boostr.checkpoint.source import Location, Source, is_gguf
-from boostr.checkpoint.tensors import INDEX_SUFFIX, TORCH_WEIGHTS, WEIGHTS, deletable_shards
+from boostr.checkpoint.tensors import (
+    INDEX_SUFFIX,
+    TORCH_WEIGHTS,
+    WEIGHTS,
+    deletable_shards,
+    list_weights,
+)
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
 from boostr.errors import CheckpointError
@@ -99,7 +105,13 @@ def old_checkpoint_files(folder: Path, model: Decoder) -> set[str]:
     if "model_type" not in old and not reading.is_state_spaces(old):
         return set()
     names, size = {"config.json", WEIGHTS, TORCH_WEIGHTS, SCALES}, model.config.vocab_size
-    names.update(gptq_config.CONFIG_FILES)  # they would misdescribe the new weights
+    names.update(gptq_config.CONFIG_FILES, ["quantization_config.json"])  # of the old weights
+    with suppress(CheckpointError, OSError):  # GPTQ's tools give the weights names of their own
+        source = Source(str(folder), folder)
+        settings = gptq_config.beside_config(source, old.get(quantization_config.KEY))
+        if stem := gptq_config.weights_name(settings):
+            packed = (t for k, t in list_weights(source, stem).items() if k.endswith(".qweight"))
+            names.update(stored.path.name for stored in packed if stored.path.parent == folder)
     # A model without a tokenizer keeps the folder's, unless that was for another vocabulary.
     if model.metadata.load_tokenizer is not None or old.get("vocab_size", size) != size:
         names.update(TOKENIZER_FILES)
@@ -121,6 +133,12 @@ def old_adapter_files(folder: Path, model: Decoder, base: Base | None) -> set[st
 def output_folder(path: Location) -> Path:
     if is_gguf(folder := Path(os.path.expanduser(path))):
         raise CheckpointError(f"{folder} must be a folder; `boostr export` can then make it GGUF")
+    _, colon, tag = folder.name.rpartition(":")
+    if colon and quant_tags.TYPE.fullmatch(tag) and not folder.is_dir():
+        raise CheckpointError(
+            f"{folder} ends in a tag, which only chooses a file to read. Name a folder or a .gguf "
+            f"file as the output; `boostr quantize --quant {tag}` chooses its format"
+        )
     return folder
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from boostr.checkpoint import quant_tags
 from boostr.checkpoint.atomic import finish_replacing
@@ -15,7 +16,8 @@ Location = str | os.PathLike[str]
 GGUF_MAGIC = b"GGUF"
 _CONFIGS = "config.json", "adapter_config.json", "tokenizer_config.json"  # a repository needs one
 _WEIGHTS = ".safetensors", ".bin"
-_HUB_HOST = re.compile(r"^(https://)?(hf|huggingface)\.co/(?=[^/]+/)")  # as Ollama's users write it
+_HUB_HOST = re.compile(r"^((https://)?(hf|huggingface)\.co/|hf://)(?=[^/]+/)")
+_HUB_PAGE = re.compile(r"([^/]+/[^/]+)/(?:blob|resolve|tree)/([^/]+)(/.+)?")
 _TAGGED = re.compile(r"(.+):([\w.-]+)", re.ASCII)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUB_FILE = re.compile(r"(\w[\w.-]*/\w[\w.-]*)/(.+)", re.ASCII)
@@ -66,14 +68,19 @@ class Source:
 
     def missing(self, what: str) -> CheckpointError:
         """Return the error for a missing file. If there are GGUF files, it says how to open one."""
-        if found := quant_tags.model_files(self.remote_files or _local_files(self.folder)):
+        names = self.remote_files or _local_files(self.folder)
+        faults = [*quant_tags.unfinished(names)] if self.remote_files else _faults(self.folder)
+        causes = f": {'; '.join([*dict.fromkeys(faults)][:5])}" if faults else ""
+        if found := quant_tags.model_files(names):
             listed = ", ".join(found[:40]) + ", ..." * (len(found) > 40)
             place, tag = self.repository or self.folder, quant_tags.tag_of(found[0])
             example = f"{place}/{found[0]} or {place}:{tag}"
             hint = f"It holds GGUF files ({listed}); name one, as in {example}"
+        elif what.startswith("GGUF") and any(name.endswith(_WEIGHTS) for name in names):
+            hint = "To quantise its own weights, name it alone, and pass quant= (--quant)"
         else:
             hint = "Check that this is the right folder, and that it was downloaded completely"
-        return CheckpointError(f"{self.name} has no {what}. {hint}")
+        return CheckpointError(f"{self.name} has no {what}{causes}. {hint}")
 
 
 def is_gguf(path: Location) -> bool:
@@ -86,11 +93,16 @@ def open_source(
     """Open a folder, a hub repository or a GGUF file. `name:TAG` picks a file of either.
 
     A repository that has no file with one of the `needed` endings opens as its default GGUF file.
+    So does a folder that has no config, and only one GGUF model.
     """
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))
     if name and os.path.isdir(path):
         finish_replacing(path)
+        if not any(os.path.exists(path / config) for config in _CONFIGS):
+            models = quant_tags.model_files(files := _local_files(path))
+            if len(models) == 1 and not any(file.endswith(needed) for file in files):
+                return open_source(path / models[0])
         return Source(name, path.absolute())
     if is_gguf(path):
         finish_replacing(path.parent)  # or a split file could have parts from two saves
@@ -104,26 +116,54 @@ def open_source(
         if file := quant_tags.choose_file(_local_files(folder), tag):
             return open_source(folder / file)
         raise Source(place, folder.absolute()).missing(f"GGUF file for the tag {tag}")
-    on_hub = _HUB_HOST.sub("", place) if isinstance(source, str) else ""
-    if is_gguf(place) and not tag:
+    if tag and os.path.isfile(os.path.expanduser(place)):
+        raise CheckpointError(f"{place} is a file, and a tag chooses among several; drop :{tag}")
+    on_hub = _hub_name(place, revision) if isinstance(source, str) else ""
+    if is_gguf(on_hub or place) and not tag:
         if not os.path.isdir(path.parent) and (parts := _HUB_FILE.fullmatch(on_hub)):
             return _open_repository(_list_repository(parts[1], revision), revision, parts[2])
-        raise CheckpointError(f"there is no file {name!r}; on the hub, use owner/model/file.gguf")
+        causes = (fault for fault in _faults(path.parent) if path.name in fault)
+        cause = next(causes, "on the hub, use owner/model/file.gguf")
+        raise CheckpointError(f"there is no file {name!r}; {cause}")
     if not _HUB_NAME.fullmatch(on_hub):
         raise CheckpointError(
             f"there is no folder {place!r}, and it is not a hub name (owner/model)"
         )
     listing = _list_repository(on_hub, revision)
-    is_folder = not tag and any(file.endswith(needed) for file in listing.files)
+    signs = (*needed, "config.json") if listing.snapshot else needed  # see `_open_repository`
+    is_folder = not tag and any(file.endswith(signs) for file in listing.files)
     file = None if is_folder else quant_tags.choose_file(listing.files, tag or quant_tags.DEFAULT)
     if tag and not file:
         raise listing.missing(f"GGUF file for the tag {tag}")
     return _open_repository(listing, revision, file)
 
 
+def _hub_name(name: str, revision: str | None) -> str:
+    """Shorten a URL that was copied from the hub to owner/model or owner/model/file."""
+    if not _HUB_HOST.match(name):
+        return name
+    name = _HUB_HOST.sub("", name).partition("?")[0].rstrip("/")
+    if not (page := _HUB_PAGE.fullmatch(name)):
+        return name
+    if (own := unquote(page[2])) != (revision or "main"):  # an adapter must be able to record it
+        raise CheckpointError(f"{name} is in the revision {own}; pass it as revision= (--revision)")
+    return page[1] + unquote(page[3] or "")
+
+
+def _faults(folder: Path) -> list[str]:
+    """Describe the GGUF files in a folder that did not arrive whole."""
+    broken = (path for path in _paths(folder) if is_gguf(path) and not os.path.exists(path))
+    links = [f"{path.relative_to(folder)} is a link to a file that is gone" for path in broken]
+    return [*links, *quant_tags.unfinished(_local_files(folder))]
+
+
+def _paths(folder: Path) -> list[Path]:
+    return [*folder.glob("*"), *folder.glob("[!.]*/*")]
+
+
 def _local_files(folder: Path) -> list[str]:
     """List the files of a folder and of its subfolders, where large quantisations are kept."""
-    paths = filter(os.path.isfile, (*folder.glob("*"), *folder.glob("[!.]*/*")))
+    paths = filter(os.path.isfile, _paths(folder))
     return [path.relative_to(folder).as_posix() for path in paths]
 
 
@@ -176,6 +216,9 @@ def _open_repository(listing: _Listing, revision: str | None, gguf: str | None) 
         name = f"the downloaded copy of {name} (the hub cannot be reached)"
         return Source(name, listing.snapshot, gguf, repository)
     folder = _download(repository, revision, file).parents[file.count("/")]
+    # Offline, the config shows that the repository's bare name does not mean this GGUF file.
+    if gguf and "config.json" in listing.files and any(f.endswith(_WEIGHTS) for f in listing.files):
+        _download(repository, folder.name, "config.json")
     return Source(name, folder, gguf, repository, listing.files)
 
 

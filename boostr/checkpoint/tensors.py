@@ -174,13 +174,17 @@ def is_valid_shape(shape: Shape) -> bool:
 def list_weights(source: Source, stem: str | None = None) -> Tensors:
     """List the tensors of a checkpoint's folder, downloading its weight files if need be.
 
-    `stem` is another name that the files may have.
+    `stem` is another name that a GPTQ checkpoint's files may have. A lone file may have any name.
     """
     for name in WEIGHTS, TORCH_WEIGHTS, *([f"{stem}.safetensors", f"{stem}.bin"] if stem else []):
         if path := source.find(name):
             return list_file(path)
         if index := source.find(name + INDEX_SUFFIX):
             return _list_shards(source, index)
+    for suffix in (".safetensors", ".bin") if stem else ():
+        names = [name for name in source.list_files() if name.endswith(suffix) and "/" not in name]
+        if len(names) == 1 and (path := source.find(names[0])):
+            return list_file(path)
     raise source.missing(f"weights ({WEIGHTS}, {WEIGHTS}{INDEX_SUFFIX} or {TORCH_WEIGHTS})")
 
 

@@ -49,12 +49,14 @@ def _model_rows(model: dict[str, Any]) -> list[tuple[str, object]]:
     cache = " and ".join(f"{n / 1e3:,.1f} kB per {unit}" for unit, n in sizes.items() if n)
     most = model["cache_bytes_at_context"]
     obstacle = model["replay_obstacle"]
-    held = " and ".join(filter(None, (model["quant"], model["dtype"])))
+    types = model["weight_bytes_by_type"]
+    held = f"{len(types)} types" if len(types) > 1 else model["dtype"]
     return [
         ("shape", shape.format(**model)),
         ("context", f"{model['context_length'] or 'any number of'} tokens"),
         ("parameters", f"{model['parameters']:,}"),
         ("weights", f"{model['weight_bytes'] / 1e6:,.1f} MB in {held} on {model['device']}"),
+        *((f"  {name}", f"{size / 1e6:,.2f} MB") for name, size in types.items() if len(types) > 1),
         ("cache", cache + (f"; at most {most / 1e6:,.1f} MB per row" if most else "")),
         ("decode step", f"op by op: {obstacle}" if obstacle else "replayed"),
     ]

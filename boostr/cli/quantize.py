@@ -1,5 +1,7 @@
 """`boostr quantize`."""
 
+import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Context, Option
@@ -29,7 +31,11 @@ def quantize(
     embeddings: Annotated[bool, Option(help="Quantise the embedding and head too.")] = True,
     progress: Annotated[bool, Option(help="Show progress on standard error.")] = True,
     compact: Annotated[
-        bool, Option("--compact", help="Save space, even if transformers cannot open the result.")
+        bool,
+        Option(
+            "--compact",
+            help="Save space, even if transformers cannot open the result. A mix always does.",
+        ),
     ] = False,
     overwrite: flags.Overwrite = False,
     as_json: flags.Json = False,
@@ -82,11 +88,29 @@ def quantize(
         loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
         quantize_model(loaded, quant, calibration=text, progress=progress, **options)
     size = weight_bytes(loaded)
-    save(loaded, output, compact=compact)
+    save(loaded, output, compact=compact or quant in MIXES)  # transformers has no K-quants
+    written, note = (gguf.stat().st_size, "") if gguf else _folder_report(Path(output).expanduser())
     if as_json:
-        terminal.show_json({"output": output, "quant": quant, "weight_bytes": size})
+        terminal.show_json(
+            {"output": output, "quant": quant, "weight_bytes": size, "file_bytes": written}
+        )
     else:
-        terminal.show(f"wrote {output}: {size / 1e6:,.1f} MB in {quant}")
+        terminal.show(f"wrote {output}: {written / 1e6:,.1f} MB in {quant}{note}")
+
+
+def _folder_report(folder: Path) -> tuple[int, str]:
+    """Return the size of the saved weights, and what the user should know about their layout."""
+    from boostr.checkpoint.files import read_json
+    from boostr.checkpoint.quantization_config import KEY, ONLY_FOR_BOOSTR
+    from boostr.checkpoint.saved_scales import SCALES
+    from boostr.checkpoint.tensors import WEIGHTS
+
+    size = (folder / WEIGHTS).stat().st_size
+    if (folder / SCALES).exists():
+        note = ", with some weights in floats for transformers; --compact keeps those quantised"
+        return size + (folder / SCALES).stat().st_size, note
+    status = read_json(folder / "config.json").get(KEY, {}).get("quantization_status")
+    return size, ", which transformers cannot open" if status == ONLY_FOR_BOOSTR else ""
 
 
 def _check_family(given: dict[str, Any]) -> None:
@@ -95,4 +119,6 @@ def _check_family(given: dict[str, Any]) -> None:
     from boostr.checkpoint.gguf.config import config_metadata
 
     flags.start(given["threads"])
-    config_metadata(load(given["model"], revision=given["revision"], device="meta").config)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real load repeats them
+        config_metadata(load(given["model"], revision=given["revision"], device="meta").config)

@@ -12,7 +12,7 @@ from boostr.models import Decoder
 from boostr.models.state import State
 from boostr.ops.checking import explain
 from boostr.ops.registry import all_ops
-from boostr.quant.surgery import format_of, quantized_weights
+from boostr.quant.surgery import bytes_by_type, format_of, quantized_weights
 from boostr.quant.weights import QuantizedWeight
 from boostr.runtime import host
 from boostr.runtime.devices import cpu_kernel_report
@@ -60,6 +60,9 @@ def model_report(model: Decoder) -> dict[str, Any]:
         model(torch.zeros(1, 1, dtype=torch.int64, device=model.device), cache=cache)
     limit = model.config.context_length
     longest = limit and used_bytes(tuple(state.resized(1, limit) for state in cache.layers), limit)
+    types = bytes_by_type(quantized_weights(model))
+    for floats in model.parameters():
+        types[str(floats.dtype).removeprefix("torch.")] += floats.nbytes
     return {
         "model_type": model.config.model_type,
         "layers": len(model.layers),
@@ -71,6 +74,7 @@ def model_report(model: Decoder) -> dict[str, Any]:
         "quant": format_of(model),
         "device": str(model.device),
         "weight_bytes": weight_bytes(model),
+        "weight_bytes_by_type": dict(types.most_common()),
         "cache_bytes_per_token": used_bytes(cache.layers, 1) - used_bytes(cache.layers, 0),
         "cache_bytes_per_row": used_bytes(cache.layers, 0),
         "cache_bytes_at_context": longest,  # sliding windows cap the growth per token

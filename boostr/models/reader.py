@@ -107,6 +107,12 @@ class Reader:
         if not condition:
             raise self._error(key, f"it must be {expected}")
 
+    def support(self, condition: object, key: str, what: str) -> None:
+        """Like `require`, for a key that describes the weights, so that editing it cannot help."""
+        if not condition:
+            hint = "Use a version of the model in floats or in GGUF"
+            raise self._error(key, f"boostr does not support {what}. {hint}")
+
     def _error(self, key: str, advice: str) -> CheckpointError:
         found = reprlib.repr(self.values[key])[:200] if key in self.values else "missing"
         return CheckpointError(f"the config key '{self.prefix + key:.300}' is {found}; {advice}")

@@ -45,6 +45,8 @@ class JoinedWeight(QuantizedWeight):
     ) -> None:
         scheme, first = JoinedScheme.of([piece.scheme for piece in pieces]), pieces[0]
         super().__init__(shape, scheme, first.scales.dtype, first.codes, first.scales.shape)
+        self._buffers[first._scales_name] = self._buffers.pop(self._scales_name)
+        self._scales_name = first._scales_name
         self._shells, self.heads = tuple(pieces), heads
         self.register_buffer("rows", first.codes.new_empty(shape[-2], dtype=torch.int32))
         for index, piece in enumerate(pieces):

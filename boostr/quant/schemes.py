@@ -18,10 +18,11 @@ from boostr.ops.fp8 import Block, asked_block, grid_of
 from boostr.ops.integer import EXPONENTS, packed
 from boostr.quant.mixes import ALIASES, MIXES, formats_of
 
-FORMATS = ("fp8", "int8", "int4")  # boostr's own, which a whole model can be rounded to
-QUANTS = (*FORMATS, *MIXES)
+OWN_FORMATS = ("fp8", "int8", "int4")  # those that a whole model can be rounded to
+QUANTS = (*OWN_FORMATS, *MIXES)
 FP8 = torch.float8_e4m3fn
 GROUP_SIZE = 32
+GGUF_TYPES = {"int4": "Q4_0", "int8": "Q8_0"}  # in groups of that size
 # Projections to one gate for each token or head. They are tiny, and an error scales a whole output.
 _GATES = {"shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba", "a_proj", "b_proj"}
 _GroupSize = Annotated[Size, Field(lt=2**31)]
@@ -40,6 +41,12 @@ class Scheme:
     @property
     def bits(self) -> int:
         return self.layout.bits
+
+    @property
+    def label(self) -> str:
+        """The format's name for messages, with its name in GGUF if that is another."""
+        in_gguf = self.granularity == (1, GROUP_SIZE) and GGUF_TYPES.get(self.format)
+        return f"{self.format} ({in_gguf})" if in_gguf else self.format
 
     @property
     def limits(self) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Swaps a model's layers for quantised ones, and back."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from torch import Tensor, nn
@@ -17,7 +18,8 @@ from boostr.quant.layers import (
     QuantizedLinear,
     QuantizedStack,
 )
-from boostr.quant.schemes import MXFP4, Recipe
+from boostr.quant.mixes import MIXES
+from boostr.quant.schemes import GROUP_SIZE, MXFP4, Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
 from boostr.runtime.memory import require_memory
 
@@ -51,7 +53,19 @@ def quantized_weights(model: nn.Module) -> list[QuantizedWeight]:
 
 def named_codes(model: nn.Module) -> list[tuple[str, Tensor]]:
     """Return each quantised layer's codes, with their name in the `state_dict`."""
-    return [(f"{p}.weight.codes", q.weight.codes) for p, q in quantized_layers(model).items()]
+    return [
+        (name, codes)
+        for path, layer in quantized_layers(model).items()
+        for name, codes in layer.weight.named_buffers(f"{path}.weight")
+        if name.rpartition(".")[2].startswith("codes")  # a JoinedWeight has some for each piece
+    ]
+
+
+def bytes_by_type(weights: Iterable[QuantizedWeight]) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for piece in (piece for weight in weights for piece in weight.pieces()):
+        sizes[piece.scheme.label] += piece.nbytes
+    return sizes
 
 
 def format_of(model: nn.Module) -> str | None:
@@ -62,7 +76,7 @@ def format_of(model: nn.Module) -> str | None:
 
 def refuse_quantized(model: Decoder) -> None:
     """Raise ValueError if a block is quantised. The embedding may be, as after `merge_lora`."""
-    if held := rounded_format(quantized_weights(model.layers)):
+    if rounded_format(held := quantized_weights(model.layers)):
         raise ValueError(f"the model {already(held)}")
 
 
@@ -74,7 +88,24 @@ def rounded_format(weights: Iterable[QuantizedWeight]) -> str | None:
     return format_of(nn.ModuleList(weight for weight in weights if weight.scheme != MXFP4))
 
 
-def already(held: str) -> str:
+def follows(model: Decoder, weights: Mapping[Tensor, QuantizedWeight], recipe: Recipe) -> bool:
+    """Return whether these weights, by the floats that they replace, are in the recipe's format.
+
+    Other programs' mixes differ from ours in a few weights, so the closest mix counts.
+    """
+    if recipe.format not in MIXES:
+        return (recipe.format, recipe.group_size) == (rounded_format(weights.values()), GROUP_SIZE)
+    layers = float_layers(model)
+    held = {
+        p: weights[layer.weight].scheme for p, layer in layers.items() if layer.weight in weights
+    }
+    pairs = {(path, scheme) for path, scheme in held.items() if scheme != MXFP4}
+    agreeing = {mix: len(pairs & {*Recipe(mix).schemes(model, layers).items()}) for mix in MIXES}
+    return agreeing[recipe.format] == max(agreeing.values()) > len(pairs) / 2
+
+
+def already(weights: Iterable[QuantizedWeight]) -> str:
+    held = " and ".join(name for name, _ in bytes_by_type(weights).most_common())
     return (
         f"is already {held}, and rounding it again would add the two errors. Use it as it is, or "
         "name its float checkpoint as the model, with any adapter beside it. If it has none, "

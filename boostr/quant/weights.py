@@ -49,10 +49,11 @@ class QuantizedWeight(nn.Module):
         self.shape, self.scheme, self._scale_dtype = torch.Size(shape), scheme, scale_dtype
         matrix = tuple(shape[-2:])  # what the integer ops need to know about each matrix
         self._layout: dict[str, Any] = {"shape": matrix, "group_size": scheme.block(matrix)[1]}
-        if scheme.format not in ("fp8", *SYMMETRIC):
-            self._layout["format"] = scheme.format
         # With the dtype in the name, `load_state_dict` cannot mistake bf16 scales for fp16.
         self._scales_name = f"{str(scale_dtype).removeprefix('torch.')}_scales"
+        if scheme.format not in ("fp8", *SYMMETRIC):  # several of these have the same shapes
+            self._layout["format"] = scheme.format
+            self._scales_name = f"{scheme.format}_{self._layout['group_size']}_{self._scales_name}"
         scales = codes.new_empty(scale_shape, dtype=_BITS_DTYPES[scale_dtype.itemsize])
         self.register_buffer("codes", codes)
         self.register_buffer(self._scales_name, scales)
@@ -81,6 +82,15 @@ class QuantizedWeight(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.scheme.format}, {list(self.shape)}, granularity={self.scheme.granularity}"
 
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Refuse the codes of another format before copying them, even with `strict=False`."""
+        given = sorted(key.removeprefix(prefix) for key in state if key.startswith(prefix))
+        if "codes" in given and given != (own := sorted(self.state_dict())):
+            errors = rest[-1]
+            errors.append(f"{prefix[:-1]} is quantised differently: it holds {own}, not {given}")
+        else:
+            super()._load_from_state_dict(state, prefix, *rest)
+
     def _follow_codes(self, incompatible_keys: object) -> None:
         """`load_state_dict(assign=True)` may move the codes to another device, but not `like`."""
         self.like = torch.empty_like(self.like, device=self.device)
@@ -88,6 +98,10 @@ class QuantizedWeight(nn.Module):
     def add_order(self) -> None:
         """Add an `order`, to be filled like the codes."""
         self.order = self.codes.new_empty(*self.shape[:-2], self.shape[-1], dtype=torch.int32)
+
+    def pieces(self) -> list["QuantizedWeight"]:
+        """Return the parts that each have one format. Only a JoinedWeight has several."""
+        return [self]
 
     def matrices(self) -> list["QuantizedWeight"]:
         """Return views of the matrices [N, K] that it consists of: one, or one for each expert."""

@@ -19,5 +19,10 @@ def tile_blocks(
     scales = torch.unflatten(scales, 1, (raw.shape[1], -1))
     tensors = codes, scales.view(_BYTE) if scales.itemsize == 1 else scales, raw.view(_BYTE), moves
     if applies := readable(*tensors, rare=True) and raw.stride(2) == 1:
-        launch("tile_blocks", tensors, (floats_last, signed))
+        try:
+            launch("tile_blocks", tensors, (floats_last, signed))
+        except ValueError as error:  # callers take this type to mean that the file is at fault
+            if "not finite" in str(error):
+                raise
+            raise RuntimeError(f"boostr's CPU kernels failed ({error}); reinstall it") from error
     return applies

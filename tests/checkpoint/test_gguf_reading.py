@@ -183,7 +183,7 @@ def test_yarns_notes_count_as_they_did_in_the_original(floats):
     ("key", "value"),
     [
         ("general.architecture", "bert"),
-        ("general.type", "adapter"),
+        ("general.type", "other"),
         ("llama.expert_shared_count", 8),
         ("llama.attention.causal", False),
         ("llama.attention.sliding_window", 16),
@@ -275,6 +275,7 @@ def test_a_file_is_found_by_its_contents_and_a_folder_of_them_says_to_name_one(i
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
     blob = shutil.copy(int4, tmp_path / "sha256:0123")
     assert boostr.load(blob).generation_config["eos_token_id"] == [1, 2]
+    shutil.copy(int4, tmp_path / "z.gguf")
     with pytest.raises(CheckpointError, match=f"name one, as in {re.escape(str(int4))}"):
         boostr.load(tmp_path)
     with pytest.raises(CheckpointError, match="there is no file"):
@@ -289,3 +290,19 @@ def test_a_missing_extra_is_named(int4, monkeypatch):
     for use in lambda: boostr.load(int4), lambda: boostr.save(model, int4):
         with pytest.raises(CheckpointError, match="gguf extra"):
             use()
+
+
+@pytest.mark.parametrize(("kind", "named"), [("imatrix", "importance"), ("adapter", "LoRA")])
+def test_a_file_that_is_no_model_says_what_it_is(int4, kind, named):
+    with pytest.raises(CheckpointError, match=named):
+        boostr.load(ggufs.edited(int4, {"general.type": kind, "general.architecture": None}))
+
+
+def test_a_failing_kernel_is_not_blamed_on_the_file(int4, monkeypatch):
+    def launch(*_):
+        raise ValueError("unknown kernel")
+
+    monkeypatch.setattr("boostr.runtime.tiling.readable", lambda *_, **__: True)
+    monkeypatch.setattr("boostr.runtime.tiling.launch", launch)
+    with pytest.raises(RuntimeError, match=r"unknown kernel.*reinstall"):
+        boostr.load(int4)

@@ -142,6 +142,14 @@ def test_the_first_autogptqs_files(tmp_path):
     assert not (folder / "quantize_config.json").exists()
 
 
+def test_a_lone_file_of_any_name_opens_and_a_save_replaces_it(tmp_path):
+    folder = gptqs.saved(tmp_path, "gptq", dict(quant_method="gptq", bits=4, group_size=32))
+    (folder / "model.safetensors").rename(folder / "mine-4bit.safetensors")
+    (folder / "quantization_config.json").write_text("{}")
+    boostr.save(assert_is_exact(tmp_path), folder)
+    assert not [*folder.glob("mine*"), *folder.glob("quantization*")]
+
+
 def test_the_first_autoawqs_files(tmp_path):
     folder = gptqs.saved(tmp_path, "awq", AWQ)
     tiny.edit_json(folder / "config.json", remove=["quantization_config"])
@@ -189,7 +197,9 @@ def sound(tmp_path_factory):
         (dict(dynamic={"+:up": dict(bits=6)}), {}, r"dynamic.\+:up.bits"),
         (dict(dynamic=[1]), {}, "dynamic"),
         (dict(checkpoint_format="marlin"), {}, "marlin"),
-        (dict(is_marlin_format=True), {}, "is_marlin_format"),
+        (dict(is_marlin_format=True), {}, "does not support Marlin"),
+        (dict(quant_method="exl2"), {}, "exl2.*does not support"),
+        (dict(quant_method=None), {}, "does not support MLX"),
         (AWQ, {}, "fits no scheme"),
         (AWQ | dict(version="gemv"), {}, "gemv"),
         (AWQ | dict(backend="llm-awq"), {}, "llm-awq"),

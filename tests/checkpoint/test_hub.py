@@ -22,7 +22,8 @@ import os, sys, boostr
 for line in sys.stdin:
     name, *revision = line.split()
     try:
-        model = boostr.load(name, revision=revision[0] if revision else None)
+        quant = "int8" if name.endswith("-int8") else None
+        model = boostr.load(name, quant=quant, revision=revision[0] if revision else None)
         if name.endswith("/adapter"):
             name = model.metadata.origin.name
         elif "/quants" in name:
@@ -134,6 +135,9 @@ def test_only_what_is_needed_is_downloaded_and_it_then_loads_offline(hub):
     [
         ("us/quants1.gguf:f16", ["m-F16.gguf"]),
         ("hf.co/us/quants2:BF16", ["m-BF16.gguf"]),
+        ("hf://us/quants8/m-F16.gguf", ["m-F16.gguf"]),
+        ("https://hf.co/us/quants9/resolve/main/m-F16.gguf?download=true", ["m-F16.gguf"]),
+        ("hf.co/us/quants10/blob/v1/m-F16.gguf v1", ["m-F16.gguf"]),
         ("us/quants3", ["m-Q4_K_M.gguf"]),
         ("us/quants4:latest v1", ["m-Q4_K_M.gguf"]),
         (
@@ -151,6 +155,12 @@ def test_a_tag_downloads_its_files_alone_and_an_adapter_reopens_them(hub, name, 
     assert hub.asked == set(files)
 
 
+def test_another_quant_suggests_the_file_that_has_it(hub, monkeypatch, tmp_path):
+    held = ggufs.saved(boostr.quantize(ggufs.model(), "int4"), tmp_path).read_bytes()
+    monkeypatch.setattr(hub, "quants", dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf"], held))
+    assert "name us/quants-int8:Q8_0" in hub.load("us/quants-int8")
+
+
 def test_offline_a_tag_that_was_not_downloaded_lists_those_that_were(hub):
     hub.load("us/quants6:BF16")
     message = hub.load("us/quants6:F16", down=True)
@@ -162,6 +172,8 @@ def test_a_repository_with_weights_of_its_own_needs_a_tag_for_its_gguf_file(hub,
     monkeypatch.setattr(hub, "quants", hub.quants | hub.files)
     assert hub.load("us/quants7") == "us/quants7 None\n"
     assert hub.load("us/quants7:q4_k_m") == "us/quants7/m-Q4_K_M.gguf None\n"
+    hub.load("us/quants11:q4_k_m")
+    assert "has no" in hub.load("us/quants11", down=True)
 
 
 @pytest.mark.parametrize(
@@ -170,7 +182,8 @@ def test_a_repository_with_weights_of_its_own_needs_a_tag_for_its_gguf_file(hub,
         ("us/gated", False, ["us/gated is gated", "hf auth login"]),
         ("us/absent", False, ["us/absent", "check the name"]),
         ("us/quants:Q4_K", False, ["tag Q4_K.", "of-00002.gguf, m-BF16.gguf", "quants:UD-Q4_K_XL"]),
-        ("us/tiny:Q4_K_M", False, ["us/tiny has no GGUF file for the tag Q4_K_M"]),
+        ("us/tiny:Q4_K_M", False, ["us/tiny has no GGUF file for the tag Q4_K_M", "--quant"]),
+        ("hf.co/us/quants/blob/v1/m-F16.gguf", False, ["revision v1", "--revision"]),
         ("us/packed/x.gguf", False, ["us/packed has no x.gguf", "other.gguf, q/tiny.gguf"]),
         ("us/tiny v9", False, ["no revision 'v9'"]),
         ("us/new", True, ["cannot reach the hub for us/new", "connection"]),

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 import boostr
 import ggufs
 from boostr.checkpoint.quant_tags import choose_file, tag_of
+from boostr.checkpoint.source import open_source
 
 TAGS = ["BF16", "F16", "Q4_K", "Q4_K_M", "UD-Q4_K_M", "Q4_K_XL", "UD-Q4_K_XL", "Q4_0", "Q4_0_4_4"]
 TAGS += ["IQ2_M", "Q2_0", "TQ2_0"]
@@ -15,7 +16,8 @@ SPELLINGS = "m-{0}.gguf", "M.{0}.GGUF", "{0}.gguf", "{0}/m-{0}-00001-of-00002.gg
 def test_each_tag_finds_its_own_file_whatever_else_is_there(spellings, lower):
     files = {tag: spelling.format(tag) for tag, spelling in spellings.items()}
     names = [*files.values(), *(name.replace("00001-", "00002-") for name in files.values())]
-    names += [f"{kind}-{tag}.gguf" for kind in ("mmproj", "imatrix", "mtp") for tag in TAGS]
+    names += [f"{kind}-{tag}.gguf" for kind in ("mmproj", "._m", "mtp") for tag in TAGS]
+    names += ["imatrix.gguf", "m-BF16-imatrix.gguf"]
     for tag in TAGS:
         want = files.get(tag) or files.get(f"UD-{tag}")
         assert choose_file(names, tag.lower() if lower else tag) == want
@@ -35,6 +37,10 @@ def test_each_tag_finds_its_own_file_whatever_else_is_there(spellings, lower):
         ("Q8_0/model.gguf F16/model.gguf", "q8_0", "Q8_0/model.gguf"),
         ("a-Q4_0.gguf b-Q4_0.gguf", "b-Q4_0.gguf", "b-Q4_0.gguf"),
         ("a-Q4_0.gguf", "Q4.0", None),
+        ("a-Q3_K_M.gguf", "K_M", None),
+        ("a-imatrix-Q5_K_M.gguf", "Q5_K_M", "a-imatrix-Q5_K_M.gguf"),
+        ("a-Q5_0-imatrix.gguf", "Q5_0", "a-Q5_0-imatrix.gguf"),
+        ("a-E2B_q4_1-it.gguf", tag_of("a-E2B_q4_1-it.gguf").upper(), "a-E2B_q4_1-it.gguf"),
     ],
 )
 def test_the_choice(names, tag, want):
@@ -49,3 +55,32 @@ def test_a_local_folder_takes_a_tag(tmp_path):
         boostr.load(f"{tmp_path}:Q8_0")
     with pytest.raises(boostr.CheckpointError, match=r"no folder '.*absent'"):
         boostr.load(f"{tmp_path}/absent:F32")
+
+
+def test_a_folder_with_one_model_needs_no_tag_and_a_file_takes_none(tmp_path):
+    for name in "m-00001-of-00002.gguf", "m-00002-of-00002.gguf", "mmproj.gguf":
+        (tmp_path / name).touch()
+    assert open_source(tmp_path).gguf == "m-00001-of-00002.gguf"
+    (tmp_path / "a_q4_1-it.gguf").touch()
+    with pytest.raises(boostr.CheckpointError, match=r":q4_1$"):
+        boostr.load(tmp_path)
+    with pytest.raises(boostr.CheckpointError, match="drop :Q4_1"):
+        boostr.load(f"{tmp_path}/a_q4_1-it.gguf:Q4_1")
+    with pytest.raises(boostr.CheckpointError, match="ends in a tag"):
+        boostr.save(ggufs.model(), f"{tmp_path}:Q4_1")
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("-00002-of-00002.gguf", "00001-of-00002.gguf, is missing"),
+        (".gguf.part", "unfinished download"),
+        (".gguf.part1of2", "join the pieces"),
+        (".gguf", "link to a file that is gone"),
+    ],
+)
+def test_a_partial_download_is_named(tmp_path, ending, cause):
+    path = tmp_path / f"m-Q4_0{ending}"
+    path.symlink_to("absent") if ending == ".gguf" else path.touch()
+    with pytest.raises(boostr.CheckpointError, match=cause):
+        boostr.load(f"{tmp_path}:Q4_0")

@@ -12,6 +12,8 @@ import zoo
 from boostr import ops
 from boostr.ops.formats import FORMATS
 from boostr.quant import surgery
+from boostr.quant.joined import JoinedWeight
+from boostr.quant.layers import QuantizedLinear
 from boostr.quant.schemes import Scheme
 from boostr.quant.weights import give_memory, new_weight
 
@@ -178,3 +180,38 @@ def test_an_adapter_records_the_mix_that_its_base_was_rounded_to(tmp_path):
     boostr.save_adapter(tiny.randomise_adapter(model), tmp_path / "adapter")
     assert not any(path.is_dir() for path in (tmp_path / "adapter").iterdir())
     assert torch.equal(logits(boostr.load(tmp_path / "adapter")), logits(model))
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("other", "ordered"), [("int4", False), ("IQ4_NL", True)])
+def test_a_state_dict_in_another_format_is_refused(other, ordered, strict):
+    model, source = holding("llama", ["IQ4_NL"]), holding("llama", [other], ordered=ordered)
+    before = [weight.codes.clone() for weight in surgery.quantized_weights(model)]
+    for target, given in (model, source), (source, model):
+        with pytest.raises(RuntimeError, match="quantised differently"):
+            target.load_state_dict(given.state_dict(), strict=strict)
+    assert all(map(torch.equal, before, (w.codes for w in surgery.quantized_weights(model))))
+
+
+@pytest.mark.parametrize(("held", "other"), [("Q8_0", "Q4_0"), ("Q4_K_M", "Q4_K_S")])
+def test_quant_may_name_the_mix_that_is_held(held, other, tmp_path):
+    model = boostr.quantize(zoo.model("llama", **WIDE), held)
+    boostr.save(model, tmp_path)
+    assert_same(boostr.load(tmp_path, quant=held), model)
+    with pytest.raises(boostr.CheckpointError, match=f"{tmp_path.name} is already .*{held[:4]}"):
+        boostr.load(tmp_path, quant=other)
+
+
+def test_every_piece_of_a_joined_weight_is_named_and_checked():
+    def joined(*formats):
+        pieces = [new_weight((16, 32), Scheme(format, (1, 32))) for format in formats]
+        give_memory(
+            [weight := JoinedWeight((32, 32), pieces, None)], torch.float32, torch.device("cpu")
+        )
+        return torch.nn.Sequential(QuantizedLinear(weight, None, precise=False))
+
+    model = joined("Q5_0", "IQ4_NL")
+    model.load_state_dict(joined("Q5_0", "IQ4_NL").state_dict())
+    assert [*dict(surgery.named_codes(model))] == ["0.weight.codes", "0.weight.codes_1"]
+    with pytest.raises(RuntimeError, match="quantised differently"):
+        model.load_state_dict(joined("Q5_0", "int4").state_dict())

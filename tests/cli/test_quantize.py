@@ -103,6 +103,10 @@ def test_a_mix_is_calibrated_by_default(run, output):
     flags = "--quant", "q4_k_m", "--output", output, "--calibration-tokens", 128
     code, out, err = run("quantize", "--model", "base", *flags)
     assert code == 0 and "in Q4_K_M" in out and "calibrating" in err
+    assert ("transformers cannot open" in out) == (output == "out")
+    report = json.loads(run("info", "--model", output, "--json")[1])["model"]
+    assert {"Q5_0", "Q6_K"} < report["weight_bytes_by_type"].keys()
+    assert sum(report["weight_bytes_by_type"].values()) == report["weight_bytes"]
     want = boostr.quantize(boostr.load("base"), "Q4_K_M", calibration=True, calibration_tokens=128)
     assert want.layers[0].mlp.down_proj.weight.scheme.format == "Q6_K"
     assert torch.equal(boostr.load(output, dtype="float32")(IDS).logits, want(IDS).logits)

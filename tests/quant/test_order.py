@@ -65,7 +65,7 @@ def test_the_state_dict_has_the_order():
     model, other = (reordered("mixtral", "int4")[0] for _ in range(2))
     other.load_state_dict(model.state_dict())
     assert torch.equal(other(ids := tiny.ids(1, 5)).logits, model(ids).logits)
-    with pytest.raises(RuntimeError, match=r"Unexpected.*order"):
+    with pytest.raises(RuntimeError, match=r"quantised differently.*order"):
         boostr.quantize(zoo.model("mixtral"), "int4").load_state_dict(model.state_dict())
 
 

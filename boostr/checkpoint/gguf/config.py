@@ -74,6 +74,9 @@ def read_config(
 
 def _candidates(top: Reader) -> list[tuple[str, Architecture]]:
     """Return the families that have the file's architecture, those with a condition first."""
+    if (kind := top.values.get("general.type")) in ("imatrix", "adapter"):
+        held = "an importance matrix" if kind == "imatrix" else "a LoRA adapter"
+        raise CheckpointError(f"it holds {held} for llama.cpp, and no model; name the model's file")
     name = top.get("general.architecture", str)
     if name == "clip" or top.values.get("general.type") == "mmproj":
         raise CheckpointError(

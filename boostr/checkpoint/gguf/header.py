@@ -114,7 +114,7 @@ class _Parser:
     def _check_start(self) -> None:
         files.refuse_lfs_pointer(start := self._file.read(64), str(self._path))
         if not start:
-            raise truncated(self._path, "at once: the file is empty")
+            raise damaged(self._path, "it is empty")
         self._file.seek(0)
         if self._take(4) != GGUF_MAGIC:
             raise damaged(self._path, "it does not start as a GGUF file does")
