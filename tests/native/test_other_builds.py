@@ -112,11 +112,12 @@ def check_kernels_and_models(library, monkeypatch):
             tiny.assert_matches(tiny.twin(theirs)(ids).logits, theirs(ids).logits)
             model = boostr.quantize(tiny.twin(theirs), "int4")
             want = tiny.dequantised(model)(ids).logits
-            # Rounding x costs 1 to 2%, by the input. This processor's own build shows how much.
             with monkeypatch.context() as patch:
                 patch.setattr(isa, "chosen", lambda: own)
-                rounding = (model(ids).logits - want).norm()
-            assert (model(ids).logits - want).norm() < 1.1 * rounding
+                rounded = model(ids).logits
+            # A build either keeps x at 16 bits, or rounds it as this processor's own build does.
+            got = model(ids).logits
+            assert min((got - want).norm(), (got - rounded).norm()) < 1e-2 * want.norm()
     check_integer_products(library, monkeypatch)
 
 
