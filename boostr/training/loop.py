@@ -1,6 +1,5 @@
 """`finetune` and its training loop."""
 
-import hashlib
 import math
 import time
 import warnings
@@ -13,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from boostr.checkpoint import fingerprints
 from boostr.checkpoint.atomic import claimed
 from boostr.checkpoint.savable import non_finite_parameter
 from boostr.checkpoint.saving import output_folder
@@ -29,9 +27,10 @@ from boostr.models.decoder import unwrapped
 from boostr.models.layers import Router
 from boostr.models.metadata import Origin
 from boostr.progress import on_terminal
-from boostr.quant.surgery import format_of, named_codes
+from boostr.quant.surgery import format_of
 from boostr.runtime.devices import fastest_dtype
 from boostr.training import packing, progress
+from boostr.training.base import SAMPLED, base_settings, codes_in_int8
 from boostr.training.communicators import Communicator, NoOpCommunicator, all_sum, joined
 from boostr.training.data import Batches, Examples
 from boostr.training.examples import Example
@@ -147,6 +146,9 @@ class _Trainer:
         default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
         self.lr = default_lr if options.lr is None else options.lr
         self.info = RunInfo(self.steps, name, started, self._settings(name) | {_OFFSET: offset})
+        self.migrated: dict[str, Any] = {}
+        if self.resumes and earlier.settings.get(SAMPLED) != self.info.settings[SAMPLED]:
+            self.migrated = base_settings(model, True, codes_in_int8)
         self.show: progress.Show = lambda metrics: None
         self.mid_update = False  # True while only some of the weights have been updated
         self.saved_step = self.skipped_in_a_row = 0
@@ -156,11 +158,6 @@ class _Trainer:
         kept = "seed", "shuffle", "warmup_steps", "weight_decay", "max_grad_norm"
         layers = adapted_layers(self.model).values()
         shapes = {(a.rank, a.scale * a.rank, a.dropout) for a in layers}
-        frozen = (item for item in self.model.named_parameters() if not item[1].requires_grad)
-        base = [*frozen, *named_codes(self.model)]
-        # The earliest saved states have only this sample of each weight, and no checksum.
-        samples = (t.detach().flatten()[:: t.numel() // 61 + 1] for _, t in base)
-        values = [sample.bfloat16().tolist() for sample in samples]
         return {
             "max_length": self.examples.encoder.max_length,
             "data fingerprint": self.batches.fingerprint,
@@ -168,8 +165,7 @@ class _Trainer:
             "lr": self.lr,
             "precision": precision,
             "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
-            "base model's fingerprint": hashlib.sha256(str(values).encode()).hexdigest()[:16],
-            "base model's checksum": self.output and fingerprints.of_tensors(base, torch.bfloat16),
+            **base_settings(self.model, bool(self.output)),
             **{name: getattr(self.options, name) for name in kept},
         }
 
@@ -185,7 +181,7 @@ class _Trainer:
             state = State(weights, optimizer, self.info)
             if output:
                 if self.resumes:
-                    state.read(output.folder)
+                    state.read(output.folder, self.migrated)
                 self.saved_step = len(state.losses)
                 all_sum(self.comm, 0)  # wait until no rank is still reading
                 output.begin(state)

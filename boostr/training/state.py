@@ -76,12 +76,16 @@ class State:
         if tensors is not None:
             write_safetensors(folder / STATE_TENSORS, tensors)
 
-    def read(self, folder: Path) -> None:
-        """Restore the state from `folder`. The weights change only after all checks have passed."""
+    def read(self, folder: Path, migrated: dict[str, Any]) -> None:
+        """Restore the state from `folder`. The weights change only after all checks have passed.
+
+        `migrated` has some of this run's settings as an earlier version would have saved them.
+        """
         with _reading(folder, STATE):
             saved, optimizer = read_json(folder / STATE), self.optimizer
             for name, value in self.info.settings.items():
-                if (earlier := saved["settings"].get(name, value)) != value:
+                earlier = saved["settings"].get(name, value)
+                if earlier not in (value, migrated.get(name, value)):
                     raise ValueError(
                         f"that run's {name} was {earlier!s:.200}, and this one's is {value}. "
                         "Make them the same, or start a new run from that folder's weights"

@@ -66,6 +66,19 @@ def test_a_run_resumes_to_the_losses_of_an_unbroken_one(tmp_path, monkeypatch, v
     assert len(Path(name, "metrics.jsonl").read_text().splitlines()) == len(want)
 
 
+def test_a_run_on_gguf_blocks_resumes_although_they_were_held_in_int8(tmp_path, monkeypatch):
+    """0.1.0 ran RUN on base.gguf, which has Q4_1, Q5_0 and Q8_0, and stopped after two steps."""
+    monkeypatch.chdir(shutil.copytree(SAVED.with_name("saved-on-gguf"), tmp_path / "copy"))
+    other = boostr.add_lora(boostr.load("base.gguf", dtype="float32"), rank=2)
+    other.layers[0].mlp.up_proj.base_layer.weight.codes.bitwise_not_()
+    with pytest.raises(boostr.CheckpointError, match="base model's"):
+        boostr.finetune(other, ROWS, "run", resume=True, **RUN)
+    model = boostr.add_lora(boostr.load("base.gguf", dtype="float32"), rank=2)
+    with boostr.ops.use_backend("reference"):
+        result = boostr.finetune(model, ROWS, "run", resume=True, **RUN)
+    assert result.losses == pytest.approx(json.loads(Path("losses.json").read_text()), rel=2e-3)
+
+
 def to_train(name):
     model = boostr.load("mamba2" if name == "run-full" else "llama", dtype="float32")
     return model if name == "run-full" else boostr.add_lora(model, rank=2)

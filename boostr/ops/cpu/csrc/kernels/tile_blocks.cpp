@@ -38,14 +38,18 @@ class TileBlocks {
   void run(Team& team) {
     const Range mine = team.share(codes_.size[0]);
     for (Index tile = mine.begin; tile < mine.end; ++tile) {
-      // The rows past the weight's edge may hold any finite values, so they repeat its last.
+      // The rows past the weight's edge repeat its last, and their codes are then cleared.
       const char* rows[kRows];
       for (int r = 0; r < kRows; ++r) {
         rows[r] = raw_.at(std::min(tile * kRows + r, raw_.size[0] - 1)).data;
       }
       for (Index block = 0; block < codes_.size[1]; ++block) {
         transpose(staged_, rows, block * raw_.stride[1] + first_word_);
-        move_bits(codes_.at(tile, block).as<Word>());
+        Word* const out = codes_.at(tile, block).as<Word>();
+        move_bits(out);
+        for (Index r = raw_.size[0] - tile * kRows; r < kRows; ++r) {  // checksums see them too
+          for (Index w = 0; w < words_; ++w) out[w * kRows + r] = 0;
+        }
         const bool finite = scales_.dtype == kByte ? move_floats<std::uint8_t>(tile, block, rows)
                                                    : move_floats<std::uint16_t>(tile, block, rows);
         if (!finite) team.fail("it holds a scale that is not finite");
