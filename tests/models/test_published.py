@@ -535,7 +535,7 @@ def test_every_stored_tensor_is_loaded_or_kept(name, tmp_path, monkeypatch):
     published, file = MODELS[name], tmp_path / "model.safetensors"
     (tmp_path / "config.json").write_text(json.dumps(published.config))
     listed = {key: StoredTensor(key, file, *entry) for key, entry in published.tensors().items()}
-    monkeypatch.setattr(reading, "list_weights", lambda source: listed)
+    monkeypatch.setattr(reading, "list_weights", lambda *_: listed)
     model = boostr.load(tmp_path, device="meta")  # refuses missing, unexpected or misshapen tensors
 
     weights = plain_state(model, merged=False)

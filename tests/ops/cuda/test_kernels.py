@@ -49,7 +49,7 @@ def is_meant_for(op, kernel, args, kwargs):
         is_plain = kwargs["sinks"] is None and args[2].shape[3] == args[0].shape[3]
         return args[0].shape[2] == 1 and is_plain
     if op.name.startswith("int_"):
-        return all(tensor.dtype != integer.EXPONENTS for tensor in tensors_in(args))  # MXFP4
+        return kwargs["format"] is None and not is_mxfp4(args)
     if op is ops.route:
         return kwargs["rated_by"] == 2 and kwargs["eps"] == routing.TINY
     if op is ops.causal_conv1d and kernel.differentiable:
@@ -96,6 +96,7 @@ def test_only_these_ops_have_no_kernel():
         *("gated_delta_rule", "gated_delta_step", "post_gated_rms_norm"),
         *("head_linear", "int_head_linear", "fp8_head_linear"),
         *("clamped_swiglu", "layer_norm", "permute_columns"),
+        *("int8_attention", "write_int8_cache"),
     }
 
 
