@@ -92,8 +92,8 @@ def load_transformers(folder: Path, dtype: str) -> Callable[[Measure], float]:
 
 
 def fastest(choices: list[Setting], gguf: Path, measure: Measure) -> Callable[[], float]:
-    """Try a peer's settings, on at most 1,024 tokens, and return a timer of the fastest."""
-    brief = replace(measure, prompt=min(measure.prompt, 1024))
+    """Try a peer's settings, on at most 512 tokens, and return a timer of the fastest."""
+    brief = replace(measure, prompt=min(measure.prompt, 512))
     rates = {setting: setting.time(gguf, brief) for setting in choices}
     best = max(choices, key=rates.__getitem__)
     return lambda: max(best.time(gguf, measure), rates[best] * (brief == measure))
