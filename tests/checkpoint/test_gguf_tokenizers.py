@@ -95,7 +95,9 @@ def test_the_light_tokenizer_picks_templates_as_transformers_does(own):
 
 def test_each_known_pre_tokenizer_cuts_as_llama_cpp_does(tmp_path):
     path, found = saved_with(ggufs.byte_level(), tmp_path), set()
-    for name in {way: name for name, way in PRE_TOKENIZERS.items()}.values():
+    # The first name of each is the oldest. The llama.cpp that CI installs predates minicpm5.
+    oldest = {way: name for name, way in reversed(PRE_TOKENIZERS.items())}
+    for name in sorted({*oldest.values()} - {"minicpm5"}):
         named = ggufs.edited(path, {PRE: name, "tokenizer.ggml.add_bos_token": None})
         ids = boostr.load(named).tokenizer.encode(TEXT)
         assert ids == ggufs.their_tokens(named, TEXT), name
