@@ -1,4 +1,4 @@
-"""Measures what lies beside raw speed: memory, long prompts, sampling, start-up and fidelity.
+"""Measures what lies beside raw speed: memory, long prompts, sampling and fidelity.
 
 Each model is a checkpoint folder. Memory figures come from fresh processes, and need Linux.
 """
@@ -7,8 +7,6 @@ import argparse
 import multiprocessing
 import re
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -26,12 +24,6 @@ from boostr.generation.request import Request
 from boostr.generation.sampler import Sample
 
 QUESTION = "What is the capital of France?"
-PIPELINE = """
-import sys, transformers
-pipe = transformers.pipeline("text-generation", sys.argv[1])
-out = pipe([{"role": "user", "content": sys.argv[2]}], max_new_tokens=1, do_sample=False)
-print(out[0]["generated_text"][-1]["content"], flush=True)
-"""
 
 
 def in_fresh_process(function: Callable[..., Any], *args: object) -> Any:
@@ -119,23 +111,6 @@ def sampling(folder: Path, args: Any) -> None:
         )
 
 
-def first_token(folder: Path, args: Any) -> None:
-    def seconds(*arguments: str) -> float:
-        start = time.perf_counter()
-        pipes: dict[str, Any] = dict(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-        with subprocess.Popen([sys.executable, *arguments], **pipes) as process:
-            if not process.stdout or not process.stdout.read(1):
-                raise RuntimeError(f"{arguments[:3]} printed nothing")
-            return time.perf_counter() - start
-
-    ours = "-m", "boostr", "generate", QUESTION, "--model", str(folder), "--max-new-tokens", "1"
-    for name, arguments in (
-        ("boostr", ours),
-        ("transformers", ("-c", PIPELINE, str(folder), QUESTION)),
-    ):
-        print(f"{name}: first token after {min(seconds(*arguments) for _ in range(3)):.1f} s")
-
-
 @torch.no_grad()
 def fidelity(folder: Path, args: Any) -> None:
     """Mean KL divergence from transformers in fp32, over the second half of each 512 tokens."""
@@ -160,7 +135,7 @@ def fidelity(folder: Path, args: Any) -> None:
 
 
 def main() -> None:
-    functions = loading, long_prompts, many_answers, sampling, first_token, fidelity
+    functions = loading, long_prompts, many_answers, sampling, fidelity
     measures = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path)
