@@ -23,12 +23,13 @@ from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.overrides import forward_of
 from boostr.models.state import State
-from boostr.models.step import Handover, Step, cached_table
+from boostr.models.step import Step, cached_table
 from boostr.ops.arguments import check_count, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 from boostr.runtime.devices import make_fork_safe
 from boostr.runtime.memory import end_training
+from boostr.runtime.passes import Handover
 from boostr.runtime.replay import Replay
 
 

@@ -2,8 +2,7 @@
 
 from torch import nn
 
-from boostr.runtime.foreign import foreign_modules
-from boostr.runtime.watch import GLOBAL_HOOKS
+from boostr.runtime.foreign import GLOBAL_HOOKS, foreign_modules
 
 
 def runs_as(module: nn.Module, forward: object) -> bool:

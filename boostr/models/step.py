@@ -3,7 +3,7 @@
 B batch, S new tokens. A masked token counts as absent: it takes no position and no slot.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -13,22 +13,13 @@ from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
 from boostr.models.cache import Cache
+from boostr.runtime.passes import Handover, PerPass
 
 T = TypeVar("T")
 
 
-class Handover:
-    """Tensors that a layer leaves for later layers of the same pass, by name.
-
-    It is not a dict, since FSDP2 gives each block its own copy of the dicts in its arguments.
-    """
-
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        self.values = dict(values or {})
-
-
 @dataclass
-class Step:
+class Step(PerPass):
     """What every layer needs to know about the tokens in this pass.
 
     It is made of tensors, so that a recorded pass can be replayed at another position.

@@ -7,7 +7,11 @@ import functools
 from collections.abc import Callable, Iterator
 
 from torch import nn
+from torch.nn.modules import module as torch_module
 
+from boostr.ops.registry import Op, all_ops
+
+GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
 _LIBRARIES = "boostr", "torch", "peft", "builtins", "abc", "typing"
 
 
@@ -28,9 +32,23 @@ def foreign_modules(model: nn.Module, opt_in: str) -> Iterator[str]:
             yield path
 
 
+def has_users_code(model: nn.Module) -> bool:
+    """Return whether a pass may run a hook, a layer, an op or a kernel that is not boostr's."""
+    layers = (module for module in model.modules() if module is not model)
+    kernels = (kernel for op in all_ops.values() for kernel in op.kernels)
+    return (
+        any(GLOBAL_HOOKS)
+        or any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
+        or any(is_foreign(kernel.run.function) for kernel in kernels)
+        or next(foreign_modules(model, "replayable"), None) is not None
+    )
+
+
 def is_foreign(function: Callable[..., object]) -> bool:
     """Return whether `function` was defined outside boostr and the libraries that it knows."""
     function = getattr(function, "__func__", function)
+    if isinstance(function, Op):
+        return is_foreign(function.reference)
     if isinstance(function, functools.partial):
         return is_foreign(function.func)
     # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.

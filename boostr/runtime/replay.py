@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from boostr.ops import context, registry
 from boostr.ops.torch_internals import torch_is_intercepted
+from boostr.runtime.foreign import has_users_code
 from boostr.runtime.watch import Watch
 
 Tensors = tuple[Tensor, ...]
@@ -55,9 +56,19 @@ class Replay:
         self.recorded, self._watch, self.obstacle = None, None, obstacle
 
     def run(
-        self, step: StepFunction, inputs: Tensors, model: nn.Module, states: Iterable[object]
+        self,
+        step: StepFunction,
+        inputs: Tensors,
+        model: nn.Module,
+        states: Iterable[object],
+        on_users_code: Callable[[], None] = lambda: None,
     ) -> Tensors:
-        """Return `step(*inputs)`, which may also read the attributes of `model` and `states`."""
+        """Return `step(*inputs)`, which may also read the attributes of `model` and `states`.
+
+        `on_users_code` is called before the step begins, if the step may run a user's Python.
+        """
+        if self.recorded is None and has_users_code(model):
+            on_users_code()
         if torch_is_intercepted() or context.recording.get() is not None:
             self.forget("torch ops are being traced")
             return step(*inputs)
@@ -74,6 +85,8 @@ class Replay:
         )
         if setting != self._setting or self.outdated():
             self._setting = setting
+            if self.recorded is not None and has_users_code(model):
+                on_users_code()
             return self._record(backend, step, inputs, model, states)
         if self.recorded is None:
             return step(*inputs)

@@ -11,12 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from boostr.ops.registry import Op
-from boostr.runtime.foreign import foreign_modules
-
-GLOBAL_HOOKS = (torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks)
+from boostr.runtime.foreign import GLOBAL_HOOKS, foreign_modules
 
 # Bookkeeping that every module has and no forward pass reads.
 _IRRELEVANT = vars(nn.Module()).keys() - {
