@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from boostr.ops import context
 from boostr.ops.arguments import Args, Kwargs, tensors_in
+from boostr.ops.compiling import traced_call
 from boostr.ops.context import REFERENCE
 from boostr.ops.torch_internals import any_autocast_enabled, torch_is_intercepted
 
@@ -154,7 +155,7 @@ class Op(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if torch.compiler.is_compiling():
-            return self._under_autocast(lambda a, k: self.reference(*a, **k), args, kwargs)
+            return self._under_autocast(lambda a, k: traced_call(self, a, k), args, kwargs)
         bound = self.bind(args, kwargs)
         recording = context.recording.get()
         if recording is None:
