@@ -3,7 +3,6 @@
 import bisect
 import itertools
 import sys
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,9 +18,6 @@ from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
 from boostr.runtime.memory import allocate_releasable, require_memory
 from boostr.runtime.replay import Replay
-
-_SHORT_ROW, _SHORT_PASS = 8, 64  # tokens in a row and in all rows, up to which a pass is replayed
-_PASSES_BEFORE_RECORDING = 2  # a recording takes about as long as it would have saved in these
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +78,8 @@ class Cache:
         self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
         self.histories = [History() for _ in range(batch)]
         self._short_replays: dict[int, Replay] = {}  # of passes of a few tokens, by their length
-        self._short_passes: Counter[int] = Counter()
+        self._is_tentative = False
+        self._redo: Any = None
         self._config = config
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
@@ -95,7 +92,7 @@ class Cache:
         return f"Cache(lengths={self._lengths}, max_length={self.max_length})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_release_pages": None}
+        return vars(self) | {"_release_pages": None, "_redo": None}
 
     def __copy__(self) -> "Cache":
         return self.fork()
@@ -163,6 +160,8 @@ class Cache:
         """Return the most tokens, up to `length`, that a `trim` can leave in a row."""
         held = self.length(row)
         length = _integer("length", length, range(held + 1))
+        if self._redo and length >= self._redo[0]._lengths[row]:
+            return length
         if length == held or all(state.can_trim(held) for state in self.layers):
             return length
         return max((m.length for m in self.histories[row].marks if m.length <= length), default=0)
@@ -194,6 +193,15 @@ class Cache:
         if not length:
             return self.reset_row(row)
         self._check_whole(row)
+        if self._redo and self._lengths[row] > length >= self._redo[0]._lengths[row]:
+            before, model, tokens, mask = self._redo
+            one, count = before.select([row]), length - before._lengths[row]
+            if count:
+                model(
+                    (tokens[row] if mask is None else tokens[row][mask[row]])[None, :count],
+                    cache=one,
+                )
+            return self.copy_row(row, one)
         if length < (held := self._lengths[row]):
             ids, history = self.known_ids(row), self.histories[row]
             marks = tuple(mark for mark in history.marks if mark.length <= length)
@@ -272,23 +280,24 @@ class Cache:
         finally:
             self._final_lengths, self._last_only = None, False
 
-    def _replay_for(self, length: int, longest: int) -> Replay | None:
-        """Return what replays a pass of `length` tokens that leaves a row of `longest`, if any.
+    @property
+    def rolls_back(self) -> bool:
+        """Whether `trim` can reach every token of a tentative pass."""
+        return True
 
-        Speculative decoding repeats passes of a few tokens. A prompt's chunks do not repeat, and
-        a pass of several tokens over a ring that has wrapped has no native form.
-        """
-        if length == 1:
-            return self.replay
-        if torch.compiler.is_compiling() or self.device.type != "cpu" or self._final_lengths:
-            return None
-        if length > _SHORT_ROW or length * self.batch_size > _SHORT_PASS:
-            return None
-        self._short_passes[length] += 1
-        has_wrapped = any(longest > window for window in self._windows)
-        if has_wrapped or self._short_passes[length] <= _PASSES_BEFORE_RECORDING:
-            return None
-        return self._short_replays.setdefault(length, Replay())
+    @property
+    def drafts_exactly(self) -> bool:
+        """Whether a tentative pass gives the same bits as its tokens would, one at a time."""
+        return False
+
+    @contextmanager
+    def tentative(self) -> Iterator[None]:
+        """Surround one pass of a few tokens, any of which `trim` can undo until the next pass."""
+        self._is_tentative = True
+        try:
+            yield
+        finally:
+            self._is_tentative = False
 
     def _empty(self, batch: int, max_length: int) -> "Cache":
         layers = [state.resized(batch, max_length) for state in self.layers]

@@ -14,6 +14,7 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models import inputs
 from boostr.models.cache import Cache, parse_kv_dtype
 from boostr.models.cache_pool import CachePool
+from boostr.models.cached_pass import cached_pass
 from boostr.models.config import Config
 from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
@@ -23,14 +24,13 @@ from boostr.models.metadata import Metadata
 from boostr.models.output import Output
 from boostr.models.overrides import forward_of
 from boostr.models.state import State
-from boostr.models.step import Step, cached_table
+from boostr.models.step import Step
 from boostr.ops.arguments import check_count, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 from boostr.runtime.devices import make_fork_safe
 from boostr.runtime.memory import end_training
 from boostr.runtime.passes import Handover
-from boostr.runtime.replay import Replay
 
 
 class Decoder(nn.Module):
@@ -225,24 +225,23 @@ class Decoder(nn.Module):
         self._check_tokens(tokens, mask, positions, cache)
         batch, length = tokens.shape[:2]
 
+        step: Step | None
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
             out = self._run_blocks(tokens, step, None, output_hidden_states)
         else:
-            table = cached_table(cache, length, mask, positions)
-            builds_graph = self._builds_graph(tokens, cache)
-            with cache._advancing(tokens, mask, builds_graph) as lengths:
-                plain = labels is None and kept is None and not output_hidden_states
-                may_replay = plain and not builds_graph
-                if may_replay and (replay := cache._replay_for(length, max(lengths))):
-                    return self._decode(tokens, table, mask, cache, replay)
-                step = Step.cached(table, mask, cache._windows, max(lengths))
-                out = self._run_blocks(tokens, step, cache, output_hidden_states)
+            plain = labels is None and kept is None and not output_hidden_states
+            out, step = cached_pass(
+                self, tokens, mask, positions, cache, plain, output_hidden_states
+            )
+            if out.kept_logits is not None:  # a replayed pass includes the head
+                return out
 
         hidden = out.last_hidden_state
         if labels is None or keep_logits or not self.training:
             out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
         if labels is not None:
+            assert step is not None
             whole = out.kept_logits if kept is None else None
             out.token_loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
             out.loss = out.token_loss
@@ -252,33 +251,10 @@ class Decoder(nn.Module):
                 out.loss = out.loss + weight * out.aux_loss if added else out.loss
         return out
 
-    def _decode(
-        self, tokens: Tensor, table: Tensor, mask: Tensor | None, cache: Cache, replay: Replay
-    ) -> Output:
-        """Run one token in each row, or a few. This step is recorded once and then replayed."""
-
-        def step(tokens: Tensor, table: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-            if tokens.shape[1] == 1:
-                hidden = self._hidden(tokens, Step.cached(table, mask, cache._windows), cache, None)
-                return hidden, self.compute_logits(hidden)
-            longest = min(cache._windows, default=None)  # at most: no ring has wrapped
-            several = Step.cached(table, mask, cache._windows, longest)
-            out = self._run_blocks(tokens, several, cache, keeps_states=False)
-            hidden = out.last_hidden_state
-            return hidden, self.compute_logits(hidden), *chain(*out.routes)
-
-        given = (tokens, table) if mask is None else (tokens, table, mask)
-        if torch.compiler.is_compiling():
-            hidden, logits, *routed = step(*given)
-        else:
-            hidden, logits, *routed = replay.run(step, given, self, cache.layers)
-        routes = tuple(zip(routed[::2], routed[1::2], strict=True))
-        return Output(hidden, kept_logits=logits, routes=routes)
-
     def _run_blocks(
         self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool
     ) -> Output:
-        """Run any pass but one of a single cached token, up to and including the final norm."""
+        """Run a pass that is not replayed, up to and including the final norm."""
         seen: list[Tensor] | None = [] if keeps_states else None
         routes: list[tuple[Tensor, Tensor]] = []
         step._note_route = routes.append
@@ -340,13 +316,6 @@ class Decoder(nn.Module):
         else:
             total = loss_in_chunks(self.compute_logits, hidden, targets, self.config.vocab_size)
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
-
-    def _builds_graph(self, tokens: Tensor, cache: Cache) -> bool:
-        return torch.is_grad_enabled() and (
-            tokens.requires_grad
-            or any(parameter.requires_grad for parameter in self.parameters())
-            or any(tensor.requires_grad for state in cache.layers for tensor in state.tensors())
-        )
 
 
 def unwrapped(model: Any) -> Decoder:
