@@ -1,7 +1,8 @@
 """Runs llama.cpp's converter on many folders in one process: gguf_convert.py SOURCE FOLDER...
 
 Each gives model.gguf, and fused.gguf with the options that join tensors. The converter knows
-tokenizers only by their hashes, so the files get none. A failure gives error.txt.
+tokenizers only by their hashes, so the files get none. A failure gives error.txt. Multi-token
+prediction heads are converted only for folders whose names begin with mtp.
 """
 
 import json
@@ -27,7 +28,7 @@ def main(source, *folders):
         for each in (*kind.__mro__, *(v for v in vars(kind).values() if isinstance(v, type))):
             if "set_vocab" in vars(each):
                 each.set_vocab = TextModel.set_vocab
-        kind.no_mtp = True
+        kind.no_mtp = not folder.name.startswith("mtp")
         can_fuse = gguf.MODEL_TENSOR.FFN_GATE_UP_EXP in gguf.MODEL_TENSORS[kind.model_arch]
         for file, fuse in ("model.gguf", False), ("fused.gguf", True):
             options = dict(fuse_qkv=fuse, fuse_gate_up_exps=fuse and can_fuse, eager=True)

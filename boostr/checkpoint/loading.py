@@ -12,6 +12,7 @@ from boostr.checkpoint import adapter_loading, quantization_config
 from boostr.checkpoint.building import build_on_meta, initialize_weights, load_weights
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import Matches, match_tensors, resolve_tied
+from boostr.checkpoint.mtp import StoredMtp
 from boostr.checkpoint.reading import (
     DTYPES,
     config_dtype,
@@ -119,6 +120,8 @@ def load_as(
         )
         if checkpoint.unread:  # a save copies them from here
             model.metadata.unread = Unread([base.offline()], checkpoint.unread_shapes)
+        if checkpoint.mtp:
+            model.metadata.mtp = StoredMtp(checkpoint.mtp, checkpoint.config)
         if lora is not None:
             adapter_loading.apply_adapter(model, lora)
     except OSError as error:

@@ -1,8 +1,10 @@
 """Parse a checkpoint's config and list its tensors, without reading the weights."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import torch
 from boostr.checkpoint import gptq_config, quantization_config
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.grouping import group_parts
+from boostr.checkpoint.quantization_config import Group
 from boostr.checkpoint.saved_scales import with_saved_scales
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import FLOATS, Tensors, TransposedTensor, list_weights
@@ -18,8 +21,9 @@ from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.generation_config import GENERATION_KEYS, check_types
+from boostr.models.mtp import MTP
 from boostr.models.reader import Reader, reading
-from boostr.models.registry import Family, find_family, read_config
+from boostr.models.registry import Family, Renamed, find_family, read_config
 
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 GENERATION_CONFIG = "generation_config.json"
@@ -27,6 +31,15 @@ _PROCESSOR_FILES = (
     *(f"{kind}preprocessor_config.json" for kind in ("", "video_", "audio_")),
     *("processor_config.json", "audio_tokenizer_config.json", "chat_template.json"),
 )
+_MTP_COPIES = re.compile(r"\.(embed_tokens|shared_head\.head)\.")  # of the model's own weights
+
+
+@dataclass(frozen=True)
+class ListedMtp:
+    """The tensors of a multi-token prediction head, which nothing has checked yet."""
+
+    files: tuple[Path, ...]
+    arrange: "Callable[[Decoder], Checkpoint]"  # takes the head, on the meta device
 
 
 @dataclass(frozen=True)
@@ -45,6 +58,7 @@ class Checkpoint:
     tokenizer: Callable[[], Any] | None = None  # if it is stored inside the weights' file
     warning: str | None = None
     built: Decoder | None = None  # on the meta device, if listing the tensors needed the model
+    mtp: ListedMtp | None = None
 
     @property
     def unread_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -85,7 +99,34 @@ def read_checkpoint(source: Source) -> Checkpoint:
         values if is_multimodal else None,
         tuple(filter(None, map(source.find, _PROCESSOR_FILES))) if is_multimodal else (),
         unread,
+        mtp=_list_mtp(source, config, unread, groups),
     )
+
+
+def _list_mtp(
+    source: Source, config: Config, unread: Tensors, groups: list[Group]
+) -> ListedMtp | None:
+    if (mtp := MTP.get(config.model_type)) is None or not mtp.fits(config):
+        return None
+    names = mtp.stored_names(config)
+    starts = tuple(names.values())
+    spelled = {re.sub(r"^model\.(?=mtp\.)", "", name): t for name, t in unread.items()}
+    own = {k: t for k, t in spelled.items() if k.startswith(starts) and not _MTP_COPIES.search(k)}
+    files = tuple({stored.path: None for stored in own.values()})
+    return ListedMtp(files, partial(_arrange_mtp, source, names, own, groups)) if own else None
+
+
+def _arrange_mtp(
+    source: Source, names: dict[str, str], tensors: Tensors, groups: list[Group], head: Decoder
+) -> Checkpoint:
+    by_key = {
+        key: stored + key.removeprefix(own)
+        for key in head.state_dict()
+        for own, stored in names.items()
+        if key.startswith(own)
+    }
+    family = Renamed(**vars(find_family(head.config.model_type)), by_key=by_key)
+    return Checkpoint(source, head.config, family, group_parts(tensors, groups, ""), {})
 
 
 def parse_config(values: dict[str, Any]) -> Config:

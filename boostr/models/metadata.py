@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 if TYPE_CHECKING:
+    from boostr.checkpoint.mtp import StoredMtp
     from boostr.checkpoint.source import Source
 
 
@@ -27,7 +28,7 @@ class Origin:
 
 @dataclass(frozen=True, eq=False)
 class Unread:
-    """The parts of a checkpoint that boostr does not run, such as a vision tower."""
+    """The parts of a checkpoint that are not loaded with the model, such as a vision tower."""
 
     places: "list[Source]"  # where they were loaded from, then each folder that they were saved to
     shapes: Mapping[str, tuple[int, ...]]  # by the tensors' names in the checkpoint
@@ -41,5 +42,6 @@ class Metadata:
     load_tokenizer: Callable[[], Any] | None = None  # returns the same tokenizer every time
     origin: Origin | None = None
     unread: Unread | None = None
+    mtp: "StoredMtp | None" = None  # the multi-token prediction head, which only speculation reads
     adapter_extras: set[str] = field(default_factory=set)  # base weights that an adapter replaced
     unapplied: str | None = None  # an adapter's tensor that changes a part that boostr does not run

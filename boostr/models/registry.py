@@ -80,6 +80,16 @@ class Family:
         return name
 
 
+@dataclass(frozen=True)
+class Renamed(Family):
+    """A family whose checkpoint names are listed one by one, by the `state_dict`'s keys."""
+
+    by_key: Mapping[str, str]
+
+    def checkpoint_name(self, name: str) -> str:
+        return self.by_key.get(name, name)
+
+
 def expert_names(name: str, count: int) -> list[str]:
     """Return the stored names of a stack of experts: one for each, or its own if stored whole."""
     before, found, after = name.rpartition(".experts.")

@@ -14,6 +14,7 @@ import torch
 import boostr
 import gguf_zoo
 import ggufs
+import mtp_zoo
 import tiny
 from boostr.checkpoint.gguf.header import read_header
 from boostr.checkpoint.source import open_source
@@ -57,10 +58,31 @@ def converted(tmp_path_factory):
         if name.startswith("gemma"):  # whose embedding is cut to the tokenizer's size
             pieces = {"model": {"vocab": [*range(ggufs.VOCAB)]}, "added_tokens": []}
             (folder / "tokenizer.json").write_text(json.dumps(pieces))
-    command = sys.executable, "-B", tiny.ROOT / "tests/gguf_convert.py", SOURCE
-    done = subprocess.run([*command, *(f for f, _ in found.values())], capture_output=True)
-    assert done.returncode == 0, done.stderr.decode()[-1500:]
+    convert(*(folder for folder, _ in found.values()))
     return found
+
+
+def convert(*folders):
+    command = sys.executable, "-B", tiny.ROOT / "tests/gguf_convert.py", SOURCE
+    done = subprocess.run([*command, *folders], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-1500:]
+
+
+def test_the_converters_prediction_heads_give_transformers_logits(tmp_path_factory, no_grad):
+    # The converter drops DeepSeek-V3's head.
+    names, heads = [name for name in mtp_zoo.BLOCKS if name != "deepseek_v3"], {}
+    for name in names:
+        folder, values = tmp_path_factory.mktemp("mtp"), gguf_zoo.values(name)
+        heads[folder] = mtp_zoo.saved(folder, name, **values)
+        config = as_published(name, json.loads((folder / "config.json").read_text()))
+        (folder / "config.json").write_text(json.dumps(config))
+    convert(*heads)
+    hidden = torch.randn(*IDS.shape, 64)
+    for folder, theirs in heads.items():
+        assert not (error := folder / "error.txt").exists(), error.read_text()[-400:]
+        for file in "model.gguf", "fused.gguf":
+            got = mtp_zoo.logits(boostr.load(folder / file), IDS, hidden)
+            tiny.assert_matches(got, theirs(IDS, hidden)[1])
 
 
 @pytest.mark.parametrize("name", gguf_zoo.CHANGES)

@@ -1,6 +1,7 @@
 """Finds each tensor of a model in a GGUF file, and puts it in the model's shape and order."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,6 @@ from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.tensors import Shape, StoredTensor, Tensors, TransposedTensor
 from boostr.models import Decoder
 from boostr.models.config import Config
-from boostr.models.gguf import Architecture
 from boostr.models.layers.linear import StackedLinear
 from boostr.quant.surgery import float_layers
 
@@ -39,14 +39,17 @@ class Wanted:
 
 
 def arrange(
-    model: Decoder, architecture: Architecture, entries: dict[str, Entry], where: str
+    model: Decoder, forms_of: Callable[[str], list[Form]], entries: dict[str, Entry], where: str
 ) -> list[tuple[Wanted, StoredTensor]]:
-    """Return each tensor of the model, once, with its source. Every entry must find a place."""
+    """Return each tensor of the model, once, with its source. Every entry must find a place.
+
+    `forms_of` takes a key of the `state_dict`.
+    """
     stacks = {p for m in model.modules() if isinstance(m, StackedLinear) for p in m.parameters()}
     matrices = {layer.weight for layer in float_layers(model).values()}
     wanted: dict[Tensor, Wanted] = {}
     for key, tensor in model.state_dict(keep_vars=True).items():
-        forms = layout.forms_of(architecture, key)
+        forms = forms_of(key)
         form = next((f for f in forms if all(name in entries for name in f.names)), forms[0])
         wanted.setdefault(tensor, Wanted(key, tensor, form, tensor in stacks, tensor in matrices))
     by_name = {name: own for own in wanted.values() for name in own.form.names}

@@ -1,6 +1,7 @@
 """Applies a family's table of GGUF tensors: which tensors of a file hold one of the model's."""
 
 import math
+import re
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from boostr.checkpoint.tensors import Shape
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
 from boostr.models.gguf import Architecture, Stored, holds
+from boostr.models.mtp import Mtp
 from boostr.models.registry import find_family
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
@@ -86,6 +88,16 @@ def forms_of(architecture: Architecture, key: str) -> list[Form]:
     if not forms:
         raise CheckpointError(f"llama.cpp's {architecture.name} has no tensor for {key}")
     return forms
+
+
+def mtp_forms_of(architecture: Architecture, mtp: Mtp, block: int, key: str) -> list[Form]:
+    """Return the forms for a key of a multi-token prediction head, which is all in one `block`."""
+    module, _, leaf = key.rpartition(".")
+    if (name := mtp.gguf.get(module)) is None:
+        return forms_of(architecture, re.sub(r"^layers\.\d+", f"layers.{block}", key))
+    norm = forms_of(architecture, "norm.weight")[0].rule
+    rule = Stored(name, change=norm.change if module.endswith("norm") else None)
+    return [Form((f"blk.{block}.{name}.{leaf}",), rule)]
 
 
 def architecture_of(config: Config) -> Architecture:

@@ -1,8 +1,9 @@
 """Read a GGUF file's config and list its tensors, in the same form as a folder's."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import nn
@@ -15,52 +16,74 @@ from boostr.checkpoint.gguf.header import Entry, read_header, size_of
 from boostr.checkpoint.gguf.tensors import Widened
 from boostr.checkpoint.gguf.tokenizer_reading import Vocabulary, lazy_tokenizer
 from boostr.checkpoint.matching import HEAD
-from boostr.checkpoint.reading import Checkpoint, generation_keys
+from boostr.checkpoint.reading import Checkpoint, ListedMtp, generation_keys
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.checkpoint.tokenizer import LazyTokenizer
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
+from boostr.models.config import Config
 from boostr.models.generation_config import check_types
+from boostr.models.mtp import MTP
 from boostr.models.reader import reading
-from boostr.models.registry import Family, find_family
+from boostr.models.registry import Renamed, find_family
 
 Arranged = list[tuple[Wanted, StoredTensor]]
-
-
-@dataclass(frozen=True)
-class _InFile(Family):
-    """A family whose checkpoint name for a tensor is that of its first part in one GGUF file."""
-
-    by_key: Mapping[str, str]
-
-    def checkpoint_name(self, name: str) -> str:
-        return self.by_key.get(name, name)
+_MTP_COPIES = ".nextn.embed_tokens.weight", ".nextn.shared_head_head.weight"  # of the model's own
 
 
 def read_gguf(source: Source) -> Checkpoint:
-    metadata, entries = read_header(source)
+    metadata, listed = read_header(source)
     with reading(source.name):
         vocabulary = Vocabulary(metadata)
-        config, architecture, entries = read_config(metadata, entries, vocabulary.config_ids())
+        config, architecture, entries = read_config(metadata, listed, vocabulary.config_ids())
         if (count := len(vocabulary.tokens)) not in (0, config.vocab_size):
             raise CheckpointError(f"it lists {count} tokens for a model of {config.vocab_size}")
         check_types(generation := generation_keys(config) | read_sampling(metadata))
         model = build_on_meta(config)
-    arranged = arrange(model, architecture, entries, source.name)
-    names = {HEAD: layout.HEAD} | {wanted.key: wanted.form.names[0] for wanted, _ in arranged}
+    arranged = arrange(model, partial(layout.forms_of, architecture), entries, source.name)
     dtype = str(_dtype(model, arranged, entries)).removeprefix("torch.")
     model.config = replace(config, source={**config.source, "dtype": dtype})
-    return Checkpoint(
-        source,
-        model.config,
-        _InFile(**vars(find_family(config.model_type)), by_key=names),
-        {names[wanted.key]: stored for wanted, stored in arranged},
-        generation,
+    return replace(
+        _checkpoint(source, model, arranged),
+        generation_config=generation,
         tokenizer=lazy_tokenizer(metadata, source.name),
         warning=_widening_warning(arranged, entries, source.name),
-        built=model,
+        mtp=_list_mtp(source, config, architecture.name, listed),
     )
+
+
+def _checkpoint(source: Source, model: Decoder, arranged: Arranged) -> Checkpoint:
+    """Name each tensor by its first part in the file."""
+    names = {HEAD: layout.HEAD} | {wanted.key: wanted.form.names[0] for wanted, _ in arranged}
+    family = Renamed(**vars(find_family(model.config.model_type)), by_key=names)
+    tensors = {names[wanted.key]: stored for wanted, stored in arranged}
+    return Checkpoint(source, model.config, family, tensors, {}, built=model)
+
+
+def _list_mtp(
+    source: Source, config: Config, architecture: str, entries: dict[str, Entry]
+) -> ListedMtp | None:
+    """List the block that follows the model's last."""
+    block = config.num_hidden_layers
+    own = {
+        name: entry
+        for name, entry in entries.items()
+        if name.startswith(f"blk.{block}.") and not name.endswith(_MTP_COPIES)
+    }
+    if not own or config.model_type not in MTP:
+        return None
+    files = tuple({entry.path: None for entry in own.values()})
+    return ListedMtp(files, partial(_arrange_mtp, source, architecture, block, own))
+
+
+def _arrange_mtp(
+    source: Source, architecture: str, block: int, entries: dict[str, Entry], head: Decoder
+) -> Checkpoint:
+    model_type = head.config.model_type
+    found = next(form for form in find_family(model_type).gguf if form.name == architecture)
+    forms_of = partial(layout.mtp_forms_of, found, MTP[model_type], block)
+    return _checkpoint(source, head, arrange(head, forms_of, entries, source.name))
 
 
 def read_gguf_tokenizer(source: Source) -> LazyTokenizer | None:

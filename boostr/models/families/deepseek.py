@@ -14,6 +14,7 @@ from boostr.models.gguf import Architecture, File, Setting, Stored, ropes, setti
 from boostr.models.layers import GatedMLP, Rope, Router
 from boostr.models.layers.experts import Fp32Router, SharedMixture, SigmoidRouter, check_groups
 from boostr.models.layers.latent import LatentAttention
+from boostr.models.mtp import MTP, Mtp
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -226,7 +227,7 @@ class DeepseekV3Config(LatentConfig):
     _aliases = (("num_local_experts", "n_routed_experts"),)
 
     def is_unused(self, name: str) -> bool:
-        """The layers after the last one predict further tokens, and are not run."""
+        """The layers after the last one are multi-token prediction heads."""
         found = _LAYER.match(name)
         extra = Reader(self.source).get("num_nextn_predict_layers", Count, 1)
         return bool(found and 0 <= int(found[1]) - self.num_hidden_layers < extra)
@@ -235,6 +236,16 @@ class DeepseekV3Config(LatentConfig):
         super()._check(keys)
         groups = self.n_group, self.topk_group
         check_groups(keys, self.n_routed_experts, self.num_experts_per_tok, *groups)
+
+
+MTP["deepseek_v3"] = V3_MTP = Mtp(
+    dict(num_hidden_layers=1, first_k_dense_replace=0),
+    {
+        **{name: "model.layers.{n}." + name for name in ("enorm", "hnorm", "eh_proj")},
+        "layers.0": "model.layers.{n}",
+        "norm": "model.layers.{n}.shared_head.norm",
+    },
+)
 
 
 @family("deepseek_v3", architecture="DeepseekV3ForCausalLM", gguf=V3_GGUF)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from boostr.models.config import DERIVED, LIMITS
-from boostr.models.families.deepseek import V3_GGUF, DeepseekV3Config, deepseek_v3
+from boostr.models.families.deepseek import V3_GGUF, V3_MTP, DeepseekV3Config, deepseek_v3
+from boostr.models.mtp import MTP
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -47,6 +48,9 @@ class Glm4MoeLiteConfig(DeepseekV3Config):
 # Its files differ from DeepSeek-V3's only in their sizes.
 GGUF = replace(
     V3_GGUF, loads=lambda file: file.values.get("vocab_size") == Glm4MoeLiteConfig.vocab_size
+)
+MTP["glm4_moe_lite"] = replace(
+    V3_MTP, changes=dict(num_hidden_layers=1, mlp_layer_types=("sparse",))
 )
 
 

@@ -11,6 +11,7 @@ from boostr.models.families.mamba2 import GGUF_LIMITS, GGUF_TENSORS, NAMES, Mixe
 from boostr.models.gguf import Architecture, File, Setting, settings, tensors
 from boostr.models.layers import Block, Branch, Linear, SquaredReluMLP
 from boostr.models.layers.experts import SharedMixture, SigmoidRouter, check_groups
+from boostr.models.mtp import GGUF_NAMES, MTP, Mtp
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -152,6 +153,24 @@ _SPARSE = Architecture(
         settings.only(mlp_bias=False),
         settings.needs(lambda c: "mlp" not in c.layers_block_type, "experts or MLPs, but not both"),
     ),
+)
+
+
+def _has_usual_mtp(config: NemotronHConfig) -> bool:
+    given = config.source.get
+    kinds = given("mtp_layers_block_type") or given("mtp_hybrid_override_pattern") or "*E"
+    return kinds in ("*E", ["attention", "moe"], ["full_attention", "moe"])
+
+
+MTP["nemotron_h"] = Mtp(
+    dict(num_hidden_layers=2, layers_block_type=("full_attention", "moe")),
+    {
+        **{name: f"mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")},
+        **{name: f"mtp.{name}" for name in ("layers.0", "layers.1")},
+        "norm": "mtp.layers.1.final_layernorm",
+    },
+    {**GGUF_NAMES, "layers.1.norm": "post_attention_norm"},
+    _has_usual_mtp,
 )
 
 

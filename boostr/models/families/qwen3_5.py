@@ -15,12 +15,23 @@ from boostr.models.gguf import Architecture, File, Setting, Stored, ropes, setti
 from boostr.models.layers import Block, Branch, OffsetRMSNorm, Rope, RopeConfig
 from boostr.models.layers.attention import GatedAttention
 from boostr.models.layers.delta import DeltaMixer, GatedDeltaNet
+from boostr.models.mtp import MTP, Mtp
 from boostr.models.multimodal import SPELLINGS, WRAPPERS, Wrapper
 from boostr.models.reader import Reader
 from boostr.models.registry import family
 
 WRAPPERS["qwen3_5"] = Wrapper(("qwen3_5_text",), opens_as_text=True)
-QWEN_SPELLINGS = {r"^(model\.)?mtp\.": None, **SPELLINGS}  # mtp is multi-token prediction
+QWEN_SPELLINGS = {r"^(model\.)?mtp\.": None, **SPELLINGS}
+MTP["qwen3_5_text"] = QWEN_MTP = Mtp(
+    dict(num_hidden_layers=1, layer_types=("full_attention",)),
+    {
+        "enorm": "mtp.pre_fc_norm_embedding",
+        "hnorm": "mtp.pre_fc_norm_hidden",
+        "eh_proj": "mtp.fc",
+        "layers.0": "mtp.layers.0",
+        "norm": "mtp.norm",
+    },
+)
 
 
 class Qwen35Config(LlamaStyleConfig, DeltaConfig):

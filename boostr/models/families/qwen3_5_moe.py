@@ -7,15 +7,17 @@ from torch import nn
 from boostr.models.decoder import Decoder
 from boostr.models.families import qwen3_5
 from boostr.models.families.common import ExpertsConfig
-from boostr.models.families.qwen3_5 import QWEN_SPELLINGS, Qwen35Config
+from boostr.models.families.qwen3_5 import QWEN_MTP, QWEN_SPELLINGS, Qwen35Config
 from boostr.models.gguf import Architecture, settings, tensors
 from boostr.models.layers import GatedMLP, Router
 from boostr.models.layers.delta import GatedDeltaNet
 from boostr.models.layers.gated_experts import GatedSharedMixture
+from boostr.models.mtp import MTP
 from boostr.models.multimodal import WRAPPERS, Wrapper
 from boostr.models.registry import family
 
 WRAPPERS["qwen3_5_moe"] = Wrapper(("qwen3_5_moe_text",), opens_as_text=True)
+MTP["qwen3_5_moe_text"] = QWEN_MTP
 
 
 class Qwen35MoeConfig(Qwen35Config, ExpertsConfig):

@@ -4,12 +4,15 @@ import torch
 from torch import Tensor, nn
 
 from boostr.models.decoder import Decoder
-from boostr.models.families.qwen3_5 import GGUF_TENSORS
+from boostr.models.families.qwen3_5 import GGUF_TENSORS, QWEN_MTP
 from boostr.models.families.qwen3_5_moe import GGUF_EXPERTS, GGUF_SETTINGS, Qwen35MoeConfig
 from boostr.models.gguf import Architecture, Stored, settings, tensors
 from boostr.models.layers.delta import FusedGatedDeltaNet
+from boostr.models.mtp import MTP
 from boostr.models.reader import Count
 from boostr.models.registry import family
+
+MTP["qwen3_next"] = QWEN_MTP
 
 
 class Qwen3NextConfig(Qwen35MoeConfig):

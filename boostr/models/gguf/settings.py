@@ -31,7 +31,7 @@ class File(Reader):
         self.implied: dict[str, Any] = {}  # a value for each key, or a function of the config
         self.blocks, most = self.get("block_count", int), LIMITS["num_hidden_layers"]
         self.require(self.blocks <= most, "block_count", f"at most {most:,}")
-        # The last blocks may predict further tokens. They are not run.
+        # The last blocks may be a multi-token prediction head, which is no part of the model.
         self.layers = self.blocks - self.get("nextn_predict_layers", Count, 0)
         self.require(self.layers > 0, "nextn_predict_layers", "less than the number of blocks")
 
