@@ -5,7 +5,7 @@ from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
 from boostr.models.output import Output
-from boostr.models.state import State
+from boostr.models.state import JointState, State
 from boostr.models.step import Step
 
-__all__ = ["Cache", "Config", "Decoder", "Output", "State", "Step"]
+__all__ = ["Cache", "Config", "Decoder", "JointState", "Output", "State", "Step"]

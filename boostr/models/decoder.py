@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable
 from itertools import chain
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from boostr.models.cache import Cache, parse_kv_dtype
 from boostr.models.cache_pool import CachePool
 from boostr.models.cached_pass import cached_pass
 from boostr.models.config import Config
-from boostr.models.layers import Block
+from boostr.models.layers.attention_weights import AttentionWeights, weights_wanted
+from boostr.models.layers.calling import argument_count, call, new_state
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, times
@@ -33,6 +34,13 @@ from boostr.runtime.memory import end_training
 from boostr.runtime.passes import Handover
 
 
+class Extras(NamedTuple):
+    """What a pass was asked to keep, apart from its last hidden state."""
+
+    hidden_states: bool = False
+    attentions: AttentionWeights | None = None
+
+
 class Decoder(nn.Module):
     """A causal language model. Its weights are unset until they are loaded or initialised."""
 
@@ -42,7 +50,7 @@ class Decoder(nn.Module):
     def __init__(
         self,
         config: Config,
-        blocks: Iterable[Block],
+        blocks: Iterable[nn.Module],
         norm: nn.Module,
         *,
         embedding_scale: float = 1.0,
@@ -177,7 +185,7 @@ class Decoder(nn.Module):
     def _states(self, batch: int, max_length: int, kv_dtype: str | None) -> list[State]:
         dtype = self.dtype
         with torch.device("meta"):
-            states = [cast(Block, b).new_state(batch, max_length, dtype) for b in self.layers]
+            states = [new_state(block, batch, max_length, dtype) for block in self.layers]
         return [state._in_int8() for state in states] if kv_dtype else states
 
     def forward(
@@ -192,6 +200,7 @@ class Decoder(nn.Module):
         logits_to_keep: int | Tensor = 0,
         keep_logits: bool = False,
         output_hidden_states: bool = False,
+        output_attentions: bool = False,
         num_items_in_batch: int | Tensor | None = None,
     ) -> Output:
         """Run the model on `input_ids` [B, S], or on `inputs_embeds` [B, S, hidden].
@@ -207,6 +216,8 @@ class Decoder(nn.Module):
                 a tensor of positions.
             keep_logits: Return the logits even in training mode with labels.
             output_hidden_states: Also return each block's input, and the last hidden state.
+            output_attentions: Also return each attention layer's weights [B, heads, S, keys]. The
+                keys are the cached tokens and then the new ones, in order.
             num_items_in_batch: Divide the summed loss by this, not by the number of labels.
 
         Raises:
@@ -225,15 +236,19 @@ class Decoder(nn.Module):
         self._check_tokens(tokens, mask, positions, cache)
         batch, length = tokens.shape[:2]
 
+        weights = None
+        if output_attentions:
+            held = [] if cache is None else cache._lengths
+            weights = AttentionWeights.for_pass(tokens, attention_mask, held)
+        extras = Extras(output_hidden_states, weights)
+
         step: Step | None
         if cache is None:
             step = Step.uncached(batch, length, mask, positions, tokens.device)
-            out = self._run_blocks(tokens, step, None, output_hidden_states)
+            out = self._run_blocks(tokens, step, None, extras)
         else:
-            plain = labels is None and kept is None and not output_hidden_states
-            out, step = cached_pass(
-                self, tokens, mask, positions, cache, plain, output_hidden_states
-            )
+            plain = labels is None and kept is None and not any(extras)
+            out, step = cached_pass(self, tokens, mask, positions, cache, plain, extras)
             if out.kept_logits is not None:  # a replayed pass includes the head
                 return out
 
@@ -252,36 +267,52 @@ class Decoder(nn.Module):
         return out
 
     def _run_blocks(
-        self, tokens: Tensor, step: Step, cache: Cache | None, keeps_states: bool
+        self, tokens: Tensor, step: Step, cache: Cache | None, extras: Extras | None = None
     ) -> Output:
         """Run a pass that is not replayed, up to and including the final norm."""
+        keeps_states, weights = extras or Extras()
         seen: list[Tensor] | None = [] if keeps_states else None
+        if weights is not None:
+            weights.attach(step)
         routes: list[tuple[Tensor, Tensor]] = []
         step._note_route = routes.append
         hidden = self._hidden(tokens, step, cache, seen)
         step._note_route = None  # recomputing a block for its gradients must not add routes
         states = None if seen is None else (*seen, hidden)
-        return Output(hidden, hidden_states=states, routes=tuple(routes))
+        attentions = None if weights is None else tuple(weights.layers)
+        return Output(hidden, hidden_states=states, routes=tuple(routes), attentions=attentions)
 
     def _hidden(
         self, tokens: Tensor, step: Step, cache: Cache | None, seen: list[Tensor] | None
     ) -> Tensor:
         """Return [B, S, hidden] after the final norm, and append each block's input to `seen`."""
         x = self._embed(tokens, step)
+        keeps_all = seen is not None or weights_wanted(step) is not None
+        last_only_from = None if keeps_all or x.shape[1] == 1 else self._last_only_from(cache)
+        # Recomputing a block would note its attention weights again.
+        recomputes = self.recompute and torch.is_grad_enabled() and weights_wanted(step) is None
         for index, block in enumerate(self.layers):
             if seen is not None:
                 seen.append(x)
-            elif index == self.first_borrower and cache is not None and cache._last_only:
-                x, step = (x[:, -1:], step._last_token()) if x.shape[1] > 1 else (x, step)
+            if index == last_only_from:
+                x, step = x[:, -1:], step._last_token()
             if self._fp32_residual:
                 x = x.to(wide_dtype(x))
-            if cache is None and self.recompute and torch.is_grad_enabled():
+            if cache is None and recomputes:
                 x = _recomputed(block, x, step)
             else:
-                x = block(x, step, None if cache is None else cache.layers[index])
+                x = run_block(block, x, step, None if cache is None else cache.layers[index])
                 if cache is not None and cache.kv_dtype and x.requires_grad:
                     x.register_hook(_refuse_backward)
         return cast(Tensor, self.norm(x))
+
+    def _last_only_from(self, cache: Cache | None) -> int | None:
+        """Return the index of the first block that needs only the last token of this pass."""
+        if self.first_borrower is None or cache is None or not cache._last_only:
+            return None
+        # Blocks may have been moved or replaced since `first_borrower` was set.
+        writers = [index for index, state in enumerate(cache.layers) if state.tensors()]
+        return max(self.first_borrower, max(writers, default=-1) + 1)
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
         """Return the first block's input, from ids [B, S] or from their embeddings."""
@@ -318,6 +349,11 @@ class Decoder(nn.Module):
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
 
 
+def run_block(block: nn.Module, x: Tensor, step: Step, state: State | None) -> Tensor:
+    """Run one of a decoder's `layers`, which may be any module that keeps the shape of x."""
+    return cast(Tensor, call(block, argument_count(block), x, step, state))
+
+
 def unwrapped(model: Any) -> Decoder:
     """Return the decoder inside the wrappers of torch.compile and DistributedDataParallel.
 
@@ -336,14 +372,14 @@ def unwrapped(model: Any) -> Decoder:
 
 def _recomputed(block: nn.Module, x: Tensor, step: Step) -> Tensor:
     if not torch.compiler.is_compiling():
-        return cast(Tensor, recomputed(block, x, step, None))
+        return cast(Tensor, recomputed(run_block, block, x, step, None))
 
     def pure(x: Tensor) -> tuple[Tensor, list[tuple[Tensor, Tensor]], dict[str, Any]]:
         """Under torch.compile a checkpointed function may not change the shared step."""
         routes: list[tuple[Tensor, Tensor]] = []
         handover = Handover(step._handover.values)
         own = dataclasses.replace(step, _shared={}, _note_route=routes.append, _handover=handover)
-        out = block(x, own, None)
+        out = run_block(block, x, own, None)
         added = {k: v for k, v in handover.values.items() if k not in step._handover.values}
         return out, routes, added
 

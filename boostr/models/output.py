@@ -17,6 +17,7 @@ class Output:
     aux_loss: Tensor | None = None  # with labels and experts: the routers' balancing loss
     token_loss: Tensor | None = None  # the cross-entropy alone, without `aux_loss`
     routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
+    attentions: tuple[Tensor, ...] | None = None  # [B, heads, S, keys] for each attention layer
 
     @property
     def logits(self) -> Tensor:

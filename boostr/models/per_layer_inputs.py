@@ -40,6 +40,7 @@ class PerLayerDecoder(Decoder):
     ) -> None:
         super().__init__(config, blocks, norm, **options)
         total, pad = len(self.layers) * width, config._padding_idx
+        self._width = width
         self.embed_tokens_per_layer = Embedding(rows, total, pad, gain=width**0.5)
         self.per_layer_model_projection = Linear(config.hidden_size, total, bias=False)
         self.per_layer_projection_norm = RMSNorm(width, eps)
@@ -58,7 +59,7 @@ class PerLayerDecoder(Decoder):
             self.config = dataclasses.replace(self.config, **grown)
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
-        x, shape = super()._embed(tokens, step), (*tokens.shape, len(self.layers), -1)
+        x, shape = super()._embed(tokens, step), (*tokens.shape, -1, self._width)
         projected = self.per_layer_model_projection(x) * x.shape[-1] ** -0.5
         looked_up = self.embed_tokens_per_layer(tokens).view(shape)
         inputs = (self.per_layer_projection_norm(projected.view(shape)) + looked_up) * 0.5**0.5

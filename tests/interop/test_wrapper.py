@@ -255,7 +255,6 @@ def test_a_family_of_ones_own(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("message", "act"),
     [
-        ("never formed", lambda m, ids: m(ids, output_attentions=True)),
         ("shift_labels", lambda m, ids: m(ids, shift_labels=ids)),
         ("is_causal=False", lambda m, ids: m(ids, is_causal=False)),
         ("pixel_values", lambda m, ids: m(ids, pixel_values=ids)),

@@ -38,14 +38,18 @@ class Backbone(View):
         output_hidden_states: bool | None = None,
         output_router_logits: bool | None = None,
         return_dict: bool | None = None,
+        *,
+        output_attentions: bool | None = None,
         **kwargs: Any,
     ) -> Any:
         out, cache = passes.run(
             self._decoder, input_ids, attention_mask, position_ids, inputs_embeds, cache,
             use_cache, kwargs, caches_by_default=False, frozen_row=self.frozen_row,
             logits_to_keep=1, output_hidden_states=bool(output_hidden_states),
+            output_attentions=bool(output_attentions),
         )  # fmt: skip
         fields: dict[str, Any] = {"cache": cache, "hidden_states": out.hidden_states}
+        fields["attentions"] = out.attentions
         if output_router_logits:
             fields["router_logits"] = tuple(logits for logits, _ in out.routes)
         result = outputs.MoeModelOutputWithPast(out.last_hidden_state, **fields)
@@ -72,6 +76,7 @@ class CausalLM(View):
         *,
         num_items_in_batch: int | Tensor | None = None,
         keep_logits: bool = False,
+        output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         output_router_logits: bool | None = None,
         return_dict: bool | None = None,
@@ -92,6 +97,7 @@ class CausalLM(View):
             labels=labels, num_items_in_batch=num_items_in_batch, logits_to_keep=logits_to_keep,
             keep_logits=not (is_lazy and computes_loss(decoder.lm_head)),
             output_hidden_states=bool(setting("output_hidden_states", output_hidden_states)),
+            output_attentions=bool(setting("output_attentions", output_attentions)),
         )  # fmt: skip
 
         kind: Any = outputs.CausalLMOutputWithPast
@@ -105,7 +111,7 @@ class CausalLM(View):
                 fields["loss"] = out.token_loss + setting("router_aux_loss_coef") * aux_loss
         if out.kept_logits is None:
             kind, fields["logits"] = TrainingOutput, LazyLogits(decoder, out.last_hidden_state)
-        result = kind(hidden_states=out.hidden_states, **fields)
+        result = kind(hidden_states=out.hidden_states, attentions=out.attentions, **fields)
         return result if as_dict else result.to_tuple()
 
 

@@ -13,7 +13,6 @@ from boostr.ops.arguments import has_values
 # What transformers' causal models take and make no use of, or can tell from other arguments.
 _REDUNDANT = "token_type_ids", "cache_position", "max_length_q", "max_length_k", "cu_seq_lens_k"
 _REFUSED = {
-    "output_attentions": "attention weights are never formed",
     "shift_labels": "labels are shifted inside, and a sequence cannot be split among devices",
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
+from boostr.models.layers.attention_weights import weights_wanted
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.keys import AttentionState, Visible, visible
 from boostr.models.layers.linear import Linear
@@ -82,7 +83,7 @@ class Attention(Mixer):
 
     def _mix(self, q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        return attend(q, keys, scale=self.scale, dropout=dropout, **options)
+        return attend(q, keys, step, scale=self.scale, dropout=dropout, **options)
 
     def _project_out(self, heads: Tensor) -> Tensor:
         return cast(Tensor, getattr(self, self._names[0])(heads.flatten(2)))
@@ -142,12 +143,22 @@ def split_heads(x: Tensor, head_dim: int, norm: nn.Module | None = None) -> Tens
     """Apply the norm, if any, to [B, S, heads * D] or [B, S, heads, D]. Return [B, heads, S, D]."""
     tokens = x.shape[:2]
     if norm is not None:
-        x = norm(x.view(*tokens, -1, len(cast(Tensor, norm.weight)))).to(x.dtype)
+        x = norm(x.view(*tokens, -1, _width(norm) or head_dim)).to(x.dtype)
     return x.view(*tokens, -1, head_dim).transpose(1, 2)
 
 
-def attend(q: Tensor, keys: Visible, **options: Any) -> Tensor:
+def _width(norm: nn.Module) -> int | None:
+    """Return the size of the weight of a norm, or of the norm inside a wrapper."""
+    for layer in norm.modules():
+        if isinstance(weight := getattr(layer, "weight", None), Tensor) and weight.dim() == 1:
+            return len(weight)
+    return None
+
+
+def attend(q: Tensor, keys: Visible, step: Step | None = None, **options: Any) -> Tensor:
     """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
+    if step and (weights := weights_wanted(step)):
+        return weights.attend(q, keys, **options).transpose(1, 2)
     (k, v, *scales), spans = keys
     if scales:
         return int8_attention(q.detach(), k, v, *scales, spans=spans, **options).transpose(1, 2)

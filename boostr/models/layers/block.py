@@ -1,12 +1,11 @@
 """The residual block that every family uses."""
 
-import functools
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from boostr.models.layers.calling import WITH_STATE, argument_count, call, new_state
 from boostr.models.layers.linear import times
 from boostr.models.state import JointState, State
 from boostr.models.step import Step
@@ -26,6 +25,7 @@ class Mixer(nn.Module):
 
 # A branch by its layers' names: stages in turn, each the sum of layers or of inner branches.
 _Stages = tuple[tuple["str | _Stages", ...], ...]
+_Calls = dict[str, tuple[nn.Module, int, State | None]]  # a layer, its argument count, its state
 
 
 class Branch:
@@ -57,7 +57,7 @@ class Branch:
 class Block(nn.Module):
     """Computes x + scale * branch(x) for each branch in turn. Their layers become its children.
 
-    A layer is called with x, and with the `Step` too if its `forward` has a parameter `step`.
+    A layer is called with x, and with the `Step` and its `State` too if its `forward` takes them.
     Raises ValueError if two layers have the same name.
     """
 
@@ -69,37 +69,31 @@ class Block(nn.Module):
             self.add_module(name, layer)
         self.scale = scale
         self._branches = tuple(branch._stages for branch in branches)
-        layers = self._modules.items()
-        self._mixers = tuple(name for name, layer in layers if hasattr(layer, "new_state"))
-        self._stepped = tuple(name for name, layer in layers if _takes_step(layer))
+        self._names = tuple(self._modules)  # a module that is attached later is not called
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> State:
-        parts = [getattr(self, name).new_state(batch, max_length, dtype) for name in self._mixers]
+        layers = [getattr(self, name) for name in self._names]
+        mixers = [layer for layer in layers if argument_count(layer) == WITH_STATE]
+        parts = [new_state(mixer, batch, max_length, dtype) for mixer in mixers]
         return parts[0] if len(parts) == 1 else JointState(tuple(parts))
 
     def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
+        calls = self._calls(state)
         for branch in self._branches:
-            x = x + times(self._run(branch, x, step, state), self.scale)
+            x = x + times(_run(branch, x, step, calls), self.scale)
         return x
 
-    def _run(self, stages: _Stages, x: Tensor, step: Step, state: State | None) -> Tensor:
-        for stage in stages:
-            first, *others = [
-                self._call(part, x, step, state)
-                if isinstance(part, str)
-                else self._run(part, x, step, state)
-                for part in stage
-            ]
-            x = sum(others, first)
-        return x
-
-    def _call(self, name: str, x: Tensor, step: Step, state: Any) -> Any:
-        layer = getattr(self, name)
-        if name not in self._mixers:
-            return layer(x, step) if name in self._stepped else layer(x)
-        if state is not None and len(self._mixers) > 1:
-            state = state.parts[self._mixers.index(name)]
-        return layer(x, step, state)
+    def _calls(self, state: Any) -> _Calls:
+        calls, mixers = {}, []
+        for name in self._names:
+            layer: Any = self._modules[name]
+            calls[name] = layer, (count := argument_count(layer)), state
+            if count == WITH_STATE:
+                mixers.append(name)
+        if state is not None and len(mixers) > 1:
+            for name, part in zip(mixers, state.parts, strict=True):
+                calls[name] = calls[name][0], WITH_STATE, part
+        return calls
 
 
 class ScaledBlock(Block):
@@ -118,12 +112,14 @@ class ScaledBlock(Block):
         return super().forward(x, step, state) * self.layer_scalar[0]  # a scalar keeps x's dtype
 
 
-def _takes_step(layer: Any) -> bool:
-    if inspect.ismethod(layer.forward):
-        return "step" in _parameters(layer.forward.__func__)
-    return "step" in inspect.signature(layer.forward).parameters
-
-
-@functools.lru_cache(64)  # reading every layer's signature takes a twentieth of a small load
-def _parameters(forward: Any) -> set[str]:
-    return set(inspect.signature(forward).parameters)
+def _run(stages: _Stages, x: Tensor, step: Step, calls: _Calls) -> Tensor:
+    for stage in stages:
+        outputs = []
+        for part in stage:
+            if isinstance(part, str):
+                layer, count, state = calls[part]
+                outputs.append(call(layer, count, x, step, state))
+            else:
+                outputs.append(_run(part, x, step, calls))
+        x = sum(outputs[1:], outputs[0])
+    return x
