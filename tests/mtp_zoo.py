@@ -16,7 +16,7 @@ BLOCKS = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), _ATTENTION),
     "deepseek_v3": dict(num_hidden_layers=1, first_k_dense_replace=0),
     "glm4_moe_lite": dict(num_hidden_layers=1, mlp_layer_types=["sparse"]),
-    **dict.fromkeys(("nemotron_h", "nemotron_h/latent"), dict(hybrid_override_pattern="*E")),
+    **{name: dict(hybrid_override_pattern="*E") for name in ("nemotron_h", "nemotron_h/latent")},
 }
 
 

@@ -20,7 +20,7 @@ _LEAST_CAPACITY = 1024  # tokens; a cache of another size needs its steps record
 
 def own_drafter(model: Decoder) -> Drafter | None:
     """Return a drafter if the checkpoint has a head. Raises CheckpointError for a damaged one."""
-    head = model.metadata.mtp and model.metadata.mtp.head_for(model)
+    head = model.metadata.mtp.head_for(model) if model.metadata.mtp else None
     return None if head is None else HeadDrafter(model, head)
 
 

@@ -24,6 +24,7 @@ from boostr.checkpoint.gguf.config import config_metadata
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.lora.surgery import plain_state
 from boostr.models.registry import find_family
+from mtp_zoo import head_of
 
 DTYPES = dict(bf16=torch.bfloat16, f32=torch.float32, u8=torch.uint8, fp8=torch.float8_e4m3fn)
 SLIDING, FULL, DELTA = "sliding_attention", "full_attention", "linear_attention"
@@ -536,6 +537,7 @@ def test_every_stored_tensor_is_loaded_or_kept(name, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(published.config))
     listed = {key: StoredTensor(key, file, *entry) for key, entry in published.tensors().items()}
     monkeypatch.setattr(reading, "list_weights", lambda *_: listed)
+    file.touch()
     model = boostr.load(tmp_path, device="meta")  # refuses missing, unexpected or misshapen tensors
 
     weights = plain_state(model, merged=False)
@@ -545,6 +547,8 @@ def test_every_stored_tensor_is_loaded_or_kept(name, tmp_path, monkeypatch):
     kept = model.metadata.unread.shapes if model.metadata.unread else {}
     assert set(kept) == set(filter(re.compile(published.unused).match, listed))
     assert model.dtype == torch.bfloat16
+    has_head = any(key.endswith(("mtp.fc.weight", "eh_proj.weight")) for key in kept)
+    assert (head_of(model) is not None) == has_head  # it refuses wrong tensors too
 
 
 @pytest.mark.parametrize("name", [n for n in MODELS if n not in ("LFM3-1.7B", "Olmo-Hybrid-7B")])
