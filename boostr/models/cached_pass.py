@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -23,6 +24,7 @@ def cached_pass(
     cache: Cache,
     may_replay: bool,
     keeps_states: bool,
+    finish: Callable[[Output, Step], None] = lambda out, step: None,
 ) -> tuple[Output, Step | None]:
     """Run the blocks and the final norm. A replayed pass also gives the logits, but no step."""
     length = tokens.shape[1]
@@ -34,7 +36,8 @@ def cached_pass(
         if may_replay and not builds_graph and length == 1:
             return _replayed(model, tokens, table, mask, cache), None
         step = Step.cached(table, mask, cache._windows, max(lengths))
-        return model._run_blocks(tokens, step, cache, keeps_states), step
+        finish(out := model._run_blocks(tokens, step, cache, keeps_states), step)
+        return out, step
 
 
 def _replayed(

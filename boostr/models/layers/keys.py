@@ -4,6 +4,7 @@ B batch, S new tokens, G key heads, T cache slots, D head width. A window W lets
 its own among them.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -21,6 +22,17 @@ class Visible(NamedTuple):
 
     stored: tuple[Tensor, ...]  # the keys and the values, then their scales if they are int8
     spans: Tensor | None
+
+    @property
+    def turns(self) -> None:
+        return None
+
+
+def in_turns(q: Tensor, keys: Visible) -> Iterator[tuple[Tensor, Visible]]:
+    """Yield each token's queries [B, heads, 1, D], and what they attend to."""
+    assert keys.spans is not None
+    for query, spans in zip(q.split(1, 2), keys.spans.split(1, 1), strict=True):
+        yield query, Visible(keys.stored, spans)
 
 
 @dataclass(eq=False)
