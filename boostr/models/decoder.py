@@ -26,7 +26,7 @@ from boostr.models.output import Output
 from boostr.models.overrides import forward_of
 from boostr.models.state import State
 from boostr.models.step import Step
-from boostr.ops.arguments import check_count, wide_dtype
+from boostr.ops.arguments import InvalidArgument, check_count, wide_dtype
 from boostr.ops.context import recomputed
 from boostr.ops.loss import summed_cross_entropy
 from boostr.runtime.devices import make_fork_safe
@@ -162,6 +162,8 @@ class Decoder(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.cache_pool.clear()
+        if self.metadata.mtp and self.metadata.mtp.head:
+            self.metadata.mtp.head._apply(fn)
         return cast(Self, super()._apply(fn, recurse))  # type: ignore[no-untyped-call]
 
     def set_vocab_size(self, size: int) -> None:
@@ -238,32 +240,30 @@ class Decoder(nn.Module):
 
         weights = None
         if output_attentions:
+            if cache is not None and cache._is_tentative:
+                raise InvalidArgument("output_attentions", "False in a tentative pass", True)
             held = [] if cache is None else cache._lengths
             weights = AttentionWeights.for_pass(tokens, attention_mask, held)
         extras = Extras(output_hidden_states, weights)
 
-        step: Step | None
-        if cache is None:
-            step = Step.uncached(batch, length, mask, positions, tokens.device)
-            out = self._run_blocks(tokens, step, None, extras)
-        else:
-            plain = labels is None and kept is None and not any(extras)
-            out, step = cached_pass(self, tokens, mask, positions, cache, plain, extras)
-            if out.kept_logits is not None:  # a replayed pass includes the head
-                return out
+        def finish(out: Output, step: Step) -> None:
+            """Add the logits and the loss. With a cache, an exception here undoes the pass too."""
+            hidden = out.last_hidden_state
+            if labels is None or keep_logits or not self.training:
+                out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
+            if labels is not None:
+                whole, targets = out.kept_logits if kept is None else None, step.targets(labels)
+                out.loss = out.token_loss = self._loss(hidden, whole, targets, num_items_in_batch)
+                if out.routes:
+                    weight, added = self.config.router_loss
+                    out.aux_loss = balancing_loss(out.routes, mask)
+                    out.loss = out.loss + weight * out.aux_loss if added else out.loss
 
-        hidden = out.last_hidden_state
-        if labels is None or keep_logits or not self.training:
-            out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
-        if labels is not None:
-            assert step is not None
-            whole = out.kept_logits if kept is None else None
-            out.token_loss = self._loss(hidden, whole, step.targets(labels), num_items_in_batch)
-            out.loss = out.token_loss
-            if out.routes:
-                weight, added = self.config.router_loss
-                out.aux_loss = balancing_loss(out.routes, mask)
-                out.loss = out.loss + weight * out.aux_loss if added else out.loss
+        if cache is not None:
+            plain = labels is None and kept is None and not any(extras)
+            return cached_pass(self, tokens, mask, positions, cache, plain, extras, finish)[0]
+        step = Step.uncached(batch, length, mask, positions, tokens.device)
+        finish(out := self._run_blocks(tokens, step, None, extras), step)
         return out
 
     def _run_blocks(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.layers.attention_weights import weights_wanted
 from boostr.models.layers.block import Mixer
-from boostr.models.layers.keys import AttentionState, Visible, visible
+from boostr.models.layers.keys import AttentionState, Visible, in_turns, visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
 from boostr.models.step import Step
@@ -159,7 +159,9 @@ def attend(q: Tensor, keys: Visible, step: Step | None = None, **options: Any) -
     """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
     if step and (weights := weights_wanted(step)):
         return weights.attend(q, keys, **options).transpose(1, 2)
-    (k, v, *scales), spans = keys
+    if keys.turns is not None:  # a tentative pass, whose tokens attend one at a time
+        return torch.cat([attend(*turn, step, **options) for turn in in_turns(q, keys)], 1)
+    (k, v, *scales), spans = keys.stored, keys.spans
     if scales:
         return int8_attention(q.detach(), k, v, *scales, spans=spans, **options).transpose(1, 2)
     if k.dtype != q.dtype:  # the model was cast after the cache was made

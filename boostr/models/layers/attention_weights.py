@@ -49,7 +49,7 @@ class AttentionWeights:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Return what `ops.attention` would, by way of the weights, so that they get gradients."""
-        (k, v, *scales), spans = keys
+        (k, v, *scales), spans = keys.stored, keys.spans
         wide, (_, heads, length, width) = wide_dtype(q), q.shape
         own, columns = self.numbers[:, -length:, None], self.numbers[:, None]
         starts, ends = (0, own + 1) if spans is None else spans.split(1, -1)
