@@ -2,7 +2,8 @@
 
 from torch import nn
 
-from boostr.runtime.foreign import GLOBAL_HOOKS, foreign_modules
+from boostr.ops.torch_internals import GLOBAL_HOOKS
+from boostr.runtime.foreign import foreign_modules
 
 
 def runs_as(module: nn.Module, forward: object) -> bool:

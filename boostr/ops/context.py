@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from boostr.ops.torch_internals import current_autograd_node
 
 if TYPE_CHECKING:
-    from boostr.runtime.recording import Recording
+    from boostr.runtime.listening import Listener
 
 REFERENCE = "reference"
 known_backends = {REFERENCE, "cpu", "cuda"}
@@ -22,7 +22,7 @@ known_backends = {REFERENCE, "cpu", "cuda"}
 T = TypeVar("T")
 Calls = Counter[tuple[str, str]]
 
-recording: ContextVar["Recording | None"] = ContextVar("boostr.recording", default=None)
+recording: ContextVar["Listener | None"] = ContextVar("boostr.recording", default=None)
 profiling: ContextVar[defaultdict[str, float] | None] = ContextVar("boostr.profile", default=None)
 _backend: ContextVar[str | None] = ContextVar("boostr.backend", default=None)
 _traces: ContextVar[tuple[Calls, ...]] = ContextVar("boostr.traces", default=())

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, TypeVar, cast, overload
 
 import torch
 from torch import Tensor, nn
@@ -157,35 +157,40 @@ class Op(Generic[P, R]):
         if torch.compiler.is_compiling():
             return self._under_autocast(lambda a, k: traced_call(self, a, k), args, kwargs)
         bound = self.bind(args, kwargs)
-        recording = context.recording.get()
-        if recording is None:
+        if (listener := context.recording.get()) is None:
             return self._under_autocast(self._dispatch, *bound)
-        return recording.run_op(self, *bound, lambda: self._under_autocast(self._dispatch, *bound))
+        return cast(R, listener.run_op(self, *bound))
 
     def _dispatch(self, args: Args, kwargs: Kwargs) -> R:
-        """Check the arguments, and run the kernel that `choose` gives, or else the reference."""
-        if self._validate is not None:
-            self._validate(args, kwargs)
         tensors = tensors_in((*args, *kwargs.values()))
         needs_grad = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        kernel = self.kernel_for(args, kwargs, tensors, needs_grad)
+        result = self.run(kernel, args, kwargs)
+        if needs_grad and kernel is not None:
+            context.pin_backward(tensors_in((result,)), tensors, context.requested_backend())
+        return result
+
+    def kernel_for(
+        self, args: Args, kwargs: Kwargs, tensors: list[Tensor], needs_grad: bool
+    ) -> Kernel | None:
+        """Check the arguments, whose `tensors` are given. Return None for the reference."""
+        if self._validate is not None:
+            self._validate(args, kwargs)
         requested = context.requested_backend()
-        recording = context.recording.get()
-        kernel = None
-        if _are_plain(tensors, own_modes=recording is not None):
-            load(requested or ("cuda" if tensors and tensors[0].is_cuda else "cpu"))
-            kernel = self.choose(args, kwargs, requested, needs_grad)
-        backend = REFERENCE if kernel is None else kernel.backend
-        context.count(self.name, backend)
-        if recording and (kernel is None or not kernel.replayable):
-            recording.give_up(f"{self.name} runs on the {backend!r} backend")
+        if not _are_plain(tensors, own_modes=context.recording.get() is not None):
+            return None
+        load(requested or ("cuda" if tensors and tensors[0].is_cuda else "cpu"))
+        return self.choose(args, kwargs, requested, needs_grad)
+
+    def run(self, kernel: Kernel | None, args: Args, kwargs: Kwargs) -> R:
+        """Run what `kernel_for` gave, and report it to any trace or profile."""
+        context.count(self.name, REFERENCE if kernel is None else kernel.backend)
         if kernel is None:
             return self.reference(*args, **kwargs)
         start = time.perf_counter()
         result: R = kernel.run(args, kwargs)
         if (profile := context.profiling.get()) is not None:
             profile[self.name] += time.perf_counter() - start
-        if needs_grad:
-            context.pin_backward(tensors_in((result,)), tensors, requested)
         return result
 
     def choose(

@@ -1,34 +1,23 @@
 """Records a decode step once and replays it, for as long as the recording stays valid."""
 
-import importlib.util
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from boostr.ops import context, registry
-from boostr.ops.torch_internals import torch_is_intercepted
-from boostr.runtime.foreign import has_users_code
+from boostr.ops.torch_internals import any_autocast_enabled, torch_is_intercepted
+from boostr.runtime.backoff import Backoff
+from boostr.runtime.foreign import UsersLayers, has_users_code, overridden_method
+from boostr.runtime.nested import NestedCalls
+from boostr.runtime.plan import Plan, StepFunction
+from boostr.runtime.recording import Recording
+from boostr.runtime.scene import Scene
+from boostr.runtime.tape import Unrecordable, tapes_for
 from boostr.runtime.watch import Watch
 
 Tensors = tuple[Tensor, ...]
-StepFunction = Callable[..., Tensors]  # from tensors to tensors
-
-
-class RecordedStep(Protocol):
-    asynchronous: bool  # whether a call returns while a device still works on the step
-
-    def __call__(self, inputs: Tensors) -> Tensors: ...
-
-    def moved(self) -> bool:
-        """Return whether a tensor that the recording points at has moved to other memory."""
-
-
-# A recorder runs the step once, and returns its outputs with a recording that repeats it on
-# new inputs, or else with the reason why it cannot be recorded.
-Recorder = Callable[[StepFunction, Tensors], tuple[Tensors, RecordedStep | str]]
 _DEVICES = "cpu", "cuda"  # each names its own backend
 
 
@@ -42,36 +31,41 @@ class Replay:
     def __init__(self) -> None:
         self.steps = 0
         self.obstacle: str | None = None
-        self.recorded: RecordedStep | None = None
-        self._calls: context.Calls = Counter()
-        self._watch: Watch | None = None
-        self._setting: tuple[object, ...] = ()
+        self.recorded: Plan | None = None
         self.trusted = False  # while set, the check that the model is unchanged is skipped
+        self._watches: list[Watch] = []
+        self._setting: tuple[object, ...] = ()
+        self._nested: NestedCalls | None = None
+        self._has_users_code = False
+        self._backoff = Backoff()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Replay, ()
 
+    @property
+    def in_python(self) -> list[str]:
+        """The users' hooks, layers and ops that the recorded step calls, in order."""
+        if self.recorded is None or self._nested is None:
+            return []
+        calls = (stretch.call for stretch in self.recorded.stretches)
+        return [self._nested.scene.describe(call) for call in calls if call is not None]
+
     def forget(self, obstacle: str | None = None) -> None:
         """Drop the recording, so that the next step makes a new one."""
-        self.recorded, self._watch, self.obstacle = None, None, obstacle
+        self.recorded, self._nested, self._watches, self.obstacle = None, None, [], obstacle
 
     def run(
         self,
         step: StepFunction,
         inputs: Tensors,
         model: nn.Module,
-        states: Iterable[object],
+        states: Sequence[object],
         on_users_code: Callable[[], None] = lambda: None,
-    ) -> Tensors:
+    ) -> Any:
         """Return `step(*inputs)`, which may also read the attributes of `model` and `states`.
 
         `on_users_code` is called before the step begins, if the step may run a user's Python.
         """
-        if self.recorded is None and has_users_code(model):
-            on_users_code()
-        if torch_is_intercepted() or context.recording.get() is not None:
-            self.forget("torch ops are being traced")
-            return step(*inputs)
         requested = context.requested_backend()
         backend = requested if requested in _DEVICES else inputs[0].device.type
         registry.load(backend)
@@ -79,29 +73,41 @@ class Replay:
             id(model),
             requested,
             registry.revision,
-            _autocast_is_on(),
+            _obstacle_on_this_thread(),
+            torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
             [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         )
-        if setting != self._setting or self.outdated():
-            self._setting = setting
-            if self.recorded is not None and has_users_code(model):
-                on_users_code()
+        is_outdated = setting != self._setting or self.outdated()
+        if is_outdated:
+            self.forget("the model or its setting changes too often")
+            self._setting, self._has_users_code = setting, has_users_code(model)
+        if self._has_users_code:
+            on_users_code()
+        if is_outdated and self._backoff.allows_recording():
             return self._record(backend, step, inputs, model, states)
-        if self.recorded is None:
+        if (plan := self.recorded) is None:
             return step(*inputs)
-        outputs = self.recorded(inputs)
-        context.count_all(self._calls)
-        self.steps += 1
+        if self._nested is None:
+            outputs = plan.run(step, inputs, {})
+        else:
+            with self._nested.serving(self._nested.layers) as shared:
+                outputs = plan.run(step, inputs, shared)
+        if plan.is_spoilt:
+            self.forget("users' code did something else than when the step was recorded")
+        else:
+            self._backoff.note_replay()
+            self.steps += 1
         return outputs
 
     def outdated(self) -> bool:
         """Return whether the model or the cache has changed since the step was recorded."""
-        if self._watch is None:
+        if not self._watches or (self.recorded is not None and self.recorded.is_spoilt):
             return True
         if self.trusted:
             return False
-        return self._watch.changed() or (self.recorded is not None and self.recorded.moved())
+        moved = self.recorded is not None and self.recorded.moved()
+        return moved or any(map(Watch.changed, self._watches))
 
     def _record(
         self,
@@ -109,41 +115,40 @@ class Replay:
         step: StepFunction,
         inputs: Tensors,
         model: nn.Module,
-        states: Iterable[object],
-    ) -> Tensors:
-        self.forget()
-        watch = Watch(model, states)
-        recorder = _recorder(backend)
-        outcome: RecordedStep | str | None = watch.obstacle
-        if _autocast_is_on():
-            outcome = "autocast is on"
-        if outcome or recorder is None:
-            outputs = step(*inputs)
-            outcome = outcome or f"no backend replays steps on {backend}"
-        else:
-            with context.trace() as self._calls:
-                outputs, outcome = recorder(step, inputs)
-            if not isinstance(outcome, str) and watch.changed():
-                outcome = "a module changes its own attributes during the step"
-        if isinstance(outcome, str):
-            self.obstacle = outcome
-        else:
-            self.recorded = outcome
-        self._watch = watch
+        states: Sequence[object],
+    ) -> Any:
+        watch = Watch([], UsersLayers(), model=model)
+        try:
+            if name := overridden_method(model):
+                raise Unrecordable(f"the model's own {name} runs a user's code")
+            if obstacle := _obstacle_on_this_thread():
+                raise Unrecordable(obstacle)
+            scene = Scene(model, states, tapes_for(backend, inputs[0].device))
+        except Unrecordable as error:
+            self.obstacle, self._watches = str(error), [watch]
+            return step(*inputs)
+        scene.look_at_states()
+        nested = NestedCalls(scene)
+        own = [tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs]
+        with nested.serving(scene.paths):
+            recording = Recording(scene, model, watch)
+            outputs, plan = recording.record(step, own)
+        self.obstacle, self._watches = recording.obstacle, [watch]
+        if plan is not None:
+            self.recorded, self._has_users_code = plan, plan.runs_users_code
+            self._watches.append(Watch(recording.states, scene.users))
+            if plan.runs_users_code:
+                # Each stretch watches the layers that run in it. This covers the rest.
+                rest = Watch([], scene.users, model=model, without=recording.outermost)
+                plan.stretches[0].watches.append(rest)
+                plan.stretches[-1].watches.append(rest)
+                self._nested = nested
         return outputs
 
 
-def _autocast_is_on() -> bool:
-    return any(map(torch.is_autocast_enabled, _DEVICES))
-
-
-def _recorder(backend: str) -> Recorder | None:
-    if backend == "cpu":
-        from boostr.runtime.cpu.recorder import record as record_cpu
-
-        return record_cpu
-    if backend == "cuda" and importlib.util.find_spec("triton"):
-        from boostr.runtime.cuda.recorder import record as record_cuda
-
-        return record_cuda
-    return None
+def _obstacle_on_this_thread() -> str | None:
+    if torch_is_intercepted() or context.recording.get() is not None:
+        return "torch ops are being traced"
+    if context.requested_backend() == context.REFERENCE:
+        return "the ops run on the 'reference' backend"
+    return "autocast is on" if any_autocast_enabled() else None

@@ -52,10 +52,10 @@ def test_it_runs_at_every_step(way, monkeypatch):
 def test_a_module_can_opt_in_to_replay():
     model = tiny.model("llama")
     model.layers[0].mlp = Wrapped(model.layers[0].mlp, lambda: None)
-    for replayable, steps in (False, 0), (True, 3):
+    for replayable, calls in (False, ["layers.0.mlp"]), (True, []):
         model.layers[0].mlp.replayable = replayable
         boostr.generate(model, [1, 2], max_new_tokens=4, cache=(cache := model.new_cache(1, 9)))
-        assert cache.replay.steps == steps
+        assert (cache.replay.steps, cache.replay.in_python) == (3, calls)
 
 
 class RunningMean(layers.Mixer):

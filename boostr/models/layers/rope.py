@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from boostr.models.reader import Positive, Reader
 from boostr.models.step import Step
 from boostr.ops.arguments import check_choice
 
+T = TypeVar("T")
 RopeType = Literal["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"]
 _TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
 _ORIGINAL = "original_max_position_embeddings"
@@ -161,7 +162,7 @@ class Rope(nn.Module):
 
     def rotate(self, x: Tensor, step: Step) -> Tensor:
         """Rotate the first D channels of queries or keys [B, heads, S, D or more]."""
-        cos, sin = step.once(self, lambda: self.cos_sin(step.positions, step.extents))
+        cos, sin = _once(step, self, lambda: self.cos_sin(step.positions, step.extents))
         apply = ops.apply_rope_interleaved if self.interleaved else ops.apply_rope
         if x.shape[-1] <= (width := self.config.head_dim):
             return apply(x, cos, sin, positions=step.tokens)
@@ -213,7 +214,13 @@ class QueryScalingRope(Rope):
             return (1 + self.beta * (1 + contexts.floor()).log())[:, None, :, None]
 
         q, k = super().forward(q, k, step)
-        return q * step.once((self, "factors"), factors).to(q.dtype), k
+        return q * _once(step, (self, "factors"), factors).to(q.dtype), k
+
+
+def _once(step: Step, key: object, compute: Callable[[], T]) -> T:
+    """Like `step.once`, but a layer that a user's code has given other positions gets its own."""
+    positions, value = step.once(key, lambda: (step.positions, compute()))
+    return value if positions is step.positions else compute()
 
 
 def divisors_of(config: RopeConfig) -> Tensor:

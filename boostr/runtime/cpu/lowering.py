@@ -1,4 +1,4 @@
-"""The torch ops that a recorded step may contain, and the native calls that replace each.
+"""The torch ops that have a native form, and the calls that replace each in a recorded step.
 
 torch has already run the op, so its result gives the shape, dtype and layout to write.
 """
@@ -15,7 +15,7 @@ from boostr.ops.cpu.forward import linear_kernel_name
 from boostr.ops.cpu.launch import readable
 
 if TYPE_CHECKING:
-    from boostr.runtime.cpu.recorder import Tape
+    from boostr.runtime.cpu.recorder import NativeTape as Tape
 
 Operand = Tensor | float
 
@@ -30,7 +30,6 @@ def lower(tape: Tape, func: Any, args: Any, kwargs: Any, out: Any) -> None:
     rule = _RULES.get(name.removesuffix("_"))
     if rule is None or not isinstance(out, Tensor) or "out" in kwargs:
         raise Unsupported
-    tape.label = f"torch.{name}"
     first = len(tape.calls)
     rule(tape, out, *args, **kwargs)
     if not name.endswith("_"):

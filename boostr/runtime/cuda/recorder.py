@@ -1,81 +1,114 @@
-"""Turns a decode step into a CUDA graph: it is recorded, fused, and then captured."""
+"""Turns a segment into a CUDA graph: its ops are recorded, fused, and then captured."""
 
 import contextvars
 import functools
 import gc
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
-from boostr.ops.arguments import map_tensors, tensors_in
+from boostr.ops.arguments import Args, Kwargs, map_tensors, tensors_in
+from boostr.ops.registry import Op
 from boostr.ops.torch_internals import version_of
 from boostr.runtime.cuda import fusion
-from boostr.runtime.cuda.tape import Call, Tape, new_results, storage_id
-from boostr.runtime.replay import StepFunction, Tensors
+from boostr.runtime.cuda.tape import Call
+from boostr.runtime.tape import Tape, Unrecordable, new_results, storage_id
 
+T = TypeVar("T")
+aten = torch.ops.aten
 _capturing = threading.Lock()
 
 
-def record(step: StepFunction, inputs: Tensors) -> tuple[Tensors, "GraphStep | str"]:
-    """Run the step. Return its outputs, and its graph or the reason why there is none."""
-    inputs = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
-    tape = Tape(inputs[0].device)
-    outputs = tape.listen(step, inputs)
-    if tape.obstacle:
-        return outputs, tape.obstacle
-    try:
-        return outputs, _untraced(GraphStep, tape, inputs, outputs)
-    except RuntimeError as error:
-        return outputs, f"the step cannot be captured ({str(error).splitlines()[0]})"
-
-
-class GraphStep:
-    """Repeats a step on new inputs. In Triton's interpreter it makes the calls one by one."""
+class GraphTape(Tape):
+    """Collects a segment's calls. It keeps every tensor alive, so that no storage id is reused."""
 
     asynchronous = True
 
-    def __init__(self, tape: Tape, inputs: Tensors, outputs: Tensors) -> None:
-        calls = fusion.fused(tape.calls, outputs)
+    def __init__(self, device: torch.device) -> None:
+        self._calls: list[Call] = []
+        self._host_tensors: list[Tensor] = []  # which the segment copies to the device
+        self._device = device
+
+    def add_op(
+        self, op: Op[..., Any], args: Args, kwargs: Kwargs, result: Any, writes: set[int]
+    ) -> None:
+        results = new_results(result, tensors_in((args, kwargs)))
+        # Detached aliases keep their present shapes and storages, whatever happens later.
+        args, kwargs, results = map_tensors(Tensor.detach, (args, kwargs, results))
+        self._calls.append(Call(op, args, kwargs, results, writes))
+
+    def add_torch_op(
+        self, func: Any, args: Args, kwargs: Kwargs, result: Any, writes: set[int]
+    ) -> bool:
+        if all(t.device == self._device for t in tensors_in((args, kwargs, result))):
+            self.add_op(func, args, kwargs, result, writes)
+        elif func is aten._to_copy.default and result.device == self._device:
+            self._host_tensors.append(args[0])
+        else:
+            raise Unrecordable(f"a layer uses {func} on the host, or on another device")
+        return True
+
+    def finish(self, needed: Collection[Tensor]) -> "GraphSegment | None":
+        calls = fusion.fused(self._calls, [*needed])
+        if not calls and not self._host_tensors:
+            return None
+        try:
+            return _untraced(GraphSegment, calls, needed, self._host_tensors, self._device)
+        except RuntimeError as error:
+            reason = str(error).splitlines()[0]
+            raise Unrecordable(f"the step cannot be captured ({reason})") from None
+
+
+class GraphSegment:
+    """Repeats its calls as one graph. In Triton's interpreter it makes them one by one."""
+
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        needed: Collection[Tensor],
+        host_tensors: Sequence[Tensor],
+        device: torch.device,
+    ) -> None:
         self.targets = [call.target for call in calls]
-        self._inputs = inputs
         made = {name for call in calls for name in call.makes}
         held = {storage_id(t): t.untyped_storage() for call in calls for t in call.inputs}
         self._storages = [storage for name, storage in held.items() if name not in made]
-        self._host_tensors = tape.host_tensors
+        self._host_tensors = host_tensors
         self._places = self._current_places()
-        run = functools.partial(_execute, calls, tuple(output.detach() for output in outputs))
-        self._run = _captured(run, inputs[0].device) if inputs[0].is_cuda else run
+        # The graph writes to these, so they must live as long as it does.
+        self._outputs = [tensor.detach() for tensor in needed if storage_id(tensor) in made]
+        run = functools.partial(_execute, calls, self._outputs)
+        is_captured = device.type == "cuda" and calls
+        self._run = _captured(run, device) if is_captured else functools.partial(_untraced, run)
 
     def moved(self) -> bool:
         return self._current_places() != self._places
 
-    def __call__(self, inputs: Tensors) -> Tensors:
-        for fixed, given in zip(self._inputs, inputs, strict=True):
-            fixed.copy_(given)
-        return tuple(output.clone() for output in _untraced(self._run))
+    def __call__(self) -> None:
+        self._run()
 
     def _current_places(self) -> list[int]:
         versions = [0 if t.is_inference() else version_of(t) for t in self._host_tensors]
         return [*map(torch.UntypedStorage.data_ptr, self._storages), *versions]
 
 
-def _untraced(function: Callable[..., Any], *args: Any) -> Any:
+def _untraced(function: Callable[..., T], *args: Any) -> T:
     """Call it outside any trace, which counts a replay as the ops recorded before fusion."""
 
-    def run() -> Any:
+    def run() -> T:
         with context.use_backend("cuda"):
             return function(*args)
 
     return contextvars.Context().run(run)
 
 
-def _execute(calls: Sequence[Call], outputs: Tensors) -> Tensors:
-    """Make the calls again. Each new result replaces the recorded one in all of its views."""
+def _execute(calls: Sequence[Call], outputs: Sequence[Tensor]) -> None:
+    """Make the calls again, and write the new `outputs` over the recorded ones."""
     fresh: dict[int, Tensor] = {}
     kept = set(map(storage_id, outputs))
     last_use = {name: call for call in calls for name in call.reads if name not in kept}
@@ -94,7 +127,8 @@ def _execute(calls: Sequence[Call], outputs: Tensors) -> Tensors:
         for name in call.reads:
             if last_use.get(name) is call:
                 fresh.pop(name, None)
-    return tuple(map(current, outputs))
+    for output in outputs:
+        output.copy_(current(output))
 
 
 def _laid_out_as(old: Tensor, new: Tensor) -> Tensor:
@@ -111,7 +145,7 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _captured(run: Callable[[], Tensors], device: torch.device) -> Callable[[], Tensors]:
+def _captured(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Capture `run` as a graph. `torch.cuda.graph` would also synchronise and empty the cache."""
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     with _capturing, interrupt_deferred(), torch.cuda.stream(_side_stream(device)):
@@ -119,15 +153,14 @@ def _captured(run: Callable[[], Tensors], device: torch.device) -> Callable[[], 
         try:
             with torch.inference_mode(False):  # it makes tensors that all later graphs share
                 graph.capture_begin(capture_error_mode="relaxed")
-            outputs = run()
+            run()
         finally:
             if collects:
                 gc.enable()
             graph.capture_end()
 
-    def replay() -> Tensors:
+    def replay() -> None:
         with torch.cuda.device(device):
             graph.replay()
-        return outputs
 
     return replay

@@ -15,7 +15,9 @@ from torch import nn
 
 import boostr
 import tiny
+import zoo
 from boostr import ops
+from boostr.runtime.watch import _Layer
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -92,7 +94,8 @@ def test_a_trace_counts_replayed_steps(model):
 def test_calls_that_do_not_depend_on_each_other_share_a_barrier():
     model = tiny.model("llama", hidden_size=256, intermediate_size=512)
     plan = decode(model, model.new_cache(1, 9)).recorded
-    assert 0 < plan.native.barriers < plan.labels.count("linear") * 3 / 2
+    [segment] = plan.segments
+    assert 0 < segment.native.barriers < segment.labels.count("linear") * 3 / 2
 
 
 def test_outputs_are_not_overwritten_by_later_steps(model):
@@ -118,9 +121,13 @@ def test_outputs_are_not_overwritten_by_later_steps(model):
             (1 - F.silu(y).clamp(-0.1, 0.2)) / (2 + y.relu()) ** 2 - y.clone().neg_()
         ),
         lambda layer, x, y: y + y.view(2, 4, -1).transpose(1, 2).reshape(y.shape) * y[0, 0, 1],
+        # These have no native form.
+        lambda layer, x, y: y.erf() + y.sort().values.cumsum_(-1) * torch.ones(1),
+        lambda layer, x, y: (y.double() * 2).float(),
+        lambda layer, x, y: y + y.div(1e6, rounding_mode="trunc"),
     ],
 )
-def test_a_users_layer_made_of_known_ops_is_replayed(model, function, mode):
+def test_a_replayable_layer_may_use_any_torch_op(model, function, mode):
     Around(model, function)
     with mode():
         replay = decode(model, model.new_cache(2, 9))
@@ -135,20 +142,18 @@ def counting(layer, x, y):
 @pytest.mark.parametrize(
     ("function", "obstacle"),
     [
-        (lambda layer, x, y: y if y[0, 0, 0] > 0 else -y, "aten.gt"),
+        (lambda layer, x, y: y if y[0, 0, 0] > 0 else -y, "bool"),
         (lambda layer, x, y: y if y[0, 0, 0].item() > 0 else -y, "item"),
         (lambda layer, x, y: y * float(y[0, 0, 0]), "item"),
         (lambda layer, x, y: y if y.tolist()[0][0][0] > 0 else -y, "tolist"),
         (lambda layer, x, y: torch.from_numpy(y.numpy() * 2), "numpy"),
         (lambda layer, x, y: y * len(str(y[0, 0, 0] * 1e-9)), "__repr__"),
-        (lambda layer, x, y: torch.tensor([0.5]).add_(y[0, 0, :1]) * y, "lift_fresh"),
-        (lambda layer, x, y: y.erf(), "aten.erf"),
-        (lambda layer, x, y: (y.double() * 2).float(), "aten._to_copy"),
-        (lambda layer, x, y: y.div(0.01, rounding_mode="floor") * 0, "aten.div"),
+        (lambda layer, x, y: torch.tensor([0.5]).add_(y[0, 0, :1]) * y, "values in Python"),
+        (lambda layer, x, y: y * y[y > 0].mean(), "depend on values"),
         (counting, "changes its own attributes"),
     ],
 )
-def test_any_other_layer_runs_op_by_op(model, function, obstacle):
+def test_a_replayable_layer_that_needs_its_python_runs_op_by_op(model, function, obstacle):
     Around(model, function)
     replay = decode(model, model.new_cache(1, 9), 8)
     assert replay.steps == 0
@@ -161,7 +166,7 @@ def test_a_layer_can_opt_out(model):
     cache = model.new_cache(1, 9)
     decode(model, cache)
     strength[0] = 3.0
-    assert "replayable = False" in decode(model, cache).obstacle
+    assert len(decode(model, cache).in_python) == 1
 
 
 def test_a_users_kernel_runs_on_every_step(model, monkeypatch):
@@ -178,9 +183,9 @@ def test_a_hook_runs_on_every_step_until_it_is_removed(model):
     decode(model, cache)
     handle = model.layers[1].register_forward_hook(lambda m, args, out: seen.append(1) or out * 2)
     replay = decode(model, cache)
-    assert (len(seen), replay.steps, replay.obstacle) == (8, 3, "layers.1 has a hook")
+    assert (len(seen), replay.steps, replay.in_python) == (8, 6, ["a hook on layers.1"])
     handle.remove()
-    assert decode(model, cache).steps == 6
+    assert (decode(model, cache).steps, replay.in_python) == (9, [])
 
 
 def test_a_global_hook_runs_on_every_step(model):
@@ -188,7 +193,7 @@ def test_a_global_hook_runs_on_every_step(model):
     decode(model, cache)
     scale = lambda module, args, out: out * 2 if module is model.norm else None  # noqa: E731
     with nn.modules.module.register_module_forward_hook(scale):
-        assert "global" in decode(model, cache).obstacle
+        assert "a hook on norm" in decode(model, cache).in_python
 
 
 CHANGES = {
@@ -256,8 +261,8 @@ def test_a_change_deep_inside_an_attribute_takes_effect(held, read, change):
 
 def test_a_hook_on_a_module_in_a_plain_list_runs(model):
     Around(model, lambda layer, x, y: layer.held[0](y)).held = held = [nn.Identity()]
-    held[0].register_forward_hook(lambda *_: None)
-    assert decode(model, model.new_cache(1, 9)).obstacle == "Identity has a hook"
+    held[0].register_forward_hook(lambda module, args, out: out * 2)
+    assert decode(model, model.new_cache(1, 9)).in_python == ["a hook on Identity"]
 
 
 def test_a_new_class_or_class_attribute_takes_effect(model):
@@ -292,9 +297,9 @@ def test_a_patched_class_takes_effect(model, monkeypatch):
     cache = model.new_cache(1, 20)
     decode(model, cache)
     monkeypatch.setattr(type(model.norm), "forward", lambda self, x: x * 0.1)
-    assert decode(model, cache).steps == 3  # its Python runs, until it opts in
+    assert "norm" in decode(model, cache).in_python  # until it opts in
     monkeypatch.setattr(type(model.norm), "replayable", True, raising=False)
-    assert decode(model, cache).steps == 6
+    assert (decode(model, cache).steps, cache.replay.in_python) == (9, [])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.1), (torch.float64, 1e-5)])
@@ -358,3 +363,12 @@ def test_threads_generate_from_one_model(model):
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(12))) == list(map(answer, range(12)))
+
+
+@pytest.mark.parametrize("name", zoo.FAMILIES)
+def test_every_attribute_of_a_built_in_layer_is_watched(name):
+    model = zoo.model(name)
+    adapted = boostr.add_lora(boostr.quantize(copy.deepcopy(model), "int8"))
+    for module in (*model.modules(), *adapted.modules()):
+        own = vars(module).keys() - vars(nn.Module()) - set(getattr(module, "_unwatched", ()))
+        assert own <= _Layer(type(module), vars(module), is_users=False).names, module

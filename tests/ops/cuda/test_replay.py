@@ -38,9 +38,8 @@ def decode(model, cache, steps=3, tolerance=1e-4):
 
 
 def fused_calls(replay):
-    return Counter(
-        t.name.strip("_") if isinstance(t, Op) else "torch" for t in replay.recorded.targets
-    )
+    [graph] = replay.recorded.segments
+    return Counter(t.name.strip("_") if isinstance(t, Op) else "torch" for t in graph.targets)
 
 
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
@@ -139,14 +138,41 @@ def test_a_users_layer_is_fused_only_where_that_is_safe(function):
     ("function", "reason"),
     [
         (lambda _, mlp, x: mlp(x) * float(x.sum()), "reads a tensor in Python"),
-        (lambda _, mlp, x: mlp(x) * x[x > 0].mean(), "waits for the device"),
-        (lambda _, mlp, x: mlp(x) * torch.tensor([2.0]).to(x.device), "on the host"),
+        (lambda _, mlp, x: mlp(x) * x[x > 0].mean(), "depend on values"),
+        (lambda _, mlp, x: mlp(x) * torch.tensor([2.0]).to(x.device), "values in Python"),
     ],
 )
 def test_what_cannot_be_captured_runs_op_by_op(function, reason):
     Around(model := small("llama"), function)
     replay = decode(model, model.new_cache(1, 9), 2)
     assert replay.steps == 0 and reason in replay.obstacle
+
+
+@pytest.mark.parametrize("family", ["llama", "mamba2"])
+def test_users_code_runs_between_graphs(family):
+    class Wrapper(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x) * (2 if x.sum() > 0 else 0.5)
+
+    model, kept = small(family), []
+    model.layers[0].register_forward_hook(lambda module, args, out: kept.append(out.mul_(3)))
+    model.lm_head = Wrapper(model.lm_head)
+    replay = decode(model, model.new_cache(1, 9))
+    assert (replay.steps, replay.in_python) == (2, ["a hook on layers.0", "lm_head"])
+    assert not replay.recorded.asynchronous  # or `generate` would run the hook past the end
+    for want, got in zip(kept[::2], kept[1::2], strict=True):
+        assert card.relative_error(got, want) < 1e-4
+
+
+def test_a_step_goes_on_op_by_op_when_a_result_changes_its_form():
+    model, shapes = card.copy_of(tiny.hybrid()), iter([False] * 4 + [True] * 2)
+    layer = [*model.layers[1].children()][1]
+    layer.register_forward_hook(lambda module, args, out: out[..., :1] if next(shapes) else None)
+    assert decode(model, model.new_cache(1, 9)).steps == 1
 
 
 def test_changes_to_the_model_are_noticed():
@@ -173,8 +199,8 @@ def test_a_trace_counts_a_replay_as_the_ops_of_the_model():
 
 @pytest.mark.parametrize("family", ["llama", "mamba2"])
 def test_later_answers_reuse_the_step_and_nothing_else(family, monkeypatch):
-    model, plans, make = small(family), [], recorder.GraphStep
-    monkeypatch.setattr(recorder, "GraphStep", lambda *args: plans.append(None) or make(*args))
+    model, plans, make = small(family), [], recorder.GraphSegment
+    monkeypatch.setattr(recorder, "GraphSegment", lambda *args: plans.append(None) or make(*args))
     options = {"max_new_tokens": 4, "temperature": 1, "seed": 1, "repetition_penalty": 1.5}
     for prompt in [1, 2, 3], [4, 5, 6]:
         with ops.use_backend("reference"):

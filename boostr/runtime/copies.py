@@ -1,0 +1,220 @@
+"""Copies values between a plan's tensors, which every step overwrites, and users' code.
+
+The copying is worked out once, when a step is recorded, as a tree of small functions.
+"""
+
+import ctypes
+import operator
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from boostr.runtime.passes import Handover, PerPass
+from boostr.runtime.tape import Unrecordable, storage_id
+from boostr.runtime.watch import ATOMS
+
+_LARGE = 1 << 15  # elements, from which torch copies on several threads
+_PLAIN = Tensor, nn.Parameter
+
+
+@dataclass
+class Run:
+    """What users' code shares during one run of a plan."""
+
+    shared: dict[object, Any]  # for `Step.once`
+    twins: dict["PassCopier", "Twin"] = field(default_factory=dict)
+
+
+_Build = Callable[[list[Tensor], Run], Any]
+Take = Callable[[Any, Run], bool]
+
+
+class Copier:
+    """Makes a value anew, with a copy of each tensor that the step `made`.
+
+    Weights, the cache's tensors and all other objects stay themselves. Whole storages are copied,
+    so that views of one tensor are again views of one tensor.
+    """
+
+    def __init__(
+        self,
+        value: Any,
+        made: Container[int],
+        pass_copier: Callable[[PerPass], "PassCopier"] | None = None,
+    ) -> None:
+        self.buffers: list[Tensor] = []  # the plan's own tensors, each over a whole storage
+        self.constants: list[Any] = []
+        self.passes: list[PassCopier] = []
+        self._build = self._builder(value, made, pass_copier, {})
+        self._clones = [
+            _copied if t.is_cpu and t.numel() >= _LARGE else Tensor.clone for t in self.buffers
+        ]
+
+    def __call__(self, run: Run) -> tuple[Any, list[Tensor]]:
+        """Return the new value, and its copy of each of the `buffers`."""
+        copies = list(map(operator.call, self._clones, self.buffers))
+        return self._build(copies, run), copies
+
+    def _builder(self, value: Any, made: Any, pass_copier: Any, numbers: dict[Any, int]) -> _Build:
+        if isinstance(value, Tensor) and storage_id(value) in made:
+            return self._view_builder(value, numbers)
+        if isinstance(value, PerPass) and pass_copier is not None:
+            self.passes.append(copier := pass_copier(value))
+            return lambda _, run: copier.twin(run).value
+        if not isinstance(value, tuple | list | dict):
+            self.constants.append(value)
+            return lambda _, run: value
+        items = value.values() if isinstance(value, dict) else value
+        parts = [self._builder(item, made, pass_copier, numbers) for item in items]
+        if isinstance(value, dict):
+            named = list(zip(value, parts, strict=True))
+            return lambda copies, run: {name: part(copies, run) for name, part in named}
+        make = getattr(value, "_make", type(value))
+        return lambda copies, run: make([part(copies, run) for part in parts])
+
+    def _view_builder(self, tensor: Tensor, numbers: dict[Any, int]) -> _Build:
+        number = numbers.setdefault((storage_id(tensor), tensor.dtype), len(self.buffers))
+        if number == len(self.buffers):
+            storage = tensor.untyped_storage()
+            is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+            self.buffers.append(tensor.detach() if is_whole else tensor.new_empty(0).set_(storage))
+        if tensor.is_set_to(self.buffers[number]):
+            return lambda copies, _: copies[number]
+        place = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return lambda copies, _: copies[number].as_strided(*place)
+
+
+class Twin(NamedTuple):
+    """The copy of a `Step` that all of the users' code gets during one run."""
+
+    value: PerPass
+    copies: list[Tensor]
+    fields: list[Any]  # as they were made
+
+
+class PassCopier:
+    """Makes the twin of a recorded `Step`."""
+
+    def __init__(self, original: PerPass, made: Container[int]) -> None:
+        self.original = original
+        self.fields = Copier(fields_of(original), made)
+        self.handed: dict[str, Any] = {}  # while recording: what the twin's handover has got
+        if any(map(callable, self.fields.constants)):
+            raise Unrecordable("the step holds a function")
+
+    def twin(self, run: Run) -> Twin:
+        if (twin := run.twins.get(self)) is None:
+            fields, copies = self.fields(run)
+            value = rebuilt_pass(type(self.original), fields, run.shared, {})
+            twin = run.twins[self] = Twin(value, copies, [*vars(value).values()])
+        return twin
+
+    def settle(self, run: Run) -> bool:
+        """Take over writes to the twin's tensors. Return False if it has got other attributes."""
+        value, copies, fields = run.twins[self]
+        for buffer, copy in zip(self.fields.buffers, copies, strict=True):
+            buffer.copy_(copy)
+        now = vars(value).values()
+        return len(now) == len(fields) and all(map(operator.is_, now, fields))
+
+
+def rejoin(original: PerPass, twin: Twin) -> None:
+    """Make a `Step` and its twin agree again, for a pass that goes on op by op with both."""
+    value, _, fields = twin
+    changed = {n: v for n, v in fields_of(value).items() if not any(v is old for old in fields)}
+    value._shared.update(original._shared)
+    value._handover.values.update(original._handover.values | value._handover.values)
+    vars(original).update(changed, _shared=value._shared, _handover=value._handover)
+
+
+def fields_of(value: PerPass) -> dict[str, Any]:
+    return {n: v for n, v in vars(value).items() if n not in ("_shared", "_handover")}
+
+
+def rebuilt_pass(
+    kind: type[PerPass], fields: dict[str, Any], shared: dict[object, Any], handed: dict[str, Any]
+) -> PerPass:
+    value = object.__new__(kind)
+    vars(value).update(fields, _shared=shared, _handover=Handover(handed))
+    return value
+
+
+class Taker:
+    """Gives a result of users' code a place in the plan, and fills that in later steps.
+
+    `recorded` stands for the result in the rest of the recording. `take(result, run)` returns
+    False if a later result has another form, for which the rest of the plan would be wrong.
+    """
+
+    def __init__(self, result: Any, run: Run, given: list[Any], state: Container[int]) -> None:
+        """The code got the objects in `given` as themselves. `state` has the cache's storages.
+
+        Raises Unrecordable for a result that is not made of tensors, numbers and those objects.
+        """
+        self.buffers: list[Tensor] = []
+        kept = {storage_id(value) for value in given if isinstance(value, Tensor)}
+        self.recorded, self.take = self._of(
+            result, run, given, lambda at: at in kept or at in state
+        )
+
+    def _of(
+        self, value: Any, run: Run, given: list[Any], lasts: Callable[[int], bool]
+    ) -> tuple[Any, Take]:
+        kind = type(value)
+        if kind in _PLAIN and value.layout is torch.strided:
+            return _itself(value) if lasts(storage_id(value)) else self._buffered(value)
+        if kind in ATOMS:
+            return value, lambda new, _: type(new) is kind and new == value
+        if any(value is known for known in given):
+            return value, lambda new, _: new is value
+        for copier, twin in run.twins.items():
+            if value is twin.value:
+                return copier.original, lambda new, run: new is run.twins[copier].value  # noqa: B023
+        if not isinstance(value, tuple | list | dict):
+            raise Unrecordable(f"returns a {kind.__name__}")
+        is_dict, keys = isinstance(value, dict), [*value] if isinstance(value, dict) else None
+        parts = [self._of(v, run, given, lasts) for v in (value.values() if keys else value)]
+        items, takes = [part[0] for part in parts], [part[1] for part in parts]
+
+        def take(new: Any, run: Run) -> bool:
+            if type(new) is not kind or len(new) != len(takes) or (is_dict and [*new] != keys):
+                return False
+            pairs = zip(takes, new.values() if is_dict else new, strict=True)
+            return all([take_one(item, run) for take_one, item in pairs])
+
+        if keys is not None:
+            return dict(zip(keys, items, strict=True)), take
+        return getattr(value, "_make", kind)(items), take
+
+    def _buffered(self, tensor: Tensor) -> tuple[Tensor, Take]:
+        self.buffers.append(buffer := tensor.detach().clone())
+        form = buffer.shape, buffer.dtype, buffer.device
+
+        def take(new: Any, _: Run) -> bool:
+            fits = type(new) in _PLAIN and (new.shape, new.dtype, new.device) == form
+            if fits:
+                buffer.copy_(new)
+            return fits
+
+        return buffer.detach(), take
+
+
+def _itself(tensor: Tensor) -> tuple[Tensor, Take]:
+    """A tensor of the cache is not copied, since later ops may write to it."""
+    old = tensor.detach()
+    form = old.dtype, old.device
+
+    def take(new: Any, _: Run) -> bool:
+        return type(new) in _PLAIN and (new.dtype, new.device) == form and new.is_set_to(old)
+
+    return tensor, take
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    """Copy on this thread. `clone` would wait for torch's threads, which a busy machine delays."""
+    copy = torch.empty_like(tensor)
+    ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    return copy
