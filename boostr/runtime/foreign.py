@@ -85,6 +85,8 @@ def is_foreign(function: Callable[..., object]) -> bool:
         return is_foreign(function.reference)
     if isinstance(function, functools.partial):
         return is_foreign(function.func)
+    if (wrapped := getattr(function, "__wrapped__", None)) is not None and is_foreign(wrapped):
+        return True  # under a decorator such as `torch.no_grad()`
     # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.
     home = getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
     return str(home).partition(".")[0] not in _LIBRARIES
