@@ -1,4 +1,4 @@
-"""SwiGLU and GEGLU."""
+"""SwiGLU, GEGLU and the clamped SwiGLU."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.arguments import as_rows
-from boostr.ops.cuda.language import at, read, sigmoid
+from boostr.ops.cuda.language import at, limited, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
 
 _COLUMNS = 2048
@@ -16,7 +16,7 @@ _COLUMNS = 2048
 
 def forward(gate: Tensor, up: Tensor, *, gelu: bool = False) -> Tensor:
     out = gate.new_empty(gate.shape, dtype=torch.result_type(gate, up))
-    _over_rows(_gated, gelu, out, gate, up)
+    _over_rows(_gated, out, gate, up, GELU=gelu)
     return out
 
 
@@ -24,14 +24,21 @@ def backward(
     grad: Tensor, needs: Collection[str], gate: Tensor, up: Tensor, *, gelu: bool = False
 ) -> dict[str, Tensor]:
     d_gate, d_up = gate.new_empty(gate.shape), up.new_empty(up.shape)
-    _over_rows(_gradients, gelu, d_gate, d_up, grad, gate, up)
+    _over_rows(_gradients, d_gate, d_up, grad, gate, up, GELU=gelu)
     return {"gate": d_gate, "up": d_up}
 
 
-def _over_rows(kernel: object, gelu: bool, *tensors: Tensor) -> None:
+def clamped(gate_up: Tensor, *, alpha: float, limit: float) -> Tensor:
+    out = gate_up.new_empty(*gate_up.shape[:-1], gate_up.shape[-1] // 2)
+    halves = gate_up[..., ::2], gate_up[..., 1::2]
+    _over_rows(_clamped, out, *halves, alpha=float(alpha), limit=float(limit))
+    return out
+
+
+def _over_rows(kernel: object, *tensors: Tensor, **options: object) -> None:
     width = tensors[0].shape[-1]
     grid = (tensors[0].numel() // width * blocks(width, _COLUMNS),)
-    launch(kernel, grid, *(view(as_rows(t)) for t in tensors), width, COLUMNS=_COLUMNS, GELU=gelu)
+    launch(kernel, grid, *(view(as_rows(t)) for t in tensors), width, COLUMNS=_COLUMNS, **options)
 
 
 @triton.jit
@@ -62,6 +69,23 @@ def _gated(
     live = place[1] < width
     values, _ = _activated(read(gate, place, live), GELU)
     tl.store(at(out, place), values * read(up, place, live), live)
+
+
+@triton.jit
+def _clamped(
+    out: tl.tuple,
+    gate: tl.tuple,
+    up: tl.tuple,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    place = _own_part(width, COLUMNS)
+    live = place[1] < width
+    gates = limited(read(gate, place, live), float("-inf"), limit)
+    ups = limited(read(up, place, live), -limit, limit)
+    tl.store(at(out, place), gates * sigmoid(alpha * gates) * (ups + 1), live)
 
 
 @triton.jit

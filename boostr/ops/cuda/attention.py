@@ -1,18 +1,21 @@
 """Writes to the KV cache, and attention for one query. `ops/attention.py` has the shapes."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.autograd import modified
-from boostr.ops.cuda.language import at, dot, read, wait
+from boostr.ops.cuda.language import at, dot, read, release, touch, wait
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.rope import angles
 
 MAX_WIDTH, MAX_SHARING = 256, 32
 _PROGRAMS = 256  # enough to keep a large GPU busy
 _MAX_SPLITS = 64
+TUNE: dict[str, int] = {}
 _UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
 
 
@@ -27,9 +30,9 @@ def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
 
 
 def decode(
-    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, **_: object
+    q: Tensor, k: Tensor, v: Tensor, *, spans: Tensor | None, scale: float | None, **options: Any
 ) -> Tensor:
-    return _attention(q, k, v, spans, scale, (None,) * 6, 0)
+    return _attention(q, k, v, spans, scale, (options["sinks"], *(None,) * 6), 0)
 
 
 def step(
@@ -42,9 +45,10 @@ def step(
     spans: Tensor,
     scale: float | None,
     rope: tuple[Tensor, Tensor, Tensor] | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     rows = min(len(rope[0]), len(rope[1])) if rope else 0
-    extras = new_k, new_v, slots, *(rope or (None,) * 3)
+    extras = sinks, new_k, new_v, slots, *(rope or (None,) * 3)
     return _attention(q, modified(k), modified(v), spans, scale, extras, rows)
 
 
@@ -61,8 +65,8 @@ def _attention(
     (batch, heads, _, width), (_, groups, keys, _) = q.shape, k.shape
     dims = block_for(width, 64)
     block = min(8192 // dims, 64) if q.itemsize == 2 else 16  # keys that fit in shared memory
-    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MAX_SPLITS)
-    splits = 1 if keys <= _UNSPLIT else splits
+    splits = min(blocks(keys, TUNE.get("least", 128)), blocks(TUNE.get("programs", _PROGRAMS), batch * groups), _MAX_SPLITS)
+    splits = 1 if keys <= TUNE.get("unsplit", _UNSPLIT) else splits
     out = parts = q.new_empty(q.shape)
     weights = None
     if splits > 1:
@@ -71,8 +75,8 @@ def _attention(
     launch(
         _attend, (batch * groups, splits), *map(view, (parts, weights, q, k, v, spans, *extras)),
         groups, heads // groups, keys, width, rows, float(width**-0.5 if scale is None else scale),
-        HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims, KEYS=block,
-        num_stages=3 if q.itemsize == 2 else 1,
+        HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims, KEYS=TUNE.get("keys", block), AHEAD=TUNE.get("ahead", 256),
+        num_stages=TUNE.get("stages", 3 if q.itemsize == 2 else 1), num_warps=TUNE.get("warps", 4),
     )  # fmt: skip
     if splits > 1:
         launch(
@@ -124,6 +128,18 @@ def _load_rotated(
     return values.to(x[0].dtype.element_ty)
 
 
+@triton.jit
+def _span(spans: tl.tuple, batch: tl.tensor, keys: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
+    """Return the row's first key, its end, and the keys in a split. The loads bypass the L1 cache."""
+    start, end = 0, keys
+    if spans is not None:
+        start = tl.load(at(spans, (batch, 0, 0)), volatile=True)
+        end = tl.load(at(spans, (batch, 0, 1)), volatile=True)
+        start = tl.minimum(tl.maximum(start, 0), keys).to(tl.int32)
+        end = tl.minimum(tl.maximum(end, 0), keys).to(tl.int32)
+    return start, end, tl.maximum(tl.cdiv(end - start, tl.num_programs(1) * KEYS), 1) * KEYS
+
+
 @triton.jit(do_not_specialize=["groups", "keys", "rows"])
 def _attend(
     parts: tl.tuple,
@@ -132,6 +148,7 @@ def _attend(
     k: tl.tuple,
     v: tl.tuple,
     spans: tl.tuple,
+    sinks: tl.tuple,
     new_k: tl.tuple,
     new_v: tl.tuple,
     slots: tl.tuple,
@@ -147,19 +164,24 @@ def _attend(
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
+    AHEAD: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """Attend one group's heads over one split of the keys, and store the log-sum-exp too."""
-    wait(HOPPER)
+    release(HOPPER)
     batch, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     split, splits = tl.program_id(1), tl.num_programs(1)
     own, dim = tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
     head, live = group * sharing + own, (own < sharing) & (dim < width)
-    start, end = 0, keys
-    if spans is not None:
-        start = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 0))), 0), keys).to(tl.int32)
-        end = tl.minimum(tl.maximum(tl.load(at(spans, (batch, 0, 1))), 0), keys).to(tl.int32)
-    per_split = tl.maximum((end - start + splits * KEYS - 1) // (splits * KEYS), 1) * KEYS
+    if HOPPER and AHEAD:  # the span may not be written yet, so it serves only as a hint
+        start, end, per_split = _span(spans, batch, keys, KEYS)
+        early, line = tl.arange(0, AHEAD)[:, None], tl.arange(0, DIMS // 32)[None, :] * 32
+        coming = start + split * per_split + early
+        wanted = (early < per_split) & (coming < end) & (line < width)
+        touch(k, (batch, group, coming, line), wanted, HOPPER)
+        touch(v, (batch, group, coming, line), wanted, HOPPER)
+    wait(HOPPER)
+    start, end, per_split = _span(spans, batch, keys, KEYS)
     rope = (cos, sin, positions, rows)
     query = _load_rotated(q, batch, head, dim, live, width, rope)
     if slots is not None:  # the one program that may read the new token stores it
@@ -173,6 +195,9 @@ def _attend(
         tl.debug_barrier()
 
     best, total = tl.full([HEADS, 1], float("-inf"), tl.float32), tl.zeros([HEADS, 1], tl.float32)
+    if sinks is not None:  # which count in the first split
+        best = tl.where(split == 0, read(sinks, (head,), own < sharing), best)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros([HEADS, DIMS], tl.float32)
     end = tl.minimum(end, start + split * per_split + per_split)
     for first in range(start + split * per_split, end, KEYS):

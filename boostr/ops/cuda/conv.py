@@ -13,7 +13,7 @@ from torch import Tensor
 
 from boostr.ops.autograd import modified
 from boostr.ops.conv import number_documents
-from boostr.ops.cuda.language import at, read, silu, silu_slope, wait
+from boostr.ops.cuda.language import at, read, silu, silu_slope, touch, wait
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 
 # Per program. Only a row's first program reads the state, so it can safely overwrite it.
@@ -149,8 +149,13 @@ def _convolve(
     CHANNELS: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    wait(HOPPER)
     batch, place, channel = _own_tile(length, TOKENS, CHANNELS)
+    if TOKENS == 1:
+        touch(weight, (channel, 0), channel < channels, HOPPER)
+        touch(bias, (channel,), channel < channels, HOPPER)
+        for earlier in tl.static_range(TAPS - 1):
+            touch(state, (batch, earlier, channel), channel < channels, HOPPER)
+    wait(HOPPER)
     sources = (x, state, order, documents)
     count = length if counts is None else tl.load(counts + batch)
     sums = _sums(sources, weight, bias, batch, place, channel, length, channels, TAPS)

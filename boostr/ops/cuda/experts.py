@@ -16,7 +16,8 @@ from torch import Tensor
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
-from boostr.ops.cuda.one_row import float_sums, integer_sums, row_terms
+from boostr.ops.cuda.one_row import row_terms
+from boostr.ops.cuda.row_sums import load_step, row_sums
 from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.experts import by_choice
 from boostr.ops.fp8 import Granularity, asked_block
@@ -66,7 +67,7 @@ def _parts(stack: Weight) -> tuple[Any, ...]:
 
 def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
     out = x.new_empty(*experts.shape, stack.shape[0])
-    rows, warps = one_row.tiling(stack, paired=False, normed=True)
+    rows, warps, *_ = one_row.tiling(stack, paired=False, normed=True)
     launch(
         _project_pair, (experts.numel() * blocks(stack.shape[0], rows),), out,
         view(by_choice(x.contiguous(), experts)), view(experts), _parts(stack),
@@ -127,16 +128,12 @@ def _project_pair(
     expert = tl.load(at(experts, place))
     known = (expert >= 0) & (expert < count)
     values, scales = _of_expert(stack, tl.where(known, expert, 0))
-    weight, source = (values, scales, None, out, outputs, height), (at(x, place), None, None)
-    if BITS:
-        sums, _, _ = integer_sums(
-            source, weight, weight, first, width, DTYPE, False, THREADS, BITS, SPAN
-        )
-    else:
-        sums, _, _ = float_sums(
-            source, weight, weight, first, width, DTYPE, False, ROWS, 8 * THREADS,
-            FORMAT, SPAN, NATIVE,
-        )  # fmt: skip
+    weight = (values, scales, None, out, outputs, height)
+    loaded = load_step(weight, first, 0, width, ROWS, 8 * THREADS, BITS, SPAN, "")
+    sums, _, _ = row_sums(
+        (at(x, place), None, None, None), weight, weight, (loaded, loaded), first, width,
+        DTYPE, False, ROWS, 8 * THREADS, FORMAT, SPAN, NATIVE, "",
+    )  # fmt: skip
     factors, _bias = row_terms(weight, row, FORMAT != "float" and BITS == 0 and SPAN == 0, False)
     sums = tl.where(known, sums * factors, float("nan"))
     tl.store(out + pair.to(tl.int64) * outputs + row, sums, row < outputs)

@@ -27,19 +27,22 @@ def _project_row(
     gate: Tensor | None = None,
     gain: Tensor | None = None,
     eps: float = 0.0,
+    offset: float = 0.0,
     paired: bool = False,
     residual: Tensor | None = None,
+    settled: bool = False,
 ) -> list[Tensor]:
-    """Multiply the single row of x, in `dtype`, by each of up to three weights.
+    """Multiply the single row of x, in `dtype`, by each of up to four weights.
 
     With a `gain`, the row first goes through RMSNorm, gated if there is a `gate`. Two `paired`
-    products are combined by SwiGLU. A `residual` is added to a single result.
+    products are combined by SwiGLU. A `residual` is added to a single result. `settled` promises
+    that no kernel still running writes the weights, so that they may be read early.
     """
     x = x.to(dtype)
     if gain is not None and gate is not None:
         x = gated_rms_norm.reference(x, gate, gain, eps)
     elif gain is not None:
-        x = rms_norm.reference(x, gain, eps)
+        x = rms_norm.reference(x, gain, eps, offset=offset)
     outs = [weight.by_reference(x) for weight in weights]
     outs = [swiglu.reference(*outs)] if paired else outs
     return outs if residual is None else [outs[0] + residual]
@@ -55,12 +58,13 @@ def _attend_step(
     spans: Tensor,
     scale: float | None,
     rope: tuple[Tensor, Tensor, Tensor] | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Rotate a token's query and key by (cos, sin, positions), cache the token, and attend."""
     if rope is not None:
         q, new_k = (apply_rope.reference(t, *rope[:2], positions=rope[2]) for t in (q, new_k))
     k, v = write_cache.reference(k, new_k, slots), write_cache.reference(v, new_v, slots)
-    return attention.reference(q, k, v, spans=spans, scale=scale)
+    return attention.reference(q, k, v, spans=spans, scale=scale, sinks=sinks)
 
 
 def _ssd_step_from_log(
@@ -93,12 +97,13 @@ def _weights(
 def _row_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for format in "float", "e4m3", "int8", "int4":
         x, norm = normal(dtype, 1, 1, 101), {"gain": normal(dtype, 101), "eps": 0.1, "dtype": dtype}
-        yield Sample(x.float(), _weights(format, dtype, (33, 17, 18), 101, True), **norm)
-        yield Sample(x, _weights(format, dtype, (19, 19), 101, False), **norm, paired=True)
+        yield Sample(x.float(), _weights(format, dtype, (33, 17, 16, 18), 101, True), **norm)
+        pair = _weights(format, dtype, (19, 19), 101, False)
+        yield Sample(x, pair, **norm, offset=1.0, paired=True, settled=True)
         x, gate, gain = normal(dtype, 3, 2112)
         yield Sample(
             x, _weights(format, dtype, (21,), 2112, False),
-            dtype=dtype, gate=gate, gain=gain, eps=1e-5, residual=normal(dtype, 21),
+            dtype=dtype, gate=gate, gain=gain, eps=1e-5, residual=normal(dtype, 21), settled=True,
         )  # fmt: skip
 
 
@@ -110,8 +115,8 @@ def _attention_samples(dtype: torch.dtype) -> Iterator[Sample]:
         spans = torch.stack([torch.tensor([[2], [0], [0]]), slots + 1], -1)
         angles = normal(torch.float32, 5, width // 2, scale=3)
         rope = angles.cos(), angles.sin(), torch.tensor([[4], [0], [2]])
-        yield Sample(q, new_k, new_v, k, v, slots, spans, 0.3, None)
-        yield Sample(q, new_k, new_v, k, v, slots, spans, None, rope)
+        yield Sample(q, new_k, new_v, k, v, slots, spans, 0.3, None, normal(dtype, heads, scale=3))
+        yield Sample(q, new_k, new_v, k, v, slots, spans, None, rope, None)
 
 
 def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:

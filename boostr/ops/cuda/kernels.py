@@ -13,12 +13,14 @@ from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import tensors_in, writable
 from boostr.ops.attention import attention as attention_op
 from boostr.ops.attention import write_cache
+from boostr.ops.clamped import clamped_swiglu
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.cuda import (
     activation,
     attention,
     clipping,
     conv,
+    delta,
     experts,
     fp8,
     fused,
@@ -26,6 +28,7 @@ from boostr.ops.cuda import (
     norm,
     one_row,
     projections,
+    prompt_attention,
     quantized,
     rope,
     routing,
@@ -36,6 +39,7 @@ from boostr.ops.cuda import (
 )
 from boostr.ops.cuda.guard import Guarded, always, nonempty
 from boostr.ops.cuda.launch import FLOATS, readable
+from boostr.ops.delta import gated_delta_rule, gated_delta_step
 from boostr.ops.experts import (
     bias_gradient,
     expert_linear,
@@ -48,7 +52,7 @@ from boostr.ops.integer import EXPONENTS, int_embedding, int_linear
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
-from boostr.ops.norm import gated_rms_norm, rms_norm
+from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms_norm
 from boostr.ops.registry import Op
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_backward, combine_experts, route
@@ -87,6 +91,9 @@ def attach() -> None:
         )
     Guarded(rms_norm, norm.forward, norm.backward, recomputable=True)
     Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, recomputable=True)
+    Guarded(post_gated_rms_norm, norm.post_gated_forward)
+    Guarded(layer_norm, norm.layer_forward)
+    Guarded(clamped_swiglu, activation.clamped)
     for op in swiglu, geglu:
         pair = (partial(f, gelu=op is geglu) for f in (activation.forward, activation.backward))
         Guarded(op, *pair, recomputable=True)
@@ -95,6 +102,7 @@ def attach() -> None:
         both = (partial(f, interleaved=interleaved) for f in (rope.forward, rope.backward))
         Guarded(rotation, *both, first_needed_for=CACHES)
     Guarded(write_cache, attention.write_cache, when=lambda c, *_: writable(c) and c.itemsize > 1)
+    Guarded(attention_op, prompt_attention.attend, when=prompt_attention.takes)
     Guarded(attention_op, attention.decode, when=_decode_fits)
     Guarded(
         causal_conv1d,
@@ -109,6 +117,8 @@ def attach() -> None:
     Guarded(ssd_ops.ssd_chunk_scan, ssd.chunk_scan)
     Guarded(ssd_ops.ssd_scan, ssd.scan, ssd_gradients.backward, copied=("initial_state",))
     Guarded(ssd_ops.ssd_step, ssd_step.step, when=_step_fits)
+    Guarded(gated_delta_rule, delta.rule, when=delta.fits)
+    Guarded(gated_delta_step, delta.step, when=lambda *a, **_: delta.fits(*a) and writable(a[7]))
     Guarded(
         fused_grad_unscale_clip,
         clipping.unscale_clip,
@@ -209,8 +219,7 @@ def _has_rows(x: Tensor, *_: object, **__: object) -> bool:
 
 def _decode_fits(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> bool:
     fits = q.shape[3] <= attention.MAX_WIDTH and q.shape[1] <= k.shape[1] * attention.MAX_SHARING
-    plain = not options.get("dropout") and options.get("sinks") is None
-    return q.shape[2] == 1 and v.shape[3] == q.shape[3] and fits and plain
+    return q.shape[2] == 1 and v.shape[3] == q.shape[3] and fits and not options.get("dropout")
 
 
 def _conv_fits(x: Tensor, weight: Tensor, *_: object, state: Tensor | None, **__: object) -> bool:

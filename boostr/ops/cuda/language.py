@@ -1,4 +1,4 @@
-"""Triton functions that the kernels gate."""
+"""Triton functions that the kernels share."""
 
 import triton
 import triton.language as tl
@@ -37,6 +37,11 @@ def silu_slope(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def limited(x: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.where(x < low, low, tl.where(x > high, high, x))  # a NaN stays NaN
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """Return sums + a @ b from the tensor cores, at about fp32's accuracy for any two dtypes.
 
@@ -57,11 +62,32 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def release(HOPPER: tl.constexpr) -> None:
+    """Let the next kernel start, as far as its `wait`."""
+    if HOPPER:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def wait(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, and wait until the earlier ones have ended."""
     if HOPPER:
         gdc_launch_dependents()
         gdc_wait()
+
+
+@triton.jit
+def touch(view: tl.tuple, indices: tl.tuple, live: tl.tensor, HOPPER: tl.constexpr) -> None:
+    """Like `prefetch`, for the cache lines of scattered values. `view` may be None."""
+    if HOPPER and view is not None:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.u32 $0, 0; }",
+            "=r,l,r",
+            [at(view, indices).to(tl.int64), tl.cast(live, tl.int32)],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""RMSNorm and its gated form. M rows, G groups, D a group's width."""
+"""RMSNorm, its gated forms and LayerNorm. M rows, G groups, D a group's width."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.cuda.language import at, read, silu, silu_slope
+from boostr.ops.cuda.language import at, read, silu, silu_slope, wait
 from boostr.ops.cuda.launch import blocks, launch, view
 
 _SUMMED_ROWS = 128  # per program, for the weight's gradient
@@ -32,6 +32,25 @@ def gated_forward(
     launch(
         _normalize, (x.numel() // width,), *_grouped(groups, out, x, gate, weight),
         groups, width, float(eps), float(offset), **_tiling(width),
+    )  # fmt: skip
+    return out
+
+
+def post_gated_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _normalized_then(x, weight, gate, None, eps)
+
+
+def layer_forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return _normalized_then(x, weight, None, bias, eps)
+
+
+def _normalized_then(
+    x: Tensor, weight: Tensor, gate: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    out, width = x.new_empty(x.shape, dtype=torch.result_type(x, weight)), x.shape[-1]
+    launch(
+        _normalize_then, (x.numel() // width,), *_grouped(1, out, x, weight, gate, bias),
+        width, float(eps), **_tiling(width),
     )  # fmt: skip
     return out
 
@@ -65,6 +84,8 @@ def _grouped(groups: int, *tensors: Tensor | None) -> list[object]:
 
 
 def _tiling(width: int) -> dict[str, int]:
+    if width <= 256:  # one head
+        return {"COLUMNS": 256, "num_warps": 1}
     return {"COLUMNS": 1024, "num_warps": 4} if width <= 2048 else {"COLUMNS": 4096, "num_warps": 8}
 
 
@@ -87,7 +108,9 @@ def _normalize(
     eps: tl.tensor,
     offset: tl.tensor,
     COLUMNS: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
+    wait(HOPPER)
     row, group = tl.program_id(0) // groups, tl.program_id(0) % groups
     squares = tl.zeros([COLUMNS], tl.float32)
     for first in range(0, width, COLUMNS):
@@ -102,6 +125,44 @@ def _normalize(
         rounded = unit.to(x[0].dtype.element_ty)  # as the reference does, without an offset
         unit = tl.where(offset == 0, rounded, unit)
         tl.store(at(out, place), unit * (read(weight, (0, group, column), live) + offset), live)
+
+
+@triton.jit
+def _normalize_then(
+    out: tl.tuple,
+    x: tl.tuple,
+    weight: tl.tuple,
+    gate: tl.tuple,
+    bias: tl.tuple,
+    width: tl.tensor,
+    eps: tl.tensor,
+    COLUMNS: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Normalise a row and then gate it. With a bias, this is LayerNorm, which first centres it."""
+    wait(HOPPER)
+    row, mean = tl.program_id(0), 0.0
+    if bias is not None:
+        sums = tl.zeros([COLUMNS], tl.float32)
+        for first in range(0, width, COLUMNS):
+            column = first + tl.arange(0, COLUMNS)
+            sums += read(x, (row, 0, column), column < width)
+        mean = tl.sum(sums) / width
+    squares = tl.zeros([COLUMNS], tl.float32)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        values = tl.where(column < width, read(x, (row, 0, column), column < width) - mean, 0.0)
+        squares += values * values
+    factor = tl.rsqrt(tl.sum(squares) / width + eps)
+    for first in range(0, width, COLUMNS):
+        column = first + tl.arange(0, COLUMNS)
+        place, live = (row, 0, column), column < width
+        values = (read(x, place, live) - mean) * factor * read(weight, (0, 0, column), live)
+        if gate is not None:
+            values *= silu(read(gate, place, live))
+        if bias is not None:
+            values += read(bias, (0, 0, column), live)
+        tl.store(at(out, place), values, live)
 
 
 @triton.jit

@@ -1,24 +1,33 @@
 """One row times weights of any format, fused with the ops before and after it.
 
-This is bound by memory bandwidth, so the aim is never to stop reading: on Hopper, a program
-prefetches its weights while the previous kernels still run. K input width, N output width.
+This is bound by memory bandwidth, so the aim is never to stop reading: on Hopper, a program starts
+to read its weights while the previous kernels still run. K input width, N output width.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.cuda.language import prefetch, silu, wait
+from boostr.ops.cuda.language import prefetch, release, silu, wait
 from boostr.ops.cuda.launch import blocks, launch
-from boostr.ops.cuda.weights import Weight, decoded
+from boostr.ops.cuda.row_sums import load_step, row_sums
+from boostr.ops.cuda.weights import Weight
 from boostr.ops.integer import CHUNK, TILE
 
-MAX_WEIGHTS = 3
-# How many values or words a program prefetches. Prefetching all of its weights was slower.
-_AHEAD = tl.constexpr(4096)
+MAX_WEIGHTS = 4
+
+
+class Tiling(NamedTuple):
+    rows: int  # of each weight, per program
+    warps: int
+    ahead: int = 0  # how many more steps of its loop a program prefetches into the L2 cache
+    early: int = 1 << 20
+    registers: int | None = None
+    evict: str = "evict_first"
 
 
 def takes(weight: Weight) -> bool:
@@ -45,183 +54,42 @@ def project(
     gate: Tensor | None = None,
     gain: Tensor | None = None,
     eps: float = 0.0,
+    offset: float = 0.0,
     paired: bool = False,
     residual: Tensor | None = None,
+    settled: bool = False,
 ) -> list[Tensor]:
     """The kernel of `fused.project_row`."""
     first = weights[0]
     result = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     made = weights[:1] if paired else weights
     outs = [x.new_empty(*x.shape[:-1], weight.shape[0], dtype=result) for weight in made]
-    rows, warps = tiling(first, paired, normed=gain is not None)
-    # The kernel always takes three weights. Paired weights share one output.
+    tiles = tiling(first, paired, normed=gain is not None and gate is None)
+    # The kernel always takes MAX_WEIGHTS weights. Paired weights share one output.
     given = [*zip(weights, outs * 2, strict=False)]
     given += given[:1] * (MAX_WEIGHTS - len(given))
     launch(
-        _project, (sum(blocks(weight.shape[0], rows) for weight in made),),
+        _project, (sum(blocks(weight.shape[0], tiles.rows) for weight in made),),
         *(t if t is None else t.contiguous() for t in (x, gate, gain, residual)),
-        *((w.stored, w.scales, w.bias, out, w.shape[0], w.block[0]) for w, out in given),
-        first.shape[1], float(eps), DTYPE=getattr(tl, str(dtype).removeprefix("torch.")),
-        PAIRED=paired, ROWS=rows, THREADS=32 * warps, num_warps=warps, **first.constants(),
+        tuple((w.stored, w.scales, w.bias, out, w.shape[0], w.block[0]) for w, out in given),
+        first.shape[1], float(eps), float(offset) if offset else None, tiles.ahead, tiles.early,
+        DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), PAIRED=paired, SETTLED=settled,
+        EVICT=tiles.evict, maxnreg=tiles.registers,
+        ROWS=tiles.rows, THREADS=32 * tiles.warps, num_warps=tiles.warps, **first.constants(),
     )  # fmt: skip
     return outs
 
 
-def tiling(weight: Weight, paired: bool, *, normed: bool) -> tuple[int, int]:
-    """Return the rows and warps per program, which were chosen from timings on an H200.
+def tiling(weight: Weight, paired: bool, *, normed: bool) -> Tiling:
+    """Return the tile sizes, which were chosen from timings of whole models on an H200.
 
     A product with no norm usually ends a block and has few outputs, so its programs are larger.
     """
     if weight.is_integer:
-        return TILE, 8 if normed or paired else 16
+        return Tiling(TILE, 8 if normed or paired else 16, 1)
     if weight.format == "float":
-        return 8 >> paired, 4 if normed or paired else 8
-    return 4 >> paired, 4
-
-
-@triton.jit
-def _inputs(source: tl.tuple, k: tl.tensor, width: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Load x in fp32 with its gate and gain, and return the squares that the norm sums too."""
-    values = tl.load(source[0] + k, k < width, other=0.0).to(DTYPE).to(tl.float32)
-    if source[1] is not None:
-        values *= silu(tl.load(source[1] + k, k < width, other=0.0).to(tl.float32))
-    squares = values * values
-    if source[2] is not None:
-        values *= tl.load(source[2] + k, k < width, other=0.0).to(tl.float32)
-    return values, squares
-
-
-@triton.jit
-def _float_terms(
-    weight: tl.tuple,
-    first: tl.tensor,
-    k: tl.tensor,
-    values: tl.tensor,
-    width: tl.tensor,
-    ROWS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SPAN: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> tl.tensor:
-    row = tl.minimum(first + tl.arange(0, ROWS)[:, None], weight[4] - 1).to(tl.int64)
-    stored = tl.load(weight[0] + row * width + k, k < width, other=0)
-    if SPAN:
-        scales = weight[1] + first // weight[5] * ((width + SPAN - 1) // SPAN)
-        values *= tl.load(scales + k // SPAN, k < width, other=0.0).to(tl.float32)
-    return decoded(stored, FORMAT, NATIVE) * values
-
-
-@triton.jit
-def float_sums(
-    source: tl.tuple,
-    weight: tl.tuple,
-    other: tl.tuple,
-    first: tl.tensor,
-    width: tl.tensor,
-    DTYPE: tl.constexpr,
-    PAIRED: tl.constexpr,
-    ROWS: tl.constexpr,
-    STEP: tl.constexpr,
-    FORMAT: tl.constexpr,
-    SPAN: tl.constexpr,
-    NATIVE: tl.constexpr,
-) -> tl.tuple:
-    sums, others = tl.zeros([ROWS, STEP], tl.float32), tl.zeros([ROWS, STEP], tl.float32)
-    squares = tl.zeros([1, STEP], tl.float32)
-    for start in range(0, width, STEP):
-        # Eight values per thread for every dtype, so that x needs no shuffle between threads.
-        k = tl.max_contiguous(start + tl.arange(0, STEP), 8)[None, :]
-        values, more = _inputs(source, k, width, DTYPE)
-        squares += more
-        sums += _float_terms(weight, first, k, values, width, ROWS, FORMAT, SPAN, NATIVE)
-        if PAIRED:
-            others += _float_terms(other, first, k, values, width, ROWS, FORMAT, SPAN, NATIVE)
-    return tl.sum(sums, 1), tl.sum(others, 1), tl.sum(squares)
-
-
-@triton.jit
-def _columns(values: tl.tensor) -> tl.tuple:
-    """Split [T, 4] into four tensors [T, 1]."""
-    even, odd = tl.split(tl.reshape(values, [values.shape[0], 1, 2, 2]))
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return first, second, third, fourth
-
-
-@triton.jit
-def _code_times(
-    words: tl.tensor, values: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    """Return the code at bit SHIFT of each word, times `values`, times 2 ** -69.
-
-    The low 24 bits of a float count units of 2 ** -149, so masking alone converts a code to a
-    float. The code's shift is folded into `values`, once for all of a thread's rows.
-    """
-    LOW: tl.constexpr = SHIFT if SHIFT < 24 else SHIFT - 8
-    bits = (words if SHIFT < 24 else words >> 8) & ((2**BITS - 1) << LOW)
-    return bits.to(tl.float32, bitcast=True) * (values * 2.0 ** (80 - LOW))
-
-
-@triton.jit
-def _add_word(
-    sums: tl.tensor, words: tl.tensor, values: tl.tensor, BITS: tl.constexpr
-) -> tl.tensor:
-    if BITS == 8:
-        columns = _columns(values)
-        for code in tl.static_range(4):
-            sums += _code_times(words, columns[code], 8 * code, 8)
-    else:
-        even, odd = tl.split(tl.reshape(values, [values.shape[0], 4, 2]))
-        evens, odds = _columns(even), _columns(odd)
-        for code in tl.static_range(4):
-            sums += _code_times(words, evens[code], 8 * code, 4)
-            sums += _code_times(words, odds[code], 8 * code + 4, 4)
-    return sums
-
-
-@triton.jit
-def integer_sums(
-    source: tl.tuple,
-    weight: tl.tuple,
-    other: tl.tuple,
-    first: tl.tensor,
-    width: tl.tensor,
-    DTYPE: tl.constexpr,
-    PAIRED: tl.constexpr,
-    THREADS: tl.constexpr,
-    BITS: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> tl.tuple:
-    """Each row of these tensors is a thread, which handles 32 columns of four rows of a tile."""
-    EACH: tl.constexpr = 32 // BITS
-    thread = tl.arange(0, THREADS)[:, None]
-    lanes = thread % 4 * 4 + tl.arange(0, 4)[None, :]
-    chunks, groups = (width + 31) // 32, (width + SPAN - 1) // SPAN if SPAN else 1
-    codes_at, scales_at = first.to(tl.int64) * chunks * BITS, first.to(tl.int64) * groups
-    zeros = tl.zeros([THREADS, 4], tl.float32)
-    sums, others, squares = zeros, zeros, tl.zeros([THREADS, EACH], tl.float32)
-    for start in range(0, chunks, THREADS // 4):
-        chunk = start + thread // 4
-        live, words = chunk < chunks, chunk * (BITS * 16) + lanes
-        group = (chunk * 32 // SPAN if SPAN else 0) * 16 + lanes
-        part, other_part, total = zeros, zeros, tl.zeros([THREADS, EACH], tl.float32)
-        for word in tl.static_range(BITS):
-            k = chunk * 32 + word * EACH + tl.arange(0, EACH)[None, :]
-            values, more = _inputs(source, k, width, DTYPE)
-            total, squares = values if word == 0 else total + values, squares + more
-            stored = tl.load(weight[0] + codes_at + words + word * 16, live, other=0)
-            part = _add_word(part, stored, values, BITS)
-            if PAIRED:
-                stored = tl.load(other[0] + codes_at + words + word * 16, live, other=0)
-                other_part = _add_word(other_part, stored, values, BITS)
-        offset = tl.sum(total, 1, keep_dims=True) * 2 ** (BITS - 1)
-        scales = tl.load(weight[1] + scales_at + group, live, other=0.0).to(tl.float32)
-        sums += (part * 2.0**69 - offset) * scales
-        if PAIRED:
-            scales = tl.load(other[1] + scales_at + group, live, other=0.0).to(tl.float32)
-            others += (other_part * 2.0**69 - offset) * scales
-    sums, others = tl.reshape(sums, [THREADS // 4, 16]), tl.reshape(others, [THREADS // 4, 16])
-    return tl.sum(sums, 0), tl.sum(others, 0), tl.sum(tl.sum(squares, 1)) / 4
+        return Tiling(8 >> paired, 4 if normed or paired else 8, 1)
+    return Tiling(8 >> paired, 4, 1)
 
 
 @triton.jit
@@ -237,23 +105,40 @@ def _either(condition: tl.tensor, one: tl.tuple, other: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _own_rows(weights: tl.tuple, ROWS: tl.constexpr) -> tl.tuple:
+    """Return this program's weight, and its first row there."""
+    first = tl.program_id(0) * ROWS
+    second = (weights[0][4] + ROWS - 1) // ROWS * ROWS
+    third = second + (weights[1][4] + ROWS - 1) // ROWS * ROWS
+    fourth = third + (weights[2][4] + ROWS - 1) // ROWS * ROWS
+    last = _either(first < fourth, weights[2], weights[3])
+    weight = _either(first < second, weights[0], _either(first < third, weights[1], last))
+    start = tl.where(first < third, second, tl.where(first < fourth, third, fourth))
+    return weight, first - tl.where(first < second, 0, start)
+
+
+@triton.jit
 def _prefetch_rows(
     weight: tl.tuple,
     first: tl.tensor,
     width: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
     ROWS: tl.constexpr,
     BITS: tl.constexpr,
     SPAN: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    first = first.to(tl.int64)
+    """Prefetch the columns from `start` to `end`."""
+    first, end = first.to(tl.int64), tl.minimum(end, width)
     if BITS:
         words, groups = (width + 31) // 32 * BITS, (width + SPAN - 1) // SPAN if SPAN else 1
-        prefetch(weight[0] + first * words, tl.minimum(ROWS * words, _AHEAD), HOPPER)
-        prefetch(weight[1] + first * groups, ROWS * groups, HOPPER)
+        prefetch(weight[0] + first * words + start * BITS // 2, (end - start) * BITS // 2, HOPPER)
+        prefetch(weight[1] + first * groups, tl.where(end > start, ROWS * groups, 0), HOPPER)
     else:
-        count = tl.minimum(ROWS, weight[4] - first) * width
-        prefetch(weight[0] + first * width, tl.minimum(count, _AHEAD), HOPPER)
+        for row in tl.static_range(ROWS):
+            count = tl.where(first + row < weight[4], end - start, 0)
+            prefetch(weight[0] + (first + row) * width + start, count, HOPPER)
 
 
 @triton.jit
@@ -268,19 +153,22 @@ def row_terms(
     return scales, tl.load(weight[2] + row, live, other=0.0).to(tl.float32) if BIASED else 0.0
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ahead", "early"])
 def _project(
     x: tl.tensor,
     gate: tl.tensor,
     gain: tl.tensor,
     residual: tl.tensor,
-    one: tl.tuple,
-    two: tl.tuple,
-    three: tl.tuple,
+    weights: tl.tuple,
     width: tl.tensor,
     eps: tl.tensor,
+    offset: tl.tensor,
+    ahead: tl.tensor,
+    early: tl.tensor,
     DTYPE: tl.constexpr,
     PAIRED: tl.constexpr,
+    SETTLED: tl.constexpr,
+    EVICT: tl.constexpr,
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -291,33 +179,36 @@ def _project(
     """Each weight is a tuple (values, scales, bias, output, N, rows that share a scale)."""
     BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
     BY_ROW: tl.constexpr = FORMAT != "float" and BITS == 0 and SPAN == 0
-    first = tl.program_id(0) * ROWS
-    second = (one[4] + ROWS - 1) // ROWS * ROWS
-    third = second + (two[4] + ROWS - 1) // ROWS * ROWS
-    weight = _either(first < second, one, _either(first < third, two, three))
-    first -= tl.where(first < second, 0, tl.where(first < third, second, third))
-    _prefetch_rows(weight, first, width, ROWS, BITS, SPAN, HOPPER)
-    if PAIRED:
-        _prefetch_rows(two, first, width, ROWS, BITS, SPAN, HOPPER)
-    wait(HOPPER)
+    BIASED: tl.constexpr = weights[0][2] is not None
+    STEP: tl.constexpr = 8 * THREADS
+    release(HOPPER)
+    weight, first = _own_rows(weights, ROWS)
+    if not SETTLED:
+        wait(HOPPER)
+    ours = load_step(weight, first, 0, width, ROWS, STEP, BITS, SPAN, EVICT)
+    theirs = load_step(weights[1], first, 0, width, ROWS, STEP, BITS, SPAN, EVICT) if PAIRED else ours
+    if tl.program_id(0) < early:
+        end = STEP + ahead * STEP
+        _prefetch_rows(weight, first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)
+        if PAIRED:
+            _prefetch_rows(weights[1], first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)
+    if SETTLED:
+        if gain is not None:
+            prefetch(gain, tl.where(tl.program_id(0) == 0, width, 0), HOPPER)
+        wait(HOPPER)
 
-    row, source = first + tl.arange(0, ROWS), (x, gate, gain)
-    scales, bias = row_terms(weight, row, BY_ROW, one[2] is not None)
+    row = first + tl.arange(0, ROWS)
+    scales, bias = row_terms(weight, row, BY_ROW, BIASED)
     if residual is not None:
         kept = tl.load(residual + row, row < weight[4], other=0.0).to(tl.float32)
-    if BITS:
-        sums, others, squares = integer_sums(
-            source, weight, two, first, width, DTYPE, PAIRED, THREADS, BITS, SPAN
-        )
-    else:
-        sums, others, squares = float_sums(
-            source, weight, two, first, width, DTYPE, PAIRED, ROWS, 8 * THREADS,
-            FORMAT, SPAN, NATIVE,
-        )  # fmt: skip
+    sums, others, squares = row_sums(
+        (x, gate, gain, offset), weight, weights[1], (ours, theirs), first, width,
+        DTYPE, PAIRED, ROWS, STEP, FORMAT, SPAN, NATIVE, EVICT,
+    )  # fmt: skip
     factor = 1.0 if gain is None else tl.rsqrt(squares / width + eps)
     out = (sums * scales * factor + bias).to(DTYPE).to(tl.float32)
     if PAIRED:
-        scales, bias = row_terms(two, row, BY_ROW, one[2] is not None)
+        scales, bias = row_terms(weights[1], row, BY_ROW, BIASED)
         out = silu(out) * (others * scales * factor + bias).to(DTYPE).to(tl.float32)
     if residual is not None:
         out += kept

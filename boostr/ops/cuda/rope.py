@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.autograd import NamedGradients
-from boostr.ops.cuda.language import at, read
+from boostr.ops.cuda.language import at, read, wait
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.rope import apply_rope, apply_rope_interleaved, apply_rope_yarn, cache_gradients
 
@@ -80,7 +80,9 @@ def _rotate(
     INTERLEAVED: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
+    HOPPER: tl.constexpr,
 ) -> None:
+    wait(HOPPER)
     batch, token = tl.program_id(0) // length, tl.program_id(0) % length
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     pair = tl.program_id(2) * PAIRS + tl.arange(0, PAIRS)[None, :]

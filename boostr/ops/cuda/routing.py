@@ -15,8 +15,8 @@ MAX_EXPERTS = 4096  # one program holds them all
 _COLUMNS = 512
 
 
-def can_route(logits: Tensor, top_k: int, *, eps: float, rated_by: int, **_: Any) -> bool:
-    return logits.shape[1] <= MAX_EXPERTS and eps == routing.TINY and rated_by == 2
+def can_route(logits: Tensor, top_k: int, **_: Any) -> bool:
+    return logits.shape[1] <= MAX_EXPERTS
 
 
 def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
@@ -27,8 +27,10 @@ def route(logits: Tensor, top_k: int, **options: Any) -> tuple[Tensor, Tensor]:
     launch(
         _route, (tokens,), *map(view, (weights, experts, logits, options["bias"])),
         count, top_k, options["groups"], options["top_groups"], float(options["scale"]),
+        float(options["eps"]),
         SIGMOID=options["scoring"] == "sigmoid", NORMALIZE=bool(options["normalize"]),
-        GROUPED=options["groups"] > 1, EXPERTS=block_for(count, 32), num_warps=1,
+        GROUPED=options["groups"] > 1, RATED_BY=options["rated_by"], EXPERTS=block_for(count, 32),
+        num_warps=1,
     )  # fmt: skip
     if logits.requires_grad and torch.is_grad_enabled():
         weights = routing.weights_of(logits, experts, **options)
@@ -59,14 +61,15 @@ def _ordered(ranks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_best_groups(
-    ranks: tl.tensor, index: tl.tensor, size: tl.tensor, groups: tl.tensor, wanted: tl.tensor
+    ranks: tl.tensor, index: tl.tensor, size: tl.tensor, groups: tl.tensor, wanted: tl.tensor, RATED_BY: tl.constexpr
 ) -> tl.tensor:
     rated = tl.zeros_like(ranks)
     for group in range(groups):
         own = index // size == group
         best, first = _highest(ranks, own, index)
-        _, second = _highest(ranks, own & (index != best), index)
-        rated = tl.where(index == group, first + second, rated)
+        if RATED_BY == 2:
+            first += _highest(ranks, own & (index != best), index)[1]
+        rated = tl.where(index == group, first, rated)
     unopened, opened = index < groups, index < 0
     for _turn in range(wanted):
         chosen, _rating = _highest(_ordered(rated), unopened, index)
@@ -86,9 +89,11 @@ def _route(
     groups: tl.tensor,
     top_groups: tl.tensor,
     scale: tl.tensor,
+    eps: tl.tensor,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
     GROUPED: tl.constexpr,
+    RATED_BY: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
     token, index = tl.program_id(0), tl.arange(0, EXPERTS)
@@ -105,14 +110,14 @@ def _route(
         ranks = scores
     ranks = _ordered(ranks)
     if GROUPED:
-        free = _in_best_groups(ranks, index, count // groups, groups, top_groups)
+        free = _in_best_groups(ranks, index, count // groups, groups, top_groups, RATED_BY)
     places = tl.full([EXPERTS], -1, tl.int32)  # each expert's rank among the choices
     for choice in range(top_k):
         best, _ = _highest(ranks, free, index)
         places = tl.where(index == best, choice, places)
         free &= index != best
     if NORMALIZE:
-        scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + 1e-20
+        scores /= tl.sum(tl.where(places >= 0, scores, 0.0)) + eps
     tl.store(at(weights, (token, places)), scores * scale, places >= 0)
     tl.store(at(experts, (token, places)), index, places >= 0)
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.conv import number_documents
-from boostr.ops.cuda.language import at, dot, read
+from boostr.ops.cuda.language import at, dot, limited, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.ssd import Limit
 
@@ -140,11 +140,6 @@ def unlimited_steps(raw: tl.tensor, SOFTPLUS: tl.constexpr) -> tl.tensor:
         exact = rounded == 0
         steps += tl.where(exact, small, tl.log(1 + small) * small / tl.where(exact, 1.0, rounded))
     return steps
-
-
-@triton.jit
-def limited(steps: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.where(steps < low, low, tl.where(steps > high, high, steps))  # a NaN stays NaN
 
 
 @triton.jit

@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.autograd import modified
-from boostr.ops.cuda.language import at, prefetch, read, wait
+from boostr.ops.cuda.language import at, limited, prefetch, read, touch, wait
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.cuda.ssd import limited, unlimited_steps
+from boostr.ops.cuda.ssd import unlimited_steps
 
 MAX_DEPTH = 512
+TUNE: dict[str, int] = {}
 _VALUES = 2048  # of the state, per program
 
 
@@ -21,13 +22,13 @@ def step(*args: Tensor, logarithm: bool = False, **options: Any) -> Tensor:
     others = options["d"], options["dt_bias"], options["mask"]
     batch, heads, width, depth = state.shape
     y, columns = x.new_empty(x.shape), 128 if depth <= 128 else MAX_DEPTH
-    rows = _VALUES // columns
+    rows = TUNE.get("values", _VALUES) // columns
     launch(
         _step, (batch * heads, blocks(width, rows)),
         *map(view, (y, modified(state), x, dt, a, b, c, *others)),
         heads, heads // b.shape[1], width, depth, *map(float, options["dt_limit"]),
         SOFTPLUS=bool(options["dt_softplus"]), LOGARITHM=logarithm,
-        DENSE=state.is_contiguous(), ROWS=rows, COLUMNS=columns,
+        DENSE=state.is_contiguous(), ROWS=rows, COLUMNS=columns, num_warps=TUNE.get("warps", 4),
     )  # fmt: skip
     return y
 
@@ -61,6 +62,9 @@ def _step(
     first = tl.program_id(1) * ROWS
     if DENSE:
         prefetch(at(state, (batch, head, first)), tl.minimum(ROWS, width - first) * depth, HOPPER)
+    touch(a, (head,), True, HOPPER)
+    touch(d, (head,), True, HOPPER)
+    touch(bias, (head,), True, HOPPER)
     wait(HOPPER)
     p, n = first + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     live = (p < width) & (n < depth)

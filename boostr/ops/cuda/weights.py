@@ -1,5 +1,6 @@
 """A projection's weight [N, K] in any format, and the dequantisation of its tiles."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ from boostr.ops.cuda.launch import blocks, capability, launch, view
 from boostr.ops.fp8 import Granularity, block_of, grid_of
 from boostr.ops.linear import linear
 
-_NATIVE_E4M3 = 89  # the first compute capability that converts e4m3 in hardware
+# The first compute capability that converts e4m3, or has integer dot products, in hardware.
+_NATIVE = {"e4m3": 89, "int4": 61, "int8": 61}
 
 
 class Weight(NamedTuple):
@@ -45,7 +47,7 @@ class Weight(NamedTuple):
         return {
             "FORMAT": self.format,
             "SPAN": self.block[1] if self.block[1] < self.shape[1] else 0,
-            "NATIVE": self.format == "e4m3" and capability(self.values.device) >= _NATIVE_E4M3,
+            "NATIVE": capability(self.values.device) >= _NATIVE.get(self.format, math.inf),
         }
 
     def rows(self, ids: Tensor, dtype: torch.dtype) -> Tensor:

@@ -113,17 +113,19 @@ def _projection(step: _Step, call: Call) -> None:
     held = all(t.is_contiguous() and storage_id(t) not in step.producers for t in tensors_in(parts))
     if held and x.numel() == x.shape[-1] and step.unmodified(call.inputs):
         weight = _WEIGHTS[call.target](*parts, **call.kwargs)
-        step.substitute(call, Call(project_row, (x, [weight]), {"dtype": x.dtype}, call.results))
+        options = {"dtype": x.dtype, "settled": True}
+        step.substitute(call, Call(project_row, (x, [weight]), options, call.results))
 
 
 def _norm_before(step: _Step, call: Call) -> None:
     norm = call.target is project_row and step.producer(call.args[0], rms_norm, gated_rms_norm)
-    if not norm or norm.kwargs.get("groups", 1) != 1 or norm.kwargs.get("offset"):
+    if not norm or norm.kwargs.get("groups", 1) != 1:
         return
     x, *gate, gain, eps = norm.args
     if x.shape != call.args[0].shape or x.dtype != call.args[0].dtype:
         return
-    options = call.kwargs | {"gain": gain, "eps": eps} | ({"gate": gate[0]} if gate else {})
+    options = call.kwargs | {"gain": gain, "eps": eps} 
+    options |= {"gate": gate[0]} if gate else {"offset": norm.kwargs["offset"]}
     if (cast := step.producer(x, aten._to_copy.default)) and cast.args[0].shape == x.shape:
         x = cast.args[0] if cast.args[0].is_floating_point() else x
     step.substitute(call, replace(call, args=(x, call.args[1]), kwargs=options))
@@ -180,7 +182,7 @@ def _attention(step: _Step, call: Call) -> None:
         writes.append(write)
     (_, new_k, slots), (_, new_v, other_slots) = (write.args for write in writes)
     fits = q.shape[2] == new_k.shape[2] == 1 and q.dtype == new_k.dtype == new_v.dtype
-    fits = fits and call.kwargs["sinks"] is None and v.shape[3] == k.shape[3]
+    fits = fits and v.shape[3] == k.shape[3]
     if not fits or spans is None or call.kwargs["dropout"] or not _same(slots, other_slots):
         return
     if not step.unmodified(new_k, new_v, slots):
@@ -191,7 +193,7 @@ def _attention(step: _Step, call: Call) -> None:
         alike = len(ours) == len(theirs) == 3 and all(map(_same, ours, theirs))
         if alike and (plain_q.shape, plain_k.shape) == (q.shape, new_k.shape):
             q, new_k, rope = plain_q, plain_k, tuple(ours)
-    args = q, new_k, new_v, k, v, slots, spans, call.kwargs["scale"], rope
+    args = q, new_k, new_v, k, v, slots, spans, call.kwargs["scale"], rope, call.kwargs["sinks"]
     step.substitute(
         call, Call(attend_step, args, {}, call.results, {storage_id(k), storage_id(v)}), *writes
     )

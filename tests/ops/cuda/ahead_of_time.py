@@ -25,11 +25,13 @@ from boostr.ops.cuda import (  # noqa: E402
     attention,
     clipping,
     conv,
+    delta,
     experts,
     fp8,
     loss,
     norm,
     one_row,
+    prompt_attention,
     quantized,
     rope,
     routing,
@@ -71,6 +73,9 @@ def rows():
         gate = x if width == 1024 else None
         norm.gated_forward(x, gate, weight, 1e-5, groups=1)
         norm.gated_backward(x, ["weight"], x, gate, weight, 1e-5, groups=1)
+    norm.post_gated_forward(floats(64, 128), floats(64, 128), floats(128), 1e-5)
+    norm.layer_forward(x, weight, weight, 1e-5)
+    activation.clamped(x, alpha=1.7, limit=7.0)
     for gelu in False, True:
         activation.forward(x, x, gelu=gelu)
         activation.backward(x, [], x, x, gelu=gelu)
@@ -92,9 +97,12 @@ def attending():
             cache, spans = floats(1, 2, 4096, width), integers(1, 1, 2)
             tables = wide(1, width // 2), wide(1, width // 2), integers(1, 1)
             if sharing == 4:
-                attention.step(q, new, new, cache, cache, integers(1, 1), spans, None, tables)
+                attention.step(q, new, new, cache, cache, integers(1, 1), spans, None, tables, None)
             else:
-                attention.decode(q, cache, cache, spans=spans, scale=None, dropout=0.0)
+                attention.decode(q, cache, cache, spans=spans, scale=None, sinks=floats(64))
+        for length in 8, 512:
+            q, spans = floats(1, 8, length, width), integers(1, length, 2)
+            prompt_attention.attend(q, cache, cache, spans=spans, scale=None, sinks=None)
     attention.write_cache(cache, new, integers(1, 1))
 
 
@@ -114,6 +122,10 @@ def scanning():
     for depth in 128, 256:
         b, state = floats(2, 1, depth), wide(2, 80, 64, depth)
         ssd_step.step(x[:, 0], dt[:, 0], a, b, b, state, **options, mask=None, logarithm=True)
+    q, v, a = floats(2, 256, 16, 128), floats(2, 256, 32, 128), floats(2, 256, 32)
+    inputs, rates, state = (q, q, v, a, a), (wide(32), wide(32)), wide(2, 32, 128, 128)
+    delta.rule(*inputs, *rates, beta_scale=1.0, initial_state=state, **marks)
+    delta.step(*(t[:, 0] for t in inputs), *rates, state, beta_scale=1.0, mask=None)
 
 
 def weight_in(format, size=4096):
@@ -134,7 +146,7 @@ def projecting(formats=("float", "e4m3", "e5m2", "int8", "int4")):
     x, dtype = floats(1, 4096), torch.get_default_dtype()
     for format in formats:
         weight = weight_in(format)
-        one_row.project(x, [weight], dtype=dtype, residual=x)
+        one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
         if format != "e5m2":  # whose tiles are e4m3's
             if format != "e4m3":  # which has the same tiles with a norm as without
                 one_row.project(x, [weight] * 3, dtype=dtype, gain=x[0], eps=1e-5)
@@ -147,6 +159,7 @@ def projecting(formats=("float", "e4m3", "e5m2", "int8", "int4")):
 
 def choosing():
     options = dict(scoring="softmax", normalize=True, scale=1.0, bias=None, groups=1, top_groups=1)
+    options |= dict(eps=1e-20, rated_by=2)
     routing.route(floats(64, 128), 8, **options)
     routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
     routing.combine(floats(64, 8, 2048), wide(64, 8))

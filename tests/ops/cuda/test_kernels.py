@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_map_only
 import card
 import tiny
 from boostr import ops
-from boostr.ops import fp8, integer, routing
+from boostr.ops import fp8, integer
 from boostr.ops.arguments import tensors_in
 from boostr.ops.attention import attend_in_runs
 from boostr.ops.checking import assert_close, compare, documents, normal, padding, sample_calls
@@ -46,12 +46,11 @@ def is_meant_for(op, kernel, args, kwargs):
         one_row = args[0].numel() == args[0].shape[-1]
         return one_row and all(tensor.is_contiguous() for tensor in tensors_in(args[1:]))
     if op is ops.attention:
-        is_plain = kwargs["sinks"] is None and args[2].shape[3] == args[0].shape[3]
-        return args[0].shape[2] == 1 and is_plain
+        if kernel is [k for k in op.kernels if k.backend == "cuda"][0]:
+            return args[0].shape[2] > 1
+        return args[0].shape[2] == 1 and args[2].shape[3] == args[0].shape[3]
     if op.name.startswith("int_"):
         return kwargs["format"] is None and not is_mxfp4(args)
-    if op is ops.route:
-        return kwargs["rated_by"] == 2 and kwargs["eps"] == routing.TINY
     if op is ops.causal_conv1d and kernel.differentiable:
         return kwargs["state"] is None
     return not is_mxfp4(args)
@@ -81,7 +80,9 @@ def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launc
     assert any(meant) or not calls
     only_torch = op in (ops.linear, ops.lora_linear) and kernel.differentiable
     for number, call in enumerate(calls):
-        if meant[number]:
+        # The interpreter takes many seconds over that kernel's loop of single tokens.
+        slow = op is ops.gated_delta_rule and not card.PRESENT and call[0][0].shape[1] > 9
+        if meant[number] and not slow:
             launches.clear()
             compare(op, kernel.run, call, DEVICE, kernel.differentiable, f"sample {number}")
             no_labels = op is ops.linear_cross_entropy and (call[0][2] < 0).all()
@@ -93,10 +94,8 @@ def test_only_these_ops_have_no_kernel():
     assert ("fp8_matmul" in lacking) != multiplies_fp8(DEVICE)
     assert lacking - {"fp8_matmul"} == {
         *("sample_token", "dynamic_loss_scale_update"),
-        *("gated_delta_rule", "gated_delta_step", "post_gated_rms_norm"),
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("clamped_swiglu", "layer_norm", "permute_columns"),
-        *("int8_attention", "write_int8_cache"),
+        *("permute_columns", "int8_attention", "write_int8_cache"),
     }
 
 

@@ -50,7 +50,7 @@ def test_logits_and_gradients_are_the_references(family, kind):
             got = card.copy_of(model)(**card.on_card(inputs)).logits.cpu()
         with ops.use_backend("reference"):
             tiny.assert_matches(got, model(**inputs).logits)
-    assert {name for name, backend in calls if backend != "cuda"} <= {"attention"}  # torch's SDPA
+    assert {name for name, backend in calls if backend != "cuda"} == set()
     assert assert_trains_alike(model, inputs) <= {"attention", "write_cache"}
 
 
@@ -78,14 +78,13 @@ def test_long_left_padding_stays_finite(dtype):
 
 
 _DELTA = {"gated_delta_rule", "post_gated_rms_norm"}
-# The ops that these families train on references, besides attention. Their steps are not replayed.
+# The ops that these families train on references, besides attention.
 ON_REFERENCES = {
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"), _DELTA),
-    **dict.fromkeys(("deepseek_v3", "glm4_moe_lite"), frozenset()),
-    **dict.fromkeys(("deepseek_v2", "lfm2_moe"), frozenset({"route"})),
     "gpt_oss": {"clamped_swiglu"},
     "gpt2": {"layer_norm"},
 }
+LATENT = "deepseek_v2", "deepseek_v3", "glm4_moe_lite"  # whose steps are not replayed
 
 
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
@@ -101,7 +100,7 @@ def test_each_other_family_trains_decodes_and_is_replayed(name):
         got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
         with ops.use_backend("reference"):
             tiny.assert_matches(got.cpu(), model(ids).logits)
-    assert name in ON_REFERENCES or (cache.replay.steps, cache.replay.obstacle) == (1, None)
+    assert name in LATENT or (cache.replay.steps, cache.replay.obstacle) == (1, None)
 
 
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
