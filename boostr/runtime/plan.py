@@ -26,9 +26,6 @@ class Stretch:
     )  # over what users' code may just have changed
     call: UsersCall | None = None
 
-    def moved(self) -> bool:
-        return any([segment.moved() for segment in self.segments])
-
 
 @dataclass(eq=False)
 class Plan:
@@ -54,7 +51,7 @@ class Plan:
 
     def moved(self) -> bool:
         """Return whether a tensor that the plan points at has moved to other memory."""
-        return any(map(Stretch.moved, self.stretches))
+        return any(segment.moved() for segment in self.segments)
 
     def run(self, step: StepFunction, inputs: Sequence[Tensor], shared: dict[object, Any]) -> Any:
         """Return what `step(*inputs)` would. That is called only if the plan stops fitting."""
@@ -62,9 +59,7 @@ class Plan:
             self.inputs[number].copy_(inputs[number])
         run, call, result, fits = Run(shared), None, None, True
         for stretch in self.stretches:
-            if not fits or (
-                stretch.watches and (any(map(Watch.changed, stretch.watches)) or stretch.moved())
-            ):
+            if not fits or any(map(Watch.edited, stretch.watches)):
                 self.is_spoilt = True
                 for number in set(range(len(inputs))).difference(self.read):
                     self.inputs[number].copy_(inputs[number])

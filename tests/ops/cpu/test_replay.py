@@ -17,7 +17,7 @@ import boostr
 import tiny
 import zoo
 from boostr import ops
-from boostr.runtime.watch import _Layer
+from boostr.runtime.attributes import Relevant
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -371,4 +371,4 @@ def test_every_attribute_of_a_built_in_layer_is_watched(name):
     adapted = boostr.add_lora(boostr.quantize(copy.deepcopy(model), "int8"))
     for module in (*model.modules(), *adapted.modules()):
         own = vars(module).keys() - vars(nn.Module()) - set(getattr(module, "_unwatched", ()))
-        assert own <= _Layer(type(module), vars(module), is_users=False).names, module
+        assert own <= Relevant(type(module), vars(module), is_users=False).names, module

@@ -278,6 +278,18 @@ SURPRISES = {
     "a later weight": lambda model, *_: setattr(
         last_weight(model), "weight", nn.Parameter(last_weight(model).weight * 2)
     ),
+    "a later weight's data": lambda model, *_: setattr(
+        last_weight(model).weight, "data", last_weight(model).weight * 2
+    ),
+    "a weight in the private table": lambda model, *_: last_weight(model)._parameters.update(
+        weight=last_weight(model).weight * 2
+    ),
+    "a new bias": lambda model, *_: last_weight(model).register_parameter(
+        "bias", nn.Parameter(torch.ones(last_weight(model).out_features))
+    ),
+    "a norm's eps": lambda model, *_: setattr(model.norm, "eps", 1.0),
+    "a new norm": lambda model, *_: model.add_module("norm", nn.Identity()),
+    "shared memory": lambda model, *_: model.share_memory() and None,
     "an earlier weight": lambda model, *_: setattr(
         model.embed_tokens, "weight", nn.Parameter(model.embed_tokens.weight * 2)
     ),
