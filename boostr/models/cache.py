@@ -12,8 +12,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from boostr.models.backup import Backup
 from boostr.models.config import Config
 from boostr.models.state import State, bytes_of
+from boostr.models.tentative import Draft, Tentative, computes_exactly
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
 from boostr.runtime.memory import allocate_releasable, require_memory
@@ -49,8 +51,9 @@ class Cache:
     """The state of every layer, and the number of tokens in each row. Pads take no space.
 
     `model.new_cache` makes one, and a forward pass advances it in place. It serves one thread at a
-    time. A method raises `InvalidArgument` for a row or a length that is out of range. After a
-    pass that failed midway, using a row raises RuntimeError until it is reset or restored.
+    time. A method raises `InvalidArgument` for a row or a length that is out of range. An exception
+    in a user's code leaves it as it was. After a pass that failed midway for another reason, using
+    a row may raise RuntimeError until it is reset or restored.
     """
 
     def __init__(
@@ -72,14 +75,13 @@ class Cache:
             tensors, self._release_pages = allocate_releasable(specs, device)
         zeros = iter(tensors)
         # Whatever lies past a row's length stays zero, since a NaN there would get through a mask.
-        self.layers = tuple(state.map(lambda _: next(zeros)) for state in layers)
         self.batch_size, self.max_length, self.device = batch, max_length, device
+        self._hold(tuple(state.map(lambda _: next(zeros)) for state in layers))
         self.kv_dtype = kv_dtype  # the model's, when it made this cache
         self.replay = Replay()  # a recorded step points into these tensors, so it lives with them
         self.histories = [History() for _ in range(batch)]
-        self._short_replays: dict[int, Replay] = {}  # of passes of a few tokens, by their length
-        self._is_tentative = False
-        self._redo: Any = None
+        self._is_tentative = False  # whether the next pass is
+        self._postponed: set[int] = set()  # the rows whose tensors still hold rejected tokens
         self._config = config
         self._lengths = [0] * batch  # on the host, so that no check waits for a device
         self._windows = sorted({window for state in layers for window in state._windows()})
@@ -92,7 +94,12 @@ class Cache:
         return f"Cache(lengths={self._lengths}, max_length={self.max_length})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_release_pages": None, "_redo": None}
+        self._settle()
+        return vars(self) | dict.fromkeys(["_release_pages", "_tentative", "_backup"])
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        vars(self).update({"_is_tentative": False, "_postponed": set()} | values)
+        self._hold(self.layers)
 
     def __copy__(self) -> "Cache":
         return self.fork()
@@ -120,16 +127,20 @@ class Cache:
             self.reset_row(row)
         if self._release_pages is not None:
             self._release_pages()
+        self._tentative.release()
+        self._backup = Backup(self.layers)
 
     def reset_row(self, row: int) -> None:
         """Empty a row."""
         row = self._checked(row)
+        self._settle()
         if held := self.max_length if row in self._torn else self._lengths[row]:
             with self._writing({row}):
                 for state in self.layers:
                     state.reset_row(row, held)
                 self._lengths[row] = 0
         self.histories[row] = History()
+        self._tentative.drafts.pop(row, None)
 
     def copy_row(self, row: int, source: "Cache", source_row: int = 0) -> None:
         """Overwrite a row with `source_row` of `source`: this cache, or another for the model."""
@@ -139,6 +150,7 @@ class Cache:
             expected = f"a cache with kv_dtype={self.kv_dtype!r}"
             raise InvalidArgument("source", expected, f"one with {source.kv_dtype!r}")
         row, source_row = self._checked(row), source._checked(source_row)
+        self._settle()
         source._check_whole(source_row)
         if (length := source._lengths[source_row]) > self.max_length:
             raise InvalidArgument("max_length", f"room for {length} tokens", self.max_length)
@@ -158,13 +170,12 @@ class Cache:
 
     def nearest_trim(self, row: int, length: int) -> int:
         """Return the most tokens, up to `length`, that a `trim` can leave in a row."""
-        held = self.length(row)
+        held = self.length(row := self._checked(row))
         length = _integer("length", length, range(held + 1))
-        if self._redo and length >= self._redo[0]._lengths[row]:
-            return length
         if length == held or all(state.can_trim(held) for state in self.layers):
             return length
-        return max((m.length for m in self.histories[row].marks if m.length <= length), default=0)
+        marked = (mark.length for mark in self.histories[row].marks if mark.length <= length)
+        return max([*marked, self._tentative.reach(row, length) or 0])
 
     @property
     def needs_marks(self) -> bool:
@@ -193,15 +204,9 @@ class Cache:
         if not length:
             return self.reset_row(row)
         self._check_whole(row)
-        if self._redo and self._lengths[row] > length >= self._redo[0]._lengths[row]:
-            before, model, tokens, mask = self._redo
-            one, count = before.select([row]), length - before._lengths[row]
-            if count:
-                model(
-                    (tokens[row] if mask is None else tokens[row][mask[row]])[None, :count],
-                    cache=one,
-                )
-            return self.copy_row(row, one)
+        if length < self._lengths[row] and self._tentative.reach(row, length) == length:
+            self._shorten(row, length)
+            return self._settle()
         if length < (held := self._lengths[row]):
             ids, history = self.known_ids(row), self.histories[row]
             marks = tuple(mark for mark in history.marks if mark.length <= length)
@@ -212,6 +217,50 @@ class Cache:
                     else:
                         state.rewind(row, held, length, marks[-1].layers[number])
                 self._lengths[row], history.ids, history.marks = length, [*ids[:length]], marks
+
+    @contextmanager
+    def tentative(self) -> Iterator[None]:
+        """Surround one pass of up to 16 tokens a row, which runs without gradients.
+
+        Until the next pass, `trim` can take a row back to any token of this one, or to its start.
+        Copies of the row do not inherit that.
+        """
+        self._is_tentative = True
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._is_tentative = False
+
+    @property
+    def rolls_back(self) -> bool:
+        """Whether `trim` reaches every token of a tentative pass, and not only its start.
+
+        It is False with a recurrent `State` of a user's. It turns False once a user's mixer is
+        found to overwrite one of the built-in states by itself.
+        """
+        return self._tentative.rolls_back
+
+    @property
+    def drafts_exactly(self) -> bool:
+        """Whether boostr's layers give the same bits in a tentative pass as token by token."""
+        return self._tentative.is_exact and computes_exactly(self.device, self.batch_size)
+
+    def postpone_trim(self, row: int, length: int) -> bool:
+        """Let a row of the latest tentative pass count as `length` tokens, and trim it on next use.
+
+        Until then, another call may choose any other length in that pass. Returns False, and
+        changes nothing, if the row has been trimmed or changed since, or cannot reach `length`.
+        """
+        row = self._checked(row)
+        length = _integer("length", length, range(self.max_length + 1))
+        draft = self._tentative.drafts.get(row)
+        if draft is None or not length <= draft.held == draft.start + len(draft.columns):
+            return False
+        if length < draft.held and self._tentative.reach(row, length) != length:
+            return False
+        self._shorten(row, length)
+        return True
 
     def snapshot(self, row: int = 0) -> "Cache":
         """Return a copy of a row for `restore`: a cache of one row, no longer than it must be."""
@@ -255,9 +304,9 @@ class Cache:
 
     def detach(self) -> Self:
         """Cut the cache off from the autograd graph of the passes that filled it, in place."""
-        self.layers = tuple(state.map(Tensor.detach) for state in self.layers)
+        self._settle()
+        self._hold(tuple(state.map(Tensor.detach) for state in self.layers))
         self.replay.forget()
-        self._short_replays.clear()
         return self
 
     def crosses_rope_switch(self, row: int, new: int) -> bool:
@@ -280,24 +329,43 @@ class Cache:
         finally:
             self._final_lengths, self._last_only = None, False
 
-    @property
-    def rolls_back(self) -> bool:
-        """Whether `trim` can reach every token of a tentative pass."""
-        return True
+    def _hold(self, layers: tuple[State, ...]) -> None:
+        self.layers = layers
+        self._tentative, self._backup = Tentative(layers, self.device), Backup(layers)
 
-    @property
-    def drafts_exactly(self) -> bool:
-        """Whether a tentative pass gives the same bits as its tokens would, one at a time."""
-        return False
+    def _drafts_of(self, real: list[list[bool]]) -> dict[int, Draft]:
+        """Describe the rows before a tentative pass, whose mask is `real`."""
+        self._check_whole()
+        drafts = {}
+        for row, (start, flags) in enumerate(zip(self._lengths, real, strict=True)):
+            columns = [column for column, is_real in enumerate(flags) if is_real]
+            drafts[row] = draft = Draft(start, columns, self.histories[row].scaled_for)
+            draft.held = start + len(columns)
+            if self._tentative.may_lack_journal:
+                draft.saved = tuple(state.saved(row, start) for state in self.layers)
+        return drafts
 
-    @contextmanager
-    def tentative(self) -> Iterator[None]:
-        """Surround one pass of a few tokens, any of which `trim` can undo until the next pass."""
-        self._is_tentative = True
-        try:
-            yield
-        finally:
-            self._is_tentative = False
+    def _shorten(self, row: int, length: int) -> None:
+        """Set a row's length within its draft. `_settle` makes the tensors follow."""
+        draft, history = self._tentative.drafts[row], self.histories[row]
+        if row not in self._postponed:
+            is_known = len(history.ids) == self._lengths[row]
+            draft.ids = history.ids[draft.start :] if is_known else None
+        if draft.ids is None:
+            history.ids = []
+        else:
+            history.ids[draft.start :] = draft.ids[: length - draft.start]
+        history.scaled_for = length if length > draft.start else draft.scaled_for
+        self._lengths[row] = length
+        self._postponed.add(row)
+
+    def _settle(self) -> None:
+        while self._postponed:
+            self._torn.add(row := self._postponed.pop())
+            length, history = self._lengths[row], self.histories[row]
+            self._tentative.roll_back(self.layers, row, length)
+            history.marks = tuple(mark for mark in history.marks if mark.length <= length)
+            self._torn.remove(row)
 
     def _empty(self, batch: int, max_length: int) -> "Cache":
         layers = [state.resized(batch, max_length) for state in self.layers]
@@ -323,7 +391,10 @@ class Cache:
         if max(lengths) > self.max_length:
             expected = f"room for {max(lengths)} tokens"
             raise InvalidArgument("cache", expected, f"one with max_length {self.max_length}")
+        layers, in_graph = self.layers, self._in_graph
+        past = [(len(history.ids), history.scaled_for) for history in self.histories]
         self._leave_graph(builds_graph)
+        self._tentative.drafts, self._backup.is_saved = {}, False
         self._torn = set(range(self.batch_size))
         if tokens.dim() == 2 and not torch.compiler.is_compiling() and has_values(tokens):
             # One token on a GPU stays a tensor, so that a decode step never waits for the device.
@@ -336,7 +407,20 @@ class Cache:
         for row, length in enumerate(self._final_lengths or lengths):
             if counts[row]:
                 self.histories[row].scaled_for = length
-        yield lengths
+        try:
+            yield lengths
+        except BaseException:
+            self._tentative.drafts = {}
+            if self.layers is not layers:  # the pass wrote to clones
+                self._hold(layers)
+                self.replay.forget()
+                self._in_graph = in_graph
+            elif not self._backup.restore(self._lengths, lengths):
+                raise
+            for history, (count, scaled_for) in zip(self.histories, past, strict=True):
+                history.ids, history.scaled_for = history.ids[:count], scaled_for
+            self._torn = set()
+            raise
         self._lengths, self._torn = lengths, set()
 
     @contextmanager
@@ -345,6 +429,8 @@ class Cache:
         if self._in_graph:
             self._leave_graph(torch.is_grad_enabled())
         self._torn |= rows
+        for row in rows:
+            self._tentative.drafts.pop(row, None)
         yield
         self._torn -= rows
 
@@ -352,9 +438,8 @@ class Cache:
         """Writes are in place, so clone the tensors first if a backward pass may need them."""
         if builds_graph or self._in_graph:
             with torch.inference_mode(False), torch.set_grad_enabled(builds_graph):
-                self.layers = tuple(state.map(Tensor.clone) for state in self.layers)
+                self._hold(tuple(state.map(Tensor.clone) for state in self.layers))
             self.replay.forget("gradients are enabled")
-            self._short_replays.clear()
         self._in_graph = builds_graph
 
     def _is_for(self, config: Config, layers: int) -> bool:
@@ -364,6 +449,7 @@ class Cache:
         return _integer(arg, row, range(-self.batch_size, self.batch_size)) % self.batch_size
 
     def _check_whole(self, row: int | None = None) -> None:
+        self._settle()
         if self._torn and (row is None or row in self._torn):
             raise RuntimeError(
                 "this cache was left half advanced by a forward pass that failed or was "

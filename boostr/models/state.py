@@ -77,6 +77,17 @@ class State:
         """Return the sizes of its sliding windows, for which a step must work out ring slots."""
         return set()
 
+    def _by_slot(self) -> list[Tensor]:
+        """Return its tensors as [B, heads, slots, width], if a token writes just its own slot."""
+        return []
+
+    def _leaves(self) -> list["State"]:
+        """Return the state of each mixer."""
+        return [self]
+
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.partition(".")[0] == "boostr"
+
     def _named(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {name: value for name, value in values.items() if isinstance(value, Tensor)}
@@ -133,6 +144,9 @@ class JointState(State):
 
     def _windows(self) -> set[int]:
         return {window for part in self.parts for window in part._windows()}
+
+    def _leaves(self) -> list[State]:
+        return [leaf for part in self.parts for leaf in part._leaves()]
 
 
 def bytes_of(layers: Iterable[State]) -> int:

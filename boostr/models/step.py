@@ -13,6 +13,8 @@ from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
 from boostr.models.cache import Cache
+from boostr.models.journal import MOST_TOKENS, Journal
+from boostr.models.tentative import saved_slots
 from boostr.runtime.passes import Handover, PerPass
 
 T = TypeVar("T")
@@ -35,6 +37,9 @@ class Step(PerPass):
     _longest: int | None = None  # with a cache and several tokens: no row is longer after the pass
     # With a cache, for each window size: the slots and spans in a ring buffer of that size.
     _rings: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _journal: Journal | None = None  # only in a tentative pass
+    # In a tentative pass, for each window size whose ring has wrapped: its `ring_table`.
+    _saved_slots: dict[int, Tensor] = field(default_factory=dict)
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
@@ -139,3 +144,28 @@ def cached_table(
     for window in windows:
         columns += torch.where(real, slots % window, -1), zeros, ends.clamp(max=window)
     return torch.stack(columns, -1)
+
+
+def tentative_table(cache: Cache, real: list[list[bool]], positions: Tensor | None) -> Tensor:
+    """Return a `cached_table` that gives each token the extent that it would have had alone."""
+    given = None if positions is None else positions.tolist()
+    entries: list[list[int]] = []
+    for row, (at, flags) in enumerate(zip(cache._lengths, real, strict=True)):
+        for column, is_real in enumerate(flags):
+            slot, end = (at, at + 1) if is_real else (-1, 0)
+            position = max(slot, 0) if given is None else given[row][column]
+            entry = [position, position + 1, len(entries), slot, 0, end]
+            for window in cache._windows:
+                entry += slot % window if is_real else -1, 0, min(end, window)
+            entries.append(entry)
+            at += is_real
+    return torch.tensor(entries, device=cache.device).view(len(real), len(real[0]), -1)
+
+
+def ring_table(cache: Cache, window: int) -> Tensor:
+    """Return [B, MOST_TOKENS + window]: the slots of a ring that a tentative pass saves, and then
+    for each slot of the ring its place among those, or -1.
+    """
+    saved = torch.tensor([saved_slots(at, window) for at in cache._lengths], device=cache.device)
+    places = (torch.arange(window, device=cache.device) - saved[:, :1]) % window
+    return torch.cat([saved, places.masked_fill_(places >= MOST_TOKENS, -1)], 1)

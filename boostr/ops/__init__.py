@@ -26,6 +26,7 @@ from boostr.ops.ssd import (
     ssd_state_passing,
     ssd_step,
 )
+from boostr.ops.steps import gated_delta_steps, ssd_steps
 
 __all__ = [
     "InvalidArgument",
@@ -46,6 +47,7 @@ __all__ = [
     "fused_grad_unscale_clip",
     "gated_delta_rule",
     "gated_delta_step",
+    "gated_delta_steps",
     "gated_rms_norm",
     "geglu",
     "layer_norm",
@@ -63,6 +65,7 @@ __all__ = [
     "ssd_scan",
     "ssd_state_passing",
     "ssd_step",
+    "ssd_steps",
     "swiglu",
     "trace",
     "use_backend",

@@ -56,17 +56,6 @@ def test_a_cache_of_another_batch_or_family_is_refused(no_grad):
             llama(tiny.ids(1, 2), cache=cache)
 
 
-def test_an_interrupted_pass_is_not_mistaken_for_a_whole_one(model, no_grad):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    cache = model.new_cache(1, 9)
-    with model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
-        model(tiny.ids(1, 3), cache=cache)
-    with pytest.raises(RuntimeError, match="half advanced"):
-        model(tiny.ids(1, 3), cache=cache)
-
-
 def test_gradients_flow_through_a_cache_until_it_is_detached(model):
     ids, cache = tiny.ids(2, 9), model.new_cache(2, 12)
     parameters = list(model.parameters())

@@ -119,19 +119,6 @@ def test_edits_keep_the_recorded_step(model):
     assert torch.equal(model(token, cache=cache).logits, first) and cache.replay.steps == 3
 
 
-def test_a_snapshot_repairs_a_cache_that_a_failed_pass_left_torn(model):
-    cache, ids = model.new_cache(1, 20), tiny.ids(1, 9)
-    model(ids[:, :4], cache=cache)
-    snapshot = cache.snapshot()
-    failing = model.layers[-1].register_forward_pre_hook(lambda *_: 1 / 0)
-    with failing, pytest.raises(ZeroDivisionError):
-        model(inputs_embeds=torch.full((1, 12, model.config.hidden_size), torch.nan), cache=cache)
-    with pytest.raises(RuntimeError, match="half advanced"):
-        cache.snapshot()
-    cache.restore(snapshot)
-    tiny.assert_matches(model(ids[:, 4:], cache=cache).logits, model(ids).logits[:, 4:])
-
-
 def test_an_edit_does_not_spoil_a_backward_pass_that_is_still_to_come(model):
     def gradient(edit):
         with torch.enable_grad():

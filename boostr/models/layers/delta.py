@@ -85,7 +85,7 @@ class DeltaMixer(Mixer):
 
     def forward(self, x: Tensor, step: Step, state: DeltaState | None) -> Tensor:
         q, k, v, a, b, gate = self._project(x, step, None if state is None else state.conv)
-        decoding = state is not None and x.shape[1] == 1
+        decoding = state is not None and x.shape[1] == 1 and step._journal is None
         tokens = x.shape[:1] if decoding else x.shape[:2]
         q, k = (t.view(*tokens, self.key_heads, self.key_dim) for t in (q, k))
         v = v.view(*tokens, self.value_heads, self.value_dim)
@@ -93,7 +93,10 @@ class DeltaMixer(Mixer):
         inputs = q, k, v, a, b, self.A_log, self.dt_bias
         mask = None if step.mask is None else step.mask.view(tokens)
         options: dict[str, Any] = dict(beta_scale=self.beta_scale, mask=mask)
-        if state is not None and decoding:
+        if state is not None and step._journal is not None:
+            constants = self.A_log, self.dt_bias, self.beta_scale
+            y = step._journal.advance(_delta_steps, state.recurrent, mask, inputs[:5], constants)
+        elif state is not None and decoding:
             y = ops.gated_delta_step(*inputs, state.recurrent, **options)
         else:
             options["initial_state"] = None if state is None else state.recurrent
@@ -113,6 +116,12 @@ class DeltaMixer(Mixer):
     def _output(self, y: Tensor, gate: Tensor) -> Tensor:
         """Normalise, gate and project y [B, S, ..., V]."""
         raise NotImplementedError
+
+
+def _delta_steps(state: Tensor, mask: Tensor | None, *arguments: Any) -> Tensor:
+    q, k, v, a, b, a_log, dt_bias, beta_scale = arguments
+    inputs = q, k, v, a, b, a_log, dt_bias
+    return ops.gated_delta_steps(*inputs, state, beta_scale=beta_scale, mask=mask)
 
 
 class GatedDeltaNet(DeltaMixer):

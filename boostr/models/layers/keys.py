@@ -4,7 +4,7 @@ B batch, S new tokens, G key heads, T cache slots, D head width. A window W lets
 its own among them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -12,9 +12,17 @@ import torch
 from torch import Tensor
 
 from boostr import ops
+from boostr.models.journal import MOST_TOKENS, Entry, Rewind
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.int8_cache import write_int8_cache
+
+
+class Turns(NamedTuple):
+    """The tokens of a tentative pass, which attend one at a time. A ring takes each in its turn."""
+
+    new: tuple[Tensor, ...] = ()  # the keys and the values [B, G, S, D], and their slots [B, S]
+    saved: tuple[Tensor, ...] = ()  # what the ring held where they go, and those slots
 
 
 class Visible(NamedTuple):
@@ -22,17 +30,7 @@ class Visible(NamedTuple):
 
     stored: tuple[Tensor, ...]  # the keys and the values, then their scales if they are int8
     spans: Tensor | None
-
-    @property
-    def turns(self) -> None:
-        return None
-
-
-def in_turns(q: Tensor, keys: Visible) -> Iterator[tuple[Tensor, Visible]]:
-    """Yield each token's queries [B, heads, 1, D], and what they attend to."""
-    assert keys.spans is not None
-    for query, spans in zip(q.split(1, 2), keys.spans.split(1, 1), strict=True):
-        yield query, Visible(keys.stored, spans)
+    turns: Turns | None = None  # if any, attend through `in_turns`
 
 
 @dataclass(eq=False)
@@ -57,6 +55,9 @@ class AttentionState(State):
 
     def _windows(self) -> set[int]:
         return set() if self.window is None else {self.window}
+
+    def _by_slot(self) -> list[Tensor]:
+        return [tensor if tensor.dim() == 4 else tensor[..., None] for tensor in self.tensors()]
 
     def _in_int8(self) -> State:
         if type(self) is not AttentionState:
@@ -97,6 +98,8 @@ def visible(
             "cache", f"one for a window of {window}", f"one for {state.window}"
         )
     assert step.slots is not None
+    if step._journal is not None:
+        return _tentative(k, v, step, state)
     if window is None or (step._longest is not None and step._longest <= window):
         return Visible(state._write(k, v, step.slots), step.spans)
     if k.shape[2] == 1:  # attention does not care in what order the keys lie
@@ -106,12 +109,65 @@ def visible(
     # the new keys are laid out in order in a temporary, wider row.
     old, new, kept, spans = step.once(("ring", window), lambda: _unrolled(step, window))
     wide = state.map(lambda t: t.new_zeros(*t.shape[:2], window + k.shape[2], *t.shape[3:]))
-    for target, ring in zip(wide.tensors(), state.tensors(), strict=True):
-        if ring.dim() == 3:  # scales
-            target, ring = target[..., None], ring[..., None]
+    for target, ring in zip(wide._by_slot(), state._by_slot(), strict=True):
         ops.write_cache(target, ring, old)
     state._write(k, v, kept)
     return Visible(wide._write(k, v, new), spans)
+
+
+def in_turns(q: Tensor, keys: Visible) -> Iterator[tuple[Tensor, Visible]]:
+    """Yield each token's queries [B, heads, 1, D], and the cache as its decode step would see it.
+
+    The order of the keys in a ring decides how their sum is rounded.
+    """
+    assert keys.spans is not None and keys.turns is not None
+    (new, saved), state = keys.turns, _state_of(keys.stored)
+    if saved:  # a layer that shares these keys may have taken its turns already
+        _put_back(state, saved[:-1], saved[-1])
+    for token in (slice(s, s + 1) for s in range(q.shape[2])):
+        if new:
+            state._write(new[0][:, :, token], new[1][:, :, token], new[2][:, token])
+        yield q[:, :, token], Visible(keys.stored, keys.spans[:, token])
+
+
+def _tentative(k: Tensor, v: Tensor, step: Step, state: AttentionState) -> Visible:
+    """As `visible`. For a ring that has wrapped, note the new keys and the ones they replace."""
+    assert step._journal is not None and step.slots is not None
+    if state.window is None or state.window not in step._saved_slots:
+        # The CUDA kernel that can be replayed takes one query a row.
+        turns = None if k.is_cpu else Turns()
+        return Visible(state._write(k, v, step.slots), step.spans, turns)
+    table, (slots, spans) = step._saved_slots[state.window], step._rings[state.window]
+    rings = state._by_slot()
+    specs = [((*t.shape[:2], MOST_TOKENS, t.shape[3]), t.dtype) for t in (*rings, k, v)]
+    *saved, new_k, new_v = copies = step._journal.copies_for(state.keys, specs)
+    for copy, ring in zip(saved, rings, strict=True):
+        ops.write_cache(copy, ring, table[:, MOST_TOKENS:])
+    new_k[:, :, : k.shape[2]].copy_(k)
+    new_v[:, :, : v.shape[2]].copy_(v)
+    step._journal.note(Entry(_rewind_ring, state.tensors(), copies, ()))
+    turns = Turns((k, v, slots), (*saved, table[:, :MOST_TOKENS]))
+    return Visible(tuple(state.tensors()), spans, turns)
+
+
+def _rewind_ring(rewind: Rewind, tensors: Sequence[Tensor], constants: object) -> None:
+    *stored, k, v = tensors
+    state, saved = _state_of(stored[: len(stored) // 2]), stored[len(stored) // 2 :]
+    saved_slots, kept_slots = rewind.rings[state.keys.shape[2]]
+    _put_back(state, saved, saved_slots)
+    state._write(k, v, kept_slots)
+
+
+def _put_back(state: AttentionState, saved: Sequence[Tensor], slots: Tensor) -> None:
+    for ring, values in zip(state._by_slot(), saved, strict=True):
+        ops.write_cache(ring, values, slots)
+
+
+def _state_of(stored: Sequence[Tensor]) -> AttentionState:
+    k, v, *scales = stored
+    if not scales:
+        return AttentionState(k, v)
+    return Int8AttentionState(k, v, key_scales=scales[0], value_scales=scales[1])
 
 
 def _narrowed(step: Step, window: int) -> Tensor:

@@ -13,8 +13,11 @@ import torch
 from torch import Tensor
 
 from boostr import ops
+from boostr.models.layers.attention import attend
+from boostr.models.layers.attention_weights import weights_wanted
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.heads import HeadProduct, head_product_of
+from boostr.models.layers.keys import Visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.norm import RMSNorm
 from boostr.models.layers.rope import Rope
@@ -40,6 +43,9 @@ class LatentState(State):
 
     def trim(self, row: int, held: int, length: int) -> None:
         self.latents[row, :, length:held] = 0
+
+    def _by_slot(self) -> list[Tensor]:
+        return [self.latents]
 
     def _in_int8(self) -> State:
         raise ValueError(
@@ -144,7 +150,7 @@ class LatentAttention(Mixer):
         """Return [B, S, H, V]. A long context is expanded for a few heads at a time."""
         each = self.key_dim + self.value_dim
         size = max(_MOST_EXPANDED // max(len(latents) * latents.shape[2] * each, 1), 1)
-        if size >= self.heads or not may_split:
+        if size >= self.heads or not may_split or weights_wanted(step):
             return self._expanded(q, latents, step, self.kv_b_proj)
         # Projecting the identity gives the weight in floats, with any adapter added.
         identity = torch.eye(self.latent_dim, dtype=q.dtype, device=q.device)
@@ -166,8 +172,7 @@ class LatentAttention(Mixer):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> Tensor:
         dropout = self.dropout if self.training else 0.0
-        out = ops.attention(q, k, v, spans=step.spans, scale=self.scale, dropout=dropout)
-        return out.transpose(1, 2)
+        return attend(q, Visible((k, v), step.spans), step, scale=self.scale, dropout=dropout)
 
 
 def _longest(step: Step) -> int:

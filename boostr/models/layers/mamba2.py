@@ -41,9 +41,28 @@ class CausalConv(nn.Conv1d):
             self.bias.zero_()
 
     def forward(self, x: Tensor, step: Step, state: Tensor | None) -> Tensor:  # type: ignore[override]
+        if step._journal is not None and state is not None and state.numel():
+            constants = self.weight, self.bias, self.activation
+            return step._journal.advance(_convolve, state, step.mask, [x], constants)
         options: dict[str, Any] = dict(state=state, mask=step.mask, seq_idx=step.seq_idx)
         taps = self.weight.squeeze(1)
         return ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
+
+
+def _convolve(state: Tensor, mask: Tensor | None, x: Tensor, *constants: Any) -> Tensor:
+    weight, bias, activation = constants
+    taps = weight.squeeze(1)
+    return ops.causal_conv1d(x, taps, bias, activation=activation, state=state, mask=mask)
+
+
+def _ssd_steps(state: Tensor, mask: Tensor | None, *arguments: Any) -> Tensor:
+    x, dt, b, c, a_log, d, dt_bias, dt_limit = arguments
+    options = dict(d=d, dt_bias=dt_bias, dt_limit=dt_limit)
+    return ops.ssd_steps(x, dt, _rates(a_log), b, c, state, mask=mask, **options)
+
+
+def _rates(a_log: Tensor) -> Tensor:
+    return -a_log.to(wide_dtype(a_log)).exp()
 
 
 def initial_dt_bias(shares: Tensor, low: float, high: float, floor: float) -> Tensor:
@@ -113,22 +132,24 @@ class Mamba2Mixer(Mixer):
 
     def forward(self, x: Tensor, step: Step, state: Mamba2State | None) -> Tensor:
         batch, length, _ = x.shape
-        a = -self.A_log.to(wide_dtype(self.A_log)).exp()
         gate, xbc, dt = self._project(x, step).split([self.inner, self.channels, self.heads], -1)
         xbc = self.conv1d(xbc, step, None if state is None else state.conv)
         x, b, c = xbc.split([self.inner, *[self.groups * self.state_size] * 2], -1)
 
-        decoding = state is not None and length == 1
+        decoding = state is not None and length == 1 and step._journal is None
         tokens = (batch,) if decoding else (batch, length)
         x, dt = x.view(*tokens, self.heads, -1), dt.view(*tokens, self.heads)
         b, c = b.view(*tokens, self.groups, -1), c.view(*tokens, self.groups, -1)
         mask = None if step.mask is None else step.mask.view(tokens)
         options: dict[str, Any] = dict(d=self.D, dt_bias=self.dt_bias, dt_limit=self.dt_limit)
-        if state is not None and decoding:
-            y = ops.ssd_step(x, dt, a, b, c, state.ssm, mask=mask, **options)
+        if state is not None and step._journal is not None:
+            constants = self.A_log, self.D, self.dt_bias, self.dt_limit
+            y = step._journal.advance(_ssd_steps, state.ssm, mask, [x, dt, b, c], constants)
+        elif state is not None and decoding:
+            y = ops.ssd_step(x, dt, _rates(self.A_log), b, c, state.ssm, mask=mask, **options)
         else:
             options.update(mask=mask, seq_idx=step.seq_idx, chunk_size=self.chunk_size)
-            initial = None if state is None else state.ssm
+            a, initial = _rates(self.A_log), None if state is None else state.ssm
             y, final = ops.ssd_scan(x, dt, a, b, c, initial_state=initial, **options)
             if state is not None:
                 state.ssm.copy_(final)

@@ -75,9 +75,13 @@ class BorrowingAttention(nn.Module):
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         q = self.rope.rotate(split_heads(self.q_proj(x), self.head_dim, self.q_norm), step)
-        stored, spans = step._handover.values[self.borrows]
-        if spans is not None:  # only the last of the lender's tokens may have come this far
-            spans = spans[:, -x.shape[1] :]
-        dropout = self.dropout * self.training
-        heads = attend(q, Visible(stored, spans), scale=self.scale, dropout=dropout)
+        if self.borrows not in step._handover.values:
+            raise ValueError(
+                f"a layer borrows the keys of {self.borrows}, but no earlier layer lends them; "
+                "keep the block that does, and keep it before those that borrow"
+            )
+        keys: Visible = step._handover.values[self.borrows]
+        if keys.spans is not None:  # only the last of the lender's tokens may have come this far
+            keys = keys._replace(spans=keys.spans[:, -x.shape[1] :])
+        heads = attend(q, keys, step, scale=self.scale, dropout=self.dropout * self.training)
         return cast(Tensor, self.o_proj(heads.flatten(2)))

@@ -16,6 +16,7 @@ from boostr.ops.int8_cache import int8_attention, write_int8_cache
 
 # The decode kernel is the faster for up to this many (query, head) pairs to a key head.
 _FEW_COLUMNS = 48
+_FEW_QUERIES = 16  # it takes these in any case, since it rounds each as a decode step would
 
 
 def attach() -> None:
@@ -48,7 +49,7 @@ def _write_int8_cache(
 
 def _kernel_for(q: Tensor, k: Tensor) -> str:
     _, heads, queries, _ = q.shape
-    is_few = queries == 1 or queries * heads <= _FEW_COLUMNS * k.shape[1]
+    is_few = queries <= _FEW_QUERIES or queries * heads <= _FEW_COLUMNS * k.shape[1]
     return "attention_decode" if is_few else "attention_tiled"
 
 

@@ -17,7 +17,7 @@ from boostr.ops.autograd import modified
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.launch import empty, launch
 
-_FEW_ROWS = 32  # up to here, transposing the weight costs more than it saves
+FEW_ROWS = 32  # up to here, transposing the weight costs more than it saves
 
 
 def empty_by_token(like: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def empty_by_token(like: Tensor) -> Tensor:
 
 
 def has_few_rows(x: Tensor) -> bool:
-    return math.prod(x.shape[:-1]) <= _FEW_ROWS
+    return math.prod(x.shape[:-1]) <= FEW_ROWS
 
 
 def linear_kernel_name(x: Tensor) -> str:
@@ -115,10 +115,10 @@ def ssd_scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     return y, final
 
 
-def ssd_step(*args: Tensor, **options: Any) -> Tensor:
+def ssd_step(kernel: str, *args: Tensor, **options: Any) -> Tensor:
     (x, *_, state), (inputs, scalars) = args, ssd_inputs(args, options)
     y = empty(x.shape, x.dtype)
-    launch("ssd_step", (y, *inputs, modified(state)), scalars)
+    launch(kernel, (y, *inputs, modified(state)), scalars)
     return y
 
 

@@ -56,6 +56,7 @@ from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms
 from boostr.ops.registry import Op
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_backward, combine_experts, route
+from boostr.ops.steps import gated_delta_steps, ssd_steps
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
 
@@ -119,6 +120,8 @@ def attach() -> None:
     Guarded(ssd_ops.ssd_step, ssd_step.step, when=_step_fits)
     Guarded(gated_delta_rule, delta.rule, when=delta.fits)
     Guarded(gated_delta_step, delta.step, when=lambda *a, **_: delta.fits(*a) and writable(a[7]))
+    for loop in ssd_steps, gated_delta_steps:  # their references call the steps' kernels
+        loop.kernel("cuda", when=lambda *args: readable([*args]), replayable=True)(loop.reference)
     Guarded(
         fused_grad_unscale_clip,
         clipping.unscale_clip,

@@ -54,9 +54,10 @@ class FloatDecode : public AttentionDecode {
                                           Lookahead<2>& shared_ahead) const {
     const Index pitch = v_.stride[2];
     Index d = 0;
-    // With fewer columns, memory is the limit, and pairs gain nothing.
+    // With fewer heads, memory limits a decode step, and pairs gain nothing. They round the
+    // weights, so the number of queries must not decide.
     if constexpr (Operand<T>::kPairs && Heads >= 4) {
-      if (columns_ >= 8) d = mix_pairs<Heads>(values, count, weights, sums, shared_ahead);
+      if (sharing_ >= 8) d = mix_pairs<Heads>(values, count, weights, sums, shared_ahead);
     }
     Lookahead<2> ahead = shared_ahead;
     const auto channels = [&](auto vectors, auto fetch) __attribute__((always_inline)) {

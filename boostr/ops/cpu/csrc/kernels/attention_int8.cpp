@@ -128,9 +128,10 @@ class Int8Decode : public AttentionDecode {
 
   template <int MostRows, class Tile>
   void in_tiles(Lookahead<2>& ahead, Tile tile) const {
-    ahead.passes = ceil_div(rows_, MostRows);
+    const Index rows = columns_ * parts_;
+    ahead.passes = ceil_div(rows, MostRows);
     for (Index left = ahead.passes, row = 0; left > 0; --left) {
-      const Index height = (rows_ - row) / left;
+      const Index height = (rows - row) / left;
       with_constant<MostRows>(height, [&](auto constant) { tile(constant, row); });
       row += height;
     }
@@ -249,7 +250,7 @@ class Int8Decode : public AttentionDecode {
     });
   }
 
-  const Index parts_, rows_, pitch_;
+  const Index parts_, rows_ /* at most */, pitch_;
   const ShortRows prepared_, weights_;
   const Matrix products_;
   float* const staged_;

@@ -1,5 +1,6 @@
 // One token of the gated delta rule, bound by reading and writing the state. A head's state comes
-// from memory once, to look up the key, and is still in the cache for the update.
+// from memory once, to look up the key, and is still in the cache for the update and for any
+// further tokens.
 #include "kernels/delta.h"
 
 namespace boostr {
@@ -15,31 +16,48 @@ class DeltaStep : DeltaArguments {
         change_(a.local.take(padded(value_width_))),
         sums_(a.local.take(padded(value_width_))) {}
 
-  Index cycles() const { return batch_ * heads_ * key_width_ * value_width_ / 3; }
+  Index cycles() const { return capped_product(v_.rows() * value_width_, key_width_) / 3; }
 
   void run(Team& team) {
     FlushSubnormals flush;
     const Range mine = team.share(batch_ * heads_);
     for (Index i = mine.begin; i < mine.end; ++i) {
       const Index b = i / heads_, h = i % heads_;
-      if (!mask_ || mask_.at().integer(b)) {
-        advance(b, h);
+      if (v_.dims == 3) {
+        step(h, !mask_ || mask_.at().integer(b), b);
       } else {
-        std::fill_n(sums_, padded(value_width_), 0.0f);
+        for (Index s = 0; s < v_.size[1]; ++s) step(h, is_real(mask_, b, s), b, s);
       }
-      write(y_.at(b, h), value_width_, sums_);
     }
   }
 
  private:
   static constexpr int kMaxVectors = 12;  // of sums, which stay in registers
 
-  // Leaves y in sums_.
-  void advance(Index b, Index h) {
-    const DeltaGates token = gates(read_one(a_.at(b), h), read_one(b_.at(b), h), head(h));
-    read_scaled(q_.at(b, h / sharing_), query_length_, query_);
-    read_scaled(k_.at(b, h / sharing_), 1, key_);
-    read(v_.at(b, h), value_width_, change_);
+  // `s` is the token's place in row b, if the tensors have that dimension.
+  template <class... Place>
+  void step(Index h, bool real, Index b, Place... s) {
+    if (real) {
+      const Index g = h / sharing_;
+      advance(b, h,
+              {q_.at(b, s..., g), k_.at(b, s..., g), v_.at(b, s..., h), a_.at(b, s...),
+               b_.at(b, s...)});
+    } else {
+      std::fill_n(sums_, padded(value_width_), 0.0f);
+    }
+    write(y_.at(b, s..., h), value_width_, sums_);
+  }
+
+  struct Inputs {
+    Row q, k, v, a, b;
+  };
+
+  // Leaves y in sums_. Both kernels call this one copy, so that the compiler rounds them alike.
+  __attribute__((noinline)) void advance(Index b, Index h, const Inputs& in) {
+    const DeltaGates token = gates(read_one(in.a, h), read_one(in.b, h), head(h));
+    read_scaled(in.q, query_length_, query_);
+    read_scaled(in.k, 1, key_);
+    read(in.v, value_width_, change_);
     const Matrix state{state_.at(b, h).as<float>(), state_.stride[2]};
     const Index whole = value_width_ / kLanes, blocks = ceil_div(whole, kMaxVectors);
     // While a head is updated, memory would be idle, so the next head is fetched. Half of it is
@@ -112,6 +130,20 @@ const bool kDeltaStep =
                               {"a_log", "H", kFloats},
                               {"dt_bias", "H", kFloats},
                               {"mask", "B", kBools | kOptional},
+                              {"state", "BHKV", kOnlyFloat32 | kWritten | kDense}},
+                             1);
+
+const bool kDeltaSteps =
+    define_kernel<DeltaStep>("gated_delta_steps",
+                             {{"y", "BSHV", kFloats | kWritten},
+                              {"q", "BSGK", kFloats},
+                              {"k", "BSGK", kFloats},
+                              {"v", "BSHV", kFloats},
+                              {"a", "BSH", kFloats},
+                              {"b", "BSH", kFloats},
+                              {"a_log", "H", kFloats},
+                              {"dt_bias", "H", kFloats},
+                              {"mask", "BS", kBools | kOptional},
                               {"state", "BHKV", kOnlyFloat32 | kWritten | kDense}},
                              1);
 

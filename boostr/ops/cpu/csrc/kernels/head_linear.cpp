@@ -180,6 +180,7 @@ class HeadLinear {
 
  private:
   static constexpr Index kMostTokens = 64;  // that share one conversion of the weights
+  static constexpr Index kFewTokens = 32;
 
   void project(Index head, Range tokens) const {
     const Index count = tokens.end - tokens.begin, first = outputs_ / x_.size[1] * head + first_;
@@ -193,9 +194,14 @@ class HeadLinear {
   // From `count` rows of inputs_ to those of sums_.
   void multiply_head(Range rows, Index count) const {
     if constexpr (Lines::kAreColumns) {
-      if (count == 1 &&
-          lines_.project_one(rows, width_, transposed_, inputs_[0], sums_[0], block_[0]))
+      // Up to kFewTokens, a token's result must not depend on how many others there are.
+      const auto project_one = [&](Index t) {
+        return lines_.project_one(rows, width_, transposed_, inputs_[t], sums_[t], block_[0]);
+      };
+      if (count <= kFewTokens && project_one(0)) {
+        for (Index t = 1; t < count; ++t) project_one(t);
         return;
+      }
     }
     const Index total = Lines::kAreColumns ? width_ : rows_;
     for (Index line = 0; line < total; line += Lines::kCount) {

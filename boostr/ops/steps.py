@@ -1,0 +1,117 @@
+"""The recurrences for a few tokens, each computed exactly as a decode step would compute it.
+
+The scans round differently. `ops/ssd.py` and `ops/delta.py` have the shapes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from boostr.ops import delta, ssd
+from boostr.ops.arguments import InvalidArgument
+from boostr.ops.checking import normal, padding
+from boostr.ops.registry import Sample, op
+
+
+def _validate_ssd(*args: Tensor, **options: Any) -> None:
+    x, dt, a, b, c, state = args
+    dims = ssd._check_inputs("BS", x, b=b, c=c)
+    ssd._check_steps(dims, "BS", dt, a, options)
+    dims.floats("state", state, "BHPN")
+    dims.optional_floats("d", options["d"], "H")
+    _check_length("x", x)
+
+
+def _validate_delta(*args: Tensor, beta_scale: float, mask: Tensor | None) -> None:
+    delta._check_inputs("BS", *args[:-1], beta_scale, mask).floats("state", args[-1], "BHKV")
+    _check_length("q", args[0])
+
+
+def _check_length(arg: str, x: Tensor) -> None:
+    if not x.shape[1]:
+        raise InvalidArgument(arg, "at least one token", list(x.shape))
+
+
+def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for length, heads, width, groups, size in (
+        (1, 1, 1, 1, 1),
+        (5, 6, 23, 3, 41),
+        (3, 2, 64, 1, 128),
+    ):
+        inputs = ssd._random_inputs(dtype, (3, length), heads, width, groups, size)
+        args = *inputs, torch.randn(3, heads, width, size)
+        options = {"d": normal(dtype, heads), "dt_bias": normal(dtype, heads)}
+        yield Sample(*args, dt_softplus=False)
+        yield Sample(*args, **options, dt_limit=(0.3, 1.2), mask=padding(3, length))
+
+
+def _delta_samples(dtype: torch.dtype) -> Iterator[Sample]:
+    for length, *sizes in (1, 1, 1, 1, 1), (3, 1, 2, 128, 128), (5, 2, 6, 21, 35):
+        args = *delta._random_inputs(dtype, (3, length), *sizes), torch.randn(3, *sizes[1:])
+        yield Sample(*args)
+        yield Sample(*args, beta_scale=2.0, mask=padding(3, length))
+
+
+@op(samples=_ssd_samples, validate=_validate_ssd)
+def ssd_steps(
+    x: Tensor,
+    dt: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    state: Tensor,
+    *,
+    d: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = True,
+    dt_limit: ssd.Limit = ssd.NO_LIMIT,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Run `ssd_step` on each token of x [B, S, H, P] in turn, and return y [B, S, H, P].
+
+    A token where `mask` [B, S] is False gives zeros.
+    """
+    options: dict[str, Any] = dict(d=d, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit)
+
+    def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, mask: Tensor | None) -> Tensor:
+        return ssd.ssd_step(x, dt, a, b, c, state, mask=mask, **options)
+
+    return _in_turn(step, (x, dt, b, c), mask)
+
+
+@op(samples=_delta_samples, validate=_validate_delta)
+def gated_delta_steps(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    *,
+    beta_scale: float = 1.0,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Run `gated_delta_step` on each token of v [B, S, H, V] in turn, and return y [B, S, H, V].
+
+    A token where `mask` [B, S] is False gives zeros.
+    """
+
+    def step(*token: Tensor, mask: Tensor | None) -> Tensor:
+        arguments: Any = *token, a_log, dt_bias, state
+        return delta.gated_delta_step(*arguments, beta_scale=beta_scale, mask=mask)
+
+    return _in_turn(step, (q, k, v, a, b), mask)
+
+
+def _in_turn(step: Callable[..., Tensor], inputs: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+    if mask is not None:  # a pad may hold NaN
+        inputs = [x.where(mask.view(*mask.shape, *[1] * (x.dim() - 2)), 0) for x in inputs]
+    outputs = [
+        step(*(x[:, s] for x in inputs), mask=None if mask is None else mask[:, s])
+        for s in range(inputs[0].shape[1])
+    ]
+    return torch.stack(outputs, 1)
