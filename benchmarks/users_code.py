@@ -97,7 +97,7 @@ def seconds(model: Decoder, tokens: int) -> float:
 
 def seconds_op_by_op(model: Decoder, tokens: int) -> float:
     replays = Replay.run
-    Replay.run = lambda self, step, inputs, *_, **__: step(*inputs)  # type: ignore[method-assign,assignment]
+    Replay.run = lambda self, step, inputs, *_, **__: step(*inputs)  # type: ignore[method-assign]
     try:
         return seconds(model, tokens)
     finally:

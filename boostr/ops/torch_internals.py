@@ -64,7 +64,7 @@ GLOBAL_HOOKS = nn_module._global_forward_hooks, nn_module._global_forward_pre_ho
 
 def call_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a module with its hooks, whatever its `CALL_OVERRIDE`."""
-    return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+    return module._call_impl(*args, **kwargs)
 
 
 def has_pre_hooks(module: nn.Module) -> bool:

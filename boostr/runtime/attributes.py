@@ -27,7 +27,7 @@ def edits() -> tuple[int, int]:
 
 
 @functools.cache
-def reports_edits(kind: type[nn.Module]) -> bool:
+def reports_edits(kind: type) -> bool:
     """Make a class of boostr's own report edits, and return True. Other classes are left alone."""
     if kind.__module__.partition(".")[0] != "boostr":
         return False
@@ -43,7 +43,7 @@ class Relevant:
     attributes of boostr's. Of a user's layer, it only matters that its Python still has to run.
     """
 
-    def __init__(self, kind: type[nn.Module], own: Mapping[str, Any], is_users: bool) -> None:
+    def __init__(self, kind: type, own: Mapping[str, Any], is_users: bool) -> None:
         self.own, self._kind, self._is_users = own, kind, is_users
         self.size = len(own) - (CALL_OVERRIDE in own)
         self.names = self._current()

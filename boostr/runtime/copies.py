@@ -175,14 +175,15 @@ class Taker:
                 return copier.original, lambda new, run: new is run.twins[copier].value  # noqa: B023
         if not isinstance(value, tuple | list | dict):
             raise Unrecordable(f"returns a {kind.__name__}")
-        is_dict, keys = isinstance(value, dict), [*value] if isinstance(value, dict) else None
-        parts = [self._of(v, run, given, lasts) for v in (value.values() if keys else value)]
+        keys = [*value] if isinstance(value, dict) else None
+        held = value.values() if isinstance(value, dict) else value
+        parts = [self._of(item, run, given, lasts) for item in held]
         items, takes = [part[0] for part in parts], [part[1] for part in parts]
 
         def take(new: Any, run: Run) -> bool:
-            if type(new) is not kind or len(new) != len(takes) or (is_dict and [*new] != keys):
+            if type(new) is not kind or len(new) != len(takes) or (keys and [*new] != keys):
                 return False
-            pairs = zip(takes, new.values() if is_dict else new, strict=True)
+            pairs = zip(takes, new.values() if keys else new, strict=True)
             return all([take_one(item, run) for take_one, item in pairs])
 
         if keys is not None:

@@ -59,7 +59,7 @@ class UsersLayers:
             or "_orig_mod" in module._modules  # from torch.compile
         )
 
-    def has_class(self, kind: type[nn.Module]) -> bool:
+    def has_class(self, kind: type) -> bool:
         """Return whether this is a user's class that does not say that it can be replayed."""
         return not getattr(kind, "replayable", False) and self._by_class(kind, ())
 

@@ -3,7 +3,7 @@
 Each such call is a small step of its own, with a plan for each form that its arguments take.
 """
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +29,7 @@ _MOST_FORMS = 4  # for one layer; a caller whose shapes keep changing gets no mo
 
 @dataclass
 class _Layer:
-    plans: dict[Hashable, Plan | None] = field(default_factory=dict)  # None for an obstacle
+    plans: dict[object, Plan | None] = field(default_factory=dict)  # None for an obstacle
     backoff: Backoff = field(default_factory=Backoff)
     is_running: bool = False  # its own hook may call it again
 
@@ -114,7 +114,7 @@ class _Arguments:
         self.passes: list[PerPass] = []
         self.form = self._form_of(value)
 
-    def _form_of(self, value: Any) -> Hashable:
+    def _form_of(self, value: Any) -> object:
         kind = type(value)
         if kind is Tensor or kind is nn.Parameter:
             if value.layout is not torch.strided:

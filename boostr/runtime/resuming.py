@@ -95,8 +95,9 @@ class _FastForward(Listener):
         """Return what the next call of users' code returned, in terms of this pass's `Step`."""
         call = self._events.popleft()
         assert isinstance(call, UsersCall)
-        passes: list[PerPass] = []
-        mapped(lambda value: isinstance(value, PerPass) and passes.append(value), arguments)
+        leaves: list[Any] = []
+        mapped(leaves.append, arguments)
+        passes = [value for value in leaves if isinstance(value, PerPass)]
         ours = {}
         for copier, value in zip(call.passes, passes, strict=True):
             ours[id(copier.original)], twin = value, self._run.twins[copier]

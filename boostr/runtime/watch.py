@@ -49,7 +49,7 @@ class Watch:
         self._edits, self._seen = edits(), set(map(id, without))
         pending = [*objects]
         if model is not None:
-            kinds = {type(module) for module in model.modules()}
+            kinds: set[type] = {type(module) for module in model.modules()}
             for kind in kinds:
                 reports_edits(kind)  # which adds to the class
             for kind in kinds:
@@ -138,7 +138,8 @@ class Watch:
         return snapshot.add_places(own, names) + self._class_attributes(kind, False)
 
     def _module_attributes(self, module: nn.Module) -> list[Any]:
-        kind, is_model = type(module), module is self._model()
+        kind: type = type(module)
+        is_model = module is self._model()
         own: Mapping[str, Any] = _WeakAttributes(module) if is_model else vars(module)
         self.owners += [] if is_model else [module]
         is_users = not is_model and module in self._users
