@@ -49,6 +49,7 @@ def answering(args: Any) -> None:
 
     def ours(size: int | None) -> int:
         options = dict(chat=False, temperature=0, max_new_tokens=128, batch_size=size)
+        options["speculate"] = False
         return sum(len(done.tokens) for done in boostr.generate_batch(model, prompts, **options))
 
     for size in None, 32:
@@ -142,7 +143,7 @@ def schema(args: Any) -> None:
     questions = [f"Answer in JSON. {row['question']}" for row in rows_of(args.test, 8)]
     for quant in None, "int4":
         model = boostr.load(args.model, quant=quant)
-        answer = partial(boostr.generate, model, temperature=0, ignore_eos=True)
+        answer = partial(boostr.generate, model, temperature=0, ignore_eos=True, speculate=False)
         setup = timed(partial(answer, "Hi", json_schema=SCHEMA, max_new_tokens=0))[0]
         totals = torch.zeros(3)  # seconds to the first token, held, and free
         tokens = 0

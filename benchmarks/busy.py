@@ -30,7 +30,8 @@ def speed(model: Decoder, threads: int, tokens: int) -> float:
     """In tokens a second, with the recording of the step."""
     torch.set_num_threads(threads)
     start = time.perf_counter()
-    boostr.generate(model, [1], max_new_tokens=tokens, temperature=0, ignore_eos=True)
+    options = dict(temperature=0, ignore_eos=True, speculate=False)
+    boostr.generate(model, [1], max_new_tokens=tokens, **options)
     return tokens / (time.perf_counter() - start)
 
 

@@ -1,4 +1,4 @@
-"""The prompts of `speculation.py`, two for each task. A model wrote them; the facts are invented."""
+"""The prompts of `speculation.py`, two for each task. A model wrote them, as fiction."""
 
 LETTER = """\
 Dear residents of Alder Court,

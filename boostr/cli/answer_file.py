@@ -52,6 +52,7 @@ def answer_file(given: Mapping[str, Any]) -> None:
         if row := cut_off or next(rows, None):
             model = flags.load_model(given)
             extra = {"batch_size": given["batch_size"], "keep_going": True}
+            extra |= flags.speculation_option(given, model)
             resolved = resolve(model, options | extra, batch=True)
             if resumable:
                 settings[resumable_output.FINGERPRINT] = _fingerprint(model)

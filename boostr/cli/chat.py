@@ -10,7 +10,7 @@ from boostr.cli import ctrl_c, flags, startup, terminal
 from boostr.cli.reply import shown
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags)
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags, flags.SpeculationFlags)
 def chat(
     system: Annotated[str | None, Option(help="A system message to start with.")] = None,
     **given: Any,
@@ -22,6 +22,7 @@ def chat(
 
         options = flags.generation_options(given)
         loaded = flags.load_generator(given)
+        options |= flags.speculation_option(given, loaded)
         conversation = Conversation(loaded, system, **options)
     terminal.note("Ctrl-C stops an answer, /clear starts afresh, and /exit or Ctrl-D leaves.")
     ctrl_c.lift_deadline()

@@ -87,6 +87,13 @@ class DecodingFlags:
     json_schema: Annotated[str | None, _decoding("A JSON Schema file that answers must match.")]
 
 
+class SpeculationFlags:
+    speculate: Annotated[
+        bool | None, _decoding("Guess tokens ahead. Default: where no bit of the answer changes.")
+    ]
+    draft: Annotated[str | None, _decoding("A smaller model, with the same tokenizer, to guess.")]
+
+
 def shared(*groups: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Give a command these groups of flags, apart from any that it declares itself.
 
@@ -127,14 +134,25 @@ def load_model(flags: Mapping[str, Any]) -> "Decoder":
 
 def load_generator(flags: Mapping[str, Any]) -> "Decoder":
     """Load a model only to generate text, for which a GGUF file need not import transformers."""
-    from boostr.checkpoint.tokenizer import LazyTokenizer
-
     model = load_model(flags)
     # llguidance, which enforces a schema, takes only transformers' own tokenizers.
-    if (
-        isinstance(lazy := model.metadata.load_tokenizer, LazyTokenizer)
-        and not flags["json_schema"]
-    ):
+    return model if flags["json_schema"] else _with_light_tokenizer(model)
+
+
+def speculation_option(flags: Mapping[str, Any], model: "Decoder") -> dict[str, Any]:
+    """Return the option `speculate`, after loading any draft model onto the model's device."""
+    from boostr.checkpoint import load
+
+    if flags["draft"] is None:
+        return {"speculate": flags["speculate"]}
+    draft = load(flags["draft"], device=model.device)
+    return {"speculate": _with_light_tokenizer(draft)}
+
+
+def _with_light_tokenizer(model: "Decoder") -> "Decoder":
+    from boostr.checkpoint.tokenizer import LazyTokenizer
+
+    if isinstance(lazy := model.metadata.load_tokenizer, LazyTokenizer):
         lazy.lighten()
     return model
 
@@ -171,6 +189,8 @@ def check_output(output: str, overwrite: bool) -> None:
 def generation_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     from boostr.checkpoint.files import read_json
 
+    if flags["draft"] is not None and flags["speculate"] is False:
+        raise ValueError("--draft cannot be used with --no-speculate")
     options = {
         name: flags.get(name) for name in (*DecodingFlags.__annotations__, "logprobs", "chat")
     }

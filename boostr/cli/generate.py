@@ -17,7 +17,7 @@ def _file_flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="A file of prompts")
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags)
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags, flags.SpeculationFlags)
 def generate(
     context: Context,
     prompt: Annotated[
@@ -60,6 +60,7 @@ def generate(
         text = _standard_input() if prompt == "-" else prompt
         given = flags.generation_options(context.params)
         loaded = flags.load_generator(context.params)
+        given |= flags.speculation_option(context.params, loaded)
         request, pieces = started(loaded, text, resolve(loaded, given), streams=True, trusted=True)
     times = [time.perf_counter()]  # then one for each token drawn
     try:
@@ -78,6 +79,8 @@ def generate(
     if len(times) > 2:
         summary[0] += f" in {times[1] - times[0]:.2f} s"
         summary[1] += f" at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s"
+    if given["speculate"]:
+        summary += [f"{request.accepted.total()} of {request.drafted.total()} guesses accepted"]
     terminal.note(
         ", ".join(summary + ["cut at the length limit"] * (done.finish_reason == "length"))
     )

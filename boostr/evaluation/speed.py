@@ -19,6 +19,7 @@ from boostr.quant.weights import QuantizedWeight
 from boostr.runtime.bandwidth import measure_bandwidth
 
 GREEDY: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1, "ignore_eos": True, "stop": []}
+GREEDY["speculate"] = False  # a model that loops would otherwise seem to beat the memory's limit
 
 
 def best_seconds(run: Callable[[], object], repeats: int = 3) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from boostr.data import media
 from boostr.errors import CheckpointError
+from boostr.generation.model_drafter import check_tokenizers, flag_or_model
 from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.schema import Schema, schema_source
 from boostr.generation.stopping import EndTokens
@@ -56,6 +57,9 @@ class Options:
     chat: Flag | None = None  # whether a string is a user's message; None asks the tokenizer
     template_args: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     cache: InstanceOf[Cache] | None = None  # a cache of one row to continue from; not for batches
+    # Whether to guess tokens ahead, or a smaller model to guess with. None does so where that
+    # changes no bit of the result.
+    speculate: Annotated[bool | Decoder | None, PlainValidator(flag_or_model)] = None
     batch_size: Size = 8  # for batches only
     keep_going: Flag = False  # for batches only: a bad prompt fails its own answer, not the call
     # The rest are not options. `resolve` derives them.
@@ -83,6 +87,8 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     values = validated_options("generation", given, kinds)
     if "json_schema" in values and values.setdefault("stop", ()):
         raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
+    if not isinstance(draft := values.get("speculate", False), bool):
+        check_tokenizers(model, draft)
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}
     samples = bool(values.keys() & {"temperature", "top_k", "top_p", "min_p"})

@@ -1,7 +1,7 @@
 """Prefill: runs prompts through the model in chunks, alone or several in a pass."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -101,13 +101,24 @@ def last_logits(model: Decoder, group: Sequence[Branch], cache: Cache) -> Tensor
     return deque(outputs(model, group, cache, logits=True), 1)[0].logits[:, -1]
 
 
-def extend(model: Decoder, tokens: Sequence[int], cache: Cache, *, upcoming: int = 0) -> Tensor:
+def extend(
+    model: Decoder,
+    tokens: Sequence[int],
+    cache: Cache,
+    *,
+    upcoming: int = 0,
+    observe: Callable[[Cache, Output], None] | None = None,
+) -> Tensor:
     """Prefill tokens into a cache of one row, and return the logits [1, V] that follow.
 
     RoPE is scaled for the length that the row will have after `upcoming` more tokens.
+    `observe` is called after each chunk.
     """
     final = cache.length() + len(tokens) + upcoming
-    return deque(_chunks(model, [tokens], cache, [final], True), 1)[0].logits[:, -1]
+    for out in _chunks(model, [tokens], cache, [final], True):
+        if observe is not None:
+            observe(cache, out)
+    return out.logits[:, -1]
 
 
 @torch.no_grad()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -90,6 +91,9 @@ class Request:
         self.budget = min(options.max_new_tokens, self._most)
         self.finish_reason = None if self.budget else "length"
         self.error: Exception | None = None
+        # How many tokens speculation ran and kept, by their source: "n-grams" or "model".
+        self.drafted: Counter[str] = Counter()
+        self.accepted: Counter[str] = Counter()
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None

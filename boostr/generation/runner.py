@@ -13,7 +13,9 @@ from boostr.generation.prefixes import Prefixes
 from boostr.generation.request import Request
 from boostr.generation.sampler import Sample
 from boostr.generation.scoring import ScoreTree
-from boostr.models import Cache, Decoder
+from boostr.generation.speculation import Speculation
+from boostr.models import Cache, Decoder, Output
+from boostr.models.cache_pool import bucketed
 from boostr.models.overrides import runs_as
 
 _FORWARD = Decoder.forward
@@ -34,6 +36,7 @@ class Runner:
         self._rows: dict[Request, int] = {}  # in the order of the rows
         self._prefilled: dict[Request, tuple[Cache, int]] = {}  # where each prompt lies meanwhile
         self._next_logits: Tensor | None = None  # if the next decode pass has already been made
+        self._speculations: dict[Request, Speculation] = {}
         self._trusted = False  # as given to `Engine.step`
         self._checked = False  # whether no user code has run since the recording was last checked
 
@@ -84,6 +87,8 @@ class Runner:
     def release(self, request: Request) -> None:
         """Free whatever a request holds."""
         self._prefilled.pop(request, None)
+        if (speculation := self._speculations.pop(request, None)) is not None:
+            speculation.close()
         if self._rows.pop(request, None) is not None:
             self._next_logits = None
 
@@ -100,12 +105,15 @@ class Runner:
 
     def _prefill_in_place(self, request: Request, upcoming: Sequence[Request]) -> None:
         """With one row, the prompt goes straight into the cache in which it will decode."""
+        speculation = self._speculation_of(request)
+        observe = speculation.observe if speculation else None
         if self.keeps_cache:
             tokens, cache = request.uncached, self._make_room(request, 0, len(request.uncached))
             if request.header and cache.needs_marks:
                 settled, tokens = tokens[: -request.header], tokens[-request.header :]
                 if settled:
-                    prefill.extend(self._model, settled, cache, upcoming=len(tokens))
+                    later = len(tokens)
+                    prefill.extend(self._model, settled, cache, upcoming=later, observe=observe)
                 cache.mark()
         else:
             branch = self._prefixes.branch(request.prompt, (later.prompt for later in upcoming))
@@ -113,7 +121,7 @@ class Runner:
             cache.reset_row(0)
             if branch.source is not None:
                 cache.restore(branch.source)
-        logits = prefill.extend(self._model, tokens, cache)
+        logits = prefill.extend(self._model, tokens, cache, observe=observe)
         self._rows[request] = 0
         if request.finish_reason is None:
             self._sample(logits)
@@ -123,9 +131,11 @@ class Runner:
         first, *_ = requests = [*self._rows]
         count, sample = len(first.tokens), Sample(requests, logits)
         self._checked &= not any(request.options.logits_processor for request in requests)
-        if self._can_run_ahead(first):
+        if runs_ahead := self._can_run_ahead(first):
             self._next_logits = self._forward(sample.ids)
         sample.commit()
+        if runs_ahead and self.cache and (speculation := self._lone_speculation()):
+            speculation.ran_ahead(self.cache)
         if self.keeps_cache and first.error is None and len(first.tokens) > count:
             # The caller's cache must hold every token given out, even if the stream is dropped.
             self._next_logits = self._decode_last_tokens()
@@ -145,10 +155,15 @@ class Runner:
             and cache.length() < cache.max_length
             and not cache.crosses_rope_switch(0, 1)
             and self._unobserved()
+            and not ((speculation := self._lone_speculation()) and speculation.wants_to_draft)
         )
 
     def _decode_last_tokens(self) -> Tensor | None:
         """Run each request's last token, and return logits [requests, V], or None if all fail."""
+        if self.cache and (speculation := self._lone_speculation()):
+            self._checked = self._checked or not self.cache.replay.outdated()
+            if (logits := speculation.verified_logits(self._checked)) is not None:
+                return logits
         for request, row in [*self._rows.items()]:
             try:
                 self._make_room(request, row, 1)
@@ -157,6 +172,8 @@ class Runner:
                 del self._rows[request]
         if not self._rows or (cache := self.cache) is None:
             return None
+        if speculation := self._lone_speculation():
+            return speculation.run(cache, self._forward, self._checked)
         last = {row: request.tokens[-1] for request, row in self._rows.items()}
         for row in range(cache.batch_size):
             if row not in last and cache.length(row) >= min(_IDLE_LENGTH, cache.max_length):
@@ -170,11 +187,23 @@ class Runner:
         ids, replay = torch.as_tensor(tokens, device=self.cache.device), self.cache.replay
         replay.trusted = self._checked and self._unobserved()
         try:
-            logits: Tensor = self._model(ids.view(-1, 1), cache=self.cache).logits
+            out: Output = self._model(ids.view(-1, 1), cache=self.cache)
         finally:
             replay.trusted = False
         self._checked = True
-        return logits[:, -1]
+        if speculation := self._lone_speculation():
+            speculation.observe(self.cache, out)
+        return out.logits[:, -1]
+
+    def _lone_speculation(self) -> Speculation | None:
+        """Only a request that runs alone speculates. A batch already shares each weight's read."""
+        is_lone = self.cache is not None and self.cache.batch_size == len(self._rows) == 1
+        return self._speculation_of(next(iter(self._rows))) if is_lone else None
+
+    def _speculation_of(self, request: Request) -> Speculation | None:
+        if request not in self._speculations and Speculation.is_possible(self._model, request):
+            self._speculations[request] = Speculation(self._model, request, self.keeps_cache)
+        return self._speculations.get(request)
 
     def _make_room(self, request: Request, row: int, new: int) -> Cache:
         """Prepare a row for `new` more tokens: recompute stale keys, and grow the cache if full."""
@@ -211,7 +240,7 @@ class Runner:
             self._replace_cache(None)
         rows = min(self.max_rows, len(present) + len(upcoming))
         needed = max(request.capacity for request in present)
-        length = _bucketed(max([needed, *(request.capacity for request in upcoming)]), rows)
+        length = bucketed(max([needed, *(request.capacity for request in upcoming)]), rows)
         while (rows, length) != (len(present), needed):
             with contextlib.suppress(MemoryError):
                 return self._reshape(rows, length)
@@ -221,6 +250,8 @@ class Runner:
     def _reshape(self, rows: int, length: int) -> None:
         """Move the running requests to the first rows of a cache of this shape."""
         model, pool = self._model, self._model.cache_pool
+        for speculation in self._speculations.values():
+            speculation.settle()
         cache = pool.take(rows, length, model.device) if self._unobserved() else None
         try:
             cache = cache or model.new_cache(rows, length)
@@ -242,9 +273,3 @@ class Runner:
     def _unobserved(self) -> bool:
         """Return whether no hook or override on the model itself can see, or keep, the cache."""
         return runs_as(self._model, _FORWARD)
-
-
-def _bucketed(length: int, rows: int) -> int:
-    """Round a capacity up, so that similar calls share a shape. A long one gains up to 1/8."""
-    step = max(128 // rows, 16, 1 << max(length.bit_length() - 4, 0))
-    return length + -length % step

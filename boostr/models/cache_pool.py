@@ -21,6 +21,7 @@ class CachePool:
 
     def __init__(self) -> None:
         self._caches: dict[tuple[int, int, object], Cache] = {}  # the least recently used first
+        self.timings: dict[object, Any] = {}  # what the engine has measured of the model's passes
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CachePool, ()  # a copy of the model has other weights
@@ -56,8 +57,14 @@ class CachePool:
 
         Call it before replacing the model's weights, since a recorded step keeps them alive.
         """
-        caches, self._caches = self._caches, {}
+        caches, self._caches, self.timings = self._caches, {}, {}
         return bool(caches)
+
+
+def bucketed(length: int, rows: int) -> int:
+    """Round a capacity up, so that similar calls share a shape. A long one gains up to 1/8."""
+    step = max(128 // rows, 16, 1 << max(length.bit_length() - 4, 0))
+    return length + -length % step
 
 
 def _stream(device: torch.device) -> object:
