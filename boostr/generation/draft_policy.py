@@ -18,13 +18,13 @@ NGRAMS, MODEL = "n-grams", "model"
 
 # How often an n-gram's guess is right, by the shortest match of each class. A request starts from
 # these, and learns its own.
-_NGRAM_RATES = {1: 0.15, 2: 0.45, 3: 0.55, 4: 0.7, 6: 0.8, 10: 0.9, 20: 0.95}
+_NGRAM_RATES = {1: 0.1, 2: 0.3, 3: 0.4, 4: 0.55, 6: 0.75, 10: 0.9, 20: 0.95}
 _CLASS = [bisect.bisect([*_NGRAM_RATES], match) - 1 for match in range(LONGEST_MATCH + LENGTHS[-1])]
 _PRIOR_WEIGHT, _MEMORY = 6, 32  # in guesses: what a starting rate counts for, and how far back
 # Until they are measured: the cost of one more token in a pass, the cost of drafting one with a
 # model, and how often that is right at each depth. They are hopeful, so that each gets a trial.
 _TOKEN_COST, _DRAFT_COST, _MODEL_RATES = 0.15, 0.1, (0.75, 0.7, 0.7)
-_LEAST_GAIN = 1.05  # a smaller expected speed-up is within the error of the estimates
+_LEAST_GAIN = 1.1  # a smaller expected speed-up is within the error of the estimates
 _SAMPLES = 5  # the latest timings, whose median ignores an interruption
 _FRESH = 8  # passes for which a plain step's time is taken to hold
 _PATIENCE = 256  # decisions, after which a pass's worst timing is dropped
