@@ -1,13 +1,16 @@
 """Refuse to save a model that would not load back the same."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint.building import build_on_meta, is_builtin
+from boostr.checkpoint.building import is_builtin
+from boostr.checkpoint.reshaped import reshaped
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
 from boostr.lora.surgery import plain_state
@@ -26,8 +29,9 @@ _IGNORED |= {*vars(nn.Module()), "metadata", "cache_pool"}
 _SCALARS = bool, int, float, str
 
 
-def check_savable(model: Decoder) -> None:
-    check_matches_config(model)
+def savable(model: Decoder, *, as_adapter: bool) -> Decoder:
+    """Return the model as its files will hold it, or raise CheckpointError."""
+    model, wrappers = fitted_to_config(model, as_adapter=as_adapter)
     if name := model.metadata.unapplied:
         raise CheckpointError(
             f"cannot save this model: its adapter also changes a part that boostr does not run "
@@ -35,19 +39,39 @@ def check_savable(model: Decoder) -> None:
         )
     if name := non_finite_parameter(model):
         raise CheckpointError(f"cannot save a model whose {name} holds NaN or an infinity")
+    if wrappers:
+        warnings.warn(
+            f"the adapter is saved without the modules that wrap {', '.join(wrappers)}; wrap those "
+            "again after loading it",
+            stacklevel=3,
+        )
+    return model
 
 
-def check_matches_config(model: Decoder) -> None:
-    """A checkpoint is only tensors and a config, so the config must rebuild these very modules."""
-    built = build_on_meta(model.config)
+def fitted_to_config(model: Decoder, *, as_adapter: bool) -> tuple[Decoder, list[str]]:
+    """Return a view of the model that its config rebuilds, and the paths of the wrappers left out.
+
+    A checkpoint is only tensors and a config, so any other change raises CheckpointError. An
+    adapter is only a part of a model, so it can do without wrappers that do not train.
+    """
+    model, built, wrappers = reshaped(model, unwrap=as_adapter)
+    kept = set(model.parameters())
+    for path, wrapper in wrappers.items():
+        for name, parameter in wrapper.named_parameters():
+            if parameter.requires_grad and parameter not in kept:
+                raise CheckpointError(
+                    f"cannot save this adapter: it has no place for {name} of the wrapper at "
+                    f"{path}. Freeze that parameter, or save the model's state_dict()"
+                )
     states = plain_state(model, merged=False), built.state_dict()
     ours, expected = ({(name, t.shape) for name, t in state.items()} for state in states)
     resized = (f"{name} was added, removed or resized" for name, _ in sorted(ours ^ expected))
-    if change := next(resized, None) or next(_changes("model", model, built), None):
+    if change := next(chain(_changes("model", model, built), resized), None):
         raise CheckpointError(
             f"cannot save a model that no longer fits its config: {change}. Make the change in "
             "the config or in a family of your own, or save the model's state_dict()"
         )
+    return model, [*wrappers]
 
 
 def non_finite_parameter(model: nn.Module) -> str | None:

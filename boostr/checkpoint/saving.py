@@ -10,7 +10,7 @@ from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, WEIGHT_FI
 from boostr.checkpoint.adapter_saving import Base
 from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.files import read_json
-from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.savable import savable
 from boostr.checkpoint.saved_scales import SCALES
 from boostr.checkpoint.source import Location, Source, is_gguf
 from boostr.checkpoint.tensors import (
@@ -50,7 +50,7 @@ def save(
     Raises CheckpointError if the model would not load back the same, if the folder holds an
     adapter, or if it cannot be written. Raises TypeError for a model that is not boostr's.
     """
-    check_savable(model := unwrapped(model))
+    model = savable(unwrapped(model), as_adapter=False)
     if is_gguf(path):
         from boostr.checkpoint.gguf.writing import write_gguf
 
@@ -74,7 +74,7 @@ def save_adapter(model: Decoder, folder: Location) -> None:
     """
     if not adapted_layers(model := unwrapped(model)):
         raise ValueError("this model has no adapter to save; use save, or call add_lora first")
-    check_savable(model)
+    model = savable(model, as_adapter=True)
     with claimed(folder := output_folder(folder)):
         refuse_checkpoint_in(folder)
         base = adapter_saving.find_base(model, folder)

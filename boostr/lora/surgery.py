@@ -11,6 +11,7 @@ from boostr.keywords import NonNegative, Positive, Size, validated
 from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
+from boostr.models.wrappers import plain_path
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
@@ -128,12 +129,16 @@ def peft_refuses(model: Decoder, path: str) -> bool:
 
 def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
     layers = adaptable_layers(model)
+    plain = {path: plain_path(model, path) for path in layers}  # a wrapped layer keeps its name
     if targets is None:
-        plain = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
-        return [p for p in plain if p.startswith("layers.") and not peft_refuses(model, p)]
+        paths = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
+        return [p for p in paths if p.startswith("layers.") and not peft_refuses(model, plain[p])]
     names = [targets] if isinstance(targets, str) else list(targets)
-    matches = {name: [p for p in layers if f".{p}".endswith(f".{name}")] for name in names}
+    matches = {
+        name: [p for p in layers if any(f".{way}".endswith(f".{name}") for way in (p, plain[p]))]
+        for name in names
+    }
     if (unknown := [name for name in names if not matches[name]]) or not names:
-        leaves = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in layers))
+        leaves = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in plain.values()))
         raise ValueError(f"targets must be names among {leaves}, not {unknown!r}")
     return [path for path in layers if any(path in paths for paths in matches.values())]

@@ -3,7 +3,7 @@
 from torch import nn
 
 from boostr.ops.torch_internals import GLOBAL_HOOKS
-from boostr.runtime.foreign import foreign_modules
+from boostr.runtime.foreign import foreign_modules, is_foreign
 
 
 def runs_as(module: nn.Module, forward: object) -> bool:
@@ -25,4 +25,26 @@ def hooks_of(module: nn.Module) -> list[object]:
 
 def may_pack(model: nn.Module) -> bool:
     """Return whether every layer is known to keep packed documents apart and to ignore pads."""
-    return next(foreign_modules(model, "packable"), None) is None
+    return not users_code(model, unless="packable")
+
+
+def users_code(model: nn.Module, unless: str = "") -> dict[str, str]:
+    """Describe the user's code on each of a model's modules that has some, by the module's path.
+
+    The attribute `unless` exempts a module. On a class, it exempts only that class's own code.
+    """
+    foreign, found = set(foreign_modules(model, unless)), {}
+    if any(is_foreign(hook) for hooks in GLOBAL_HOOKS for hook in hooks.values()):
+        found[""] = "a global hook"
+    for path, module in model.named_modules():
+        own, kind = vars(module), type(module).__name__
+        if own.get(unless):
+            continue
+        hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+        if path and any(map(is_foreign, hooks)):  # the model's own hooks run around the layers
+            found[path] = f"{kind}, with a hook"
+        elif path and "forward" in own and is_foreign(own["forward"]):
+            found[path] = f"{kind}, with its forward replaced"
+        elif path in foreign:
+            found[path] = kind
+    return found

@@ -20,7 +20,9 @@ from boostr.data.sources import check_data, placed_rows
 from boostr.data.template import ChatTemplate
 from boostr.data.text import unless_blank
 from boostr.errors import DataError
-from boostr.models import Decoder
+from boostr.models import Decoder, Step
+from boostr.models.decoder import run_block
+from boostr.models.overrides import may_pack
 from boostr.progress import tracked
 from boostr.quant import gptq, surgery
 from boostr.quant.weights import QuantizedWeight, matrices
@@ -141,7 +143,7 @@ class _Row:
 
     exact: Tensor  # [1, S, hidden], from the float blocks
     quantized: Tensor  # the same, from the quantised blocks
-    args: tuple[Any, ...]  # the block's other arguments
+    step: Step
 
 
 class _Call(NamedTuple):
@@ -156,14 +158,15 @@ def calibrate(
     progress: bool | None,
 ) -> None:
     """Fill the quantised `weights`, by GPTQ where it applies, and swap them into the blocks."""
-    rows = [_first_block_inputs(model, row) for row in _packed(documents)]
+    packed = _packed(documents) if may_pack(model) else ([document] for document in documents)
+    rows = [_first_block_inputs(model, row) for row in packed]
     left = dict(weights)
     for block in tracked(list(model.layers), "calibrating blocks", progress):
         _calibrate_block(block, rows, left)
         round_to_nearest(block, left)
         surgery.swap_in(block, weights)
         for row in rows:
-            row.quantized = block(row.quantized, *row.args)
+            row.quantized = run_block(block, row.quantized, row.step, None)
     if (head := getattr(model.lm_head, "weight", None)) in left:
         inputs = gptq.Statistics(head.shape[1], head.device)
         for row in rows:
@@ -197,8 +200,8 @@ def _calibrate_block(
     seen: dict[tuple[Tensor, ...], gptq.Statistics] = {}
     routed: dict[Tensor, list[tuple[Tensor, ...]]] = {}
     for row in rows:
-        row.exact, exact = _run_block(block, row.exact, row.args, left)
-        calls = _run_block(block, row.quantized, row.args, left)[1]
+        row.exact, exact = _run_block(block, row.exact, row.step, left)
+        calls = _run_block(block, row.quantized, row.step, left)[1]
         sharing: dict[Tensor, list[Tensor]] = {}  # the weights that multiply each input
         for floats, call in calls.items():
             if floats.dim() == 3:  # a Hessian for every expert would take far more memory
@@ -229,7 +232,7 @@ def _solve(inputs: gptq.Statistics, weights: Mapping[Tensor, QuantizedWeight]) -
 
 
 def _run_block(
-    block: nn.Module, x: Tensor, args: tuple[Any, ...], watched: Container[Tensor]
+    block: nn.Module, x: Tensor, step: Step, watched: Container[Tensor]
 ) -> tuple[Tensor, dict[Tensor, _Call]]:
     """Return the block's output, and each projection's arguments and output, by its weight."""
     calls = {}
@@ -241,7 +244,7 @@ def _run_block(
         for layer in surgery.float_layers(block).values():
             if not isinstance(layer, nn.Embedding) and layer.weight in watched:
                 hooks.enter_context(layer.register_forward_hook(record))
-        return block(x, *args), calls
+        return run_block(block, x, step, None), calls
 
 
 def _packed(documents: list[list[int]]) -> Iterator[list[list[int]]]:
@@ -258,15 +261,20 @@ class _Reached(Exception):
     """Stops a forward pass at the first block, and carries that block's arguments."""
 
 
-def _first_block_inputs(model: Decoder, documents: list[list[int]]) -> _Row:
-    def stop(block: nn.Module, args: tuple[Any, ...]) -> None:
-        raise _Reached(*args)
+class _Stop(nn.Module):
+    def forward(self, x: Tensor, step: Step) -> None:
+        raise _Reached(x, step)
 
+
+def _first_block_inputs(model: Decoder, documents: list[list[int]]) -> _Row:
     pairs = [pair for document in documents for pair in enumerate(document)]
     positions, ids = torch.tensor(pairs, device=model.device).T[:, None]
+    first = model.layers[0]
     try:
-        with model.layers[0].register_forward_pre_hook(stop):
-            model(ids, position_ids=positions)
+        model.layers[0] = _Stop()
+        model(ids, position_ids=positions)
     except _Reached as reached:
-        return _Row(reached.args[0], reached.args[0], reached.args[1:])
+        return _Row(reached.args[0], *reached.args)
+    finally:
+        model.layers[0] = first
     raise ValueError("calibration needs a model that calls its layers in turn")

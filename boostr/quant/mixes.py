@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from boostr.models.wrappers import plain_path
 from boostr.ops.formats import FORMATS
 
 
@@ -89,7 +90,7 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
     """Return the format of each of these layers, by path, leaving out those that stay in float."""
     usual, rules = MIXES[mix]
     weights = {path: layer.weight for path, layer in layers.items()}
-    roles = {path: _role(path) for path in layers}
+    roles = {path: _role(plain_path(model, path)) for path in layers}
     is_tied = weights.get("lm_head") is weights.get("embed_tokens")
     experts = max((w.shape[0] for w in weights.values() if len(w.shape) == 3), default=0)
     attention = (layer for layer in model.layers[0].modules() if hasattr(layer, "kv_heads"))

@@ -11,7 +11,8 @@ from torch import Tensor
 from boostr.checkpoint import saving
 from boostr.checkpoint.adapter_saving import Base, find_base, write_adapter
 from boostr.checkpoint.atomic import check_writable, finish_replacing, replacing
-from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.reshaped import reshaped
+from boostr.checkpoint.savable import savable
 from boostr.checkpoint.source import Location
 from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
@@ -36,7 +37,7 @@ class Output:
     def check(self, resume: bool, overwrite: bool) -> bool:
         """Check that the model can be saved here, and return whether there is a run to resume."""
         folder, origin = self.folder, self._model.metadata.origin
-        check_savable(self._model)
+        savable(self._model, as_adapter=self._is_adapter)
         if self._is_adapter and origin and Path(origin.name).resolve() == folder.resolve():
             raise CheckpointError(f"{folder} is the adapter's own base; choose another output")
         try:
@@ -63,7 +64,7 @@ class Output:
 
     def find_base(self) -> None:
         if self._writes and self._is_adapter:
-            self._base = find_base(self._model, self.folder)
+            self._base = find_base(self._as_saved(), self.folder)
 
     def begin(self, state: State) -> None:
         """Start the metrics file, dropping any lines for steps after the resumed one."""
@@ -91,8 +92,8 @@ class Output:
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
         """Atomically save the model and the state, whose gathered `tensors` are given."""
-        model, folder = self._model, self.folder
         if self._writes:
+            model, folder = self._as_saved(), self.folder
             earlier = saving.old_checkpoint_files(folder, model)
             earlier |= saving.old_adapter_files(folder, model, self._base)
             with replacing(folder, earlier) as staging:
@@ -105,6 +106,9 @@ class Output:
                 if self._pending is not None:
                     (staging / METRICS).write_bytes(b"".join(self._pending))
         self._pending = None
+
+    def _as_saved(self) -> Decoder:
+        return reshaped(self._model, unwrap=self._is_adapter)[0]
 
 
 def _step(line: bytes) -> float:

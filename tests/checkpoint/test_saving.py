@@ -134,7 +134,7 @@ def test_what_could_not_be_loaded_again_is_not_written(tmp_path):
     model = tiny.model("llama")
     with pytest.raises(CheckpointError, match="GGUF"):
         boostr.save_adapter(boostr.add_lora(tiny.model("llama")), tmp_path / "model.gguf")
-    del model.layers[1]
+    model.layers[1] = torch.nn.Identity()
     with pytest.raises(CheckpointError, match=r"layers\.1"):
         boostr.save(model, tmp_path)
     assert not contents(tmp_path)

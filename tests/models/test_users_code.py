@@ -116,3 +116,50 @@ def test_a_forked_pool_generates(threads, monkeypatch):
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert pool.map_async(answer, prompts).get(timeout=120) == want
     assert answer(prompts[0]) == want[0]
+
+
+def smeared(x):
+    return x + x.cumsum(1) / 4
+
+
+class Smearing(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    @torch.enable_grad()  # a decorator must not make this look like torch's own code
+    def forward(self, *arguments):
+        return smeared(self.inner(*arguments))
+
+
+@pytest.mark.parametrize(
+    "way", ["hook", "pre-hook", "global hook", "patch", "wrapper", "hook on a packable class"]
+)
+def test_code_that_mixes_tokens_is_not_packed(way, request, monkeypatch):
+    model, rows = tiny.model("llama"), tiny.rows(9, 5, 7)
+    block, mlp = model.layers[0], model.layers[0].mlp
+    if way == "hook on a packable class":
+        monkeypatch.setattr(layers.Block, "packable", True, raising=False)
+    if way.startswith("hook"):
+        block.register_forward_hook(lambda _, __, out: smeared(out))
+    elif way == "pre-hook":
+        mlp.register_forward_pre_hook(lambda _, given: smeared(*given))
+    elif way == "global hook":
+        register = nn.modules.module.register_module_forward_hook
+        request.addfinalizer(register(lambda m, _, out: smeared(out) if m is mlp else None).remove)
+    elif way == "patch":
+        mlp.forward = smeared
+    else:
+        model.layers[0] = Smearing(block)
+    ids = [torch.tensor([row["input_ids"]]) for row in rows]
+    alone = sum(model(i, labels=i, num_items_in_batch=18).loss for i in ids).item()
+    result = boostr.finetune(model, rows, None, precision="fp32")
+    assert result.losses[0] == pytest.approx(alone, abs=1e-5)
+
+
+def test_a_hooked_layer_can_opt_in_to_packing():
+    model, shapes = tiny.model("llama"), []
+    model.layers[0].register_forward_hook(lambda _, __, out: shapes.append(out.shape[:2]))
+    for model.layers[0].packable in False, True:
+        boostr.finetune(model, tiny.rows(9, 5, 7), None)
+    assert shapes == [(3, 9), (1, 21)]

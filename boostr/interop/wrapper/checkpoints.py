@@ -15,7 +15,7 @@ from boostr.checkpoint.atomic import claimed, replacing
 from boostr.checkpoint.building import build_on_meta
 from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.reading import is_unused
-from boostr.checkpoint.savable import check_savable
+from boostr.checkpoint.savable import savable
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.tensors import WEIGHTS, write_safetensors
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
@@ -47,12 +47,13 @@ def save(
     model = copy.copy(decoder if gathered is None else _with_weights(decoder, paths, gathered))
     model.metadata = copy.copy(model.metadata)  # the changes below are only for the saved files
     model.config, model.generation_config = config, generation
-    check_savable(model)
+    trained = {name: p for name, p in model.named_parameters() if _is_saved(name, p)}
+    model = savable(model, as_adapter=bool(adapted_layers(model)))
     with claimed(folder):
         if _keeps_tokenizer(folder, decoder):
             model.metadata.load_tokenizer = None
         if adapted_layers(model):
-            _save_adapter(model, paths, folder)
+            _save_adapter(model, {_in_wrapper(n, paths): p for n, p in trained.items()}, folder)
             return
         saving.refuse_adapter_in(folder)
         old = saving.old_checkpoint_files(folder, model)
@@ -86,15 +87,14 @@ def _drop_old_rope_keys(path: Path) -> None:
         write_json(path, {key: value for key, value in values.items() if key not in older})
 
 
-def _save_adapter(model: Decoder, paths: Paths, folder: Path) -> None:
+def _save_adapter(model: Decoder, trained: Mapping[str, Tensor], folder: Path) -> None:
     saving.refuse_checkpoint_in(folder)
     base = find_base(model, folder)
     with replacing(folder, saving.old_adapter_files(folder, model, base)) as staging:
         write_adapter(model, staging, folder, base)
         write_generation_files(model, staging)
         # Trainer resumes only from this file. Without a config.json, nothing else reads it.
-        trained = {name: p for name, p in model.named_parameters() if _is_saved(name, p)}
-        write_safetensors(staging / WEIGHTS, {_in_wrapper(n, paths): p for n, p in trained.items()})
+        write_safetensors(staging / WEIGHTS, trained)
 
 
 def rename_for_loading(

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from boostr.checkpoint.savable import check_matches_config
+from boostr.checkpoint.savable import fitted_to_config
 from boostr.checkpoint.saving import output_folder
 from boostr.checkpoint.source import Location
 from boostr.data.end_tokens import listed_ends
@@ -21,6 +21,7 @@ from boostr.interop.wrapper.forward import Backbone, CausalLM
 from boostr.interop.wrapper.generating import Generating
 from boostr.interop.wrapper.paths import mount, stated_type
 from boostr.lora.layers import Adapted
+from boostr.lora.surgery import adapted_layers
 from boostr.models import Config, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.layers.linear import Head
@@ -45,7 +46,7 @@ def as_transformers(model: Decoder) -> Any:
         return model
     decoder = unwrapped(model)
     try:
-        check_matches_config(decoder)
+        fitted_to_config(decoder, as_adapter=bool(adapted_layers(decoder)))
     except CheckpointError as error:  # it can still run, but a trainer would fail late
         warnings.warn(f"a trainer's checkpoints will be refused: {error}", stacklevel=2)
     # Pipelines and Trainer's label smoothing recognise a causal model by the name of its class.

@@ -155,9 +155,9 @@ def _width(norm: nn.Module) -> int | None:
     return None
 
 
-def attend(q: Tensor, keys: Visible, step: Step | None = None, **options: Any) -> Tensor:
+def attend(q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
     """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
-    if step and (weights := weights_wanted(step)):
+    if weights := weights_wanted(step):
         return weights.attend(q, keys, **options).transpose(1, 2)
     if keys.turns is not None:  # a tentative pass, whose tokens attend one at a time
         return torch.cat([attend(*turn, step, **options) for turn in in_turns(q, keys)], 1)
