@@ -10,6 +10,7 @@ __all__ = [
     "DataError",
     "add_lora",
     "as_transformers",
+    "check",
     "family",
     "finetune",
     "from_config",
@@ -31,6 +32,7 @@ __all__ = [
 if TYPE_CHECKING:
     from boostr import ops
     from boostr.checkpoint import from_config, load, save, save_adapter
+    from boostr.evaluation.checking import check
     from boostr.evaluation.fidelity import perplexity
     from boostr.generation import generate, generate_batch, score, stream
     from boostr.interop.wrapper import as_transformers
@@ -44,6 +46,7 @@ else:
         **dict.fromkeys(("generate", "generate_batch", "score", "stream"), "generation"),
         **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
         "as_transformers": "interop.wrapper",
+        "check": "evaluation.checking",
         "family": "models.registry",
         "finetune": "training",
         "perplexity": "evaluation.fidelity",
