@@ -94,3 +94,17 @@ def test_compiling(example, capsys):
     example("with_compile.py", "small", "--backend", "aot_eager")
     logits, gradients = (float(line.split()[-1]) for line in capsys.readouterr().out.splitlines())
     assert logits < 1e-4 and gradients < 1e-4
+
+
+def test_the_new_mixer_is_checked_and_learns_two_sentences(example, capsys, monkeypatch):
+    monkeypatch.setattr(registry, "_families", dict(registry._families))
+    example("new_mixer.py")
+    assert capsys.readouterr().out == "Rows do not see each other.\nPads change nothing at all.\n"
+
+
+@pytest.mark.hub
+def test_steering_brings_the_sea_into_an_answer(example, capsys):
+    example("steering.py")
+    plain, steered = capsys.readouterr().out.split("Steered:")
+    words = "ocean", "sea ", "waves", "beach", "waters", "marine"
+    assert [any(f" {word}" in text for word in words) for text in (plain, steered)] == [False, True]
