@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from torch import Tensor
 from boostr.generation.drafting import Drafter
 from boostr.generation.prefill import chunk_size
 from boostr.models import Cache, Decoder
+from boostr.models.journal import MOST_TOKENS
 from boostr.models.mtp import MtpHead
 
 # Of the positions that the head has not read, it reads only this many. That bounds the memory of
@@ -71,7 +73,9 @@ class HeadDrafter:
     def _run(self, ids: Tensor, hidden: Tensor, cache: Cache) -> Tensor:
         """Run ids [S] with the hidden states before them, and return the last output [1, D]."""
         pairs = torch.cat([self._model.embed_tokens(ids), hidden], -1)
-        out: Tensor = self._head(inputs_embeds=pairs[None], cache=cache).last_hidden_state
+        # A pass of several tokens is replayed only if it is tentative.
+        with cache.tentative() if 1 < len(ids) <= MOST_TOKENS else nullcontext():
+            out: Tensor = self._head(inputs_embeds=pairs[None], cache=cache).last_hidden_state
         return out[0, -1:]
 
     def _cache_for(self, length: int) -> Cache:
