@@ -73,6 +73,7 @@ def _may_be_a_part(value: object) -> bool:
 
 
 def _reporting(edit: Callable[..., None], read: frozenset[str]) -> Callable[..., None]:
+    @functools.wraps(edit)  # torch looks at the signature of `register_buffer`
     def reporting(module: nn.Module, /, name: str, *value: Any, **options: Any) -> None:
         global _edits
         is_users_own = (

@@ -368,6 +368,7 @@ def test_threads_generate_from_one_model(model):
 @pytest.mark.parametrize("name", zoo.FAMILIES)
 def test_every_attribute_of_a_built_in_layer_is_watched(name):
     model = zoo.model(name)
+    model(tiny.ids(1, 1), cache=model.new_cache(1, 2))  # after which its classes report edits
     adapted = boostr.add_lora(boostr.quantize(copy.deepcopy(model), "int8"))
     for module in (*model.modules(), *adapted.modules()):
         own = vars(module).keys() - vars(nn.Module()) - set(getattr(module, "_unwatched", ()))
