@@ -58,13 +58,18 @@ class PassCosts:
 
     def __init__(self, recording_seconds: float) -> None:
         self.of = {length: 1 + _TOKEN_COST * (length - 1) for length in LENGTHS}
-        self.recordings = deque([recording_seconds], 3)  # in seconds
+        self.recording_seconds = recording_seconds  # a guess, until one has been timed
+        self._recordings: deque[float] = deque(maxlen=3)
         self.samples: dict[int, deque[float]] = {n: deque(maxlen=_SAMPLES) for n in LENGTHS}
         self._age = 0
 
     def note(self, length: int, cost: float) -> None:
         self.samples[length].append(max(cost, 1.0))
         self._estimate()
+
+    def note_recording(self, seconds: float) -> None:
+        self._recordings.append(max(seconds, 0))
+        self.recording_seconds = median_low(self._recordings)
 
     def age(self) -> None:
         """Forget slowly, so that a length that was timed at a busy moment gets another chance."""
@@ -118,13 +123,30 @@ class Recordings:
 
     lengths: set[int] = field(default_factory=set)
     forgone: dict[int, float] = field(default_factory=dict)
+    tokens: float = 0  # over which they would have, since the last recording
 
     def add(self, length: int) -> bool:
         """Note a pass that has run, and return whether it was the first of its length."""
         if is_new := length not in self.lengths:
             self.lengths.add(length)
-            self.forgone.clear()
+            self.forgone, self.tokens = {}, 0
         return is_new
+
+    def worth_adding(
+        self, better: Sequence[Plan], best: Plan, price: float, remaining: int
+    ) -> Plan | None:
+        """Return one of the `better` plans, if it is time to pay `price` steps to record it.
+
+        Either this answer should repay that, at the rate at which the length would have saved so
+        far, or it would have saved it twice over, so that later calls should.
+        """
+        cheapest = {plan.length: plan for plan in sorted(better, key=lambda plan: -plan.cost)}
+        for length, plan in cheapest.items():
+            saving = (best.cost - plan.cost) * best.tokens
+            self.forgone[length] = self.forgone.get(length, 0) + saving
+        forgone = self.forgone[length := max(cheapest, key=self.forgone.__getitem__)]
+        repays = forgone >= price / 2 and forgone / (self.tokens + 1) * remaining >= price
+        return cheapest[length] if repays or forgone >= 2 * price else None
 
 
 class Policy:
@@ -141,7 +163,9 @@ class Policy:
         if match:
             self._rates.note(_CLASS[match], is_right)
 
-    def note_plain(self, seconds: float) -> None:
+    def note_plain(self, seconds: float, *, recorded: bool = False) -> None:
+        if recorded:  # a longer pass takes about as long to record
+            self._costs.note_recording(seconds)
         self._plain.append(max(seconds, 1e-9))
         self._passes = 0
 
@@ -150,7 +174,7 @@ class Policy:
         costs, step = self._costs, median_low(self._plain)
         self._passes += 1
         if recorded:
-            costs.recordings.append(max(seconds - costs.of[length] * step, 0))
+            costs.note_recording(seconds - costs.of[length] * step)
             return costs.of[length]
         if self._passes > _FRESH and len(costs.samples[length]) > 2:
             self._plain.append(max(seconds / costs.of[length], 1e-9))
@@ -164,11 +188,7 @@ class Policy:
             self.record.note(drafted, accepted, seconds / median_low(self._plain), checking)
 
     def choose(self, match: int, room: int, remaining: int, recordings: Recordings) -> Plan:
-        """Plan a pass of at most `room` tokens, for an answer that may have `remaining` more.
-
-        A new length is recorded once it would have saved half of what that costs. So text that
-        seldom repeats pays for no recording, and a copy soon gets one.
-        """
+        """Plan a pass of at most `room` tokens, for an answer that may have `remaining` more."""
         if len(self._plain) < 2:
             return PLAIN
         self._costs.age()
@@ -182,7 +202,9 @@ class Policy:
         ready = (plan for plan in plans if plan.length in recordings.lengths)
         best = min(ready, key=lambda plan: plan.cost, default=PLAIN)
         if better := [plan for plan in plans if plan.cost < best.cost]:
-            best = self._worth_recording(better, best, remaining, recordings.forgone) or best
+            price = self._costs.recording_seconds / median_low(self._plain)
+            best = recordings.worth_adding(better, best, price, remaining) or best
+        recordings.tokens += best.tokens
         if record is not None and best.source != MODEL:
             record.rest()
         return best
@@ -201,14 +223,3 @@ class Policy:
             if tokens > cost * _LEAST_GAIN:
                 plans.append(Plan(length, source, tokens, cost / tokens))
         return plans
-
-    def _worth_recording(
-        self, better: Sequence[Plan], best: Plan, remaining: int, forgone: dict[int, float]
-    ) -> Plan | None:
-        cheapest = {plan.length: plan for plan in sorted(better, key=lambda plan: -plan.cost)}
-        for length, plan in cheapest.items():
-            forgone[length] = forgone.get(length, 0) + (best.cost - plan.cost) * best.tokens
-        plan = cheapest[max(cheapest, key=forgone.__getitem__)]
-        price = median_low(self._costs.recordings) / median_low(self._plain)
-        can_repay = (best.cost - plan.cost) * remaining >= price
-        return plan if can_repay and forgone[plan.length] >= price / 2 else None

@@ -32,7 +32,7 @@ from boostr.models import Cache, Decoder, Output
 from boostr.models.decoder import unwrapped
 from boostr.ops import InvalidArgument
 
-_RECORDING_SECONDS = 0.003  # for each layer, until a recording has been timed
+_RECORDING_SECONDS = 0.005  # for each layer, until a recording has been timed
 
 
 @dataclass
@@ -115,9 +115,10 @@ class Speculation:
                     return logits
             except MemoryError:  # the request may still fit without drafts
                 self._is_out_of_memory = True
-        began = perf_counter()
+        began, before = perf_counter(), cache.replay.recorded
         logits = plain_step(self._request.tokens[-1:])
-        self._policy.note_plain(_finished(cache.device) - began)
+        recorded = cache.replay.recorded not in (before, None)
+        self._policy.note_plain(_finished(cache.device) - began, recorded=recorded)
         return logits
 
     def ran_ahead(self, cache: Cache) -> None:

@@ -68,8 +68,10 @@ class World:
         if end > length:
             self.lengths.append(length)
             self.now += 1 + self.token_cost * (length - 1)
-            self.now += self.recording_cost * (length > 1 and length not in self._recorded)
-            self._recorded.add(length)
+            if (shape := (length, kwargs["cache"].max_length)) not in self._recorded:
+                self._recorded.add(shape)
+                self.now += self.recording_cost
+                self._plain_recording += self.recording_cost * (length == 1)
         following = (self.text + [0] * 16)[end - out.logits.shape[1] + 1 : end + 1]
         out.logits.copy_(torch.nn.functional.one_hot(torch.tensor([following]), tiny.VOCAB))
 
@@ -83,14 +85,14 @@ class World:
 
     def speed_up(self, prompt, answer):
         self.text, self.lengths, before = prompt + answer, [], self.now
+        self._plain_recording = 0
         options = dict(max_new_tokens=len(answer), ignore_eos=True, speculate=True)
         assert boostr.generate(self.model, prompt, **options).tokens == answer
-        return (len(answer) - 1) / (self.now - before)
+        return (len(answer) - 1 + self._plain_recording) / (self.now - before)
 
 
 @pytest.fixture
 def world(monkeypatch):
-    monkeypatch.setattr(speculation, "_RECORDING_SECONDS", 1.0)
     return World(monkeypatch)
 
 
@@ -123,8 +125,7 @@ def test_a_length_that_was_timed_at_a_busy_moment_is_tried_again(world):
     assert world.speed_up(noise(200), noise(200)) > 4
 
 
-def test_a_dear_recording_waits_until_it_would_have_paid_for_itself(world, monkeypatch):
-    monkeypatch.setattr(speculation, "_RECORDING_SECONDS", 50.0)
+def test_a_dear_recording_waits_until_it_would_have_paid_for_itself(world):
     world.recording_cost = 50
     assert world.speed_up(noise(40), noise(40)) == 1
     assert world.speed_up(noise(400), noise(400)) > 2 and len(set(world.lengths)) == 2
