@@ -98,7 +98,7 @@ class Cache:
         return vars(self) | dict.fromkeys(["_release_pages", "_tentative", "_backup"])
 
     def __setstate__(self, values: dict[str, Any]) -> None:
-        vars(self).update({"_is_tentative": False, "_postponed": set()} | values)
+        vars(self).update(values, _is_tentative=False, _postponed=set())
         self._hold(self.layers)
 
     def __copy__(self) -> "Cache":
@@ -336,6 +336,7 @@ class Cache:
     def _drafts_of(self, real: list[list[bool]]) -> dict[int, Draft]:
         """Describe the rows before a tentative pass, whose mask is `real`."""
         self._check_whole()
+        self._tentative.open_journal()
         drafts = {}
         for row, (start, flags) in enumerate(zip(self._lengths, real, strict=True)):
             columns = [column for column, is_real in enumerate(flags) if is_real]

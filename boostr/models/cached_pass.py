@@ -96,7 +96,7 @@ def _tentative_pass(
 
         def step_of(table: Tensor, *others: Tensor) -> Step:
             step = Step.cached(table, others[-1] if mask is not None else None, cache._windows)
-            step._journal = tentative.journal
+            step._journal = tentative.open_journal()
             step._saved_slots = dict(zip(wrapped, others, strict=False))
             return step
 

@@ -92,15 +92,15 @@ class Journal:
     ) -> Tensor:
         """Return `run(state, mask, *inputs, *constants)`, which moves `state` on in place.
 
-        `inputs` are [B, S, ...]. `run` must skip the tokens that `mask` [B, S] hides.
+        `inputs` are [B, S, ...]. `run` also takes `initial_state` and `old_state`, and treats
+        those and `mask` as `ops.ssd_steps` does.
         """
         specs = [((len(x), MOST_TOKENS, *x.shape[2:]), x.dtype) for x in inputs]
         before, *kept = copies = self.copies_for(state, [(state.shape, state.dtype), *specs])
-        before.flatten(2).copy_(state.flatten(2))
         for copy, x in zip(kept, inputs, strict=True):
             copy[:, : x.shape[1]].copy_(x)
         self.note(Entry(_apply_again, [state], copies, (run, *constants)))
-        return run(state, mask, *inputs, *constants)
+        return run(state, mask, *inputs, *constants, old_state=before)
 
     def release(self) -> None:
         """Give the pages back to the system, until the next pass writes to them."""
@@ -110,5 +110,4 @@ class Journal:
 
 def _apply_again(rewind: Rewind, tensors: Sequence[Tensor], constants: Sequence[Any]) -> None:
     (state, before, *inputs), (run, *others) = tensors, constants
-    state.flatten(2).copy_(before.flatten(2))
-    run(state, rewind.accepted, *inputs, *others)
+    run(state, rewind.accepted, *inputs, *others, initial_state=before)

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.journal import MOST_TOKENS, Entry, Journal, Rewind
-from boostr.models.state import State
+from boostr.models.state import State, bytes_of
 from boostr.ops import context
 from boostr.ops.cpu import isa
 from boostr.ops.cpu.forward import FEW_ROWS
+from boostr.runtime.memory import require_memory
 from boostr.runtime.replay import Replay
 
 _MOST_ENTRIES = 16  # for a mixer: it has up to four, and others for inputs of another dtype
@@ -60,9 +61,12 @@ class Tentative:
         self._no_model = nn.Module()
         self._zeros: dict[tuple[torch.dtype, int], Tensor] = {}
 
-    @property
-    def journal(self) -> Journal:
+    def open_journal(self) -> Journal:
+        """Return the journal. Raises MemoryError the first time, if its copies would not fit."""
         if self._journal is None:
+            size = bytes_of(state for state in self._own if not state._by_slot())
+            what = "the copy of the recurrent state for a tentative pass"
+            require_memory(what, size, self._device, lambda _: "use fewer rows, or no speculation")
             self._journal = Journal(_MOST_ENTRIES * len(self._own), self._device)
         return self._journal
 
@@ -74,14 +78,14 @@ class Tentative:
     def begin(self, drafts: dict[int, Draft], length: int, wrapped: Sequence[int]) -> Shape:
         """Start a pass of `length` tokens, and return what is kept for passes like it."""
         self.drafts, self._latest = drafts, None
-        self.journal.begin()
+        self.open_journal().begin()
         if (key := (length, len(wrapped))) not in self.shapes:
             self.shapes[key] = Shape(wrapped)
         return self.shapes[key]
 
     def end(self, shape: Shape) -> None:
         """Check that the layers noted all that the pass overwrote. A user's mixer may not have."""
-        if (entries := self.journal.noted()) != shape.entries or not shape.is_checked:
+        if (entries := self.open_journal().noted()) != shape.entries or not shape.is_checked:
             shape.entries, shape.is_checked = entries, True
             needed = [t for state in self._overwritten(shape) for t in state.tensors()]
             noted = [tensor for entry in shape.entries for tensor in entry.states]
@@ -89,6 +93,8 @@ class Tentative:
         self._latest = shape if self.rolls_back else None
         self.is_exact &= self.rolls_back
         self.may_lack_journal = not self.rolls_back
+        for draft in self.drafts.values() if self.rolls_back else ():
+            draft.saved = None
 
     def reach(self, row: int, length: int) -> int | None:
         """Return the most tokens, up to `length`, to which the latest pass can take a row back."""

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from boostr.ops import delta, ssd
-from boostr.ops.arguments import InvalidArgument
+from boostr.ops.arguments import Dims, InvalidArgument
+from boostr.ops.autograd import modified
 from boostr.ops.checking import normal, padding
 from boostr.ops.registry import Sample, op
 
@@ -19,14 +20,21 @@ def _validate_ssd(*args: Tensor, **options: Any) -> None:
     x, dt, a, b, c, state = args
     dims = ssd._check_inputs("BS", x, b=b, c=c)
     ssd._check_steps(dims, "BS", dt, a, options)
-    dims.floats("state", state, "BHPN")
+    _check_states(dims, "BHPN", state, options)
     dims.optional_floats("d", options["d"], "H")
     _check_length("x", x)
 
 
-def _validate_delta(*args: Tensor, beta_scale: float, mask: Tensor | None) -> None:
-    delta._check_inputs("BS", *args[:-1], beta_scale, mask).floats("state", args[-1], "BHKV")
+def _validate_delta(*args: Tensor, **options: Any) -> None:
+    dims = delta._check_inputs("BS", *args[:-1], options["beta_scale"], options["mask"])
+    _check_states(dims, "BHKV", args[-1], options)
     _check_length("q", args[0])
+
+
+def _check_states(dims: Dims, shape: str, state: Tensor, options: dict[str, Any]) -> None:
+    dims.floats("state", state, shape)
+    for name in "initial_state", "old_state":
+        dims.optional_floats(name, options[name], shape)
 
 
 def _check_length(arg: str, x: Tensor) -> None:
@@ -38,20 +46,25 @@ def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for length, heads, width, groups, size in (
         (1, 1, 1, 1, 1),
         (5, 6, 23, 3, 41),
-        (3, 2, 64, 1, 128),
+        (18, 2, 17, 1, 128),
     ):
         inputs = ssd._random_inputs(dtype, (3, length), heads, width, groups, size)
         args = *inputs, torch.randn(3, heads, width, size)
         options = {"d": normal(dtype, heads), "dt_bias": normal(dtype, heads)}
         yield Sample(*args, dt_softplus=False)
         yield Sample(*args, **options, dt_limit=(0.3, 1.2), mask=padding(3, length))
+        yield Sample(*args, **_other_states(args[-1]))
 
 
 def _delta_samples(dtype: torch.dtype) -> Iterator[Sample]:
     for length, *sizes in (1, 1, 1, 1, 1), (3, 1, 2, 128, 128), (5, 2, 6, 21, 35):
         args = *delta._random_inputs(dtype, (3, length), *sizes), torch.randn(3, *sizes[1:])
         yield Sample(*args)
-        yield Sample(*args, beta_scale=2.0, mask=padding(3, length))
+        yield Sample(*args, beta_scale=2.0, mask=padding(3, length), **_other_states(args[-1]))
+
+
+def _other_states(state: Tensor) -> dict[str, Tensor]:
+    return {name: torch.randn_like(state) for name in ("initial_state", "old_state")}
 
 
 @op(samples=_ssd_samples, validate=_validate_ssd)
@@ -68,11 +81,15 @@ def ssd_steps(
     dt_softplus: bool = True,
     dt_limit: ssd.Limit = ssd.NO_LIMIT,
     mask: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    old_state: Tensor | None = None,
 ) -> Tensor:
     """Run `ssd_step` on each token of x [B, S, H, P] in turn, and return y [B, S, H, P].
 
-    A token where `mask` [B, S] is False gives zeros.
+    A token where `mask` [B, S] is False gives zeros. With `initial_state`, `state` starts from
+    those values instead of its own. `old_state` receives a copy of the values that it starts from.
     """
+    _start(state, initial_state, old_state)
     options: dict[str, Any] = dict(d=d, dt_bias=dt_bias, dt_softplus=dt_softplus, dt_limit=dt_limit)
 
     def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor, mask: Tensor | None) -> Tensor:
@@ -94,17 +111,27 @@ def gated_delta_steps(
     *,
     beta_scale: float = 1.0,
     mask: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    old_state: Tensor | None = None,
 ) -> Tensor:
     """Run `gated_delta_step` on each token of v [B, S, H, V] in turn, and return y [B, S, H, V].
 
-    A token where `mask` [B, S] is False gives zeros.
+    `mask`, `initial_state` and `old_state` are as in `ssd_steps`.
     """
+    _start(state, initial_state, old_state)
 
     def step(*token: Tensor, mask: Tensor | None) -> Tensor:
         arguments: Any = *token, a_log, dt_bias, state
         return delta.gated_delta_step(*arguments, beta_scale=beta_scale, mask=mask)
 
     return _in_turn(step, (q, k, v, a, b), mask)
+
+
+def _start(state: Tensor, initial_state: Tensor | None, old_state: Tensor | None) -> None:
+    if initial_state is not None:
+        state.copy_(initial_state)
+    if old_state is not None:
+        modified(old_state).copy_(state)
 
 
 def _in_turn(step: Callable[..., Tensor], inputs: Sequence[Tensor], mask: Tensor | None) -> Tensor:

@@ -118,10 +118,10 @@ class DeltaMixer(Mixer):
         raise NotImplementedError
 
 
-def _delta_steps(state: Tensor, mask: Tensor | None, *arguments: Any) -> Tensor:
+def _delta_steps(state: Tensor, mask: Tensor | None, *arguments: Any, **states: Tensor) -> Tensor:
     q, k, v, a, b, a_log, dt_bias, beta_scale = arguments
     inputs = q, k, v, a, b, a_log, dt_bias
-    return ops.gated_delta_steps(*inputs, state, beta_scale=beta_scale, mask=mask)
+    return ops.gated_delta_steps(*inputs, state, beta_scale=beta_scale, mask=mask, **states)
 
 
 class GatedDeltaNet(DeltaMixer):

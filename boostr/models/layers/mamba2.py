@@ -49,15 +49,25 @@ class CausalConv(nn.Conv1d):
         return ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
 
 
-def _convolve(state: Tensor, mask: Tensor | None, x: Tensor, *constants: Any) -> Tensor:
-    weight, bias, activation = constants
+def _convolve(
+    state: Tensor,
+    mask: Tensor | None,
+    *arguments: Any,
+    initial_state: Tensor | None = None,
+    old_state: Tensor | None = None,
+) -> Tensor:
+    x, weight, bias, activation = arguments
+    if initial_state is not None:
+        state.copy_(initial_state)
+    if old_state is not None:
+        old_state.copy_(state)
     taps = weight.squeeze(1)
     return ops.causal_conv1d(x, taps, bias, activation=activation, state=state, mask=mask)
 
 
-def _ssd_steps(state: Tensor, mask: Tensor | None, *arguments: Any) -> Tensor:
+def _ssd_steps(state: Tensor, mask: Tensor | None, *arguments: Any, **states: Tensor) -> Tensor:
     x, dt, b, c, a_log, d, dt_bias, dt_limit = arguments
-    options = dict(d=d, dt_bias=dt_bias, dt_limit=dt_limit)
+    options = dict(d=d, dt_bias=dt_bias, dt_limit=dt_limit, **states)
     return ops.ssd_steps(x, dt, _rates(a_log), b, c, state, mask=mask, **options)
 
 

@@ -1,7 +1,6 @@
 """The Python side of the gated delta rule. `ops/delta.py` has the shapes."""
 
 from collections.abc import Collection
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +10,11 @@ from boostr.ops.autograd import NamedGradients, modified
 from boostr.ops.cpu.attaching import attach_op, attach_pair, state_fits
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.delta import gated_delta_rule, gated_delta_step
-from boostr.ops.steps import gated_delta_steps
 
 
 def attach() -> None:
     attach_pair(gated_delta_rule, scan, backward, copied=["initial_state"], materialize_grads=False)
-    for op in gated_delta_step, gated_delta_steps:
-        attach_op(op, partial(step, op.name), also=state_fits)
+    attach_op(gated_delta_step, step, also=state_fits)
 
 
 def scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
@@ -28,10 +25,10 @@ def scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     return y, final
 
 
-def step(kernel: str, *args: Tensor, beta_scale: float, mask: Tensor | None) -> Tensor:
+def step(*args: Tensor, beta_scale: float, mask: Tensor | None) -> Tensor:
     *inputs, state = args
     y = empty(inputs[2].shape, inputs[2].dtype)
-    launch(kernel, (y, *inputs, mask, modified(state)), (beta_scale,))
+    launch("gated_delta_step", (y, *inputs, mask, modified(state)), (beta_scale,))
     return y
 
 

@@ -115,10 +115,10 @@ def ssd_scan(*args: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
     return y, final
 
 
-def ssd_step(kernel: str, *args: Tensor, **options: Any) -> Tensor:
+def ssd_step(*args: Tensor, **options: Any) -> Tensor:
     (x, *_, state), (inputs, scalars) = args, ssd_inputs(args, options)
     y = empty(x.shape, x.dtype)
-    launch(kernel, (y, *inputs, modified(state)), scalars)
+    launch("ssd_step", (y, *inputs, modified(state)), scalars)
     return y
 
 

@@ -23,6 +23,7 @@ from boostr.ops.cpu import (
     projections,
     quantized,
     routing,
+    steps,
 )
 from boostr.ops.cpu.attaching import attach_op, attach_pair, is_dense, state_fits
 from boostr.ops.cpu.launch import readable
@@ -32,7 +33,6 @@ from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.sampling import sample_token
 from boostr.ops.ssd import ssd_scan, ssd_step
-from boostr.ops.steps import ssd_steps
 
 
 def attach() -> None:
@@ -60,8 +60,8 @@ def attach() -> None:
     causal_conv1d.kernel("cpu", when=_conv_applies, replayable=True)(forward.causal_conv1d)
     scan = partial(attach_pair, copied=["initial_state"], materialize_grads=False)
     scan(ssd_scan, forward.ssd_scan, gradients.ssd_scan)
-    for step in ssd_step, ssd_steps:
-        attach_op(step, partial(forward.ssd_step, step.name), also=state_fits)
+    attach_op(ssd_step, forward.ssd_step, also=state_fits)
+    steps.attach()
     attach_op(sample_token, forward.sample_token)
     fused_grad_unscale_clip.kernel("cpu", when=clipping.applies)(clipping.unscale_clip)
 

@@ -11,6 +11,8 @@ class DeltaStep : DeltaArguments {
   explicit DeltaStep(Arguments& a)
       : DeltaArguments(a),
         state_(a.tensors[kCommonTensors]),
+        initial_(v_.dims == 4 ? a.tensors[kCommonTensors + 1] : Tensor{}),
+        old_(v_.dims == 4 ? a.tensors[kCommonTensors + 2] : Tensor{}),
         query_(a.local.take(padded(key_width_))),
         key_(a.local.take(padded(key_width_))),
         change_(a.local.take(padded(value_width_))),
@@ -26,6 +28,8 @@ class DeltaStep : DeltaArguments {
       if (v_.dims == 3) {
         step(h, !mask_ || mask_.at().integer(b), b);
       } else {
+        if (initial_) copy_head(initial_, state_, b, h);
+        if (old_) copy_head(state_, old_, b, h);
         for (Index s = 0; s < v_.size[1]; ++s) step(h, is_real(mask_, b, s), b, s);
       }
     }
@@ -33,6 +37,17 @@ class DeltaStep : DeltaArguments {
 
  private:
   static constexpr int kMaxVectors = 12;  // of sums, which stay in registers
+
+  void copy_head(const Tensor& from, const Tensor& to, Index b, Index h) const {
+    for (Index n = 0; n < key_width_; ++n) {
+      const Row source = from.at(b, h, n), target = to.at(b, h, n);
+      for (Index offset = 0; offset < value_width_ * Index{sizeof(float)}; offset += 64) {
+        prefetch(reinterpret_cast<std::uintptr_t>(source.data) + offset + 4096);
+        prefetch(reinterpret_cast<std::uintptr_t>(target.data) + offset + 4096);
+      }
+      std::memmove(target.data, source.data, value_width_ * sizeof(float));
+    }
+  }
 
   // `s` is the token's place in row b, if the tensors have that dimension.
   template <class... Place>
@@ -115,6 +130,7 @@ class DeltaStep : DeltaArguments {
   }
 
   const Tensor& state_;
+  const Tensor initial_, old_;
   float *const query_, *const key_, *const change_, *const sums_;
   std::uintptr_t upcoming_ = 0;  // the next address to fetch
 };
@@ -144,7 +160,9 @@ const bool kDeltaSteps =
                               {"a_log", "H", kFloats},
                               {"dt_bias", "H", kFloats},
                               {"mask", "BS", kBools | kOptional},
-                              {"state", "BHKV", kOnlyFloat32 | kWritten | kDense}},
+                              {"state", "BHKV", kOnlyFloat32 | kWritten | kDense},
+                              {"initial_state", "BHKV", kOnlyFloat32 | kOptional | kDense},
+                              {"old_state", "BHKV", kOnlyFloat32 | kOptional | kWritten | kDense}},
                              1);
 
 }  // namespace
