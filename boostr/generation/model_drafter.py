@@ -90,8 +90,7 @@ def flag_or_model(value: Any) -> Any:
     """Validate the option `speculate`."""
     try:
         if isinstance(value, torch.nn.Module):
-            unwrapped(value)
-            return value
+            return unwrapped(value)
         return validated("speculate", value, Flag)
     except (TypeError, ValueError):
         raise ValueError("it should be True, False or a model from boostr.load") from None

@@ -16,6 +16,7 @@ from boostr.generation.scoring import ScoreTree
 from boostr.generation.speculation import Speculation
 from boostr.models import Cache, Decoder, Output
 from boostr.models.cache_pool import bucketed
+from boostr.models.decoder import unwrapped
 from boostr.models.overrides import runs_as
 
 _FORWARD = Decoder.forward
@@ -30,6 +31,7 @@ class Runner:
     """
 
     def __init__(self, model: Decoder, max_rows: int = 1, cache: Cache | None = None) -> None:
+        model = unwrapped(model)  # replayed steps are faster than torch.compile's graphs
         self.max_rows, self.cache, self.keeps_cache = max_rows, cache, cache is not None
         self.scores = ScoreTree(model)
         self._model, self._prefixes = model, Prefixes(model)

@@ -29,7 +29,6 @@ from boostr.generation.ngrams import NGrams
 from boostr.generation.request import Request
 from boostr.generation.survey import Survey, op_settings, survey_of
 from boostr.models import Cache, Decoder, Output
-from boostr.models.decoder import unwrapped
 from boostr.ops import InvalidArgument
 
 _RECORDING_SECONDS = 0.005  # for each layer, until a recording has been timed
@@ -230,7 +229,7 @@ class Speculation:
 def _drafter_for(model: Decoder, request: Request) -> Drafter | None:
     asked = request.options.speculate
     if asked is None or isinstance(asked, bool):
-        return own_drafter(unwrapped(model)) if asked else None
+        return own_drafter(model) if asked else None
     cache = request.options.cache
     capacity = request.capacity + (cache.length() if cache else 0)
     return ModelDrafter(asked, capacity, model.num_embeddings)

@@ -26,7 +26,7 @@ class EndTokens:
     ) -> None:
         self._listed, self._template_args = frozenset(listed), template_args or {}
         self._model = model if model is not None and model.metadata.load_tokenizer else None
-        load = model and model.metadata.load_tokenizer
+        load = None if model is None else model.metadata.load_tokenizer
         self._candidates = load.added_ids if isinstance(load, LazyTokenizer) else None
 
     def __contains__(self, token: int) -> bool:

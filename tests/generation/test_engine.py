@@ -135,6 +135,7 @@ def recordings(monkeypatch):
 
 
 OPTIONS = dict(max_new_tokens=12, temperature=1.5, seed=0, stop_tokens=range(12), logprobs=True)
+OPTIONS["speculate"] = False  # which makes recordings of its own, when the clock says so
 PROMPTS = [[20 + n] * (3 + n) for n in range(6)]
 
 

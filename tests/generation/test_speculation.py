@@ -348,6 +348,13 @@ def test_a_draft_model_may_differ_in_all_but_its_tokenizer(make, forced):
     assert boostr.generate(model, PROMPT, speculate=make(), **SAMPLED) == want and forced.passes
 
 
+def test_compiled_models_generate_and_draft(forced):
+    model, draft = tiny.model("llama"), torch.compile(tiny.model("llama"))
+    want = boostr.generate(model, PROMPT, speculate=False, **SAMPLED)
+    assert boostr.generate(torch.compile(model), PROMPT, speculate=draft, **SAMPLED) == want
+    assert forced.passes
+
+
 def test_a_draft_model_with_another_tokenizer_is_refused():
     model = tiny.talker(pieces=["a", "b"])
     boostr.generate(model, "Hi", max_new_tokens=2, speculate=tiny.talker(pieces=["a", "b", "c"]))
