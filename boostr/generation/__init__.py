@@ -2,6 +2,6 @@
 
 from boostr.generation.api import generate, score, stream
 from boostr.generation.batch import generate_batch
-from boostr.generation.request import Completion
+from boostr.generation.results import Completion, Delta, ToolCall
 
-__all__ = ["Completion", "generate", "generate_batch", "score", "stream"]
+__all__ = ["Completion", "Delta", "ToolCall", "generate", "generate_batch", "score", "stream"]

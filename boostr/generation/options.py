@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from pydantic import Field, InstanceOf, PlainValidator
+from pydantic import BeforeValidator, Field, InstanceOf, PlainValidator
 from torch import Tensor
 
 from boostr.data import media
@@ -19,6 +19,7 @@ from boostr.keywords import (
     Flag,
     Integer,
     NonNegative,
+    Number,
     OneOrMany,
     Positive,
     Size,
@@ -31,6 +32,11 @@ from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 Probability = Annotated[NonNegative, Field(le=1)]
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
+Text = Annotated[str, Field(strict=True, min_length=1)]
+# In JSON, the keys of an object are strings.
+_TokenKey = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
+MAX_TOP_LOGPROBS = 100
 
 _DERIVED = "end_tokens", "suppressed", "reply_format", "max_reasoning_tokens"
 # Models often reason for thousands of tokens, so the default limit would leave no answer.
@@ -47,13 +53,26 @@ class Options:
     top_p: Probability = 1.0
     min_p: Probability = 0.0
     repetition_penalty: Positive = 1.0
+    presence_penalty: Penalty = 0.0  # taken from the logit of each token that was generated
+    frequency_penalty: Penalty = 0.0  # the same, for each time that it was
+    logit_bias: Mapping[_TokenKey, Annotated[Number, Field(ge=-100, le=100)]] = field(
+        default_factory=dict
+    )
+    n: Size = 1  # how many answers to the prompt
     seed: Integer | None = None  # None uses torch's global generator
-    stop: OneOrMany[Annotated[str, Field(strict=True, min_length=1)]] = ()
+    stop: OneOrMany[Text] = ()
     stop_tokens: OneOrMany[Count] = ()  # in addition to the checkpoint's end tokens
     ignore_eos: Flag = False  # continue past the checkpoint's end tokens
     logprobs: Flag = False
+    top_logprobs: Annotated[Count, Field(le=MAX_TOP_LOGPROBS)] = 0  # it implies `logprobs`
+    prompt_logprobs: Flag = False
     logits_processor: OneOrMany[LogitsProcessor] = ()  # each maps (input_ids, scores) to scores
     json_schema: Annotated[Schema | None, PlainValidator(schema_source)] = None
+    regex: Text | None = None  # which the whole answer must match
+    choices: Annotated[OneOrMany[Text], Field(min_length=1)] | None = None  # the answer is one
+    tools: Any = None  # their calls are parsed, unlike those of tools in `template_args`
+    tool_choice: Any = "auto"  # or "none", "required" or a tool's name
+    parallel_tool_calls: Flag = True  # whether one reply may make several calls
     chat: Flag | None = None  # whether a string is a user's message; None asks the tokenizer
     template_args: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     cache: InstanceOf[Cache] | None = None  # a cache of one row to continue from; not for batches
@@ -113,6 +132,12 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     asked, size = values.get("stop_tokens", ()), model.num_embeddings
     if outside := [token for token in asked if token >= size]:
         raise ValueError(f"stop_tokens has {outside[0]}, outside the vocabulary of {size}")
+    if outside := [token for token in values.get("logit_bias", ()) if token >= size]:
+        raise ValueError(f"logit_bias has {outside[0]}, outside the vocabulary of {size}")
+    if values.get("top_logprobs"):
+        values["logprobs"] = True
+    if "tools" in values:
+        values["template_args"] = {**values.get("template_args", {}), "tools": values["tools"]}
     values["suppressed"] = tuple(token for token in suppressed if token < size)
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):

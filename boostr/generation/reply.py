@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from boostr.generation.reply_format import ReplyFormat
+from boostr.generation.results import ToolCall
 from boostr.generation.stopping import StopFilter
 from boostr.generation.text import Detokenizer
 
@@ -29,6 +30,7 @@ class Reply:
         self.form = form
         self.pieces: list[str] = []  # of the answer
         self.thoughts: list[str] = []  # pieces of the reasoning
+        self.calls: list[ToolCall] = []
         self.reasoning_length = 0  # in tokens
         markers = form.markers(prompt, guided=guided)
         wanted = "\0".join([*markers, *stops])
@@ -40,7 +42,8 @@ class Reply:
         self._shown = {code: form.call_tokens.get(token) for (token, _), code in codes}
 
         marked = [s for s in stops if self._spell(s) != s or any(m in s for m in markers)]
-        self._raw_stops = StopFilter([*marked, *map(self._spell, marked)])
+        self._marked = {form: stop for stop in marked for form in (stop, self._spell(stop))}
+        self._raw_stops = StopFilter([*self._marked])
         self._answer_stops = StopFilter([stop for stop in stops if stop not in marked])
         self._splitter, self._gap = form.splitter(prompt, markers, self._spell), form.gap(prompt)
         self._detokenizer = Detokenizer(form.tokenizer, prompt)
@@ -61,6 +64,10 @@ class Reply:
     def stopped(self) -> bool:
         """Whether it has reached a stop string."""
         return self._raw_stops.stopped or self._answer_stops.stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._answer_stops.match or self._marked.get(self._raw_stops.match or "")
 
     def add(self, token: int, *, ends: bool = False) -> str:
         """Read a token, and return what it adds to the answer. One that `ends` it adds nothing."""

@@ -1,52 +1,24 @@
-"""What the engine works on: a request to generate or to score, and the finished `Completion`."""
+"""What the engine works on: a request to generate or to score."""
 
 import contextlib
 import functools
 import random
 from array import array
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from boostr.errors import CheckpointError
+from boostr.generation.bias import Bias
 from boostr.generation.options import Options
 from boostr.generation.reply import Reply, read
+from boostr.generation.results import Completion as Completion
+from boostr.generation.results import Delta, TopLogprobs
 from boostr.generation.schema import Guide
 from boostr.models import Decoder
 
 _INITIAL_ANSWER = 4096  # tokens that a cache first has room for; it grows if an answer needs more
-
-_Parts = tuple[str, str | None]  # a reply's answer and its reasoning
-
-
-@dataclass
-class Completion:
-    """The answer to one prompt."""
-
-    prompt_tokens: list[int]
-    tokens: list[int]  # without the end token
-    finish_reason: str  # "stop" or "length"; in a batch that keeps going, also "error"
-    logprobs: list[float] | None  # of `tokens`, under the model's own distribution
-    _text: str | Callable[[], _Parts] = field(repr=False, compare=False)  # or how to decode it
-    error: str | None = None
-    _reasoning: str | None = field(default=None, repr=False, compare=False)
-
-    @property
-    def text(self) -> str:
-        """The answer, without any reasoning, up to any stop string."""
-        return self._decoded()[0]
-
-    @property
-    def reasoning(self) -> str | None:
-        """What the model wrote before its answer, or None if it wrote no block of reasoning."""
-        return self._decoded()[1]
-
-    def _decoded(self) -> _Parts:
-        if not isinstance(self._text, str):
-            self._text, self._reasoning = self._text()
-        return self._text, self._reasoning
 
 
 @dataclass(eq=False)
@@ -85,7 +57,11 @@ class Request:
         """
         assert options.reply_format is not None
         self.prompt, self.uncached, self.options = prompt, prompt[cached:], options
-        self.header = header
+        self.header, self.index = header, index
+        # The engine sets these, and they go into the `Completion`.
+        self.cached_tokens = before + cached
+        self.prompt_logprobs: list[float | None] | None = None
+        self.prompt_top_logprobs: list[TopLogprobs | None] | None = None
         self.tokens: list[int] = []
         self._most = _most_tokens(model, before + len(prompt), before + cached, options)
         self.budget = min(options.max_new_tokens, self._most)
@@ -97,6 +73,11 @@ class Request:
         self._distinct = set(prompt)
         self.seen = array("q", self._distinct)  # the same ids, in a form that torch takes whole
         self._logprobs: list[float] | None = [] if options.logprobs else None
+        self._top_logprobs: list[TopLogprobs] | None = [] if options.top_logprobs else None
+        is_biased = options.logit_bias or options.presence_penalty or options.frequency_penalty
+        self.bias = Bias(options) if is_biased else None
+        self._given = 0, 0, 0, 0  # how many tokens, pieces, thoughts and calls `delta` has given
+        self._gave_end = False
         self._form, schema = options.reply_format, options.json_schema
         self.reply = self.guide = None
         if streams or options.stop or schema:
@@ -112,7 +93,7 @@ class Request:
         """How many tokens its row of a cache should have room for."""
         return len(self.prompt) + max(initial_capacity(self.budget), len(self.tokens))
 
-    def add(self, token: int, logprob: float) -> None:
+    def add(self, token: int, logprob: float, top: TopLogprobs | None = None) -> None:
         """Take the next token, and finish if a stop rule or the budget says so."""
         if ends := token in self.options.end_tokens:
             self.finish_reason = "stop"
@@ -123,6 +104,10 @@ class Request:
                 self.seen.append(token)
             if self._logprobs is not None:
                 self._logprobs.append(logprob)
+            if self._top_logprobs is not None:
+                self._top_logprobs.append(top or {})
+            if self.bias is not None:
+                self.bias.count(token)
         if (reply := self.reply) is not None:
             text = reply.add(token, ends=ends)
             if (self.guide is not None and self.guide.add(token, text)) or reply.stopped:
@@ -152,17 +137,47 @@ class Request:
         # A traceback would keep the caches in its frames alive.
         self.finish_reason, self.error = "error", error.with_traceback(None)
 
+    def delta(self) -> Delta:
+        """Return what is new since the last call. The request must have been made with `streams`.
+
+        Call it from the thread that adds the tokens.
+        """
+        reply = self.reply
+        assert reply is not None
+        start, pieces, thoughts, calls = self._given
+        self._given = len(self.tokens), len(reply.pieces), len(reply.thoughts), len(reply.calls)
+        end = None if self._gave_end else self.finish_reason
+        self._gave_end = self.finish_reason is not None
+        return Delta(
+            "".join(reply.pieces[pieces:]),
+            "".join(reply.thoughts[thoughts:]),
+            reply.calls[calls:],
+            self.tokens[start:],
+            None if self._logprobs is None else self._logprobs[start:],
+            None if self._top_logprobs is None else self._top_logprobs[start:],
+            end,
+            self.index,
+        )
+
     def completion(self) -> Completion:
         assert self.finish_reason is not None
-        text: str | Callable[[], _Parts]
-        if self.reply is None:
-            cut, reasoning = self.finish_reason != "stop", None
-            text = functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut)
-        else:
-            text, reasoning = self.reply.text, self.reply.reasoning
-        error = None if self.error is None else str(self.error)
+        reply, cut = self.reply, self.finish_reason != "stop"
         return Completion(
-            self.prompt, self.tokens, self.finish_reason, self._logprobs, text, error, reasoning
+            self.prompt,
+            self.tokens,
+            self.finish_reason,
+            self._logprobs,
+            reply.text
+            if reply
+            else functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut),
+            None if self.error is None else str(self.error),
+            reply.reasoning if reply else None,
+            top_logprobs=self._top_logprobs,
+            stop_string=reply.stop_string if reply else None,
+            cached_tokens=self.cached_tokens,
+            prompt_logprobs=self.prompt_logprobs,
+            prompt_top_logprobs=self.prompt_top_logprobs,
+            _calls=tuple(reply.calls) if reply else (),
         )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from boostr import ops
 from boostr.generation.request import Request
+from boostr.generation.results import TopLogprobs
 from boostr.ops.sampling import apply_repetition_penalty
 
 _NO_TOKEN = (
@@ -32,13 +33,12 @@ class Sample:
             self._chosen = _chosen(requests, logits)
         else:
             self._chosen = torch.cat([*map(_chosen, runs, logits.split([*map(len, runs)]))])
-        logprobs = None
+        wanted = [self._chosen]
         if any(run[0].options.logprobs for run in runs):
-            logprobs = logits.float().log_softmax(-1).gather(1, self.ids[:, None])[:, 0]
-        self._tokens, self._logprobs = (
-            t if t is None else t.to("cpu", non_blocking=t.is_cuda)
-            for t in (self._chosen, logprobs)
-        )
+            logprobs = logits.float().log_softmax(-1)
+            most = min(max(run[0].options.top_logprobs for run in runs), logits.shape[1])
+            wanted += logprobs.gather(1, self.ids[:, None])[:, 0], *logprobs.topk(most)
+        self._fetched = [t.to("cpu", non_blocking=t.is_cuda) for t in wanted]
         self._arrival = None
         if logits.is_cuda:
             self._arrival = torch.cuda.current_stream(logits.device).record_event()
@@ -52,15 +52,22 @@ class Sample:
         """Add the tokens to the requests, and fail those for which none could be chosen."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        assert self._tokens is not None
-        tokens = self._tokens.tolist()
-        logprobs = [0.0] * len(tokens) if self._logprobs is None else self._logprobs.tolist()
-        for request, token, logprob in zip(self._requests, tokens, logprobs, strict=True):
-            if token >= 0:
-                request.add(token, logprob)
+        columns = [t.tolist() for t in self._fetched]
+        for request, token, *scores in zip(self._requests, *columns, strict=True):
+            if token >= 0 and scores:
+                logprob, values, ids = scores
+                request.add(token, logprob, likeliest(ids, values, request.options.top_logprobs))
+            elif token >= 0:
+                request.add(token, 0.0)
             else:
                 schema_error = request.guide and request.guide.error
                 request.fail(schema_error or FloatingPointError(_NO_TOKEN))
+
+
+def likeliest(ids: Sequence[int], logprobs: Sequence[float], count: int) -> TopLogprobs:
+    """Return the first `count` of a row of `topk`, without any that the model rules out."""
+    pairs = zip(ids[:count], logprobs, strict=False)
+    return {token: logprob for token, logprob in pairs if logprob > -torch.inf}
 
 
 def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
@@ -71,7 +78,7 @@ def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
     if options.suppressed:
         suppressed = _tensor(array("q", options.suppressed), logits.device)
         logits = logits.index_fill(1, suppressed, -torch.inf)
-    scores = _masked(logits, token_mask)
+    scores = _masked(logits if requests[0].bias is None else _biased(logits, requests), token_mask)
     settings: dict[str, Any] = {}
     if options.logits_processor:  # they come after the penalty, as in transformers
         rows = [_processed(*pair) for pair in zip(scores, requests, strict=True)]
@@ -91,6 +98,17 @@ def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
 
 def _masked(scores: Tensor, token_mask: Tensor | None) -> Tensor:
     return scores if token_mask is None else scores.masked_fill(token_mask, -torch.inf)
+
+
+def _biased(logits: Tensor, requests: Sequence[Request]) -> Tensor:
+    """Return logits [B, V] in fp32, with each request's bias added to its row."""
+    scores = logits.to(torch.float32, copy=True)
+    for row, request in zip(scores, requests, strict=True):
+        if (bias := request.bias) is not None and bias.ids:
+            # The arrays are copied, since they may grow while a tensor still points into them.
+            ids, values = (_tensor(part[:], logits.device) for part in (bias.ids, bias.values))
+            row.index_add_(0, ids, values)
+    return scores
 
 
 def _seen(requests: Sequence[Request], device: torch.device) -> Tensor:

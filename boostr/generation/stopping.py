@@ -48,14 +48,18 @@ class StopFilter:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = set(stops), ""
-        self.stopped = False
+        self.match: str | None = None  # the stop string that was reached
+
+    @property
+    def stopped(self) -> bool:
+        return self.match is not None
 
     def add(self, piece: str, *, last: bool = False) -> str:
         if self.stopped:
             return ""
         text = self._held + piece
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
-            self.stopped, safe = True, min(found)
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            safe, self.match = min(found)
         else:
             starts = (i for i in range(len(text)) for s in self._stops if s.startswith(text[i:]))
             safe = len(text) if last else next(starts, len(text))

@@ -2,11 +2,36 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 _PARTIAL = "\ufffd"  # what a decoder writes for an incomplete or invalid character
 _STRAY_BYTES = _PARTIAL * 65  # so many in a row will never become a character
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + n): byte for n, byte in enumerate(sorted(set(range(256)).difference(_PRINTABLE)))
+}
+
+
+def token_bytes(tokenizer: Any, ids: Sequence[int]) -> list[bytes]:
+    """Return the bytes that each token adds in the middle of a text, even half a character.
+
+    A special token gives its spelling, and an id that the tokenizer lacks gives nothing.
+    """
+    lead = tokenizer.encode("a", add_special_tokens=False)  # or a leading space might be stripped
+    start, found = len(tokenizer.decode(lead)), dict[int, bytes]()
+    for token in set(ids):
+        text = tokenizer.decode([*lead, token], clean_up_tokenization_spaces=False)[start:]
+        piece = tokenizer.convert_ids_to_tokens(token) if _PARTIAL in text else _PARTIAL
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            found[token] = bytes.fromhex(byte[1])
+        else:
+            is_byte_level = _BYTES.keys() >= set(piece)
+            found[token] = bytes(_BYTES[c] for c in piece) if is_byte_level else text.encode()
+    return [found[token] for token in ids]
 
 
 class Detokenizer:
