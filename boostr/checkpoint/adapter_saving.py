@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, WEIGHT_FILES
 from boostr.checkpoint.adapter_loading import factor_names, peft_family
-from boostr.checkpoint.building import build_on_meta, is_builtin
+from boostr.checkpoint.building import build_on_meta
 from boostr.checkpoint.files import write_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD, match_tensors, resolve_tied
 from boostr.checkpoint.quantized import StoredQuantized, loads_as
@@ -22,6 +22,7 @@ from boostr.lora import surgery
 from boostr.lora.layers import Adapted
 from boostr.models import Decoder
 from boostr.models.metadata import Origin
+from boostr.models.wrappers import is_builtin
 from boostr.quant.surgery import float_layers
 from boostr.quant.weights import QuantizedWeight
 

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint.building import is_builtin
 from boostr.checkpoint.reshaped import reshaped
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
@@ -19,6 +18,7 @@ from boostr.models.layers import Linear
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.linear import StackedLinear
 from boostr.models.overrides import forward_of
+from boostr.models.wrappers import is_builtin
 from boostr.quant.layers import QuantizedLayer
 from boostr.runtime.foreign import is_foreign
 

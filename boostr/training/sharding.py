@@ -32,7 +32,7 @@ class Sharded(Weights):
         twin = copy.deepcopy(model, shared)
         mesh = init_device_mesh(self.device.type, (comm.world_size,))
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        for unit in *twin.layers, twin:  # one at a time, so that only one is ever whole in fp32
+        for unit in *twin.layers.children(), twin:  # in turn, so only one is ever whole in fp32
             for parameter in unit.parameters():
                 if not isinstance(parameter, DTensor):
                     held = torch.float32 if parameter.requires_grad else dtype

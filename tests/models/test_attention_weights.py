@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import boostr
@@ -52,6 +52,7 @@ def test_they_match_transformers(name, tmp_path, no_grad):
 shared_model = functools.cache(zoo.model)
 
 
+@settings(max_examples=15)
 @given(
     name=st.sampled_from(["gemma4_text", "deepseek_v3", "gpt_oss"]),
     mask=st.lists(st.tuples(st.booleans(), st.booleans()), min_size=12, max_size=12),

@@ -97,7 +97,7 @@ def _raiser(model: Decoder, error: Exception) -> nn.Module:
     layers = [*model.modules()][1:]
     for frame, _ in reversed([*traceback.walk_tb(error.__traceback__)]):
         owner = frame.f_locals.get("self", frame.f_locals.get("layer"))
-        if any(owner is layer for layer in layers):
+        if isinstance(owner, nn.Module) and owner in layers:
             return owner
         if isinstance(owner, State):
             for layer in filter(lambda layer: hasattr(type(layer), "new_state"), layers):

@@ -93,28 +93,29 @@ class _Values:
     """Draws stand-ins for weights."""
 
     def __init__(self, model: Decoder, dtype: torch.dtype, generator: torch.Generator) -> None:
-        self._form, self._generator = {"dtype": dtype, "device": model.device}, generator
+        self._device, self._dtype, self._generator = model.device, dtype, generator
         sizes = [0]
         for module in model.modules():
             shapes = [own.shape for own in module.parameters(recurse=False)]
             shapes += [module.weight.shape] if isinstance(module, QuantizedLayer) else []
             sizes += [_extent(module, shape) for shape in shapes]
-        period = self._normal(_PERIOD) * model.config.hidden_size**-0.5
+        period = self._normal(_PERIOD) / math.sqrt(model.config.hidden_size)
         self._shared = period.repeat(max(sizes) // _PERIOD + 2)
 
     def __call__(self, module: nn.Module, shape: torch.Size) -> Tensor:
         if len(shape) < 2:  # these suit a gain, a decay, a logit and a logarithm alike
             values = torch.rand(shape, generator=self._generator, device="cpu") / 2 + 0.25
-            return values.to(**self._form)
+            return values.to(self._device, self._dtype)
         if shape[-1] < _NARROW:
-            return self._normal(*shape) * max(shape[-1], 1) ** -0.5
+            return self._normal(*shape) / math.sqrt(max(shape[-1], 1))
         start = int(torch.randint(_PERIOD // 64, (), generator=self._generator, device="cpu")) * 64
         if type(module) in _OVERLAPPING:
             return self._shared.as_strided(shape, (_STEP, *shape[2:], 1), start)
         return self._shared[start : start + shape.numel()].view(shape)
 
     def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device="cpu").to(**self._form)
+        values = torch.randn(shape, generator=self._generator, device="cpu")
+        return values.to(self._device, self._dtype)
 
 
 class _FloatWeight(nn.Module):
@@ -166,7 +167,8 @@ def _copied(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 @contextmanager
 def _without_tf32() -> Iterator[None]:
     """TF32 keeps only 10 bits of each factor in a matmul or a convolution."""
-    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]
+    backends: Any = torch.backends
+    settings = [backends.cuda.matmul, backends.cudnn.conv]
     before = [setting.fp32_precision for setting in settings]
     try:
         for setting in settings:
