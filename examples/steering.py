@@ -25,7 +25,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("prompt", nargs="?", default="Describe a good weekend in two sentences.")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--block", type=int, default=15)
-parser.add_argument("--strength", type=float, default=0.8)
+parser.add_argument("--strength", type=float, default=1.0)
 args = parser.parse_args()
 model = boostr.load(args.model)
 

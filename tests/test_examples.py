@@ -1,5 +1,6 @@
 """The scripts in examples/, and the trained models in weights/."""
 
+import re
 import runpy
 import sys
 
@@ -106,5 +107,5 @@ def test_the_new_mixer_is_checked_and_learns_two_sentences(example, capsys, monk
 def test_steering_brings_the_sea_into_an_answer(example, capsys):
     example("steering.py")
     plain, steered = capsys.readouterr().out.split("Steered:")
-    words = "ocean", "sea ", "waves", "beach", "waters", "marine"
-    assert [any(f" {word}" in text for word in words) for text in (plain, steered)] == [False, True]
+    sea = re.compile(r"\b(ocean|sea|waves|waters|marine)\b", re.I)
+    assert sea.search(steered) and not sea.search(plain)

@@ -14,6 +14,7 @@ from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.registry import find_family
+from boostr.models.wrappers import is_builtin
 from boostr.quant import surgery, widening
 from boostr.quant.schemes import GGUF_TYPES, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
@@ -107,10 +108,6 @@ def initialize_weights(model: Decoder, dtype: torch.dtype, device: torch.device)
         for module, name, tensor in users:
             tensor.copy_(getattr(built.get_submodule(paths[module]), name))
     model.initialize()
-
-
-def is_builtin(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("boostr.")
 
 
 def _allocate(
