@@ -8,6 +8,7 @@ from boostr.errors import CheckpointError, DataError
 __all__ = [
     "CheckpointError",
     "DataError",
+    "Engine",
     "add_lora",
     "as_transformers",
     "check",
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
     from boostr.checkpoint import from_config, load, save, save_adapter
     from boostr.evaluation.checking import check
     from boostr.evaluation.fidelity import perplexity
-    from boostr.generation import generate, generate_batch, score, stream
+    from boostr.generation import Engine, generate, generate_batch, score, stream
     from boostr.interop.wrapper import as_transformers
     from boostr.lora import add_lora, merge_lora
     from boostr.models.registry import family
@@ -43,7 +44,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         **dict.fromkeys(("from_config", "load", "save", "save_adapter"), "checkpoint"),
-        **dict.fromkeys(("generate", "generate_batch", "score", "stream"), "generation"),
+        **dict.fromkeys(("Engine", "generate", "generate_batch", "score", "stream"), "generation"),
         **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
         "as_transformers": "interop.wrapper",
         "check": "evaluation.checking",

@@ -1,15 +1,19 @@
-"""`generate`, `stream` and `score`: each hands its requests to an engine."""
+"""`generate`, `stream` and `score`: each hands its requests to a scheduler."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, overload
 
 from boostr.data.encoding import encode_sequel
+from boostr.generation import batch
 from boostr.generation.continuing import continued, header_length, resolve_turn
-from boostr.generation.engine import Engine
 from boostr.generation.options import Options, checked
 from boostr.generation.prompts import Prompt, encode, token_ids
-from boostr.generation.request import Completion, Request, ScoreRequest
+from boostr.generation.request import Request, ScoreRequest
+from boostr.generation.results import Completion
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
+from boostr.keywords import Flag, validated
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.modes import evaluating
@@ -22,8 +26,12 @@ class Piece(NamedTuple):
     text: str
 
 
-def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
-    """Generate an answer to one prompt.
+@overload
+def generate(model: Decoder, prompt: Prompt, *, n: None = None, **options: Any) -> Completion: ...
+@overload
+def generate(model: Decoder, prompt: Prompt, *, n: int, **options: Any) -> list[Completion]: ...
+def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion | list[Completion]:
+    """Generate an answer to one prompt, or with `n` a list of so many.
 
     Args:
         model: A model from `load` or `from_config`.
@@ -39,23 +47,39 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion:
         FloatingPointError: The logits are NaN, or all -inf.
         MemoryError: The cache does not fit in memory.
     """
-    request, run = started(model, prompt, resolve_turn(model, prompt, options), trusted=True)
+    settings = resolve_turn(model, prompt, options)
+    if settings.n > 1:
+        if settings.cache is not None:
+            raise ValueError("a cache continues with one answer, so n cannot be used with cache")
+        return [*batch.answers(model, iter([prompt]), settings, ready=True)]
+    request, run = started(model, prompt, settings, trusted=True)
     for _ in run:
         pass
-    return request.completion()
+    return request.completion() if options.get("n") is None else [request.completion()]
 
 
-def stream(model: Decoder, prompt: Prompt, **options: Any) -> Iterator[str]:
+def stream(model: Decoder, prompt: Prompt, *, parts: bool = False, **options: Any) -> Iterator[Any]:
     """Generate an answer to one prompt, and yield its text piece by piece, without reasoning.
 
-    The arguments and errors are those of `generate`, except that `logprobs` is refused. Bad
-    arguments raise at once, before the first piece is asked for.
+    With `parts`, it yields `Delta`s, which also have reasoning, tool calls and log-probabilities.
+    The other arguments and the errors are those of `generate`. Bad arguments raise at once, before
+    the first piece is asked for.
     """
-    settings = resolve_turn(model, prompt, options)
-    if settings.logprobs:
-        raise ValueError("a stream gives only text; for logprobs, use generate or generate_batch")
-    _, run = started(model, prompt, settings, streams=True)
+    check_stream(settings := resolve_turn(model, prompt, options), parts)
+    request, run = started(model, prompt, settings, streams=True)
+    if parts:
+        return (delta for _ in chain(run, [None]) if (delta := request.delta()))
     return (piece.text for piece in run if piece.text)
+
+
+def check_stream(options: Options, parts: bool) -> None:
+    """Refuse the options whose results a stream could not give."""
+    if not validated("parts", parts, Flag) and options.logprobs:
+        raise ValueError("a stream gives only text; for logprobs, use generate or parts=True")
+    if options.prompt_logprobs:
+        raise ValueError("a stream gives only the answer; for prompt_logprobs, use generate")
+    if options.n > 1:
+        raise ValueError("a stream gives one answer; for n, use generate or Engine.submit")
 
 
 def score(
@@ -76,6 +100,20 @@ def score(
         TypeError: The prompt or a choice has another form.
         ValueError: One is empty, or together they are longer than the model's context.
     """
+    requests = score_requests(model, prompt, choices, chat, template_args)
+    with evaluating(model):
+        list(Scheduler(Runner(model)).run(requests))
+    return [request.logprob for request in requests]
+
+
+def score_requests(
+    model: Decoder,
+    prompt: Prompt,
+    choices: Iterable[str | Sequence[int]],
+    chat: bool | None,
+    template_args: Mapping[str, Any] | None,
+) -> list[ScoreRequest]:
+    """Check the arguments of `score`, and return a request for each choice."""
     if isinstance(choices, str):
         raise TypeError("choices must be a list of strings; for one choice, pass [choice]")
     unwrapped(model)  # refuses any other kind of model
@@ -95,9 +133,7 @@ def score(
                 f"together are past the model's context of {limit}; shorten them"
             )
         requests.append(ScoreRequest(context, ids))
-    with evaluating(model):
-        list(Engine(Runner(model)).run(requests))
-    return [request.logprob for request in requests]
+    return requests
 
 
 def started(
@@ -109,6 +145,8 @@ def started(
     trusted: bool = False,
 ) -> tuple[Request, Iterator[Piece]]:
     """Check a prompt, and return its request and its `steps`. Only those change a cache."""
+    if options.prompt_logprobs and options.cache is not None:
+        raise ValueError("prompt_logprobs needs the whole prompt read, so not with cache")
     how = continued(model, prompt, options)
     header = header_length(model, options) if how.transcript else 0
     request = Request(
@@ -133,13 +171,13 @@ def steps(runner: Runner, request: Request, *, trusted: bool = False) -> Iterato
 
     `trusted` promises that the model is not changed between tokens.
     """
-    engine = Engine(runner)
-    engine.add(request)
+    scheduler = Scheduler(runner)
+    scheduler.add(request)
     parts = (request.reply.thoughts, request.reply.pieces) if request.reply else ([], [])
-    while engine.busy:
+    while scheduler.busy:
         given = [*map(len, parts)]
-        engine.step(trusted=trusted)
+        scheduler.step(trusted=trusted)
         if request.error is not None:
             raise request.error
         yield Piece(*("".join(part[at:]) for part, at in zip(parts, given, strict=True)))
-    engine.close()
+    scheduler.close()

@@ -1,25 +1,24 @@
-"""`generate_batch`: feeds prompts to an engine, and yields the answers in the prompts' order."""
+"""`generate_batch`: feeds prompts to a scheduler, and yields the answers in the prompts' order."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
 from typing import Any
 
 from boostr.data.frames import is_frame
 from boostr.errors import DataError
-from boostr.generation.engine import Engine
 from boostr.generation.options import Options, resolve
 from boostr.generation.prompts import Prompt, encode
 from boostr.generation.request import Completion, Request
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
 from boostr.models import Decoder
 
 # How many batches of prompts may be taken while the oldest is still unanswered.
 _READ_AHEAD, _READY_READ_AHEAD = 4, 32
 
 
-def generate_batch(
-    model: Decoder, prompts: Iterable[Prompt], **options: Any
-) -> Iterator[Completion]:
+def generate_batch(model: Decoder, prompts: Iterable[Prompt], **options: Any) -> Iterator[Any]:
     """Answer many prompts with continuous batching, and yield the answers lazily and in order.
 
     Args:
@@ -27,6 +26,7 @@ def generate_batch(
         prompts: Any iterable of prompts, each as in `generate`.
         **options: Those of `generate` but `cache`. Prompt i uses `seed + i`. `batch_size` prompts
             decode together. With `keep_going`, a prompt that fails gets a result with an `error`.
+            With `n`, each result is a list, and its answer j uses `seed + i * n + j`.
 
     Raises:
         What `generate` raises: at once for an option, and for a prompt when its turn comes.
@@ -39,7 +39,10 @@ def generate_batch(
             "generate_batch takes prompts, not a table; give it one, as in data['prompt']"
         )
     settings = resolve(model, options, batch=True)
-    return answers(model, iter(prompts), settings, ready=isinstance(prompts, Sized))
+    done = answers(model, iter(prompts), settings, ready=isinstance(prompts, Sized))
+    if options.get("n") is None:
+        return done
+    return ([first, *islice(done, settings.n - 1)] for first in done)
 
 
 def answers(
@@ -50,40 +53,41 @@ def answers(
     ready: bool,
     first: int = 0,
 ) -> Iterator[Completion]:
-    """Yield the answers. `first` numbers the first prompt, and an unreadable one is a DataError.
+    """Yield `n` answers a prompt, numbered from `first`. An unreadable prompt is a DataError.
 
     `ready` says that no prompt depends on an earlier answer. Prompts are then taken before a row is
     free, so that shared prefixes are found, and several are prefilled in one pass.
     """
-    requests = (_request(model, prompt, options, n) for n, prompt in enumerate(prompts, first))
-    engine = Engine(Runner(model, options.batch_size))
+    repeated = (prompt for prompt in prompts for _ in range(options.n))
+    requests = (_request(model, prompt, options, n) for n, prompt in enumerate(repeated, first))
+    scheduler = Scheduler(Runner(model, options.batch_size))
     pending: deque[Request] = deque()  # taken and not yet yielded, in the prompts' order
     max_pending = options.batch_size * (_READY_READ_AHEAD if ready else _READ_AHEAD)
     failure: Exception | None = None
     exhausted = trusted = False
     while pending or not exhausted:
-        wanted = 2 * options.batch_size if ready else engine.free_rows
-        takes = not exhausted and len(engine.waiting) < wanted and len(pending) < max_pending
+        wanted = 2 * options.batch_size if ready else scheduler.free_rows
+        takes = not exhausted and len(scheduler.waiting) < wanted and len(pending) < max_pending
         if pending and pending[0].finish_reason is not None:
             if pending[0].error is not None and not options.keep_going:
                 raise pending[0].error
-            if exhausted and not engine.busy:
-                engine.close()  # now, since the caller need not ask for more after the last answer
+            if exhausted and not scheduler.busy:
+                scheduler.close()  # now, since the caller need not ask for more after the last answer
             yield pending.popleft().completion()
             trusted = False
-        elif takes and engine.free_rows and not engine.prefilled:
+        elif takes and scheduler.free_rows and not scheduler.prefilled:
             try:
                 pending.append(request := next(requests))
             except Exception as error:
                 exhausted, failure = True, None if isinstance(error, StopIteration) else error
             else:
-                engine.add(request)
+                scheduler.add(request)
                 exhausted = request.error is not None and not options.keep_going
             trusted = False
         else:
-            engine.step(trusted=trusted)
+            scheduler.step(trusted=trusted)
             trusted = True
-    engine.close()
+    scheduler.close()
     if failure is not None:
         raise failure
 

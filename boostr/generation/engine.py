@@ -1,109 +1,146 @@
-"""The engine: decides, step by step, which requests are prefilled, decoded or scored.
+"""`Engine`: a model kept running on a thread of its own, for many callers at once."""
 
-It handles no tensors. The runner does that, so that this can be tested with a scripted one.
-"""
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, Self
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-
+from boostr.generation import api
+from boostr.generation.handle import Handle, Submission
+from boostr.generation.options import Options, resolve
+from boostr.generation.prompts import Prompt, encode
 from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.runner import Runner
+from boostr.generation.worker import Worker
+from boostr.keywords import Count, Size, validated
+from boostr.models import Decoder
+from boostr.models.decoder import unwrapped
+from boostr.ops import context
 
 
 class Engine:
-    """Continuous batching: a request waits, is prefilled, takes a free row, and decodes there.
+    """Answers prompts from any number of threads in one running batch, and keeps their prefixes.
 
-    It serves one thread. A request that fails gets an `error`, and the others go on.
+    Args:
+        model: A model from `load` or `from_config`.
+        max_rows: How many answers are decoded together. Others wait for a row.
+        cache_bytes: The memory for kept prefixes; 0 keeps none. By default it is a quarter of the
+            device's free memory, and at most 8 GiB.
+        max_queue: How many answers may wait for a row. By default there is no limit.
+        adapters: LoRA adapters by name, each a folder. A request chooses one with `adapter=`.
     """
 
-    def __init__(self, runner: Runner) -> None:
-        self.waiting: deque[Request] = deque()
-        self.prefilled: deque[Request] = deque()  # these have a first token, and need a row
-        self.running: list[Request] = []
-        self._runner = runner
-        self._scoring: set[ScoreRequest] = set()
-        self._out_of_memory = False  # if so, nothing is admitted until a running request ends
+    def __init__(
+        self,
+        model: Decoder,
+        *,
+        max_rows: int = 16,
+        cache_bytes: int | None = None,
+        max_queue: int | None = None,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    ) -> None:
+        self._model = model = unwrapped(model)
+        max_rows = validated("max_rows", max_rows, Size)
+        cache_bytes = validated("cache_bytes", cache_bytes, Count | None)
+        max_queue = validated("max_queue", max_queue, Count | None)
+        self._adapters = tuple(adapters or ())
+        self._backend = context.requested_backend()
+        self._capacity = None if max_queue is None else max_rows + max_queue
+        self._worker = Worker(partial(Runner, model, max_rows), self._capacity)
+        weakref.finalize(self, self._worker.close, cancel=True, wait=False).atexit = False
 
-    @property
-    def busy(self) -> bool:
-        return bool(self.running or self.prefilled or self.waiting or self._scoring)
+    def __enter__(self) -> Self:
+        return self
 
-    @property
-    def free_rows(self) -> int:
-        return 0 if self._out_of_memory else self._runner.max_rows - len(self.running)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=kind is not None)
 
-    def add(self, request: Request | ScoreRequest) -> None:
-        """Queue a request. No work is done until `step`."""
-        if isinstance(request, ScoreRequest):
-            self._scoring.add(request)
-            self._runner.scores.add(request)
-        elif request.finish_reason is None or self._runner.keeps_cache:
-            self.waiting.append(request)  # a caller's cache takes the prompt even with no answer
-
-    def cancel(self, request: Request | ScoreRequest) -> None:
-        """Drop a request wherever it is, and free its row. It keeps the tokens that it has."""
-        if isinstance(request, ScoreRequest):
-            self._scoring.discard(request)
-            return self._runner.scores.discard(request)
-        self._out_of_memory &= request not in self.running
-        for queue in self.running, self.prefilled, self.waiting:
-            if request in queue:
-                queue.remove(request)
-                return self._runner.release(request)
-
-    def step(self, *, trusted: bool = False) -> list[Request | ScoreRequest]:
-        """Do the next piece of work, and return the requests that it finished.
-
-        `trusted` promises that none of the user's code has run since the last step. The check for
-        changes to the model, a twentieth of a small model's decode step, is then skipped.
-        """
-        self._runner.begin_step(trusted)
-        touched: list[Request] = []
-        finished: list[Request | ScoreRequest] = []
-        if self._scoring:
-            finished += self._runner.scores.step()
-            self._scoring.difference_update(finished)
-        elif self.free_rows and (self.prefilled or self.waiting):
-            touched = self._admit()
-        elif self.running:
-            self._runner.decode(may_shrink=not (self.prefilled or self.waiting))
-            touched = self.running
-        for request in [request for request in touched if request.finish_reason is not None]:
-            self.cancel(request)
-            finished.append(request)
-        return finished
-
-    def run(self, requests: Iterable[Request | ScoreRequest]) -> Iterator[Request | ScoreRequest]:
-        """Add the requests, yield each as it finishes, and close."""
-        for request in requests:
-            self.add(request)
-        while self.busy:
-            yield from self.step()
-        self.close()
-
-    def close(self) -> None:
-        """Keep the recorded step for a later call. An engine that is dropped frees it instead."""
-        for request in [*self.running, *self.prefilled, *self.waiting]:
-            self.cancel(request)
-        self._runner.close()
-
-    def _admit(self) -> list[Request]:
-        """Prefill some requests unless some are ready, give them rows, and return those touched."""
-        touched: list[Request] = []
+    def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Any:
+        """As `boostr.generate`, but for `cache`: a `Completion`, or with `n` a list of them."""
+        handle = self._submit(prompt, self._resolved(options), adapter, streams=False)
         try:
-            if not self.prefilled:
-                touched = [self.waiting.popleft() for _ in self._runner.prefill([*self.waiting])]
-                self.prefilled += touched
-            ready = deque(request for request in self.prefilled if request.finish_reason is None)
-            while ready and self.free_rows:
-                self._runner.place(ready[0], [*ready, *self.waiting][1:])
-                self.prefilled.remove(ready[0])
-                self.running.append(ready.popleft())
-        except MemoryError as error:
-            if self.running:
-                self._out_of_memory = True
-            elif not self._runner.free_memory():
-                queued = (r for r in (*self.prefilled, *self.waiting) if r.finish_reason is None)
-                (request := next(queued, None) or self.waiting[0]).fail(error)
-                touched += [request] * (request not in touched)
-        return touched
+            answers = handle.results()
+        finally:
+            handle.cancel()  # after Ctrl-C, a traceback keeps the handle alive
+        return answers[0] if options.get("n") is None else answers
+
+    def stream(
+        self, prompt: Prompt, *, adapter: str | None = None, parts: bool = False, **options: Any
+    ) -> Iterator[Any]:
+        """As `boostr.stream`, but for `cache`. Closing or dropping the stream cancels it."""
+        api.check_stream(settings := self._resolved(options), parts)
+        deltas = iter(self._submit(prompt, settings, adapter, streams=True))
+        return deltas if parts else (delta.content for delta in deltas if delta.content)
+
+    def submit(
+        self, prompt: Prompt, *, adapter: str | None = None, deltas: bool = True, **options: Any
+    ) -> Handle:
+        """Start answering a prompt, with the options of `generate`, and return at once.
+
+        With `deltas=False` the handle gives only the results, which saves work on every token.
+
+        Raises:
+            What `generate` raises for a bad prompt or option.
+            QueueFull: `max_queue` answers are waiting already.
+            RuntimeError: The engine is closed.
+        """
+        return self._submit(prompt, self._resolved(options), adapter, streams=deltas)
+
+    def score(
+        self,
+        prompt: Prompt,
+        choices: Iterable[str | Sequence[int]],
+        *,
+        adapter: str | None = None,
+        chat: bool | None = None,
+        template_args: Mapping[str, Any] | None = None,
+    ) -> list[float]:
+        """As `boostr.score`."""
+        requests = api.score_requests(self._model, prompt, choices, chat, template_args)
+        handle = self._start(requests, adapter, streams=False)
+        try:
+            handle.wait()
+        finally:
+            handle.cancel()
+        return [request.logprob for request in requests]
+
+    def stats(self) -> dict[str, int]:
+        """Return what the engine holds now, and totals over the requests that have ended."""
+        return self._worker.stats()
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Refuse new requests, wait for the others to end or `cancel` them, and free the memory."""
+        try:
+            self._worker.close(cancel=cancel, wait=True)
+        except KeyboardInterrupt:
+            self._worker.close(cancel=True, wait=False)
+            raise
+
+    def _resolved(self, options: Mapping[str, Any]) -> Options:
+        if options.get("cache") is not None:
+            raise TypeError("an engine keeps its own cache; pass the whole prompt, without cache=")
+        return resolve(self._model, options)
+
+    def _submit(
+        self, prompt: Prompt, options: Options, adapter: str | None, *, streams: bool
+    ) -> Handle:
+        if self._capacity is not None and options.n > self._capacity:
+            raise ValueError(f"n must be at most max_rows + max_queue, which is {self._capacity}")
+        model, ids = self._model, encode(self._model, prompt, options)
+        requests = [
+            Request(model, [*ids], options, index=index, streams=streams)
+            for index in range(options.n)
+        ]
+        return self._start(requests, adapter, streams=streams)
+
+    def _start(
+        self, requests: Sequence[Request | ScoreRequest], adapter: str | None, *, streams: bool
+    ) -> Handle:
+        if adapter is not None and adapter not in self._adapters:
+            known = ", ".join(map(repr, self._adapters)) or "none"
+            raise ValueError(f"unknown adapter {adapter!r:.80}; this engine has {known}")
+        submission = Submission(requests, context.requested_backend() or self._backend, streams)
+        handle = Handle(submission, self._worker.thread, self)
+        self._worker.put(submission)
+        return handle

@@ -39,7 +39,7 @@ class Runner:
         self._prefilled: dict[Request, tuple[Cache, int]] = {}  # where each prompt lies meanwhile
         self._next_logits: Tensor | None = None  # if the next decode pass has already been made
         self._speculations: dict[Request, Speculation] = {}
-        self._trusted = False  # as given to `Engine.step`
+        self._trusted = False  # as given to `Scheduler.step`
         self._checked = False  # whether no user code has run since the recording was last checked
 
     def begin_step(self, trusted: bool) -> None:

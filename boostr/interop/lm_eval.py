@@ -25,7 +25,7 @@ from tqdm import tqdm
 from boostr.checkpoint import load
 from boostr.data.encoding import encode_sequel, special_tokens
 from boostr.generation import generate_batch
-from boostr.generation.engine import Engine
+from boostr.generation.scheduler import Scheduler
 from boostr.generation.request import ScoreRequest
 from boostr.generation.runner import Runner
 from boostr.models import Decoder
@@ -157,7 +157,7 @@ class BoostrLM(TemplateLM):  # type: ignore[misc]
             kept = self._tail(context, self.max_length + 1 - len(continuation))
             keys[ScoreRequest(kept, continuation)] = key
         with evaluating(self.model):
-            finished = Engine(Runner(self.model)).run(keys)
+            finished = Scheduler(Runner(self.model)).run(keys)
             for done in tqdm(finished, "Scoring", len(keys), disable=kwargs.get("disable_tqdm")):
                 if (key := keys[done]) is not None:
                     self.cache_hook.add_partial("loglikelihood", key, (done.logprob, done.greedy))

@@ -7,7 +7,7 @@ import boostr
 import tiny
 import zoo
 from boostr.generation import prefill
-from boostr.generation.engine import Engine
+from boostr.generation.scheduler import Scheduler
 from boostr.generation.request import ScoreRequest
 from boostr.generation.runner import Runner
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("no_grad")
 
 
 def scored(model, requests):
-    return Engine(Runner(model)).run(requests)
+    return Scheduler(Runner(model)).run(requests)
 
 
 def in_one_pass(model, context, continuation):

@@ -18,7 +18,7 @@ from boostr.generation import speculation
 from boostr.generation.api import started
 from boostr.generation.conversation import Conversation
 from boostr.generation.draft_policy import MODEL, NGRAMS, PLAIN, Plan, Policy
-from boostr.generation.engine import Engine
+from boostr.generation.scheduler import Scheduler
 from boostr.generation.model_drafter import ModelDrafter
 from boostr.generation.options import resolve
 from boostr.generation.request import Request
@@ -305,7 +305,7 @@ def test_a_request_speculates_whenever_it_runs_alone(model, forced):
     want = forced.answer(model, PROMPT, **SAMPLED).tokens
     long = Request(model, PROMPT, resolve(model, SAMPLED | dict(speculate=True)))
     short = Request(model, [1, 2], resolve(model, SAMPLED | dict(max_new_tokens=5)))
-    engine = Engine(Runner(model, 4))
+    engine = Scheduler(Runner(model, 4))
     engine.add(long)
     for _ in range(6):
         engine.step()

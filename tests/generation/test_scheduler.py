@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import boostr
 import tiny
 import zoo
-from boostr.generation.engine import Engine
+from boostr.generation.scheduler import Scheduler
 from boostr.generation.options import resolve
 from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.runner import Runner
@@ -69,7 +69,7 @@ class ScriptedRunner:
 @given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 5), st.integers(1, 6))
 def test_every_request_finishes_once_within_the_rows_and_the_memory(lengths, max_rows, fits):
     runner, jobs = ScriptedRunner(max_rows, fits), [*map(Job, lengths)]
-    finished = list(Engine(runner).run(jobs))
+    finished = list(Scheduler(runner).run(jobs))
     assert sorted(map(id, finished)) == sorted(map(id, jobs))
     assert [job.count for job in jobs] == lengths and not runner.held
     assert all(0 < width <= min(max_rows, fits) for width in runner.widths)
@@ -77,19 +77,19 @@ def test_every_request_finishes_once_within_the_rows_and_the_memory(lengths, max
 
 def test_a_finished_row_goes_to_the_next_request_before_the_next_decode_step():
     runner = ScriptedRunner(2, 2)
-    list(Engine(runner).run(map(Job, [7, 3, 3, 3])))
+    list(Scheduler(runner).run(map(Job, [7, 3, 3, 3])))
     assert runner.widths == [2] * 6
 
 
 def test_a_request_that_cannot_fit_alone_fails_and_the_others_go_on():
     jobs = [Job(3), Job(1), Job(2)]
-    list(Engine(ScriptedRunner(2, 0)).run(jobs))
+    list(Scheduler(ScriptedRunner(2, 0)).run(jobs))
     assert [job.finish_reason for job in jobs] == ["error", "length", "error"]
 
 
 @pytest.mark.parametrize("cancelled", range(3))
 def test_a_request_can_be_cancelled_while_it_runs_is_prefilled_or_waits(cancelled):
-    engine, jobs = Engine(runner := ScriptedRunner(1, 1)), [Job(5) for _ in range(3)]
+    engine, jobs = Scheduler(runner := ScriptedRunner(1, 1)), [Job(5) for _ in range(3)]
     for job in jobs:
         engine.add(job)
     engine.step()
@@ -108,7 +108,7 @@ def test_requests_with_their_own_options_join_and_leave_a_running_batch(model):
         Request(model, [5 + n] * (4 + n), resolve(model, given)) for n, given in enumerate(settings)
     ]
     scored, dropped = ScoreRequest([1, 2], [3, 4]), ScoreRequest([1, 2], [5] * 20)
-    engine = Engine(Runner(model, 4))
+    engine = Scheduler(Runner(model, 4))
     for request in *requests, scored, dropped:
         engine.add(request)
         engine.step()
