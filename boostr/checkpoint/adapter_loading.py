@@ -29,7 +29,7 @@ from boostr.quant.surgery import dequantize, quantized_layers
 from boostr.runtime.memory import require_memory
 
 _TABLES = "embed_tokens", "lm_head"
-_CHECK_BASE = "Check that the adapter was made for this base"
+CHECK_BASE = "Check that the adapter was made for this base"
 
 
 @dataclass(frozen=True)
@@ -127,9 +127,29 @@ def read_adapter(source: Source) -> Adapter:
 def apply_adapter(model: Decoder, adapter: Adapter) -> None:
     """Add the adapter, and freeze all else. Each step removes the tensors that it has used."""
     family = peft_family(model, getattr(model.metadata.origin, "model_type", None))
-    left = {name.removeprefix(PREFIX): stored for name, stored in adapter.tensors.items()}
+    left = unprefixed(adapter)
     model.requires_grad_(False)
     router_updates = _adapt_experts(model, family, left, adapter)
+    left = own_tensors(model, family, left)
+    _resize_vocabulary(model, family, left, adapter)
+    adapt_layers(model, family, left, adapter)
+    _replace_weights(model, family, left, adapter)
+    _replace_token_rows(model, family, left, adapter)
+    for name, update in router_updates.items():  # a router cannot hold an adapter, so merge it
+        model.get_parameter(name).add_(update).requires_grad_()
+        model.metadata.adapter_extras.add(name)
+    if left:
+        raise next(iter(left.values())).error(f"has no place in the model. {CHECK_BASE}")
+    if not surgery.adapted_layers(model):
+        raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+
+
+def unprefixed(adapter: Adapter) -> Tensors:
+    return {name.removeprefix(PREFIX): stored for name, stored in adapter.tensors.items()}
+
+
+def own_tensors(model: Decoder, family: Family, left: Tensors) -> Tensors:
+    """Return the tensors for the parts that boostr runs, under the family's checkpoint names."""
     # Beside a module of `modules_to_save`, peft may store the original and a second copy.
     left = {name: stored for name, stored in left.items() if ".original_module." not in name}
     for name in [*left]:
@@ -137,18 +157,7 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
             left.setdefault(plain, left.pop(name))
     unused = {name: left.pop(name) for name in [*left] if is_unused(name, family, model.config)}
     model.metadata.unapplied = next(filter(lambda name: _has_effect(unused[name]), unused), None)
-    left = respelled(upright(left, family), family)
-    _resize_vocabulary(model, family, left, adapter)
-    _adapt_layers(model, family, left, adapter)
-    _replace_weights(model, family, left, adapter)
-    _replace_token_rows(model, family, left, adapter)
-    for name, update in router_updates.items():  # a router cannot hold an adapter, so merge it
-        model.get_parameter(name).add_(update).requires_grad_()
-        model.metadata.adapter_extras.add(name)
-    if left:
-        raise next(iter(left.values())).error(f"has no place in the model. {_CHECK_BASE}")
-    if not surgery.adapted_layers(model):
-        raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+    return respelled(upright(left, family), family)
 
 
 def _has_effect(stored: StoredTensor) -> bool:
@@ -168,7 +177,7 @@ def factor_names(path: str, layer: nn.Module) -> list[str]:
     return [form.format(path, factor) for factor in "AB"]
 
 
-def _adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+def adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
     for path, layer in surgery.adaptable_layers(model).items():
         paths = [family.checkpoint_name(path)]
         if isinstance(layer, STACKS):  # it may have factors for each expert
@@ -315,4 +324,4 @@ def _check_fit(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:
 
 
 def _misfit(stored: StoredTensor, why: str) -> CheckpointError:
-    return stored.error(f"is {stored.dtype} {list(stored.shape)}, but {why}. {_CHECK_BASE}")
+    return stored.error(f"is {stored.dtype} {list(stored.shape)}, but {why}. {CHECK_BASE}")

@@ -19,7 +19,7 @@ from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
 _PLAIN = Linear.forward, Head.forward
-_FORWARDED = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
+FORWARDED = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
 
 
 class Adapted(nn.Module):
@@ -38,7 +38,7 @@ class Adapted(nn.Module):
         self.training = base.training
 
     def __getattr__(self, name: str) -> Any:
-        if name in _FORWARDED:
+        if name in FORWARDED:
             return getattr(self.base_layer, name)
         return super().__getattr__(name)
 

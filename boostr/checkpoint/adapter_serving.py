@@ -1,0 +1,91 @@
+"""Load several LoRA adapters beside one base, and refuse those that cannot vary by row."""
+
+import os
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from boostr.checkpoint import adapter_loading
+from boostr.checkpoint.adapter_loading import Adapter
+from boostr.checkpoint.quantized import loads_as
+from boostr.checkpoint.reading import read_checkpoint
+from boostr.checkpoint.source import open_source
+from boostr.checkpoint.tensors import FLOATS, StoredTensor
+from boostr.errors import CheckpointError
+from boostr.lora import rows, surgery
+from boostr.lora.layers import Adapted, AdaptedLinear, AdaptedStack
+from boostr.models import Decoder
+from boostr.models.decoder import unwrapped
+from boostr.quant.weights import QuantizedWeight
+
+
+def with_adapters(
+    model: Decoder, adapters: Mapping[str, str | os.PathLike[str]]
+) -> rows.RowAdapted:
+    """Return a model that shares this one's weights, and whose rows `select` among the adapters.
+
+    Raises:
+        CheckpointError: An adapter is corrupt, does not fit the model, or cannot vary by row.
+        ValueError: A name is invalid, or the model has an adapter of its own.
+    """
+    model = unwrapped(model)
+    if not isinstance(adapters, Mapping) or not all(isinstance(n, str) and n for n in adapters):
+        raise ValueError(f"adapters must map names to folders, not {adapters!r:.100}")
+    if surgery.adapted_layers(model) or isinstance(model, rows.RowAdapted):
+        raise ValueError("this model already has an adapter; give its base, or call merge_lora")
+    layers = {}
+    for name, location in adapters.items():
+        try:
+            layers[name] = _layers_of(adapter_loading.read_adapter(open_source(location)), model)
+        except (CheckpointError, OSError) as error:
+            raise CheckpointError(f"cannot serve the adapter {name!r}: {error}") from error
+    return rows.row_adapted(model, layers)
+
+
+@torch.no_grad()
+def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
+    origin = model.metadata.origin
+    if origin and origin.files and adapter.names_base(origin.files, origin.revision):
+        adapter.check_base(read_checkpoint(origin.files))
+    if adapter.config.modules_to_save:
+        raise _not_by_row(f"replaces {', '.join(adapter.config.modules_to_save)} (modules_to_save)")
+    if adapter.config.target_parameters:
+        raise _not_by_row("adapts experts or routers (target_parameters)")
+    scratch = rows.sharing_weights(model)
+    family = adapter_loading.peft_family(model, getattr(origin, "model_type", None))
+    left = adapter_loading.own_tensors(scratch, family, adapter_loading.unprefixed(adapter))
+    adapter_loading.adapt_layers(scratch, family, left, adapter)
+    layers = surgery.adapted_layers(scratch)
+    for path, layer in layers.items():
+        # The head also runs outside a pass, on tokens whose rows are no longer known.
+        if not isinstance(layer, AdaptedLinear) or path.split(".")[0] == "lm_head":
+            raise _not_by_row(f"adapts {'experts' if isinstance(layer, AdaptedStack) else path}")
+        if not (layer.lora_A.isfinite().all() and layer.lora_B.isfinite().all()):
+            raise CheckpointError(f"its factors for {path} hold a NaN or an infinity")
+    state = surgery.plain_state(model, merged=False) if left else {}
+    weights = {family.checkpoint_name(name): weight for name, weight in state.items()}
+    for name, stored in left.items():
+        if ".token_adapter." in name:
+            raise _not_by_row("trains or adds tokens (trainable_token_indices)")
+        if (weight := weights.get(surgery.plain_name(name))) is None:
+            raise stored.error(f"has no place in the model. {adapter_loading.CHECK_BASE}")
+        if not _is_unchanged(stored, weight):
+            raise _not_by_row(f"replaces or resizes {name}")
+    if not layers:
+        raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+    return layers
+
+
+def _is_unchanged(stored: StoredTensor, weight: Tensor | QuantizedWeight) -> bool:
+    """peft may store a copy of the embedding, although training has not changed it."""
+    if isinstance(weight, QuantizedWeight):
+        return loads_as(stored, weight)
+    fits = stored.shape == weight.shape and stored.dtype in FLOATS
+    return fits and torch.equal(stored.read().to(weight), weight)
+
+
+def _not_by_row(what: str) -> CheckpointError:
+    return CheckpointError(
+        f"it {what}, which cannot vary between the rows of a batch. Serve it alone, as the model"
+    )
