@@ -95,7 +95,7 @@ def test_only_these_ops_have_no_kernel():
     assert lacking - {"fp8_matmul"} == {
         *("sample_token", "dynamic_loss_scale_update"),
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("permute_columns", "int8_attention", "write_int8_cache"),
+        *("permute_columns", "int8_attention", "write_int8_cache", "add_low_rank"),
     }
 
 
