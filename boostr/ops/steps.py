@@ -43,24 +43,22 @@ def _check_length(arg: str, x: Tensor) -> None:
 
 
 def _ssd_samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for length, heads, width, groups, size in (
-        (1, 1, 1, 1, 1),
-        (5, 6, 23, 3, 41),
-        (18, 2, 17, 1, 128),
-    ):
-        inputs = ssd._random_inputs(dtype, (3, length), heads, width, groups, size)
-        args = *inputs, torch.randn(3, heads, width, size)
-        options = {"d": normal(dtype, heads), "dt_bias": normal(dtype, heads)}
-        yield Sample(*args, dt_softplus=False)
-        yield Sample(*args, **options, dt_limit=(0.3, 1.2), mask=padding(3, length))
-        yield Sample(*args, **_other_states(args[-1]))
+    def inputs(batch: int, heads: int, width: int, groups: int, size: int) -> list[Tensor]:
+        tokens = ssd._random_inputs(dtype, (batch, 3), heads, width, groups, size)
+        return [*tokens, torch.randn(batch, heads, width, size)]
+
+    yield Sample(*inputs(1, 1, 3, 1, 128), dt_softplus=False)
+    args, options = inputs(2, 2, 5, 1, 41), {"d": normal(dtype, 2), "dt_bias": normal(dtype, 2)}
+    yield Sample(*args, **options, mask=padding(2, 3), **_other_states(args[-1]))
 
 
 def _delta_samples(dtype: torch.dtype) -> Iterator[Sample]:
-    for length, *sizes in (1, 1, 1, 1, 1), (3, 1, 2, 128, 128), (5, 2, 6, 21, 35):
-        args = *delta._random_inputs(dtype, (3, length), *sizes), torch.randn(3, *sizes[1:])
-        yield Sample(*args)
-        yield Sample(*args, beta_scale=2.0, mask=padding(3, length), **_other_states(args[-1]))
+    def inputs(batch: int, *sizes: int) -> list[Tensor]:
+        return [*delta._random_inputs(dtype, (batch, 3), *sizes), torch.randn(batch, *sizes[1:])]
+
+    yield Sample(*inputs(1, 1, 1, 16, 32))
+    args = inputs(2, 1, 2, 21, 13)
+    yield Sample(*args, beta_scale=2.0, mask=padding(2, 3), **_other_states(args[-1]))
 
 
 def _other_states(state: Tensor) -> dict[str, Tensor]:

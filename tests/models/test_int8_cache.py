@@ -15,6 +15,7 @@ from boostr.evaluation.fidelity import compare
 from boostr.models.layers import keys
 from boostr.models.state import bytes_of
 from boostr.ops.int8_cache import hadamard, hadamard_size, write_int8_cache
+from boostr.runtime.replay import Replay
 
 LATENT = [name for name in zoo.CONFIGS if "kv_lora_rank" in zoo.values(name)]
 
@@ -52,7 +53,7 @@ def test_it_acts_as_a_float_cache_of_the_same_rounded_values(name, no_grad, monk
         return write_int8_cache(codes, scales, kept, slots)
 
     replayed, cache = in_parts(model, ids, sizes, mask)
-    model.layers[0].register_forward_hook(lambda *_: None)  # so that no step is replayed
+    monkeypatch.setattr(Replay, "run", lambda _, step, inputs, *others: step(*inputs))
     monkeypatch.setattr(keys, "write_int8_cache", write)
     got, _ = in_parts(model, ids, sizes, mask)
     assert cache.replay.steps
