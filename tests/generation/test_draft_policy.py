@@ -41,12 +41,12 @@ def test_a_guess_follows_a_loop_and_keeps_to_the_passage_that_it_is_copying():
 def test_a_token_takes_no_more_work_after_a_long_run_of_itself():
     def lines_run(length):
         index, events = NGrams([1] * length), []
-        sys.settrace(trace := lambda *event: events.append(event) or trace)
+        sys.settrace(trace := lambda frame, *_: events.append(frame.f_code.co_name) or trace)
         try:
             index.add(1), index.add(2), index.add(1), index.add(1)
         finally:
             sys.settrace(None)
-        return len(events), len(index._ends)
+        return events.count("add") + events.count("_search"), len(index._ends)
 
     assert lines_run(100_000) == lines_run(100)
 

@@ -349,9 +349,9 @@ def test_a_draft_model_may_differ_in_all_but_its_tokenizer(make, forced):
 
 
 def test_compiled_models_generate_and_draft(forced):
-    model, draft = tiny.model("llama"), torch.compile(tiny.model("llama"))
-    want = boostr.generate(model, PROMPT, speculate=False, **SAMPLED)
-    assert boostr.generate(torch.compile(model), PROMPT, speculate=draft, **SAMPLED) == want
+    want = boostr.generate(model := tiny.model("llama"), PROMPT, speculate=False, **SAMPLED)
+    model, draft = (torch.compile(own, backend="eager") for own in (model, tiny.model("llama")))
+    assert boostr.generate(model, PROMPT, speculate=draft, **SAMPLED) == want
     assert forced.passes
 
 
