@@ -72,7 +72,7 @@ def answers(
             if pending[0].error is not None and not options.keep_going:
                 raise pending[0].error
             if exhausted and not scheduler.busy:
-                scheduler.close()  # now, since the caller need not ask for more after the last answer
+                scheduler.close()  # now, since the caller need not ask again after the last answer
             yield pending.popleft().completion()
             trusted = False
         elif takes and scheduler.free_rows and not scheduler.prefilled:
