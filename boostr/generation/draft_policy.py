@@ -28,6 +28,7 @@ _LEAST_GAIN = 1.1  # a smaller expected speed-up is within the error of the esti
 _SAMPLES = 5  # the latest timings, whose median ignores an interruption
 _FRESH = 8  # passes for which a plain step's time is taken to hold
 _PATIENCE = 256  # decisions, after which a pass's worst timing is dropped
+_HORIZON = 128  # tokens; an answer cannot be relied on to last longer
 _TRIAL_SHARE, _SHORTEST_REST = 0.01, 64  # of the time, and in decisions: see `DrafterRecord`
 
 
@@ -137,16 +138,17 @@ class Recordings:
     ) -> Plan | None:
         """Return one of the `better` plans, if it is time to pay `price` steps to record it.
 
-        Either this answer should repay that, at the rate at which the length would have saved so
-        far, or it would have saved it twice over, so that later calls should.
+        Either this answer should soon repay that twice over, at the rate at which the length would
+        have saved so far, or it would have saved so much that later calls should repay it.
         """
         cheapest = {plan.length: plan for plan in sorted(better, key=lambda plan: -plan.cost)}
         for length, plan in cheapest.items():
             saving = (best.cost - plan.cost) * best.tokens
             self.forgone[length] = self.forgone.get(length, 0) + saving
         forgone = self.forgone[length := max(cheapest, key=self.forgone.__getitem__)]
-        repays = forgone >= price / 2 and forgone / (self.tokens + 1) * remaining >= price
-        return cheapest[length] if repays or forgone >= 2 * price else None
+        expected = forgone / (self.tokens + 1) * min(remaining, _HORIZON)
+        repays = forgone >= price / 2 and expected >= 2 * price
+        return cheapest[length] if repays or forgone >= 4 * price else None
 
 
 class Policy:

@@ -126,7 +126,7 @@ def test_a_length_that_was_timed_at_a_busy_moment_is_tried_again(world):
 
 
 def test_a_dear_recording_waits_until_it_would_have_paid_for_itself(world):
-    world.recording_cost = 50
+    world.recording_cost = 40
     assert world.speed_up(noise(40), noise(40)) == 1
     assert world.speed_up(noise(400), noise(400)) > 2 and len(set(world.lengths)) == 2
 
