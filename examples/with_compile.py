@@ -1,4 +1,4 @@
-"""Compiles a boostr model. torch.compile traces each op's PyTorch reference, not its kernel.
+"""Compiles a boostr model. The compiled graph calls the same kernels, forward and backward.
 
 python examples/with_compile.py weights/tiny-llama
 """

@@ -109,3 +109,13 @@ def test_steering_brings_the_sea_into_an_answer(example, capsys):
     plain, steered = capsys.readouterr().out.split("Steered:")
     sea = re.compile(r"\b(ocean|sea|waves|waters|marine)\b", re.I)
     assert sea.search(steered) and not sea.search(plain)
+
+
+def test_a_kernel_of_ones_own(example, capsys, monkeypatch):
+    folder = tiny.ROOT / "weights/tiny-llama"
+    model = boostr.load(folder, dtype="float32", device="cpu")
+    want = boostr.generate(model, "ROMEO:\n", max_new_tokens=40).text
+    monkeypatch.setattr(boostr.ops.swiglu, "kernels", [*boostr.ops.swiglu.kernels])
+    example("own_kernel.py", folder)
+    text, count = capsys.readouterr().out.split("\nthe kernel ran ")
+    assert text == want and int(count.split()[0]) >= 40 * len(model.layers)

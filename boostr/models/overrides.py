@@ -1,5 +1,6 @@
 """Finds users' code on a module. A shortcut may skip a module's call only if there is none."""
 
+import torch
 from torch import nn
 
 from boostr.ops.torch_internals import GLOBAL_HOOKS
@@ -13,6 +14,8 @@ def runs_as(module: nn.Module, forward: object) -> bool:
 
 def forward_of(module: nn.Module) -> object:
     """Return the function behind `module.forward`, or None if that is not a bound method."""
+    if torch.compiler.is_compiling() and "forward" not in module.__dict__:
+        return type(module).forward  # Dynamo cannot read a method's `__func__`
     return getattr(module.forward, "__func__", None)
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from boostr.ops import context
 from boostr.ops.arguments import Args, Kwargs, tensors_in
-from boostr.ops.compiling import traced_call
+from boostr.ops.compiling import graph_key, traced_call
 from boostr.ops.context import REFERENCE
 from boostr.ops.torch_internals import any_autocast_enabled, torch_is_intercepted
 
@@ -94,6 +94,7 @@ class Op(Generic[P, R]):
     ) -> None:
         functools.update_wrapper(self, reference)
         self.name = reference.__name__
+        self.graph_key = graph_key(self)
         self.reference = reference
         self.samples = samples
         self.kernels: list[Kernel] = []

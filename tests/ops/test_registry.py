@@ -132,9 +132,9 @@ def test_whatever_intercepts_torch_gets_the_references():
     assert counter.get_total_flops() == 2 * 3 * 8 * 5
 
 
-def test_compiled_code_gets_the_references():
-    x = torch.randn(2, 4)
-    torch.testing.assert_close(torch.compile(norm, backend="eager", fullgraph=True)(x), norm(x))
+def test_compiled_code_keeps_the_kernels():
+    compiled = torch.compile(norm, backend="eager", fullgraph=True)
+    assert backend_of(lambda: compiled(torch.ones(2, 4))) == backend_of(norm)
 
 
 def test_a_copied_op_is_the_same_op():
