@@ -9,9 +9,11 @@ from torch import Tensor
 from boostr.checkpoint import adapter_loading
 from boostr.checkpoint.adapter_loading import Adapter
 from boostr.checkpoint.quantized import loads_as
-from boostr.checkpoint.reading import read_checkpoint
+from boostr.checkpoint.reading import read_checkpoint, read_generation_config
 from boostr.checkpoint.source import open_source
 from boostr.checkpoint.tensors import FLOATS, StoredTensor
+from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
+from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.lora import rows, surgery
 from boostr.lora.layers import Adapted, AdaptedLinear, AdaptedStack
@@ -74,7 +76,26 @@ def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
             raise _not_by_row(f"replaces or resizes {name}")
     if not layers:
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+    _check_text_settings(adapter, model)
     return layers
+
+
+def _check_text_settings(adapter: Adapter, model: Decoder) -> None:
+    """`load` lets an adapter's tokenizer and end tokens override the base's. Here all share one."""
+    ends = {*listed_ends(model.generation_config), *model.metadata.config_eos_ids}
+    if own_ends := {*listed_ends(read_generation_config(adapter.source) or {})} - ends:
+        raise _not_by_row(f"has end tokens that the model lacks, {sorted(own_ends)}")
+    if model.metadata.load_tokenizer is None:
+        return
+    origin = model.metadata.origin
+    base = [origin.files] if origin and origin.files and not origin.files.gguf else []
+    has_files = any(adapter.source.find(name) for name in TOKENIZER_FILES if "." in name)
+    if has_files and (load := find_tokenizer(adapter.source, *base)):
+        theirs, ours = load(), model.tokenizer
+        if not theirs.get_vocab().items() <= ours.get_vocab().items():
+            raise _not_by_row("has a tokenizer with other tokens than the model's")
+        if theirs.chat_template not in (None, ours.chat_template):
+            raise _not_by_row("has another chat template than the model's")
 
 
 def _is_unchanged(stored: StoredTensor, weight: Tensor | QuantizedWeight) -> bool:

@@ -15,6 +15,7 @@ from boostr.models.layers.linear import Head, StackedLinear, loss_in_chunks
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.loss import summed_cross_entropy
+from boostr.ops.low_rank import add_low_rank
 from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
@@ -88,6 +89,8 @@ class AdaptedLinear(Adapted):
         if self._base_is_plain() and not (self.training and self.dropout):
             return ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
         out: Tensor = base(x)
+        if not (self.training or torch.is_grad_enabled()):
+            return add_low_rank(out, x, self.lora_A, self.lora_B, self.scale)
         # QLoRA computes the update in x's dtype, as the fused kernel does. In fp32, each projection
         # would save a copy of x for backward, which more than doubles a block's activation memory.
         trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()

@@ -10,15 +10,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr.lora.layers import FORWARDED, Adapted, Base
 from boostr.models import Cache, Decoder
 from boostr.models.cache_pool import CachePool
+from boostr.models.layers.heads import HeadProduct, head_product_of, plus_low_rank
+from boostr.models.overrides import runs_as
 from boostr.ops import InvalidArgument
 from boostr.ops.low_rank import add_low_rank
 from boostr.quant.layers import QuantizedLayer
 from boostr.runtime.foreign import foreign_modules
+from boostr.runtime.memory import allocate
 
 MOST_ROWS = 1 << 14
 
@@ -54,6 +58,8 @@ class RowAdaptedLinear(nn.Module):
     down: Tensor
     up: Tensor
     spans: Tensor  # [1 + adapters, 2]: the ranks of each choice
+    masks: Tensor  # [1 + adapters, R]: 1 within the span, and 0 elsewhere
+    varies_by_row = True
 
     def __init__(
         self, base: Base, adapters: Sequence[Adapted | None], choices: Choices, may_be_flat: bool
@@ -68,7 +74,9 @@ class RowAdaptedLinear(nn.Module):
         # Memory bounds a decode step, and beside a small base, fp32 factors are many bytes.
         is_exact = base.weight.dtype.itemsize > 2 and not isinstance(base, QuantizedLayer)
         dtype = down.dtype if is_exact else torch.bfloat16
-        for name, tensor in ("down", down.to(dtype)), ("up", up.to(dtype)), ("spans", spans):
+        ranks = torch.arange(len(down), device=down.device)
+        floats = {"down": down, "up": up, "masks": (spans[:, :1] <= ranks) & (ranks < spans[:, 1:])}
+        for name, tensor in {"spans": spans, **{k: t.to(dtype) for k, t in floats.items()}}.items():
             self.register_buffer(name, tensor.contiguous(), persistent=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -81,6 +89,19 @@ class RowAdaptedLinear(nn.Module):
             raise InvalidArgument("x", expected, list(x.shape))
         choices = self.choices.numbers[:rows]
         return add_low_rank(self.base_layer(x), x, self.down, self.up.t(), 1.0, choices, self.spans)
+
+    def head_product(self) -> HeadProduct | None:
+        """Return latent attention's product, which computes every rank and masks the others'."""
+        base, rows = head_product_of(self.base_layer), len(self.choices.held)
+        if base is None or not runs_as(self, RowAdaptedLinear.forward):
+            return None
+        masks, up = F.embedding(self.choices.numbers[:rows], self.masks), self.up.t().contiguous()
+
+        def product(x: Tensor, **part: Any) -> Tensor:
+            by_token = masks[:, None].expand(-1, len(x) // rows, -1).contiguous()
+            return plus_low_rank(base, self.down, up, by_token.view(len(x), 1, -1))(x, **part)
+
+        return product
 
 
 class RowAdapted(Decoder):
@@ -130,6 +151,7 @@ def row_adapted(model: Decoder, adapters: Mapping[str, Mapping[str, Adapted]]) -
         base, own = model.get_submodule(path), [layers.get(path) for layers in adapters.values()]
         assert isinstance(base, Base)
         served.set_submodule(path, RowAdaptedLinear(base, own, choices, not path.startswith(users)))
+    _move_to_huge_pages(served)
     served.__class__ = _subclass(type(model))
     served.adapter_names, served._choices, served._selected = tuple(adapters), choices, [0]
     return served
@@ -159,6 +181,15 @@ def sharing_weights(model: Decoder) -> Decoder:
     other: Decoder = copied(model)
     other.metadata, other.cache_pool = copy.copy(model.metadata), CachePool()
     return other
+
+
+def _move_to_huge_pages(model: Decoder) -> None:
+    """The factors are hundreds of small tensors, each of which would miss the TLB on every step."""
+    layers = [layer for layer in model.modules() if isinstance(layer, RowAdaptedLinear)]
+    held = [(layer, *named) for layer in layers for named in layer.named_buffers(recurse=False)]
+    places = allocate([(tensor.shape, tensor.dtype) for *_, tensor in held], model.device)
+    for (layer, name, tensor), place in zip(held, places, strict=True):
+        setattr(layer, name, place.copy_(tensor))
 
 
 @functools.cache

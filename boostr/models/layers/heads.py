@@ -30,7 +30,9 @@ def head_product_of(layer: nn.Module) -> HeadProduct | None:
     return own(layer) if own else None
 
 
-def plus_low_rank(base: HeadProduct, down: Tensor, up: Tensor, scale: float) -> HeadProduct:
+def plus_low_rank(
+    base: HeadProduct, down: Tensor, up: Tensor, scale: float | Tensor
+) -> HeadProduct:
     """Return the product with base's weight plus scale * up [H * M, R] @ down [R, K]."""
 
     def product(x: Tensor, *, rows: Rows, transposed: bool = False) -> Tensor:

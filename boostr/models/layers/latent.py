@@ -125,7 +125,8 @@ class LatentAttention(Mixer):
         else:
             latents = latents if state is None else latents[:, :, : _longest(step)]
             q = torch.cat([q, q_rotated], -1)
-            out = self._in_groups(q, latents.to(q.dtype), step, may_split=product is not None)
+            is_matrix = product is not None and not hasattr(self.kv_b_proj, "varies_by_row")
+            out = self._in_groups(q, latents.to(q.dtype), step, may_split=is_matrix)
         return cast(Tensor, self.o_proj(out.reshape(*x.shape[:2], -1)))
 
     def _absorbing_is_cheaper(self, queries: int, keys: int | None) -> bool:

@@ -49,19 +49,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def lora_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
-) -> Tensor:
-    if not has_few_rows(x) and not torch_is_faster(x.dtype):
-        return lora_product(x, weight, bias, down, up, scale)[0]
-    out = linear(x, weight, bias)
-    narrow = linear(cast(x, down.dtype), down, None)
-    factor = torch.full((), scale, dtype=torch.float32, device="cpu")
-    launch("mul", (narrow, narrow, factor.expand(narrow.shape)))
-    launch("add", (out, out, linear(narrow, up, None)))
-    return out
-
-
 def lora_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:

@@ -19,6 +19,7 @@ from boostr.ops.cpu import (
     forward,
     gradients,
     heads,
+    low_rank,
     norms,
     projections,
     quantized,
@@ -38,10 +39,11 @@ from boostr.ops.ssd import ssd_scan, ssd_step
 def attach() -> None:
     for module in attention, clamped, columns, delta, experts, heads, norms, quantized, routing:
         module.attach()
+    low_rank.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(
         lora_linear,
-        forward.lora_linear,
+        low_rank.lora_linear,
         projections.lora_linear,
         also=lambda x, weight, bias, down, up, scale: is_dense(weight, down, up),
     )

@@ -52,6 +52,7 @@ from boostr.ops.integer import EXPONENTS, int_embedding, int_linear
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
+from boostr.ops.low_rank import add_low_rank
 from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms_norm
 from boostr.ops.registry import Op
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
@@ -64,6 +65,7 @@ _FP8 = tuple(fp8_ops.FORMATS.values())
 def attach() -> None:
     _attach_unguarded(linear, projections.linear)
     _attach_unguarded(lora_linear, projections.trained.lora_linear)
+    _attach_unguarded(add_low_rank, add_low_rank.reference)  # so that a graph can hold it
     Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
     Guarded(lora_linear, projections.lora_linear_of_row, when=projections.is_one_row)
     Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)

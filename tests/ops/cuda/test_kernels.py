@@ -79,6 +79,7 @@ def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launc
     assert [kernel.applies(*card.on_card(call)) for call in calls] == meant
     assert any(meant) or not calls
     only_torch = op in (ops.linear, ops.lora_linear) and kernel.differentiable
+    only_torch |= op.name == "add_low_rank"
     for number, call in enumerate(calls):
         # The interpreter takes many seconds over that kernel's loop of single tokens.
         slow = op is ops.gated_delta_rule and not card.PRESENT and call[0][0].shape[1] > 9
@@ -95,7 +96,7 @@ def test_only_these_ops_have_no_kernel():
     assert lacking - {"fp8_matmul"} == {
         *("sample_token", "dynamic_loss_scale_update"),
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("permute_columns", "int8_attention", "write_int8_cache", "add_low_rank"),
+        *("permute_columns", "int8_attention", "write_int8_cache"),
     }
 
 

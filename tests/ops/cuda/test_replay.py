@@ -13,6 +13,7 @@ import boostr
 import card
 import tiny
 from boostr import ops
+from boostr.lora import rows, surgery
 from boostr.ops.registry import Op
 from boostr.runtime.cuda import recorder
 from card import DEVICE
@@ -256,3 +257,14 @@ def test_overlapping_kernels_do_not_race_at_a_real_size(family, quant):
     with ops.use_backend("reference"):
         errors = (runs[0] - (want := model.float()(ids).logits)).norm(dim=-1) / want.norm(dim=-1)
     assert errors.max() < 0.05
+
+
+def test_rows_change_adapter_within_one_graph():
+    model = small("llama")
+    alone = tiny.randomise_adapter(boostr.add_lora(rows.sharing_weights(model), rank=4))
+    served = rows.row_adapted(model, {"one": surgery.adapted_layers(alone)})
+    cache = served.new_cache(2, 9)
+    for names in ["one", None], [None, "one"]:
+        served.select(names)
+        decode(served, cache, 1)
+    assert cache.replay.steps == 1 and len(cache.replay.recorded.segments) == 1
