@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from boostr.ops.cpu.memory import Specs
 from boostr.ops.torch_internals import no_dispatch_modes, no_function_modes
-from boostr.runtime.memory import allocate_releasable
+from boostr.runtime.memory import Specs, allocate_releasable
 
 MOST_TOKENS = 16  # in a row of a tentative pass
 

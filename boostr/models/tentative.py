@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.journal import MOST_TOKENS, Entry, Journal, Rewind
 from boostr.models.state import State, bytes_of
-from boostr.ops import context
-from boostr.ops.cpu import isa
-from boostr.ops.cpu.forward import FEW_ROWS
+from boostr.runtime.devices import rounds_tokens_alike
 from boostr.runtime.memory import require_memory
 from boostr.runtime.replay import Replay
 
@@ -151,13 +149,7 @@ class Tentative:
 
 def computes_exactly(device: torch.device, batch: int) -> bool:
     """Return whether the kernels in use round a token alike, however many others the pass has."""
-    return (
-        device.type == "cpu"
-        and batch * MOST_TOKENS <= FEW_ROWS
-        and context.requested_backend() in (None, "cpu")
-        and isa.chosen().library is not None
-        and not torch.is_autocast_enabled("cpu")
-    )
+    return rounds_tokens_alike(device, batch * MOST_TOKENS)
 
 
 def saved_slots(start: int, window: int) -> list[int]:

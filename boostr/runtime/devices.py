@@ -4,6 +4,7 @@ import torch
 
 from boostr.ops import context
 from boostr.ops.cpu import isa
+from boostr.ops.cpu.forward import FEW_ROWS
 from boostr.ops.cpu.library import make_fork_safe as make_fork_safe  # for a new model to call
 
 
@@ -18,6 +19,17 @@ def fastest_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     else:
         native = False
     return torch.bfloat16 if native else torch.float32
+
+
+def rounds_tokens_alike(device: torch.device, tokens: int) -> bool:
+    """Return whether a token gets the same bits in every pass of up to so many `tokens`."""
+    return (
+        device.type == "cpu"
+        and tokens <= FEW_ROWS
+        and context.requested_backend() in (None, "cpu")
+        and isa.chosen().library is not None
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def cpu_kernel_report() -> dict[str, str | None]:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops.cpu import memory
+from boostr.ops.cpu.memory import Specs as Specs
 from boostr.ops.cpu.memory import end_training as end_training  # for `Module.eval()` to call
 from boostr.runtime import host
 
@@ -36,13 +37,13 @@ def format_size(size: int) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.0f} MB"
 
 
-def allocate(specs: memory.Specs, device: torch.device = _CPU) -> list[Tensor]:
+def allocate(specs: Specs, device: torch.device = _CPU) -> list[Tensor]:
     """Return a zero tensor for each (shape, dtype). On the CPU, large ones use huge pages."""
     return allocate_releasable(specs, device)[0]
 
 
 def allocate_releasable(
-    specs: memory.Specs, device: torch.device
+    specs: Specs, device: torch.device
 ) -> tuple[list[Tensor], Callable[[], None] | None]:
     """Like `allocate`, with a function that frees the CPU pages of tensors that are zero again."""
     if device.type == "cpu":

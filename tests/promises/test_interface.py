@@ -33,7 +33,7 @@ MEMBERS = {
     "layers norm lm_head recompute",
     "model.config": "vocab_size hidden_size num_hidden_layers tie_word_embeddings "
     "initializer_range context_length source",
-    "cache": "lengths layers fork select detach replay.steps replay.obstacle reset_row copy_row "
+    "cache": "lengths layers fork select detach replay.steps replay.in_python replay.obstacle reset_row copy_row "
     "can_trim trim snapshot restore",
     "attention_state": "keys values resized used",
     "mamba2_state": "conv ssm",
