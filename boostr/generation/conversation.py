@@ -1,16 +1,13 @@
-"""A chat of many turns, which keeps its cache from one turn to the next."""
+"""A chat of many turns, on an engine that rereads only what each turn changes."""
 
 from collections.abc import Generator
 from typing import Any
 
 from boostr.data.encoding import is_chat
 from boostr.data.messages import Message
-from boostr.generation.api import Piece, steps
-from boostr.generation.continuing import header_length, reusable
+from boostr.generation.api import Piece
+from boostr.generation.engine import Engine
 from boostr.generation.options import resolve
-from boostr.generation.prompts import encode
-from boostr.generation.request import Request
-from boostr.generation.runner import Runner
 from boostr.models import Decoder
 
 
@@ -19,33 +16,28 @@ class Conversation:
         if not is_chat(model.tokenizer, None, options.get("template_args") or {}):
             raise ValueError("this model has no chat template; use generate, with raw text")
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
-        self.reused = 0  # tokens of the latest prompt that were already in the cache
+        self.reused = 0  # tokens of the latest prompt that were not read again
         self.finish_reason: str | None = None  # of the latest reply
-        self._model, self._options = model, resolve(model, options)
-        self._cache = model.new_cache(1, 1)
+        self._options, self._form = options, resolve(model, options).reply_format
+        self._engine = Engine(model, max_rows=1)
 
     def say(self, text: str) -> Generator[Piece, None, None]:
         """Stream the reply. If it is interrupted, the part so far stays in the history."""
-        model, asked = self._model, [*self.messages, {"role": "user", "content": text}]
-        prompt = encode(model, asked, self._options)
-        # Templates may rewrite earlier turns, and text need not encode to the tokens it came from.
-        self.reused = reusable(self._cache, prompt)
-        options, header = self._options, header_length(model, self._options)
-        request = Request(model, prompt, options, streams=True, cached=self.reused, header=header)
-        if self.reused:
-            self._cache.trim(0, self.reused)
-        else:
-            self._cache.reset()
-        self._cache.histories[0].marks = ()  # this turn makes its own
-        self._cache = self._cache.with_capacity(request.capacity)
-        runner = Runner(model, cache=self._cache)
+        asked = [*self.messages, {"role": "user", "content": text}]
+        handle, self.finish_reason = self._engine.submit(asked, **self._options), None
+        content, thought, tokens = "", "", []
         try:
-            yield from steps(runner, request)
+            for delta in handle:
+                content, thought = content + delta.content, thought + delta.reasoning_content
+                tokens += delta.tokens
+                self.finish_reason = delta.finish_reason
+                yield Piece(delta.reasoning_content, delta.content)
         finally:
-            self._cache = runner.cache or self._cache  # it grows if the answer is very long
-            self.finish_reason = request.finish_reason
-            if (reply := request.reply) and (reply.pieces or request.finish_reason):
-                answer = {"content": reply.form.as_written(reply.text, request.tokens)}
-                if thought := reply.reasoning:
-                    answer["reasoning_content"] = reply.form.as_written(thought, request.tokens)
+            handle.cancel()
+            self.reused = handle.cached_tokens
+            if content or self.finish_reason:
+                assert self._form is not None
+                answer = {"content": self._form.as_written(content, tokens)}
+                if thought := thought.strip():
+                    answer["reasoning_content"] = self._form.as_written(thought, tokens)
                 self.messages = [*asked, {"role": "assistant"} | answer]

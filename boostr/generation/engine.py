@@ -6,17 +6,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+from boostr.checkpoint.adapter_serving import with_adapters
 from boostr.generation import api
+from boostr.generation.continuing import header_length
 from boostr.generation.handle import Handle, Submission
 from boostr.generation.options import Options, resolve
-from boostr.generation.prompts import Prompt, encode
+from boostr.generation.prompts import Prompt, as_messages, encode
 from boostr.generation.request import Request, ScoreRequest
-from boostr.generation.runner import Runner
+from boostr.generation.shared_runner import SharedRunner
 from boostr.generation.worker import Worker
 from boostr.keywords import Count, Size, validated
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.ops import context
+from boostr.runtime.memory import free_memory
+
+_MOST_CACHE_BYTES, _BLIND_CACHE_BYTES = 8 << 30, 1 << 30  # the latter if free memory is unknown
 
 
 class Engine:
@@ -44,10 +49,16 @@ class Engine:
         max_rows = validated("max_rows", max_rows, Size)
         cache_bytes = validated("cache_bytes", cache_bytes, Count | None)
         max_queue = validated("max_queue", max_queue, Count | None)
+        served = with_adapters(model, adapters) if adapters else model
+        if cache_bytes is None:
+            free = free_memory(model.device)
+            cache_bytes = _BLIND_CACHE_BYTES if free is None else min(free // 4, _MOST_CACHE_BYTES)
         self._adapters = tuple(adapters or ())
         self._backend = context.requested_backend()
         self._capacity = None if max_queue is None else max_rows + max_queue
-        self._worker = Worker(partial(Runner, model, max_rows), self._capacity)
+        self._worker = Worker(
+            partial(SharedRunner, served, model, max_rows, cache_bytes), self._capacity
+        )
         weakref.finalize(self, self._worker.close, cancel=True, wait=False).atexit = False
 
     def __enter__(self) -> Self:
@@ -109,6 +120,10 @@ class Engine:
         """Return what the engine holds now, and totals over the requests that have ended."""
         return self._worker.stats()
 
+    def forget_prefixes(self) -> None:
+        """Drop the kept prefixes, as is needed after a change that the engine cannot see."""
+        self._worker.forget_prefixes()
+
     def close(self, *, cancel: bool = False) -> None:
         """Refuse new requests, wait for the others to end or `cancel` them, and free the memory."""
         try:
@@ -128,8 +143,9 @@ class Engine:
         if self._capacity is not None and options.n > self._capacity:
             raise ValueError(f"n must be at most max_rows + max_queue, which is {self._capacity}")
         model, ids = self._model, encode(self._model, prompt, options)
+        header = 0 if as_messages(model, prompt, options) is None else header_length(model, options)
         requests = [
-            Request(model, [*ids], options, index=index, streams=streams)
+            Request(model, [*ids], options, index=index, streams=streams, header=header)
             for index in range(options.n)
         ]
         return self._start(requests, adapter, streams=streams)
@@ -140,6 +156,8 @@ class Engine:
         if adapter is not None and adapter not in self._adapters:
             known = ", ".join(map(repr, self._adapters)) or "none"
             raise ValueError(f"unknown adapter {adapter!r:.80}; this engine has {known}")
+        for request in requests:
+            request.adapter = adapter
         submission = Submission(requests, context.requested_backend() or self._backend, streams)
         handle = Handle(submission, self._worker.thread, self)
         self._worker.put(submission)

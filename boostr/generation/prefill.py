@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -93,7 +93,7 @@ def outputs(
 ) -> Iterator[Output]:
     """Prefill a group into its `new_cache`, and yield each chunk's output."""
     rows = [branch.tokens[branch.start : branch.stop] for branch in group]
-    return _chunks(model, rows, cache, [len(branch.tokens) for branch in group], logits)
+    return _chunks(model, rows, cache, [len(branch.tokens) for branch in group], logits, logits)
 
 
 def last_logits(model: Decoder, group: Sequence[Branch], cache: Cache) -> Tensor:
@@ -108,29 +108,45 @@ def extend(
     *,
     upcoming: int = 0,
     observe: Callable[[Cache, Output], None] | None = None,
+    last_only: bool = True,
 ) -> Tensor:
     """Prefill tokens into a cache of one row, and return the logits [1, V] that follow.
 
     RoPE is scaled for the length that the row will have after `upcoming` more tokens.
-    `observe` is called after each chunk.
+    `observe` is called after each chunk. It is sure of every hidden state only without `last_only`.
     """
     final = cache.length() + len(tokens) + upcoming
-    for out in _chunks(model, [tokens], cache, [final], True):
+    for out in _chunks(model, [tokens], cache, [final], True, last_only):
         if observe is not None:
             observe(cache, out)
     return out.logits[:, -1]
 
 
+def one_pass(
+    model: Decoder, tokens: Sequence[int], cache: Cache, final: int, *, last_only: bool
+) -> Output:
+    """Prefill a slice of a prompt of `final` tokens, in a one-row cache that will not decode."""
+    ids = torch.tensor([tokens], device=cache.device)
+    kept = 1 if len(tokens) > 1 else ids.new_zeros(1)  # or else one token would be recorded
+    with cache.prefilling([final], last_only):
+        return cast(Output, model(ids, None, cache=cache, logits_to_keep=kept))
+
+
 @torch.no_grad()
 def _chunks(
-    model: Decoder, rows: Sequence[Sequence[int]], cache: Cache, final: Sequence[int], logits: bool
+    model: Decoder,
+    rows: Sequence[Sequence[int]],
+    cache: Cache,
+    final: Sequence[int],
+    logits: bool,
+    last_only: bool,
 ) -> Iterator[Output]:
     """Rows are padded on the left. With `logits`, only a chunk's last position meets the head."""
     width, device = max(map(len, rows)), cache.device
     ids = torch.tensor([[-1] * (width - len(row)) + [*row] for row in rows], device=device)
     padded = any(len(row) < width for row in rows)
     kept = 1 if logits else ids.new_empty(0)
-    with cache.prefilling(final, last_only=logits):
+    with cache.prefilling(final, last_only):
         for chunk in ids.tensor_split(-(-width // chunk_size(device)), 1):
             mask = chunk >= 0 if padded else None
             yield model(chunk.clamp(min=0), mask, cache=cache, logits_to_keep=kept)

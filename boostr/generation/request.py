@@ -29,6 +29,8 @@ class ScoreRequest:
     continuation: list[int]
     logprob: float = 0.0
     greedy: bool = True  # whether each token of the continuation is the most likely one
+    error: Exception | None = None  # only in an `Engine`; `score` raises it
+    adapter: str | None = None
     tokens: list[int] = field(init=False)  # those that go through the model
 
     def __post_init__(self) -> None:
@@ -65,7 +67,8 @@ class Request:
         self.tokens: list[int] = []
         self._most = _most_tokens(model, before + len(prompt), before + cached, options)
         self.budget = min(options.max_new_tokens, self._most)
-        self.finish_reason = None if self.budget else "length"
+        self.finish_reason = None if self.budget or options.prompt_logprobs else "length"
+        self.adapter: str | None = None  # the name of one of an engine's adapters
         self.error: Exception | None = None
         # How many tokens speculation ran and kept, by their source: "n-grams" or "model".
         self.drafted: Counter[str] = Counter()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from boostr.generation import prefill
 from boostr.generation.prefixes import Prefixes
+from boostr.generation.prompt_scores import PromptScores
 from boostr.generation.request import Request
 from boostr.generation.sampler import Sample
 from boostr.generation.scoring import ScoreTree
@@ -39,8 +40,15 @@ class Runner:
         self._prefilled: dict[Request, tuple[Cache, int]] = {}  # where each prompt lies meanwhile
         self._next_logits: Tensor | None = None  # if the next decode pass has already been made
         self._speculations: dict[Request, Speculation] = {}
+        self._is_alone = max_rows == 1  # whether no request can join before the next step
+        self.steps_owed = 0  # how many decode steps should follow the latest prefill
         self._trusted = False  # as given to `Scheduler.step`
         self._checked = False  # whether no user code has run since the recording was last checked
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether a step has been started early, and must be decoded before a request joins."""
+        return False
 
     def begin_step(self, trusted: bool) -> None:
         self._trusted, self._checked = trusted, self._checked and trusted
@@ -51,6 +59,9 @@ class Runner:
 
         Raises MemoryError before any of them has changed.
         """
+        if waiting[0].options.prompt_logprobs:
+            self._prefill_scored(waiting[0])
+            return waiting[:1]
         if self.max_rows == 1:
             self._prefill_in_place(waiting[0], waiting[1:])
             return waiting[:1]
@@ -89,10 +100,10 @@ class Runner:
     def release(self, request: Request) -> None:
         """Free whatever a request holds."""
         self._prefilled.pop(request, None)
-        if (speculation := self._speculations.pop(request, None)) is not None:
-            speculation.close()
         if self._rows.pop(request, None) is not None:
             self._next_logits = None
+        if (speculation := self._speculations.pop(request, None)) is not None:
+            speculation.close()
 
     def free_memory(self) -> bool:
         """With no request running, drop something that is kept for speed. False if nothing is."""
@@ -104,6 +115,19 @@ class Runner:
     def close(self) -> None:
         if not self.keeps_cache:
             self._replace_cache(None)
+
+    def _prefill_scored(self, request: Request) -> None:
+        """Read the whole of a prompt whose tokens' log-probabilities are wanted."""
+        model, prompt = self._model, request.prompt
+        cache, scores = model.new_cache(1, len(prompt)), PromptScores(model, request)
+        try:
+            logits = prefill.extend(model, prompt, cache, observe=scores.observe, last_only=False)
+        except FloatingPointError as error:
+            return request.fail(error)
+        scores.finish()
+        if request.finish_reason is None:
+            Sample([request], logits).commit()
+        self._prefilled[request] = cache, 0
 
     def _prefill_in_place(self, request: Request, upcoming: Sequence[Request]) -> None:
         """With one row, the prompt goes straight into the cache in which it will decode."""
@@ -150,7 +174,7 @@ class Runner:
         if cache is None or cache.replay.recorded is None or not cache.replay.recorded.asynchronous:
             return False
         return (
-            self.max_rows == 1
+            self._is_alone
             and self._trusted
             and not (self.keeps_cache or request.options.logits_processor)
             and len(request.tokens) + 1 < request.budget

@@ -13,6 +13,7 @@ from boostr.generation.runner import Runner
 class Scheduler:
     """Continuous batching: a request waits, is prefilled, takes a free row, and decodes there.
 
+    A runner may prefill just a slice of a prompt, and ask for decode steps before the next.
     It serves one thread. A request that fails gets an `error`, and the others go on.
     """
 
@@ -23,6 +24,8 @@ class Scheduler:
         self._runner = runner
         self._scoring: set[ScoreRequest] = set()
         self._out_of_memory = False  # if so, nothing is admitted until a running request ends
+        self._steps_owed = 0  # decode steps that come before any more prefilling or scoring
+        self._has_scored = False  # whether scoring had the last turn, and not a prefill
 
     @property
     def busy(self) -> bool:
@@ -60,14 +63,18 @@ class Scheduler:
         self._runner.begin_step(trusted)
         touched: list[Request] = []
         finished: list[Request | ScoreRequest] = []
-        if self._scoring:
+        must_decode = self.running and (self._steps_owed or self._runner.is_ahead)
+        can_admit = not must_decode and self.free_rows and (self.prefilled or self.waiting)
+        if self._scoring and not must_decode and not (can_admit and self._has_scored):
             finished += self._runner.scores.step()
             self._scoring.difference_update(finished)
-        elif self.free_rows and (self.prefilled or self.waiting):
+            self._steps_owed, self._has_scored = 1, True
+        elif can_admit:
             touched = self._admit()
+            self._steps_owed, self._has_scored = self._runner.steps_owed, False
         elif self.running:
-            self._runner.decode(may_shrink=not (self.prefilled or self.waiting))
-            touched = self.running
+            self._runner.decode(may_shrink=not (self.prefilled or self.waiting or self._scoring))
+            touched, self._steps_owed = self.running, max(self._steps_owed - 1, 0)
         for request in [request for request in touched if request.finish_reason is not None]:
             self.cancel(request)
             finished.append(request)
@@ -92,13 +99,16 @@ class Scheduler:
         touched: list[Request] = []
         try:
             if not self.prefilled:
-                touched = [self.waiting.popleft() for _ in self._runner.prefill([*self.waiting])]
+                touched = [*self._runner.prefill([*self.waiting])]
+                for request in touched:
+                    self.waiting.remove(request)
                 self.prefilled += touched
             ready = deque(request for request in self.prefilled if request.finish_reason is None)
             while ready and self.free_rows:
                 self._runner.place(ready[0], [*ready, *self.waiting][1:])
                 self.prefilled.remove(ready[0])
-                self.running.append(ready.popleft())
+                self.running.append(request := ready.popleft())
+                touched += [request] * (request not in touched)  # placing it may have failed it
         except MemoryError as error:
             if self.running:
                 self._out_of_memory = True

@@ -12,12 +12,13 @@ import torch
 
 from boostr.generation.handle import Submission, cancelled
 from boostr.generation.request import Request, ScoreRequest
-from boostr.generation.runner import Runner
 from boostr.generation.scheduler import Scheduler
+from boostr.generation.shared_runner import SharedRunner
 from boostr.ops import context
 
 _TRUSTED_SECONDS = 0.25  # how long steps go on before the model is checked for changes again
 _REST_SECONDS = 10.0  # of idleness, after which the rows' memory goes back to the system
+_TOTALS = "completed", "failed", "cancelled", "prompt_tokens", "cached_tokens", "generated_tokens"
 
 
 class QueueFull(RuntimeError):
@@ -25,18 +26,18 @@ class QueueFull(RuntimeError):
 
 
 class Worker:
-    """Only `put`, `close` and `stats` are called from other threads."""
+    """Only `put`, `close`, `stats` and `forget_prefixes` are called from other threads."""
 
-    def __init__(self, new_runner: Callable[[], Runner], capacity: int | None) -> None:
+    def __init__(self, new_runner: Callable[[], SharedRunner], capacity: int | None) -> None:
         """`capacity` is how many answers may be running or waiting."""
         self._new_runner, self._capacity = new_runner, capacity
         self._runner = new_runner()
         self._scheduler = Scheduler(self._runner)
-        self._changed = threading.Condition()  # guards the next four
+        self._changed = threading.Condition()  # guards the counts, the flags and new submissions
         self._inbox: deque[Submission] = deque()
         self._unfinished = 0  # answers
         self._totals: Counter[str] = Counter()
-        self._is_closing = self._cancels_all = False
+        self._is_closing = self._cancels_all = self._must_forget = False
         self._live: dict[Submission, set[Request | ScoreRequest]] = {}  # what is left of each
         self._trusted_until = 0.0
         self.thread = threading.Thread(target=self._run, name="boostr-engine", daemon=True)
@@ -67,25 +68,33 @@ class Worker:
         if wait and threading.current_thread() is not self.thread:
             self.thread.join()
 
+    def forget_prefixes(self) -> None:
+        with self._changed:
+            self._must_forget = True
+            self._changed.notify()
+
     def stats(self) -> dict[str, int]:
         with self._changed:
             running = min(len(self._scheduler.running), self._unfinished)
             counts = {"running": running, "waiting": self._unfinished - running}
-            names = "completed", "failed", "cancelled"
-            names += "prompt_tokens", "cached_tokens", "generated_tokens"  # type: ignore[assignment]
-            return counts | {name: self._totals[name] for name in names}
+            counts |= {name: self._totals[name] for name in _TOTALS}
+        store, cache = self._runner.reader.store, self._runner.cache
+        counts["row_tokens"] = 0 if cache is None else int(cache.lengths.sum())
+        return counts | {"prefix_bytes": store.size, "cache_bytes": store.budget}
 
     def _run(self) -> None:
-        while self._has_work():
+        while True:
             try:
+                if not self._has_work():
+                    return self._restart()  # which frees the memory
                 self._step()
             except BaseException as error:  # the runner's state is unknown, so it is replaced
                 for submission in [*self._live]:
                     self._end(submission, error.with_traceback(None))
                 self._restart()
-        self._restart()  # which frees the memory
 
     def _restart(self) -> None:
+        self._runner.reader.forget()
         self._runner = self._new_runner()
         self._scheduler = Scheduler(self._runner)
 
@@ -95,14 +104,21 @@ class Worker:
             return True
 
         def is_wanted() -> bool:
-            return bool(self._inbox) or self._is_closing
+            return bool(self._inbox) or self._is_closing or self._must_forget
 
         with self._changed:
+            is_idle = not self._changed.wait_for(is_wanted, _REST_SECONDS)
+        if is_idle:
+            self._runner.rest()
+        with self._changed:
             self._changed.wait_for(is_wanted)
-            return bool(self._inbox)
+            return bool(self._inbox) or not self._is_closing
 
     def _step(self) -> None:
         self._admit()
+        if self._must_forget:
+            self._must_forget = False
+            self._runner.reader.forget()
         for submission in [s for s in self._live if s.is_cancelled or self._cancels_all]:
             self._finish(submission, cancelled())
         if not self._live:
@@ -113,8 +129,10 @@ class Worker:
                 submission.publish()
             if finished or not left:
                 left.difference_update(finished)
-                errors = (r.error for r in submission.requests if isinstance(r, Request))
-                if (error := next(filter(None, errors), None)) is not None or not left:
+                errors = (request.error for request in submission.requests)
+                if (
+                    error := next((e for e in errors if e is not None), None)
+                ) is not None or not left:
                     self._finish(submission, error)
 
     def _step_scheduler(self) -> list[Request | ScoreRequest]:

@@ -25,9 +25,9 @@ from tqdm import tqdm
 from boostr.checkpoint import load
 from boostr.data.encoding import encode_sequel, special_tokens
 from boostr.generation import generate_batch
-from boostr.generation.scheduler import Scheduler
 from boostr.generation.request import ScoreRequest
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
 

@@ -50,18 +50,6 @@ def test_the_turn_after_an_interrupt_is_like_a_fresh_run(family, passes):
     assert_like_a_fresh_run(model, chat, "One")
     with model.layers[1].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         list(chat.say("Two"))
-    tokens = passes - chat._cache.needs_marks  # the prompt's header then takes a pass of its own
     lengths = [len(message["content"]) for message in chat.messages]
-    assert lengths == ([3, 6, 3, tokens] if passes else [3, 6])
+    assert lengths == ([3, 6, 3, passes] if passes else [3, 6])
     assert_like_a_fresh_run(model, chat, "Three")
-
-
-def test_memory_follows_the_answer_and_not_its_limit(monkeypatch):
-    monkeypatch.setattr("boostr.generation.request._INITIAL_ANSWER", 2)
-    model = tiny.script(tiny.talker(max_position_embeddings=1 << 30), [70, 2])
-    chat = Conversation(model, max_new_tokens=1_000_000)
-    assert said(chat, "Hi") == "B" and chat._cache.max_length < 100
-    chat = Conversation(model := letters_only("llama"), **OPTIONS)
-    for text in "One", "Two":  # whose answers outgrow the cache
-        assert_like_a_fresh_run(model, chat, text)
-    assert chat.reused

@@ -38,7 +38,8 @@ class Job:
 class ScriptedRunner:
     """Has memory for `fits` rows, and prefills two requests at a time."""
 
-    keeps_cache = False
+    keeps_cache = is_ahead = False
+    steps_owed = 0
 
     def __init__(self, max_rows, fits):
         self.max_rows, self.fits, self.rows, self.held, self.widths = max_rows, fits, [], set(), []

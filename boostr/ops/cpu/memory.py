@@ -25,29 +25,39 @@ _LARGE = 512 << 10  # bytes
 _MMAP_THRESHOLD = 32 << 20  # bytes; glibc's adaptive maximum. It trims its heap at twice this
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # as in malloc.h
 
+HAS_LAZY_PAGES = sys.platform == "linux"  # untouched pages take no memory; released ones are zero
+_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on
+
 _training = False
 
 
-def zeros(specs: Specs) -> tuple[list[Tensor], Callable[[], None] | None]:
+def zeros(
+    specs: Specs, *, huge: bool = True, reserves: bool = True
+) -> tuple[list[Tensor], Callable[..., None] | None]:
     """Return zero tensors that lie side by side in one mapping, in huge pages where allowed.
 
     Decoding reads every weight once per token, and with 4 KiB pages it stalls on TLB misses. Most
     weights are smaller than a huge page, so they have to share pages. Each tensor still has its own
     storage, and releases its pages when that is freed. A function that may come with them
-    releases all the pages while the tensors live. Call it only when they are all zeros again.
+    releases all the pages while the tensors live, or those of the contiguous view that it is given.
+    Call it only when they are all zeros again.
+
+    Without `reserves`, which needs `HAS_LAZY_PAGES`, they may be larger than the machine's memory.
     """
     sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in specs]
     total = sum(_round_up(size, _CACHE_LINE) for size in sizes)
     if not hasattr(mmap, "MAP_ANONYMOUS") or total < _HUGE_PAGE // 8:
         return [torch.zeros(tuple(size), dtype=dtype, device="cpu") for size, dtype in specs], None
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0 if reserves else _MAP_NORESERVE)
     try:
-        mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        mapping = mmap.mmap(-1, total + _HUGE_PAGE, flags=flags)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot reserve {total / 1e9:.1f} GB of memory") from error
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):  # the kernel may be built without them
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-    offset = -torch.frombuffer(mapping, dtype=torch.uint8).data_ptr() % _HUGE_PAGE
+            mapping.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE)
+    address = torch.frombuffer(mapping, dtype=torch.uint8).data_ptr()
+    offset = -address % _HUGE_PAGE
     tensors = []
     for (shape, dtype), size in zip(specs, sizes, strict=True):
         tensor = torch.empty(0, dtype=dtype, device="cpu")
@@ -57,7 +67,12 @@ def zeros(specs: Specs) -> tuple[list[Tensor], Callable[[], None] | None]:
             tensor.set_(torch.frombuffer(window, dtype=dtype).untyped_storage())
         tensors.append(tensor.resize_(tuple(shape)))
         offset += _round_up(size, _CACHE_LINE)
-    return tensors, lambda: _release(mapping, 0, len(mapping))
+
+    def release(view: Tensor | None = None) -> None:
+        start = 0 if view is None else view.data_ptr() - address
+        _release(mapping, start, len(mapping) if view is None else start + view.nbytes)
+
+    return tensors, release
 
 
 def _release(mapping: mmap.mmap, start: int, end: int) -> None:

@@ -1,0 +1,177 @@
+"""Reads an engine's prompts a slice at a time, starting from what its prefix store has kept."""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from boostr.generation import prefill
+from boostr.generation.changes import ModelVersion
+from boostr.generation.options import resolve
+from boostr.generation.prefix_store import PrefixStore
+from boostr.generation.prompt_scores import PromptScores, RecentScores
+from boostr.generation.request import Request
+from boostr.generation.stopping import EndTokens
+from boostr.models import Cache, Decoder, Output
+from boostr.models.segments import all_layers, layers_by_token
+from boostr.ops import context
+
+SNAPSHOT_EVERY = 512  # tokens, at the most
+# A snapshot ends a pass, and each pass reads all the weights. So one is skipped if it would save
+# fewer tokens than this, and an old turn's if a later one is within twice as many.
+_WORTH_A_PASS = 64
+
+
+@dataclass
+class Reading:
+    """A prompt on its way into a cache of its own."""
+
+    cache: Cache
+    stops: deque[int]  # the lengths at which the remaining slices end
+    scores: PromptScores | None
+
+
+@dataclass
+class _Trail:
+    """What is needed to add a request's tokens to the store."""
+
+    key: Hashable
+    regime: tuple[int, ...]
+    saved: int  # the row's length when it was last saved or restored
+
+
+class Reader:
+    def __init__(self, model: Decoder, watched: Decoder, budget: int) -> None:
+        """`watched` is the caller's own model, whose weights `model` has."""
+        self.store = PrefixStore(budget)
+        self.readings: dict[Request, Reading] = {}
+        self.changes = 0  # how often the model was found to have changed
+        self._model, self._watched = model, watched
+        self._version: ModelVersion | None = None
+        self._ropes = prefill.ropes_of(model)
+        self._scores = RecentScores()
+        self._trails: dict[Request, _Trail] = {}  # of those begun since the model last changed
+        self._has_overtaken = False
+
+    def check_model(self) -> None:
+        """If the model has changed, forget all that it computed before."""
+        if self._version is None or not self._version.is_current():
+            self._version, self._ropes = ModelVersion(self._watched), prefill.ropes_of(self._model)
+            self.changes += 1
+            self.forget()
+
+    def forget(self) -> None:
+        self.store.clear()
+        self._trails.clear()
+        self._scores = RecentScores()
+
+    def choose(self, waiting: Sequence[Request]) -> Request:
+        """Return the oldest request, or between two of its slices one that needs just one."""
+        may_overtake = waiting[0] in self.readings and not self._has_overtaken
+        size = prefill.chunk_size(self._model.device)
+        others = waiting[1:SNAPSHOT_EVERY] if may_overtake else ()
+        begun = [request for request in others if request in self.readings]
+        short = (r for r in others if len(r.prompt) - self._find(r)[0] <= size)
+        chosen = next(itertools.chain(begun, short), waiting[0])
+        self._has_overtaken = chosen is not waiting[0]
+        return chosen
+
+    def begin(self, request: Request) -> None:
+        """Restore what the store has of the prompt, and plan the slices of the rest."""
+        self.check_model()
+        prompt, scores = request.prompt, None
+        cache, (start, seen) = self._model.new_cache(1, len(prompt)), self._find(request)
+        key, regime = self._key(request), prefill.rope_regime(self._ropes, prompt)
+        if request.options.prompt_logprobs:
+            scores = PromptScores(self._model, request, self._scores.known(key, request))
+        self.store.restore(key, prompt[:start], cache)
+        request.cached_tokens = cache.length()
+        assert self._version is not None
+        if self._version.can_be_watched and self.store.budget:
+            self._trails[request] = _Trail(key, regime, start)
+        self.readings[request] = Reading(cache, deque(self._stops(request, cache, seen)), scores)
+
+    def read(self, request: Request) -> Output:
+        """Read the next slice of a prompt that has begun."""
+        reading, prompt = self.readings[request], request.prompt
+        cache, scores = reading.cache, reading.scores
+        tokens = prompt[cache.length() : reading.stops.popleft()]
+        out = prefill.one_pass(self._model, tokens, cache, len(prompt), last_only=scores is None)
+        if scores is not None:
+            scores.observe(cache, out)
+        trail = self._trails.get(request)
+        # The row is saved again when the answer ends, so the template's last few tokens can wait.
+        if trail and (reading.stops or len(tokens) > request.header):
+            self.save(request, cache, 0)
+        if scores is not None and not reading.stops:
+            scores.finish()
+            if trail := self._trails.get(request):
+                self._scores.add(trail.key, request, scores.scores)
+        return out
+
+    def is_due(self, request: Request) -> bool:
+        """Return whether a running request's row should be saved before its next step."""
+        trail, held = self._trails.get(request), len(request.prompt) + len(request.tokens) - 1
+        return trail is not None and held - trail.saved >= SNAPSHOT_EVERY
+
+    def save(self, request: Request, cache: Cache, row: int) -> None:
+        """Add a request's row to the store, if reading its tokens afresh would give the same."""
+        if (trail := self._trails.get(request)) is None or trail.saved == cache.length(row):
+            return
+        self.check_model()
+        trail.saved, tokens = cache.length(row), cache.known_ids(row)
+        longest = max(tokens, request.prompt, key=len)
+        if request in self._trails and prefill.rope_regime(self._ropes, longest) == trail.regime:
+            with contextlib.suppress(MemoryError):
+                self.store.save(trail.key, tokens, cache, row)
+
+    def release(self, request: Request) -> None:
+        self.readings.pop(request, None)
+        self._trails.pop(request, None)
+
+    def _key(self, request: Request) -> Hashable:
+        regime = prefill.rope_regime(self._ropes, request.prompt)
+        return request.adapter, context.requested_backend(), regime
+
+    def _find(self, request: Request) -> tuple[int, int]:
+        """As `PrefixStore.find`. The last token must be run, and so must any that lack a score."""
+        key, most = self._key(request), len(request.prompt) - 1
+        if request.options.prompt_logprobs:
+            most = len(self._scores.known(key, request))
+        return self.store.find(key, request.prompt[:most])
+
+    def _stops(self, request: Request, cache: Cache, seen: int) -> list[int]:
+        """Cut the rest of a prompt where snapshots are wanted, and then into even slices."""
+        length, size = len(request.prompt), prefill.chunk_size(self._model.device)
+        cuts = [cache.length(), length]
+        if request in self._trails and layers_by_token(cache, length) != all_layers(cache):
+            cuts[1:1], size = self._snapshots(request, cache.length(), seen), SNAPSHOT_EVERY
+        stops = []
+        for start, stop in itertools.pairwise(cuts):
+            count = -((start - stop) // size)
+            least, longer = divmod(stop - start, count)
+            stops += [start + n * least + min(n, longer) for n in range(1, count + 1)]
+        return stops
+
+    def _snapshots(self, request: Request, start: int, seen: int) -> list[int]:
+        """Return the lengths from which later prompts are likely to go their own way.
+
+        They are the ends of turns, and the place where this prompt left the earlier ones.
+        """
+        prompt = request.prompt
+        last = len(prompt) - (request.header or (request.options.n > 1))
+        ends = {token for token in set(prompt[start:last]) if token in self._turn_ends}
+        turns = [at + 1 for at in range(start, last - 1) if prompt[at] in ends]
+        kept = turns[-2:]
+        for turn in reversed(turns[:-2]):
+            if kept[0] - turn >= 2 * _WORTH_A_PASS:
+                kept.insert(0, turn)
+        kept += [seen] * (seen - start >= _WORTH_A_PASS)
+        return sorted({at for at in (*kept, last) if start < at < len(prompt)})
+
+    @cached_property
+    def _turn_ends(self) -> EndTokens:
+        """The model's own end tokens, whatever a request asks to stop at."""
+        return resolve(self._model, {}).end_tokens

@@ -1,0 +1,299 @@
+"""The runner of an `Engine`, whose requests come from many callers and must not harm each other."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from boostr.generation import prefill
+from boostr.generation.reader import SNAPSHOT_EVERY, Reader
+from boostr.generation.request import Request, ScoreRequest
+from boostr.generation.runner import Runner
+from boostr.generation.sampler import Sample
+from boostr.generation.scoring import ScoreTree
+from boostr.lora.rows import RowAdapted
+from boostr.models import Cache, Decoder
+from boostr.models.modes import evaluating
+from boostr.models.rows import HUGE_PAGE_LENGTH, Rows, takes_pages_lazily
+
+# A decode step between two prompts delays the second's first token, and steps are cheapest by the
+# token once every row is full. So the running answers get few steps while prompts are waiting.
+_TOKENS_FOR_A_STEP = 128  # of short prompts that are read in a row
+_STEPS_FOR_A_SLICE = 8  # between the slices of a long prompt
+
+
+class SharedRunner(Runner):
+    """Reads prompts in slices, keeps their prefixes, and fails only the request that is at fault.
+
+    `model` is `base`, or `base` with adapters. `budget` is the prefix store's, in bytes.
+    """
+
+    def __init__(self, model: Decoder, base: Decoder, max_rows: int, budget: int) -> None:
+        super().__init__(model, max_rows)
+        self.scores, self.reader = _SeparateScores(model), Reader(model, base, budget)
+        self._storage: Rows | None = None
+        self._changes = 0  # the reader's count when the storage was made
+        self._read = 0  # prompt tokens since the last decode step
+        self._retried: WeakSet[Request] = WeakSet()  # those that once ran out of memory alone
+
+    @property
+    def is_ahead(self) -> bool:
+        return self._next_logits is not None
+
+    def begin_step(self, trusted: bool) -> None:
+        super().begin_step(trusted)
+        if not trusted and self._rows:
+            self.reader.check_model()
+
+    @torch.no_grad()
+    def prefill(self, waiting: Sequence[Request]) -> Sequence[Request]:
+        """Read one slice of one prompt. Return its request if that has a token or has ended."""
+        reader = self.reader
+        request, self.steps_owed = reader.choose(waiting), 0
+        _select(self._model, request.adapter)
+        try:
+            if request not in reader.readings:
+                self._with_memory(lambda: reader.begin(request))
+            reading, speculation = reader.readings[request], self._speculation_of(request)
+            count = reading.stops[0] - reading.cache.length()
+            out = reader.read(request)
+            if speculation is not None:
+                speculation.observe(reading.cache, out)
+            self._read += count
+            self.steps_owed = int(self._read >= _TOKENS_FOR_A_STEP)
+            if reading.stops:
+                is_long = len(request.prompt) - reading.cache.length() >= _TOKENS_FOR_A_STEP
+                self.steps_owed *= _STEPS_FOR_A_SLICE * is_long
+                return []
+            self._prefilled[request] = reader.readings.pop(request).cache, 0
+            if request.finish_reason is None:
+                Sample([request], out.logits[:, -1]).commit()
+        except MemoryError as error:
+            self.release(request)
+            if self._rows:  # it starts again when one of those has ended
+                raise
+            if request not in self._retried:
+                self._retried.add(request)
+                while self.free_memory():
+                    pass
+                return []
+            request.fail(error)
+        except Exception as error:
+            request.fail(error)
+        return [request]
+
+    def place(self, request: Request, upcoming: Sequence[Request]) -> None:
+        """Copy a prefilled request into a free row. Raises MemoryError if there can be none."""
+        length = len(request.prompt) + 1
+        if not self._rows and self._changes != self.reader.changes:
+            self._storage = self.cache = None  # the model's states may have other shapes now
+        with _failing(request, unless=MemoryError):
+            self._with_memory(lambda: self._fit(len(self._rows) + 1, length).require_room(length))
+            super().place(request, upcoming)
+
+    @torch.no_grad()
+    def decode(self, *, may_shrink: bool) -> None:
+        """Add a token to each request that has a row. `may_shrink` says that no other waits."""
+        self._read, self._is_alone = 0, may_shrink and len(self._rows) == 1
+        try:
+            for request in filter(self.reader.is_due, self._rows):
+                self._save(request)
+            self._fit(len(self._rows), 0)
+            _select(self._model, next(iter(self._rows)).adapter)  # for a lone one's speculation
+            super().decode(may_shrink=False)
+        except Exception as error:
+            if len(self._rows) == 1:
+                next(iter(self._rows)).fail(error)
+            else:
+                self._decode_apart()
+
+    @torch.no_grad()
+    def release(self, request: Request) -> None:
+        """Keep a request's tokens in the store, and free whatever it holds."""
+        row = self._rows.get(request)
+        _select(self._model, request.adapter)
+        if request.error is None:
+            with _failing(request):
+                self._save(request)
+        with _failing(request):
+            super().release(request)
+        self.reader.release(request)
+        if row is not None and self._storage is not None:
+            self._storage.empty_row(row)
+
+    def free_memory(self) -> bool:
+        self._storage = None
+        return super().free_memory() or self.reader.store.clear()
+
+    def rest(self) -> None:
+        """With no request left, give back the rows' memory. The prefixes stay."""
+        if self._storage is not None and self._storage.is_lazy:
+            self._storage.rest()
+        else:
+            self._storage = self.cache = None
+
+    def _save(self, request: Request) -> None:
+        if request in self._prefilled:
+            self.reader.save(request, *self._prefilled[request])
+        elif request in self._rows and self.cache is not None:
+            self._settle()
+            self.reader.save(request, self.cache, self._rows[request])
+
+    def _settle(self) -> None:
+        """Undo what a lone request has drafted beyond its last token."""
+        if speculation := self._lone_speculation():
+            _select(self._model, next(iter(self._rows)).adapter)
+            speculation.settle()
+
+    def _sample(self, logits: Tensor) -> None:
+        if len(self._rows) == 1:
+            return super()._sample(logits)
+        self._checked &= not any(request.options.logits_processor for request in self._rows)
+        samples: dict[Request, Sample] = {}
+        for request, row in zip(self._rows, logits.split(1), strict=True):
+            with _failing(request):
+                samples[request] = Sample([request], row)
+        for request, sample in samples.items():  # only now does anything wait for a GPU
+            with _failing(request):
+                sample.commit()
+
+    def _decode_apart(self) -> None:
+        """After a step has raised an exception, make it for each request alone, to find whose."""
+        cache = self.cache
+        assert cache is not None
+        for request, row in self._rows.items():
+            with _failing(request):
+                _select(self._model, request.adapter)
+                tokens = request.prompt + request.tokens
+                own = self._model.new_cache(1, len(tokens))
+                if cache.known_ids(row) == tokens[:-1]:  # or else the step left the row torn
+                    own.copy_row(0, cache, row)
+                if own.crosses_rope_switch(0, 1):
+                    own.reset_row(0)
+                logits = prefill.extend(self._model, tokens[own.length() :], own)
+                cache.restore(own, row)
+                Sample([request], logits).commit()
+        for row in set(range(cache.batch_size)).difference(self._rows.values()):
+            cache.reset_row(row)
+
+    def _forward(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        if isinstance(self._model, RowAdapted):
+            adapters = {row: request.adapter for request, row in self._rows.items()}
+            self._model.select([adapters.get(row) for row in range(len(tokens))])
+        return super()._forward(tokens)
+
+    def _make_room(self, request: Request, row: int, new: int) -> Cache:
+        assert self.cache is not None
+        held = self.cache.length(self._rows[request])
+        if held + new > self.cache.max_length or held % SNAPSHOT_EVERY == 0:
+            count = len(self._rows)
+            self._with_memory(lambda: self._fit(count, held + new).require_room(SNAPSHOT_EVERY))
+        _select(self._model, request.adapter)
+        return super()._make_room(request, self._rows[request], new)
+
+    def _free_row(self, request: Request, upcoming: Sequence[Request]) -> tuple[Cache, int]:
+        assert self.cache is not None
+        return self.cache, min(set(range(self.cache.batch_size)).difference(self._rows.values()))
+
+    def _fit(self, count: int, length: int) -> Rows:
+        """Make the cache the smallest batch for `count` requests, with room for `length` tokens."""
+        size, storage = min(_batch_size(count), self.max_rows), self._storage
+        if storage is None or storage.count < count or storage.max_length < length:
+            storage = self._enlarge(size, count, length)
+        if (size := min(size, storage.count)) != storage.cache.batch_size:
+            self._settle()
+            self._move(storage, storage.resize(size, [*self._rows.values()]))
+        return storage
+
+    def _enlarge(self, size: int, count: int, length: int) -> Rows:
+        """Move to new storage, with room to spare if memory allows."""
+        self._settle()
+        model, old = self._model, self.cache
+        held = [old.length(row) + 1 for row in self._rows.values()] if old else []
+        if not held:
+            old = self._storage = self.cache = None
+        length = max([length, *held])
+        roomy = max(1 << (length - 1).bit_length(), HUGE_PAGE_LENGTH)
+        spare = self.max_rows if takes_pages_lazily(model) else 1 << (size - 1).bit_length()
+        storage = None
+        with suppress(MemoryError):
+            storage = Rows(model, min(spare, self.max_rows), roomy, size)
+        storage = storage or Rows(model, count, length + -length % SNAPSHOT_EVERY, count)
+        storage.require_room(sum(held) // max(len(held), 1), len(held))
+        for row, source in enumerate(self._rows.values()):
+            assert old is not None
+            storage.cache.copy_row(row, old, source)
+        self._changes = self._changes if held else self.reader.changes
+        self._move(storage, range(len(held)))
+        return storage
+
+    def _move(self, storage: Rows, places: Sequence[int]) -> None:
+        self._storage, self.cache, self._checked = storage, storage.cache, False
+        self._rows = dict(sorted(zip(self._rows, places, strict=True), key=lambda pair: pair[1]))
+
+    def _with_memory(self, allocate: Callable[[], None]) -> None:
+        """Running requests come before kept prefixes."""
+        try:
+            allocate()
+        except MemoryError:
+            if not self.reader.store.clear():
+                raise
+            allocate()
+
+
+class _SeparateScores(ScoreTree):
+    """Scores one call's choices at a time, so that an adapter or an error is that call's alone."""
+
+    def __init__(self, model: Decoder) -> None:
+        super().__init__(model)
+        self._calls: dict[int, dict[ScoreRequest, None]] = {}  # by their context, a shared list
+        self._current: dict[ScoreRequest, None] = {}
+
+    def add(self, request: ScoreRequest) -> None:
+        self._calls.setdefault(id(request.context), {})[request] = None
+
+    def discard(self, request: ScoreRequest) -> None:
+        super().discard(request)
+        self._current.pop(request, None)
+        self._calls.get(id(request.context), {}).pop(request, None)
+        self._calls = {context: call for context, call in self._calls.items() if call}
+
+    def step(self) -> list[ScoreRequest]:
+        if not self._current:
+            self._current = self._calls.pop(next(iter(self._calls)))
+            self._added |= self._current
+        _select(self._model, next(iter(self._current)).adapter)
+        try:
+            with evaluating(self._model) if self._model.training else nullcontext():
+                finished = super().step()
+        except Exception as error:
+            finished = [*self._current]
+            self._added, self._groups = {}, []
+            for request in finished:
+                request.error = error.with_traceback(None)
+        for request in finished:
+            del self._current[request]
+        return finished
+
+
+@contextmanager
+def _failing(request: Request, unless: type[Exception] | None = None) -> Iterator[None]:
+    """Make an exception the request's error."""
+    try:
+        yield
+    except Exception as error:
+        if unless is not None and isinstance(error, unless):
+            raise
+        request.fail(error)
+
+
+def _select(model: Decoder, adapter: str | None) -> None:
+    if isinstance(model, RowAdapted):
+        model.select(adapter)
+
+
+def _batch_size(count: int) -> int:
+    """Round up to 1, 2, 4, 6, 8, 12, 16, 24 and so on. Each size is recorded once."""
+    return count if count <= 2 else count + -count % max(1 << (count - 1).bit_length() - 2, 2)
