@@ -35,7 +35,7 @@ _OUR_NAMES = {
     "eos_token_id": "stop_tokens",
     "past_key_values": "cache",
     "response_format": "json_schema",
-    **dict.fromkeys(("tools", "enable_thinking", "chat_template_kwargs"), "template_args"),
+    **dict.fromkeys(("enable_thinking", "chat_template_kwargs"), "template_args"),
 }
 
 

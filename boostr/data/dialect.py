@@ -54,6 +54,9 @@ class Dialect:
             elif message["role"] == "assistant":
                 message = self.with_reasoning_placed(message)
                 if "tool_calls" in message:
+                    texts = message.get("reasoning_content", ""), message["content"]
+                    if all(texts) and self._shows_text_as_reasoning:
+                        message |= {"content": "", "reasoning_content": "\n\n".join(texts)}
                     if message["content"] and self._puts_text_after_results:
                         calls = message.pop("tool_calls")
                         adapted += self.adapted([message])
@@ -140,6 +143,12 @@ class Dialect:
         """Gemma 4's templates do that with a call's text, so it is sent as a message of its own."""
         shown = self._probe([QUESTION, self._call(content=_THOUGHT), example_result(MARK * 2)])
         return shown.find(_THOUGHT) > shown.find(MARK * 2) >= 0
+
+    @cached_property
+    def _shows_text_as_reasoning(self) -> bool:
+        """Harmony's template does so beside a call, and refuses a message that has both."""
+        as_text = self._probe([QUESTION, self._call(content=_THOUGHT)])
+        return bool(as_text) and as_text == self._thinking(self._reasoning_field, self._call())
 
     @cached_property
     def shows_text_beside_calls(self) -> bool:

@@ -50,6 +50,11 @@ def is_message(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "model_dump") or is_dataclass(value)
 
 
+def fields_of(value: Any) -> dict[str, Any]:
+    """Convert a pydantic model or a dataclass to a dict."""
+    return dict(value.model_dump() if hasattr(value, "model_dump") else asdict(value))
+
+
 def normalized_messages(turns: Any) -> list[Message]:
     if not isinstance(turns, list | tuple):
         raise ValueError(f"a conversation must be a list of messages, not {turns!r:.80}")
@@ -276,10 +281,8 @@ def _as_list(value: Any, what: str) -> list[Any]:
 
 def _as_dict(value: Any, what: str) -> dict[str, Any]:
     """Convert to a dict and drop null fields, which clients and tables write for absent ones."""
-    if hasattr(value, "model_dump"):
-        value = value.model_dump()
-    elif is_dataclass(value) and not isinstance(value, type):
-        value = asdict(value)
+    if is_message(value) and not isinstance(value, Mapping | type):
+        value = fields_of(value)
     elif isinstance(value, str) and value.lstrip().startswith("{"):
         value = parse_json(value, what)
     if not isinstance(value, Mapping):

@@ -11,7 +11,14 @@ from typing import Any
 from boostr.data import encoding, media
 from boostr.data.dialect import ANSWER, MARK, QUESTION, Dialect
 from boostr.data.encoding import SEAM
-from boostr.data.messages import ROLES, Message, normalized_messages, normalized_tools
+from boostr.data.messages import (
+    ROLES,
+    Message,
+    fields_of,
+    is_message,
+    normalized_messages,
+    normalized_tools,
+)
 
 SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is meant to read
 
@@ -21,6 +28,8 @@ _SEAM_IN_JSON = SEAM.encode("unicode_escape").decode()
 _THINKING_SWITCH = re.compile(r"(?<![.\w])thinking is defined")
 # Qwen's templates take a user's message in these tags for a tool's result, as data sets write it.
 _RESULT_FROM_USER = re.compile(r"(?s)\s*<tool_response>.*</tool_response>\s*")
+# Added tokens that control a model even if its template never writes them, such as <|fim_prefix|>.
+_CONTROL = re.compile(r"(?i)[|\uff5c]|think|tool|function")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
@@ -41,6 +50,7 @@ class ChatTemplate:
         self._tools = normalized_tools(given.pop("tools", None)) or None
         self._documents = given.pop("documents", None) or None
         self._continues = given.pop("continue_final_message", False)
+        self._is_literal = bool(given.pop("literal_text", False))
         self._opens = given.pop("add_generation_prompt", True) and not self._continues
         source: str = tokenizer.get_chat_template(given.pop("chat_template", None), self._tools)
         if when is not None:
@@ -63,33 +73,38 @@ class ChatTemplate:
                 raise cannot_show(f"the {name:.40} in a row's chat_template_kwargs")
         return other
 
+    def without_tools(self) -> "ChatTemplate":
+        """Return the same template, with nothing to show but the messages."""
+        arguments = {**self._given, **dict.fromkeys(SHOWN_ARGUMENTS), "chat_template": self.source}
+        return ChatTemplate(self.tokenizer, arguments, self._when)
+
     def prompt_ids(self, turns: Any) -> list[int]:
         """Tokenise a conversation in any supported format, up to the start of the next answer."""
         return encoding.encode_rendered(self.tokenizer, self.prompt_text(turns))
 
     def prompt_text(self, turns: Any) -> str:
         messages = self.escaped(normalized_messages(turns))
+        messages = [self._earlier_answer(m) if m["role"] == "assistant" else m for m in messages]
         self.require_shown(messages)
         return self.render(messages, prompt=self._opens, continue_final_message=self._continues)
 
     def escaped(self, messages: list[Message]) -> list[Message]:
         """Put a `SEAM` inside each marker that appears in a user's or a tool's text.
 
-        The two halves are tokenised separately, so the text stays text and cannot end a turn.
+        The two halves are tokenised separately, so the text stays text and cannot end a turn. With
+        the argument `literal_text`, the same goes for system messages.
         """
 
-        def escaped(value: Any) -> Any:
-            if isinstance(value, str):
-                return self.escaped_text(value)
-            if isinstance(value, Mapping):
-                return {escaped(key): escaped(item) for key, item in value.items()}
-            return [escaped(item) for item in value] if isinstance(value, list | tuple) else value
-
         def message_escaped(message: Message) -> Message:
-            if message["role"] in ("system", "developer", "assistant"):
+            role, is_literal = message["role"], self._is_literal
+            if role == "assistant" or (role in ("system", "developer") and not is_literal):
                 return message
-            safe: Message = escaped(message)
-            if message["role"] == "user" and _RESULT_FROM_USER.fullmatch(message["content"]):
+            safe: Message = self._escaped(message)
+            if (
+                role == "user"
+                and not is_literal
+                and _RESULT_FROM_USER.fullmatch(message["content"])
+            ):
                 safe["content"] = re.sub(f"<{SEAM}(?=/?tool_response>)", "<", safe["content"])
             return safe
 
@@ -97,11 +112,15 @@ class ChatTemplate:
 
     def escaped_text(self, text: str, spared: Container[str | None] = ()) -> str:
         """Put a `SEAM` inside each marker in the text, except for those that are `spared`."""
-        return self._markers.sub(lambda m: m[0][0] + SEAM * (m[0] not in spared) + m[0][1:], text)
+        parts, at = [], 0
+        while found := self._markers.search(text, at):  # markers may overlap
+            parts += text[at : found.start() + 1], SEAM * (found[0] not in spared)
+            at = found.start() + 1
+        return "".join([*parts, text[at:]])
 
     def render(self, messages: list[Message], *, prompt: bool, **overrides: Any) -> str:
         """Render normalised messages for `encode_rendered`. `prompt` adds the generation prompt."""
-        variables = self._variables | {"tools": self._tools, "documents": self._documents}
+        variables = self._variables | self._shown
         text = _render(self.source, variables | overrides, self.dialect.adapted(messages), prompt)
         return text.replace(_SEAM_IN_JSON, SEAM)
 
@@ -168,6 +187,34 @@ class ChatTemplate:
         return encoding.encode_sequel(self.tokenizer, after.strip() if found else "")
 
     @cached_property
+    def _shown(self) -> dict[str, Any]:
+        """The tools and documents, which often come from other people's programs."""
+        return {"tools": self._escaped(self._tools), "documents": self._escaped(self._documents)}
+
+    def _earlier_answer(self, message: Message) -> Message:
+        """Escape an answer in a prompt. Unless literal, its text keeps the model's markers."""
+        if not self._is_literal:
+            own = {key: message[key] for key in ("content", "reasoning_content") if key in message}
+            return {**self._escaped(message), **own}
+        message = self._escaped(self.dialect.with_reasoning_apart(message))
+        if message.get("tool_calls") and not self.dialect.shows_text_beside_calls:
+            return message | {"content": ""}  # or a reply of the model's own could be refused
+        return message
+
+    def _escaped(self, value: Any, *, is_name: bool = False) -> Any:
+        if isinstance(value, str):  # a template may write ">" right after a key or a name
+            return self.escaped_text(f"{value}>")[:-1] if is_name else self.escaped_text(value)
+        if isinstance(value, list | tuple):
+            return [*map(self._escaped, value)]
+        if not is_message(value) or isinstance(value, type):
+            return value
+        items = (value if isinstance(value, Mapping) else fields_of(value)).items()
+        return {
+            self._escaped(key, is_name=True): self._escaped(item, is_name=key == "name")
+            for key, item in items
+        }
+
+    @cached_property
     def _plain_tags(self) -> list[str]:
         """The added tokens that look like tags but are not special, as DeepSeek's roles are."""
         added = self.tokenizer.added_tokens_decoder.values()
@@ -175,9 +222,10 @@ class ChatTemplate:
 
     @cached_property
     def _markers(self) -> re.Pattern[str]:
-        """Matches the special tokens, and the other added tokens that the template writes."""
-        written = self.source + "".join(self.dialect.tags or ())
-        tokens = [*self.specials.values(), *(tag for tag in self._plain_tags if tag in written)]
+        """Matches the special tokens, and other added tokens that are not just words, as <b> is."""
+        written = "".join([self.source, *(self.dialect.tags or ()), *self.dialect.last_turns])
+        tags = (tag for tag in self._plain_tags if tag in written or _CONTROL.search(tag))
+        tokens = [*self.specials.values(), *tags]
         return re.compile("|".join(re.escape(token) for token in tokens if token[1:]) or "(?!)")
 
     def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:

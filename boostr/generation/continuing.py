@@ -54,6 +54,8 @@ def resolve_turn(model: Decoder, prompt: Prompt, given: Mapping[str, Any]) -> Op
     arguments = lasting | {k: v for k, v in options.template_args.items() if v is not None}
     if as_messages(model, prompt, replace(options, template_args=arguments)) is None:
         return options
+    if earlier.toolset and given.get("tools") is None and "tools" not in options.template_args:
+        given = {**given, "tools": earlier.toolset.definitions}
     return resolve(model, {**given, "template_args": arguments})
 
 

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from boostr.data import media
 from boostr.errors import CheckpointError
+from boostr.generation.grammar import CONSTRAINTS, Grammar
 from boostr.generation.model_drafter import check_tokenizers, flag_or_model
 from boostr.generation.reply_format import ReplyFormat
-from boostr.generation.schema import Schema, schema_source
+from boostr.generation.schema import require_libraries, schema_source
 from boostr.generation.stopping import EndTokens
+from boostr.generation.tools.toolset import Toolset, checked_tools, read_choice
+from boostr.generation.vocabulary import Vocabulary
 from boostr.keywords import (
     Count,
     Flag,
@@ -38,7 +41,7 @@ Text = Annotated[str, Field(strict=True, min_length=1)]
 _TokenKey = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
 MAX_TOP_LOGPROBS = 100
 
-_DERIVED = "end_tokens", "suppressed", "reply_format", "max_reasoning_tokens"
+_DERIVED = "end_tokens", "suppressed", "reply_format", "max_reasoning_tokens", "toolset", "grammar"
 # Models often reason for thousands of tokens, so the default limit would leave no answer.
 _DEFAULT_REASONING_TOKENS = 8192
 
@@ -67,7 +70,7 @@ class Options:
     top_logprobs: Annotated[Count, Field(le=MAX_TOP_LOGPROBS)] = 0  # it implies `logprobs`
     prompt_logprobs: Flag = False
     logits_processor: OneOrMany[LogitsProcessor] = ()  # each maps (input_ids, scores) to scores
-    json_schema: Annotated[Schema | None, PlainValidator(schema_source)] = None
+    json_schema: Annotated[Any, PlainValidator(schema_source)] = None
     regex: Text | None = None  # which the whole answer must match
     choices: Annotated[OneOrMany[Text], Field(min_length=1)] | None = None  # the answer is one
     tools: Any = None  # their calls are parsed, unlike those of tools in `template_args`
@@ -86,6 +89,8 @@ class Options:
     suppressed: tuple[int, ...] = ()  # the checkpoint's suppress_tokens, which are never chosen
     reply_format: ReplyFormat | None = None
     max_reasoning_tokens: int = 0  # which may be generated on top of `max_new_tokens`
+    toolset: Toolset | None = None
+    grammar: Grammar | None = None
 
 
 def checked(name: str, value: Any, shown: str | None = None) -> Any:
@@ -104,8 +109,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     others = *_DERIVED, *(["cache"] if batch else ["batch_size", "keep_going"])
     kinds = {name: kind for name, kind in Options.__annotations__.items() if name not in others}
     values = validated_options("generation", given, kinds)
-    if "json_schema" in values and values.setdefault("stop", ()):
-        raise ValueError("stop cannot be used with json_schema, whose value it might cut short")
+    constraint = _constraint(values)
     if not isinstance(draft := values.get("speculate", False), bool):
         check_tokenizers(model, draft)
 
@@ -136,8 +140,9 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         raise ValueError(f"logit_bias has {outside[0]}, outside the vocabulary of {size}")
     if values.get("top_logprobs"):
         values["logprobs"] = True
-    if "tools" in values:
-        values["template_args"] = {**values.get("template_args", {}), "tools": values["tools"]}
+    if tools := checked_tools(values.get("tools")):
+        arguments = {"literal_text": True, **values.get("template_args", {}), "tools": tools}
+        values["template_args"] = arguments
     values["suppressed"] = tuple(token for token in suppressed if token < size)
     values["end_tokens"] = EndTokens(asked)
     if not values.get("ignore_eos"):
@@ -147,12 +152,32 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     values["reply_format"] = ReplyFormat(load_tokenizer, values.get("template_args", {}), raw=raw)
     if "max_new_tokens" not in values:
         values["max_reasoning_tokens"] = _DEFAULT_REASONING_TOKENS
-    if "json_schema" in values:
-        schema = Schema(values["json_schema"], model.tokenizer, size, values["end_tokens"].all)
-        if ordinary := set(asked).difference(schema.ends):
+    if tools:
+        choice, many = values.get("tool_choice", "auto"), values.get("parallel_tool_calls", True)
+        values["toolset"] = Toolset(values["reply_format"], tools, choice, many)
+        values["suppressed"] += values["toolset"].barred
+    if constraint:
+        require_libraries(constraint)
+        vocabulary = Vocabulary.of(model.tokenizer, size, values["end_tokens"].all)
+        if ordinary := set(asked).difference(vocabulary.ends):
             raise ValueError(
-                f"with json_schema, stop_tokens must be special tokens; {min(ordinary)} is "
+                f"with {constraint}, stop_tokens must be special tokens; {min(ordinary)} is "
                 "ordinary text, which the value may need"
             )
-        values |= {"json_schema": schema, "end_tokens": EndTokens(schema.ends)}
+        values["grammar"] = Grammar(constraint, values, vocabulary, values.get("toolset"))
+        values["end_tokens"] = EndTokens(vocabulary.ends)
     return Options(**values if samples else values | {"temperature": 0.0})
+
+
+def _constraint(values: dict[str, Any]) -> str | None:
+    """Return the name of what constrains the answer, and clear the checkpoint's stop strings."""
+    named = [name for name in CONSTRAINTS if name in values]
+    if len(named) > 1:
+        raise ValueError(f"{named[0]} cannot be used with {named[1]}; an answer has one format")
+    if read_choice(values.get("tool_choice", "auto"))[0] == "required":
+        if not values.get("tools"):
+            raise ValueError("tool_choice asks for a call, but there are no tools")
+        return "a required call"  # which leaves no text to constrain or to stop
+    if named and values.setdefault("stop", ()):
+        raise ValueError(f"stop cannot be used with {named[0]}, whose value it might cut short")
+    return next(iter(named), None)

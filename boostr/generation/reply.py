@@ -1,13 +1,15 @@
-"""Reads a model's tokens as a reply: its reasoning, and the text of its answer."""
+"""Reads a model's tokens as a reply: its reasoning, the text of its answer, and its tool calls."""
 
 from collections.abc import Sequence
 
 from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.results import ToolCall
+from boostr.generation.splitting import CALL_MARK
 from boostr.generation.stopping import StopFilter
 from boostr.generation.text import Detokenizer
+from boostr.generation.tools.toolset import Toolset, numbered
 
-_STAND_INS = range(0xD800, 0xE000)  # lone surrogates, which no decoded text holds
+_STAND_INS = range(0xD800, ord(CALL_MARK))  # lone surrogates, which no decoded text holds
 
 
 class Reply:
@@ -16,7 +18,7 @@ class Reply:
     Special tokens have no text, but a marker or a stop string may contain one. So each such token
     goes through the splitter and the stop filters as a stand-in character.
 
-    A stop string applies to the answer alone, unless it contains a marker or a special token.
+    A stop string applies to the answer's text alone, unless it has a marker or a special token.
     """
 
     def __init__(
@@ -26,8 +28,9 @@ class Reply:
         stops: Sequence[str] = (),
         *,
         guided: bool = False,
+        tools: Toolset | None = None,
     ) -> None:
-        self.form = form
+        self.form, self._prompt, self._reader = form, prompt, tools and tools.reader()
         self.pieces: list[str] = []  # of the answer
         self.thoughts: list[str] = []  # pieces of the reasoning
         self.calls: list[ToolCall] = []
@@ -45,7 +48,8 @@ class Reply:
         self._marked = {form: stop for stop in marked for form in (stop, self._spell(stop))}
         self._raw_stops = StopFilter([*self._marked])
         self._answer_stops = StopFilter([stop for stop in stops if stop not in marked])
-        self._splitter, self._gap = form.splitter(prompt, markers, self._spell), form.gap(prompt)
+        self._splitter = form.splitter(prompt, markers, self._spell)
+        self._gap = "" if guided else form.gap(prompt)
         self._detokenizer = Detokenizer(form.tokenizer, prompt)
 
     @property
@@ -62,15 +66,16 @@ class Reply:
 
     @property
     def stopped(self) -> bool:
-        """Whether it has reached a stop string."""
-        return self._raw_stops.stopped or self._answer_stops.stopped
+        """Whether it has reached a stop string, or made the one call that it may."""
+        has_called = self._reader is not None and self._reader.is_done
+        return has_called or self._raw_stops.stopped or self._answer_stops.stopped
 
     @property
     def stop_string(self) -> str | None:
         return self._answer_stops.match or self._marked.get(self._raw_stops.match or "")
 
     def add(self, token: int, *, ends: bool = False) -> str:
-        """Read a token, and return what it adds to the answer. One that `ends` it adds nothing."""
+        """Read a token, and return what it adds after any reasoning. An end token adds nothing."""
         piece = "" if ends else self._detokenizer.add(token)
         if ends:  # it may still complete a stop string
             self._shown.update(dict.fromkeys(map(ord, self._stand_ins.get(token, ""))))
@@ -90,9 +95,18 @@ class Reply:
             self.thoughts.append(thought)
         if (answer := answer.translate(self._shown)) and self._gap:
             answer, self._gap = answer.removeprefix(self._gap), ""
-        if answer := self._answer_stops.add(answer, last=last):
-            self.pieces.append(answer)
+        for part in self._reader.add(answer, last=last) if self._reader else [answer]:
+            if isinstance(part, str):
+                self._say(part.replace(CALL_MARK, ""))
+            elif not self._answer_stops.stopped:
+                self.calls.append(numbered(part, self._prompt, self.calls))
+        if last:
+            self._say("", last=True)
         return answer
+
+    def _say(self, text: str, *, last: bool = False) -> None:
+        if text := self._answer_stops.add(text, last=last):
+            self.pieces.append(text)
 
     def _spell(self, text: str) -> str:
         for special, stand_in in self._spellings:
@@ -107,9 +121,10 @@ def read(
     stops: Sequence[str] = (),
     *,
     cut: bool = False,
-) -> tuple[str, str | None]:
-    """Return the answer and the reasoning in a whole reply."""
-    reply = Reply(form, prompt, stops)
+    tools: Toolset | None = None,
+) -> Reply:
+    """Read a whole reply."""
+    reply = Reply(form, prompt, stops, tools=tools)
     for token in tokens:
         reply.add(token)
-    return reply.finish(cut=cut).text, reply.reasoning
+    return reply.finish(cut=cut)

@@ -38,29 +38,29 @@ class ReplyFormat:
         return self._load_tokenizer()
 
     @cached_property
-    def _template(self) -> ChatTemplate | None:
+    def template(self) -> ChatTemplate | None:
         with contextlib.suppress(ValueError):  # there is no template
             return None if self._raw else ChatTemplate(self.tokenizer, self._template_args)
         return None
 
     @cached_property
     def is_harmony(self) -> bool:
-        return self._template is not None and all(m in self._template.source for m in HARMONY)
+        return self.template is not None and all(m in self.template.source for m in HARMONY)
 
     @property
     def tags(self) -> reasoning.Tags | None:
-        return self._template.dialect.tags if self._template else None
+        return self.template.dialect.tags if self.template else None
 
     @cached_property
     def specials(self) -> dict[int, str]:
-        return self._template.specials if self._template else special_tokens(self.tokenizer)
+        return self.template.specials if self.template else special_tokens(self.tokenizer)
 
     @cached_property
     def call_tokens(self) -> dict[int, str]:
         """The special tokens that are part of a tool call, which is unreadable without them."""
-        if self._template is None or self.is_harmony:
+        if self.template is None or self.is_harmony:
             return {}
-        plain, call = self._template.dialect.last_turns
+        plain, call = self.template.dialect.last_turns
         return {
             token: text
             for token, text in self.specials.items()
@@ -89,7 +89,7 @@ class ReplyFormat:
         opening, closing = markers
         begun = self._last_turn(prompt, lambda text: text not in opening + closing)
         begun = self.decode(prompt[-_TAIL:]) if begun is None else begun
-        header = self._template.dialect.answer_start[0] if self._template else ""
+        header = self.template.dialect.answer_start[0] if self.template else ""
         if header.strip() and begun.endswith(header):  # roles in plain words, after a user's text
             begun = header
         before, found, thought = begun.rpartition(opening)
@@ -102,14 +102,14 @@ class ReplyFormat:
         """Prepare a part of a reply for the template, so that a marker which the model spelled
         in ordinary tokens does not become the marker's own token.
         """
-        if self._template is None:
+        if self.template is None:
             return text
         shown = (t for t in set(reply) if t in self.call_tokens or t not in self.specials)
-        return self._template.escaped_text(text, {self._added.get(token) for token in shown})
+        return self.template.escaped_text(text, {self._added.get(token) for token in shown})
 
     def gap(self, prompt: Sequence[int]) -> str:
         """Return the white space that the template puts before an answer, which is not its own."""
-        header, gap = self._template.dialect.answer_start if self._template else ("", "")
+        header, gap = self.template.dialect.answer_start if self.template else ("", "")
         if not (gap and header.strip()):
             return ""
         end = "".join(self.decode(prompt[-_TAIL:]).split())
@@ -119,19 +119,19 @@ class ReplyFormat:
         """Return the ids with which a reply may start ahead of a schema's value."""
         if self.is_harmony:
             return [self._ids(f"{CHANNEL}{name}{MESSAGE}") for name in ("analysis", "final")]
-        if not (self._template and self.tags):
+        if not (self.template and self.tags):
             return []
-        has_switch = "enable_thinking" in self._template.source
+        has_switch = "enable_thinking" in self.template.source
         is_off = has_switch and not self._template_args.get("enable_thinking")
         if is_off or reasoning.is_turned_off(self.decode(prompt[-_TAIL:])):
             return []
         ids = self._ids(self.tags[0])
         return [] if self.decode(ids[:1]) == "[" else [ids]  # that could also start an array
 
-    @cached_property
-    def after_reasoning(self) -> list[int]:
-        """The ids that must come between the end of reasoning and the answer."""
-        return self._ids(f"{START}assistant{CHANNEL}final{MESSAGE}") if self.is_harmony else []
+    def after_reasoning(self, may_call: bool) -> list[int]:
+        """Return the ids that must come between the end of reasoning and an answer or a call."""
+        header = f"{START}assistant" + f"{CHANNEL}final{MESSAGE}" * (not may_call)
+        return self._ids(header) if self.is_harmony else []
 
     @cached_property
     def barred_in_reasoning(self) -> list[int]:

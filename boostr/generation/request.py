@@ -11,11 +11,12 @@ import torch
 
 from boostr.errors import CheckpointError
 from boostr.generation.bias import Bias
+from boostr.generation.guide import Guide
 from boostr.generation.options import Options
 from boostr.generation.reply import Reply, read
+from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.results import Completion as Completion
 from boostr.generation.results import Delta, TopLogprobs
-from boostr.generation.schema import Guide
 from boostr.models import Decoder
 
 _INITIAL_ANSWER = 4096  # tokens that a cache first has room for; it grows if an answer needs more
@@ -81,11 +82,11 @@ class Request:
         self.bias = Bias(options) if is_biased else None
         self._given = 0, 0, 0, 0  # how many tokens, pieces, thoughts and calls `delta` has given
         self._gave_end = False
-        self._form, schema = options.reply_format, options.json_schema
+        self._form, grammar, tools = options.reply_format, options.grammar, options.toolset
         self.reply = self.guide = None
-        if streams or options.stop or schema:
-            self.reply = Reply(self._form, prompt, options.stop, guided=schema is not None)
-            self.guide = Guide(schema, self.reply, prompt) if schema else None
+        if streams or options.stop or grammar or tools:
+            self.reply = Reply(self._form, prompt, options.stop, guided=bool(grammar), tools=tools)
+            self.guide = Guide(grammar, self.reply, prompt) if grammar else None
         seed = None if options.seed is None else options.seed + index
         if seed is None:  # from torch's generator, so that torch.manual_seed governs it
             seed = int(torch.randint(2**62, (), device="cpu")) if options.temperature else 0
@@ -122,8 +123,10 @@ class Request:
         if reply.finish(cut=self.finish_reason == "length").stopped:
             self.finish_reason = "stop"
         guide, whole = self.guide, self.finish_reason == "stop"
-        if guide and whole and (error := guide.error or guide.schema.error(reply.text)):
+        if guide and whole and (error := guide.error or guide.grammar.error(reply)):
             self.fail(error)
+        elif whole and reply.calls:
+            self.finish_reason = "tool_calls"
 
     def _extend(self) -> bool:
         """Add the tokens spent on reasoning to the budget, if allowed. Return whether it grew."""
@@ -165,14 +168,13 @@ class Request:
     def completion(self) -> Completion:
         assert self.finish_reason is not None
         reply, cut = self.reply, self.finish_reason != "stop"
+        read_later = self._form, [*self.prompt], [*self.tokens]
         return Completion(
             self.prompt,
             self.tokens,
             self.finish_reason,
             self._logprobs,
-            reply.text
-            if reply
-            else functools.partial(read, self._form, [*self.prompt], [*self.tokens], cut=cut),
+            reply.text if reply else functools.partial(_parts, *read_later, cut),
             None if self.error is None else str(self.error),
             reply.reasoning if reply else None,
             top_logprobs=self._top_logprobs,
@@ -182,6 +184,13 @@ class Request:
             prompt_top_logprobs=self.prompt_top_logprobs,
             _calls=tuple(reply.calls) if reply else (),
         )
+
+
+def _parts(
+    form: ReplyFormat, prompt: list[int], tokens: list[int], cut: bool
+) -> tuple[str, str | None]:
+    reply = read(form, prompt, tokens, cut=cut)
+    return reply.text, reply.reasoning
 
 
 def initial_capacity(max_new_tokens: int) -> int:

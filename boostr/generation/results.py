@@ -18,6 +18,11 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
 
+    def as_dict(self) -> dict[str, Any]:
+        """Return the call as a message holds it: in OpenAI's form, but with parsed arguments."""
+        function = {"name": self.name, "arguments": copy.deepcopy(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
 
 @dataclass
 class Delta:
@@ -71,14 +76,7 @@ class Completion:
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's message, to append to the conversation. Every key is always there."""
-        calls = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": copy.deepcopy(call.arguments)},
-            }
-            for call in self._calls
-        ]
+        calls = [call.as_dict() for call in self._calls]
         parts = {"content": self.text, "reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant"} | parts
 

@@ -8,6 +8,9 @@ from boostr.data.reasoning import Tags
 
 HARMONY = START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 
+# Precedes each of Harmony's calls, whose spelling an answer could imitate. No decoded text has it.
+CALL_MARK = "\udfff"
+
 State = Literal["undecided", "reasoning", "answer"]
 
 
@@ -108,7 +111,8 @@ class HarmonySplitter(Splitter):
     """For gpt-oss, whose reply is a series of messages, each with a header that names a channel.
 
     The analysis channel is reasoning. The final and commentary channels are for the user. A message
-    with a recipient is a tool call, and joins the answer as `to=RECIPIENT ARGUMENTS`.
+    with a recipient is a tool call, and joins the answer as `to=RECIPIENT ARGUMENTS`, after a
+    `CALL_MARK`.
     """
 
     def __init__(self, spell: Callable[[str], str], begun: str) -> None:
@@ -130,10 +134,11 @@ class HarmonySplitter(Splitter):
             goes_on = name == CHANNEL and self.state == "undecided"
             self.state, self._header = "undecided", f"{self._header} " * goes_on
         elif self.state == "undecided":
-            recipient = re.search(r"\bto=(?!assistant\b|user\b)[\w.-]+", self._header)
+            recipient = re.search(r"\bto=(?!assistant\b|user\b)[\w.:/-]+", self._header)
             if not recipient and re.search(r"\banalysis\b", self._header):
                 return self._begin_reasoning()
-            self._answer += "\n\n" * self._has_answered + (f"{recipient[0]} " if recipient else "")
+            self._answer += "\n\n" * self._has_answered
+            self._answer += f"{CALL_MARK}{recipient[0]} " if recipient else ""
             self.state, self._has_answered = "answer", True
 
     def _write(self, text: str) -> None:

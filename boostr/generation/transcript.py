@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from boostr.data.answer_text import answer_ids, answer_text
-from boostr.data.dialect import QUESTION, example_call
+from boostr.data.dialect import example_call
 from boostr.data.end_tokens import all_ends
 from boostr.data.messages import Message
 from boostr.data.template import ChatTemplate
 from boostr.generation.options import Options
 from boostr.generation.reply import read
+from boostr.generation.tools.syntax import written
+from boostr.generation.tools.toolset import Toolset
 
 _HARMONY_CALL = re.compile(r"(?s)(?:\A|\n\n)to=functions\.(\S+) (.*)")
 _NAME = "zq7name"
@@ -32,14 +33,15 @@ class Transcript:
     stop: Sequence[str]
     lead: list[int] = field(default_factory=list)  # the cached ids before the first message
     lead_is_chat: bool = False
-    # Generated calls are not parsed. Each is a placeholder in `messages`, and this maps the text
-    # that the template writes for it to the text that the model wrote.
+    # The calls of tools in `template_args` are not parsed. Each is a placeholder in `messages`, and
+    # this maps the text that the template writes for it to the text that the model wrote.
     calls: Mapping[str, str] = field(default_factory=dict)
+    toolset: Toolset | None = None
 
     @classmethod
     def of(cls, messages: list[Message], prompt: list[int], options: Options) -> "Transcript":
         arguments = {k: v for k, v in options.template_args.items() if v is not None}
-        return cls(messages, [*prompt], arguments, options.stop)
+        return cls(messages, [*prompt], arguments, options.stop, toolset=options.toolset)
 
     @property
     def lasting_args(self) -> dict[str, Any]:
@@ -64,8 +66,8 @@ class Transcript:
 
     def rendered(self, template: ChatTemplate, before: Sequence[Message] = ()) -> str:
         text = template.prompt_text([*before, *self.messages])
-        for placeholder, written in self.calls.items():
-            text = text.replace(placeholder, written)
+        for placeholder, call in self.calls.items():
+            text = text.replace(placeholder, call)
         return text
 
     def extended(
@@ -75,14 +77,17 @@ class Transcript:
         arguments = {k: v for k, v in options.template_args.items() if v is not None}
         form, calls, earlier = options.reply_format, dict(self.calls), self.messages
         assert form is not None
-        text, thought = read(form, self.prompt, reply, self.stop)
+        parsed = read(form, self.prompt, reply, self.stop, tools=self.toolset)
+        text, thought = parsed.text, parsed.reasoning
         text, thought = form.as_written(text, reply), thought and form.as_written(thought, reply)
         answer: Message = {"role": "assistant", "content": text, "reasoning_content": thought}
         if self.template_args.get("continue_final_message"):
             *earlier, begun = earlier
             answer["content"] = begun["content"] + text
             answer["reasoning_content"] = begun.get("reasoning_content", "") + (thought or "")
-        if messages[0]["role"] == "tool" and form.is_harmony:
+        if parsed.calls:
+            answer["tool_calls"] = [call.as_dict() for call in parsed.calls]
+        elif messages[0]["role"] == "tool" and form.is_harmony:
             answer = _harmony_call(answer)
         elif messages[0]["role"] == "tool":
             template = ChatTemplate(tokenizer, arguments)
@@ -93,9 +98,8 @@ class Transcript:
                 named = [{"name": name} | m for name, m in zip(names, messages, strict=False)]
                 messages = [*named, *messages[len(named) :]]
         turns = [*earlier, *[answer] * self.opens_answer, *messages]
-        return replace(
-            self, messages=turns, template_args=arguments, stop=options.stop, calls=calls
-        )
+        transcript = replace(self, messages=turns, template_args=arguments, calls=calls)
+        return replace(transcript, stop=options.stop, toolset=options.toolset)
 
 
 def _harmony_call(answer: Message) -> Message:
@@ -116,12 +120,5 @@ def _names_called(template: ChatTemplate, text: str) -> list[str]:
 
 
 def _call_text(template: ChatTemplate, call: Message) -> str:
-    """Return what a model writes to make this call, without reasoning or the end token."""
-    prompt = template.render([QUESTION], prompt=True)
     ends = all_ends({}, {}, template.tokenizer, {"chat_template": template.source})
-    text, _ = answer_text(template, [QUESTION], prompt, call)
-    ids, ended = answer_ids(template, [QUESTION], prompt, call, ends)
-    if ended and (end := template.tokenizer.decode(ids[-1:])) in text:
-        text = text.rpartition(end)[0]
-    tags = template.dialect.tags
-    return (text.rpartition(tags[1])[2] if tags else text).strip()
+    return written(template, call, ends).strip()
