@@ -142,6 +142,7 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
         raise next(iter(left.values())).error(f"has no place in the model. {CHECK_BASE}")
     if not surgery.adapted_layers(model):
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
+    surgery.gather_factors(model)
 
 
 def unprefixed(adapter: Adapter) -> Tensors:

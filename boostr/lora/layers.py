@@ -1,6 +1,7 @@
 """LoRA layers. In shapes, K is the input width, N the output width and R the rank."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from boostr.ops.arguments import wide_dtype
 from boostr.ops.loss import summed_cross_entropy
 from boostr.ops.low_rank import add_low_rank
 from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
+from boostr.runtime.memory import allocate
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
 _PLAIN = Linear.forward, Head.forward
@@ -139,3 +141,10 @@ class AdaptedEmbedding(Adapted):
         narrow = F.embedding(ids, self.lora_A.t(), base.padding_idx) * self.scale
         narrow = apply_gain(narrow, getattr(base, "gain", 1.0))
         return (out + ops.linear(narrow, self.lora_B)).to(out.dtype)
+
+
+def move_to_huge_pages(factors: Iterable[Tensor]) -> None:
+    """A decode step reads hundreds of small factors, and would miss the TLB on each 4 KiB."""
+    on_cpu = [tensor for tensor in factors if tensor.is_cpu]
+    for tensor, place in zip(on_cpu, allocate([(t.shape, t.dtype) for t in on_cpu]), strict=True):
+        tensor.data = place.copy_(tensor.detach())

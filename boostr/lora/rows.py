@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from boostr.lora.layers import FORWARDED, Adapted, Base
+from boostr.lora.layers import FORWARDED, Adapted, Base, move_to_huge_pages
 from boostr.models import Cache, Decoder
 from boostr.models.cache_pool import CachePool
 from boostr.models.layers.heads import HeadProduct, head_product_of, plus_low_rank
@@ -22,7 +22,6 @@ from boostr.ops import InvalidArgument
 from boostr.ops.low_rank import add_low_rank
 from boostr.quant.layers import QuantizedLayer
 from boostr.runtime.foreign import foreign_modules
-from boostr.runtime.memory import allocate
 
 MOST_ROWS = 1 << 14
 
@@ -151,7 +150,8 @@ def row_adapted(model: Decoder, adapters: Mapping[str, Mapping[str, Adapted]]) -
         base, own = model.get_submodule(path), [layers.get(path) for layers in adapters.values()]
         assert isinstance(base, Base)
         served.set_submodule(path, RowAdaptedLinear(base, own, choices, not path.startswith(users)))
-    _move_to_huge_pages(served)
+    layers = (layer for layer in served.modules() if isinstance(layer, RowAdaptedLinear))
+    move_to_huge_pages([tensor for layer in layers for tensor in (layer.down, layer.up)])
     served.__class__ = _subclass(type(model))
     served.adapter_names, served._choices, served._selected = tuple(adapters), choices, [0]
     return served
@@ -181,15 +181,6 @@ def sharing_weights(model: Decoder) -> Decoder:
     other: Decoder = copied(model)
     other.metadata, other.cache_pool = copy.copy(model.metadata), CachePool()
     return other
-
-
-def _move_to_huge_pages(model: Decoder) -> None:
-    """The factors are hundreds of small tensors, each of which would miss the TLB on every step."""
-    layers = [layer for layer in model.modules() if isinstance(layer, RowAdaptedLinear)]
-    held = [(layer, *named) for layer in layers for named in layer.named_buffers(recurse=False)]
-    places = allocate([(tensor.shape, tensor.dtype) for *_, tensor in held], model.device)
-    for (layer, name, tensor), place in zip(held, places, strict=True):
-        setattr(layer, name, place.copy_(tensor))
 
 
 @functools.cache

@@ -8,7 +8,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from boostr.keywords import NonNegative, Positive, Size, validated
-from boostr.lora.layers import Adapted, AdaptedEmbedding, AdaptedLinear, AdaptedStack, Base
+from boostr.lora.layers import (
+    Adapted,
+    AdaptedEmbedding,
+    AdaptedLinear,
+    AdaptedStack,
+    Base,
+    move_to_huge_pages,
+)
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.wrappers import plain_path
@@ -50,6 +57,7 @@ def add_lora(
     model.requires_grad_(False)
     for path in paths:
         adapt(model, path, rank, alpha / rank, dropout).initialize()
+    gather_factors(model)
     return given
 
 
@@ -91,6 +99,11 @@ def adapt(model: Decoder, path: str, rank: int, scale: float, dropout: float) ->
     kind = AdaptedEmbedding if isinstance(base, TABLES) else other
     model.set_submodule(path, layer := kind(base, rank, scale, dropout))
     return layer
+
+
+def gather_factors(model: Decoder) -> None:
+    layers = adapted_layers(model).values()
+    move_to_huge_pages(factor for layer in layers for factor in (layer.lora_A, layer.lora_B))
 
 
 def is_tied(model: Decoder) -> bool:

@@ -13,6 +13,8 @@ class LowRank {
  protected:
   static constexpr int kTokens = kRegisters == 32 ? 4 : 2;  // to a tile
   static constexpr Index kOwnTokens = 32;  // with so many each, the threads divide the tokens
+  // How many bytes are fetched ahead: in all, and for each rank where those lie apart.
+  static constexpr Index kLead = 4096, kRankLead = 256;
 
   explicit LowRank(Arguments& a)
       : narrow_(a.tensors[0]),
@@ -63,7 +65,7 @@ class LowRank {
   }
 };
 
-// narrow = x down', for each token's own ranks. It also fetches the part of `up` that is next.
+// narrow = x down', for each token's own ranks. It also fetches the start of `up`, which is next.
 class LowRankDown : LowRank {
  public:
   explicit LowRankDown(Arguments& a)
@@ -79,42 +81,32 @@ class LowRankDown : LowRank {
   Index cycles() const { return capped_product(rank_ * depth_, tokens_ + 1); }
 
   void run(Team& team) {
-    std::uint64_t fetched = 0;  // a bit for each adapter, by a hash of its first rank
     for_tiles(team, [&](Range tokens, Range ranks) {
       const Index count = ranks.end - ranks.begin;
-      if (!count) return;
       const Range part = divides_tokens(team) ? Range{0, count} : team.share(count, 4);
       const Range mine{ranks.begin + part.begin, ranks.begin + part.end};
-      const std::uint64_t bit = std::uint64_t{1} << ranks.begin % 61;
-      const bool is_cold = !(fetched & bit) && !divides_tokens(team);
-      fetched |= bit;
-      if (is_cold) fetch(down_, mine, {0, depth_});
       if (mine.begin < mine.end) {
         with_float_type(down_.dtype, [&](auto type) { project<decltype(type)>(tokens, mine); });
       }
-      if (is_cold) fetch(up_, outputs_of(team), ranks);
+      if (!count || tokens.begin) return;
+      const Row next = up_.at(outputs_of(team).begin).from(ranks.begin);
+      if (up_.stride[0] != 1) return fetch(next, kLead);
+      for (Index r = 0; r < count; ++r) fetch(next.from(r), kRankLead);
     });
   }
 
  private:
   // The factors are too short for the processor's prefetcher to get going.
-  static void fetch(const Tensor& matrix, Range rows, Range columns) {
-    Index pitch = matrix.stride[0];
-    if (matrix.stride[1] != 1) std::swap(rows, columns), pitch = matrix.stride[1];
-    const Index size = size_of(matrix.dtype);
-    Index count = rows.end - rows.begin, width = columns.end - columns.begin;
-    if (width == pitch) width *= std::exchange(count, 1);
-    auto start = reinterpret_cast<std::uintptr_t>(matrix.data);
-    start += (rows.begin * pitch + columns.begin) * size;
-    for (Index row = 0; row < count; ++row, start += pitch * size) {
-      for (Index offset = 0; offset < width * size; offset += 64) prefetch_stream(start + offset);
-    }
+  static void fetch(Row start, Index bytes) {
+    const auto address = reinterpret_cast<std::uintptr_t>(start.data);
+    for (Index offset = 0; offset < bytes; offset += 64) prefetch_stream(address + offset);
     asm volatile("");  // or GCC finds that the function has no effect
   }
 
   template <class T>
   void project(Range tokens, Range ranks) {
     const Index count = tokens.end - tokens.begin, width = ranks.end - ranks.begin;
+    for (Index r = 0; r < 4; ++r) fetch(down_.at(ranks.begin + width / 4 * r), kLead / 4);
     for (Index m = 0; m < count; ++m) {
       Row x = x_.row(tokens.begin + m);
       if (x.dtype != down_.dtype) {
@@ -135,8 +127,9 @@ class LowRankDown : LowRank {
     if (!tiles) return;
     const Index pitch = down_.stride[0];
     const T* stored = down_.at(first).as<T>();
-    Lookahead<Rows> ahead{reinterpret_cast<std::uintptr_t>(stored), pitch * Index{sizeof(T)}, 1};
-    dots<Rows>(stored, {Rows * pitch, pitch}, tiles, depth_, prepared_, count, sums, {Rows, 1},
+    Lookahead<Rows> ahead{reinterpret_cast<std::uintptr_t>(stored) + kLead / 4,
+                          tiles * pitch * Index{sizeof(T)}, 1};
+    dots<Rows>(stored, {pitch, tiles * pitch}, tiles, depth_, prepared_, count, sums, {1, tiles},
                ahead);
   }
 
@@ -205,6 +198,8 @@ class LowRankUp : LowRank {
       constexpr int kWide = vectors();
       Vec sums[Count][kWide] = {};
       for (Index r = 0; r < rank; ++r) {
+        const auto ahead = reinterpret_cast<std::uintptr_t>(up + r * pitch + n) + kRankLead;
+        for (std::size_t i = 0; i < kWide * kLanes * sizeof(T); i += 64) prefetch_stream(ahead + i);
         each<kWide>([&](int v) {
           const Vec weights = get(up + r * pitch + n + v * kLanes);
           each<Count>([&](int m) { sums[m][v] = madd(splat(scaled_[m][r]), weights, sums[m][v]); });
@@ -231,6 +226,8 @@ class LowRankUp : LowRank {
     Bits kept{};  // the lanes of a last, partial vector
     for (Index i = 0; i < rank - whole; ++i) kept[i] = ~0u;
     for (Index n = 0; n < width; n += kLanes) {
+      const auto ahead = reinterpret_cast<std::uintptr_t>(up + n * pitch) + kLead;
+      for (Index i = 0; i < kLanes * rank * Index{sizeof(T)}; i += 64) prefetch_stream(ahead + i);
       const bool is_inside = n + kLanes <= width && (n + kLanes - 1) * pitch + padded(rank) <= room;
       for (Index m = 0; m < count; ++m) {
         Vec sums[kLanes] = {};
