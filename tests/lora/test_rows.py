@@ -33,6 +33,7 @@ BASES = {
     "latent": lambda: zoo.model("deepseek_v2/lite"),
     "flattened": lambda: zoo.model("nemotron_h/latent"),
 }
+WITH_EXPERTS = "latent", "flattened"
 
 
 def adapted(base, **options):
@@ -75,7 +76,8 @@ def test_each_row_gets_its_own_adapter(kind, backend):
         cache.reset()
         for row, (name, got) in enumerate(zip(names, decoded(served, ids, cache), strict=True)):
             want = wanted[name][row]
-            if name is None:
+            # An expert's last bits depend on how many of the other rows' tokens choose it.
+            if name is None and kind not in WITH_EXPERTS:
                 assert torch.equal(got.float(), want)
             elif kind in ("int4", "bf16"):  # the served factors are rounded to 16 bits
                 assert (got - want).norm() < 0.1 * (want - wanted[None][row]).norm()
@@ -83,7 +85,9 @@ def test_each_row_gets_its_own_adapter(kind, backend):
                 tiny.assert_matches(got, want)
     if backend == "cpu":
         assert cache.replay.steps == 7 and len(cache.replay.recorded.segments) == 1
-    assert torch.equal(decoded(base, ids).float(), wanted[None])
+    served.select(None)
+    for model in base, served:
+        assert torch.equal(decoded(model, ids).float(), wanted[None])
 
 
 @pytest.mark.parametrize("kind", ["hybrid", "int4", "bf16"])
