@@ -7,6 +7,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from boostr.generation import prefill
 from boostr.generation.changes import ModelVersion
 from boostr.generation.options import resolve
@@ -22,6 +24,7 @@ SNAPSHOT_EVERY = 512  # tokens, at the most
 # A snapshot ends a pass, and each pass reads all the weights. So one is skipped if it would save
 # fewer tokens than this, and an old turn's if a later one is within twice as many.
 _WORTH_A_PASS = 64
+_MOST_OVERTAKERS = 64  # how far down the queue to look for a short prompt
 
 
 @dataclass
@@ -71,7 +74,7 @@ class Reader:
         """Return the oldest request, or between two of its slices one that needs just one."""
         may_overtake = waiting[0] in self.readings and not self._has_overtaken
         size = prefill.chunk_size(self._model.device)
-        others = waiting[1:SNAPSHOT_EVERY] if may_overtake else ()
+        others = waiting[1:_MOST_OVERTAKERS] if may_overtake else ()
         begun = [request for request in others if request in self.readings]
         short = (r for r in others if len(r.prompt) - self._find(r)[0] <= size)
         chosen = next(itertools.chain(begun, short), waiting[0])
@@ -101,11 +104,9 @@ class Reader:
         out = prefill.one_pass(self._model, tokens, cache, len(prompt), last_only=scores is None)
         if scores is not None:
             scores.observe(cache, out)
-        trail = self._trails.get(request)
-        # The row is saved again when the answer ends, so the template's last few tokens can wait.
-        if trail and (reading.stops or len(tokens) > request.header):
+        if reading.stops:
             self.save(request, cache, 0)
-        if scores is not None and not reading.stops:
+        elif scores is not None:
             scores.finish()
             if trail := self._trails.get(request):
                 self._scores.add(trail.key, request, scores.scores)
@@ -114,7 +115,9 @@ class Reader:
     def is_due(self, request: Request) -> bool:
         """Return whether a running request's row should be saved before its next step."""
         trail, held = self._trails.get(request), len(request.prompt) + len(request.tokens) - 1
-        return trail is not None and held - trail.saved >= SNAPSHOT_EVERY
+        # A whole prompt is saved once its first token is out, unless it only adds the header.
+        least = request.header + 1 if len(request.tokens) == 1 else SNAPSHOT_EVERY
+        return trail is not None and held - trail.saved >= least
 
     def save(self, request: Request, cache: Cache, row: int) -> None:
         """Add a request's row to the store, if reading its tokens afresh would give the same."""
@@ -124,7 +127,7 @@ class Reader:
         trail.saved, tokens = cache.length(row), cache.known_ids(row)
         longest = max(tokens, request.prompt, key=len)
         if request in self._trails and prefill.rope_regime(self._ropes, longest) == trail.regime:
-            with contextlib.suppress(MemoryError):
+            with contextlib.suppress(MemoryError, torch.OutOfMemoryError):
                 self.store.save(trail.key, tokens, cache, row)
 
     def release(self, request: Request) -> None:
@@ -158,7 +161,8 @@ class Reader:
     def _snapshots(self, request: Request, start: int, seen: int) -> list[int]:
         """Return the lengths from which later prompts are likely to go their own way.
 
-        They are the ends of turns, and the place where this prompt left the earlier ones.
+        They are the ends of turns, the place where this prompt left the earlier ones, and a few
+        near the end of a long text without turns.
         """
         prompt = request.prompt
         last = len(prompt) - (request.header or (request.options.n > 1))
@@ -168,6 +172,8 @@ class Reader:
         for turn in reversed(turns[:-2]):
             if kept[0] - turn >= 2 * _WORTH_A_PASS:
                 kept.insert(0, turn)
+        if not turns and last - start > 4 * SNAPSHOT_EVERY:
+            kept += range(last - SNAPSHOT_EVERY, last, 2 * _WORTH_A_PASS)
         kept += [seen] * (seen - start >= _WORTH_A_PASS)
         return sorted({at for at in (*kept, last) if start < at < len(prompt)})
 

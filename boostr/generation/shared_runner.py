@@ -50,6 +50,7 @@ class SharedRunner(Runner):
     @torch.no_grad()
     def prefill(self, waiting: Sequence[Request]) -> Sequence[Request]:
         """Read one slice of one prompt. Return its request if that has a token or has ended."""
+        self._save_due()
         reader = self.reader
         request, self.steps_owed = reader.choose(waiting), 0
         _select(self._model, request.adapter)
@@ -98,8 +99,7 @@ class SharedRunner(Runner):
         """Add a token to each request that has a row. `may_shrink` says that no other waits."""
         self._read, self._is_alone = 0, may_shrink and len(self._rows) == 1
         try:
-            for request in filter(self.reader.is_due, self._rows):
-                self._save(request)
+            self._save_due()
             self._fit(len(self._rows), 0)
             _select(self._model, next(iter(self._rows)).adapter)  # for a lone one's speculation
             super().decode(may_shrink=False)
@@ -133,6 +133,10 @@ class SharedRunner(Runner):
             self._storage.rest()
         else:
             self._storage = self.cache = None
+
+    def _save_due(self) -> None:
+        for request in filter(self.reader.is_due, self._rows):
+            self._save(request)
 
     def _save(self, request: Request) -> None:
         if request in self._prefilled:

@@ -16,7 +16,7 @@ from boostr.generation.scheduler import Scheduler
 from boostr.generation.shared_runner import SharedRunner
 from boostr.ops import context
 
-_TRUSTED_SECONDS = 0.25  # how long steps go on before the model is checked for changes again
+_TRUSTED_SECONDS = 1.0  # how long steps go on before the model is checked for changes again
 _REST_SECONDS = 10.0  # of idleness, after which the rows' memory goes back to the system
 _TOTALS = "completed", "failed", "cancelled", "prompt_tokens", "cached_tokens", "generated_tokens"
 

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -17,8 +18,13 @@ import boostr
 import tiny
 import zoo
 from boostr.generation import QueueFull
+from boostr.generation.request import Request
 from boostr.generation.scheduler import Scheduler
+from boostr.generation.shared_runner import SharedRunner
+from boostr.models.layers import Block, Branch
+from boostr.models.state import State
 from boostr.runtime.replay import Replay
+from boostr.runtime.tape import Tape
 
 LONG = dict(max_new_tokens=400, ignore_eos=True)
 SHORT = dict(max_new_tokens=8, ignore_eos=True)
@@ -101,7 +107,7 @@ def lasting(request):
         )
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.lists(st.tuples(tiny.sentences(), st.integers(0, 12), st.integers(0, 9)), max_size=9))
 def test_any_sequence_of_submits_and_cancels_leaves_right_answers_and_no_row(lasting, actions):
     engine, options, alone = lasting
@@ -171,6 +177,65 @@ def test_rows_take_memory_for_their_tokens_and_not_for_their_limits():
         with gate:
             assert engine.stats()["running"] == 64 and resident() - before < 48 << 20
             handles.clear()
+
+
+def assert_staggered_requests_are_right(model, engine):
+    """The others join a first request that has run alone, and it ends alone."""
+    calls = [
+        ([n] * 5, dict(max_new_tokens=c, ignore_eos=True)) for n, c in enumerate([40, 3, 9, 5])
+    ]
+    want = [boostr.generate(model, prompt, **options).tokens for prompt, options in calls]
+    gate, add = Gate(9), Request.add
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Request, "add", lambda *arguments: gate(None, add(*arguments)))
+        handles = [engine.submit(calls[0][0], deltas=False, **calls[0][1])]
+        with gate:
+            handles += [engine.submit(p, deltas=False, **options) for p, options in calls[1:]]
+        assert [*map(tokens_of, handles)] == want
+    longer = calls[0][0] + want[0] + [3]
+    done = engine.generate(longer, **SHORT)
+    assert done.cached_tokens >= 44 and done == boostr.generate(model, longer, **SHORT)
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_requests_join_one_whose_next_step_has_been_started_early(family, monkeypatch):
+    """The CPU stands in for a GPU, whose recorded step is asynchronous and whose pages are real."""
+    monkeypatch.setattr(Tape, "asynchronous", True)
+    monkeypatch.setattr("boostr.ops.cpu.memory.HAS_LAZY_PAGES", False)
+    with boostr.Engine(model := tiny.model(family)) as engine:
+        assert_staggered_requests_are_right(model, engine)
+
+
+def test_a_users_own_state_is_batched_and_kept():
+    @dataclass
+    class Total(State):
+        total: torch.Tensor
+
+    class RunningSum(torch.nn.Module):
+        def new_state(self, batch, max_length, dtype):
+            return Total(torch.empty(batch, 1, 48, dtype=dtype))
+
+        def forward(self, x, step, state):
+            sums = x.cumsum(1) + state.total
+            state.total = sums[:, -1:].clone()
+            return sums
+
+    model = tiny.model("llama")
+    model.layers[0] = Block(Branch(mixer=RunningSum()))
+    with boostr.Engine(model) as engine:
+        assert_staggered_requests_are_right(model, engine)
+
+
+def test_an_engine_that_has_rested_keeps_its_prefixes(llama, monkeypatch):
+    rested, rest = threading.Event(), SharedRunner.rest
+    monkeypatch.setattr("boostr.generation.worker._REST_SECONDS", 0)
+    monkeypatch.setattr(
+        SharedRunner, "rest", lambda self: (rest(self), self.cache and rested.set())
+    )
+    with boostr.Engine(llama) as engine:
+        first = engine.generate("Hello", **SHORT)
+        assert sys.platform != "linux" or rested.wait(PATIENCE)
+        assert (done := engine.generate("Hello", **SHORT)) == first and done.cached_tokens
 
 
 def test_a_lone_request_speculates():

@@ -50,7 +50,8 @@ def test_an_edit_at_3900_of_4000_tokens_rereads_at_most_512_before_it():
     prompt = ids(4000)
     with boostr.Engine(model) as engine:
         engine.generate(prompt, max_new_tokens=1)
-        assert 3900 - 512 < like_fresh(engine, model, [*prompt[:3900], 3, *prompt[3901:]]) <= 3900
+        assert like_fresh(engine, model, [*prompt[:3900], 3, *prompt[3901:]]) == 4000 - 128
+        assert 3400 - 512 < like_fresh(engine, model, [*prompt[:3400], 3]) <= 3400
 
 
 @pytest.mark.parametrize("speculate", [False, True])

@@ -1,4 +1,4 @@
-"""The engine's scheduling, on a scripted runner; then the real runner and its recorded steps."""
+"""The scheduler, on a scripted runner; then the real runner and its recorded steps."""
 
 import copy
 import gc
@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 import boostr
 import tiny
 import zoo
-from boostr.generation.scheduler import Scheduler
 from boostr.generation.options import resolve
 from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
 from boostr.runtime.replay import Replay
 
 
@@ -80,6 +80,20 @@ def test_a_finished_row_goes_to_the_next_request_before_the_next_decode_step():
     runner = ScriptedRunner(2, 2)
     list(Scheduler(runner).run(map(Job, [7, 3, 3, 3])))
     assert runner.widths == [2] * 6
+
+
+def test_a_runner_that_reads_slices_gets_the_steps_that_it_asks_for_between_them():
+    class Slicing(ScriptedRunner):
+        def prefill(self, waiting):
+            self.widths.append("slice")
+            waiting[0].slices -= 1
+            self.steps_owed = 2 if waiting[0].slices else 0
+            return [] if waiting[0].slices else super().prefill(waiting[:1])
+
+    runner, jobs = Slicing(2, 2), [Job(7), Job(2)]
+    jobs[0].slices, jobs[1].slices = 2, 3
+    assert list(Scheduler(runner).run(jobs)) == jobs[::-1]
+    assert runner.widths == ["slice"] * 3 + [1, 1, "slice"] * 2 + [2, 1]
 
 
 def test_a_request_that_cannot_fit_alone_fails_and_the_others_go_on():
