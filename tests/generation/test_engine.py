@@ -368,7 +368,8 @@ def test_closing_ends_or_cancels_every_request(llama, cancel):
     for handle in handles:
         assert handle.done
         if cancel:
-            pytest.raises(CancelledError, list, handle)
+            with pytest.raises(CancelledError):
+                list(handle)
         else:
             assert sum(len(delta.tokens) for delta in handle) == 8
     with pytest.raises(RuntimeError, match="closed"):
