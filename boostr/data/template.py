@@ -136,7 +136,7 @@ class ChatTemplate:
             return f"{MARK}{len(names) - 1}x"
 
         marked = [self._marked(message, mark) for message in messages]
-        tools = self._tools and [_marked_tool(tool, mark("tools")) for tool in self._tools]
+        tools = [_marked_tool(tool, mark("tools")) for tool in self._shown["tools"] or ()] or None
         documents = self._documents and [
             {key: f"{text}{label}" if isinstance(text, str) else text for key, text in one.items()}
             for one in self._documents
@@ -189,7 +189,15 @@ class ChatTemplate:
     @cached_property
     def _shown(self) -> dict[str, Any]:
         """The tools and documents, which often come from other people's programs."""
-        return {"tools": self._escaped(self._tools), "documents": self._escaped(self._documents)}
+        shown = {"tools": self._escaped(self._tools), "documents": self._escaped(self._documents)}
+        if (filled := [*map(_filled_tool, shown["tools"] or ())]) != (shown["tools"] or []):
+            try:
+                _render(
+                    self.source, self._variables | shown, self.dialect.adapted([QUESTION]), True
+                )
+            except ValueError:  # APIs make these fields optional, but some templates need them
+                shown["tools"] = filled
+        return shown
 
     def _earlier_answer(self, message: Message) -> Message:
         """Escape an answer in a prompt. Unless literal, its text keeps the model's markers."""
@@ -259,6 +267,13 @@ def cannot_show(what: str) -> ValueError:
 
 def name_of_calls(calls: list[Any]) -> str:
     return "a tool call" if len(calls) == 1 else "several tool calls in one message"
+
+
+def _filled_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(function := tool.get("function"), dict):
+        return tool
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": function | {k: v for k, v in defaults.items() if k not in function}}
 
 
 def _marked_tool(tool: dict[str, Any], label: str) -> dict[str, Any]:

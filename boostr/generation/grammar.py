@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from boostr.generation import schema
 from boostr.generation.reply import Reply
 from boostr.generation.splitting import CHANNEL, MESSAGE
-from boostr.generation.tools.lark import CallGrammar, literal
+from boostr.generation.tools.lark import CallGrammar, answer_or_call, literal
 from boostr.generation.tools.toolset import Toolset
 from boostr.generation.vocabulary import Vocabulary
 
@@ -81,6 +81,8 @@ class Grammar:
         calls = rules.calls(tools.schemas, many=tools.many)
         if not answer:
             return rules.source(calls)
+        if self._schema is not None and (keys := tools.syntax.object_keys) and tools.is_unmarked:
+            return rules.source(rules.json(answer_or_call(self._schema, tools.schemas, keys)))
         header = rules.fixed(f"{CHANNEL}final{MESSAGE}") * tools.form.is_harmony
         return f"{rules.source(f'{calls} | {header} answer')}answer: {answer}"
 

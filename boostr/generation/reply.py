@@ -79,7 +79,8 @@ class Reply:
         piece = "" if ends else self._detokenizer.add(token)
         if ends:  # it may still complete a stop string
             self._shown.update(dict.fromkeys(map(ord, self._stand_ins.get(token, ""))))
-        piece += self._stand_ins.get(token, "")
+        if token in self._stand_ins:  # a stray byte before a marker must not come out after it
+            piece += self._detokenizer.settle() + self._stand_ins[token]
         text = self._keep(*self._splitter.add(self._raw_stops.add(piece)))
         self.reasoning_length += self.state == "reasoning"
         return text

@@ -70,6 +70,13 @@ class Detokenizer:
         self._restart(self._pending)
         return piece
 
+    def settle(self) -> str:
+        """Return the text that is held back, and go on after it."""
+        piece = self.flush() if self._pending else ""
+        if piece:
+            self._restart(self._pending)
+        return piece
+
     def flush(self) -> str:
         """Return the text that `add` has held back, even if its last character is incomplete."""
         before, text = self._decode(self._context), self._decode(self._context + self._pending)

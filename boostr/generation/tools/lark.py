@@ -137,12 +137,25 @@ class CallGrammar:
     def _part(self, schema: Any) -> str:
         """JSON for a part of the tool's schema, whose references must still find their targets."""
         if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
-            schema = _rerooted(schema) | {"$defs": {"tool": _rerooted(self._root)}}
+            schema = _rerooted(schema, "tool") | {"$defs": {"tool": _rerooted(self._root, "tool")}}
         return self.json(schema)
 
     def _rule(self, body: str) -> str:
         self._rules[name := f"r{len(self._rules)}"] = body
         return name
+
+
+def answer_or_call(answer: Any, schemas: Mapping[str, Any], keys: tuple[str, str]) -> Any:
+    """Return one schema for an answer or a call, where a call is just a JSON object with `keys`.
+
+    The lexer could not tell two separate grammars apart, since they start alike.
+    """
+    parts = {"answer": answer} | {f"tool{n}": _closed(s) for n, s in enumerate(schemas.values())}
+    options: list[Any] = [{"$ref": "#/$defs/answer"}]
+    for number, name in enumerate(schemas):
+        properties = {keys[0]: {"const": name}, keys[1]: {"$ref": f"#/$defs/tool{number}"}}
+        options.append(_closed({"properties": properties, "required": keys}))
+    return {"anyOf": options, "$defs": {n: _rerooted(part, n) for n, part in parts.items()}}
 
 
 def _text(schema: Mapping[str, Any]) -> str:
@@ -181,12 +194,13 @@ def _closed(schema: Any) -> Any:
     return schema | {"type": "object"}
 
 
-def _rerooted(schema: Any) -> Any:
+def _rerooted(schema: Any, name: str) -> Any:
+    """Point a schema's references into the definition `name`, where its root will be."""
     if isinstance(schema, list):
-        return [*map(_rerooted, schema)]
+        return [_rerooted(item, name) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    schema = {key: _rerooted(value) for key, value in schema.items()}
+    schema = {key: _rerooted(value, name) for key, value in schema.items()}
     if isinstance(target := schema.get("$ref"), str) and target.startswith("#"):
-        schema["$ref"] = f"#/$defs/tool{target[1:]}"
+        schema["$ref"] = f"#/$defs/{name}{target[1:]}"
     return schema

@@ -48,6 +48,7 @@ class Toolset:
         self.form, self.syntax = form, _syntax_of(form)
         self.many = many and not (is_serial or name or self.syntax.separator is None)
         self._parser = CallParser(_as_read(self.syntax, form), self.schemas)
+        self.is_unmarked = not self._parser.syntax.opening.strip()  # as Llama's calls are
         is_required = self.mode == "required"
         self._strict = {f["name"] for f in functions if is_required or f.get("strict")}
         if self._strict:
