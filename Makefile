@@ -11,10 +11,14 @@ CPU_INPUTS := constraints.txt CMakeLists.txt boostr/ops boostr/runtime ':!boostr
 	tests/native tests/ops/cpu
 GPU_INPUTS := constraints.txt boostr/ops boostr/runtime ':!boostr/*/cpu/*' tests/ops/cuda
 
-.PHONY: run test test-builds test-emulated test-sanitized test-triton lint format
+.PHONY: run serve test test-builds test-emulated test-sanitized test-triton lint format
 
 run: $(VENV)/installed
 	$(BIN)/boostr generate "$(PROMPT)"
+
+# For example: make serve FLAGS="--model weights/tiny-llama --port 8080"
+serve: $(VENV)/serving
+	$(BIN)/boostr serve $(FLAGS)
 
 # Two at a time. Most tests use one thread, so idle threads should sleep.
 test: $(VENV)/tools
@@ -53,6 +57,10 @@ $(BIN)/python:
 $(VENV)/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
 	$(INSTALL) "$$(grep '^torch==' constraints.txt)"
 	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/serving: $(VENV)/installed
+	$(INSTALL) fastapi uvicorn prometheus-client llguidance jsonschema gguf
 	touch $@
 
 # What the tests and the linters need, which is most of the download.

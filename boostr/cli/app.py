@@ -11,6 +11,7 @@ from boostr.cli.generate import generate
 from boostr.cli.info import info
 from boostr.cli.lm_eval import SETTINGS, lm_eval
 from boostr.cli.quantize import quantize
+from boostr.cli.serve import serve
 
 app = typer.Typer(
     help="Llama-style, Mamba2 and hybrid language models, on fast kernels.",
@@ -18,6 +19,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in generate, chat, finetune, quantize, evaluate, export, info, bench:
+for command in generate, chat, serve, finetune, quantize, evaluate, export, info, bench:
     app.command("eval" if command is evaluate else None)(command)
 app.command("lm-eval", context_settings=SETTINGS)(lm_eval)

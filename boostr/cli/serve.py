@@ -1,0 +1,94 @@
+"""`boostr serve`."""
+
+import contextlib
+import gc
+import importlib.util
+import sys
+from typing import Annotated, Any
+
+from typer import Option
+
+from boostr.cli import flags, startup, terminal
+
+_EXTRA = "fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema"
+_SWITCH_SECONDS = 1e-4
+
+
+def _access(help: str, **settings: Any) -> Any:
+    return Option(help=help, rich_help_panel="Access", **settings)
+
+
+@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.SpeculationFlags)
+def serve(
+    name: Annotated[
+        list[str] | None, Option(help="The model's name in requests. Default: as in --model.")
+    ] = None,
+    adapter: Annotated[
+        list[str] | None, Option(help="NAME=PATH: also serve this LoRA adapter. May be repeated.")
+    ] = None,
+    max_rows: Annotated[int, Option(help="How many answers are decoded together.", min=1)] = 16,
+    max_queue: Annotated[int, Option(help="How many more answers may wait.", min=0)] = 256,
+    cache_bytes: Annotated[
+        int | None, Option(help="Memory for kept prefixes. Default: a quarter of what is free.")
+    ] = None,
+    host: Annotated[str, _access("The address. Any but loopback needs a key.")] = "127.0.0.1",
+    port: Annotated[int, _access("The port. 0 takes a free one.", min=0, max=65535)] = 8000,
+    api_key: Annotated[
+        str | None, _access("A key that clients must send.", envvar="BOOSTR_API_KEY")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, _access("Another name for this server, as behind a proxy.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, _access("A web page that may call it, such as http://localhost:3000.")
+    ] = None,
+    **given: Any,
+) -> None:
+    """Serve a model to clients of OpenAI's and Anthropic's APIs."""
+    adapters = _adapters(adapter or [])
+    if given["draft"] is not None and given["speculate"] is False:
+        raise ValueError("--draft cannot be used with --no-speculate")
+    if missing := [module for module in _EXTRA if importlib.util.find_spec(module) is None]:
+        raise ImportError(f"boostr serve needs {missing[0]}, from boostr's serve extra")
+    with contextlib.ExitStack() as stack:
+        with startup.without_gc():
+            from boostr.server.listener import Listener
+            from boostr.server.service import Service
+
+            listener = Listener(
+                host, port, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ()
+            )
+            stack.enter_context(listener)
+            model = flags.load_model(given)
+            service = Service(
+                model,
+                name or [given["model"]],
+                adapters=adapters,
+                max_rows=max_rows,
+                max_queue=max_queue,
+                cache_bytes=cache_bytes,
+                **flags.speculation_option(given, model),
+            )
+            stack.callback(service.close)
+            listener.open(service)
+        # A full collection would otherwise stop every stream to walk through torch's modules.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        # The engine gives up the GIL in every op. While another thread parses a large request, it
+        # waits this long to get it back, and Python's default is 5 ms.
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        terminal.note(f"Serving {', '.join(service.names)} at {listener.url}/v1")
+        listener.run()
+
+
+def _adapters(given: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in given:
+        name, _, path = pair.partition("=")
+        if not name or not path:
+            raise ValueError(f"--adapter takes NAME=PATH, not {pair!r}")
+        if name in adapters:
+            raise ValueError(f"--adapter gives the name {name!r} twice")
+        adapters[name] = path
+    return adapters

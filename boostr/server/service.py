@@ -1,0 +1,188 @@
+"""The one path from every API to the engine, and back."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from time import monotonic
+from typing import Any, TypeVar
+
+from boostr.data.encoding import clipped
+from boostr.generation import Completion, Delta, Engine, Handle
+from boostr.generation.options import resolve
+from boostr.generation.prompts import encode
+from boostr.models import Decoder
+from boostr.server import errors, limits
+from boostr.server.errors import ApiError
+from boostr.server.fields import Fields
+from boostr.server.translation import Translation
+
+T = TypeVar("T")
+
+_LARGE_BODY = 64 << 10  # bytes
+_GATHER_SECONDS = 0.02  # tokens that come faster are sent together, since waking costs a core
+_QUIET_SECONDS = 15.0  # after which a stream says that it is alive
+
+
+class Service:
+    """An engine, and the names that a request may give as its `model`."""
+
+    def __init__(
+        self,
+        model: Decoder,
+        names: Sequence[str],
+        *,
+        adapters: Mapping[str, str] | None = None,
+        max_rows: int = 16,
+        max_queue: int = 256,
+        cache_bytes: int | None = None,
+        speculate: bool | Decoder | None = None,
+    ) -> None:
+        if clash := set(names).intersection(adapters or ()):
+            raise ValueError(f"the adapter {clash.pop()!r} has the model's own name")
+        self.model, self._speculate = model, speculate
+        self._adapters = dict.fromkeys(names) | {name: name for name in adapters or ()}
+        self.names, self._capacity = [*self._adapters], max_rows + max_queue
+        _ = model.tokenizer, resolve(model, {"speculate": speculate})  # fail now, if at all
+        self.engine = Engine(
+            model,
+            max_rows=max_rows,
+            max_queue=max_queue,
+            cache_bytes=cache_bytes,
+            adapters=adapters or None,
+        )
+        # Requests are parsed and tokenised off the event loop. Large ones have a thread of their
+        # own, so that they neither hold up the small ones nor take every core.
+        self._small = ThreadPoolExecutor(4, "boostr-request")
+        self._large = ThreadPoolExecutor(1, "boostr-large-request")
+        self._preparing: set[Future[Any]] = set()
+
+    @property
+    def load(self) -> int:
+        """How many answers are being prepared, waiting or running."""
+        stats = self.engine.stats()
+        preparing = sum(not future.done() for future in self._preparing.copy())
+        return preparing + stats["waiting"] + stats["running"]
+
+    def check_name(self, name: str) -> None:
+        if name not in self._adapters:
+            message = f"the model {name!r:.80} is not served; choose from {', '.join(self.names)}"
+            raise ApiError(404, message, code="model_not_found", param="model")
+
+    async def start(self, api: type[Translation], body: bytearray) -> Translation:
+        """Read a request and submit its prompts. If no one awaits them, they are cancelled."""
+        return await self._off_the_loop(self._start, api, body)
+
+    async def count_tokens(self, api: type[Translation], body: bytearray) -> int:
+        return await self._off_the_loop(self._count_tokens, api, body)
+
+    def close(self) -> None:
+        for pool in self._small, self._large:
+            pool.shutdown(cancel_futures=True)
+        self.engine.close(cancel=True)
+
+    async def _off_the_loop(
+        self, work: Callable[..., T], api: type[Translation], body: bytearray
+    ) -> T:
+        if self.load >= self._capacity:
+            raise errors.busy()
+        future = (self._large if len(body) > _LARGE_BODY else self._small).submit(work, api, body)
+        self._preparing.add(future)
+        future.add_done_callback(self._preparing.discard)
+        return await asyncio.wrap_future(future)
+
+    def _read(self, api: type[Translation], body: bytearray) -> Translation:
+        fields = Fields.parse(body)
+        self.check_name(name := fields.take("model", str, self.names[0]))
+        request = api(fields, name, self.model)
+        most = min(limits.ANSWERS, self._capacity)
+        if len(request.prompts) * request.options.get("n", 1) > most:
+            raise ApiError(400, f"n times the number of prompts must be at most {most}", param="n")
+        for option, length in limits.OPTION_LENGTHS.items():
+            if len(json.dumps(request.options.get(option), ensure_ascii=False)) > length:
+                raise ApiError(400, f"{option} is over the limit of {length:,} characters")
+        return request
+
+    def _count_tokens(self, api: type[Translation], body: bytearray) -> int:
+        request = self._read(api, body)
+        return len(encode(self.model, request.prompts[0], resolve(self.model, request.options)))
+
+    def _start(self, api: type[Translation], body: bytearray) -> Translation:
+        request = self._read(api, body)
+        options = request.options | {"speculate": self._speculate, "deltas": request.streams}
+        adapter = self._adapters[request.name]
+        try:
+            for prompt in request.prompts:
+                self._refuse_huge(prompt)
+                request.handles.append(self.engine.submit(prompt, adapter=adapter, **options))
+        except BaseException:
+            for handle in request.handles:
+                handle.cancel()
+            raise
+        return request
+
+    def _refuse_huge(self, prompt: str | list[Any]) -> None:
+        """Refuse a text that is far too long for the context, without tokenising all of it."""
+        if (context := self.model.config.context_length) is None:
+            return
+        if not isinstance(prompt, str):
+            asked = (m for m in prompt if isinstance(m, dict) and m["role"] != "assistant")
+            prompt = "\n".join(m["content"] for m in asked if isinstance(m["content"], str))
+        if len(prompt) > 8 * context and clipped(self.model.tokenizer, prompt, context) != prompt:
+            raise errors.too_long(f"it has more tokens than the model's context of {context}")
+
+
+class Progress:
+    """Follows a request's handles from the event loop."""
+
+    def __init__(self, request: Translation) -> None:
+        self._handles, self._n = request.handles, request.options.get("n", 1)
+        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
+        self._woken_at = 0.0
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Listen to the engine. However the block ends, what is left of the work is cancelled."""
+        try:
+            for handle in self._handles:
+                handle.on_update(self._waker(handle))
+            self._woken_at = 0.0  # the first token is sent at once
+            yield
+        finally:
+            for handle in self._handles:
+                handle.cancel()
+                handle.on_update(lambda: None)  # the waker would keep the handle in a cycle
+
+    async def deltas(self) -> AsyncIterator[list[Delta] | None]:
+        """Yield the new deltas until all have ended or one has failed, and None in a long wait."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_QUIET_SECONDS):
+                    await self._changed.wait()
+            if not self._changed.is_set():
+                yield None
+            self._changed.clear()
+            ended = [handle for handle in self._handles if handle.done]
+            deltas = []
+            for number, handle in enumerate(self._handles):
+                for delta in handle.poll():
+                    delta.index += number * self._n
+                    deltas.append(delta)
+            if deltas:
+                yield deltas
+            for handle in ended:
+                handle.wait()  # which raises its error
+            if len(ended) == len(self._handles):
+                return
+
+    def answers(self) -> list[Completion]:
+        return [done for handle in self._handles for done in handle.results()]
+
+    def _waker(self, handle: Handle) -> Callable[[], None]:
+        def wake() -> None:  # on the engine's thread
+            if (now := monotonic()) - self._woken_at >= _GATHER_SECONDS or handle.done:
+                self._woken_at = now
+                self._loop.call_soon_threadsafe(self._changed.set)
+
+        return wake
