@@ -17,7 +17,7 @@ from boostr.models.cache_pool import CachePool
 from boostr.models.cached_pass import cached_pass
 from boostr.models.config import Config
 from boostr.models.layers.attention_weights import AttentionWeights, weights_wanted
-from boostr.models.layers.calling import argument_count, call, new_state
+from boostr.models.layers.calling import argument_count, call, checked_hidden, new_state
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, times
@@ -351,7 +351,16 @@ class Decoder(nn.Module):
 
 def run_block(block: nn.Module, x: Tensor, step: Step, state: State | None) -> Tensor:
     """Run one of a decoder's `layers`, which may be any module that keeps the shape of x."""
-    return cast(Tensor, call(block, argument_count(block), x, step, state))
+    try:
+        out = call(block, argument_count(block), x, step, state)
+    except TypeError as error:
+        if "required positional argument" in str(error):
+            error.add_note(
+                "Blocks and mixers are called with (x, step, state). A pre-hook must return "
+                "(x, *inputs[1:]), and a wrapper must pass all three on, as nn.Sequential does not."
+            )
+        raise
+    return checked_hidden(out, block)
 
 
 def unwrapped(model: Any) -> Decoder:

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from boostr.ops.arguments import Args, Kwargs, map_tensors, tensors_in, writable
-from boostr.runtime.copies import Copier, PassCopier, Run, Take, Taker
+from boostr.runtime.copies import Copier, Key, PassCopier, Run, Take, Taker, key_of
 from boostr.runtime.passes import PerPass
-from boostr.runtime.tape import Unrecordable, new_results, storage_id
+from boostr.runtime.tape import Unrecordable, new_results
 
 
 class LibraryCall:
@@ -53,15 +53,22 @@ class UsersCall:
         arguments: Args,
         made: Container[int],
         pass_copier: Callable[[PerPass], PassCopier],
+        handed: dict[Key, Tensor],
+        written: Container[int],
     ) -> None:
+        """`handed` has the plan's tensors of which users' code may hold a copy, and gains this
+        call's. Those in the storages that ops have `written` since the last call are copied anew.
+        """
+        self._stale = [key for key in handed if key[0] in written]
+        self._handed = handed
         self.place, self.role, self._function = place, role, function
-        self._arguments = Copier(arguments, made, pass_copier)
+        self._arguments = Copier(arguments, made, pass_copier, handed)
         self.passes = self._arguments.passes
         # What layers have handed over since users' code last saw each step.
         news = [(copier, _news_for(copier)) for copier in self.passes]
         self._sent = [(copier, Copier(values, made)) for copier, values in news if values]
         self._received: list[tuple[PassCopier, str, Take]] = []
-        self._changeable = [*enumerate(self._arguments.buffers)]
+        self._changeable = [*handed.items()]  # it may also write to what an earlier call kept
         self._take: Take = lambda *_: False
         self.made: list[Tensor] = []
 
@@ -95,11 +102,12 @@ class UsersCall:
                         self.made += taker.buffers
         except Unrecordable as error:
             return result, str(error)
+        self._handed |= {key_of(buffer): buffer for buffer in self.made}
         return result, None
 
     def only_later_reads(self, storages: Container[int]) -> None:
         """Stop copying changes back to the arguments that nothing reads afterwards."""
-        self._changeable = [pair for pair in self._changeable if storage_id(pair[1]) in storages]
+        self._changeable = [pair for pair in self._changeable if pair[0][0] in storages]
 
     def __call__(self, run: Run) -> tuple[Any, bool]:
         """Make the call again. Return its result, and whether the rest of the plan fits that."""
@@ -109,13 +117,16 @@ class UsersCall:
         return result, fits and self._take(result, run)
 
     def _call(self, run: Run) -> tuple[Any, bool]:
-        arguments, copies = self._arguments(run)
+        for key in self._stale:
+            run.copies.pop(key, None)
+        arguments, _ = self._arguments(run)
         for copier, news in self._sent:
             copier.twin(run).value._handover.values.update(news(run)[0])
         result, is_settled = self._function(*arguments), True
-        for at, buffer in self._changeable:
-            if copies[at].shape == buffer.shape:  # unless it was reshaped in place
-                buffer.copy_(copies[at])
+        for key, buffer in self._changeable:
+            copy = run.copies.get(key)
+            if copy is not None and copy.shape == buffer.shape:  # unless it was reshaped in place
+                buffer.copy_(copy)
         for copier in self.passes:
             is_settled &= copier.settle(run)
         return result, is_settled

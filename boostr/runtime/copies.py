@@ -20,12 +20,16 @@ _LARGE = 1 << 15  # elements, from which torch copies on several threads
 _PLAIN = Tensor, nn.Parameter
 
 
+Key = tuple[int, torch.dtype]  # a storage, and the dtype as which it is read
+
+
 @dataclass
 class Run:
     """What users' code shares during one run of a plan."""
 
     shared: dict[object, Any]  # for `Step.once`
     twins: dict["PassCopier", "Twin"] = field(default_factory=dict)
+    copies: dict[Key, Tensor] = field(default_factory=dict)  # of the plan's tensors, so far
 
 
 _Build = Callable[[list[Tensor], Run], Any]
@@ -44,18 +48,26 @@ class Copier:
         value: Any,
         made: Container[int],
         pass_copier: Callable[[PerPass], "PassCopier"] | None = None,
+        shared: dict[Key, Tensor] | None = None,
     ) -> None:
+        """Copiers that are given the same `shared` make one copy of a storage between them."""
         self.buffers: list[Tensor] = []  # the plan's own tensors, each over a whole storage
+        self._is_shared, self._wholes = shared is not None, {} if shared is None else shared
         self.constants: list[Any] = []
         self.passes: list[PassCopier] = []
         self._build = self._builder(value, made, pass_copier, {})
-        self._clones = [
-            _copied if t.is_cpu and t.numel() >= _LARGE else Tensor.clone for t in self.buffers
+        self._sources = [
+            (key_of(t), _copied if t.is_cpu and t.numel() >= _LARGE else Tensor.clone, t)
+            for t in self.buffers
         ]
 
     def __call__(self, run: Run) -> tuple[Any, list[Tensor]]:
         """Return the new value, and its copy of each of the `buffers`."""
-        copies = list(map(operator.call, self._clones, self.buffers))
+        known = run.copies if self._is_shared else {}
+        for key, clone, buffer in self._sources:
+            if key not in known:
+                known[key] = clone(buffer)
+        copies = [known[key] for key, _, _ in self._sources]
         return self._build(copies, run), copies
 
     def _builder(self, value: Any, made: Any, pass_copier: Any, numbers: dict[Any, int]) -> _Build:
@@ -76,11 +88,12 @@ class Copier:
         return lambda copies, run: make([part(copies, run) for part in parts])
 
     def _view_builder(self, tensor: Tensor, numbers: dict[Any, int]) -> _Build:
-        number = numbers.setdefault((storage_id(tensor), tensor.dtype), len(self.buffers))
+        number = numbers.setdefault(key := key_of(tensor), len(self.buffers))
         if number == len(self.buffers):
             storage = tensor.untyped_storage()
             is_whole = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
-            self.buffers.append(tensor.detach() if is_whole else tensor.new_empty(0).set_(storage))
+            whole = tensor.detach() if is_whole else tensor.new_empty(0).set_(storage)
+            self.buffers.append(self._wholes.setdefault(key, whole))
         if tensor.is_set_to(self.buffers[number]):
             return lambda copies, _: copies[number]
         place = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -165,7 +178,7 @@ class Taker:
     ) -> tuple[Any, Take]:
         kind = type(value)
         if kind in _PLAIN and value.layout is torch.strided:
-            return _itself(value) if lasts(storage_id(value)) else self._buffered(value)
+            return _itself(value) if lasts(storage_id(value)) else self._buffered(value, run)
         if kind in ATOMS:
             return value, lambda new, _: type(new) is kind and new == value
         if any(value is known for known in given):
@@ -190,17 +203,28 @@ class Taker:
             return dict(zip(keys, items, strict=True)), take
         return getattr(value, "_make", kind)(items), take
 
-    def _buffered(self, tensor: Tensor) -> tuple[Tensor, Take]:
+    def _buffered(self, tensor: Tensor, run: Run) -> tuple[Tensor, Take]:
         self.buffers.append(buffer := tensor.detach().clone())
-        form = buffer.shape, buffer.dtype, buffer.device
+        form, key, strides = (
+            (buffer.shape, buffer.dtype, buffer.device),
+            key_of(buffer),
+            buffer.stride(),
+        )
 
-        def take(new: Any, _: Run) -> bool:
-            fits = type(new) in _PLAIN and (new.shape, new.dtype, new.device) == form
-            if fits:
-                buffer.copy_(new)
-            return fits
+        def take(new: Any, run: Run) -> bool:
+            if type(new) not in _PLAIN or (new.shape, new.dtype, new.device) != form:
+                return False
+            buffer.copy_(new)
+            if new.stride() == strides and not new.storage_offset():
+                run.copies[key] = new  # so that later code gets this very tensor, as it would have
+            return True
 
+        take(tensor, run)
         return buffer.detach(), take
+
+
+def key_of(tensor: Tensor) -> Key:
+    return storage_id(tensor), tensor.dtype
 
 
 def _itself(tensor: Tensor) -> tuple[Tensor, Take]:
@@ -216,6 +240,6 @@ def _itself(tensor: Tensor) -> tuple[Tensor, Take]:
 
 def _copied(tensor: Tensor) -> Tensor:
     """Copy on this thread. `clone` would wait for torch's threads, which a busy machine delays."""
-    copy = torch.empty_like(tensor)
+    copy = torch.empty_like(tensor)  # with the same strides, since it covers a whole storage
     ctypes.memmove(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
     return copy

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from boostr import ops
 from boostr.ops.registry import Op, all_ops
 from boostr.ops.torch_internals import CALL_OVERRIDE, GLOBAL_HOOKS
 
 _LIBRARIES = "boostr", "torch", "peft", "builtins", "abc", "typing"
+OP_NAMES = [name for name, value in vars(ops).items() if isinstance(value, Op)]
 
 
 def foreign_modules(model: nn.Module, opt_in: str) -> Iterator[str]:
@@ -35,9 +37,11 @@ def has_users_code(model: nn.Module) -> bool:
     built_in = (op for op in all_ops.values() if not is_foreign(op))
     return (
         any(GLOBAL_HOOKS)
+        or patched_op() is not None
         or any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
         or any(is_foreign(kernel.run.function) for op in built_in for kernel in op.kernels)
         or any(_flag(layer, "replayable") is False for layer in layers)
+        or is_foreign(nn.Module.__call__)
         or next(foreign_modules(model, "replayable"), None) is not None
     )
 
@@ -62,6 +66,17 @@ class UsersLayers:
     def has_class(self, kind: type) -> bool:
         """Return whether this is a user's class that does not say that it can be replayed."""
         return not getattr(kind, "replayable", False) and self._by_class(kind, ())
+
+
+def patched_op() -> str | None:
+    """Return the name of an op in `boostr.ops` that a plain function has replaced."""
+    return next((name for name in OP_NAMES if not isinstance(getattr(ops, name), Op)), None)
+
+
+def overrides_call(module: nn.Module) -> bool:
+    """Return whether a user's code runs around the module's call, where no gate can see it."""
+    methods = type(module).__call__, module._call_impl
+    return any(map(is_foreign, methods)) and not _flag(module, "replayable")
 
 
 def overridden_method(model: nn.Module) -> str | None:

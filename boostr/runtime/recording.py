@@ -19,7 +19,7 @@ from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.ops.registry import Op
 from boostr.runtime import gates
 from boostr.runtime.calls import LibraryCall, UsersCall
-from boostr.runtime.copies import Copier, PassCopier, Run, rejoin
+from boostr.runtime.copies import Copier, Key, PassCopier, Run, rejoin
 from boostr.runtime.foreign import is_foreign
 from boostr.runtime.listening import Listener
 from boostr.runtime.passes import PerPass
@@ -60,12 +60,14 @@ class Recording(Listener):
         self._calls: Counter[tuple[str, str]] = Counter()
         self._made: dict[int, Tensor] = {}  # by storage: all that belongs to this step alone
         self._written: set[int] = set()
+        self._handed: dict[Key, Tensor] = {}
         self._passes: dict[int, PassCopier] = {}
         self._writes: set[int] | None = None  # of the kernel that is running, if any
         self._stack: list[nn.Module] = []
-        # Since the last call of users' code: the outermost modules that ran, and what ops read.
+        # Since the last call of users' code: the outermost modules that ran, and the storages.
         self._active: set[nn.Module] = set()
         self._touched: set[int] = set()
+        self._just_written: set[int] = set()
 
     def record(
         self, step: StepFunction, inputs: Sequence[Tensor], *, always_watches: bool = False
@@ -184,6 +186,7 @@ class Recording(Listener):
 
     def _computed(self, target: object, result: Any, writes: set[int]) -> Any:
         self._written |= writes
+        self._just_written |= writes
         self._events.append(Computed(target, result))
         return result
 
@@ -222,7 +225,8 @@ class Recording(Listener):
             return function(*arguments)
         with self.paused():
             try:
-                call = UsersCall(place, role, function, arguments, self._made, self._pass_copier)
+                known = self._made, self._pass_copier, self._handed, self._just_written
+                call = UsersCall(place, role, function, arguments, *known)
             except Unrecordable as error:
                 self.give_up(str(error))
                 result = function(*arguments)
@@ -254,7 +258,7 @@ class Recording(Listener):
         objects = [*self._active, *self._scene.states_with(self._touched)]
         self._pieces[-1].watch = Watch(objects, self._scene.users) if objects else None
         self.outermost |= self._active
-        self._active, self._touched = set(), set()
+        self._active, self._touched, self._just_written = set(), set(), set()
 
     def _check_watches(self) -> None:
         self.states = self._scene.states_with(self._used)

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from boostr import ops
 from boostr.ops.registry import Op
 from boostr.ops.torch_internals import GLOBAL_HOOKS
 from boostr.runtime.attributes import Relevant, edits, reports_edits
-from boostr.runtime.foreign import UsersLayers
+from boostr.runtime.foreign import OP_NAMES, UsersLayers, overrides_call, patched_op
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 
@@ -56,6 +57,10 @@ class Watch:
                 pending += self._class_attributes(kind, users.has_class(kind))
             pending.append(model)
             self._reported.containers += GLOBAL_HOOKS
+            self._silent.add_places(vars(nn.Module), ("__call__", "_call_impl"))
+            self._silent.add_places(vars(ops), OP_NAMES)
+            if name := patched_op():
+                self.obstacle = f"boostr.ops.{name} is patched; attach a kernel to the op instead"
         self._walk(pending)
         self._seen.clear()
         self._reported.take()
@@ -143,6 +148,8 @@ class Watch:
         own: Mapping[str, Any] = _WeakAttributes(module) if is_model else vars(module)
         self.owners += [] if is_model else [module]
         is_users = not is_model and module in self._users
+        if not is_model and overrides_call(module):
+            self.obstacle = f"{kind.__name__}.__call__ runs a user's code; use forward instead"
         snapshot = self._reported if reports_edits(kind) else self._silent
         snapshot.layers.append(relevant := Relevant(kind, own, is_users))
         values = snapshot.add_places(own, relevant.names)
@@ -163,7 +170,7 @@ class Watch:
         for base in kind.__mro__ if self._model() is not None else ():
             if id(base) not in self._seen and base not in (nn.Module, object):
                 own = vars(base)
-                names = [name for name in own if name[:2] != "__"]
+                names = [name for name in own if name[:2] != "__" or name == "__call__"]
                 self._silent.containers.append(own)
                 if is_users:  # it only matters that the class stays one whose Python runs
                     names = [name for name in names if callable(own[name]) or name == "replayable"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.models.layers.calling import WITH_STATE, argument_count, call, new_state
+from boostr.models.layers.calling import WITH_STATE, argument_count, call, checked_hidden, new_state
 from boostr.models.layers.linear import times
 from boostr.models.state import JointState, State
 from boostr.models.step import Step
@@ -80,7 +80,10 @@ class Block(nn.Module):
     def forward(self, x: Tensor, step: Step, state: State | None) -> Tensor:
         calls = self._calls(state)
         for branch in self._branches:
-            x = x + times(_run(branch, x, step, calls), self.scale)
+            out, last = _run(branch, x, step, calls), branch[-1][-1]
+            if isinstance(out, tuple):
+                checked_hidden(out, calls[last][0] if isinstance(last, str) else self)
+            x = x + times(out, self.scale)
         return x
 
     def _calls(self, state: Any) -> _Calls:

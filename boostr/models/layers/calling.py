@@ -32,6 +32,17 @@ def call(layer: Any, arguments: int, x: Tensor, step: Step, state: State | None)
     return layer(x, step) if arguments == WITH_STEP else layer(x)
 
 
+def checked_hidden(out: object, layer: nn.Module) -> Tensor:
+    """Return a layer's output, or raise TypeError unless it can join the residual stream."""
+    if isinstance(out, Tensor) and out.dim() == 3:
+        return out
+    got = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
+    raise TypeError(
+        f"a {type(layer).__name__} or its hook returned {got}, but it must return one tensor "
+        "[batch, tokens, hidden]. boostr's layers return no tuple, so use `out` and not `out[0]`"
+    )
+
+
 def argument_count(layer: nn.Module) -> int:
     """Return how many of `x`, `step` and `state` a layer takes.
 

@@ -487,3 +487,69 @@ def test_threads_generate_from_one_changed_model(model):
     model.layers[1].register_forward_hook(lambda module, args, out: out.sin())
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(answer, range(12))) == list(map(answer, range(12)))
+
+
+@pytest.mark.parametrize("source", ["an input", "a result", "an output"])
+def test_a_hook_may_change_a_tensor_that_an_earlier_one_kept(model, source):
+    def change(model, kept):
+        def keep(x):
+            kept.append(x)
+            return x
+
+        if source == "an input":
+            model.layers[1].register_forward_pre_hook(lambda _, args: kept.append(args[0]))
+        else:
+            new = torch.sin if source == "a result" else lambda out: out
+            model.layers[0].register_forward_hook(lambda _, args, out: keep(new(out)))
+        mixer = [*model.layers[1].children()][1]
+        mixer.register_forward_hook(lambda *_: kept[-1][..., :9].zero_() is None or None)
+
+    assert_replayed(compare(model, change))
+
+
+def test_a_patched_op_runs_for_just_as_long_as_it_is_patched(monkeypatch):
+    def answers():
+        done = boostr.generate(model, [1, 2], max_new_tokens=6, logprobs=True)
+        logits = model(torch.tensor([[1, 2, *done.tokens]])).logits[0, 1:-1]
+        return done.logprobs, logits.log_softmax(-1).amax(-1).tolist()
+
+    model, attention = tiny.model("llama"), ops.attention
+    for patched in False, True, False:
+        with monkeypatch.context() as patch:
+            if patched:
+                patch.setattr(ops, "attention", lambda *a, **k: attention(*a, **k) * 0)
+            got, want = answers()
+        assert got == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", [layers.GatedMLP, nn.Module])
+def test_a_patched_call_runs_on_every_step(kind, monkeypatch):
+    model, kept, call = tiny.model("llama"), [], kind.__call__
+
+    def keeping_call(module, *args, **kwargs):
+        kept.extend([module] * isinstance(module, layers.GatedMLP))
+        return call(module, *args, **kwargs)
+
+    boostr.generate(model, [1, 2], max_new_tokens=6)
+    monkeypatch.setattr(kind, "__call__", keeping_call, raising=False)
+    boostr.generate(model, [1, 2], max_new_tokens=6)
+    assert len(kept) == 6 * len(model.layers)
+
+
+@pytest.mark.parametrize(
+    ("name", "hook", "message"),
+    [
+        ("layers.0", lambda module, args, out: (out,), "Block or its hook returned a tuple"),
+        ("layers.0", lambda module, args, out: out[0], r"returned shape \[2, 48\]"),
+        ("layers.0.self_attn", lambda module, args, out: (out, None), "Attention or its hook"),
+        ("layers.0.self_attn", None, "A pre-hook must return"),
+    ],
+)
+def test_a_hook_in_transformers_style_gets_a_clear_error(name, hook, message):
+    layer = (model := tiny.model("llama")).get_submodule(name)
+    if hook is None:
+        layer.register_forward_pre_hook(lambda module, args: (args[0],))
+    else:
+        layer.register_forward_hook(hook)
+    with pytest.raises(TypeError, match=message):
+        boostr.generate(model, [1, 2], max_new_tokens=2)
