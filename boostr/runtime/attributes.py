@@ -8,6 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.utils.hooks import RemovableHandle
@@ -19,6 +20,8 @@ _BOOKKEEPING = vars(nn.Module()).keys() - _STRUCTURE | {CALL_OVERRIDE}
 _EDITING = "__setattr__", "__delattr__", "add_module", "register_parameter", "register_buffer"
 
 _edits = 0
+# Weak, since a class that is made at run time, as by `parametrize`, can refer to a layer.
+_names: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 
 
 def edits() -> tuple[int, int]:
@@ -26,14 +29,11 @@ def edits() -> tuple[int, int]:
     return _edits, RemovableHandle.next_id
 
 
-@functools.cache
 def reports_edits(kind: type) -> bool:
     """Make a class of boostr's own report edits, and return True. Other classes are left alone."""
-    if kind.__module__.partition(".")[0] != "boostr":
-        return False
-    for name in _EDITING:
-        setattr(kind, name, _reporting(getattr(kind, name), _names_in(kind)))
-    return True
+    if is_ours := kind.__module__.partition(".")[0] == "boostr":
+        _add_reports(kind)
+    return is_ours
 
 
 class Relevant:
@@ -41,10 +41,13 @@ class Relevant:
 
     Users' code runs on every step, so it may keep what it likes in its own layers, and in new
     attributes of boostr's. Of a user's layer, it only matters that its Python still has to run.
+    With `is_exposed`, a user's `replayable` layer can reach the module, and read any attribute.
     """
 
-    def __init__(self, kind: type, own: Mapping[str, Any], is_users: bool) -> None:
-        self.own, self._kind, self._is_users = own, kind, is_users
+    def __init__(
+        self, kind: type, own: Mapping[str, Any], is_users: bool, is_exposed: bool = False
+    ) -> None:
+        self.own, self._kind, self._is_users, self._is_exposed = own, kind, is_users, is_exposed
         self.size = len(own) - (CALL_OVERRIDE in own)
         self.names = self._current()
 
@@ -61,7 +64,7 @@ class Relevant:
         names = own.keys() - _BOOKKEEPING - set(getattr(self._kind, "_unwatched", ()))
         if self._is_users:
             return {name for name in names if callable(own[name]) or name == "replayable"}
-        if "replayable" in own or hasattr(self._kind, "replayable"):  # it may read any of them
+        if self._is_exposed:
             return names
         read = _names_in(self._kind)
         return {name for name in names if name in read or _may_be_a_part(own[name])}
@@ -72,6 +75,12 @@ def _may_be_a_part(value: object) -> bool:
     return value is None or callable(value) or isinstance(value, nn.Parameter)
 
 
+@functools.cache
+def _add_reports(kind: type) -> None:
+    for name in _EDITING:
+        setattr(kind, name, _reporting(getattr(kind, name), _names_in(kind)))
+
+
 def _reporting(edit: Callable[..., None], read: frozenset[str]) -> Callable[..., None]:
     @functools.wraps(edit)  # torch looks at the signature of `register_buffer`
     def reporting(module: nn.Module, /, name: str, *value: Any, **options: Any) -> None:
@@ -80,7 +89,6 @@ def _reporting(edit: Callable[..., None], read: frozenset[str]) -> Callable[...,
             name not in read
             and name in module.__dict__
             and not any(map(_may_be_a_part, (module.__dict__[name], *value)))
-            and not getattr(module, "replayable", False)
         )
         edit(module, name, *value, **options)
         _edits += not is_users_own
@@ -88,9 +96,10 @@ def _reporting(edit: Callable[..., None], read: frozenset[str]) -> Callable[...,
     return reporting
 
 
-@functools.lru_cache(1024)
 def _names_in(kind: type) -> frozenset[str]:
     """Return the attributes that a module's class defines, or mentions anywhere in its code."""
+    if (known := _names.get(kind)) is not None:
+        return known
     names, codes = {*dir(kind), *_STRUCTURE}, []
     for base in kind.__mro__[: kind.__mro__.index(nn.Module)]:
         for value in vars(base).values():
@@ -102,4 +111,4 @@ def _names_in(kind: type) -> frozenset[str]:
         code = codes.pop()
         names.update(code.co_names)
         codes += filter(inspect.iscode, code.co_consts)
-    return frozenset(names)
+    return _names.setdefault(kind, frozenset(names))

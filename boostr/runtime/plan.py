@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from boostr.ops import context
-from boostr.runtime.calls import UsersCall
+from boostr.runtime.calls import LibraryCall, UsersCall
 from boostr.runtime.copies import Copier, Run
 from boostr.runtime.resuming import Script, resume
 from boostr.runtime.tape import Segment
@@ -21,9 +22,7 @@ class Stretch:
     """What runs up to the next `call` of users' code, or to the end of the step."""
 
     segments: list[Segment] = field(default_factory=list)
-    watches: list[Watch] = field(
-        default_factory=list
-    )  # over what users' code may just have changed
+    watches: list[Watch] = field(default_factory=list)  # over what users' code may have changed
     call: UsersCall | None = None
 
 
@@ -44,6 +43,12 @@ class Plan:
     @property
     def runs_users_code(self) -> bool:
         return len(self.stretches) > 1
+
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether boostr's kernels do all of it, and none of torch's or a user's."""
+        calls_torch = any(isinstance(segment, LibraryCall) for segment in self.segments)
+        return not calls_torch and not self.runs_users_code
 
     @property
     def segments(self) -> list[Any]:

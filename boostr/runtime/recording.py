@@ -106,6 +106,8 @@ class Recording(Listener):
         if is_whole or module in self._scene.users:
             return self._call_users(module, "layer", gates.call_plainly, module, args, kwargs)
         self._forwards[module] = forward = module.forward
+        # As in torch, the first hook that a module gets during its call misses that call.
+        is_hooked = internals.has_pre_hooks(module) or internals.has_hooks(module)
         if internals.has_pre_hooks(module):
             hooks = internals.run_pre_hooks
             args, kwargs = self._call_users(module, "pre-hook", hooks, module, args, kwargs)
@@ -115,7 +117,7 @@ class Recording(Listener):
             out = forward(*args, **kwargs)
         finally:
             self._stack.pop()
-        if not internals.has_hooks(module):
+        if not is_hooked or not internals.has_hooks(module):
             return out
         return self._call_users(module, "hook", internals.run_hooks, module, args, kwargs, out)
 

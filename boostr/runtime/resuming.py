@@ -65,11 +65,13 @@ class _FastForward(Listener):
         # The recording is followed rather than the module, which may have changed since.
         if self._is_next(module, "layer"):
             return self._returned(args, kwargs)
-        if self._is_next(module, "pre-hook"):
+        if has_pre_hook := self._is_next(module, "pre-hook"):
             args, kwargs = self._returned(args, kwargs)
         out = self._forwards.get(module, module.forward)(*args, **kwargs)
         if self._has_arrived:
-            return run_hooks(module, args, kwargs, out)
+            # A module that had no hook runs none, as in torch. Its `args` may be out of date.
+            is_hooked = has_pre_hook or any(_is_call(e, module, "hook") for e in self._events)
+            return run_hooks(module, args, kwargs, out) if is_hooked else out
         return self._returned(args, kwargs, out) if self._is_next(module, "hook") else out
 
     def run_op(self, op: Op[..., Any], args: Args, kwargs: Kwargs) -> Any:
@@ -79,8 +81,7 @@ class _FastForward(Listener):
         return self._computed(func)
 
     def _is_next(self, place: object, role: str) -> bool:
-        event = self._events[0]
-        return isinstance(event, UsersCall) and event.place is place and event.role == role
+        return _is_call(self._events[0], place, role)
 
     def _computed(self, target: object) -> Any:
         event = self._events.popleft()
@@ -110,3 +111,7 @@ class _FastForward(Listener):
         for value, twin in self._twins:
             rejoin(value, twin)
         return self._result
+
+
+def _is_call(event: Event, place: object, role: str) -> bool:
+    return isinstance(event, UsersCall) and event.place is place and event.role == role

@@ -48,6 +48,7 @@ class Watch:
         self._reported, self._silent = _Snapshot(), _Snapshot()
         self._weights = _Snapshot()  # the places of the reporting layers' tensors
         self._edits, self._seen = edits(), set(map(id, without))
+        self._exposed: set[int] = set()  # the `replayable` layers, and those inside them
         pending = [*objects]
         if model is not None:
             kinds: set[type] = {type(module) for module in model.modules()}
@@ -150,8 +151,11 @@ class Watch:
         is_users = not is_model and module in self._users
         if not is_model and overrides_call(module):
             self.obstacle = f"{kind.__name__}.__call__ runs a user's code; use forward instead"
-        snapshot = self._reported if reports_edits(kind) else self._silent
-        snapshot.layers.append(relevant := Relevant(kind, own, is_users))
+        if not is_users and ("replayable" in own or hasattr(kind, "replayable")):
+            self._exposed.update(map(id, module.modules()))
+        is_exposed = id(module) in self._exposed
+        snapshot = self._reported if reports_edits(kind) and not is_exposed else self._silent
+        snapshot.layers.append(relevant := Relevant(kind, own, is_users, is_exposed))
         values = snapshot.add_places(own, relevant.names)
         if is_users:
             return []

@@ -49,6 +49,8 @@ def argument_count(layer: nn.Module) -> int:
     A `forward` with `*args` is taken to pass them on, so it gets what the layers inside it take.
     """
     kind = type(layer)
+    if kind.__module__ == "torch.nn.utils.parametrize":  # that class would keep the layer alive
+        kind = kind.__bases__[0]
     if kind not in _class_signatures:
         _class_signatures[kind] = _class_signature(kind)
     count, is_open = _class_signatures[kind]

@@ -553,3 +553,45 @@ def test_a_hook_in_transformers_style_gets_a_clear_error(name, hook, message):
         layer.register_forward_hook(hook)
     with pytest.raises(TypeError, match=message):
         boostr.generate(model, [1, 2], max_new_tokens=2)
+
+
+@pytest.mark.parametrize("at", [0, 2])
+def test_a_hook_on_a_layer_that_is_running_starts_with_its_next_call(at):
+    def change(model, kept):
+        def hook(*_):
+            if next(count) == at:
+                model.layers[1].register_forward_hook(keeping(kept))
+
+        count = itertools.count()
+        model.layers[1].mlp.register_forward_hook(hook)
+
+    compare(tiny.model("llama"), change)
+
+
+def test_a_replayable_layer_may_read_any_attribute_of_its_children():
+    class Gained(nn.Module):
+        replayable = True
+
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, inner.strength = inner, 1.0
+
+        def forward(self, x):
+            return self.inner(x) * self.inner.strength
+
+    model = tiny.model("llama")
+    model.layers[0].mlp = Gained(model.layers[0].mlp)
+    cache, ids = model.new_cache(1, 4), tiny.ids(1, 1)
+    model(ids, cache=cache)
+    model.layers[0].mlp.inner.strength = 3.0
+    tiny.assert_matches(model(ids, cache=cache.fork()).logits, model(ids, cache=cache).logits)
+
+
+def test_a_parametrized_layer_is_freed():
+    model = tiny.model("llama")
+    layer = parametrize.register_parametrization(last_weight(model), "weight", nn.Tanh())
+    boostr.generate(model, [1, 2], max_new_tokens=4)
+    layer = weakref.ref(layer)  # its class, which torch has made for it, refers to it
+    del model
+    gc.collect()
+    assert layer() is None
