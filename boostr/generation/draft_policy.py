@@ -5,6 +5,7 @@ when the machine's speed changes. A pass of length L runs the last token and L -
 """
 
 import bisect
+import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,8 @@ _PATIENCE = 256  # decisions, after which a pass's worst timing is dropped
 _HORIZON = 128  # tokens; an answer cannot be relied on to last longer
 _TRIAL_SHARE, _SHORTEST_REST = 0.01, 64  # of the time, and in decisions: see `DrafterRecord`
 
+_lock = threading.Lock()  # over the samples of `PassCosts`
+
 
 class Plan(NamedTuple):
     length: int  # 1 is a plain step
@@ -55,7 +58,7 @@ class Rates:
 
 
 class PassCosts:
-    """What a model's passes cost, with their rollback. It lasts from one request to the next."""
+    """What a model's passes cost, with their rollback. All of its requests share this."""
 
     def __init__(self, recording_seconds: float) -> None:
         self.of = {length: 1 + _TOKEN_COST * (length - 1) for length in LENGTHS}
@@ -65,8 +68,9 @@ class PassCosts:
         self._age = 0
 
     def note(self, length: int, cost: float) -> None:
-        self.samples[length].append(max(cost, 1.0))
-        self._estimate()
+        with _lock:
+            self.samples[length].append(max(cost, 1.0))
+            self._estimate()
 
     def note_recording(self, seconds: float) -> None:
         self._recordings.append(max(seconds, 0))
@@ -76,10 +80,10 @@ class PassCosts:
         """Forget slowly, so that a length that was timed at a busy moment gets another chance."""
         self._age += 1
         if self._age % _PATIENCE == 0:
-            for samples in self.samples.values():
-                if samples:
+            with _lock:
+                for samples in filter(None, self.samples.values()):
                     samples.remove(max(samples))
-            self._estimate()
+                self._estimate()
 
     def _estimate(self) -> None:
         """A length with under two timings is also judged by the others' cost for each token."""

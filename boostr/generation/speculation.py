@@ -29,6 +29,7 @@ from boostr.generation.ngrams import NGrams
 from boostr.generation.request import Request
 from boostr.generation.survey import Survey, op_settings, survey_of
 from boostr.models import Cache, Decoder, Output
+from boostr.models.tentative import Draft
 from boostr.ops import InvalidArgument
 
 _RECORDING_SECONDS = 0.005  # for each layer, until a recording has been timed
@@ -40,6 +41,7 @@ class _Pass:
 
     cache: Cache
     start: int  # the cache's length before it
+    draft: Draft  # the cache's note of it
     ids: list[int]  # the last real token, and then the draft
     out: Output
     plan: Plan
@@ -71,7 +73,7 @@ class Speculation:
         self._pass: _Pass | None = None
         self._settings: object = None  # as at the last pass
         self._ran_ahead_at: float | None = None
-        self._is_out_of_memory = False
+        self._has_given_up = False
 
     def observe(self, cache: Cache, out: Output) -> None:
         """Show the drafter the hidden states of a plain pass, which has just advanced the cache."""
@@ -92,7 +94,7 @@ class Speculation:
             last.ids[at : at + 1] == self._request.tokens[-1:]
             and is_unchanged
             and last.fingerprint == last.survey.fingerprint()
-            and self._show(last.cache, last.start + at + 1)
+            and self._show(last.cache, last.draft, last.start + at + 1)
         ):
             last.kept += 1
             return last.out.logits[:, at]
@@ -113,7 +115,7 @@ class Speculation:
                 if (logits := self._run_draft(cache, plan, survey)) is not None:
                     return logits
             except MemoryError:  # the request may still fit without drafts
-                self._is_out_of_memory = True
+                self._has_given_up = True
         began, before = perf_counter(), cache.replay.recorded
         logits = plain_step(self._request.tokens[-1:])
         recorded = cache.replay.recorded not in (before, None)
@@ -136,10 +138,12 @@ class Speculation:
         if last is None:
             return
         cache, end, began = last.cache, last.start + last.kept, perf_counter()
-        if self._show(cache, end):
+        if self._show(cache, last.draft, end):
             cache.trim(0, reached := cache.nearest_trim(0, end))
             if reached < end:  # a user's own recurrent state goes back only to the pass's start
                 prefill.extend(self._model, last.ids[reached - last.start : last.kept], cache)
+        if _draft_in(cache) is last.draft:  # how far a later trim reaches must not depend on timing
+            cache._tentative.drafts.clear()
         seconds = last.seconds + perf_counter() - began
         drafted, accepted, source = len(last.ids) - 1, last.kept - 1, last.plan.source
         self._request.drafted[source] += drafted
@@ -173,7 +177,7 @@ class Speculation:
 
     def _plan(self, cache: Cache, survey: Survey) -> Plan:
         request, held = self._request, cache.length()
-        if request.finish_reason is not None or self._is_out_of_memory:
+        if request.finish_reason is not None or self._has_given_up:
             return PLAIN
         assert self._ngrams is not None
         limit = min(cache.max_length, self._model.config.context_length or cache.max_length)
@@ -206,24 +210,34 @@ class Speculation:
             return None
         finally:
             if cache.length() > start:
-                self._show(cache, start + 1)
-        if self._is_callers_cache and not cache.rolls_back:  # which this pass has just shown
+                self._show(cache, _draft_in(cache), start + 1)
+        # Only the pass itself shows these two.
+        is_inexact = self._request.options.speculate is None and not cache._tentative.ran_natively()
+        if is_inexact or (self._is_callers_cache and not cache.rolls_back):
             cache.trim(0, start)
+            self._has_given_up = True
             return None
         seconds = _finished(cache.device) - drafted
         is_new, state = survey.recordings.add(plan.length), survey.fingerprint()
+        note = cache._tentative.drafts[0]
         self._pass = _Pass(
-            cache, start, ids, out, plan, survey, state, is_new, drafted - began, seconds
+            cache, start, note, ids, out, plan, survey, state, is_new, drafted - began, seconds
         )
         self.wants_to_draft = True
         return out.logits[:, 0]
 
-    def _show(self, cache: Cache, length: int) -> bool:
+    def _show(self, cache: Cache, draft: Draft | None, length: int) -> bool:
         """Make a caller's cache hold just the tokens given out, since a stream may be dropped.
 
         Returns False if the caller has used the cache since the pass, which undid the rest of it.
         """
-        return not self._is_callers_cache or cache.postpone_trim(0, length)
+        if not self._is_callers_cache:
+            return True
+        return _draft_in(cache) is draft and cache.postpone_trim(0, length)
+
+
+def _draft_in(cache: Cache) -> Draft | None:
+    return cache._tentative.drafts.get(0)
 
 
 def _drafter_for(model: Decoder, request: Request) -> Drafter | None:

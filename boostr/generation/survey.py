@@ -30,8 +30,7 @@ class Survey:
     def is_exact(self, cache: Cache) -> bool:
         """Return whether drafts change no bit of any result, and no code of a user's sees them."""
         step = cache.replay.recorded  # torch's own kernels may round differently for more tokens
-        is_native = step is not None and all(stretch.call is None for stretch in step.stretches)
-        is_exact = is_native and cache.rolls_back and cache.drafts_exactly
+        is_exact = step is not None and step.is_native and cache.rolls_back and cache.drafts_exactly
         return is_exact and runs_as(self._model, _FORWARD) and self._is_pure
 
     def fingerprint(self) -> object:

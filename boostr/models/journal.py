@@ -98,13 +98,22 @@ class Journal:
         before, *kept = copies = self.copies_for(state, [(state.shape, state.dtype), *specs])
         for copy, x in zip(kept, inputs, strict=True):
             copy[:, : x.shape[1]].copy_(x)
-        self.note(Entry(_apply_again, [state], copies, (run, *constants)))
+        self.note(Entry(_apply_again, [state], copies, (run, *self._copied(state, constants))))
         return run(state, mask, *inputs, *constants, old_state=before)
 
     def release(self) -> None:
         """Give the pages back to the system, until the next pass writes to them."""
         for release in self._releases:
             release()
+
+    def _copied(self, state: Tensor, constants: Sequence[Any]) -> list[Any]:
+        """Copy the small weights among `constants`, which may change before a rollback."""
+        weights = [value for value in constants if isinstance(value, Tensor)]
+        copies = self.copies_for(state, [(weight.shape, weight.dtype) for weight in weights])
+        for copy, weight in zip(copies, weights, strict=True):
+            copy.flatten().copy_(weight.flatten())
+        rest = iter(copies)
+        return [next(rest) if isinstance(value, Tensor) else value for value in constants]
 
 
 def _apply_again(rewind: Rewind, tensors: Sequence[Tensor], constants: Sequence[Any]) -> None:

@@ -94,6 +94,11 @@ class Tentative:
         for draft in self.drafts.values() if self.rolls_back else ():
             draft.saved = None
 
+    def ran_natively(self) -> bool:
+        """Return whether the latest pass used only boostr's kernels. torch's round differently."""
+        plan = None if self._latest is None else self._latest.replay.recorded
+        return plan is not None and plan.is_native
+
     def reach(self, row: int, length: int) -> int | None:
         """Return the most tokens, up to `length`, to which the latest pass can take a row back."""
         if (draft := self.drafts.get(row)) is None or length < draft.start:

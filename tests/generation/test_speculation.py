@@ -18,14 +18,15 @@ from boostr.generation import speculation
 from boostr.generation.api import started
 from boostr.generation.conversation import Conversation
 from boostr.generation.draft_policy import MODEL, NGRAMS, PLAIN, Plan, Policy
-from boostr.generation.scheduler import Scheduler
 from boostr.generation.model_drafter import ModelDrafter
 from boostr.generation.options import resolve
 from boostr.generation.request import Request
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
 from boostr.models import Cache
 from boostr.models.layers import Block, Branch
 from boostr.models.state import State
+from boostr.runtime.backoff import Backoff
 
 PROMPT = [5, 6, 7, 8, 9, 5, 6, 7]
 GREEDY = dict(max_new_tokens=40, ignore_eos=True)
@@ -405,6 +406,8 @@ class Observing(torch.nn.Identity):
         lambda model: setattr(model.layers[0], "mlp", Observing()),
         lambda model: setattr(model, "forward", copy.copy(model).forward.__call__),
         lambda model: setattr(model.train().layers[0].self_attn, "dropout", 0.1),
+        lambda model: setattr(model.layers[0], "mlp", torch.nn.Dropout()),
+        lambda model: setattr(model.layers[0], "mlp", torch.nn.Softmax(1)),  # over the tokens
     ],
 )
 def test_by_default_it_stops_when_a_user_could_tell(change, forced):
@@ -427,3 +430,52 @@ def test_neither_model_is_kept_alive(forced):
     assert forced.passes and draft() is None
     model = weakref.ref(model)
     assert model() is None
+
+
+def test_by_default_a_pass_that_runs_op_by_op_is_not_used(forced, monkeypatch):
+    model, options = tiny.model("llama"), SAMPLED | dict(top_k=2, logprobs=True)
+    want = boostr.generate(model, [*range(97)], speculate=False, **options)
+    monkeypatch.setattr(Backoff, "allows_recording", lambda _: False)  # the plain step is recorded
+    assert boostr.generate(model, [*range(97)], **options) == want and forced.passes == 1
+
+
+def test_new_weights_do_not_reach_back_into_the_tokens_given_out(forced):
+    def state(speculate):
+        model = tiny.model("mamba2")
+        forced.answer(model, PROMPT, **GREEDY)
+        cache = model.new_cache(1, 64)
+        options = resolve(model, GREEDY | dict(cache=cache, speculate=speculate))
+        _, pieces = started(model, PROMPT, options)
+        list(itertools.islice(pieces, 5))
+        for weight in model.parameters():
+            weight.detach().add_(1)
+        model.bfloat16()
+        return [tensor for layer in cache.fork().layers for tensor in layer.tensors()]
+
+    forced.errs, forced.lengths = False, [8]
+    tiny.assert_matches(state(True), state(False))
+    assert forced.passes
+
+
+def test_a_stream_does_not_take_the_callers_tentative_pass_for_its_own(forced, no_grad):
+    model, forced.errs, forced.lengths = tiny.model("llama"), False, [8]
+    forced.answer(model, PROMPT, **GREEDY)
+    cache = model.new_cache(1, 64)
+    _, pieces = started(model, PROMPT, resolve(model, GREEDY | dict(cache=cache, speculate=True)))
+    list(itertools.islice(pieces, 5))
+    ids = [*cache.known_ids(), 1, 2, 3]
+    with cache.tentative():
+        model(torch.tensor([ids[-3:]]), cache=cache)
+    next(pieces)
+    assert cache.known_ids()[:-1] == ids
+
+
+def test_where_the_next_turn_starts_does_not_depend_on_drafts(forced):
+    def reach(speculate):
+        cache = model.new_cache(1, 64)
+        boostr.generate(model, PROMPT, cache=cache, speculate=speculate, **GREEDY)
+        return cache.nearest_trim(0, cache.length() - 1)
+
+    model, forced.errs, forced.lengths = tiny.model("mamba2"), False, [8]
+    forced.answer(model, PROMPT, **GREEDY)
+    assert reach(True) == reach(False) and forced.passes
