@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import boostr
+import templates
 import tiny
 from boostr import cli, ops
 from boostr.evaluation import speed
@@ -15,14 +16,17 @@ from boostr.ops import context, registry
 from tiny import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+QWEN = "Qwen/Qwen2.5-1.5B-Instruct"  # a model whose template has tools
 OPS_PAGE = (ROOT / "docs/ops.md").read_text(encoding="utf-8")
 CODE_BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.M | re.S)
 
 
 @pytest.fixture
 def offline_clone(tmp_path, monkeypatch, threads):
-    """Work in a folder like a clone, where SmolLM2's name is the path of a tiny model."""
+    """Work in a folder like a clone, where a model's name is the path of a tiny model."""
     boostr.save(tiny.talker(max_position_embeddings=2048), tmp_path / tiny.SMOL)
+    template = (templates.FOLDER / "qwen2_5.jinja").read_text(encoding="utf-8")
+    boostr.save(tiny.talker(template=template, max_position_embeddings=2048), tmp_path / QWEN)
     for name in "examples", "weights":
         (tmp_path / name).symlink_to(ROOT / name)
     monkeypatch.chdir(tmp_path)

@@ -29,7 +29,7 @@ _THINKING_SWITCH = re.compile(r"(?<![.\w])thinking is defined")
 # Qwen's templates take a user's message in these tags for a tool's result, as data sets write it.
 _RESULT_FROM_USER = re.compile(r"(?s)\s*<tool_response>.*</tool_response>\s*")
 # Added tokens that control a model even if its template never writes them, such as <|fim_prefix|>.
-_CONTROL = re.compile(r"(?i)[|\uff5c]|think|tool|function")
+_CONTROL = re.compile(r"(?i)[|\uff5c]|think|tool|function|pad\d|unused")
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 

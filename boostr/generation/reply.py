@@ -33,6 +33,7 @@ class Reply:
         self.form, self._prompt, self._reader = form, prompt, tools and tools.reader()
         self.pieces: list[str] = []  # of the answer
         self.thoughts: list[str] = []  # pieces of the reasoning
+        self._blank = ""  # white space after the reasoning so far
         self.calls: list[ToolCall] = []
         self.reasoning_length = 0  # in tokens
         markers = form.markers(prompt, guided=guided)
@@ -58,7 +59,7 @@ class Reply:
 
     @property
     def reasoning(self) -> str | None:
-        return "".join(self.thoughts).strip() if self._splitter.has_reasoned else None
+        return "".join(self.thoughts) if self._splitter.has_reasoned else None
 
     @property
     def state(self) -> str:
@@ -92,8 +93,7 @@ class Reply:
         return self
 
     def _keep(self, thought: str, answer: str, *, last: bool = False) -> str:
-        if thought := (thought if self.thoughts else thought.lstrip()).translate(self._shown):
-            self.thoughts.append(thought)
+        self._think(thought.translate(self._shown))
         if (answer := answer.translate(self._shown)) and self._gap:
             answer, self._gap = answer.removeprefix(self._gap), ""
         for part in self._reader.add(answer, last=last) if self._reader else [answer]:
@@ -104,6 +104,13 @@ class Reply:
         if last:
             self._say("", last=True)
         return answer
+
+    def _think(self, text: str) -> None:
+        """Keep reasoning without white space at either end, so that a stream joins to the same."""
+        if words := text.rstrip():
+            self.thoughts.append(self._blank + words if self.thoughts else words.lstrip())
+            self._blank = ""
+        self._blank += text[len(words) :]
 
     def _say(self, text: str, *, last: bool = False) -> None:
         if text := self._answer_stops.add(text, last=last):

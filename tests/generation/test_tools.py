@@ -50,7 +50,7 @@ _LISTED = (
     '{{ (c.function | tojson)[:-1] }}, "id": "{{ c.id }}"}{{ "]" if loop.last }}{% endfor %}'
 )
 OLD_MISTRAL = MISTRAL.but(
-    source=MISTRAL.source.replace(_EACH, _LISTED),
+    source=MISTRAL.source.replace(_EACH, _LISTED).replace("'[THINK]%s[/THINK]' % p.thinking", "''"),
     thought="",
     call='[TOOL_CALLS][{"name": "tide", "arguments": {"port": "Brest"}, "id": "abcdefghi"}]</s>',
 )
@@ -100,7 +100,7 @@ def test_a_call_is_parsed_streamed_and_rendered_again_as_it_was_written(form):
 
     deltas = list(boostr.stream(model, [USER], parts=True, **say()))
     assert [call.as_dict() for d in deltas for call in d.tool_calls] == done.message["tool_calls"]
-    assert "".join(d.reasoning_content for d in deltas).strip() == (thought or "")
+    assert "".join(d.reasoning_content for d in deltas) == (thought or "")
     assert not any(d.content for d in deltas) and deltas[-1].finish_reason == "tool_calls"
 
     result = {"role": "tool", "tool_call_id": done.message["tool_calls"][0]["id"], "content": "4"}
