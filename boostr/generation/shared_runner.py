@@ -16,7 +16,8 @@ from boostr.generation.scoring import ScoreTree
 from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder
 from boostr.models.modes import evaluating
-from boostr.models.rows import HUGE_PAGE_LENGTH, Rows, takes_pages_lazily
+from boostr.models.rows import HUGE_PAGE_LENGTH, Rows
+from boostr.runtime.memory import has_lazy_pages
 
 # A decode step between two prompts delays the second's first token, and steps are cheapest by the
 # token once every row is full. So the running answers get few steps while prompts are waiting.
@@ -220,7 +221,7 @@ class SharedRunner(Runner):
             old = self._storage = self.cache = None
         length = max([length, *held])
         roomy = max(1 << (length - 1).bit_length(), HUGE_PAGE_LENGTH)
-        spare = self.max_rows if takes_pages_lazily(model) else 1 << (size - 1).bit_length()
+        spare = self.max_rows if has_lazy_pages(model.device) else 1 << (size - 1).bit_length()
         storage = None
         with suppress(MemoryError):
             storage = Rows(model, min(spare, self.max_rows), roomy, size)

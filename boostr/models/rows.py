@@ -7,14 +7,12 @@ requests. Each size keeps its recorded step, and changing size moves only the ro
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
-import torch
 from torch import Tensor
 
 from boostr.models.cache import Cache, History
 from boostr.models.decoder import Decoder
 from boostr.models.state import bytes_of
-from boostr.ops.cpu import memory
-from boostr.runtime.memory import allocate, require_memory
+from boostr.runtime.memory import allocate, allocate_lazily, has_lazy_pages, require_memory
 
 # Huge pages are faster, but a row's first token would take all the pages of its full length.
 HUGE_PAGE_LENGTH = 512
@@ -33,7 +31,7 @@ class Rows:
         leaves = [leaf for state in self._layers for leaf in state._leaves()]
         # A user's mixer may replace its state's tensors, so each size then has its own.
         self._is_shared = all(leaf._is_built_in() for leaf in leaves)
-        self.is_lazy = self._is_shared and takes_pages_lazily(model)
+        self.is_lazy = self._is_shared and has_lazy_pages(model.device)
         self._sparse: list[Tensor] = []  # the tensors in small pages
         self._releases: list[Callable[..., None] | None] = [None, None]  # of the others, and those
         if self._is_shared:
@@ -91,8 +89,8 @@ class Rows:
         dense = [t for state in self._layers for t in state.tensors() if id(t) not in small]
         specs = [[(t.shape, t.dtype) for t in tensors] for tensors in (dense, sparse)]
         if self.is_lazy:
-            zeros, self._releases[0] = memory.zeros(specs[0], reserves=False)
-            self._sparse, self._releases[1] = memory.zeros(specs[1], huge=False, reserves=False)
+            zeros, self._releases[0] = allocate_lazily(specs[0], huge=True)
+            self._sparse, self._releases[1] = allocate_lazily(specs[1], huge=False)
         else:
             what = f"a cache for {self.count} rows of {self.max_length:,} tokens"
             require_memory(what, bytes_of(self._layers), device, lambda _: "use a shorter prompt")
@@ -110,8 +108,3 @@ class Rows:
             cache._windows = sorted({w for state in self._layers for w in state._windows()})
             self._caches[size] = cache
         return self._caches[size]
-
-
-def takes_pages_lazily(model: Decoder) -> bool:
-    """Return whether the parts of a cache that hold no token take no memory."""
-    return model.device == torch.device("cpu") and memory.HAS_LAZY_PAGES

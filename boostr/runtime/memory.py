@@ -49,3 +49,18 @@ def allocate_releasable(
     if device.type == "cpu":
         return memory.zeros(specs)
     return [torch.zeros(tuple(size), dtype=dtype, device=device) for size, dtype in specs], None
+
+
+def has_lazy_pages(device: torch.device) -> bool:
+    """Return whether the parts of a tensor that were never written take no memory."""
+    return device.type == "cpu" and memory.HAS_LAZY_PAGES
+
+
+def allocate_lazily(
+    specs: memory.Specs, *, huge: bool
+) -> tuple[list[Tensor], Callable[..., None] | None]:
+    """Like `allocate_releasable`, for CPU tensors that together may be larger than the memory.
+
+    It needs `has_lazy_pages`. The function can also free just the pages of a contiguous view.
+    """
+    return memory.zeros(specs, huge=huge, reserves=False)
