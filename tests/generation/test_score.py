@@ -7,9 +7,9 @@ import boostr
 import tiny
 import zoo
 from boostr.generation import prefill
-from boostr.generation.scheduler import Scheduler
 from boostr.generation.request import ScoreRequest
 from boostr.generation.runner import Runner
+from boostr.generation.scheduler import Scheduler
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
