@@ -177,7 +177,8 @@ def soak(args: argparse.Namespace) -> None:
 def soak_case(model: Any, opening: str) -> tuple[str, dict[str, Any], str]:
     """Return a route, a body, and `generate`'s answer."""
     text, new = f"{opening} {words(rng.randint(1, 10))}"[:190], rng.randint(1, 32)
-    options = rng.choice([{"temperature": 0}, {"temperature": 0.8, "seed": rng.randrange(99)}])
+    sampled: dict[str, Any] = {"temperature": 0.8, "seed": rng.randrange(99)}
+    options = sampled if rng.random() < 0.5 else {"temperature": 0}
     messages = [{"role": "user", "content": text}]
     path, body = rng.choice(
         [

@@ -13,6 +13,7 @@ from boostr.server.service import Progress, Service
 from boostr.server.translation import Translation
 from boostr.server.wire import KEEP_ALIVE, as_json
 
+_DELTAS_AT_ONCE = 16  # so that a slow reader's backlog does not hold up the others' streams
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -78,10 +79,11 @@ class Exchange:
                 if is_first:
                     self._metrics.first_token.observe(monotonic() - arrival)
                     is_first = False
-                for delta in deltas:
-                    if text := "".join(request.events(delta)):
-                        await write(text)
-                    await asyncio.sleep(0)  # a slow reader's backlog must not hold up the others
+                for at in range(0, len(deltas), _DELTAS_AT_ONCE):
+                    if at:
+                        await asyncio.sleep(0)
+                    some = deltas[at : at + _DELTAS_AT_ONCE]
+                    await write("".join(text for delta in some for text in request.events(delta)))
             ending, status = "".join(request.last_events(progress.answers())), 200
         except Exception as error:
             failure = as_api_error(error)

@@ -3,6 +3,7 @@
 BODY_BYTES = 8 << 20
 STALL_SECONDS = 60  # for a body to arrive, and for a reader to take more of an answer
 ANSWERS = 128  # `n` times the number of prompts
+MESSAGES = 10_000
 TOP_LOGPROBS = 20
 STOP_STRINGS = 64
 DEFAULT_ANSWER_TOKENS = 32_768  # where a request sets no limit; the model's context also applies

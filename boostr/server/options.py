@@ -56,6 +56,8 @@ def stop_strings(fields: Fields, name: str) -> tuple[str, ...] | None:
 
 
 def conversation(turns: list[Json]) -> list[Message]:
+    if len(turns) > limits.MESSAGES:
+        raise ApiError(400, f"a conversation may have at most {limits.MESSAGES:,} messages")
     if not (messages := normalized_messages(turns)):
         raise ApiError(400, "the conversation has no messages")
     for message in messages:

@@ -15,7 +15,7 @@ from boostr.server.fields import Fields
 from boostr.server.translation import Translation, as_delta
 from boostr.server.wire import Json, arguments_text, named_event, new_id
 
-_NO_TEXT = {"output_text": {"annotations": [], "logprobs": []}, "reasoning_text": {}}
+_NO_TEXT: Json = {"output_text": {"annotations": [], "logprobs": []}, "reasoning_text": {}}
 
 
 class Responses(Translation):

@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from boostr.data.encoding import clipped
+from boostr.errors import CheckpointError
 from boostr.generation import Completion, Delta, Engine, Handle
 from boostr.generation.options import resolve
 from boostr.generation.prompts import encode
@@ -17,11 +18,12 @@ from boostr.server import errors, limits
 from boostr.server.errors import ApiError
 from boostr.server.fields import Fields
 from boostr.server.translation import Translation
+from boostr.server.wire import Json
 
 T = TypeVar("T")
 
 _LARGE_BODY = 64 << 10  # bytes
-_GATHER_SECONDS = 0.02  # tokens that come faster are sent together, since waking costs a core
+_GATHER_SECONDS = 0.025  # tokens that come faster are sent together, since waking costs a core
 _QUIET_SECONDS = 15.0  # after which a stream says that it is alive
 
 
@@ -45,6 +47,9 @@ class Service:
         self._adapters = dict.fromkeys(names) | {name: name for name in adapters or ()}
         self.names, self._capacity = [*self._adapters], max_rows + max_queue
         _ = model.tokenizer, resolve(model, {"speculate": speculate})  # fail now, if at all
+        # The first grammar indexes the vocabulary, which would stop every stream for a second.
+        with suppress(CheckpointError, ValueError):
+            resolve(model, {"json_schema": {"type": "object"}})
         self.engine = Engine(
             model,
             max_rows=max_rows,
@@ -110,7 +115,7 @@ class Service:
 
     def _start(self, api: type[Translation], body: bytearray) -> Translation:
         request = self._read(api, body)
-        options = request.options | {"speculate": self._speculate, "deltas": request.streams}
+        options: Json = request.options | {"speculate": self._speculate, "deltas": request.streams}
         adapter = self._adapters[request.name]
         try:
             for prompt in request.prompts:
@@ -123,13 +128,17 @@ class Service:
         return request
 
     def _refuse_huge(self, prompt: str | list[Any]) -> None:
-        """Refuse a text that is far too long for the context, without tokenising all of it."""
+        """Refuse a prompt that is far too long for the context, without tokenising all of it."""
         if (context := self.model.config.context_length) is None:
             return
-        if not isinstance(prompt, str):
-            asked = (m for m in prompt if isinstance(m, dict) and m["role"] != "assistant")
-            prompt = "\n".join(m["content"] for m in asked if isinstance(m["content"], str))
-        if len(prompt) > 8 * context and clipped(self.model.tokenizer, prompt, context) != prompt:
+        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            asked = (
+                m["content"] for m in prompt if m["role"] != "assistant"
+            )  # no template cuts it
+            prompt = "\n".join(text for text in asked if isinstance(text, str))
+        if len(prompt) > 8 * context and (
+            isinstance(prompt, list) or clipped(self.model.tokenizer, prompt, context) != prompt
+        ):
             raise errors.too_long(f"it has more tokens than the model's context of {context}")
 
 

@@ -90,6 +90,7 @@ def test_a_body_that_is_no_json_object_is_a_400(served, body):
         (CHAT, {"top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"stop": [*map(str, range(65))]}, "at most 64"),
         (CHAT, {"messages": []}, "no messages"),
+        (CHAT, {"messages": HELLO * 10_001}, "at most 10,000"),
         (CHAT, {"messages": [1, 2]}, "messages"),
         (CHAT, {"messages": [{"role": "<|im_end|>", "content": "a"}]}, "unknown role"),
         (CHAT, {"messages": user({"type": "image_url", "image_url": {"url": "a.png"}})}, "image"),
