@@ -15,7 +15,7 @@ from boostr.ops.cuda.rope import angles
 MAX_WIDTH, MAX_SHARING = 256, 32
 _PROGRAMS = 256  # enough to keep a large GPU busy
 _MAX_SPLITS = 64
-TUNE: dict[str, int] = {}
+_AHEAD = tl.constexpr(256)  # keys that a program prefetches
 _UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
 
 
@@ -64,9 +64,14 @@ def _attention(
     """Split the keys by the cache's capacity, not its length, so one graph serves every step."""
     (batch, heads, _, width), (_, groups, keys, _) = q.shape, k.shape
     dims = block_for(width, 64)
-    block = min(8192 // dims, 64) if q.itemsize == 2 else 16  # keys that fit in shared memory
-    splits = min(blocks(keys, TUNE.get("least", 128)), blocks(TUNE.get("programs", _PROGRAMS), batch * groups), _MAX_SPLITS)
-    splits = 1 if keys <= TUNE.get("unsplit", _UNSPLIT) else splits
+    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MAX_SPLITS)
+    splits = 1 if keys <= _UNSPLIT else splits
+    # A pipeline needs much shared memory, which keeps the kernel from starting beside a projection.
+    block, stages = min(16384 // dims, 128), 1
+    if q.itemsize == 4:
+        block = 16
+    elif keys > 512 * splits:
+        block, stages = block // 2, 3
     out = parts = q.new_empty(q.shape)
     weights = None
     if splits > 1:
@@ -75,8 +80,8 @@ def _attention(
     launch(
         _attend, (batch * groups, splits), *map(view, (parts, weights, q, k, v, spans, *extras)),
         groups, heads // groups, keys, width, rows, float(width**-0.5 if scale is None else scale),
-        HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims, KEYS=TUNE.get("keys", block), AHEAD=TUNE.get("ahead", 256),
-        num_stages=TUNE.get("stages", 3 if q.itemsize == 2 else 1), num_warps=TUNE.get("warps", 4),
+        HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims,
+        KEYS=block, num_stages=stages,
     )  # fmt: skip
     if splits > 1:
         launch(
@@ -130,7 +135,7 @@ def _load_rotated(
 
 @triton.jit
 def _span(spans: tl.tuple, batch: tl.tensor, keys: tl.tensor, KEYS: tl.constexpr) -> tl.tuple:
-    """Return the row's first key, its end, and the keys in a split. The loads bypass the L1 cache."""
+    """Return the row's first key, its end, and the keys in a split, bypassing the L1 cache."""
     start, end = 0, keys
     if spans is not None:
         start = tl.load(at(spans, (batch, 0, 0)), volatile=True)
@@ -164,7 +169,6 @@ def _attend(
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
     KEYS: tl.constexpr,
-    AHEAD: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
     """Attend one group's heads over one split of the keys, and store the log-sum-exp too."""
@@ -173,9 +177,9 @@ def _attend(
     split, splits = tl.program_id(1), tl.num_programs(1)
     own, dim = tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
     head, live = group * sharing + own, (own < sharing) & (dim < width)
-    if HOPPER and AHEAD:  # the span may not be written yet, so it serves only as a hint
+    if HOPPER:  # the span may not be written yet, so it serves only as a hint
         start, end, per_split = _span(spans, batch, keys, KEYS)
-        early, line = tl.arange(0, AHEAD)[:, None], tl.arange(0, DIMS // 32)[None, :] * 32
+        early, line = tl.arange(0, _AHEAD)[:, None], tl.arange(0, DIMS // 32)[None, :] * 32
         coming = start + split * per_split + early
         wanted = (early < per_split) & (coming < end) & (line < width)
         touch(k, (batch, group, coming, line), wanted, HOPPER)

@@ -17,7 +17,6 @@ from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.ssd import documents_of, unlimited_steps
 
 MAX_KEY_WIDTH = 256
-TUNE: dict[str, int] = {}
 
 
 def fits(q: Tensor, *_: object, **__: object) -> bool:
@@ -48,12 +47,13 @@ def _run(
 ) -> Tensor:
     q, _, v, *_ = inputs
     batch, length, heads, width = v.shape
-    y, columns = v.new_empty(v.shape), TUNE.get("columns", 16)
+    # A prompt is bound by the latency of one token, which is shorter with fewer columns.
+    y, columns = v.new_empty(v.shape), 4 if length > 16 and batch * heads <= 128 else 16
     launch(
         _recur, (batch * heads, blocks(width, columns)),
         *map(view, (y, final, initial, *inputs, mask, documents)),
         length, heads, heads // q.shape[2], q.shape[3], width, float(beta_scale),
-        KEYS=block_for(q.shape[3], 32), COLUMNS=columns, num_warps=TUNE.get("warps", 1),
+        KEYS=block_for(q.shape[3], 32), COLUMNS=columns, num_warps=1,
     )  # fmt: skip
     return y
 
@@ -127,7 +127,8 @@ def _recur(
             decayed, document = tl.where(own == document, decayed, 0.0), own
         factor = _inverse_length(written)
         change = value.to(tl.float32) - tl.sum(written * decayed, 0, keep_dims=True) * factor
-        updated = decayed + written * (change * (factor * beta_scale * sigmoid(raw_b.to(tl.float32))))
+        beta = beta_scale * sigmoid(raw_b.to(tl.float32))
+        updated = decayed + written * (change * (factor * beta))
         out = tl.sum(query * updated, 0, keep_dims=True)
         out *= _inverse_length(query) * tl.rsqrt(tl.cast(depth, tl.float32))
         state = updated if mask is None else tl.where(real, updated, state)

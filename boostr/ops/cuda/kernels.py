@@ -32,6 +32,7 @@ from boostr.ops.cuda import (
     quantized,
     rope,
     routing,
+    sampling,
     ssd,
     ssd_gradients,
     ssd_step,
@@ -57,6 +58,7 @@ from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms
 from boostr.ops.registry import Op
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_backward, combine_experts, route
+from boostr.ops.sampling import sample_token
 from boostr.ops.steps import gated_delta_steps, ssd_steps
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
@@ -124,6 +126,7 @@ def attach() -> None:
     Guarded(gated_delta_step, delta.step, when=lambda *a, **_: delta.fits(*a) and writable(a[7]))
     for loop in ssd_steps, gated_delta_steps:  # their references call the steps' kernels
         loop.kernel("cuda", when=lambda *args: readable([*args]), replayable=True)(loop.reference)
+    Guarded(sample_token, sampling.greedy, when=sampling.is_greedy)
     Guarded(
         fused_grad_unscale_clip,
         clipping.unscale_clip,

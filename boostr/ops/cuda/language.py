@@ -62,6 +62,26 @@ def dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def compact_dot(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """Like `dot`, with a loop over the three TF32 products of its general case.
+
+    A kernel with many products then compiles in half the time, and spills fewer registers.
+    """
+    ALIKE: tl.constexpr = a.dtype == b.dtype and a.dtype != tl.float32
+    if ALIKE or (a.dtype == tl.bfloat16 or b.dtype == tl.bfloat16):
+        sums = dot(a, b, sums)
+    else:
+        a, b = a.to(tl.float32), b.to(tl.float32)
+        a_high = (a.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+        b_high = (b.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+        for term in range(3):
+            left = tl.where(term == 0, a - a_high, a_high)
+            right = tl.where(term == 1, b - b_high, b_high)
+            sums = tl.dot(left, right, sums, input_precision="tf32")
+    return sums
+
+
+@triton.jit
 def release(HOPPER: tl.constexpr) -> None:
     """Let the next kernel start, as far as its `wait`."""
     if HOPPER:

@@ -25,9 +25,7 @@ class Tiling(NamedTuple):
     rows: int  # of each weight, per program
     warps: int
     ahead: int = 0  # how many more steps of its loop a program prefetches into the L2 cache
-    early: int = 1 << 20
-    registers: int | None = None
-    evict: str = "evict_first"
+    evict: str = "evict_first"  # weights are read once, so they can be the first to leave L2
 
 
 def takes(weight: Weight) -> bool:
@@ -64,7 +62,7 @@ def project(
     result = dtype if residual is None else torch.promote_types(dtype, residual.dtype)
     made = weights[:1] if paired else weights
     outs = [x.new_empty(*x.shape[:-1], weight.shape[0], dtype=result) for weight in made]
-    tiles = tiling(first, paired, normed=gain is not None and gate is None)
+    tiles = tiling(first, paired, normed=gain is not None, gated=gate is not None)
     # The kernel always takes MAX_WEIGHTS weights. Paired weights share one output.
     given = [*zip(weights, outs * 2, strict=False)]
     given += given[:1] * (MAX_WEIGHTS - len(given))
@@ -72,24 +70,29 @@ def project(
         _project, (sum(blocks(weight.shape[0], tiles.rows) for weight in made),),
         *(t if t is None else t.contiguous() for t in (x, gate, gain, residual)),
         tuple((w.stored, w.scales, w.bias, out, w.shape[0], w.block[0]) for w, out in given),
-        first.shape[1], float(eps), float(offset) if offset else None, tiles.ahead, tiles.early,
+        first.shape[1], float(eps), float(offset) if offset else None,
         DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), PAIRED=paired, SETTLED=settled,
-        EVICT=tiles.evict, maxnreg=tiles.registers,
+        AHEAD=tiles.ahead, EVICT=tiles.evict,
         ROWS=tiles.rows, THREADS=32 * tiles.warps, num_warps=tiles.warps, **first.constants(),
     )  # fmt: skip
     return outs
 
 
-def tiling(weight: Weight, paired: bool, *, normed: bool) -> Tiling:
+def tiling(weight: Weight, paired: bool, *, normed: bool, gated: bool = False) -> Tiling:
     """Return the tile sizes, which were chosen from timings of whole models on an H200.
 
-    A product with no norm usually ends a block and has few outputs, so its programs are larger.
+    A product with no norm, or a gated one, ends a block. It has few outputs, so more warps.
     """
+    (outputs, width), ends_block = weight.shape, gated or not (normed or paired)
     if weight.is_integer:
-        return Tiling(TILE, 8 if normed or paired else 16, 1)
-    if weight.format == "float":
-        return Tiling(8 >> paired, 4 if normed or paired else 8, 1)
-    return Tiling(8 >> paired, 4, 1)
+        return Tiling(TILE, 16 if ends_block else 4 if paired else 8)
+    if weight.format != "float" or outputs < 2048:
+        return Tiling(8 >> paired, 4)
+    if ends_block:
+        return Tiling(8, 8, evict="") if gated else Tiling(4, 8)
+    if width % 1024:  # which four warps take in a step
+        return Tiling(2, 2, ahead=1)
+    return Tiling(2 if paired else 8, 4)
 
 
 @triton.jit
@@ -153,7 +156,7 @@ def row_terms(
     return scales, tl.load(weight[2] + row, live, other=0.0).to(tl.float32) if BIASED else 0.0
 
 
-@triton.jit(do_not_specialize=["ahead", "early"])
+@triton.jit
 def _project(
     x: tl.tensor,
     gate: tl.tensor,
@@ -163,11 +166,10 @@ def _project(
     width: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
-    ahead: tl.tensor,
-    early: tl.tensor,
     DTYPE: tl.constexpr,
     PAIRED: tl.constexpr,
     SETTLED: tl.constexpr,
+    AHEAD: tl.constexpr,
     EVICT: tl.constexpr,
     ROWS: tl.constexpr,
     THREADS: tl.constexpr,
@@ -186,9 +188,11 @@ def _project(
     if not SETTLED:
         wait(HOPPER)
     ours = load_step(weight, first, 0, width, ROWS, STEP, BITS, SPAN, EVICT)
-    theirs = load_step(weights[1], first, 0, width, ROWS, STEP, BITS, SPAN, EVICT) if PAIRED else ours
-    if tl.program_id(0) < early:
-        end = STEP + ahead * STEP
+    theirs = ours
+    if PAIRED:
+        theirs = load_step(weights[1], first, 0, width, ROWS, STEP, BITS, SPAN, EVICT)
+    if AHEAD:
+        end = STEP + AHEAD * STEP
         _prefetch_rows(weight, first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)
         if PAIRED:
             _prefetch_rows(weights[1], first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)

@@ -5,6 +5,7 @@ mask, and a pass of a few tokens can be captured in a graph.
 """
 
 import math
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,11 +16,11 @@ from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
 
 MAX_WIDTH = 256
 _LOG2_E = tl.constexpr(math.log2(math.e))
-TUNE: list[tuple[int, int, int, int]] = []
 
 
-def takes(q: Tensor, k: Tensor, v: Tensor, *, dropout: float, **_: object) -> bool:
-    return q.shape[2] > 1 and max(q.shape[3], v.shape[3]) <= MAX_WIDTH and not dropout
+def takes(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None, **options: Any) -> bool:
+    fits = q.shape[2] > 1 and max(q.shape[3], v.shape[3]) <= MAX_WIDTH
+    return fits and (scale is None or scale > 0) and not options["dropout"]
 
 
 def attend(
@@ -32,10 +33,10 @@ def attend(
     sinks: Tensor | None,
     **_: object,
 ) -> Tensor:
-    (batch, heads, length, width), (_, groups, keys, value_width) = q.shape, v.shape
+    (batch, heads, length, width), (groups, keys, value_width) = q.shape, v.shape[1:]
     out = q.new_empty(batch, length, heads, value_width).transpose(1, 2)  # a projection's layout
     dims, value_dims = block_for(width, 64), block_for(value_width, 64)
-    queries, block, warps, stages = TUNE[0] if TUNE else _tiling(q, max(dims, value_dims))
+    queries, block, warps, stages = _tiling(q, max(dims, value_dims))
     launch(
         _attend_many, (blocks(length, queries) * batch * heads,),
         *map(view, (out, q, k, v, spans, sinks)), batch * heads, heads, heads // groups, length,
@@ -109,16 +110,16 @@ def _attend_many(
             key = first + offset
             there = key[:, None] < high if MASKED else tl.full([KEYS, 1], True, tl.int1)
             block = tl.load(at(k, (batch, group, key[:, None], dim)), there & (dim < width), 0.0)
-            scores = dot(query, tl.trans(block), tl.zeros([QUERIES, KEYS], tl.float32)) * factor
+            scores = dot(query, tl.trans(block), tl.zeros([QUERIES, KEYS], tl.float32))
             if MASKED:
                 visible = (key[None, :] >= starts[:, None]) & (key[None, :] < ends[:, None])
                 scores = tl.where(visible, scores, float("-inf"))
-            higher = tl.maximum(best, tl.max(scores, 1))
-            probs, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(best - higher)
+            higher = tl.maximum(best, tl.max(scores, 1) * factor)
+            probs, rescale = tl.exp2(scores * factor - higher[:, None]), tl.exp2(best - higher)
             values = at(v, (batch, group, key[:, None], value_dim))
             values = tl.load(values, there & (value_dim < value_width), 0.0)
             mixed = dot(probs.to(values.dtype), values, mixed * rescale[:, None])
             best, total = higher, total * rescale + tl.sum(probs, 1)
-    mixed = tl.where((starts < ends)[:, None], mixed / total[:, None], 0.0)
+    mixed /= tl.where(total == 0, 1.0, total)[:, None]
     stored = live[:, None] & (value_dim < value_width)
     tl.store(at(out, (batch, head, token[:, None], value_dim)), mixed, stored)

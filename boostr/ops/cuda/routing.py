@@ -61,7 +61,12 @@ def _ordered(ranks: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _in_best_groups(
-    ranks: tl.tensor, index: tl.tensor, size: tl.tensor, groups: tl.tensor, wanted: tl.tensor, RATED_BY: tl.constexpr
+    ranks: tl.tensor,
+    index: tl.tensor,
+    size: tl.tensor,
+    groups: tl.tensor,
+    wanted: tl.tensor,
+    RATED_BY: tl.constexpr,
 ) -> tl.tensor:
     rated = tl.zeros_like(ranks)
     for group in range(groups):

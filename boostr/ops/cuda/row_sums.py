@@ -2,6 +2,9 @@
 
 The loop takes STEP columns at a time, eight for each thread. A weight is a tuple as in
 `one_row.py`. With PAIRED, an `other` weight is multiplied by the same input.
+
+Converting integer weights to floats would take more instructions than the GPU has time for. So the
+input is rounded to 16-bit integers, with a step for each 32 values, and multiplied as integers.
 """
 
 import triton
@@ -30,7 +33,7 @@ def load_step(
     """Load the weight's step at column `start`, as it is stored.
 
     That is [ROWS, STEP] floats. For integers it is the chunks' scales and then each of their words,
-    all [STEP / 32, 16]. Weights are read once, so they should be the first to leave the L2 cache.
+    all [STEP / 32, 16].
     """
     if BITS:
         chunks, groups = (width + 31) // 32, (width + SPAN - 1) // SPAN if SPAN else 1
@@ -41,7 +44,8 @@ def load_step(
         words = weight[0] + first.to(tl.int64) * chunks * BITS + (chunk * (BITS * 16) + lane)
         loaded = (tl.load(scales, chunk < chunks, other=0.0, eviction_policy=EVICT),)
         for word in tl.static_range(BITS):
-            loaded += (tl.load(words + word * 16, chunk < chunks, eviction_policy=EVICT),)
+            codes = tl.load(words + word * 16, chunk < chunks, eviction_policy=EVICT)
+            loaded += (codes,)  # type: ignore[assignment]
     else:
         row = tl.minimum(first + tl.arange(0, ROWS)[:, None], weight[4] - 1).to(tl.int64)
         k = _columns(start, STEP)
@@ -72,13 +76,17 @@ def row_sums(
     """
     BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
     sums, others, squares = _terms(
-        source, weight, other, loaded, first, 0, width, DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE
-    )
+        source, _load_inputs(source, 0, width, STEP, BITS), weight, other, loaded, first, 0, width,
+        DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE,
+    )  # fmt: skip
     for start in range(STEP, width, STEP):
         ours = load_step(weight, first, start, width, ROWS, STEP, BITS, SPAN, EVICT)
-        theirs = load_step(other, first, start, width, ROWS, STEP, BITS, SPAN, EVICT) if PAIRED else ours
+        theirs = ours
+        if PAIRED:
+            theirs = load_step(other, first, start, width, ROWS, STEP, BITS, SPAN, EVICT)
+        inputs = _load_inputs(source, start, width, STEP, BITS)
         terms = _terms(
-            source, weight, other, (ours, theirs), first, start, width,
+            source, inputs, weight, other, (ours, theirs), first, start, width,
             DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE,
         )  # fmt: skip
         sums, others, squares = sums + terms[0], others + terms[1], squares + terms[2]
@@ -88,6 +96,7 @@ def row_sums(
 @triton.jit
 def _terms(
     source: tl.tuple,
+    inputs: tl.tuple,
     weight: tl.tuple,
     other: tl.tuple,
     loaded: tl.tuple,
@@ -102,21 +111,26 @@ def _terms(
     NATIVE: tl.constexpr,
 ) -> tl.tuple:
     """Return what one step adds to each thread's part of `row_sums`."""
+    unscaled = inputs[0].to(DTYPE).to(tl.float32)
+    if source[1] is not None:
+        unscaled *= silu(inputs[1].to(tl.float32))
+    values = unscaled
+    if source[2] is not None:
+        gains = inputs[2].to(tl.float32)
+        values *= gains if source[3] is None else gains + source[3]
     if FORMAT == "int4" or FORMAT == "int8":
-        chunk = start + tl.arange(0, STEP // 32)[:, None] * 32
-        k = tl.max_contiguous(chunk + tl.arange(0, 32)[None, :], [1, 8])
-        values, unscaled = _inputs(source, k, width, DTYPE)
         sums, others, left = _integer_terms(loaded, values, PAIRED, NATIVE)
-        if DTYPE == tl.float32:  # which needs more than 16 bits
+        if tl.float32 == DTYPE:  # which needs more than 16 bits
             terms = _integer_terms(loaded, left, PAIRED, NATIVE)
             sums, others = sums + terms[0], others + terms[1]
     else:
         k = _columns(start, STEP)
-        values, unscaled = _inputs(source, k, width, DTYPE)
         sums = _float_terms(weight, loaded[0][0], first, k, values, width, FORMAT, SPAN, NATIVE)
         others = sums
         if PAIRED:
-            others = _float_terms(other, loaded[1][0], first, k, values, width, FORMAT, SPAN, NATIVE)
+            others = _float_terms(
+                other, loaded[1][0], first, k, values, width, FORMAT, SPAN, NATIVE
+            )
     return sums, others, _by_thread(unscaled * unscaled)
 
 
@@ -133,16 +147,18 @@ def _by_thread(terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _inputs(source: tl.tuple, k: tl.tensor, width: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    """Load x in fp32 with its gate, and return it with and without the gain."""
-    values = tl.load(source[0] + k, k < width, other=0.0).to(DTYPE).to(tl.float32)
-    if source[1] is not None:
-        values *= silu(tl.load(source[1] + k, k < width, other=0.0).to(tl.float32))
-    scaled = values
-    if source[2] is not None:
-        gains = tl.load(source[2] + k, k < width, other=0.0).to(tl.float32)
-        scaled *= gains if source[3] is None else gains + source[3]
-    return scaled, values
+def _load_inputs(
+    source: tl.tuple, start: tl.tensor, width: tl.tensor, STEP: tl.constexpr, BITS: tl.constexpr
+) -> tl.tuple:
+    """Load a step of x, the gate and the gain. x stands in for those that are absent."""
+    if BITS:
+        chunk = start + tl.arange(0, STEP // 32)[:, None] * 32
+        k = tl.max_contiguous(chunk + tl.arange(0, 32)[None, :], [1, 8])
+    else:
+        k = _columns(start, STEP)
+    x = tl.load(source[0] + k, k < width, other=0.0)
+    gate = x if source[1] is None else tl.load(source[1] + k, k < width, other=0.0)
+    return x, gate, x if source[2] is None else tl.load(source[2] + k, k < width, other=0.0)
 
 
 @triton.jit
@@ -179,13 +195,13 @@ def _rounded(values: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
         integers = tl.permute(tl.reshape(integers, [C, 8, 2, 2]), (0, 1, 3, 2))
     low, high = tl.split(tl.reshape(integers, [C, 16, 2]))
     parts = ((low & 0xFFFF) | (high << 16),)
-    for _ in tl.static_range(4):
+    for _ in tl.static_range(4):  # halving from the top lets threads trade their pairs only once
         halves = ()
         for part in tl.static_range(len(parts)):
             whole = tl.reshape(parts[part], [C, 2, parts[part].shape[1] // 2])
             front, back = tl.split(tl.permute(whole, (0, 2, 1)))
-            halves += (front, back)
-        parts = halves
+            halves += (front, back)  # type: ignore[assignment]
+        parts = halves  # type: ignore[assignment]
     unit = tl.reshape(steps * 2.0 ** (BITS - 8), [C])[:, None]
     return parts, unit, values - (shifted - _ROUNDER) * steps
 

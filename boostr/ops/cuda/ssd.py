@@ -273,13 +273,14 @@ def _state_passing(
     state = tl.zeros([BLOCK], tl.float32)
     if initial is not None:
         state = read(initial, (batch, head, index), live)
+    coming = tl.load(at(states, (batch, chunks - 1 if BACKWARDS else 0, head, index)), live, 0.0)
     for turn in range(chunks):
-        chunk = chunks - 1 - turn if BACKWARDS else turn
+        chunk, own = chunks - 1 - turn if BACKWARDS else turn, coming
+        place = at(states, (batch, chunk - 1 if BACKWARDS else chunk + 1, head, index))
+        coming = tl.load(place, live & (turn + 1 < chunks), other=0.0)  # early, to hide its latency
         whole = same_document(documents, batch, chunk * size - 1, chunk * size + size - 1, length)
         kept = decay(tl.load(at(sums, (batch, head, chunk, size - 1))).to(tl.float32), whole)
-        place = at(states, (batch, chunk, head, index))
-        own = tl.load(place, live, other=0.0)
-        tl.store(place, state, live)
+        tl.store(at(states, (batch, chunk, head, index)), state, live)
         state = state * kept + own
     tl.store(at(final, (batch, head, index)), state, live)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.cuda import ssd
-from boostr.ops.cuda.language import at, dot, read, sigmoid
+from boostr.ops.cuda.language import at, compact_dot, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.ssd import TILE, decay, own_chunk, same_document, tile, unlimited_steps
 
@@ -90,7 +90,7 @@ def _chunk_gradients(
     inputs = tile(x, batch, token, live, head, p, width)
     d_out = tile(d_y, batch, token, live, head, p, width)
     zeros = tl.zeros([TILE, TILE], tl.float32)
-    pulls = dot(d_out, tl.trans(inputs), zeros)
+    pulls = compact_dot(d_out, tl.trans(inputs), zeros)
     d_scores = pulls * between * sizes[None, :]
     scores, d_inputs = zeros, zeros
     # Terms of the decay's gradient: what a token takes from the entering state, what it gives to
@@ -105,18 +105,22 @@ def _chunk_gradients(
         inside = (p[:, None] < width) & (n[None, :] < depth)
         state, d_state = read(entering, place, inside), read(d_leaving, place, inside)
         through += tl.sum(state * d_state, 1)
-        scores = dot(queries, tl.trans(keys), scores)
-        d_inputs = dot(keys, tl.trans(d_state), d_inputs)
+        scores = compact_dot(queries, tl.trans(keys), scores)
+        d_inputs = compact_dot(keys, tl.trans(d_state), d_inputs)
         target = (batch, token[:, None], head, part, n[None, :])
         stored = live[:, None] & (n[None, :] < depth)
-        d_queries = dot(d_out, state, zeros) * from_start[:, None]
+        d_queries = compact_dot(d_out, state, zeros) * from_start[:, None]
         taken += tl.sum(d_queries * queries, 1)
-        tl.store(at(d_c, target), dot(d_scores, keys, d_queries), stored)
-        d_keys = dot(inputs, d_state, zeros) * to_end[:, None]
+        tl.store(at(d_c, target), compact_dot(d_scores, keys, d_queries), stored)
+        d_keys = compact_dot(inputs, d_state, zeros) * to_end[:, None]
         given += tl.sum(d_keys * keys, 1)
-        tl.store(at(d_b, target), dot(tl.trans(d_scores), queries, d_keys * sizes[:, None]), stored)
+        tl.store(
+            at(d_b, target),
+            compact_dot(tl.trans(d_scores), queries, d_keys * sizes[:, None]),
+            stored,
+        )
     scores *= between
-    d_inputs = dot(tl.trans(scores), d_out, d_inputs * to_end[:, None]) * sizes[:, None]
+    d_inputs = compact_dot(tl.trans(scores), d_out, d_inputs * to_end[:, None]) * sizes[:, None]
     if d is not None:
         d_inputs += tl.load(at(d, (head,))).to(tl.float32) * d_out
     stored = live[:, None] & (p[None, :] < width)

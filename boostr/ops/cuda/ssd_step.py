@@ -12,8 +12,7 @@ from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.ssd import unlimited_steps
 
 MAX_DEPTH = 512
-TUNE: dict[str, int] = {}
-_VALUES = 2048  # of the state, per program
+_VALUES = 8192  # of the state, per program
 
 
 def step(*args: Tensor, logarithm: bool = False, **options: Any) -> Tensor:
@@ -22,13 +21,13 @@ def step(*args: Tensor, logarithm: bool = False, **options: Any) -> Tensor:
     others = options["d"], options["dt_bias"], options["mask"]
     batch, heads, width, depth = state.shape
     y, columns = x.new_empty(x.shape), 128 if depth <= 128 else MAX_DEPTH
-    rows = TUNE.get("values", _VALUES) // columns
+    rows = _VALUES // columns
     launch(
         _step, (batch * heads, blocks(width, rows)),
         *map(view, (y, modified(state), x, dt, a, b, c, *others)),
         heads, heads // b.shape[1], width, depth, *map(float, options["dt_limit"]),
         SOFTPLUS=bool(options["dt_softplus"]), LOGARITHM=logarithm,
-        DENSE=state.is_contiguous(), ROWS=rows, COLUMNS=columns, num_warps=TUNE.get("warps", 4),
+        DENSE=state.is_contiguous(), ROWS=rows, COLUMNS=columns, num_warps=8,
     )  # fmt: skip
     return y
 

@@ -124,7 +124,7 @@ def _norm_before(step: _Step, call: Call) -> None:
     x, *gate, gain, eps = norm.args
     if x.shape != call.args[0].shape or x.dtype != call.args[0].dtype:
         return
-    options = call.kwargs | {"gain": gain, "eps": eps} 
+    options = call.kwargs | {"gain": gain, "eps": eps}
     options |= {"gate": gate[0]} if gate else {"offset": norm.kwargs["offset"]}
     if (cast := step.producer(x, aten._to_copy.default)) and cast.args[0].shape == x.shape:
         x = cast.args[0] if cast.args[0].is_floating_point() else x

@@ -35,6 +35,7 @@ from boostr.ops.cuda import (  # noqa: E402
     quantized,
     rope,
     routing,
+    sampling,
     ssd,
     ssd_gradients,
     ssd_step,
@@ -82,6 +83,7 @@ def rows():
     heads, table = floats(2, 32, 64, 128), wide(128, 64)
     rope.forward(heads, table, table, positions=integers(2, 64))
     rope.forward(heads, table, table, positions=None, interleaved=True)
+    sampling.greedy(x)
     loss.row_losses(x, integers(64), True)
     for kernel, last in (clipping._measure, 2), (clipping._rescale, 1):
         extra = torch.empty(last, dtype=torch.float64)

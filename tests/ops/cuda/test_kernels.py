@@ -13,7 +13,7 @@ from boostr.ops import fp8, integer
 from boostr.ops.arguments import tensors_in
 from boostr.ops.attention import attend_in_runs
 from boostr.ops.checking import assert_close, compare, documents, normal, padding, sample_calls
-from boostr.ops.cuda import fused, loss, quantized
+from boostr.ops.cuda import fused, loss, one_row, quantized
 from boostr.ops.fp8 import multiplies_fp8
 from boostr.ops.registry import all_ops
 from boostr.ops.torch_internals import no_function_modes
@@ -46,9 +46,11 @@ def is_meant_for(op, kernel, args, kwargs):
         one_row = args[0].numel() == args[0].shape[-1]
         return one_row and all(tensor.is_contiguous() for tensor in tensors_in(args[1:]))
     if op is ops.attention:
-        if kernel is [k for k in op.kernels if k.backend == "cuda"][0]:
+        if kernel is next(k for k in op.kernels if k.backend == "cuda"):
             return args[0].shape[2] > 1
         return args[0].shape[2] == 1 and args[2].shape[3] == args[0].shape[3]
+    if op is ops.sample_token:
+        return args[1] is None and kwargs["seen"] is None
     if op.name.startswith("int_"):
         return kwargs["format"] is None and not is_mxfp4(args)
     if op is ops.causal_conv1d and kernel.differentiable:
@@ -82,8 +84,8 @@ def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launc
     only_torch |= op.name == "add_low_rank"
     for number, call in enumerate(calls):
         # The interpreter takes many seconds over that kernel's loop of single tokens.
-        slow = op is ops.gated_delta_rule and not card.PRESENT and call[0][0].shape[1] > 9
-        if meant[number] and not slow:
+        slow = op is ops.gated_delta_rule and call[0][0].shape[1] > 9
+        if meant[number] and (card.PRESENT or not slow):
             launches.clear()
             compare(op, kernel.run, call, DEVICE, kernel.differentiable, f"sample {number}")
             no_labels = op is ops.linear_cross_entropy and (call[0][2] < 0).all()
@@ -94,7 +96,7 @@ def test_only_these_ops_have_no_kernel():
     lacking = {op.name for op in OPS if all(k.backend != "cuda" for k in op.kernels)}
     assert ("fp8_matmul" in lacking) != multiplies_fp8(DEVICE)
     assert lacking - {"fp8_matmul"} == {
-        *("sample_token", "dynamic_loss_scale_update"),
+        "dynamic_loss_scale_update",
         *("head_linear", "int_head_linear", "fp8_head_linear"),
         *("permute_columns", "int8_attention", "write_int8_cache"),
     }
@@ -325,6 +327,32 @@ def test_attention_in_causal_runs(length, earlier, kind):
         got = results(lambda *args: attend_in_runs(*args, 0.3, 0.0), DEVICE)
     want = results(lambda *args: ops.attention(*args[:3], spans=args[3], scale=0.3), "cpu")
     torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["float", "int4"])
+@pytest.mark.parametrize("width", [2560, 4096])
+def test_one_row_in_the_tiles_of_large_weights(width, format):
+    pair = fused._weights(format, torch.bfloat16, (2064, 2064), width, False)
+    x, gate, gain = normal(torch.bfloat16, 3, width)
+    for options in {}, {"gain": gain}, {"gain": gain, "gate": gate}, {"gain": gain, "paired": True}:
+        args, kwargs = card.on_card(((x, pair), options | {"dtype": x.dtype, "settled": True}))
+        got, want = (f(*args, **kwargs) for f in (one_row.project, fused.project_row.reference))
+        assert max(map(card.relative_error, got, want)) < 0.01
+
+
+def test_an_integer_product_keeps_nan_and_any_magnitude():
+    weight, layout = integer.random_weight(16, 64, 4, 32), {"shape": (16, 64), "group_size": 32}
+    for factor in 0.0, 1e-25, 1e30, torch.nan:
+        x = torch.randn(1, 64)
+        x[0, :32] *= factor
+        assert_like_reference(integer.int_linear, x, *weight, None, **layout)
+
+
+def test_the_greedy_token_of_a_wide_row():
+    logits = torch.randn(3, 40000)
+    logits[0, [20000, 3616, 39999]], logits[1, 5], logits[2, -1] = 9, torch.nan, 9
+    assert ops.sample_token(logits.to(DEVICE)).tolist() == [3616, -1, 39999]
 
 
 def test_runs_are_found_again_when_the_spans_change():
