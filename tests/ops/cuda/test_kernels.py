@@ -32,6 +32,8 @@ UNTRAINED = [
     for op in all_ops.values()
     if op not in TRAINED and any(k.backend == "cuda" for k in op.kernels)
 ]
+# Two write to their first input. LayerNorm of a constant row only magnifies its mean's rounding.
+NOT_EXPANDED = ops.write_cache, ops.fused_grad_unscale_clip, ops.layer_norm
 dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
@@ -157,8 +159,8 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
         pytest.param(op, layout, id=f"{op.name}-{layout.__name__}")
         for op in UNTRAINED
         for layout in (stepped, transposed, expanded)
-        if layout is not expanded or op not in (ops.write_cache, ops.fused_grad_unscale_clip)
-    ],  # those two write to their first input
+        if layout is not expanded or op not in NOT_EXPANDED
+    ],
 )
 def test_inputs_of_forward_only_kernels_may_have_any_strides(op, layout):
     def laid_out(tensor):
