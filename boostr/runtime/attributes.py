@@ -17,7 +17,10 @@ from boostr.ops.torch_internals import CALL_OVERRIDE
 
 _STRUCTURE = frozenset({"training", "_parameters", "_buffers", "_modules"})
 _BOOKKEEPING = vars(nn.Module()).keys() - _STRUCTURE | {CALL_OVERRIDE}
-_EDITING = "__setattr__", "__delattr__", "add_module", "register_parameter", "register_buffer"
+_EDITING = (
+    *("__setattr__", "__delattr__", "add_module", "register_parameter", "register_buffer"),
+    "_apply",  # behind `.to()`; its first argument is a function, which is no attribute's name
+)
 
 _edits = 0
 # Weak, since a class that is made at run time, as by `parametrize`, can refer to a layer.
@@ -81,17 +84,18 @@ def _add_reports(kind: type) -> None:
         setattr(kind, name, _reporting(getattr(kind, name), _names_in(kind)))
 
 
-def _reporting(edit: Callable[..., None], read: frozenset[str]) -> Callable[..., None]:
+def _reporting(edit: Callable[..., Any], read: frozenset[str]) -> Callable[..., Any]:
     @functools.wraps(edit)  # torch looks at the signature of `register_buffer`
-    def reporting(module: nn.Module, /, name: str, *value: Any, **options: Any) -> None:
+    def reporting(module: nn.Module, /, name: Any, *value: Any, **options: Any) -> Any:
         global _edits
         is_users_own = (
             name not in read
             and name in module.__dict__
             and not any(map(_may_be_a_part, (module.__dict__[name], *value)))
         )
-        edit(module, name, *value, **options)
+        result = edit(module, name, *value, **options)
         _edits += not is_users_own
+        return result
 
     return reporting
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from boostr.ops.torch_internals import version_of
 from boostr.runtime.passes import Handover, PerPass
 from boostr.runtime.tape import Unrecordable, storage_id
 from boostr.runtime.watch import ATOMS
@@ -56,6 +57,7 @@ class Copier:
         self.constants: list[Any] = []
         self.passes: list[PassCopier] = []
         self._build = self._builder(value, made, pass_copier, {})
+        self._value = value if self._build is None else None
         self._sources = [
             (key_of(t), _copied if t.is_cpu and t.numel() >= _LARGE else Tensor.clone, t)
             for t in self.buffers
@@ -63,14 +65,17 @@ class Copier:
 
     def __call__(self, run: Run) -> tuple[Any, list[Tensor]]:
         """Return the new value, and its copy of each of the `buffers`."""
-        known = run.copies if self._is_shared else {}
+        known, copies = run.copies if self._is_shared else {}, []
         for key, clone, buffer in self._sources:
-            if key not in known:
-                known[key] = clone(buffer)
-        copies = [known[key] for key, _, _ in self._sources]
-        return self._build(copies, run), copies
+            if (copy := known.get(key)) is None:
+                copy = known[key] = clone(buffer)
+            copies.append(copy)
+        return self._value if self._build is None else self._build(copies, run), copies
 
-    def _builder(self, value: Any, made: Any, pass_copier: Any, numbers: dict[Any, int]) -> _Build:
+    def _builder(
+        self, value: Any, made: Any, pass_copier: Any, numbers: dict[Any, int]
+    ) -> _Build | None:
+        """Return None for a value that stays itself."""
         if isinstance(value, Tensor) and storage_id(value) in made:
             return self._view_builder(value, numbers)
         if isinstance(value, PerPass) and pass_copier is not None:
@@ -78,14 +83,22 @@ class Copier:
             return lambda _, run: copier.twin(run).value
         if not isinstance(value, tuple | list | dict):
             self.constants.append(value)
-            return lambda _, run: value
-        items = value.values() if isinstance(value, dict) else value
-        parts = [self._builder(item, made, pass_copier, numbers) for item in items]
-        if isinstance(value, dict):
-            named = list(zip(value, parts, strict=True))
-            return lambda copies, run: {name: part(copies, run) for name, part in named}
-        make = getattr(value, "_make", type(value))
-        return lambda copies, run: make([part(copies, run) for part in parts])
+            return None
+        fixed: Any = dict(value) if isinstance(value, dict) else list(value)
+        places = [*fixed] if isinstance(value, dict) else range(len(fixed))
+        builders = [(at, self._builder(fixed[at], made, pass_copier, numbers)) for at in places]
+        parts = [(at, part) for at, part in builders if part is not None]
+        for at, _ in parts:
+            fixed[at] = None
+        make: Any = dict if isinstance(value, dict) else getattr(value, "_make", type(value))
+
+        def build(copies: list[Tensor], run: Run) -> Any:
+            items = fixed.copy()
+            for at, part in parts:
+                items[at] = part(copies, run)
+            return make(items)
+
+        return build
 
     def _view_builder(self, tensor: Tensor, numbers: dict[Any, int]) -> _Build:
         number = numbers.setdefault(key := key_of(tensor), len(self.buffers))
@@ -106,6 +119,7 @@ class Twin(NamedTuple):
     value: PerPass
     copies: list[Tensor]
     fields: list[Any]  # as they were made
+    versions: list[int] | None  # of the copies, which have none in inference mode
 
 
 class PassCopier:
@@ -122,21 +136,23 @@ class PassCopier:
         if (twin := run.twins.get(self)) is None:
             fields, copies = self.fields(run)
             value = rebuilt_pass(type(self.original), fields, run.shared, {})
-            twin = run.twins[self] = Twin(value, copies, [*vars(value).values()])
+            versions = None if torch.is_inference_mode_enabled() else [*map(version_of, copies)]
+            twin = run.twins[self] = Twin(value, copies, [*vars(value).values()], versions)
         return twin
 
     def settle(self, run: Run) -> bool:
         """Take over writes to the twin's tensors. Return False if it has got other attributes."""
-        value, copies, fields = run.twins[self]
-        for buffer, copy in zip(self.fields.buffers, copies, strict=True):
-            buffer.copy_(copy)
+        value, copies, fields, versions = run.twins[self]
+        if versions is None or versions != [*map(version_of, copies)]:
+            for buffer, copy in zip(self.fields.buffers, copies, strict=True):
+                buffer.copy_(copy)
         now = vars(value).values()
         return len(now) == len(fields) and all(map(operator.is_, now, fields))
 
 
 def rejoin(original: PerPass, twin: Twin) -> None:
     """Make a `Step` and its twin agree again, for a pass that goes on op by op with both."""
-    value, _, fields = twin
+    value, _, fields, _ = twin
     changed = {n: v for n, v in fields_of(value).items() if not any(v is old for old in fields)}
     value._shared.update(original._shared)
     value._handover.values.update(original._handover.values | value._handover.values)

@@ -25,6 +25,12 @@ class Stretch:
     watches: list[Watch] = field(default_factory=list)  # over what users' code may have changed
     call: UsersCall | None = None
 
+    def is_outdated(self) -> bool:
+        for segment in self.segments:
+            if segment.moved():
+                return True
+        return any(map(Watch.edited, self.watches))
+
 
 @dataclass(eq=False)
 class Plan:
@@ -64,7 +70,7 @@ class Plan:
             self.inputs[number].copy_(inputs[number])
         run, call, result, fits = Run(shared), None, None, True
         for stretch in self.stretches:
-            if not fits or any(map(Watch.edited, stretch.watches)):
+            if not fits or (stretch.watches and stretch.is_outdated()):
                 self.is_spoilt = True
                 for number in set(range(len(inputs))).difference(self.read):
                     self.inputs[number].copy_(inputs[number])

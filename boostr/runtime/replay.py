@@ -140,7 +140,6 @@ class Replay:
             if plan.runs_users_code:
                 # Each stretch watches the layers that run in it. This covers the rest.
                 rest = Watch([], scene.users, model=model, without=recording.outermost)
-                plan.stretches[0].watches.append(rest)
                 plan.stretches[-1].watches.append(rest)
                 self._nested = nested
         return outputs

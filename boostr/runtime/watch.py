@@ -45,10 +45,12 @@ class Watch:
         self.owners: list[object] = []  # the objects with attributes, apart from the model
         self.tensors: list[Tensor] = []
         self._users, self._model = users, _no_model if model is None else weakref.ref(model)
+        # The quick check looks at the first only after a layer has reported an edit.
         self._reported, self._silent = _Snapshot(), _Snapshot()
-        self._weights = _Snapshot()  # the places of the reporting layers' tensors
+        self._weights = _Snapshot()  # the places of the reporting layers' parameters
         self._edits, self._seen = edits(), set(map(id, without))
         self._exposed: set[int] = set()  # the `replayable` layers, and those inside them
+        self._in_tables: set[int] = set()  # the reporting layers' parameters and buffers
         pending = [*objects]
         if model is not None:
             kinds: set[type] = {type(module) for module in model.modules()}
@@ -58,8 +60,8 @@ class Watch:
                 pending += self._class_attributes(kind, users.has_class(kind))
             pending.append(model)
             self._reported.containers += GLOBAL_HOOKS
-            self._silent.add_places(vars(nn.Module), ("__call__", "_call_impl"))
-            self._silent.add_places(vars(ops), OP_NAMES)
+            self._reported.add_places(vars(nn.Module), ("__call__", "_call_impl"))
+            self._reported.add_places(vars(ops), OP_NAMES)
             if name := patched_op():
                 self.obstacle = f"boostr.ops.{name} is patched; attach a kernel to the op instead"
         self._walk(pending)
@@ -68,8 +70,8 @@ class Watch:
         self._silent.take()
         self._kinds = self._current_kinds()
         self._aliases = [tensor.detach() for tensor in self.tensors]
-        held = set(map(id, self._weights.current()))
-        self._other_tensors = [tensor for tensor in self.tensors if id(tensor) not in held]
+        self._other_tensors = [t for t in self.tensors if id(t) not in self._in_tables]
+        self._in_tables.clear()
         self._addresses = [] if self.obstacle else self._current_addresses()
 
     @property
@@ -91,8 +93,8 @@ class Watch:
     def edited(self) -> bool:
         """Like `changed`, but several times faster, for use in the middle of a step.
 
-        It misses a write to the `__dict__` or the private tables of one of boostr's layers, unless
-        that replaces a tensor. It also notices a tensor whose storage has new memory.
+        It misses a patch of a class or an op. In boostr's layers it also misses a write to a
+        `__dict__`, a private table or a buffer's `data`, unless that replaces a parameter.
         """
         if (now := edits()) != self._edits:
             if self.changed():
@@ -138,7 +140,8 @@ class Watch:
         self.owners.append(owner)
         kind, own = type(owner), vars(owner)
         is_frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
-        snapshot = self._reported if is_frozen else self._silent
+        is_method = hasattr(kind, "__get__")  # such as a static one, which belongs to a class
+        snapshot = self._reported if is_frozen or is_method else self._silent
         snapshot.containers.append(own)
         names = own.keys() - getattr(kind, "_unwatched", ())
         return snapshot.add_places(own, names) + self._class_attributes(kind, False)
@@ -166,7 +169,9 @@ class Watch:
             for table in module._parameters, module._buffers, module._modules:
                 self._seen.add(id(table))
                 values += snapshot.add_container(table)
-                self._weights.add_places(table, [n for n in table if isinstance(table[n], Tensor)])
+                self._in_tables.update(map(id, table.values()))
+            given = [name for name, weight in module._parameters.items() if weight is not None]
+            self._weights.add_places(module._parameters, given)
         return values + self._class_attributes(kind, False)
 
     def _class_attributes(self, kind: type, is_users: bool) -> list[Any]:
@@ -175,13 +180,13 @@ class Watch:
             if id(base) not in self._seen and base not in (nn.Module, object):
                 own = vars(base)
                 names = [name for name in own if name[:2] != "__" or name == "__call__"]
-                self._silent.containers.append(own)
+                self._reported.containers.append(own)
                 if is_users:  # it only matters that the class stays one whose Python runs
                     names = [name for name in names if callable(own[name]) or name == "replayable"]
-                    self._silent.add_places(own, names)
+                    self._reported.add_places(own, names)
                 else:
                     self._seen.add(id(base))
-                    values += self._silent.add_places(own, names)
+                    values += self._reported.add_places(own, names)
         return values
 
 
@@ -217,7 +222,7 @@ class _Snapshot:
 
     def current(self) -> Iterator[Any]:
         attributes = map(operator.getitem, self._dicts, self._names)
-        return chain(attributes, chain.from_iterable(self._views))
+        return chain(attributes, chain.from_iterable(self._views)) if self._views else attributes
 
     def holds(self) -> bool:
         # This runs once a token or more, so the loops are left to map and all.
