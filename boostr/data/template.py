@@ -112,7 +112,7 @@ class ChatTemplate:
 
     def escaped_text(self, text: str, spared: Container[str | None] = ()) -> str:
         """Put a `SEAM` inside each marker in the text, except for those that are `spared`."""
-        parts, at = [], 0
+        parts, at = list[str](), 0
         while found := self._markers.search(text, at):  # markers may overlap
             parts += text[at : found.start() + 1], SEAM * (found[0] not in spared)
             at = found.start() + 1
@@ -204,10 +204,10 @@ class ChatTemplate:
         if not self._is_literal:
             own = {key: message[key] for key in ("content", "reasoning_content") if key in message}
             return {**self._escaped(message), **own}
-        message = self._escaped(self.dialect.with_reasoning_apart(message))
-        if message.get("tool_calls") and not self.dialect.shows_text_beside_calls:
-            return message | {"content": ""}  # or a reply of the model's own could be refused
-        return message
+        safe: Message = self._escaped(self.dialect.with_reasoning_apart(message))
+        if safe.get("tool_calls") and not self.dialect.shows_text_beside_calls:
+            safe["content"] = ""  # or a reply of the model's own could be refused
+        return safe
 
     def _escaped(self, value: Any, *, is_name: bool = False) -> Any:
         if isinstance(value, str):  # a template may write ">" right after a key or a name

@@ -30,7 +30,8 @@ class Reply:
         guided: bool = False,
         tools: Toolset | None = None,
     ) -> None:
-        self.form, self._prompt, self._reader = form, prompt, tools and tools.reader()
+        self.form, self._prompt = form, prompt
+        self._reader = tools.reader() if tools else None
         self.pieces: list[str] = []  # of the answer
         self.thoughts: list[str] = []  # pieces of the reasoning
         self._blank = ""  # white space after the reasoning so far

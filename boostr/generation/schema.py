@@ -3,7 +3,10 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
+
+from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 MAX_PROPERTIES = 5000  # of one object, as in OpenAI's structured outputs
 MAX_CHARACTERS = 1_000_000  # of a schema, a list of tools or a list of choices, as JSON
@@ -77,11 +80,22 @@ def violation(schema: Any, value: Any) -> str | None:
     # If jsonschema itself fails, as on an older draft's keywords, llguidance is trusted.
     with contextlib.suppress(Exception):
         kind = jsonschema.validators.validator_for(schema)
-        for found in kind(schema, registry=Registry()).iter_errors(value):
+        linear = jsonschema.validators.extend(kind, {"pattern": _pattern_errors})
+        for found in linear(schema, registry=Registry()).iter_errors(value):
             if not _may_be_spurious(found):
                 kind.check_schema(schema)
                 return str(found.message)[:300]
     return None
+
+
+def _pattern_errors(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
+    """Match with pydantic's regexes, which take linear time. Python's can take exponential time."""
+    import jsonschema
+
+    with contextlib.suppress(SchemaError):  # it has a lookaround
+        matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
+        if isinstance(value, str) and not matcher.isinstance_python(value):
+            yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
 
 
 def _unwrapped(schema: Any) -> Any:

@@ -343,6 +343,13 @@ def test_a_strict_tools_call_must_match_its_schema():
     assert said(PLAIN, f"{reply}<|im_end|>", tools=[TIDE | {"strict": True}]) == (reply, [], "stop")
 
 
+def test_a_pattern_that_would_backtrack_for_ever_is_harmless():
+    arguments = {"a": "a" * 60}
+    reply = _hermes(json.dumps({"name": "f", "arguments": arguments})) + "<|im_end|>"
+    options = _taking(type="string", pattern="^((a+)+b|a+)$")
+    assert said(PLAIN, reply, tool_choice="f", **options)[1] == [("f", arguments)]
+
+
 @pytest.mark.parametrize("form", [QWEN, OLD_MISTRAL, HARMONY])
 def test_a_cache_keeps_its_tools_and_its_parsed_calls(form):
     model, result = form.model(), {"role": "tool", "content": "4 m"}
