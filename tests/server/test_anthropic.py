@@ -37,7 +37,7 @@ def test_a_tool_loop_takes_back_the_blocks_that_it_was_given(qwen):
     qwen.says(QWEN, QWEN.call)
     for got in both(qwen, tools=TOOLS, tool_choice={"type": "any"}):
         thought, call = got.content
-        assert (got.stop_reason, thought.thinking.strip()) == ("tool_use", "Moon")
+        assert (got.stop_reason, thought.thinking) == ("tool_use", "Moon")
         assert (call.name, call.input) == ("tide", {"port": "Brest"})
     qwen.says(QWEN, QWEN.answer)
     result = {"type": "tool_result", "tool_use_id": call.id, "content": "No sea.", "is_error": True}

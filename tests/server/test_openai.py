@@ -1,6 +1,7 @@
 """OpenAI's APIs, through the `openai` package, which also validates every response."""
 
 import json
+import re
 
 import openai
 import pydantic
@@ -87,7 +88,7 @@ def test_a_tool_loop_takes_back_the_message_that_it_was_given(qwen):
     with qwen.openai.chat.completions.stream(model="tiny", messages=HELLO, tools=TOOLS) as stream:
         streamed = stream.get_final_completion().choices[0].message
     assert streamed.tool_calls[0].function.arguments == call.function.arguments
-    assert streamed.reasoning_content.strip() == choice.message.reasoning_content == "Moon"
+    assert streamed.reasoning_content == choice.message.reasoning_content == "Moon"
     qwen.says(QWEN, QWEN.answer)
     result = {"role": "tool", "tool_call_id": call.id, "content": "At noon."}
     last = chat(qwen, [*HELLO, choice.message, result], tools=TOOLS)
@@ -163,7 +164,7 @@ def test_a_response_is_the_same_whole_or_streamed(qwen):
     assert "".join(e.delta for e in events if e.type == "response.output_text.delta") == "High."
     for response in whole, events[-1].response:
         assert (response.status, response.output_text) == ("completed", "High.")
-        assert response.output[0].content[0].text.strip() == "Moon"
+        assert response.output[0].content[0].text == "Moon"
         assert response.usage.output_tokens_details.reasoning_tokens == 4
         assert response.usage.input_tokens == len(qwen.prompts[-1])
     cut = qwen.openai.responses.create(**asked, max_output_tokens=2)
@@ -227,3 +228,15 @@ def test_the_model_field_chooses_an_adapter(tmp_path):
             got = served.openai.chat.completions.create(model=name, messages=HELLO, max_tokens=8)
             assert (got.model, got.choices[0].message.content) == (name, text)
             assert got.usage.prompt_tokens_details.cached_tokens == 0
+
+
+def test_the_manuals_examples_run(qwen, capsys):
+    page = (tiny.ROOT / "docs/serving.md").read_text(encoding="utf-8")
+    code = "".join(re.findall(r"```python\n(.*?)```", page, re.S))
+    code = re.sub('"(tuned|agent)"', '"tiny"', code.replace("http://127.0.0.1:8000", qwen.url))
+    replies = iter([QWEN.answer, QWEN.call, QWEN.thought])
+    qwen.added_options = lambda: {
+        "logits_processor": QWEN.saying(next(replies))["logits_processor"]
+    }
+    exec(code, {})
+    assert capsys.readouterr().out == "High.\nHigh.\n" and "Brest is at noon" in qwen.last_prompt
