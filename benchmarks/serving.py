@@ -188,7 +188,7 @@ def soak_case(model: Any, opening: str) -> tuple[str, dict[str, Any], str]:
             ("/v1/messages", {"messages": messages, "max_tokens": new}),
         ]
     )
-    done = boostr.generate(model, text, chat=path != TEXT, max_new_tokens=new, **options)
+    done: Any = boostr.generate(model, text, chat=path != TEXT, max_new_tokens=new, **options)
     return path, body | options, done.text
 
 
