@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from pydantic_core import SchemaError, SchemaValidator, core_schema
@@ -81,7 +81,8 @@ def violation(schema: Any, value: Any) -> str | None:
     with contextlib.suppress(Exception):
         kind = jsonschema.validators.validator_for(schema)
         linear = jsonschema.validators.extend(kind, {"pattern": _pattern_errors})
-        for found in linear(schema, registry=Registry()).iter_errors(value):
+        listed = _with_listed_keys(schema, _keys_in(value))
+        for found in linear(listed, registry=Registry()).iter_errors(value):
             if not _may_be_spurious(found):
                 kind.check_schema(schema)
                 return str(found.message)[:300]
@@ -89,13 +90,40 @@ def violation(schema: Any, value: Any) -> str | None:
 
 
 def _pattern_errors(validator: Any, pattern: str, value: Any, schema: Any) -> Iterator[Exception]:
-    """Match with pydantic's regexes, which take linear time. Python's can take exponential time."""
     import jsonschema
 
     with contextlib.suppress(SchemaError):  # it has a lookaround
-        matcher = SchemaValidator(core_schema.str_schema(pattern=pattern))
-        if isinstance(value, str) and not matcher.isinstance_python(value):
+        if isinstance(value, str) and not _matcher(pattern)(value):
             yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _matcher(pattern: str) -> Callable[[str], bool]:
+    """Match with pydantic's regexes, which take linear time. Python's can take exponential time."""
+    return SchemaValidator(core_schema.str_schema(pattern=pattern)).isinstance_python
+
+
+def _with_listed_keys(schema: Any, keys: set[str]) -> Any:
+    """Replace each pattern in `patternProperties` by a list of the `keys` that it matches.
+
+    Several of jsonschema's keywords give those patterns to Python's regexes.
+    """
+    if isinstance(schema, list):
+        return [_with_listed_keys(item, keys) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = {name: _with_listed_keys(item, keys) for name, item in schema.items()}
+    if isinstance(patterns := schema.get("patternProperties"), dict):
+        schema["patternProperties"] = {}
+        for number, (pattern, inner) in enumerate(patterns.items()):
+            matched = "|".join(["(?!)", *map(re.escape, filter(_matcher(pattern), keys))])
+            schema["patternProperties"][rf"(?#{number})\A(?:{matched})\Z"] = inner
+    return schema
+
+
+def _keys_in(value: Any) -> set[str]:
+    if isinstance(value, dict):
+        return set(value).union(*map(_keys_in, value.values()))
+    return set[str]().union(*map(_keys_in, value if isinstance(value, list) else ()))
 
 
 def _unwrapped(schema: Any) -> Any:

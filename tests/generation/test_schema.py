@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
+from boostr.generation.schema import violation
 
 PERSON = {
     "type": "object",
@@ -242,3 +243,10 @@ def test_an_example_is_no_schema(talker):
 def test_stop_tokens_may_be_an_array(talker):
     first = boostr.generate(talker, "Hi", max_new_tokens=1).tokens
     assert boostr.generate(talker, "Hi", stop_tokens=torch.tensor(first)).finish_reason == "stop"
+
+
+def test_a_pattern_for_keys_is_checked_without_backtracking():
+    slow = {"patternProperties": {"^(a+)+$": {"type": "integer"}}, "additionalProperties": False}
+    assert violation(slow, {"aaa": 1}) is None
+    assert "integer" in violation(slow, {"aaa": "one"})
+    assert violation(slow, {"a" * 200 + "!": 1})  # Python's regexes would never finish
