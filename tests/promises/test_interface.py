@@ -33,8 +33,8 @@ MEMBERS = {
     "layers norm lm_head recompute",
     "model.config": "vocab_size hidden_size num_hidden_layers tie_word_embeddings "
     "initializer_range context_length source",
-    "cache": "lengths layers fork select detach replay.steps replay.in_python replay.obstacle reset_row copy_row "
-    "can_trim trim snapshot restore",
+    "cache": "lengths layers fork select detach replay.steps replay.in_python replay.obstacle "
+    "reset_row copy_row can_trim trim snapshot restore",
     "attention_state": "keys values resized used",
     "mamba2_state": "conv ssm",
     "output": "logits loss last_hidden_state hidden_states aux_loss",
