@@ -152,7 +152,8 @@ def row_adapted(model: Decoder, adapters: Mapping[str, Mapping[str, Adapted]]) -
         served.set_submodule(path, RowAdaptedLinear(base, own, choices, not path.startswith(users)))
     layers = (layer for layer in served.modules() if isinstance(layer, RowAdaptedLinear))
     move_to_huge_pages([tensor for layer in layers for tensor in (layer.down, layer.up)])
-    served.__class__ = _subclass(type(model))
+    kind: type = type(model)
+    served.__class__ = _subclass(kind)
     served.adapter_names, served._choices, served._selected = tuple(adapters), choices, [0]
     return served
 
