@@ -6,6 +6,7 @@ from time import monotonic
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
+from boostr.server import limits
 from boostr.server.errors import CLIENT_LEFT, as_api_error
 from boostr.server.guard import read_body
 from boostr.server.metrics import Metrics
@@ -66,11 +67,16 @@ class Exchange:
     async def _stream(
         self, request: Translation, progress: Progress, arrival: float, send: Send
     ) -> int:
+        is_first, written_at = True, monotonic()
+
         async def write(text: str, *, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+            nonlocal written_at
+            # Deltas can come for minutes and give no event, as while a tool call is being written.
+            if text or monotonic() - written_at >= limits.QUIET_SECONDS:
+                body, written_at = (text or KEEP_ALIVE).encode(), monotonic()
+                await send({"type": "http.response.body", "body": body, "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        is_first = True
         try:
             async for deltas in progress.deltas():
                 if deltas is None:

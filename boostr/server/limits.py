@@ -2,6 +2,7 @@
 
 BODY_BYTES = 8 << 20
 STALL_SECONDS = 60  # for a body to arrive, and for a reader to take more of an answer
+QUIET_SECONDS = 15.0  # after which a stream says that it is alive
 ANSWERS = 128  # `n` times the number of prompts
 MESSAGES = 10_000
 TOP_LOGPROBS = 20

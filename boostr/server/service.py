@@ -24,7 +24,6 @@ T = TypeVar("T")
 
 _LARGE_BODY = 64 << 10  # bytes
 _GATHER_SECONDS = 0.025  # tokens that come faster are sent together, since waking costs a core
-_QUIET_SECONDS = 15.0  # after which a stream says that it is alive
 
 
 class Service:
@@ -167,7 +166,7 @@ class Progress:
         """Yield the new deltas until all have ended or one has failed, and None in a long wait."""
         while True:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_QUIET_SECONDS):
+                async with asyncio.timeout(limits.QUIET_SECONDS):
                     await self._changed.wait()
             if not self._changed.is_set():
                 yield None

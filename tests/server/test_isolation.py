@@ -1,5 +1,6 @@
 """One client's leaving, stalling or failing does no harm to the others."""
 
+import itertools
 import logging
 import socket
 import threading
@@ -9,7 +10,7 @@ import pytest
 
 import boostr
 import tiny
-from boostr.server import listener, service
+from boostr.server import limits, listener
 from serving import BODIES, Turnstile, serving, until
 
 CHAT, TEXT, *_ = BODIES
@@ -84,12 +85,21 @@ def test_a_reader_that_stalls_holds_neither_a_row_nor_the_exit(monkeypatch):
 
 
 def test_a_stream_that_waits_says_that_it_is_alive(served, monkeypatch):
-    monkeypatch.setattr(service, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(limits, "QUIET_SECONDS", 0.01)
     served.added_options = (turnstile := Turnstile()).options
     with served.send(CHAT, BODIES[CHAT] | {"stream": True}) as link, link.makefile("rb") as lines:
         assert b":\n" in lines
         turnstile.open()
         assert b"data: [DONE]\n" in lines
+
+
+def test_a_stream_whose_tokens_are_held_back_says_that_it_is_alive(served, monkeypatch):
+    """A tool call is held back like this stop string's start, and can take minutes to write."""
+    clock = itertools.count(step=limits.QUIET_SECONDS)
+    monkeypatch.setattr("boostr.server.exchange.monotonic", lambda: next(clock))
+    token = served.model.tokenizer.encode("a", add_special_tokens=False)[-1]
+    body = LONG | {"max_tokens": 5, "stop": "a" * 9, "logit_bias": {token: 100}, "stream": True}
+    assert served.ask(TEXT, body)[1].startswith(":\n\n")
 
 
 @pytest.mark.parametrize(
