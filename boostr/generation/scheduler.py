@@ -23,7 +23,7 @@ class Scheduler:
         self.running: list[Request] = []
         self._runner = runner
         self._scoring: set[ScoreRequest] = set()
-        self._out_of_memory = False  # if so, nothing is admitted until a running request ends
+        self._out_of_memory = False  # if so, nothing is admitted until a request leaves
         self._steps_owed = 0  # decode steps that come before any more prefilling or scoring
         self._has_scored = False  # whether scoring had the last turn, and not a prefill
 
@@ -48,7 +48,7 @@ class Scheduler:
         if isinstance(request, ScoreRequest):
             self._scoring.discard(request)
             return self._runner.scores.discard(request)
-        self._out_of_memory &= request not in self.running
+        self._out_of_memory = False  # it may have held the memory, or been the one to lack it
         for queue in self.running, self.prefilled, self.waiting:
             if request in queue:
                 queue.remove(request)

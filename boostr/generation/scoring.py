@@ -7,6 +7,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ class _Node(prefill.Branch):
     requests: Sequence[ScoreRequest] = ()  # all that pass through it, sorted by their tokens
 
 
+class _Reading(NamedTuple):
+    """A group on its way into its cache."""
+
+    group: list[_Node]
+    cache: Cache
+    chunks: Iterator[int]  # each item reads one, and is the number of columns that are left
+
+
 class ScoreTree:
     """The requests that are being scored. Those added between two steps share their prefixes."""
 
@@ -31,19 +40,23 @@ class ScoreTree:
         self._model = model
         self._added: dict[ScoreRequest, None] = {}  # an ordered set
         self._groups: list[list[_Node]] = []  # a stack of the passes to make
+        self._reading: _Reading | None = None
 
     def add(self, request: ScoreRequest) -> None:
         self._added[request] = None
 
     def discard(self, request: ScoreRequest) -> None:
         self._added.pop(request, None)
-        for node in itertools.chain(*self._groups):
+        begun = self._reading.group if self._reading else []
+        for node in itertools.chain(begun, *self._groups):
             node.requests = [other for other in node.requests if other is not request]
+        if not any(node.requests for node in begun):
+            self._reading = None
         groups = ([node for node in group if node.requests] for group in self._groups)
         self._groups = [group for group in groups if group]
 
     def step(self) -> list[ScoreRequest]:
-        """Prefill one group of branches, and return the requests that end in it."""
+        """Prefill one chunk of a group of branches, and return the requests that end in it."""
         model = self._model
         if self._added:
             ropes, trees = prefill.ropes_of(model), defaultdict(list)
@@ -51,8 +64,14 @@ class ScoreTree:
                 trees[prefill.rope_regime(ropes, request.tokens)].append(request)
             self._push([node for tree in trees.values() for node in _children(tree, 0, None, 0)])
             self._added.clear()
-        cache = prefill.new_cache(model, group := self._groups.pop())
-        _accumulate(model, group, prefill.outputs(model, group, cache, logits=False))
+        if self._reading is None:
+            cache = prefill.new_cache(model, group := self._groups.pop())
+            outputs = prefill.outputs(model, group, cache, logits=False)
+            self._reading = _Reading(group, cache, _accumulate(model, group, outputs))
+        group, cache, chunks = self._reading
+        if next(chunks):
+            return []
+        self._reading = None
         children = (_children(n.requests, n.stop, cache, row) for row, n in enumerate(group))
         self._push([*itertools.chain(*children)])
         return [r for node in group for r in node.requests if len(r.tokens) == node.stop]
@@ -77,8 +96,11 @@ def _children(
 
 
 @torch.no_grad()
-def _accumulate(model: Decoder, group: Sequence[_Node], outputs: Iterator[Output]) -> None:
-    """Add up the log-probabilities. Only positions that predict a continuation meet the head."""
+def _accumulate(model: Decoder, group: Sequence[_Node], outputs: Iterator[Output]) -> Iterator[int]:
+    """Add up the log-probabilities, and after each chunk yield how many columns are left.
+
+    Only positions that predict a continuation meet the head.
+    """
     remaining = max(node.count for node in group)  # columns; the rows end together
     for output in outputs:
         width = output.last_hidden_state.shape[1]
@@ -95,6 +117,7 @@ def _accumulate(model: Decoder, group: Sequence[_Node], outputs: Iterator[Output
         size = model.head_chunk_size
         for part in (places[at : at + size] for at in range(0, len(places), size)):
             _add(model.compute_logits(hidden[part]), [wanted[place] for place in part])
+        yield remaining
 
 
 def _add(logits: Tensor, wanted: Sequence[Sequence[tuple[ScoreRequest, int]]]) -> None:

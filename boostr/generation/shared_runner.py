@@ -17,7 +17,8 @@ from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder
 from boostr.models.modes import evaluating
 from boostr.models.rows import HUGE_PAGE_LENGTH, Rows
-from boostr.runtime.memory import has_lazy_pages
+from boostr.models.state import bytes_of
+from boostr.runtime import memory
 
 # A decode step between two prompts delays the second's first token, and steps are cheapest by the
 # token once every row is full. So the running answers get few steps while prompts are waiting.
@@ -57,7 +58,9 @@ class SharedRunner(Runner):
         _select(self._model, request.adapter)
         try:
             if request not in reader.readings:
-                self._with_memory(lambda: reader.begin(request))
+                self._admit(request, lambda: reader.begin(request))
+            if request.error is not None:
+                return [request]
             reading, speculation = reader.readings[request], self._speculation_of(request)
             count = reading.stops[0] - reading.cache.length()
             out = reader.read(request)
@@ -92,8 +95,10 @@ class SharedRunner(Runner):
         if not self._rows and self._changes != self.reader.changes:
             self._storage = self.cache = None  # the model's states may have other shapes now
         with _failing(request, unless=MemoryError):
-            self._with_memory(lambda: self._fit(len(self._rows) + 1, length).require_room(length))
-            super().place(request, upcoming)
+            count = len(self._rows) + 1
+            self._admit(request, lambda: self._fit(count, length).require_room(length))
+            if request.error is None:
+                super().place(request, upcoming)
 
     @torch.no_grad()
     def decode(self, *, may_shrink: bool) -> None:
@@ -221,7 +226,8 @@ class SharedRunner(Runner):
             old = self._storage = self.cache = None
         length = max([length, *held])
         roomy = max(1 << (length - 1).bit_length(), HUGE_PAGE_LENGTH)
-        spare = self.max_rows if has_lazy_pages(model.device) else 1 << (size - 1).bit_length()
+        is_lazy = memory.has_lazy_pages(model.device)
+        spare = self.max_rows if is_lazy else 1 << (size - 1).bit_length()
         storage = None
         with suppress(MemoryError):
             storage = Rows(model, min(spare, self.max_rows), roomy, size)
@@ -237,6 +243,30 @@ class SharedRunner(Runner):
     def _move(self, storage: Rows, places: Sequence[int]) -> None:
         self._storage, self.cache, self._checked = storage, storage.cache, False
         self._rows = dict(sorted(zip(self._rows, places, strict=True), key=lambda pair: pair[1]))
+
+    def _admit(self, request: Request, allocate: Callable[[], None]) -> None:
+        """Allocate for a new request, or fail it if neither waiting nor the store could help."""
+        try:
+            return allocate()
+        except MemoryError as error:
+            if self._rows and not self._could_fit_alone(request):
+                return request.fail(error)
+        self._with_memory(allocate)
+
+    def _could_fit_alone(self, request: Request) -> bool:
+        model, storage = self._model, self._storage
+        if storage is None or (free := memory.free_memory(model.device)) is None:
+            return True
+
+        def size(length: int) -> int:
+            return bytes_of(model.cache_spec(1, max(length, 1)))
+
+        rows = [storage.max_length] * storage.count
+        if storage.is_lazy:
+            rows = storage.cache.lengths.tolist()
+        prompts = [len(other.prompt) for other in (*self.reader.readings, *self._prefilled)]
+        held = self.reader.store.size + sum(map(size, rows + prompts))
+        return 2 * size(len(request.prompt)) <= free + held  # its own cache, and then its row
 
     def _with_memory(self, allocate: Callable[[], None]) -> None:
         """Running requests come before kept prefixes."""
@@ -275,7 +305,7 @@ class _SeparateScores(ScoreTree):
                 finished = super().step()
         except Exception as error:
             finished = [*self._current]
-            self._added, self._groups = {}, []
+            self._added, self._groups, self._reading = {}, [], None
             for request in finished:
                 request.error = error.with_traceback(None)
         for request in finished:

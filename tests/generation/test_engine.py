@@ -5,6 +5,7 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from boostr.generation.request import Request
 from boostr.generation.scheduler import Scheduler
 from boostr.generation.shared_runner import SharedRunner
 from boostr.models.layers import Block, Branch
-from boostr.models.state import State
+from boostr.models.state import State, bytes_of
 from boostr.runtime.replay import Replay
 from boostr.runtime.tape import Tape
 
@@ -140,6 +141,24 @@ def test_a_long_prompt_is_read_between_steps_and_a_short_one_overtakes_it(llama,
         long.wait(PATIENCE), short.wait(PATIENCE), running.cancel()
     passes = "".join({150: "L", 9: "s"}.get(count, ".") for count in read).strip(".")
     assert passes.replace(".", "") == "LsLL" and "LL" not in passes
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_a_long_prompt_is_scored_between_steps(family, monkeypatch):
+    model, asked = tiny.model(family), ([5, 6, 7] * 50, [[3], [4, 5] * 40, [4, 5] * 30])
+    want = boostr.score(model, *asked)
+    monkeypatch.setattr("boostr.generation.prefill._CHUNK", 50)
+    with boostr.Engine(model) as engine:
+        running = engine.submit([5], deltas=False, logits_processor=(gate := Gate(2)), **LONG)
+        with ThreadPoolExecutor(1) as pool:
+            with gate:
+                read, scores = tiny.reading(model), pool.submit(engine.score, *asked)
+                while not (engine.stats()["waiting"] or scores.done()):
+                    time.sleep(0.002)
+            assert scores.result(PATIENCE) == pytest.approx(want, abs=1e-3)
+        running.cancel()
+    passes = "".join("S" if count > 16 else "." for count in read)
+    assert passes.count("S") > 3 and "SS" not in passes
 
 
 def test_each_batch_size_is_recorded_once_and_rows_grow_as_needed(monkeypatch):
@@ -328,6 +347,35 @@ def test_a_prompt_that_cannot_fit_fails_and_the_others_go_on(monkeypatch):
         with pytest.raises(MemoryError, match="needs"):
             big.wait(PATIENCE)
         assert tokens_of(first) == tokens_of(last)
+
+
+@pytest.mark.parametrize("is_hopeless", [False, True])
+def test_a_prompt_that_lacks_memory_holds_up_no_one_if_hopeless_or_cancelled(
+    is_hopeless, monkeypatch
+):
+    model, options = tiny.model("llama"), dict(deltas=False, speculate=False, **LONG)
+    size = bytes_of(model.cache_spec(1, 100))
+    free = [1 << 30]
+    monkeypatch.setattr("boostr.runtime.memory._SURELY_FITS", 0)
+    monkeypatch.setattr("boostr.runtime.memory.free_memory", lambda _: free[0])
+    with boostr.Engine(model) as engine:
+        engine.generate([7] * 300, max_new_tokens=1)
+        gates = first, second, last = Gate(2), Gate(9), Gate(40)
+        running = engine.submit([5], logits_processor=gates, **options)
+        with first:
+            free[0] = size - 1
+            big = engine.submit([6] * (500 if is_hopeless else 100), deltas=False, **SHORT)
+            small = engine.submit([8], deltas=False, **SHORT)
+        with second:
+            assert big.done == is_hopeless
+            assert (engine.stats()["prefix_bytes"] > size) == is_hopeless
+            big.cancel()
+        with last:
+            assert small.done
+            running.cancel()
+        with pytest.raises(MemoryError if is_hopeless else CancelledError):
+            big.wait(PATIENCE)
+    assert tokens_of(small) == boostr.generate(model, [8], **SHORT).tokens
 
 
 def test_the_thread_survives_an_exception_in_the_engine_itself(llama, monkeypatch):
