@@ -28,25 +28,32 @@ def reshaped(model: Decoder, *, unwrap: bool) -> tuple[Decoder, Decoder, dict[st
     if len(model.layers) != len(built.layers) and (config := _with_depth(model)):
         model, built = copy.copy(model), build_on_meta(config)
         model.config = config
-    wrappers: dict[str, nn.Module] = {}
-    seen: set[nn.Module] = set()
+    viewer = _Viewer(unwrap)
+    return cast(Decoder, viewer.view("", model, built)), built, viewer.wrappers
 
-    def view(path: str, module: nn.Module, fresh: nn.Module) -> nn.Module:
-        if unwrap and not is_builtin(module) and len(inner := _alike(module, fresh)) == 1:
-            wrappers.update({} if inner[0] is module else {path: module})
+
+class _Viewer:
+    """A recursive closure would be a reference cycle, which would keep the model's weights."""
+
+    def __init__(self, unwraps: bool) -> None:
+        self.unwraps = unwraps
+        self.wrappers: dict[str, nn.Module] = {}
+        self.seen: set[nn.Module] = set()
+
+    def view(self, path: str, module: nn.Module, fresh: nn.Module) -> nn.Module:
+        if self.unwraps and not is_builtin(module) and len(inner := _alike(module, fresh)) == 1:
+            self.wrappers.update({} if inner[0] is module else {path: module})
             module = inner[0]
-        is_repeat = module in seen and fresh not in seen
-        seen.update((module, fresh))
+        is_repeat = module in self.seen and fresh not in self.seen
+        self.seen.update((module, fresh))
         children = dict(module._modules)
         for name, child in children.items():
             if child is not None and (own := fresh._modules.get(name)) is not None:
-                children[name] = view(f"{path}.{name}".removeprefix("."), child, own)
+                children[name] = self.view(f"{path}.{name}".removeprefix("."), child, own)
         if is_repeat or children != module._modules:
             module = copy.copy(module)
             module._modules = children
         return module
-
-    return cast(Decoder, view("", model, built)), built, wrappers
 
 
 def _alike(module: nn.Module, fresh: nn.Module) -> list[nn.Module]:

@@ -56,6 +56,7 @@ class Tape:
 
 def tapes_for(backend: str, device: torch.device) -> Callable[[], Tape]:
     """Return what makes the backend's tapes, or raise Unrecordable."""
+    backend = device.type if device.type == "meta" else backend
     if backend == "cpu":
         from boostr.runtime.cpu.recorder import tapes
 

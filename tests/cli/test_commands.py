@@ -123,7 +123,7 @@ def test_info_gives_each_ops_backend_and_the_models_size(run, folder, monkeypatc
     monkeypatch.setenv("BOOSTR_BACKEND", "reference")
     out = run("info", "--model", folder)[1]
     assert "the 'reference' backend was asked for" in out
-    assert "op by op: rms_norm runs on the 'reference' backend" in out
+    assert "op by op: the ops run on the 'reference' backend" in out
 
 
 def test_bench_reports_both_phases_and_their_ops(run, folder, monkeypatch):
@@ -152,7 +152,7 @@ ANNOUNCE_PREFILL = """
 from boostr import cli
 from boostr.generation import prefill
 extend = prefill.extend
-prefill.extend = lambda *args: print("reading", flush=True) or extend(*args)
+prefill.extend = lambda *args, **options: print("reading", flush=True) or extend(*args, **options)
 cli.main()
 """
 
