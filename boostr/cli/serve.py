@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib.util
+import os
 import sys
 from typing import Annotated, Any
 
@@ -21,7 +22,7 @@ def _access(help: str, **settings: Any) -> Any:
 @flags.shared(flags.ModelFlags, flags.CacheFlags, flags.SpeculationFlags)
 def serve(
     name: Annotated[
-        list[str] | None, Option(help="The model's name in requests. Default: as in --model.")
+        list[str] | None, Option(help="The model's name in requests. Default: from --model.")
     ] = None,
     adapter: Annotated[
         list[str] | None, Option(help="NAME=PATH: also serve this LoRA adapter. May be repeated.")
@@ -62,7 +63,7 @@ def serve(
             model = flags.load_model(given)
             service = Service(
                 model,
-                name or [given["model"]],
+                name or [_default_name(given["model"])],
                 adapters=adapters,
                 max_rows=max_rows,
                 max_queue=max_queue,
@@ -80,6 +81,11 @@ def serve(
         sys.setswitchinterval(_SWITCH_SECONDS)
         terminal.note(f"Serving {', '.join(service.names)} at {listener.url}/v1")
         listener.run()
+
+
+def _default_name(model: str) -> str:
+    """Return a Hub name whole, and of a path only the last part, which is all that clients need."""
+    return os.path.basename(os.path.abspath(model)) if os.path.exists(model) else model
 
 
 def _adapters(given: list[str]) -> dict[str, str]:

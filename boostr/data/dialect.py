@@ -74,6 +74,11 @@ class Dialect:
             adapted.append(message)
         return adapted
 
+    def shows_later(self, role: str) -> bool:
+        """Return whether a system or developer message may come after the first turn."""
+        later = {"role": role, "content": f"{MARK}later"}
+        return later["content"] in self._probe(self.adapted([QUESTION, ANSWER, later, QUESTION]))
+
     @cached_property
     def _reasoning_field(self) -> str | None:
         """The field in which the template reads reasoning, on an answer or on a tool call."""

@@ -86,7 +86,24 @@ class ChatTemplate:
         messages = self.escaped(normalized_messages(turns))
         messages = [self._earlier_answer(m) if m["role"] == "assistant" else m for m in messages]
         self.require_shown(messages)
-        return self.render(messages, prompt=self._opens, continue_final_message=self._continues)
+        if self._continued(messages) is None:
+            return self.render(messages, prompt=self._opens, continue_final_message=self._continues)
+        # The mark keeps a template from trimming the white space at the end of the text.
+        messages[-1] = messages[-1] | {"content": messages[-1]["content"] + MARK}
+        return self.render(messages, prompt=False, continue_final_message=True).removesuffix(MARK)
+
+    def continues_an_answer(self, turns: Any) -> bool:
+        """Return whether the prompt ends after some text of an answer, reasoning aside."""
+        text = self._continued(normalized_messages(turns)) or ""
+        if (tags := self.dialect.tags) and text.lstrip().startswith(tags[0]):
+            text = text.partition(tags[1])[2]
+        return bool(text.strip())
+
+    def _continued(self, messages: list[Message]) -> str | None:
+        """Return the content that the model is to continue, if any."""
+        content = messages[-1]["content"] if messages else None
+        is_continued = self._continues in (True, "content") and isinstance(content, str)
+        return content if is_continued else None
 
     def escaped(self, messages: list[Message]) -> list[Message]:
         """Put a `SEAM` inside each marker that appears in a user's or a tool's text.
@@ -261,7 +278,8 @@ def refuse_unseen(template_args: Mapping[str, Any], what: str) -> None:
 def cannot_show(what: str) -> ValueError:
     return ValueError(
         f"this model's chat template cannot show {what}, so the model would never see that part. "
-        "Remove it, or give a template that can, as chat_template in template_args"
+        "Remove it, or give a template that can, as chat_template.jinja in the model's folder "
+        "(a GGUF file uses only its own), or as chat_template in template_args"
     )
 
 

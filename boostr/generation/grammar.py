@@ -1,6 +1,7 @@
 """Compiles what an answer must be: JSON of a schema, a regex's match, a choice, or tool calls."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 CONSTRAINTS = "json_schema", "regex", "choices"  # the options that constrain an answer's text
 MAX_REGEX = 10_000  # characters
+# llguidance's errors point into the grammar that is built here, which the caller has never seen.
+_PLACE_IN_GRAMMAR = re.compile(r"(?s)^at \d+\(\d+\): |\n *\d+ \| .*")
 # The parser holds several items for each optional property that could come next.
 _LIMITS: dict[str, Any] = {
     "max_items_in_row": 100_000,
@@ -88,4 +91,5 @@ class Grammar:
 
 
 def error_of(matcher: "LLMatcher") -> str:
-    return matcher.get_error().partition("<state>")[0].strip()[:500]
+    cause = matcher.get_error().partition("<state>")[0]
+    return _PLACE_IN_GRAMMAR.sub("", cause).strip()[:500]

@@ -22,7 +22,13 @@ def encode(
     """Return the prompt's ids. If it `continues` other tokens, it gets no start token."""
     given: Any = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if (messages := as_messages(model, given, options)) is not None:
-        ids = template_of(model, options).prompt_ids(messages)
+        template = template_of(model, options)
+        if options.grammar is not None and template.continues_an_answer(messages):
+            raise ValueError(
+                f"{options.grammar.name} constrains an answer from its start, so it cannot be used "
+                "with a final message that is continued; remove one of the two"
+            )
+        ids = template.prompt_ids(messages)
         ids = without_start(model.tokenizer, ids) if continues else ids
     else:
         refuse_unseen(options.template_args, "the prompt")

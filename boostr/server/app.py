@@ -80,6 +80,8 @@ def create_app(service: Service, access: Access) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']:.80}"
+        if error.status_code == 404:
+            message += ". The base URL ends in /v1 for OpenAI's clients, but not for Anthropic's"
         return ApiError(error.status_code, message).response(request.scope)
 
     app.add_middleware(Guard, access=access)

@@ -9,7 +9,7 @@ from boostr.server import limits, options
 from boostr.server.choices import Choices, Scored, token_name
 from boostr.server.fields import Fields
 from boostr.server.translation import as_delta
-from boostr.server.wire import Json, arguments_text
+from boostr.server.wire import Json, arguments_text, new_call_id
 
 
 class Chat(Choices):
@@ -70,7 +70,7 @@ class Chat(Choices):
 
 def _call(call: ToolCall) -> Json:
     function = {"name": call.name, "arguments": arguments_text(call.arguments)}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": new_call_id(), "type": "function", "function": function}
 
 
 def _token(scored: Scored) -> Json:

@@ -1,6 +1,7 @@
 """Turns an exception into an HTTP status, and into the error body of either API."""
 
 import logging
+import re
 import traceback
 from concurrent.futures import CancelledError
 from typing import Any
@@ -26,6 +27,8 @@ _ANTHROPIC_TYPES = {
     503: "overloaded_error",
 }
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# The library's errors end with such advice, but a client has no way to follow it.
+_PYTHON_ADVICE = re.compile(r"(, or as chat_template|\. Pass the tools) in template_args.*")
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -79,7 +82,7 @@ def as_api_error(error: Exception) -> ApiError:
         case ValueError() if "leaves no room for an answer" in str(error):
             return too_long(str(error))
         case ValueError() | TypeError() | CheckpointError():
-            return ApiError(400, str(error))
+            return ApiError(400, _PYTHON_ADVICE.sub("", str(error)))
         case RecursionError():
             return ApiError(400, "the request is nested too deeply")
         case MemoryError():

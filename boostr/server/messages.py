@@ -11,7 +11,7 @@ from boostr.server import limits, options
 from boostr.server.errors import ApiError
 from boostr.server.fields import Fields
 from boostr.server.translation import Translation, as_delta
-from boostr.server.wire import Json, arguments_text, named_event, new_id
+from boostr.server.wire import Json, arguments_text, named_event, new_call_id, new_id
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
@@ -148,7 +148,7 @@ def _block(kind: str, text: str) -> Json:
 
 
 def _tool_use(call: ToolCall, arguments: Json) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
+    return {"type": "tool_use", "id": new_call_id(), "name": call.name, "input": arguments}
 
 
 def _ending(done: Completion) -> Json:

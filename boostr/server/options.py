@@ -50,7 +50,9 @@ def sampling(fields: Fields) -> Json:
 
 
 def stop_strings(fields: Fields, name: str) -> tuple[str, ...] | None:
-    if len(strings := fields.option(name, "stop") or ()) > limits.STOP_STRINGS:
+    given = fields.take(name, str | list[str], [])
+    strings = tuple(filter(None, [given] if isinstance(given, str) else given))  # "" means none
+    if len(strings) > limits.STOP_STRINGS:
         raise fields.error(name, f"may have at most {limits.STOP_STRINGS} strings")
     return strings or None
 
@@ -58,12 +60,18 @@ def stop_strings(fields: Fields, name: str) -> tuple[str, ...] | None:
 def conversation(turns: list[Json]) -> list[Message]:
     if len(turns) > limits.MESSAGES:
         raise ApiError(400, f"a conversation may have at most {limits.MESSAGES:,} messages")
-    if not (messages := normalized_messages(turns)):
+    if not (messages := normalized_messages([*map(_with_content, turns)])):
         raise ApiError(400, "the conversation has no messages")
     for message in messages:
         if message["role"] not in ROLES:  # a template may write it between control tokens
             raise ApiError(400, f"a message has the unknown role {message['role']!r:.40}")
     return messages
+
+
+def _with_content(turn: Json) -> Json:
+    """Clients send an empty answer back with a null content."""
+    has_text = any(turn.get(key) is not None for key in ("content", "refusal", "parts", "value"))
+    return turn | {"content": ""} if turn.get("role") == "assistant" and not has_text else turn
 
 
 def template_arguments(fields: Fields, effort: str | None) -> Json:

@@ -13,7 +13,7 @@ from boostr.server import limits, options
 from boostr.server.errors import ApiError
 from boostr.server.fields import Fields
 from boostr.server.translation import Translation, as_delta
-from boostr.server.wire import Json, arguments_text, named_event, new_id
+from boostr.server.wire import Json, arguments_text, named_event, new_call_id, new_id
 
 _NO_TEXT: Json = {"output_text": {"annotations": [], "logprobs": []}, "reasoning_text": {}}
 
@@ -114,7 +114,8 @@ class Responses(Translation):
 
     def _add_call(self, call: ToolCall) -> Iterator[str]:
         yield from self._close()
-        item = {"id": new_id("fc_"), "type": "function_call", "call_id": call.id, "arguments": ""}
+        item = {"id": new_id("fc_"), "type": "function_call", "arguments": ""}
+        item["call_id"] = new_call_id()
         yield self._add_item(item | self._namespaced.get(call.name, {"name": call.name}))
         self._output[-1]["arguments"] = text = arguments_text(call.arguments)
         yield self._item_event("function_call_arguments.delta", delta=text)

@@ -102,7 +102,9 @@ class Service:
         request = api(fields, name, self.model)
         most = min(limits.ANSWERS, self._capacity)
         if len(request.prompts) * request.options.get("n", 1) > most:
-            raise ApiError(400, f"n times the number of prompts must be at most {most}", param="n")
+            cause = ", the server's --max-rows plus --max-queue" * (most < limits.ANSWERS)
+            message = f"n times the number of prompts must be at most {most}{cause}"
+            raise ApiError(400, message, param="n")
         for option, length in limits.OPTION_LENGTHS.items():
             if len(json.dumps(request.options.get(option), ensure_ascii=False)) > length:
                 raise ApiError(400, f"{option} is over the limit of {length:,} characters")

@@ -9,7 +9,7 @@ from boostr.generation import Completion, Delta, Handle
 from boostr.generation.results import ToolCall
 from boostr.keywords import Flag
 from boostr.models import Decoder
-from boostr.server import options
+from boostr.server import instructions, options
 from boostr.server.errors import ApiError
 from boostr.server.fields import Fields
 from boostr.server.wire import Json
@@ -26,6 +26,11 @@ class Translation(ABC):
         self.handles: list[Handle] = []  # one for each prompt, once they are submitted
         self.read(fields)
         fields.finish()
+        if (arguments := self.options.get("template_args")) is not None:  # the prompts are chats
+            self.prompts = [
+                instructions.placed(messages, model.tokenizer, arguments)
+                for messages in self.prompts
+            ]
 
     @abstractmethod
     def read(self, fields: Fields) -> None:

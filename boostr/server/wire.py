@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import string
 from typing import Any
 
 Json = dict[str, Any]
@@ -21,6 +22,11 @@ def named_event(kind: str, **fields: Any) -> str:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
+
+
+def new_call_id() -> str:
+    """The engine's ids repeat with the prompt. Mistral's templates need nine letters or digits."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 def arguments_text(arguments: Json) -> str:

@@ -23,7 +23,7 @@ def test_sigterm_lets_a_running_answer_end():
     ) as server:
         try:
             line = server.stderr.readline()
-            port = re.fullmatch(rf"Serving {re.escape(MODEL)} at http://127.0.0.1:(\d+)/v1\n", line)
+            port = re.fullmatch(r"Serving tiny-mamba2 at http://127.0.0.1:(\d+)/v1\n", line)
             assert port, line
             link = http.client.HTTPConnection("127.0.0.1", int(port[1]))
             body = '{"prompt": "ROMEO:", "max_tokens": 1000, "ignore_eos": true, "stream": true}'
