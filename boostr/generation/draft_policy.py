@@ -112,8 +112,9 @@ class DrafterRecord:
         for depth in range(min(accepted + 1, drafted)):
             self.rates.note(min(depth, len(_MODEL_RATES) - 1), depth < accepted)
         self._costs.append(drafting / drafted)
-        if len(self._costs) > 1:  # the first draft also reads the text so far
-            self.cost = median_low(self._costs)
+        # The first draft also reads the text so far, and the second may record the drafter's step.
+        if len(self._costs) > 2:
+            self.cost = (median_low if len(self._costs) == _SAMPLES else min)(self._costs)
         self._debt, self._rested = max(self._debt + drafting + checking - accepted - 1, 0), 0
 
     def rest(self) -> None:
