@@ -16,7 +16,8 @@ from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
 from boostr.lora import rows, surgery
-from boostr.lora.layers import Adapted, AdaptedLinear, AdaptedStack
+from boostr.lora.layers import Adapted, AdaptedLinear
+from boostr.lora.stacks import AdaptedStack
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.quant.weights import QuantizedWeight

@@ -117,15 +117,6 @@ class AdaptedLinear(Adapted):
         return ops.linear(self._dropped(x).to(dtype), self.lora_A.to(dtype)) * self.scale
 
 
-class AdaptedStack(Adapted):
-    """Each expert has factors of its own, along a first dimension."""
-
-    def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        out: Tensor = self.base_layer(x, experts)
-        narrow = ops.expert_linear(self._dropped(x).to(self.lora_A.dtype), experts, self.lora_A)
-        return (out + ops.expert_linear(narrow * self.scale, experts, self.lora_B)).to(out.dtype)
-
-
 class AdaptedEmbedding(Adapted):
     """An adapted embedding, for which K is the size of the vocabulary."""
 

@@ -12,10 +12,10 @@ from boostr.lora.layers import (
     Adapted,
     AdaptedEmbedding,
     AdaptedLinear,
-    AdaptedStack,
     Base,
     move_to_huge_pages,
 )
+from boostr.lora.stacks import AdaptedStack
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.wrappers import plain_path
