@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from boostr.lora.layers import Adapted
+from boostr.lora.stacks import have_one_down_factor, stacks_of
 from boostr.models import Decoder
 from boostr.models.layers import FusedGatedMLP, GatedMLP, MixtureOfExperts
 from boostr.models.layers.mlp import ClampedGatedMLP
 from boostr.models.registry import Family
-from boostr.quant.layers import STACKS
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Stack:
 
     path: str  # in transformers
     layers: dict[str, Any]  # by their paths in boostr, in the order of their rows
+
+    @property
+    def is_adapted(self) -> bool:
+        return any(isinstance(layer, Adapted) for layer in self.layers.values())
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -42,11 +46,7 @@ def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[St
             router = weight.removesuffix(".weight")
             # The experts are beside the router, whose weight Gemma 4 keeps in a child, `proj`.
             module = f"{router.removesuffix('.proj').rpartition('.')[0]}.experts"
-            layers = [
-                (f"{path}.experts.{name}", layer)
-                for name, layer in mixture.experts.named_children()
-                if isinstance(getattr(layer, "base_layer", layer), STACKS)
-            ]
+            layers = [(f"{path}.experts.{n}", layer) for n, layer in stacks_of(mixture).items()]
             is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP | ClampedGatedMLP)
             up = Stack(f"{module}.{'gate_up_proj' if is_gated else 'up_proj'}", dict(layers[:-1]))
             down = Stack(f"{module}.down_proj", dict(layers[-1:]))
@@ -59,18 +59,28 @@ def with_peft_paths(stacks: list[Stack]) -> Iterator[tuple[str, Stack]]:
         yield stack.path.rpartition(".")[0] + ".base_layer" * depth, stack
 
 
-def join_factors(stack: Stack) -> tuple[Tensor, Tensor, int, float]:
-    """Return peft's A, B, rank and scale. Each layer gets its own ranks, so B is block diagonal."""
+def needs_own_ranks(model: Decoder, family: Family) -> bool:
+    """Whether a gate or up projection has an A to itself, for which peft's format has no place."""
+    stacks = (stack for _, _, own in mixtures(model, family) for stack in own)
+    return any(s.is_adapted and not have_one_down_factor(s.layers.values()) for s in stacks)
+
+
+def join_factors(stack: Stack, own_ranks: bool = True) -> tuple[Tensor, Tensor, int, float]:
+    """Return peft's A, B, rank and scale.
+
+    With `own_ranks`, each layer gets ranks of its own, so B is block diagonal. Without, the layers
+    must share their A.
+    """
     adapted = [layer for layer in stack.layers.values() if isinstance(layer, Adapted)]
     count, outputs, inputs = stack.shape
     rank, scale = max(layer.rank for layer in adapted), adapted[0].scale or 1.0
-    total, first = rank * len(stack.layers), 0
+    total, first = rank * (len(stack.layers) if own_ranks else 1), 0
     a = adapted[0].lora_A.new_zeros(count, total, inputs)
     b = a.new_zeros(count, outputs, total)
     for number, layer in enumerate(stack.layers.values()):
         rows = slice(first, first := first + layer.weight.shape[1])
         if isinstance(layer, Adapted):
-            ranks = slice(number * rank, number * rank + layer.rank)
+            ranks = slice(start := number * rank * own_ranks, start + layer.rank)
             a[:, ranks] = layer.lora_A.detach()
             b[:, rows, ranks] = layer.lora_B.detach() * (layer.scale / scale)
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), total, scale
@@ -79,7 +89,7 @@ def join_factors(stack: Stack) -> tuple[Tensor, Tensor, int, float]:
 def split_factors(
     stack: Stack, a: Tensor, b: Tensor, were_joined: bool
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yield each layer's path, A [E, R, K] and B [E, N, R], undoing `join_factors` if it ran."""
+    """Yield each layer's path, A [E, R, K] and B [E, N, R], undoing `own_ranks` if `were_joined`."""
     count = stack.shape[0]
     a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
     sizes = [layer.weight.shape[1] for layer in stack.layers.values()]

@@ -1,9 +1,13 @@
 """LoRA on the stacked weights of a mixture's experts."""
 
-from torch import Tensor
+from collections.abc import Iterable
+
+from torch import Tensor, nn
 
 from boostr import ops
 from boostr.lora.layers import Adapted
+from boostr.models.layers import MixtureOfExperts
+from boostr.quant.layers import STACKS
 
 
 class AdaptedStack(Adapted):
@@ -13,3 +17,41 @@ class AdaptedStack(Adapted):
         out: Tensor = self.base_layer(x, experts)
         narrow = ops.expert_linear(self._dropped(x).to(self.lora_A.dtype), experts, self.lora_A)
         return (out + ops.expert_linear(narrow * self.scale, experts, self.lora_B)).to(out.dtype)
+
+
+def stacks_of(mixture: MixtureOfExperts) -> dict[str, nn.Module]:
+    """Return the experts' projections by name, adapted or not. The down projection is last."""
+    children = mixture.experts.named_children()
+    return {n: m for n, m in children if isinstance(getattr(m, "base_layer", m), STACKS)}
+
+
+def expert_targets(model: nn.Module, dropout: float) -> list[str]:
+    """Return the paths that `add_lora(experts=True)` adapts, or say why it cannot."""
+    if dropout:
+        raise ValueError("experts=True needs dropout=0, since peft could not open the adapter")
+    paths = [
+        f"{path}.experts.{name}"
+        for path, mixture in model.named_modules()
+        if isinstance(mixture, MixtureOfExperts) and path.startswith("layers.")
+        for name in stacks_of(mixture)
+    ]
+    if not paths:
+        raise ValueError("experts=True needs a mixture of experts, and this model has no experts")
+    return paths
+
+
+def share_down_factors(model: nn.Module) -> None:
+    """Give each mixture's adapted gate and up projections one A, which is the gate's.
+
+    transformers joins the two in one parameter, so that is how peft adapts them.
+    """
+    for mixture in model.modules():
+        if isinstance(mixture, MixtureOfExperts):
+            joined = [*stacks_of(mixture).values()][:-1]
+            if all(isinstance(layer, Adapted) for layer in joined):
+                for layer in joined[1:]:
+                    layer.lora_A = joined[0].lora_A
+
+
+def have_one_down_factor(layers: Iterable[nn.Module]) -> bool:
+    return len({id(getattr(layer, "lora_A", layer)) for layer in layers}) == 1
