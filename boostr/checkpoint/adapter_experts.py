@@ -89,7 +89,7 @@ def join_factors(stack: Stack, own_ranks: bool = True) -> tuple[Tensor, Tensor, 
 def split_factors(
     stack: Stack, a: Tensor, b: Tensor, were_joined: bool
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Yield each layer's path, A [E, R, K] and B [E, N, R], undoing `own_ranks` if `were_joined`."""
+    """Yield each layer's path, A [E, R, K] and B [E, N, R]. `were_joined` undoes `own_ranks`."""
     count = stack.shape[0]
     a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
     sizes = [layer.weight.shape[1] for layer in stack.layers.values()]
