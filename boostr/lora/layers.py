@@ -12,10 +12,10 @@ from boostr import ops
 from boostr.models.layers import Linear
 from boostr.models.layers.embedding import apply_gain
 from boostr.models.layers.heads import HeadProduct, head_product_of, plus_low_rank
-from boostr.models.layers.linear import Head, StackedLinear, loss_in_chunks
+from boostr.models.layers.linear import Head, StackedLinear
 from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
-from boostr.ops.loss import summed_cross_entropy
+from boostr.ops.loss import cross_entropy
 from boostr.ops.low_rank import add_low_rank
 from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
 from boostr.runtime.memory import allocate
@@ -74,9 +74,9 @@ class Adapted(nn.Module):
 
 
 class AdaptedLinear(Adapted):
-    def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """Return the projection or, given `labels`, its summed cross-entropy as `Head` does."""
-        return self._projected(x) if labels is None else self._loss(x, labels)
+    def forward(self, x: Tensor, *, labels: Tensor | None = None, **loss: Any) -> Tensor:
+        """Return the projection or, given `labels`, its cross-entropy as `Head` does."""
+        return self._projected(x) if labels is None else self._loss(x, labels, **loss)
 
     loss_forward = forward
 
@@ -101,14 +101,14 @@ class AdaptedLinear(Adapted):
         # Add in place where possible, since torch's own allocations fragment the heap.
         return update.add_(out) if update.dtype == out.dtype else (out + update).to(out.dtype)
 
-    def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
+    def _loss(self, x: Tensor, labels: Tensor, **loss: Any) -> Tensor:
         base: Any = self.base_layer
-        if self._base_is_plain():
-            narrow, up = self._narrowed(x, self.lora_A.dtype).to(x.dtype), self.lora_B.to(x.dtype)
-            return ops.linear_cross_entropy(x, base.weight, labels, base.bias, narrow=narrow, up=up)
-        if runs_as(base, QuantizedHead.forward):
-            return loss_in_chunks(self._projected, x, labels, base.out_features)
-        return summed_cross_entropy(self._projected(x), labels)
+        if not (runs_as(base, Head.forward) or runs_as(base, QuantizedHead.forward)):
+            return cross_entropy(self._projected(x), labels, **loss)
+        narrow, up = self._narrowed(x, self.lora_A.dtype).to(x.dtype), self.lora_B.to(x.dtype)
+        if loss.get("narrow") is not None:  # two low-rank terms are one of their total rank
+            narrow, up = torch.cat([narrow, loss["narrow"]], -1), torch.cat([up, loss["up"]], -1)
+        return base(x, labels=labels, **loss | {"narrow": narrow, "up": up})  # type: ignore[no-any-return]
 
     def _base_is_plain(self) -> bool:
         return any(runs_as(self.base_layer, forward) for forward in _PLAIN)

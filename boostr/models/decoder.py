@@ -20,15 +20,14 @@ from boostr.models.layers.attention_weights import AttentionWeights, weights_wan
 from boostr.models.layers.calling import argument_count, call, checked_hidden, new_state
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.experts import balancing_loss
-from boostr.models.layers.linear import Head, computes_loss, loss_in_chunks, times
+from boostr.models.layers.linear import Head, computes_loss, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
-from boostr.models.overrides import forward_of
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import InvalidArgument, check_count, wide_dtype
 from boostr.ops.context import recomputed
-from boostr.ops.loss import summed_cross_entropy
+from boostr.ops.loss import cross_entropy
 from boostr.runtime.devices import make_fork_safe
 from boostr.runtime.memory import end_training
 from boostr.runtime.passes import Handover
@@ -336,16 +335,13 @@ class Decoder(nn.Module):
     ) -> Tensor:
         total: Tensor
         if logits is not None or not computes_loss(self.lm_head):
-            total = summed_cross_entropy(
+            total = cross_entropy(
                 self.compute_logits(hidden) if logits is None else logits, targets
             )
-        elif self.logit_cap is None:  # the head is linear, so its input can take the scale
-            total = self.lm_head(times(hidden, self.logit_scale), labels=targets)
-        elif forward_of(self.lm_head) is Head.forward:
-            scaled = times(hidden, self.logit_scale)
-            total = self.lm_head(scaled, labels=targets, cap=self.logit_cap)
-        else:
-            total = loss_in_chunks(self.compute_logits, hidden, targets, self.config.vocab_size)
+        else:  # the head is linear, so its input can take the scale
+            total = self.lm_head(
+                times(hidden, self.logit_scale), labels=targets, cap=self.logit_cap
+            )
         return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
 
 

@@ -5,6 +5,7 @@ M rows, K input width, N output width, R rank.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +19,18 @@ Bands = Iterator[tuple[slice, Tensor]]
 
 
 @dataclass(eq=False)
+class Frozen:
+    """A quantised weight [N, K], which gets no gradient, as its two products.
+
+    Both take an adapter's `down`, `up` and `scale` last, and return as `Projections.project` does.
+    """
+
+    shape: tuple[int, int]
+    project: Callable[..., tuple[Tensor, Tensor | None]]  # of x [..., K] and a bias, into any `out`
+    transposed: Callable[..., tuple[Tensor, Tensor | None]]  # of a gradient [..., N]
+
+
+@dataclass(eq=False)
 class Projections:
     """A backend's differentiable kernels for `linear`, `lora_linear` and quantised weights."""
 
@@ -27,28 +40,54 @@ class Projections:
     product: Callable[..., Tensor]  # (out, a, b, bias=, adds=): out = a @ b + bias, or out += that
     empty: Callable[..., Tensor] = torch.empty
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+    def linear(self, x: Tensor, weight: Tensor | Frozen, bias: Tensor | None) -> Any:
         return self.lora_linear(x, weight, bias, None, None, 0.0)
 
     def lora_linear(self, *args: Any) -> Any:
-        return _Float.apply(self, *args)  # type: ignore[no-untyped-call]
+        """The weight may also be `Frozen`."""
+        return _Projection.apply(self, *args)  # type: ignore[no-untyped-call]
 
     def quantized(
-        self, x: Tensor, bias: Tensor | None, run: Callable[[], Tensor], bands: Callable[..., Bands]
-    ) -> Tensor:
+        self,
+        x: Tensor,
+        bias: Tensor | None,
+        shape: Any,
+        run: Callable[[], Tensor],
+        bands: Callable[..., Bands],
+    ) -> Any:
         """Return `run()`, a product with the frozen weight that `bands(dtype)` dequantises."""
-        return _Quantized.apply(self, x, bias, run, bands)  # type: ignore[no-untyped-call,no-any-return]
+        held = [run]  # it refers to x, which the backward pass does not need
+        weight = Frozen(shape, lambda *_: (held.pop()(), None), partial(self.by_bands, bands))
+        return self.linear(x, weight, bias)
+
+    def by_bands(
+        self, bands: Callable[..., Bands], grad: Tensor, down: Any, up: Any, scale: float
+    ) -> tuple[Tensor, Tensor | None]:
+        """Compute `Frozen.transposed` in floats, one band of the weight at a time."""
+        d_out, narrow = as_rows(grad), None
+        for outputs, weight in bands(grad.dtype):
+            if outputs.start == 0:  # several products add up in fp32
+                dtype = grad.dtype if len(weight) == grad.shape[-1] else torch.float32
+                shape = *grad.shape[:-1], weight.shape[1]
+                d_x = self.empty(shape, dtype=dtype, device=grad.device)
+            self.product(as_rows(d_x), d_out[:, outputs], weight, adds=outputs.start > 0)
+        if down is not None:
+            narrow = d_out.new_empty(len(d_out), len(down))
+            self.product(narrow, d_out, down.to(grad.dtype).t()).mul_(scale)
+            self.product(as_rows(d_x), narrow, up.to(grad.dtype).t(), adds=True)
+        return d_x, narrow
 
 
-class _Float(torch.autograd.Function):
+class _Projection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Projections, *args: Any) -> Tensor:
         x, weight, _, down, up, ctx.scale = args
-        out, narrow = kernels.project(*args)
+        ctx.frozen = weight if isinstance(weight, Frozen) else None
+        out, narrow = weight.project(x, *args[2:]) if ctx.frozen else kernels.project(*args)
         ctx.kernels, ctx.needs = kernels, ctx.needs_input_grad[1:]
         ctx.make_x, inputs = recomputation_of(x) if ctx.needs[1] or ctx.needs[3] else (None, ())
-        ctx.save_for_backward(weight, down, up, narrow, *inputs)
-        return out
+        ctx.save_for_backward(None if ctx.frozen else weight, down, up, narrow, *inputs)
+        return out  # type: ignore[no-any-return]
 
     @staticmethod
     @first_order
@@ -59,8 +98,12 @@ class _Float(torch.autograd.Function):
         weight, down, up, narrow, *inputs = ctx.saved_tensors
         needs, d_out, product = ctx.needs, as_rows(grad), ctx.kernels.product
         d_x = d_weight = d_bias = d_down = d_up = None
-        if needs[0] and down is not None:  # the same form as the forward pass, transposed
-            d_x, d_narrow = ctx.kernels.project(grad, weight.t(), None, up.t(), down.t(), ctx.scale)
+        # The input's gradient has the same form as the forward pass, with each matrix transposed.
+        adapter = (None, None, 0.0) if down is None else (up.t(), down.t(), ctx.scale)
+        if needs[0] and ctx.frozen:
+            d_x, d_narrow = ctx.frozen.transposed(grad, *adapter)
+        elif needs[0] and down is not None:
+            d_x, d_narrow = ctx.kernels.project(grad, weight.t(), None, *adapter)
         elif needs[0]:
             product(as_rows(d_x := empty(*grad.shape[:-1], weight.shape[1])), d_out, weight)
         elif needs[3]:
@@ -77,25 +120,3 @@ class _Float(torch.autograd.Function):
             d_up = empty(*up.shape, dtype=torch.float32)
             product(d_up.t(), as_rows(narrow).t(), d_out)
         return None, d_x, d_weight, d_bias, d_down, d_up, None
-
-
-class _Quantized(torch.autograd.Function):
-    """The weight gets no gradient, so x need not be saved."""
-
-    @staticmethod
-    def forward(ctx: Any, kernels: Projections, x: Tensor, bias: Any, run: Any, bands: Any) -> Any:
-        ctx.kernels, ctx.bands, ctx.shape = kernels, bands, x.shape
-        return run()
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> Gradients:
-        d_out, d_x, d_bias = as_rows(grad), None, None
-        for outputs, weight in ctx.bands(grad.dtype) if ctx.needs_input_grad[1] else ():
-            if d_x is None:  # several bands add up in fp32
-                dtype = grad.dtype if len(weight) == grad.shape[-1] else torch.float32
-                d_x = ctx.kernels.empty(ctx.shape, dtype=dtype, device=grad.device)
-            ctx.kernels.product(as_rows(d_x), d_out[:, outputs], weight, adds=outputs.start > 0)
-        if ctx.needs_input_grad[2]:
-            d_bias = d_out.sum(0, dtype=torch.float32)
-        return None, d_x, d_bias, None, None

@@ -1,12 +1,15 @@
 """Projections and embeddings over quantised weights. They are called as the float ones are."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from boostr.models.layers.embedding import Embedding, apply_gain
 from boostr.models.layers.heads import HeadProduct
-from boostr.models.layers.linear import Head, Linear, StackedLinear, loss_in_chunks
+from boostr.models.layers.linear import Head, Linear, StackedLinear
 from boostr.models.overrides import runs_as
+from boostr.ops.loss import loss_in_chunks
 from boostr.quant.weights import QuantizedWeight, StackedWeight
 
 
@@ -52,11 +55,11 @@ class QuantizedLinear(QuantizedLayer):
 class QuantizedHead(QuantizedLinear):
     _kind = Head
 
-    def forward(self, x: Tensor, *, labels: Tensor | None = None) -> Tensor:
-        """Return the logits or, given `labels`, their summed cross-entropy."""
+    def forward(self, x: Tensor, *, labels: Tensor | None = None, **loss: Any) -> Tensor:
+        """Return the logits or, given `labels`, their cross-entropy as `Head` does."""
         if labels is None:
             return super().forward(x)
-        return loss_in_chunks(super().forward, x, labels, self.out_features)
+        return loss_in_chunks(super().forward, x, labels, self.out_features, **loss)
 
     loss_forward = forward
 

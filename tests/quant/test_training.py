@@ -8,7 +8,6 @@ import torch
 import boostr
 import tiny
 from boostr import ops
-from boostr.models.layers import linear
 from boostr.quant.surgery import format_of, quantized_layers
 
 ROWS = tiny.rows(9, 30, 4, 17, 61, 12, 7, 25)
@@ -18,8 +17,8 @@ every_format = pytest.mark.parametrize("quant", tiny.QUANTS)
 @every_format
 @pytest.mark.parametrize("targets", [None, ["lm_head", "embed_tokens"]])
 def test_gradients_are_those_over_the_dequantised_base(model, quant, targets, backend, monkeypatch):
-    monkeypatch.setattr(linear, "_LOGITS", 1)
-    monkeypatch.setattr(linear, "_LEAST_ROWS", 7)
+    monkeypatch.setattr("boostr.ops.loss._LOGITS", 1)
+    monkeypatch.setattr("boostr.ops.loss._LEAST_ROWS", 7)
     tiny.randomise_adapter(
         boostr.add_lora(boostr.quantize(model, quant), rank=3, alpha=1, targets=targets)
     )

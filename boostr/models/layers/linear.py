@@ -1,19 +1,12 @@
 """Projections, and the language-model head, which also computes the loss."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.labels import IGNORED_LABEL
 from boostr.models.overrides import forward_of, hooks_of
-from boostr.ops.arguments import has_values
-from boostr.ops.context import recomputed
-from boostr.ops.loss import summed_cross_entropy
-
-_LOGITS = 1 << 21  # how many logits a chunked loss holds at a time
-_LEAST_ROWS = 64  # with smaller chunks, dequantising the head for each would be a noticeable cost
 
 
 class Linear(nn.Linear):
@@ -60,13 +53,11 @@ class StackedLinear(nn.Module):
 class Head(Linear):
     """The output projection. It computes the loss, since FSDP gathers its weight only in here."""
 
-    def forward(
-        self, x: Tensor, *, labels: Tensor | None = None, cap: float | None = None
-    ) -> Tensor:
-        """Return the logits or, given `labels`, their summed cross-entropy under any `cap`."""
+    def forward(self, x: Tensor, *, labels: Tensor | None = None, **loss: Any) -> Tensor:
+        """Return the logits or, given `labels`, `ops.linear_cross_entropy` with these keywords."""
         if labels is None:
             return super().forward(x)
-        return ops.linear_cross_entropy(x, self.weight, labels, self.bias, cap=cap)
+        return ops.linear_cross_entropy(x, self.weight, labels, self.bias, **loss)
 
     loss_forward = forward  # a head names the `forward` that takes labels; an override may not
 
@@ -78,25 +69,6 @@ def computes_loss(head: nn.Module) -> bool:
         for hook in hooks_of(head)
     )
     return only_sharded and forward_of(head) is getattr(type(head), "loss_forward", False)
-
-
-def loss_in_chunks(
-    head: Callable[[Tensor], Tensor], x: Tensor, labels: Tensor, vocabulary: int
-) -> Tensor:
-    """Return the summed cross-entropy of head(x), recomputing logits by chunk for backward."""
-    x, labels = x.flatten(0, -2), labels.flatten()
-    if has_values(labels):
-        x, labels = x[labelled := labels != IGNORED_LABEL], labels[labelled]
-
-    def loss(rows: Tensor, targets: Tensor) -> Tensor:
-        return summed_cross_entropy(head(rows), targets)
-
-    size = max(_LOGITS // vocabulary, _LEAST_ROWS)
-    losses = [
-        recomputed(loss, *chunk) if torch.is_grad_enabled() else loss(*chunk)
-        for chunk in zip(x.split(size), labels.split(size), strict=True)
-    ]
-    return torch.stack(losses).sum()
 
 
 def times(x: Tensor, factor: float) -> Tensor:

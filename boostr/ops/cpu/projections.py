@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.ops.chunked_loss import ChunkedLoss
 from boostr.ops.cpu import forward, memory
 from boostr.ops.cpu.launch import empty, launch
-from boostr.ops.loss import ChunkedLoss
 from boostr.ops.projection import Projections
 
 _DEPTH = 4096  # terms summed per launch, which bounds a product's scratch memory

@@ -71,7 +71,7 @@ def trained_int_linear(
     bands = partial(
         int_bands, codes, scales, options["shape"], native_layout(codes, scales, options)
     )
-    return trained.quantized(x, bias, run, bands)
+    return trained.quantized(x, bias, options["shape"], run, bands)
 
 
 def trained_fp8_linear(
@@ -79,7 +79,7 @@ def trained_fp8_linear(
 ) -> Tensor:
     run = partial(fp8_linear, x, q, scale, bias, granularity=granularity)
     bands = partial(fp8_bands, q, *as_grid(q, scale, granularity))
-    return trained.quantized(x, bias, run, bands)
+    return trained.quantized(x, bias, q.shape, run, bands)
 
 
 def _multiply(out: Tensor, x: Tensor, bands: Bands, bias: Tensor | None) -> None:

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.chunked_loss import ChunkedLoss
 from boostr.ops.cuda.language import at, read
 from boostr.ops.cuda.launch import launch, view
 from boostr.ops.cuda.projections import trained
-from boostr.ops.loss import ChunkedLoss
 
 
 def row_losses(logits: Tensor, labels: Tensor, differentiate: bool) -> Tensor:

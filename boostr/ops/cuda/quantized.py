@@ -36,7 +36,7 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
     run = partial(path(x, weight), x, weight)
     wanted = x.requires_grad or (weight.bias is not None and weight.bias.requires_grad)
     if wanted and torch.is_grad_enabled():
-        return trained.quantized(x, weight.bias, run, partial(_bands, weight))
+        return trained.quantized(x, weight.bias, weight.shape, run, partial(_bands, weight))
     with torch.no_grad():
         return run()
 

@@ -121,7 +121,7 @@ def test_the_scan_at_any_size(length, sharing, width, size):
 
 def test_the_loss_is_taken_in_chunks_of_labelled_rows(monkeypatch):
     monkeypatch.setattr(projections.linear_cross_entropy, "logits_bytes", 1)
-    monkeypatch.setattr("boostr.ops.loss._MIN_ROWS", 7)
+    monkeypatch.setattr("boostr.ops.chunked_loss._MIN_ROWS", 7)
     x, labels = torch.randn(50, 9), torch.randint(33, (50,))
     labels[::3] = -100
     assert_like_float64(ops.linear_cross_entropy, x, torch.randn(33, 9), labels, torch.randn(33))

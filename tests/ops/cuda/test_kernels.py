@@ -298,7 +298,7 @@ def test_fp8_codes_are_torchs_to_the_bit(format):
 
 def test_the_loss_in_several_chunks(monkeypatch):
     monkeypatch.setattr(loss.linear_cross_entropy, "logits_bytes", 1)
-    monkeypatch.setattr("boostr.ops.loss._MIN_ROWS", 3)
+    monkeypatch.setattr("boostr.ops.chunked_loss._MIN_ROWS", 3)
     x, weight, labels = torch.randn(8, 16), torch.randn(9000, 16) / 4, torch.randint(9000, (8,))
     assert_like_reference(ops.linear_cross_entropy, x, weight, labels, trains=True)
 
