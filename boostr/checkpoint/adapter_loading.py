@@ -20,6 +20,7 @@ from boostr.checkpoint.source import Source, open_source
 from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, read_metadata
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
+from boostr.lora.stacks import share_down_factors
 from boostr.models import Decoder
 from boostr.models.reader import reading
 from boostr.models.registry import Family, expert_names, find_family
@@ -233,6 +234,8 @@ def _adapt_experts(
                     layer = surgery.adapt(model, path, down.shape[1], scale, adapter.config.dropout)
                     layer.lora_A.copy_(down)
                     layer.lora_B.copy_(up)
+    if not were_joined:
+        share_down_factors(model)
     return updates
 
 

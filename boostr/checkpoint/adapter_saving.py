@@ -19,7 +19,6 @@ from boostr.checkpoint.tensors import StoredTensor, write_safetensors
 from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
-from boostr.lora.layers import Adapted
 from boostr.models import Decoder
 from boostr.models.metadata import Origin
 from boostr.models.wrappers import is_builtin
@@ -49,12 +48,13 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
     family, layers = peft_family(model, base.origin.model_type), surgery.adapted_layers(model)
     stored_name, dropout = family.checkpoint_name, max(layer.dropout for layer in layers.values())
 
+    own_ranks = adapter_experts.needs_own_ranks(model, family)
     stacked: dict[str, Tensor] = {}
     parameters: dict[str, tuple[int, float]] = {}
     for _, _, stacks in adapter_experts.mixtures(model, family):
-        adapted = [s for s in stacks if any(isinstance(m, Adapted) for m in s.layers.values())]
+        adapted = [stack for stack in stacks if stack.is_adapted]
         for module, stack in adapter_experts.with_peft_paths(adapted):
-            a, b, rank, scale = adapter_experts.join_factors(stack)
+            a, b, rank, scale = adapter_experts.join_factors(stack, own_ranks)
             parameters[stack.path] = rank, scale
             stacked |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
             layers = {path: layer for path, layer in layers.items() if path not in stack.layers}
@@ -85,7 +85,7 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
         "boostr_base_dtype": str(model.dtype).removeprefix("torch.") if extras else None,
         "boostr_base_fingerprint": base.fingerprint,
         "boostr_base_stamp": base.file_stats,
-        "boostr_experts": "1" if stacked else None,  # their factors come from `join_factors`
+        "boostr_experts": "1" if own_ranks else None,  # see `join_factors`
     }
     tensors = {family.adapter_name(name): tensor for name, tensor in tensors.items()} | stacked
     tensors = {PREFIX + name: tensor for name, tensor in tensors.items()}

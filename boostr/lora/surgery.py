@@ -15,7 +15,7 @@ from boostr.lora.layers import (
     Base,
     move_to_huge_pages,
 )
-from boostr.lora.stacks import AdaptedStack
+from boostr.lora.stacks import AdaptedStack, expert_targets, share_down_factors
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.wrappers import plain_path
@@ -34,6 +34,7 @@ def add_lora(
     alpha: float = 32,
     targets: Iterable[str] | str | None = None,
     dropout: float = 0.0,
+    experts: bool = False,
 ) -> Decoder:
     """Add a LoRA adapter to the model in place, freeze everything else, and return the model.
 
@@ -44,6 +45,8 @@ def add_lora(
         targets: Names of layers, such as "q_proj" or "lm_head". The default is every projection
             in the blocks, except the experts' and those on which peft would refuse an adapter.
         dropout: The probability of dropping each of the adapter's inputs in training.
+        experts: Also adapt every expert of a mixture, as peft's `target_parameters` do. With
+            `targets=[]`, nothing else is adapted.
 
     Raises:
         ValueError: An argument is invalid, a target matches no layer, or there is an adapter.
@@ -53,10 +56,13 @@ def add_lora(
     dropout = validated("dropout", dropout, _Dropout)
     if adapted_layers(model):
         raise ValueError("this model already has an adapter; train that, or call merge_lora first")
-    paths = _targeted(model, targets)
+    stacks = expert_targets(model, dropout) if validated("experts", experts, bool) else []
+    paths = [] if stacks and targets in ([], ()) else _targeted(model, targets)
     model.requires_grad_(False)
-    for path in paths:
+    for path in dict.fromkeys([*paths, *stacks]):
         adapt(model, path, rank, alpha / rank, dropout).initialize()
+    if stacks:
+        share_down_factors(model)
     gather_factors(model)
     return given
 
