@@ -123,7 +123,7 @@ def special_tokens(tokenizer: Any) -> dict[int, str]:
     return {number: token.content for number, token in added if token.special}
 
 
-def shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
     """Return the common prefix's length, by bisection: slices compare far faster than a loop."""
     low, high = 0, min(len(one), len(other))
     while low < high:

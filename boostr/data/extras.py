@@ -160,7 +160,7 @@ def _is_rendering(
 
 def _hint(name: str, value: Any, used: Sequence[str]) -> str:
     if name in ("chosen", "rejected"):
-        return "To learn the better answers, name completion_column='chosen'"
+        return "To learn from preferences, fill both chosen and rejected, and name no completion"
     if name == "enable_thinking":
         return f"Move it into a column {_KWARGS}"
     if name == "text":

@@ -2,11 +2,11 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
-from boostr.data import extras, fields, media
+from boostr.data import extras, fields, media, preferences
 from boostr.data.fields import as_number, json_column, normal_name, text_of
 from boostr.data.messages import (
     ROLES,
@@ -22,6 +22,7 @@ from boostr.labels import IGNORED_LABEL
 # The columns that make each kind of row. The first form that a row fits decides.
 _FORMS = (
     ("ids", ("input_ids",)),
+    *(("preference", names) for names in preferences.ANSWERS),
     ("chat", ("messages",)),
     ("chat", ("conversations",)),
     ("chat", ("conversation",)),
@@ -74,7 +75,33 @@ class Pair:
         return Chat([{"role": role, "content": text} for role, text in turns if text])
 
 
-Row = Ids | Pair | Chat | str | PlainText
+@dataclass(frozen=True)
+class Preference:
+    """A better and a worse answer, each with the same prompt before it."""
+
+    chosen: Pair | Chat | str
+    rejected: Pair | Chat | str
+
+    def as_chat(self) -> "Preference":
+        """Return the row for a chat template. Whole texts stay, unless they are dialogues."""
+        one, other = self.chosen, self.rejected
+        if isinstance(one, Pair) and isinstance(other, Pair):
+            asked = preferences.transcript(one.prompt)
+            if asked and not asked[-1]["content"]:  # it ends in "Assistant:"
+                texts, system = [one.prompt + one.answer, one.prompt + other.answer], one.system
+            else:
+                asked = replace(one, answer="").as_chat().messages
+                answers = ({"role": "assistant", "content": side.answer} for side in (one, other))
+                return Preference(*(Chat([*asked, answer], len(asked)) for answer in answers))
+        elif isinstance(one, str) and isinstance(other, str):
+            texts, system = [one, other], ""
+        else:
+            return self
+        dialogues = [preferences.transcript(text) for text in texts]
+        return _two_chats(dialogues, {"system": system}) if all(dialogues) else self
+
+
+Row = Ids | Pair | Chat | Preference | str | PlainText
 _Form = tuple[str, tuple[str, ...]]  # a kind of row, and its columns
 
 
@@ -126,6 +153,8 @@ class Columns:
         kind, names = next(filled, forms[0])
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
+        if kind == "preference":
+            values = preferences.unpacked(values, names, isinstance(row, Cells))
         if kind == "pair":  # outside CSV, JSON on one side only may be meant as literal text
             as_json = [name for name in names if is_messages_as_text(values[name])]
             if isinstance(row, Cells) or len(as_json) == len(names):
@@ -147,6 +176,8 @@ class Columns:
             as_answer = {"role": "assistant", "content": text}
             extras.refuse_unused(values, () if self.text else parts, names, [as_answer])
             return text
+        if kind == "preference":
+            return self._preference(names, values)
         used = [*names, *extras.TEMPLATE_INPUTS]
         used += extras.PROMPTS * bool(self.prompt or self.messages)
         used += extras.ANSWERS * bool(self.completion or self.messages)
@@ -160,6 +191,26 @@ class Columns:
         extras.refuse_unused(values, parts, used, messages)
         return example if isinstance(example, Pair) else _require_answer(example)
 
+    def _preference(self, names: tuple[str, ...], values: Mapping[str, Any]) -> Preference:
+        asked = preferences.prompt_column(values, names, normal_name(self.prompt or ""))
+        used = [asked or names[0], *names, *extras.PROMPTS * bool(self.prompt)]
+        if asked:
+            row = _two_answers(values, asked, names)
+            used += extras.HISTORY + extras.CONTEXT * (not _is_conversation(values[asked]))
+        elif any(_is_conversation(values[name]) for name in names):
+            row = _two_chats([values[name] for name in names], values)
+            # A prompt column usually repeats their first messages.
+            used += [name for name in extras.PROMPTS if _is_conversation(values.get(name))]
+        else:
+            texts = [text_of(values, name) for name in names]
+            preferences.require_shared_text(*texts)
+            row = Preference(*texts)
+        side = row.chosen.as_chat() if isinstance(row.chosen, Pair) else row.chosen
+        used += extras.TEMPLATE_INPUTS * isinstance(side, Chat)
+        parts = (*extras.QUESTION_PARTS, *extras.ANSWERS, "label") * self.strict
+        extras.refuse_unused(values, parts, used, side.messages if isinstance(side, Chat) else ())
+        return row
+
     def _named(self) -> list[str]:
         names = self.prompt, self.completion, self.messages, self.text
         return [normal_name(name) for name in names if name]
@@ -171,7 +222,8 @@ class Columns:
             return _FORMS
         usual = (names for kind, names in _FORMS if kind == "pair")
         pairs = dict.fromkeys((self.prompt or p[0], self.completion or p[-1]) for p in usual)
-        return [("pair", tuple(map(normal_name, names))) for names in pairs]
+        both = [form for form in _FORMS if form[0] == "preference" and not self.completion]
+        return [*both, *(("pair", tuple(map(normal_name, names))) for names in pairs)]
 
 
 def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:
@@ -218,6 +270,30 @@ def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
     if length := _repeated_length(question, reply):
         question, reply = reply[:length], reply[length:]
     return _chat(question + reply, values, question if prompt is None else ())
+
+
+def _two_answers(values: Mapping[str, Any], asked: str, names: tuple[str, ...]) -> Preference:
+    """Read a prompt column and two answer columns. An answer may be empty."""
+    is_text = not _is_conversation(values[asked])
+    prompt = fields.joined_text(values, [asked, *extras.CONTEXT]) if is_text else None
+    if is_text and not prompt:
+        raise ValueError(f"the row's {asked} is empty; fill it, or remove the row")
+    answers = [None if _is_conversation(values[n]) else text_of(values, n) for n in names]
+    history = extras.history_of(values)
+    if prompt and None not in answers and not history and not extras.template_args_of(values):
+        return Preference(*(Pair(prompt, a or "", extras.system_of(values)) for a in answers))
+    question = history + _as_turns(values, asked, prompt, "user")
+    replies = [_as_turns(values, n, a, "assistant") for n, a in zip(names, answers, strict=True)]
+    if question[-len(replies[0]) :] == replies[0]:  # the conversation includes the chosen answer
+        question = question[: -len(replies[0])]
+    return _two_chats([question + reply for reply in replies], values)
+
+
+def _two_chats(conversations: Sequence[Any], values: Mapping[str, Any]) -> Preference:
+    """Read two whole conversations. Their prompt is the messages that they start with."""
+    chats = [_chat(turns, values) for turns in conversations]
+    context = preferences.shared_messages(*(chat.messages for chat in chats))
+    return Preference(*(_require_answer(replace(chat, context=context)) for chat in chats))
 
 
 def _repeated_length(question: list[Message], reply: list[Message]) -> int:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.data import encoding
 from boostr.data.records import PlainText
-from boostr.data.rows import Columns, Ids, Pair, Row
+from boostr.data.rows import Columns, Ids, Pair, Preference, Row
 from boostr.data.sources import check_data, placed_rows
 from boostr.data.template import ChatTemplate
 from boostr.data.text import unless_blank
@@ -106,6 +106,8 @@ def _encoded(model: Decoder, data: Any, name: str) -> Iterator[list[int]]:
 def _ids_of(model: Decoder, row: Row | None) -> Iterable[int]:
     if row is None:
         return []
+    if isinstance(row, Preference):
+        row = row.chosen
     if isinstance(row, Ids):
         return row.ids
     tokenizer = model.tokenizer

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from boostr.data.rows import Preference, Row
 from boostr.data.sources import Data, check_data, may_be_endless, placed_rows
 from boostr.errors import DataError
 from boostr.models import Decoder
@@ -22,7 +23,10 @@ _MAX_EMPTY_ROWS = 10_000  # a stream is abandoned after this many consecutive ro
 
 
 class Examples:
-    """Reads and encodes `data` as it is iterated. A bad row raises DataError."""
+    """Reads and encodes `data` as it is iterated. A bad row raises DataError.
+
+    With `preferences`, the rows may be preference pairs, if all of them are.
+    """
 
     def __init__(
         self,
@@ -31,6 +35,7 @@ class Examples:
         options: Options,
         name: str = "the data",
         when: datetime | None = None,
+        preferences: bool = False,
     ) -> None:
         check_data(data, name)
         self.encoder = Encoder(model, options, when or datetime.now())
@@ -38,23 +43,44 @@ class Examples:
         self.may_be_endless = may_be_endless(data)
         self._data: Any = data
         self._columns = options.columns
-        self._rows = self._cut = self._dropped = 0
+        self._takes_pairs = preferences
+        self._are_pairs: bool | None = None  # the first row decides
+        self._rows = self._cut = self._dropped = self._tied = 0
 
     def __iter__(self) -> Iterator[Example]:
         empty_rows = 0
         for place, row in placed_rows(self._data, self._columns, self.name):
             try:
                 example = self._columns.read(row)
+                self._check_kind(example)
                 examples, cut = ([], False) if example is None else self.encoder.encode(example)
             except ValueError as error:
                 raise DataError(f"{place}: {error}") from None
             self._rows += 1
             self._cut += cut and bool(examples)
             self._dropped += cut and not examples
+            self._tied += isinstance(example, Preference) and not cut and not examples
             empty_rows = 0 if examples else empty_rows + 1
             if self.may_be_endless and empty_rows == _MAX_EMPTY_ROWS:
                 raise self.nothing_to_learn()
             yield from examples
+
+    def _check_kind(self, row: Row | None) -> None:
+        if row is None:
+            return
+        is_pair = isinstance(row, Preference)
+        if is_pair and not self._takes_pairs:
+            raise ValueError(
+                "the row is a preference pair, which only finetune takes. To use the better "
+                "answers, name completion_column='chosen' (--completion-column chosen)"
+            )
+        if self._are_pairs not in (None, is_pair):
+            this, earlier = ("has", "have not") if is_pair else ("lacks", "have them")
+            raise ValueError(
+                f"the row {this} chosen and rejected, but the earlier rows {earlier}. A run learns "
+                "either from examples or from preferences, so train on one kind after the other"
+            )
+        self._are_pairs = is_pair
 
     def all(self) -> list[Example]:
         if not (examples := list(self)):
@@ -63,18 +89,29 @@ class Examples:
         return examples
 
     def report_cuts(self) -> None:
-        """Warn about the rows that `max_length` has truncated or dropped since the last call."""
-        counts = (self._cut, "cut short"), (self._dropped, "dropped, with no answer token left")
+        """Warn about the rows that were truncated or dropped since the last call."""
+        counts = (self._cut, "cut short"), (self._dropped, f"dropped, with no {self._needed} left")
         if found := [f"{count} of {self._rows} rows {fate}" for count, fate in counts if count]:
             limit = f"max_length={self.encoder.max_length}"
             warnings.warn(f"{self.name}: at {limit}, {' and '.join(found)}", stacklevel=2)
-        self._rows = self._cut = self._dropped = 0
+        if self._tied:
+            count = f"{self._tied} of {self._rows} rows dropped"
+            warnings.warn(
+                f"{self.name}: {count}, as chosen and rejected are the same", stacklevel=2
+            )
+        self._rows = self._cut = self._dropped = self._tied = 0
+
+    @property
+    def _needed(self) -> str:
+        return "difference between the answers" if self._are_pairs else "answer token"
 
     def nothing_to_learn(self) -> DataError:
+        if self._tied and not self._dropped:
+            return DataError(f"{self.name}: chosen and rejected are the same in every row")
         if not self._dropped:
             return DataError(f"{self.name} holds no examples")
         return DataError(
-            f"{self.name}: max_length={self.encoder.max_length} leaves no answer token in any "
+            f"{self.name}: max_length={self.encoder.max_length} leaves no {self._needed} in any "
             "row, so there is nothing to learn; raise it"
         )
 
@@ -90,6 +127,12 @@ class Batches:
         self._per_epoch = math.ceil(len(self._all or ()) / self.size)
         epochs = (options.epochs or 1) * (1 - 1e-12)  # or 1.1 epochs of 50 steps would be 56
         self.steps = options.steps or math.ceil(epochs * self._per_epoch)
+        self._stream = iter(self._all or examples)
+        if (first := next(self._stream, None)) is None:
+            raise examples.nothing_to_learn()
+        self.first = first  # it shows what kind of examples these are
+        self._stream = itertools.chain([first], self._stream)
+        self._unread = self._streamed()
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -102,8 +145,16 @@ class Batches:
 
     def after(self, done: int) -> Iterator[list[Example]]:
         if self._all is None:
-            return itertools.islice(self._streamed(), done, self.steps)
+            return itertools.islice(self._unread, done, self.steps)
         return itertools.islice(self._epochs(self._all, done), self.steps - done)
+
+    def ahead(self, done: int) -> Iterator[list[Example]]:
+        """Yield what `after` will. What this reads of a stream is held in memory until then."""
+        if self._all is None:
+            self._unread, copy = itertools.tee(self._unread)
+            yield from itertools.islice(copy, done, self.steps)
+        else:
+            yield from self.after(done)
 
     def _epochs(self, examples: list[Example], done: int) -> Iterator[list[Example]]:
         first_epoch, skipped = divmod(done, self._per_epoch)
@@ -117,14 +168,13 @@ class Batches:
 
     def _streamed(self) -> Iterator[list[Example]]:
         """Yield batches in the given order, and start over if the iterable can be restarted."""
-        made = 0
+        made, stream = 0, self._stream
         while True:
-            stream, before = iter(self._examples), made
+            before = made
             while batch := list(itertools.islice(stream, self.size)):
                 made += 1
                 yield batch
-            if not made:
-                raise self._examples.nothing_to_learn()
             if made == before:
                 warnings.warn(f"the data ran out after {made} of {self.steps} steps", stacklevel=2)
                 return
+            stream = iter(self._examples)

@@ -14,7 +14,7 @@ from boostr.data import encoding
 from boostr.data.encoding import clipped, encode_sequel, encode_text
 from boostr.data.end_tokens import all_ends
 from boostr.data.records import PlainText
-from boostr.data.rows import Chat, Ids, Pair, Row
+from boostr.data.rows import Chat, Ids, Pair, Preference, Row
 from boostr.data.template import ChatTemplate, refuse_unseen
 from boostr.data.text import unless_blank
 from boostr.data.turns import Turns
@@ -48,6 +48,24 @@ class Example:
         return int((self.labels[1:] != IGNORED_LABEL).sum())
 
 
+class PreferencePair(Example):
+    """The tokens that two sequences start with, then the rest of the chosen, then of the other."""
+
+    __slots__ = ("middle", "shared")
+
+    def __init__(self, chosen: Example, rejected: Example, shared: int) -> None:
+        ids = np.concatenate([chosen.ids, rejected.ids[shared:]])
+        super().__init__(ids, np.concatenate([chosen.labels, rejected.labels[shared:]]))
+        self.shared, self.middle = shared, len(chosen.ids)
+
+    def sides(self) -> tuple[Example, Example]:
+        """Return the chosen sequence and the rejected one, each with its prompt."""
+        chosen = np.arange(self.middle)
+        rejected = np.r_[: self.shared, self.middle : len(self.ids)]
+        ids, labels = self.ids, self.labels
+        return Example(ids[chosen], labels[chosen]), Example(ids[rejected], labels[rejected])
+
+
 class Encoder:
     """Tokenises rows. A prompt gets exactly the ids that it would get in generation."""
 
@@ -63,27 +81,60 @@ class Encoder:
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
         """Return the row's examples that have labels, and whether `max_length` truncated it."""
-        limit = self.max_length
-        if isinstance(row, Pair) and encoding.is_chat(
-            self._tokenizer, self._chat, self._template_args
-        ):
-            row = row.as_chat()
-        if not isinstance(row, Chat):
-            refuse_unseen(self._template_args, "the row")
+        if isinstance(row, Preference):
+            return self._preference(row.as_chat() if self._is_chat else row)
         if isinstance(row, str | PlainText):
+            refuse_unseen(self._template_args, "the row")
             return list(self._chunks([row] if isinstance(row, str) else row.pieces)), False
-        if isinstance(row, Pair):
-            tokenizer = self._tokenizer
-            prompt = encode_text(tokenizer, clipped(tokenizer, row.opening, limit), start=True)
-            answer = self._closed(encode_sequel(tokenizer, clipped(tokenizer, row.answer, limit)))
-            wholes = [Ids(prompt + answer, [IGNORED_LABEL] * len(prompt) + answer)]
-        else:
-            wholes = self._conversation(row) if isinstance(row, Chat) else [row]
+        wholes, limit = self._sequences(row), self.max_length
         examples = [self._example(whole.ids[:limit], whole.labels[:limit]) for whole in wholes]
         cut = any(len(whole.ids) > limit for whole in wholes)
         if not cut and not any(example.trained for example in examples):
             raise ValueError("the row has no labelled token after its first, so nothing to learn")
         return [example for example in examples if example.trained], cut
+
+    def _sequences(self, row: Ids | Pair | Chat | str) -> list[Ids]:
+        """Return a row's tokens. A sequence that is longer than `max_length` may be incomplete."""
+        if isinstance(row, Pair) and self._is_chat:
+            row = row.as_chat()
+        if isinstance(row, Chat):
+            return self._conversation(row)
+        refuse_unseen(self._template_args, "the row")
+        if isinstance(row, Ids):
+            return [row]
+        tokenizer, limit = self._tokenizer, self.max_length
+        opening = row if isinstance(row, str) else row.opening
+        ids = encode_text(tokenizer, clipped(tokenizer, opening, limit), start=True)
+        if isinstance(row, str):
+            return [Ids(ids := self._closed(ids), ids)]
+        answer = self._closed(encode_sequel(tokenizer, clipped(tokenizer, row.answer, limit)))
+        return [Ids(ids + answer, [IGNORED_LABEL] * len(ids) + answer)]
+
+    def _preference(self, row: Preference) -> tuple[list[Example], bool]:
+        """Return the pair, unless its answers do not differ within `max_length`."""
+        if row.chosen == row.rejected:
+            return [], False
+        (chosen, *more), (rejected, *others) = map(self._sequences, (row.chosen, row.rejected))
+        if more or others:
+            raise ValueError(
+                "an answer has several turns, and the chat template rewrites the earlier ones; "
+                "end each answer after the first turn in which they differ"
+            )
+        limit = self.max_length
+        shared = max(encoding.shared_length(chosen.ids[:limit], rejected.ids[:limit]), 1)
+        sides = []
+        for whole in chosen, rejected:
+            labels = whole.labels[:limit]
+            if isinstance(row.chosen, str):  # the prompt is whatever the two texts start with
+                labels[:shared] = [IGNORED_LABEL] * shared
+            sides.append(self._example(whole.ids[:limit], labels))
+        differ = any((side.labels[shared:] != IGNORED_LABEL).any() for side in sides)
+        pairs: list[Example] = [PreferencePair(sides[0], sides[1], shared)] if differ else []
+        return pairs, max(len(chosen.ids), len(rejected.ids)) > limit
+
+    @cached_property
+    def _is_chat(self) -> bool:
+        return encoding.is_chat(self._tokenizer, self._chat, self._template_args)
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -24,7 +24,6 @@ from boostr.interrupts import ending_as_on_ctrl_c, interrupt_deferred
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
-from boostr.models.layers import Router
 from boostr.models.metadata import Origin
 from boostr.progress import on_terminal
 from boostr.quant.surgery import format_of
@@ -33,6 +32,7 @@ from boostr.training import packing, progress
 from boostr.training.base import SAMPLED, base_settings, codes_in_int8
 from boostr.training.communicators import Communicator, NoOpCommunicator, all_sum, joined
 from boostr.training.data import Batches, Examples
+from boostr.training.dpo import objective_for
 from boostr.training.examples import Example
 from boostr.training.fp8 import projecting_in_fp8
 from boostr.training.optimizer import Optimizer, learning_rate
@@ -41,7 +41,6 @@ from boostr.training.output import Output
 from boostr.training.state import RunInfo, State, restore_targets
 from boostr.training.weights import Replicated, Weights
 
-_ADAPTER_LR, _FULL_LR = 2e-4, 2e-5
 _DIVERGED = 3  # this many non-finite losses in a row are not worth saving
 _MAX_SKIPPED = 30  # after this many overflows in a row, the loss scale cannot be the cause
 _OFFSET = "offset from UTC in seconds"  # a key of a run's settings
@@ -49,7 +48,7 @@ _OFFSET = "offset from UTC in seconds"  # a key of a run's settings
 
 @dataclass(frozen=True)
 class Result:
-    """The losses of a run, each a mean over labelled tokens."""
+    """The losses of a run, each a mean over labelled tokens, or over preference pairs."""
 
     losses: list[float]  # one for each optimiser step
     eval_losses: list[float]  # before the first step, every `eval_every` steps, and after the last
@@ -125,11 +124,14 @@ class _Trainer:
         when = datetime.fromtimestamp(started + offset, UTC).replace(tzinfo=None)
         self.options = options
 
-        self.examples = Examples(model, data, options, when=when)
+        self.examples = Examples(model, data, options, when=when, preferences=True)
         self.batches = Batches(self.examples, options, comm.world_size)
         self.held_out = None
         if options.eval_data is not None:
-            self.held_out = Examples(model, options.eval_data, options, "eval_data", when).all()
+            held_out = Examples(model, options.eval_data, options, "eval_data", when, True)
+            self.held_out = held_out.all()
+        first = self.batches.first
+        self.objective = objective_for(model, first, self.held_out or (), options, comm)
         self.steps = self.batches.steps
         checksum = int(self.batches.fingerprint or "0", 16) % 2**32 + self.steps
         if all_sum(comm, checksum) != [checksum * comm.world_size]:
@@ -140,10 +142,7 @@ class _Trainer:
 
         fastest = fastest_dtype(comm.device if options.shard else model.device, model.dtype)
         name = options.precision or ("fp32" if fastest == torch.float32 else "bf16")
-        routers = (module for module in model.modules() if isinstance(module, Router))
-        trains_routers = any(router.weight.requires_grad for router in routers)
-        self.aux_weight = model.config.router_loss[0] if trains_routers else 0.0
-        default_lr = _ADAPTER_LR if self.is_adapter else _FULL_LR
+        default_lr = self.objective.adapter_lr if self.is_adapter else self.objective.full_lr
         self.lr = default_lr if options.lr is None else options.lr
         self.info = RunInfo(self.steps, name, started, self._settings(name) | {_OFFSET: offset})
         self.migrated: dict[str, Any] = {}
@@ -166,6 +165,7 @@ class _Trainer:
             "precision": precision,
             "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
             **base_settings(self.model, bool(self.output)),
+            **self.objective.settings(),
             **{name: getattr(self.options, name) for name in kept},
         }
 
@@ -229,10 +229,12 @@ class _Trainer:
     def _train(self, state: State) -> None:
         if not self.is_adapter:
             self.model.metadata.origin = None  # its weights will no longer match any file
+        done = min(len(state.losses), self.steps)
+        self.objective.begin(state, self.batches.ahead(done), self.held_out or ())
         self._evaluate(state)
         # A finished run is saved again, since another model may have been saved over it since.
         was_finished = len(state.losses) >= self.steps
-        for batch in self.batches.after(min(len(state.losses), self.steps)):
+        for batch in self.batches.after(done):
             metrics = self._step(state, batch)
             self.show(metrics)
             metrics |= self._evaluate(state)
@@ -253,29 +255,27 @@ class _Trainer:
         if not weights.model.training:  # `on_step` may have generated text
             weights.model.train()
         micro_batches = packing.own_batches(batch, options.batch_size, comm)
-        examples = [example for micro_batch in micro_batches for example in micro_batch]
-        counts = sum(e.trained for e in examples), sum(len(e.ids) for e in examples)
-        trained, tokens = all_sum(comm, *counts)
+        objective, sums = self.objective, []
+        objective.prepare(batch, micro_batches)
+        tokens = sum(map(objective.tokens, batch))
         # The ranks' gradients are averaged, so this weighs each token the same on any rank.
-        scale, total = optimizer.loss_scale * comm.world_size / trained, 0.0
+        scale = optimizer.loss_scale * comm.world_size / sum(map(objective.count, batch))
         with _seeded(weights.device, options.seed, done, comm.rank), torch.enable_grad():
             for micro_batch in micro_batches:
-                loss, objective = packing.summed_losses(
-                    weights.model, micro_batch, weights.device, options.packing, self.aux_weight
-                )
-                weights.backward(objective * scale, last=micro_batch is micro_batches[-1])
-                total += loss.item()
+                loss, own = objective.summed(weights.model, micro_batch, weights.device)
+                weights.backward(loss * scale, last=micro_batch is micro_batches[-1])
+                sums.append(own)
         grads, norm, found_inf = weights.gradients(options.max_grad_norm, optimizer.loss_scale)
         lr = learning_rate(self.lr, done, self.steps, options.warmup_steps)
         metrics: dict[str, Any] = dict(
             step=done + 1,
-            loss=all_sum(comm, total)[0] / trained,
+            **objective.means(sums, batch),
             lr=lr,
             grad_norm=None if found_inf else norm,
             loss_scale=optimizer.loss_scale,
             skipped=found_inf,
-            tokens=int(tokens),
-            trained_tokens=int(trained),
+            tokens=tokens,
+            trained_tokens=sum(example.trained for example in batch),
         )
         with interrupt_deferred():
             self.mid_update = True
@@ -299,10 +299,10 @@ class _Trainer:
         due = last or done % (self.options.eval_every or self.steps) == 0 or done == self.steps
         if self.held_out is None or not due or done in state.eval_losses:
             return {}
-        state.eval_losses[done] = loss = packing.held_out_loss(
-            weights.model, self.held_out, weights.device, self.options.batch_size, self.comm
-        )
-        metrics = {"step": done, "eval_loss": loss}
+        size = self.options.batch_size
+        means = self.objective.held_out(weights.model, self.held_out, weights.device, size)
+        state.eval_losses[done] = means["loss"]
+        metrics = {"step": done, **{f"eval_{name}": mean for name, mean in means.items()}}
         if self.output:
             self.output.log(metrics)
         self.show(metrics)
