@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -27,6 +28,9 @@ def serve(
     adapter: Annotated[
         list[str] | None, Option(help="NAME=PATH: also serve this LoRA adapter. May be repeated.")
     ] = None,
+    chat_template: Annotated[
+        str | None, Option(help="A Jinja file to use in place of the model's chat template.")
+    ] = None,
     max_rows: Annotated[int, Option(help="How many answers are decoded together.", min=1)] = 16,
     max_queue: Annotated[int, Option(help="How many more answers may wait.", min=0)] = 256,
     cache_bytes: Annotated[
@@ -43,12 +47,16 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, _access("A web page that may call it, such as http://localhost:3000.")
     ] = None,
+    parse_special: Annotated[
+        bool, Option("--parse-special", help="Let raw prompts spell control tokens, for editors.")
+    ] = False,
     **given: Any,
 ) -> None:
     """Serve a model to clients of OpenAI's and Anthropic's APIs."""
     adapters = _adapters(adapter or [])
     if given["draft"] is not None and given["speculate"] is False:
         raise ValueError("--draft cannot be used with --no-speculate")
+    template = Path(chat_template).expanduser().read_text("utf-8") if chat_template else None
     if missing := [module for module in _EXTRA if importlib.util.find_spec(module) is None]:
         raise ImportError(f"boostr serve needs {missing[0]}, from boostr's serve extra")
     with contextlib.ExitStack() as stack:
@@ -61,6 +69,8 @@ def serve(
             )
             stack.enter_context(listener)
             model = flags.load_model(given)
+            if template is not None:
+                model.tokenizer.chat_template = template
             service = Service(
                 model,
                 name or [_default_name(given["model"])],
@@ -68,6 +78,7 @@ def serve(
                 max_rows=max_rows,
                 max_queue=max_queue,
                 cache_bytes=cache_bytes,
+                parse_special=parse_special,
                 **flags.speculation_option(given, model),
             )
             stack.callback(service.close)

@@ -51,6 +51,7 @@ class Options:
     """The keyword options of `generate`, `stream` and `generate_batch`, as `resolve` makes them."""
 
     max_new_tokens: Count = 256
+    reasoning_budget: Count | None = None  # tokens, after which a block of reasoning is closed
     temperature: NonNegative = 1.0  # 0 is greedy
     top_k: Count = 0  # 0 keeps every token
     top_p: Probability = 1.0
@@ -151,7 +152,7 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
     load_tokenizer, raw = model.metadata.load_tokenizer or missing, values.get("chat") is False
     values["reply_format"] = ReplyFormat(load_tokenizer, values.get("template_args", {}), raw=raw)
     if "max_new_tokens" not in values:
-        values["max_reasoning_tokens"] = _DEFAULT_REASONING_TOKENS
+        values["max_reasoning_tokens"] = values.get("reasoning_budget", _DEFAULT_REASONING_TOKENS)
     if tools:
         choice, many = values.get("tool_choice", "auto"), values.get("parallel_tool_calls", True)
         values["toolset"] = Toolset(values["reply_format"], tools, choice, many)

@@ -37,7 +37,7 @@ class Reply:
         self._blank = ""  # white space after the reasoning so far
         self.calls: list[ToolCall] = []
         self.reasoning_length = 0  # in tokens
-        markers = form.markers(prompt, guided=guided)
+        self.markers = markers = form.markers(prompt, guided=guided)
         wanted = "\0".join([*markers, *stops])
         spelled = {t: text for t, text in form.specials.items() if text in wanted} if wanted else {}
         longest_first = sorted((spelled | form.call_tokens).items(), key=lambda t: -len(t[1]))

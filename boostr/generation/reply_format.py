@@ -128,6 +128,12 @@ class ReplyFormat:
         ids = self._ids(self.tags[0])
         return [] if self.decode(ids[:1]) == "[" else [ids]  # that could also start an array
 
+    def closing(self, markers: Sequence[str], may_call: bool) -> list[int]:
+        """Return the ids that end a block of reasoning which the model has not finished."""
+        if self.is_harmony:
+            return self._ids(END) + self.after_reasoning(may_call)
+        return self._ids("\n" + markers[1])
+
     def after_reasoning(self, may_call: bool) -> list[int]:
         """Return the ids that must come between the end of reasoning and an answer or a call."""
         header = f"{START}assistant" + f"{CHANNEL}final{MESSAGE}" * (not may_call)

@@ -13,6 +13,7 @@ from boostr.errors import CheckpointError
 from boostr.generation.bias import Bias
 from boostr.generation.guide import Guide
 from boostr.generation.options import Options
+from boostr.generation.reasoning_budget import ReasoningBudget
 from boostr.generation.reply import Reply, read
 from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.results import Completion as Completion
@@ -83,10 +84,13 @@ class Request:
         self._given = 0, 0, 0, 0  # how many tokens, pieces, thoughts and calls `delta` has given
         self._gave_end = False
         self._form, grammar, tools = options.reply_format, options.grammar, options.toolset
-        self.reply = self.guide = None
-        if streams or options.stop or grammar or tools:
+        self.reply = self.guide = self._reasoning = None
+        if streams or options.stop or grammar or tools or options.reasoning_budget is not None:
             self.reply = Reply(self._form, prompt, options.stop, guided=bool(grammar), tools=tools)
             self.guide = Guide(grammar, self.reply, prompt) if grammar else None
+            if options.reasoning_budget is not None:
+                may_call = tools is not None and tools.mode != "none"
+                self._reasoning = ReasoningBudget(options.reasoning_budget, self.reply, may_call)
         seed = None if options.seed is None else options.seed + index
         if seed is None:  # from torch's generator, so that torch.manual_seed governs it
             seed = int(torch.randint(2**62, (), device="cpu")) if options.temperature else 0
@@ -96,6 +100,11 @@ class Request:
     def capacity(self) -> int:
         """How many tokens its row of a cache should have room for."""
         return len(self.prompt) + max(initial_capacity(self.budget), len(self.tokens))
+
+    @property
+    def forced_token(self) -> int | None:
+        """The next token, if it is not the model's to choose."""
+        return next(iter(self._reasoning.forced), None) if self._reasoning else None
 
     def add(self, token: int, logprob: float, top: TopLogprobs | None = None) -> None:
         """Take the next token, and finish if a stop rule or the budget says so."""
@@ -114,6 +123,8 @@ class Request:
                 self.bias.count(token)
         if (reply := self.reply) is not None:
             text = reply.add(token, ends=ends)
+            if self._reasoning is not None:
+                self._reasoning.advance()
             if (self.guide is not None and self.guide.add(token, text)) or reply.stopped:
                 self.finish_reason = "stop"
         if self.finish_reason is None and len(self.tokens) == self.budget and not self._extend():

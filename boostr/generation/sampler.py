@@ -33,6 +33,9 @@ class Sample:
             self._chosen = _chosen(requests, logits)
         else:
             self._chosen = torch.cat([*map(_chosen, runs, logits.split([*map(len, runs)]))])
+        for row, request in enumerate(requests):
+            if (token := request.forced_token) is not None:
+                self._chosen[row] = token
         wanted = [self._chosen]
         if any(run[0].options.logprobs for run in runs):
             logprobs = logits.float().log_softmax(-1)

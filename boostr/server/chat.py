@@ -21,16 +21,13 @@ class Chat(Choices):
         self.prompts = [options.conversation(fields.require("messages", options.Objects))]
         fields.ignore("prediction")  # a guess at the answer, which only makes it faster
         fields.allow_only({"modalities": ["text"], "verbosity": "medium"})
-        variables = options.template_arguments(
-            fields, fields.take("reasoning_effort", options.Effort)
-        )
+        self.options |= options.reasoning(fields, fields.take("reasoning_effort", options.Effort))
         for name in "continue_final_message", "add_generation_prompt":
             if (value := fields.take(name, Flag)) is not None:
-                variables[name] = value
+                self.options["template_args"][name] = value
         budget = fields.take("max_tokens", Count, limits.DEFAULT_ANSWER_TOKENS)
         self.options |= options.openai_tools(fields, fields.take("tools", options.Objects, []))
         self.options |= {
-            "template_args": variables,
             "max_new_tokens": fields.take("max_completion_tokens", Count, budget),
             "logprobs": fields.take("logprobs", Flag),
             "top_logprobs": fields.take("top_logprobs", options.TopLogprobs),

@@ -2,13 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
+from boostr.data.encoding import clipped, encode_rendered, encode_text, shared_length
+from boostr.data.template import ChatTemplate
 from boostr.generation import Completion, Delta
 from boostr.generation.options import resolve
 from boostr.keywords import Count, Flag
 from boostr.server import options
 from boostr.server.choices import Choices, Scored, token_name
+from boostr.server.errors import ApiError, too_long
 from boostr.server.fields import Fields
 from boostr.server.translation import as_delta
 from boostr.server.wire import Json
@@ -21,7 +25,9 @@ class Completions(Choices):
 
     def read(self, fields: Fields) -> None:
         super().read(fields)
-        self.prompts = _prompts(fields)
+        self.prompts = self._given = _prompts(fields)
+        if not (parses := fields.take("parse_special", Flag, self.parse_special or None)):
+            self.prompts = [self._as_text(p, must_ask=parses is None) for p in self._given]
         fields.allow_only({"suffix": ""})
         self._echoes = fields.take("echo", Flag, False)
         self._offsets: Counter[int] = Counter()  # where each choice's next token starts
@@ -73,8 +79,39 @@ class Completions(Choices):
         ending = {"logprobs": table, "finish_reason": delta.finish_reason}
         return {"index": index, "text": text} | ending
 
+    def _as_text(self, prompt: Any, *, must_ask: bool) -> Any:
+        """Return a prompt in which the spelling of a control token is only text.
+
+        With `must_ask`, such a prompt is refused. An editor or a harness means the token, and an
+        application that quotes its user means the text, so either guess would wrong one of them.
+        """
+        if not isinstance(prompt, str):
+            return prompt
+        tokenizer, context = self.model.tokenizer, self.model.config.context_length
+        if (escaped := self._template.escaped_text(prompt)) == prompt:
+            return prompt
+        if must_ask:
+            at = shared_length(escaped, prompt) - 1  # type: ignore[arg-type]
+            problem = (
+                f"the prompt spells a control token, at {prompt[at : at + 24]!r}; send "
+                '"parse_special": true to mean the token, or false to mean the text. '
+                "`boostr serve --parse-special` makes true the default"
+            )
+            raise ApiError(400, problem, param="prompt")
+        start = {tokenizer.bos_token_id}.intersection(encode_text(tokenizer, "", start=True)[:1])
+        if context is not None and clipped(tokenizer, prompt, context) != prompt:
+            raise too_long(f"it has more tokens than the model's context of {context}")
+        return [*start, *encode_rendered(tokenizer, escaped)]
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Only to tell which tokens control the model, so a base model gets a stand-in."""
+        tokenizer = self.model.tokenizer
+        stand_in = None if tokenizer.chat_template else "{{ messages[-1].content }}"
+        return ChatTemplate(tokenizer, {"chat_template": stand_in})
+
     def _prompt_text(self, index: int) -> str:
-        prompt = self.prompts[index // self.options["n"]]
+        prompt = self._given[index // self.options["n"]]
         if isinstance(prompt, str):
             return prompt
         return str(self.model.tokenizer.decode(prompt, clean_up_tokenization_spaces=False))

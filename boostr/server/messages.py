@@ -15,7 +15,7 @@ from boostr.server.wire import Json, arguments_text, named_event, new_call_id, n
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
-_TOOL_KEYS = "name", "description", "input_schema", "strict", "input_examples"
+_UNSEEN_TOOL_KEYS = "type", "cache_control", "eager_input_streaming"
 # Claude Code opens the system prompt with this line for Anthropic's accounts. It changes with each
 # request, so with it no prefix could be reused.
 _BILLING_LINE = "x-anthropic-billing-header:"
@@ -35,15 +35,16 @@ class Messages(Translation):
         output, thinking = fields.part("output_config"), fields.part("thinking")
         effort = output.take("effort", options.Effort)
         mode = thinking.take("type", Literal["enabled", "adaptive", "disabled"])
-        thinking.ignore("budget_tokens", "display")  # the budget is a target, not a limit
-        variables = options.template_arguments(fields, "none" if mode == "disabled" else effort)
+        thinking.ignore("display")  # the reasoning itself is returned
+        budget = thinking.take("budget_tokens", Count)
+        self.options |= options.reasoning(fields, "none" if mode == "disabled" else effort, budget)
+        variables = self.options["template_args"]
         if mode is not None:
             variables.setdefault("enable_thinking", mode != "disabled")
         if messages[-1]["role"] == "assistant":  # the start of the answer, to be continued
             variables["continue_final_message"] = True
         schema = options.answer_format(output.part("format"))
         self.options |= _tool_options(fields) | {
-            "template_args": variables,
             "max_new_tokens": fields.take("max_tokens", Count, limits.DEFAULT_ANSWER_TOKENS),
             "stop": options.stop_strings(fields, "stop_sequences"),
             "json_schema": options.answer_format(fields.part("output_format")) or schema,
@@ -126,7 +127,7 @@ def _with_errors(turn: Json) -> Json:
 
 def _tool_options(fields: Fields) -> Json:
     tools = [
-        {key: tool[key] for key in _TOOL_KEYS if key in tool}
+        {key: value for key, value in tool.items() if key not in _UNSEEN_TOOL_KEYS}
         if tool.get("type") in (None, "custom")
         else tool
         for tool in fields.take("tools", options.Objects, [])

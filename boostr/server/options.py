@@ -33,6 +33,7 @@ _NEUTRAL = {
     "skip_special_tokens": True,
     "use_beam_search": False,
 }
+_NEUTRAL_IN_TOOLS = {"defer_loading": False, "allowed_callers": ["direct"]}
 _WORD = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _RESERVED = re.compile(r"chat_template|messages|tools|documents|\w+_token")
 
@@ -74,7 +75,16 @@ def _with_content(turn: Json) -> Json:
     return turn | {"content": ""} if turn.get("role") == "assistant" and not has_text else turn
 
 
-def template_arguments(fields: Fields, effort: str | None) -> Json:
+def reasoning(fields: Fields, effort: str | None, budget: int | None = None) -> Json:
+    """Return `template_args` and `reasoning_budget`, from an API's own fields for reasoning."""
+    variables = _template_arguments(fields, effort)
+    if effort == "none" and not variables["enable_thinking"]:  # some templates have no switch
+        budget = 0
+    budget = fields.take("reasoning_budget", Count, budget)
+    return {"template_args": variables, "reasoning_budget": budget}
+
+
+def _template_arguments(fields: Fields, effort: str | None) -> Json:
     """Return the chat template's variables. They are not escaped, so none may be free text."""
     given: Json = fields.take("chat_template_kwargs", Json, {})
     for name, value in given.items():
@@ -109,6 +119,8 @@ def tool_options(tools: Objects, choice: Any, parallel: bool | None) -> Json:
         if (kind := tool.get("type", "function")) != "function":
             problem = f"a tool of type {kind!r:.40} is not supported, only functions; turn it off"
             raise ApiError(400, problem, param="tools")
+        Fields(tool, "tools.").allow_only(_NEUTRAL_IN_TOOLS)
+    tools = [{k: v for k, v in tool.items() if k not in _NEUTRAL_IN_TOOLS} for tool in tools]
     if not tools and choice in (None, "auto", "none"):
         return {}
     return {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}

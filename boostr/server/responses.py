@@ -39,11 +39,10 @@ class Responses(Translation):
         reasoning.ignore("summary", "generate_summary")  # the reasoning itself is returned
         reasoning.allow_only({"context": "auto", "mode": "standard"})
         text.allow_only({"verbosity": "medium"})
-        effort = reasoning.take("effort", options.Effort)
+        self.options |= options.reasoning(fields, reasoning.take("effort", options.Effort))
         tools, budget = fields.take("tools", options.Objects, []), "max_output_tokens"
         self._echoed = {"instructions": instructions, "tools": tools}
         self.options |= options.openai_tools(fields, [*self._flattened(tools)]) | {
-            "template_args": options.template_arguments(fields, effort),
             "max_new_tokens": fields.take(budget, Count, limits.DEFAULT_ANSWER_TOKENS),
             "json_schema": options.answer_format(text.part("format")),
         }
@@ -75,16 +74,22 @@ class Responses(Translation):
         return self._event("failed", response=self._response("failed") | {"error": cause})
 
     def _flattened(self, tools: list[Json]) -> Iterator[Json]:
-        """Yield the tools, with those in a namespace under a name that includes it."""
+        """Yield the tools, with those in a namespace under a name that includes it.
+
+        Templates have no place for a namespace's description, so it opens its first tool's.
+        """
         for tool in tools:
             if tool.get("type") != "namespace":
                 yield tool
                 continue
             group = Fields(tool, "tools.")
-            namespace = group.require("name", str)
+            namespace, about = group.require("name", str), group.take("description", str)
             for inner in group.require("tools", options.Objects):
                 names = {"namespace": namespace, "name": inner.get("name")}
                 self._namespaced[_full_name(names)] = names
+                if about:
+                    own = Fields(inner, "tools.").take("description", str, "")
+                    inner, about = inner | {"description": f"{about}\n\n{own}".strip()}, None
                 yield inner | {"name": _full_name(names)}
 
     def _add_text(self, kind: str, text: str) -> Iterator[str]:

@@ -39,10 +39,11 @@ class Service:
         max_queue: int = 256,
         cache_bytes: int | None = None,
         speculate: bool | Decoder | None = None,
+        parse_special: bool = False,
     ) -> None:
         if clash := set(names).intersection(adapters or ()):
             raise ValueError(f"the adapter {clash.pop()!r} has the model's own name")
-        self.model, self._speculate = model, speculate
+        self.model, self._speculate, self._parse_special = model, speculate, parse_special
         self._adapters = dict.fromkeys(names) | {name: name for name in adapters or ()}
         self.names, self._capacity = [*self._adapters], max_rows + max_queue
         _ = model.tokenizer, resolve(model, {"speculate": speculate})  # fail now, if at all
@@ -99,7 +100,7 @@ class Service:
     def _read(self, api: type[Translation], body: bytearray) -> Translation:
         fields = Fields.parse(body)
         self.check_name(name := fields.take("model", str, self.names[0]))
-        request = api(fields, name, self.model)
+        request = api(fields, name, self.model, self._parse_special)
         most = min(limits.ANSWERS, self._capacity)
         if len(request.prompts) * request.options.get("n", 1) > most:
             cause = ", the server's --max-rows plus --max-queue" * (most < limits.ANSWERS)

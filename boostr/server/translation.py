@@ -18,8 +18,10 @@ from boostr.server.wire import Json
 class Translation(ABC):
     """One request and its answer. A subclass's `read` takes the fields that are its API's own."""
 
-    def __init__(self, fields: Fields, name: str, model: Decoder) -> None:
+    def __init__(self, fields: Fields, name: str, model: Decoder, parse_special: bool) -> None:
+        """`parse_special` lets a raw prompt spell control tokens, unless its request says no."""
         self.name, self.model, self.created = name, model, int(time.time())
+        self.parse_special = parse_special
         self.streams: bool = fields.take("stream", Flag, False)
         self.options = options.sampling(fields)
         self.prompts: list[Any] = []

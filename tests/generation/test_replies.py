@@ -399,3 +399,26 @@ def test_text_stays_before_gemmas_call_or_is_refused():
 def test_gemmas_own_thought_in_the_content_is_learnt():
     inline = ANSWER | {"content": GEMMA.thought.removesuffix("<turn|>")}
     assert_learnt(GEMMA, [USER, inline], [GEMMA.thought])
+
+
+@every("thought")
+@pytest.mark.parametrize("constraint", [{}, {"choices": ["High."]}])
+def test_reasoning_is_closed_at_its_budget(form, constraint):
+    model, endless = form.model(), form.thought.partition("Moon")[0] + "Moon" * 20
+    options = form.saying(endless, max_new_tokens=90, reasoning_budget=12, **constraint)
+    done = boostr.generate(model, "Tide?", **options)
+    assert 10 <= len(done.reasoning) <= 12 and ("Moon" * 3).startswith(done.reasoning)
+    assert done.text == "High." if constraint else "Moon" in done.text
+    assert replied(form, form.thought, reasoning_budget=30) == ("High.", "Moon", "stop")
+
+
+def test_gpt_oss_may_call_after_its_budget_but_not_reason_again():
+    opening = "<|channel|>analysis<|message|>"
+    closed = f"{opening}M<|end|><|start|>assistant"
+    options = dict(reasoning_budget=2, **TOOLS)
+    script = closed + HARMONY.call.partition("assistant")[2]
+    done = boostr.generate(HARMONY.model(), "Tide?", **HARMONY.saying(script, **options))
+    assert (done.reasoning, done.finish_reason) == ("M", "tool_calls")
+    script = closed + opening + "M" * 60
+    text, reasoning, _ = replied(HARMONY, script, max_new_tokens=80, **options)
+    assert reasoning == "M" and set(text) == {"M"}

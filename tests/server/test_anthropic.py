@@ -89,3 +89,9 @@ def test_models_and_errors_have_anthropics_shapes(served):
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as long:
         both(served, [{"role": "user", "content": "word " * 500}])
     assert long.value.body["type"] == "error"
+
+
+def test_thinking_ends_at_its_budget(qwen):
+    qwen.says(QWEN, "Moon" * 9)
+    for got in both(qwen, max_tokens=14, thinking={"type": "enabled", "budget_tokens": 8}):
+        assert (got.content[0].thinking, got.content[1].text) == ("MoonMoon", "onMo")

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 
+import boostr
 import tiny
 from boostr import cli
 
@@ -45,6 +46,7 @@ def test_sigterm_lets_a_running_answer_end():
     [
         ("--adapter folder", "NAME=PATH"),
         ("--adapter a=b --adapter a=c", "twice"),
+        ("--chat-template absent.jinja", "absent.jinja"),
         ("--allow-origin *", "one origin"),
         ("--port 0 --name a --adapter a=b", "own name"),
     ],
@@ -54,3 +56,21 @@ def test_bad_flags_get_a_message(flags, cause, monkeypatch, capsys, threads):
     with pytest.raises(SystemExit) as exit:
         cli.main()
     assert exit.value.code == 1 and cause in capsys.readouterr().err
+
+
+def test_a_gguf_file_is_served_with_another_template(tmp_path, monkeypatch, threads):
+    boostr.save(boostr.load(MODEL), file := tmp_path / "model.gguf")
+    (template := tmp_path / "own.jinja").write_text("Q: {{ messages[-1].content }} A:")
+    prompts = []
+
+    def opened(_, service):
+        done = service.engine.generate("Why?", max_new_tokens=1)
+        prompts.append(service.model.tokenizer.decode(done.prompt_tokens))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("boostr.server.listener.Listener.open", opened)
+    flags = ["--model", str(file), "--port", "0", "--chat-template", str(template)]
+    monkeypatch.setattr(sys, "argv", ["boostr", "serve", *flags])
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert prompts == ["Q: Why? A:"]

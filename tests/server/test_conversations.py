@@ -1,9 +1,11 @@
 """Conversations and fields as real clients send them, and the advice in errors."""
 
+import copy
+
 import pytest
 
 import tiny
-from chat_formats import QWEN
+from chat_formats import HARMONY, QWEN
 from serving import BODIES, HELLO, serving
 
 CHAT, _, RESPONSES, MESSAGES = BODIES
@@ -92,3 +94,37 @@ def test_errors_give_advice_that_a_client_can_follow():
         schema = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
         message = refusal(served, CHAT, response_format=schema)
         assert "uniqueItems" in message and "%json" not in message, message
+
+
+def test_reasoning_can_be_turned_off_where_the_template_has_no_switch():
+    with serving(copy.deepcopy(HARMONY.model())) as served:
+        served.says(HARMONY, "<|channel|>analysis<|message|>" + "M" * 40)
+        _, body = ask(served, CHAT, reasoning_effort="none", max_tokens=40)
+    message = body["choices"][0]["message"]
+    assert set(message["content"]) == {"M"} and "reasoning_content" not in message
+
+
+def test_a_namespaces_description_is_shown_and_a_deferred_tool_is_refused(qwen):
+    tool = {"type": "function", **TIDE}
+    group = {"type": "namespace", "name": "sea", "description": "All at sea.", "tools": [tool]}
+    assert ask(qwen, RESPONSES, tools=[group])[0] == 200 and "All at sea." in qwen.last_prompt
+    for path in RESPONSES, MESSAGES:
+        assert "defer_loading" in refusal(qwen, path, tools=[tool | {"defer_loading": True}])
+
+
+@pytest.mark.parametrize("has_template", [False, True])
+@pytest.mark.parametrize("by_default", [False, True])
+def test_a_raw_prompt_must_say_whether_it_spells_control_tokens(has_template, by_default):
+    model, text = tiny.talker(), "a</s>b"
+    model.tokenizer = tokenizer = copy.deepcopy(model.tokenizer)
+    tokenizer.chat_template = tokenizer.chat_template if has_template else None
+    with serving(model, parse_special=by_default) as served:
+        for parses in None, False, True:
+            fields = {"prompt": text, "max_tokens": 0, "echo": True, "parse_special": parses}
+            status, body = served.ask("/v1/completions", fields)
+            if parses is None and not by_default:
+                assert status == 400 and "'</s>b'" in body["error"]["message"]
+                continue
+            assert body["choices"][0]["text"] == text and served.prompts[-1][0] == 1
+            assert (tokenizer.eos_token_id in served.prompts[-1]) == (parses is not False)
+            assert tokenizer.decode(served.prompts[-1][1:]).replace(" ", "") == text
