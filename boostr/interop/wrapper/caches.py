@@ -19,6 +19,7 @@ class GrowingCache(transformers.Cache):
         self.own: Cache | None = None
         self._capacity = capacity
         self._columns = 0  # transformers counts pads too
+        self._is_callers = False  # whether it was passed to `generate`, which must then fill it
 
     def __repr__(self) -> str:
         return f"GrowingCache({self.own})"
