@@ -9,6 +9,7 @@ python examples/with_grpo.py HuggingFaceTB/SmolLM2-135M-Instruct out
 import argparse
 import random
 import re
+from typing import Any
 
 import datasets
 import torch
@@ -36,7 +37,7 @@ random.seed(0)
 torch.manual_seed(0)
 
 
-def question(half):
+def question(half: int) -> dict[str, Any]:
     """Make a question from the first or the second half of each kind's words."""
     kinds = random.sample([*KINDS], 4)
     words = [random.choice(KINDS[kind].split()[6 * half :][:6]) for kind in kinds]
@@ -45,17 +46,18 @@ def question(half):
     return {"prompt": [{"role": "user", "content": text}], "words": words, "answer": words[right]}
 
 
-def is_right(text, words, answer):
+def is_right(text: str, words: list[str], answer: str) -> bool:
     """An answer may be worded in any way, but must name the right word and none of the others."""
     return set(re.findall("[a-z]+", text.lower())) & set(words) == {answer}
 
 
-def reward(completions, words, answer, **_):
+def reward(completions: Any, words: Any, answer: Any, **_: Any) -> list[float]:
+    """TRL passes a list of each: the model's replies, and the dataset's other columns."""
     texts = [completion[0]["content"] for completion in completions]
     return [float(right) for right in map(is_right, texts, words, answer)]
 
 
-def report(when):
+def report(when: str) -> None:
     prompts = [row["prompt"] for row in held_out]
     done = [*boostr.generate_batch(model, prompts, max_new_tokens=TOKENS, temperature=0)]
     pairs = zip(done, held_out, strict=True)

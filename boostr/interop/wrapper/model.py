@@ -250,9 +250,9 @@ def _is_users(method: Any) -> bool:
     """Whether a patch, or anything that it wraps, was written outside the training libraries."""
     function = getattr(method, "__func__", method)
     # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.
-    home = str(getattr(function, "__globals__", {}).get("__name__")).partition(".")[0]
+    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
     inner = getattr(function, "__wrapped__", None)
-    return home not in _TRAINERS or (inner is not None and _is_users(inner))
+    return home.partition(".")[0] not in _TRAINERS or (inner is not None and _is_users(inner))
 
 
 @functools.cache
