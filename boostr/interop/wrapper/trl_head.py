@@ -22,7 +22,7 @@ from boostr.ops.arguments import wide_dtype
 from boostr.ops.context import recomputed
 from boostr.quant.layers import QuantizedHead
 
-# What TRL's function takes from its enclosing scope. One that takes more may compute something else.
+# What TRL's function reads from its enclosing scope. A version that reads more is left alone.
 _SETTINGS = {
     *("backbone_attr", "cast_lm_head_to_fp32", "final_logit_softcapping", "logit_scale"),
     *("original_forward", "outputs", "temperature", "text_config"),
