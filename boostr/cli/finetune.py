@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
@@ -13,6 +14,9 @@ from boostr.interrupts import ending_as_on_ctrl_c
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
+    from boostr.training.examples import Example
+    from boostr.training.loop import Result
+    from boostr.training.options import Options
 
 _LORA = "rank", "alpha", "targets", "dropout"
 _SAVING = "saving the last finished step; press Ctrl-C again to keep only the previous save"
@@ -24,6 +28,10 @@ def _lora(help: str, *names: str) -> Any:
 
 def _run(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="Training")
+
+
+def _check(help: str, *names: str, **limits: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Evaluation", **limits)
 
 
 @flags.shared(flags.ModelFlags, flags.DataFlags)
@@ -53,12 +61,19 @@ def finetune(
     epochs: Annotated[float | None, _run("Passes over the data. Default: 1.")] = None,
     grad_accum: Annotated[int | None, _run("Batches per optimiser step. Default: 1.")] = None,
     lr: Annotated[
-        float | None, _run("Peak learning rate. Default: 2e-4; with --full, 2e-5.")
+        float | None,
+        _run("Peak learning rate. Default: 2e-4, or 2e-5 with --full; for pairs, 2e-5 or 1e-6."),
+    ] = None,
+    schedule: Annotated[
+        str | None,
+        _run("cosine (the default), linear, constant, inverse_sqrt or warmup_stable_decay."),
     ] = None,
     warmup_steps: Annotated[int | None, _run("Warm-up steps. Default: 5% of all steps.")] = None,
     weight_decay: Annotated[float | None, _run("Weight decay on matrices. Default: 0.")] = None,
     max_grad_norm: Annotated[float | None, _run("Clipping norm; 0 is off. Default: 1.")] = None,
-    seed: Annotated[int, _run("The seed for adapter weights, shuffling and dropout.")] = 0,
+    seed: Annotated[
+        int, _run("The seed for adapter weights, shuffling, dropout and the split.")
+    ] = 0,
     shuffle: Annotated[bool, _run("Shuffle the examples in each epoch.")] = True,
     packing: Annotated[
         bool, _run("Pack each batch into one sequence instead of padding it.")
@@ -66,14 +81,28 @@ def finetune(
     precision: Annotated[str | None, _run("fp32, bf16, fp16 or fp8. Default: the fastest.")] = None,
     recompute: Annotated[bool, _run("Use gradient checkpointing.", "--recompute")] = False,
     shard: Annotated[bool, _run("Shard the model across torchrun's ranks.", "--shard")] = False,
-    eval_data: Annotated[str | None, _run("Held-out examples, evaluated first and last.")] = None,
-    eval_every: Annotated[int | None, _run("Also evaluate after every N steps.")] = None,
+    eval_data: Annotated[str | None, _check("Held-out examples, evaluated first and last.")] = None,
+    eval_fraction: Annotated[
+        float | None, _check("Hold out this share of --data instead, such as 0.1.")
+    ] = None,
+    eval_every: Annotated[int | None, _check("Also evaluate after every N steps.")] = None,
+    keep_best: Annotated[
+        bool | None, _check("End with the weights that had the lowest held-out loss.")
+    ] = None,
+    patience: Annotated[
+        int | None, _check("Stop after N evaluations in a row without a new best.")
+    ] = None,
+    samples: Annotated[
+        int, _check("Prompts to answer before and after training.", min=0, max=32)
+    ] = 3,
+    report_to: Annotated[
+        str | None, _check("tensorboard also writes the metrics for TensorBoard.")
+    ] = None,
     save_every: Annotated[int | None, _run("Save after every N steps. Default: 100.")] = None,
     progress: Annotated[bool, _run("Show progress on standard error.")] = True,
     **_: Any,
 ) -> None:
     """Train a LoRA adapter, or the whole model, on a file of examples."""
-    from boostr import training
     from boostr.checkpoint.loading import parse_device
     from boostr.training.communicators import joined
     from boostr.training.options import resolve
@@ -81,8 +110,8 @@ def finetune(
 
     if not output and not dry_run:
         raise ValueError("give the folder to write to, with --output")
-    given, options = context.params, flags.training_options(context.params)
-    resolve(options)  # before the model is fetched
+    given, on_step = context.params, lambda _: ctrl_c.lift_deadline(_SAVING)
+    options = resolve(flags.training_options(given) | {"on_step": on_step})  # before any download
     with joined(parse_device(given["device"])) as comm, warnings.catch_warnings():
         if comm.rank:
             warnings.simplefilter("ignore")  # rank 0 gives the same warnings
@@ -93,22 +122,72 @@ def finetune(
                 Output(output, loaded, writes=False).check(resume, overwrite)
             report = _first_example(loaded, data, options)
         else:
-            options["on_step"] = lambda _: ctrl_c.lift_deadline(_SAVING)
-            with ending_as_on_ctrl_c(then_die=False):
-                result = training.finetune(loaded, data, output, **options)
-            report = {"output": output, **dataclasses.asdict(result)}
+            result, answered = _train(loaded, options, given, 0 if comm.rank else samples)
+            report = {"output": output, **dataclasses.asdict(result), "samples": answered}
         if comm.rank:
             return
     if as_json:
         terminal.show_json(report)
     elif dry_run:
-        terminal.show("".join(f"⟦{text}⟧" if learnt else text for text, learnt in report["first"]))
-        counts = "{tokens} tokens, {trained_tokens} of them ⟦trained⟧".format(**report)
-        terminal.note(f"{terminal.counted(report['examples'], 'example')}, {counts}")
+        _show_first_example(report)
     else:
-        taken = terminal.counted(len(result.losses), "step")
-        held_out = "".join(f", held-out loss {loss:.4f}" for loss in result.eval_losses[-1:])
-        terminal.show(f"wrote {output} after {taken}{held_out}")
+        _show_summary(str(output), result, answered, was_split=bool(eval_fraction))
+
+
+def _train(
+    model: "Decoder", options: "Options", given: Mapping[str, Any], samples: int
+) -> tuple["Result", list[dict[str, Any]]]:
+    """Train, and return the result with some prompts that were answered before and after."""
+    from boostr.cli.before_after import answers, questions
+    from boostr.training.api import prepared
+    from boostr.training.loop import train
+
+    # A run that is resumed from a model in its own output no longer has the untrained one.
+    sources = {
+        Path(name).expanduser().resolve() for name in (given["model"], given["adapter"]) if name
+    }
+    is_trained = options.resume and Path(given["output"]).expanduser().resolve() in sources
+    with (
+        ending_as_on_ctrl_c(then_die=False),
+        prepared(model, given["data"], given["output"], options) as run,
+    ):
+        asked = questions(model, run.held_out.previews or run.examples.previews, samples)
+        before = [None] * len(asked) if is_trained else answers(model, asked)
+        result = train(run)
+    ctrl_c.lift_deadline()  # nothing is left to save
+    held_out = bool(run.held_out.examples)
+    return result, [
+        dict(prompt=q.prompt, expected=q.expected, before=first, after=last, held_out=held_out)
+        for q, first, last in zip(asked, before, answers(model, asked), strict=True)
+    ]
+
+
+def _show_summary(
+    output: str, result: "Result", samples: list[dict[str, Any]], was_split: bool
+) -> None:
+    from boostr.cli.before_after import show_losses, show_samples
+    from boostr.training.output import HELD_OUT
+
+    show_samples(samples)
+    show_losses(result)
+    if was_split:
+        terminal.show(f"the held-out rows are in {Path(output, HELD_OUT)}")
+    line = f"wrote {output} after {terminal.counted(len(result.losses), 'step')}"
+    if result.kept_step in result.eval_steps:
+        line += (
+            f", held-out loss {result.eval_losses[result.eval_steps.index(result.kept_step)]:.4f}"
+        )
+    terminal.show(line)
+
+
+def _show_first_example(report: dict[str, Any]) -> None:
+    for name, title in ("first", ""), ("rejected", "rejected:\n"):
+        if name in report:
+            runs = (f"⟦{text}⟧" if learnt else text for text, learnt in report[name])
+            terminal.show(title + "".join(runs))
+    counts = "{tokens} tokens, {trained_tokens} of them ⟦trained⟧".format(**report)
+    held_out = f"; {count} more held out" if (count := report["held_out_examples"]) else ""
+    terminal.note(f"{terminal.counted(report['examples'], 'example')}, {counts}{held_out}")
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
@@ -134,15 +213,22 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     return model if given["full"] else add_lora(model, **lora)
 
 
-def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict[str, Any]:
+def _first_example(model: "Decoder", data: str, options: "Options") -> dict[str, Any]:
     from boostr.training.data import Examples
-    from boostr.training.options import resolve
+    from boostr.training.examples import PreferencePair
+    from boostr.training.holdout import held_out_from
 
-    settings = resolve(options)
-    examples = Examples(model, data, settings).all()
-    if settings.eval_data is not None:
-        Examples(model, settings.eval_data, settings).all()
-    ids, learnt = examples[0].ids.tolist(), [False, *(examples[0].labels[1:] >= 0).tolist()]
+    read = Examples(model, data, options, preferences=True)
+    held_out, rest = held_out_from(model, read, options)
+    examples = rest or read.all()
+    sides = examples[0].sides() if isinstance(examples[0], PreferencePair) else examples[:1]
+    shown = {name: _marked(model, e) for name, e in zip(("first", "rejected"), sides, strict=False)}
+    return {**shown, **flags.counts(examples), "held_out_examples": len(held_out.examples)}
+
+
+def _marked(model: "Decoder", example: "Example") -> list[tuple[str, bool]]:
+    """Split an example's text into runs, and say of each whether it is trained on."""
+    ids, learnt = example.ids.tolist(), [False, *(example.labels[1:] >= 0).tolist()]
     runs, end, before = [], 0, ""
     for trained, run in itertools.groupby(learnt):
         start, end = end, end + len(list(run))
@@ -152,4 +238,4 @@ def _first_example(model: "Decoder", data: str, options: dict[str, Any]) -> dict
             whole = model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
             text, before = whole[len(before) :], whole
         runs.append((text, trained))
-    return {"first": runs, **flags.counts(examples)}
+    return runs

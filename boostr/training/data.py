@@ -5,13 +5,14 @@ import itertools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from boostr.data.records import PlainText
 from boostr.data.rows import Preference, Row
 from boostr.data.sources import Data, check_data, may_be_endless, placed_rows
 from boostr.errors import DataError
@@ -19,6 +20,7 @@ from boostr.models import Decoder
 from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
 
+PREVIEWS = 32  # the number of rows that are kept to be shown
 _MAX_EMPTY_ROWS = 10_000  # a stream is abandoned after this many consecutive rows give no example
 
 
@@ -41,6 +43,7 @@ class Examples:
         self.encoder = Encoder(model, options, when or datetime.now())
         self.name = str(data) if isinstance(data, str | os.PathLike) else name
         self.may_be_endless = may_be_endless(data)
+        self.previews: list[tuple[Row, Example]] = []  # the first rows, with their first examples
         self._data: Any = data
         self._columns = options.columns
         self._takes_pairs = preferences
@@ -48,10 +51,19 @@ class Examples:
         self._rows = self._cut = self._dropped = self._tied = 0
 
     def __iter__(self) -> Iterator[Example]:
+        return (example for _, _, examples in self.rows() for example in examples)
+
+    def rows(self, whole_texts: bool = False) -> Iterator[tuple[Any, Row, list[Example]]]:
+        """Yield each row that gives examples: as it came, as it was understood, and encoded.
+
+        A plain text file is consumed as it is encoded, unless `whole_texts` makes it a string.
+        """
         empty_rows = 0
         for place, row in placed_rows(self._data, self._columns, self.name):
             try:
                 example = self._columns.read(row)
+                if whole_texts and isinstance(example, PlainText):
+                    row = example = "".join(example.pieces)
                 self._check_kind(example)
                 examples, cut = ([], False) if example is None else self.encoder.encode(example)
             except ValueError as error:
@@ -63,7 +75,10 @@ class Examples:
             empty_rows = 0 if examples else empty_rows + 1
             if self.may_be_endless and empty_rows == _MAX_EMPTY_ROWS:
                 raise self.nothing_to_learn()
-            yield from examples
+            if example is not None and examples:
+                if len(self.previews) < PREVIEWS:
+                    self.previews.append((example, examples[0]))
+                yield row, example, examples
 
     def _check_kind(self, row: Row | None) -> None:
         if row is None:
@@ -116,17 +131,27 @@ class Examples:
         )
 
 
+def fingerprint(examples: Iterable[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(b"".join((example.ids.tobytes(), example.labels.tobytes(), b"end")))
+    return digest.hexdigest()[:16]
+
+
 class Batches:
     """The examples of each optimiser step, over all ranks. They depend only on the step."""
 
-    def __init__(self, examples: Examples, options: Options, ranks: int) -> None:
+    def __init__(
+        self, examples: Examples, options: Options, ranks: int, only: list[Example] | None = None
+    ) -> None:
+        """`only` is the part of the examples to train on, if they have been read and split."""
         self._examples, self._options = examples, options
         self.size = options.batch_size * options.grad_accum * ranks
         streamed = examples.may_be_endless and options.steps is not None
-        self._all = None if streamed else examples.all()
-        self._per_epoch = math.ceil(len(self._all or ()) / self.size)
+        self._all = None if streamed else only or examples.all()
+        self.per_epoch = math.ceil(len(self._all or ()) / self.size)
         epochs = (options.epochs or 1) * (1 - 1e-12)  # or 1.1 epochs of 50 steps would be 56
-        self.steps = options.steps or math.ceil(epochs * self._per_epoch)
+        self.steps = options.steps or math.ceil(epochs * self.per_epoch)
         self._stream = iter(self._all or examples)
         if (first := next(self._stream, None)) is None:
             raise examples.nothing_to_learn()
@@ -136,12 +161,7 @@ class Batches:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        if self._all is None:
-            return None
-        digest = hashlib.sha256()
-        for example in self._all:
-            digest.update(b"".join((example.ids.tobytes(), example.labels.tobytes(), b"end")))
-        return digest.hexdigest()[:16]
+        return None if self._all is None else fingerprint(self._all)
 
     def after(self, done: int) -> Iterator[list[Example]]:
         if self._all is None:
@@ -157,7 +177,7 @@ class Batches:
             yield from self.after(done)
 
     def _epochs(self, examples: list[Example], done: int) -> Iterator[list[Example]]:
-        first_epoch, skipped = divmod(done, self._per_epoch)
+        first_epoch, skipped = divmod(done, self.per_epoch)
         for epoch in itertools.count(first_epoch):
             order = np.arange(len(examples))
             if self._options.shuffle:  # numpy promises that RandomState's output never changes

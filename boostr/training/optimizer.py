@@ -1,6 +1,4 @@
-"""AdamW with dynamic loss scaling, and the learning rate schedule."""
-
-import math
+"""AdamW with dynamic loss scaling."""
 
 import torch
 from torch import Tensor
@@ -45,11 +43,3 @@ class Optimizer:
                 )  # fmt: skip
         self.updates += 1
         self._weights.refresh()
-
-
-def learning_rate(peak: float, done: int, steps: int, warmup: int | None) -> float:
-    """Return the rate for the step after `done`: a linear warmup, then a cosine decay to 0."""
-    warmup = steps // 20 if warmup is None else warmup
-    if done < warmup:
-        return peak * (done + 1) / (warmup + 1)
-    return peak * (1 + math.cos(math.pi * (done - warmup) / (steps - warmup))) / 2

@@ -1,5 +1,6 @@
 """The options of `finetune`."""
 
+import importlib.util
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -9,6 +10,7 @@ from pydantic import BeforeValidator, Field, StrictStr
 
 from boostr.data.rows import Columns
 from boostr.keywords import Count, Flag, NonNegative, OneOrMany, Positive, Size, validated_options
+from boostr.training.schedules import Schedule
 
 # The dtype that the model computes in, for each precision.
 DTYPES = dict(fp32=torch.float32, bf16=torch.bfloat16, fp16=torch.float16, fp8=torch.bfloat16)
@@ -28,17 +30,21 @@ class Options:
     grad_accum: Size = 1  # forward passes in one optimiser step
     max_length: Annotated[Size, Field(ge=2)] | None = None  # tokens in an example; 1024 by default
     lr: NonNegative | None = None  # the peak; by default 2e-4 for an adapter, and 2e-5 without
+    schedule: Schedule = "cosine"  # how the rate changes after the warm-up
     warmup_steps: Count | None = None  # 5% of the steps by default
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0  # 0 turns clipping off
-    seed: Annotated[Count, Field(lt=2**63)] = 0  # for shuffling and dropout
+    seed: Annotated[Count, Field(lt=2**63)] = 0  # for shuffling, dropout and `eval_fraction`
     shuffle: Flag = True
     packing: Flag = True  # concatenate a batch into one row instead of padding it
     precision: Precision | None = None  # the device's fastest by default
     recompute: Flag | None = None  # activation checkpointing; `model.recompute` by default
     shard: Flag = False  # shard weights, gradients and optimiser state over the ranks with FSDP2
     eval_data: Any = None  # held-out rows, in any form that `data` takes
+    eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.0  # the share of rows to hold out
     eval_every: Size | None = None  # steps; by default only before and after training
+    keep_best: Flag | None = None  # end with the weights that had the lowest held-out loss
+    patience: Size | None = None  # stop after so many evaluations in a row without a new best
     save_every: Size = 100  # steps; the last one is always saved
     resume: Flag = False  # continue the run in `output`
     overwrite: Flag = False  # replace what is in `output`
@@ -50,6 +56,7 @@ class Options:
     text_column: StrictStr | None = None
     ignore_columns: OneOrMany[StrictStr] = ()
     progress: Flag | None = None  # show a progress bar; by default only on a terminal
+    report_to: OneOrMany[Literal["tensorboard", "none"]] = ()
     on_step: Callable[[dict[str, Any]], object] | None = None  # called with each step's metrics
 
     @property
@@ -65,6 +72,11 @@ def resolve(given: Mapping[str, Any]) -> Options:
         raise ValueError("give steps or epochs, not both")
     if options.resume and options.overwrite:
         raise ValueError("give resume or overwrite, not both")
-    if options.eval_every and options.eval_data is None:
-        raise ValueError("eval_every needs eval_data")
+    if options.eval_fraction and options.eval_data is not None:
+        raise ValueError("give eval_data or eval_fraction, not both")
+    for name in "eval_every", "keep_best", "patience":
+        if getattr(options, name) and options.eval_data is None and not options.eval_fraction:
+            raise ValueError(f"{name} needs eval_data or eval_fraction")
+    if "tensorboard" in options.report_to and importlib.util.find_spec("tensorboard") is None:
+        raise ImportError("report_to needs tensorboard, from boostr's tensorboard extra")
     return options

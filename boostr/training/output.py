@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,11 @@ from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
-from boostr.training.state import STATE, State
+from boostr.training import events
+from boostr.training.state import STATE, RunInfo, State
 
-METRICS = "metrics.jsonl"
+METRICS, HELD_OUT = "metrics.jsonl", "held_out.jsonl"
+_SCRATCH = ".boostr-scratch-"
 
 
 class Output:
@@ -33,6 +38,10 @@ class Output:
         self._base: Base | None = None
         # When overwriting, the old run is kept until the first save, so metrics wait here.
         self._pending: list[bytes] | None = None
+        self._outdated: set[str] = set()  # files of that old run which this one does not write
+        self._old_events: list[Path] = []
+        self._events: events.Events | None = None
+        self._held_out: bytes | None = None
 
     def check(self, resume: bool, overwrite: bool) -> bool:
         """Check that the model can be saved here, and return whether there is a run to resume."""
@@ -48,6 +57,8 @@ class Output:
         names = {name for name in names if not name.startswith(".")}
         if self._writes:
             check_writable(folder)
+            for path in folder.glob(f"{_SCRATCH}*"):  # left by a run that was killed
+                path.unlink()
         if resume and STATE in names:
             return True
         if resume and names:
@@ -66,29 +77,59 @@ class Output:
         if self._writes and self._is_adapter:
             self._base = find_base(self._as_saved(), self.folder)
 
-    def begin(self, state: State) -> None:
-        """Start the metrics file, dropping any lines for steps after the resumed one."""
-        if not self._writes or self._pending is not None:
+    def hold_out(self, jsonl: bytes | None, inputs: list[Any]) -> None:
+        """Take the held-out rows to write, if any. No file among `inputs` is ever replaced."""
+        path = self.folder / HELD_OUT
+        if any(_is_file(item, path) for item in inputs):
+            if jsonl:
+                raise CheckpointError(f"eval_fraction would replace {path}; choose another output")
+        elif not jsonl and self._pending is not None:
+            with suppress(CheckpointError):  # without an earlier split, the file is the user's own
+                if RunInfo.read(self.folder).settings.get("eval_fraction"):
+                    self._outdated.add(HELD_OUT)
+        self._held_out = jsonl
+
+    def scratch_file(self, rank: int) -> Path | None:
+        """Return a hidden file for this rank's own use, or None if it cannot write here."""
+        return self.folder / f"{_SCRATCH}{rank}" if os.access(self.folder, os.W_OK) else None
+
+    def begin(self, state: State, tensorboard: bool) -> None:
+        """Start the metrics, dropping those of any steps after the resumed one."""
+        if not self._writes:
             return
-        done = len(state.losses)
-        with replacing(self.folder, set()) as staging:
-            path = self.folder / METRICS
-            lines = path.read_bytes().splitlines(keepends=True) if done and path.is_file() else []
-            (staging / METRICS).write_bytes(b"".join(x for x in lines if _step(x) <= done))
-            if not done:
-                state.write(staging, None)
+        lines: list[bytes] = []
+        if self._pending is None:
+            with replacing(self.folder, set()) as staging:
+                if state.losses and (path := self.folder / METRICS).is_file():
+                    lines = [x for x in path.read_bytes().splitlines(True) if _is_saved(x, state)]
+                self._write_records(staging, lines)
+                if not state.losses:
+                    state.write(staging, None)
+        self._old_events = events.event_files(self.folder)
+        if tensorboard:
+            with self._writing():
+                self._events = events.Events(self.folder)
+                for line in lines:  # a new file, so that no step is in it twice
+                    self._events.log(json.loads(line))
+            if self._pending is None:
+                self._delete_old_events()
 
     def log(self, metrics: dict[str, Any]) -> None:
         strict = {key: v if v is None or math.isfinite(v) else None for key, v in metrics.items()}
         line = json.dumps(strict).encode() + b"\n"
-        if self._pending is not None:
-            self._pending.append(line)
-        elif self._writes:
-            try:
+        with self._writing():
+            if self._pending is not None:
+                self._pending.append(line)
+            elif self._writes:
                 with (self.folder / METRICS).open("ab") as file:
                     file.write(line)
-            except OSError as error:
-                raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
+            if self._events:
+                self._events.log(strict)
+
+    def close(self) -> None:
+        if self._events:
+            with self._writing():
+                self._events.close()
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
         """Atomically save the model and the state, whose gathered `tensors` are given."""
@@ -96,7 +137,7 @@ class Output:
             model, folder = self._as_saved(), self.folder
             earlier = saving.old_checkpoint_files(folder, model)
             earlier |= saving.old_adapter_files(folder, model, self._base)
-            with replacing(folder, earlier) as staging:
+            with replacing(folder, earlier | self._outdated) as staging:
                 if self._is_adapter:
                     write_adapter(model, staging, folder, self._base)
                     write_generation_files(model, staging)
@@ -104,15 +145,46 @@ class Output:
                     saving.write_checkpoint(model, staging, folder)
                 state.write(staging, tensors)
                 if self._pending is not None:
-                    (staging / METRICS).write_bytes(b"".join(self._pending))
+                    self._write_records(staging, self._pending)
+            if self._pending is not None:
+                self._delete_old_events()
         self._pending = None
+
+    def _write_records(self, staging: Path, metrics: list[bytes]) -> None:
+        (staging / METRICS).write_bytes(b"".join(metrics))
+        if self._held_out:
+            (staging / HELD_OUT).write_bytes(self._held_out)
+
+    def _delete_old_events(self) -> None:
+        with self._writing():
+            for path in self._old_events:
+                path.unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
 
     def _as_saved(self) -> Decoder:
         return reshaped(self._model, unwrap=self._is_adapter)[0]
 
 
-def _step(line: bytes) -> float:
+def _is_saved(line: bytes, state: State) -> bool:
+    """Return whether a line of metrics is from a step or an evaluation that `state` has."""
     try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):  # a damaged line
-        return math.inf
+        step = (metrics := json.loads(line))["step"]
+        is_known = step in state.eval_losses if "eval_loss" in metrics else True
+        return line.endswith(b"\n") and type(step) is int and is_known and step <= len(state.losses)
+    except (ValueError, KeyError, TypeError, RecursionError):  # a damaged line
+        return False
+
+
+def _is_file(data: Any, path: Path) -> bool:
+    """Return whether `data` names this file, alone or in a list."""
+    if isinstance(data, list | tuple | set):
+        return path.exists() and any(_is_file(item, path) for item in data)
+    with suppress(OSError, ValueError):
+        return isinstance(data, str | os.PathLike) and path.samefile(os.path.expanduser(data))
+    return False

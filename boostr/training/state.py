@@ -21,6 +21,7 @@ from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
+from boostr.training.best import BestWeights
 from boostr.training.optimizer import Optimizer
 from boostr.training.options import Precision
 from boostr.training.weights import Weights
@@ -28,6 +29,7 @@ from boostr.training.weights import Weights
 STATE, STATE_TENSORS = "training_state.json", "training_state.safetensors"
 VERSION = 1
 _LossScale = Annotated[Number, Field(ge=2.0**-149, lt=2.0**128)]  # within fp32's range
+_UNSTATED = {"schedule": "cosine", "eval_fraction": 0.0}  # the settings of a state that lacks them
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,21 @@ class State:
     weights: Weights
     optimizer: Optimizer
     info: RunInfo
+    best: BestWeights | None = None  # with `keep_best`
     losses: list[float] = field(default_factory=list)  # one for each step so far
     eval_losses: dict[int, float] = field(default_factory=dict)  # by the number of steps taken
+    # The objective's own tensors. They are whole, and the same on every rank.
+    kept: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def kept_step(self) -> int:
+        """The step whose weights the run would end with now."""
+        return len(self.losses) if self.best is None or self.best.step is None else self.best.step
+
+    @property
+    def earlier_best(self) -> BestWeights | None:
+        """The best weights, unless they are those of the last step."""
+        return self.best if self.kept_step < len(self.losses) else None
 
     def tensors(self, keep: bool) -> dict[str, Tensor]:
         """Gather the tensors to save. All ranks must call this; only the writer needs to `keep`."""
@@ -63,6 +78,9 @@ class State:
             whole = self.weights.gather(name, shard)
             if keep:
                 tensors[key] = whole
+        if keep and self.earlier_best:
+            tensors |= {f"best/{name}": t for name, t in self.earlier_best.tensors().items()}
+        tensors |= {f"objective/{name}": t.cpu() for name, t in self.kept.items()}
         wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tensors["losses"] = torch.tensor(self.losses, **wide)
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
@@ -72,20 +90,21 @@ class State:
         """Write the state's files. Before the first step, `tensors` may be None."""
         counts = "updates", "loss_scale", "growth_tracker"
         values = {name: getattr(self.optimizer, name) for name in counts} | asdict(self.info)
-        write_json(folder / STATE, values | {"version": VERSION, "step": len(self.losses)})
+        values |= {"version": VERSION, "step": len(self.losses), "kept_step": self.kept_step}
+        write_json(folder / STATE, values)
         if tensors is not None:
             write_safetensors(folder / STATE_TENSORS, tensors)
 
-    def read(self, folder: Path, migrated: dict[str, Any]) -> None:
+    def read(self, folder: Path, also_allowed: dict[str, Any]) -> None:
         """Restore the state from `folder`. The weights change only after all checks have passed.
 
-        `migrated` has some of this run's settings as an earlier version would have saved them.
+        A saved setting must have this run's value, or the one in `also_allowed`.
         """
         with _reading(folder, STATE):
             saved, optimizer = read_json(folder / STATE), self.optimizer
             for name, value in self.info.settings.items():
-                earlier = saved["settings"].get(name, value)
-                if earlier not in (value, migrated.get(name, value)):
+                earlier = saved["settings"].get(name, _UNSTATED.get(name, value))
+                if earlier not in (value, also_allowed.get(name, value)):
                     raise ValueError(
                         f"that run's {name} was {earlier!s:.200}, and this one's is {value}. "
                         "Make them the same, or start a new run from that folder's weights"
@@ -95,36 +114,48 @@ class State:
             for name in "updates", "growth_tracker":
                 setattr(optimizer, name, validated(name, saved.get(name), at_most_step))
             optimizer.loss_scale = validated("loss_scale", saved.get("loss_scale"), _LossScale)
+            kept_step = validated("kept_step", saved.get("kept_step", step), at_most_step)
         if step:
             with _open_tensors(folder) as file:
-                self._read_tensors(file, step)
+                self._read_tensors(file, step, kept_step)
             self.weights.refresh()
 
-    def _read_tensors(self, file: Any, step: int) -> None:
-        stored = {key: file.get_slice(key) for key in file.offset_keys()}
+    def _read_tensors(self, file: Any, step: int, kept_step: int) -> None:
+        best = self.best if kept_step < step else None
+        keys, unchecked = file.offset_keys(), ("objective/",) if best else ("objective/", "best/")
+        stored = {key: file.get_slice(key) for key in keys if not key.startswith(unchecked)}
         shapes = {key: torch.Size(tensor.get_shape()) for key, tensor in stored.items()}
         buffers = {key: buffer for key, buffer in self._buffers().items() if key in stored}
         evaluations = shapes.get("eval_losses", torch.Size()).numel() // 2
         expected: dict[str, tuple[int, ...]] = {"losses": (step,), "eval_losses": (evaluations, 2)}
         expected |= {key: self.weights.trained[name].shape for key, name, _ in self._shards()}
         expected |= {key: buffer.shape for key, buffer in buffers.items()}
+        trained = best.originals() if best else {}
+        expected |= {f"best/{name}": tensor.shape for name, tensor in trained.items()}
         for key in sorted(expected.keys() | stored.keys()):
             if shapes.get(key) != expected.get(key):
                 raise ValueError(
                     f"the file and this model differ in {key:.200}; give the same model, with the "
                     "same parts trainable"
                 )
-            if key not in buffers and stored[key].get_dtype() not in ("F64", "F32", "F16", "BF16"):
+            is_buffer = key.replace("best/", "buffer/", 1) in buffers
+            if not is_buffer and stored[key].get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise ValueError(f"{key} is {stored[key].get_dtype()}, but must hold floats")
         evaluated = file.get_tensor("eval_losses").tolist() if evaluations else []
         if not all(at.is_integer() and 0 <= at <= step for at, _ in evaluated):
             raise ValueError("eval_losses has a step that was not taken")
+        if best and not any(at == kept_step for at, _ in evaluated):
+            raise ValueError("the best step has no held-out loss")
         self.losses = file.get_tensor("losses").tolist()
         self.eval_losses = {int(at): loss for at, loss in evaluated}
+        own = (key for key in keys if key.startswith("objective/"))
+        self.kept = {key.removeprefix("objective/"): file.get_tensor(key) for key in own}
         for key, name, shard in self._shards():
             shard.copy_(self.weights.own_shard(name, file.get_tensor(key)))
         for key, buffer in buffers.items():
             buffer.copy_(file.get_tensor(key))
+        if best:
+            best.keep(kept_step, {name: file.get_tensor(f"best/{name}") for name in trained})
 
     def _buffers(self) -> dict[str, Tensor]:
         """Return the buffers of the user's own layers, by their keys in the file."""

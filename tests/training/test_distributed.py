@@ -143,7 +143,9 @@ def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(ranks, name):
     want = boostr.finetune(
         model, ROWS, None, eval_every=options.get("eval_every"), **joint, **COMMON
     )
-    tiny.assert_matches(notes[name], vars(want), 1e-5)
+    got, want = dict(notes[name]), dict(vars(want))
+    assert got.pop("stop_reason") == want.pop("stop_reason")
+    tiny.assert_matches(got, want, 1e-5)
     first, second = (load_file(folder / f"{name}-{rank}.safetensors") for rank in range(2))
     tiny.assert_matches(first, second, 0)
     tiny.assert_matches(first, dict(model.named_parameters()), 2e-5)

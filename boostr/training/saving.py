@@ -1,0 +1,52 @@
+"""Saves a run's steps, unless they have diverged."""
+
+import math
+from contextlib import nullcontext
+
+from boostr.checkpoint.savable import non_finite_parameter
+from boostr.checkpoint.source import Source
+from boostr.checkpoint.writing import find_original
+from boostr.data.end_tokens import listed_ends
+from boostr.models.metadata import Origin
+from boostr.training.run import Run
+from boostr.training.state import State
+
+_DIVERGED = 3  # this many non-finite losses in a row are not worth saving
+
+
+def save(run: Run, state: State) -> None:
+    """Save the last step's state, beside the model of the step that is kept. All ranks call it."""
+    model, latest = run.model, state.losses[-_DIVERGED:]
+    if len(latest) == _DIVERGED and not any(map(math.isfinite, latest)):
+        raise FloatingPointError(
+            f"the loss was not finite in the last {_DIVERGED} steps, so they are not saved; "
+            "try a lower lr, or another precision"
+        )
+    add_end_tokens(run)
+    tensors = state.tensors(keep=run.comm.rank == 0) if run.output else {}
+    with state.weights.published():
+        # The model's own dtypes may overflow where the fp32 master weights do not.
+        if name := non_finite_parameter(model):
+            raise FloatingPointError(
+                f"after step {len(state.losses)}, {name} is not finite in "
+                f"{model.dtype}, so it is not saved; try a lower lr, or another dtype"
+            )
+        if run.output:
+            best = state.earlier_best if run.comm.rank == 0 else None
+            with best.swapped_in() if best else nullcontext():
+                run.output.save(state, tensors)
+
+
+def add_end_tokens(run: Run) -> None:
+    """Make generation stop at the tokens that ended the answers, which a base model may not."""
+    known = listed_ends(run.model.generation_config)
+    if new := sorted(run.examples.encoder.ends.difference(known)):
+        run.model.generation_config["eos_token_id"] = known + new
+
+
+def adopt_output(run: Run) -> None:
+    """After full fine-tuning, record that the model's weights are those of the output's files."""
+    if run.output and not run.is_adapter:
+        model, files = run.model, Source(str(run.output.folder), run.output.folder)
+        outer_type = original.model_type if (original := find_original(model)) else None
+        model.metadata.origin = Origin(files.address, None, files, model.dtype, None, outer_type)
