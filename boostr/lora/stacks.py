@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from boostr import ops
 from boostr.lora.layers import Adapted
 from boostr.models.layers import MixtureOfExperts
+from boostr.ops.expert_low_rank import add_expert_low_rank
 from boostr.quant.layers import STACKS
 
 
@@ -14,9 +14,8 @@ class AdaptedStack(Adapted):
     """Each expert has factors of its own, along a first dimension."""
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        out: Tensor = self.base_layer(x, experts)
-        narrow = ops.expert_linear(self._dropped(x).to(self.lora_A.dtype), experts, self.lora_A)
-        return (out + ops.expert_linear(narrow * self.scale, experts, self.lora_B)).to(out.dtype)
+        out, factors = self.base_layer(x, experts), (self.lora_A, self.lora_B)
+        return add_expert_low_rank(out, self._dropped(x), experts, *factors, self.scale)
 
 
 def stacks_of(mixture: MixtureOfExperts) -> dict[str, nn.Module]:

@@ -19,7 +19,7 @@ from boostr.ops.fp8 import Granularity, asked_block, grid_of
 from boostr.ops.registry import Sample, op
 
 
-def _check_inputs(dims: Dims, x: Tensor, experts: Tensor, bias: Tensor | None) -> None:
+def check_inputs(dims: Dims, x: Tensor, experts: Tensor, bias: Tensor | None) -> None:
     """Check the inputs against E, N and K. Tokens are S here, since integer layouts use T."""
     dims.integers("experts", experts, "SJ")
     dims.floats("x", x, "SJK" if isinstance(x, Tensor) and x.dim() == 3 else "SK")
@@ -31,14 +31,14 @@ def _check_inputs(dims: Dims, x: Tensor, experts: Tensor, bias: Tensor | None) -
 def _validate(x: Tensor, experts: Tensor, weight: Tensor, *, bias: Tensor | None) -> None:
     dims = Dims()
     dims.floats("weight", weight, "ENK")
-    _check_inputs(dims, x, experts, bias)
+    check_inputs(dims, x, experts, bias)
     check_dtype("x", x, weight.dtype)
 
 
 def _validate_int(
     x: Tensor, experts: Tensor, codes: Tensor, scales: Tensor, *, bias: Tensor | None, **layout: Any
 ) -> None:
-    _check_inputs(integer.check_weight(codes, scales, layout, "E"), x, experts, bias)
+    check_inputs(integer.check_weight(codes, scales, layout, "E"), x, experts, bias)
 
 
 def _validate_fp8(
@@ -57,7 +57,7 @@ def _validate_fp8(
     grid = grid_of(q.shape[1:], asked_block(q.shape[1:], granularity))
     if scale.shape[1:] != grid:
         raise InvalidArgument("scale", f"{list(grid)} for each expert", list(scale.shape))
-    _check_inputs(dims, x, experts, bias)
+    check_inputs(dims, x, experts, bias)
 
 
 def _choices(values: Callable[[int, int], Tensor]) -> Iterator[tuple[Tensor, Tensor, int, int]]:

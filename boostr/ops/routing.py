@@ -130,7 +130,7 @@ def combine_experts(outputs: Tensor, weights: Tensor) -> Tensor:
 def combine_backward(
     grad: Tensor, needs: Collection[str], outputs: Tensor, weights: Tensor
 ) -> dict[str, Tensor | None]:
-    """The backends' backward kernel. It takes one choice at a time, to bound its fp32 copies."""
+    """A backward pass in torch. It takes one choice at a time, to bound its fp32 copies."""
     wide, d_outputs, sums = grad.float(), outputs.new_empty(outputs.shape), []
     for choice in range(outputs.shape[1]):
         d_outputs[:, choice] = wide * weights[:, choice, None]

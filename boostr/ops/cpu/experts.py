@@ -42,12 +42,12 @@ def attach() -> None:
         pair = partial(_project, stack_of), partial(_backward, stack_of)
         attach_pair(op, *pair, first_needed_for=["weight"], **options)
 
-    stacked(expert_linear, _of_floats, also=lambda x, ids, weight, **_: is_dense(weight))
+    stacked(expert_linear, of_floats, also=lambda x, ids, weight, **_: is_dense(weight))
     stacked(int_expert_linear, _of_codes, also=_int_stack_fits, reads=_reads_int_stack)
     stacked(fp8_expert_linear, _of_fp8, reads=_reads_fp8_stack)
 
 
-def _of_floats(weight: Tensor) -> Stack:
+def of_floats(weight: Tensor) -> Stack:
     return Stack("expert_linear", weight.shape[1], (weight,))
 
 
@@ -84,14 +84,22 @@ def _backward(
     (x, experts), stack = args[:2], stack_of(*args[2:], **layout)
     found = NamedGradients()
     if "x" in needs:
-        d_x = empty((*experts.shape, x.shape[-1]), grad.dtype if x.dim() == 3 else torch.float32)
-        launch(f"{stack.kernel}_backward", (d_x, grad, experts, *stack.tensors), stack.scalars)
-        found["x"] = d_x if x.dim() == 3 else d_x.sum(1)
+        found["x"] = input_gradient(grad, experts, stack, x.shape, grad.dtype)
     if "weight" in needs:
         found["weight"] = _weight_gradient(grad, x, experts, args[2])
     if "bias" in needs:
         found["bias"] = bias_gradient(grad, experts, len(args[2]))
     return found
+
+
+def input_gradient(
+    grad: Tensor, experts: Tensor, stack: Stack, shape: torch.Size, dtype: torch.dtype
+) -> Tensor:
+    """Return the gradient of an x of this shape. A sum over each token's choices is in fp32."""
+    d_x = empty(shape, dtype if len(shape) == 3 else torch.float32)
+    rows = d_x if len(shape) == 3 else d_x[:, None]
+    launch(f"{stack.kernel}_backward", (rows, grad, experts, *stack.tensors), stack.scalars)
+    return d_x
 
 
 def _weight_gradient(grad: Tensor, x: Tensor, experts: Tensor, weight: Tensor) -> Tensor:

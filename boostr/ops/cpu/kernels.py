@@ -15,6 +15,7 @@ from boostr.ops.cpu import (
     clipping,
     columns,
     delta,
+    expert_low_rank,
     experts,
     forward,
     gradients,
@@ -40,6 +41,7 @@ def attach() -> None:
     for module in attention, clamped, columns, delta, experts, heads, norms, quantized, routing:
         module.attach()
     low_rank.attach()
+    expert_low_rank.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(
         lora_linear,

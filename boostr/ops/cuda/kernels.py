@@ -41,6 +41,7 @@ from boostr.ops.cuda import (
 from boostr.ops.cuda.guard import Guarded, always, nonempty
 from boostr.ops.cuda.launch import FLOATS, readable
 from boostr.ops.delta import gated_delta_rule, gated_delta_step
+from boostr.ops.expert_low_rank import add_expert_low_rank
 from boostr.ops.experts import (
     bias_gradient,
     expert_linear,
@@ -68,6 +69,7 @@ def attach() -> None:
     _attach_unguarded(linear, projections.linear)
     _attach_unguarded(lora_linear, projections.trained.lora_linear)
     _attach_unguarded(add_low_rank, add_low_rank.reference)  # so that a graph can hold it
+    _attach_unguarded(add_expert_low_rank, add_expert_low_rank.reference)  # two `expert_linear`s
     Guarded(linear, projections.linear_of_row, when=projections.is_one_row)
     Guarded(lora_linear, projections.lora_linear_of_row, when=projections.is_one_row)
     Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from boostr import ops
 from boostr.ops import experts, integer
-from boostr.ops.checking import assert_close
+from boostr.ops.checking import assert_close, compare
 from boostr.ops.clamped import clamped_swiglu
 from boostr.ops.cpu.launch import launch
+from boostr.ops.expert_low_rank import add_expert_low_rank
 from boostr.quant.schemes import MXFP4, Scheme
 from boostr.quant.weights import give_memory, new_weight
 
@@ -90,6 +91,30 @@ def test_the_gradients_at_any_size(threads, tokens, width, outputs, format, dtyp
     want = picked.flatten(1) @ values.double().flatten(0, 1), picked.sum(0)
     for got, expected in zip(torch.autograd.grad(out, (x, bias), grad), want, strict=True):
         assert_close(got, expected.to(dtype), format)
+
+
+@given(
+    st.sampled_from([1, 7, 230]),
+    st.integers(1, 3),
+    st.sampled_from([5, 96, 555]),
+    st.integers(1, 200),
+    st.sampled_from([1, 16, 21, 70]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+    st.booleans(),
+)
+def test_low_rank_at_any_size(threads, tokens, choices, width, outputs, rank, dtype, by_choice):
+    threads(1 + outputs % 4)
+    out, x = (torch.randn(tokens, choices, size).to(dtype) for size in (outputs, width))
+    down, up = torch.randn(4, rank, width) / width**0.5, torch.randn(4, outputs, rank) / rank**0.5
+    args = out, x if by_choice else x[:, 0], torch.randint(3, (tokens, choices)), down, up, 0.5
+
+    def run(args, kwargs):
+        with ops.trace() as calls:
+            result = add_expert_low_rank(*args)
+        assert calls == {("add_expert_low_rank", "cpu"): 1}
+        return result
+
+    compare(add_expert_low_rank, run, (args, {}), None, True, "low rank")
 
 
 @pytest.mark.parametrize("tokens", [33, 128, 129])

@@ -3,6 +3,11 @@
 //
 // A task is a band of one expert's inputs. It goes through the outputs in stages, and dequantises
 // each stage's weights straight into the panels that `multiply` reads, so no floats reach memory.
+//
+// Where a token's choices share one row of x, d_x is [S, 1, K] and gets their sum. A task is then a
+// band of every expert, so that no two threads add to one value and the order is fixed.
+#include <functional>
+
 #include "kernels/experts.h"
 #include "kernels/int_weight.h"
 #include "simd/float8.h"
@@ -195,23 +200,53 @@ class ExpertBackward {
         sorted_(a.local, a.tensors[2], a.tensors[3].size[0]),
         panels_(a.local.take(kBandInputs * kStageWords)),
         left_(take_matrix(a.local, most_rows_, kStageWords)),
-        sums_(take_matrix(a.local, most_rows_, kBandInputs)) {}
+        sums_(take_matrix(a.local, most_rows_, kBandInputs)),
+        earlier_(a.local.take(kBandInputs)),
+        adds_(d_x_.size[1] != d_out_.size[1]) {
+    require(!adds_ || (d_x_.size[1] == 1 && d_x_.dtype == kFloat32), "d_x cannot hold the sums");
+  }
 
-  Index cycles() const { return capped_product(d_x_.rows() * d_x_.width() / 4, d_out_.width()); }
+  Index cycles() const { return capped_product(d_out_.rows() * d_out_.width() / 4, d_x_.width()); }
 
   void run(Team& team) {
-    const Index bands = ceil_div(d_x_.width(), kBandInputs);
+    const Index active = sorted_.sort(team), least = ceil_div(d_x_.width(), kBandInputs);
+    const Index bands = adds_ ? round_up(least, team.size) : least;
     const bool in_pairs = kHasPairProducts && d_out_.dtype == kBFloat16;
-    team.for_each(sorted_.sort(team) * bands, [&](Index task) {
+    team.for_each(adds_ ? bands : active * bands, [&](Index task) {
       const Range inputs = cut(d_x_.width(), task % bands, bands, 64);
-      sorted_.in_parts(task / bands, most_rows_, [&](Index expert, const Index* pairs, Index rows) {
-        in_pairs ? band<kHasPairProducts>(expert, inputs, pairs, rows)
-                 : band<false>(expert, inputs, pairs, rows);
-      });
+      if (inputs.begin == inputs.end) return;
+      if (adds_) clear(inputs);
+      for (Index rank = task / bands; rank < (adds_ ? active : task / bands + 1); ++rank) {
+        sorted_.in_parts(rank, most_rows_, [&](Index expert, const Index* pairs, Index rows) {
+          in_pairs ? band<kHasPairProducts>(expert, inputs, pairs, rows)
+                   : band<false>(expert, inputs, pairs, rows);
+          finish(inputs, pairs, rows);
+        });
+      }
     });
   }
 
  private:
+  void clear(Range inputs) const {
+    std::fill_n(earlier_, kBandInputs, 0.0f);
+    for (Index t = 0; t < d_x_.size[0]; ++t) {
+      write(d_x_.at(t).from(inputs.begin), inputs.end - inputs.begin, earlier_);
+    }
+  }
+
+  void finish(Range inputs, const Index* pairs, Index rows) const {
+    const Index width = inputs.end - inputs.begin, sharers = adds_ ? d_out_.size[1] : 1;
+    const auto target = [&](Index r) { return d_x_.row(pairs[r] / sharers).from(inputs.begin); };
+    for (Index r = 0; r < rows; ++r) {
+      if (r + 1 < rows) prefetch(target(r + 1), width);
+      if (adds_) {
+        read(target(r), width, earlier_);
+        map(sums_[r], width, std::plus<>(), sums_[r], earlier_);
+      }
+      write(target(r), width, sums_[r]);
+    }
+  }
+
   template <bool Pairs>
   void band(Index expert, Range inputs, const Index* pairs, Index rows) const {
     using S = Stage<Pairs>;
@@ -241,7 +276,6 @@ class ExpertBackward {
         }
       }
     }
-    for (Index r = 0; r < rows; ++r) write(d_x_.row(pairs[r]).from(inputs.begin), width, sums_[r]);
   }
 
   // A stage of one row of the gradient, as words in the order of the panels' rows.
@@ -265,11 +299,13 @@ class ExpertBackward {
   SortedPairs sorted_;
   float* panels_;
   const Matrix left_, sums_;
+  float* earlier_;
+  const bool adds_;
 };
 
 template <class Panels>
 bool define_expert_backward(const char* name, std::vector<Parameter> stack, int scalars) {
-  stack.insert(stack.begin(), {{"d_x", "SJK", kFloats | kWritten},
+  stack.insert(stack.begin(), {{"d_x", "SVK", kFloats | kWritten},
                                {"d_out", "SJN", kFloats},
                                {"experts", "SJ", kIntegers}});
   return define_kernel<ExpertBackward<Panels>>(name, std::move(stack), scalars);

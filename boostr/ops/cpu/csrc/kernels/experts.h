@@ -59,11 +59,14 @@ class SortedPairs {
     return active;
   }
 
+  Index expert(Index rank) const { return active_[rank]; }
+  Index rows_of(Index expert) const { return ends_[expert + 1] - ends_[expert]; }
+
   // Calls `action(expert, pairs, how many)` for the pairs of one expert, up to `most` at a time.
   // Rank 0 is the busiest, so that no thread is left with a long task at the end.
   template <class Action>
   void in_parts(Index rank, Index most, Action action) const {
-    const Index expert = active_[rank], rows = ends_[expert + 1] - ends_[expert];
+    const Index expert = active_[rank], rows = rows_of(expert);
     for (Index part = 0, parts = ceil_div(rows, most); part < parts; ++part) {
       const Range own = cut(rows, part, parts);
       action(expert, pairs_ + ends_[expert] + own.begin, own.end - own.begin);

@@ -140,6 +140,39 @@ class CombineExperts {
   float *sums_, *terms_;
 };
 
+class CombineExpertsBackward {
+ public:
+  explicit CombineExpertsBackward(Arguments& a)
+      : d_outputs_(a.tensors[0]),
+        d_weights_(a.tensors[1]),
+        d_out_(a.tensors[2]),
+        outputs_(a.tensors[3]),
+        weights_(a.tensors[4]),
+        grad_(a.local.take(padded(d_out_.width()))),
+        terms_(a.local.take(padded(d_out_.width()))) {}
+
+  Index cycles() const { return outputs_.rows() * outputs_.width(); }
+
+  void run(Team& team) {
+    const Range mine = team.share(d_out_.rows());
+    const Index width = d_out_.width();
+    for (Index t = mine.begin; t < mine.end; ++t) {
+      read(d_out_.at(t), width, grad_);
+      for (Index j = 0; j < weights_.width(); ++j) {
+        read(outputs_.at(t, j), width, terms_);
+        d_weights_.at(t).as<float>()[j] = dot(grad_, terms_, width);
+        const float weight = read_one(weights_.at(t), j);
+        map(terms_, width, [=](Vec d) { return d * weight; }, grad_);
+        write(d_outputs_.at(t, j), width, terms_);
+      }
+    }
+  }
+
+ private:
+  const Tensor &d_outputs_, &d_weights_, &d_out_, &outputs_, &weights_;
+  float *grad_, *terms_;
+};
+
 // The scalars: sigmoid or not, normalize, scale, groups, top groups, eps and rated by.
 const bool kRoute = define_kernel<Route>("route",
                                          {{"weights", "TJ", kOnlyFloat32 | kWritten | kDense},
@@ -151,6 +184,13 @@ const bool kRoute = define_kernel<Route>("route",
 const bool kCombineExperts = define_kernel<CombineExperts>(
     "combine_experts",
     {{"out", "TN", kFloats | kWritten}, {"outputs", "TJN", kFloats}, {"weights", "TJ", kFloats}});
+
+const bool kCombineExpertsBackward = define_kernel<CombineExpertsBackward>(
+    "combine_experts_backward", {{"d_outputs", "TJN", kFloats | kWritten},
+                                 {"d_weights", "TJ", kOnlyFloat32 | kWritten | kDense},
+                                 {"d_out", "TN", kFloats},
+                                 {"outputs", "TJN", kFloats},
+                                 {"weights", "TJ", kFloats}});
 
 }  // namespace
 }  // namespace boostr
