@@ -82,6 +82,7 @@ def test_every_op_is_listed():
         "fp8_head_linear",
         "permute_columns",
         "add_low_rank",
+        "add_expert_low_rank",
     }
     assert [name for name in names if f"`{name}" not in OPS_PAGE] == []
 

@@ -120,7 +120,8 @@ def config_values(
     alphas = {path: _int_if_whole(rank * scale) for path, (rank, scale) in targets.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     leaves = {path.rpartition(".")[2] for path in layers}
-    leaves_suffice = not any(path.rpartition(".")[2] in leaves for path in unadapted)
+    # peft takes a bare "gate_proj" to mean the experts' too, and then doubles their rank.
+    leaves_suffice = not stacks and not any(p.rpartition(".")[2] in leaves for p in unadapted)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

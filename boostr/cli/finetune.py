@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from boostr.training.loop import Result
     from boostr.training.options import Options
 
-_LORA = "rank", "alpha", "targets", "dropout"
+_LORA = "rank", "alpha", "targets", "dropout", "experts"
 _SAVING = "saving the last finished step; press Ctrl-C again to keep only the previous save"
 
 
@@ -55,6 +55,7 @@ def finetune(
         _lora("Layers to adapt, such as q_proj,v_proj. Default: all in the blocks."),
     ] = None,
     dropout: Annotated[float | None, _lora("Dropout on the adapter's input. Default: 0.")] = None,
+    experts: Annotated[bool | None, _lora("Adapt a mixture's experts too.", "--experts")] = None,
     steps: Annotated[
         int | None, _run("The number of optimiser steps, instead of --epochs.")
     ] = None,
