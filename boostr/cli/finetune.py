@@ -70,6 +70,7 @@ def finetune(
         _run("cosine (the default), linear, constant, inverse_sqrt or warmup_stable_decay."),
     ] = None,
     warmup_steps: Annotated[int | None, _run("Warm-up steps. Default: 5% of all steps.")] = None,
+    beta: Annotated[float | None, _run("For preferences: DPO's beta. Default: 0.1.")] = None,
     weight_decay: Annotated[float | None, _run("Weight decay on matrices. Default: 0.")] = None,
     max_grad_norm: Annotated[float | None, _run("Clipping norm; 0 is off. Default: 1.")] = None,
     seed: Annotated[

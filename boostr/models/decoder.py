@@ -23,6 +23,7 @@ from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
+from boostr.models.prefixes import with_repeats, without_repeats
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import InvalidArgument, check_count, wide_dtype
@@ -45,6 +46,7 @@ class Decoder(nn.Module):
 
     _unwatched = ("metadata", "cache_pool")
     _kv_dtype: str | None = None
+    _recomputed_blocks = 0  # without `recompute`, this many of the first blocks are recomputed
 
     def __init__(
         self,
@@ -203,6 +205,8 @@ class Decoder(nn.Module):
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         num_items_in_batch: int | Tensor | None = None,
+        per_token: bool = False,
+        share_prefixes: bool = False,
     ) -> Output:
         """Run the model on `input_ids` [B, S], or on `inputs_embeds` [B, S, hidden].
 
@@ -220,6 +224,9 @@ class Decoder(nn.Module):
             output_attentions: Also return each attention layer's weights [B, heads, S, keys]. The
                 keys are the cached tokens and then the new ones, in order.
             num_items_in_batch: Divide the summed loss by this, not by the number of labels.
+            per_token: With labels, also return `token_losses`, which are differentiable.
+            share_prefixes: In one packed row of ids, read only once what a document starts with
+                if the one before does too. The results are the same, apart from dropout's noise.
 
         Raises:
             InvalidArgument: An argument is wrong, or the cache is full. Nothing has changed.
@@ -252,7 +259,12 @@ class Decoder(nn.Module):
                 out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
             if labels is not None:
                 whole, targets = out.kept_logits if kept is None else None, step.targets(labels)
-                out.loss = out.token_loss = self._loss(hidden, whole, targets, num_items_in_batch)
+                total = self._loss(hidden, whole, targets, "none" if per_token else "sum")
+                if per_token:
+                    out.token_losses, total = total, total.sum()
+                items = num_items_in_batch
+                count = (targets != IGNORED_LABEL).sum() if items is None else items
+                out.loss = out.token_loss = total / count
                 if out.routes:
                     weight, added = self.config.router_loss
                     out.aux_loss = balancing_loss(out.routes, mask)
@@ -262,7 +274,9 @@ class Decoder(nn.Module):
             plain = labels is None and kept is None and not any(extras)
             return cached_pass(self, tokens, mask, positions, cache, plain, extras, finish)[0]
         step = Step.uncached(batch, length, mask, positions, tokens.device)
-        finish(out := self._run_blocks(tokens, step, None, extras), step)
+        read = without_repeats(self, tokens, step) if share_prefixes and weights is None else step
+        out = with_repeats(self._run_blocks(read._distinct(tokens), read, None, extras), read)
+        finish(out, step)
         return out
 
     def _run_blocks(
@@ -289,7 +303,7 @@ class Decoder(nn.Module):
         keeps_all = seen is not None or weights_wanted(step) is not None
         last_only_from = None if keeps_all or x.shape[1] == 1 else self._last_only_from(cache)
         # Recomputing a block would note its attention weights again.
-        recomputes = self.recompute and torch.is_grad_enabled() and weights_wanted(step) is None
+        recomputes = torch.is_grad_enabled() and weights_wanted(step) is None
         for index, block in enumerate(self.layers):
             if seen is not None:
                 seen.append(x)
@@ -297,7 +311,7 @@ class Decoder(nn.Module):
                 x, step = x[:, -1:], step._last_token()
             if self._fp32_residual:
                 x = x.to(wide_dtype(x))
-            if cache is None and recomputes:
+            if cache is None and recomputes and (self.recompute or index < self._recomputed_blocks):
                 x = _recomputed(block, x, step)
             else:
                 x = run_block(block, x, step, None if cache is None else cache.layers[index])
@@ -331,18 +345,14 @@ class Decoder(nn.Module):
         return logits.to(wide_dtype(logits)) if self._fp32_logits else logits
 
     def _loss(
-        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, items: int | Tensor | None
+        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, reduction: str
     ) -> Tensor:
-        total: Tensor
         if logits is not None or not computes_loss(self.lm_head):
-            total = cross_entropy(
-                self.compute_logits(hidden) if logits is None else logits, targets
-            )
-        else:  # the head is linear, so its input can take the scale
-            total = self.lm_head(
-                times(hidden, self.logit_scale), labels=targets, cap=self.logit_cap
-            )
-        return total / ((targets != IGNORED_LABEL).sum() if items is None else items)
+            logits = self.compute_logits(hidden) if logits is None else logits
+            return cross_entropy(logits, targets, reduction=reduction)
+        scaled = times(hidden, self.logit_scale)  # the head is linear, so its input can take that
+        loss = self.lm_head(scaled, labels=targets, cap=self.logit_cap, reduction=reduction)
+        return cast(Tensor, loss)
 
 
 def run_block(block: nn.Module, x: Tensor, step: Step, state: State | None) -> Tensor:

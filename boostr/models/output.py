@@ -18,6 +18,7 @@ class Output:
     token_loss: Tensor | None = None  # the cross-entropy alone, without `aux_loss`
     routes: tuple[tuple[Tensor, Tensor], ...] = ()  # each softmax router's logits and choices
     attentions: tuple[Tensor, ...] | None = None  # [B, heads, S, keys] for each attention layer
+    token_losses: Tensor | None = None  # with `per_token`, [B, S]: of predicting the next token
 
     @property
     def logits(self) -> Tensor:

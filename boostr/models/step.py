@@ -5,7 +5,7 @@ B batch, S new tokens. A masked token counts as absent: it takes no position and
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,13 @@ from boostr.models.tentative import saved_slots
 from boostr.runtime.passes import Handover, PerPass
 
 T = TypeVar("T")
+
+
+class Repeats(NamedTuple):
+    """Relates a row of T tokens to its S distinct ones, as `models/prefixes.py` explains."""
+
+    firsts: Tensor  # [S]: where each distinct token first occurs in the row
+    places: Tensor  # [T]: which distinct token each of the row's is
 
 
 @dataclass
@@ -40,6 +47,8 @@ class Step(PerPass):
     _journal: Journal | None = None  # only in a tentative pass
     # In a tentative pass, for each window size whose ring has wrapped: its `ring_table`.
     _saved_slots: dict[int, Tensor] = field(default_factory=dict)
+    # If the pass has only a row's distinct tokens. `seq_idx` and spans still count the whole row.
+    _repeats: Repeats | None = None
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
     _shared: dict[object, Any] = field(default_factory=dict)
@@ -93,6 +102,16 @@ class Step(PerPass):
         tokens = torch.arange(len(self.tokens), device=self.tokens.device)[:, None]
         last = self.positions[:, -1:], self.extents[:, -1:], tokens
         return Step(*last, spans=self.spans[:, -1:], _handover=self._handover)
+
+    def _repeated(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Turn a tensor with this pass's tokens along `dim` into one with every document whole."""
+        if self._repeats is None:
+            return x
+        return x.transpose(1, dim).index_select(1, self._repeats.places).transpose(1, dim)
+
+    def _distinct(self, x: Tensor) -> Tensor:
+        """Undo `_repeated`, for [B, T, ...]."""
+        return x if self._repeats is None else x.index_select(1, self._repeats.firsts)
 
     def once(self, key: object, compute: Callable[[], T]) -> T:
         """Return a value that the layers of this pass share. The first to ask computes it."""

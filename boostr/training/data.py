@@ -22,6 +22,7 @@ from boostr.training.options import Options
 
 PREVIEWS = 32  # the number of rows that are kept to be shown
 _MAX_EMPTY_ROWS = 10_000  # a stream is abandoned after this many consecutive rows give no example
+_TIED = "chosen and rejected are the same, or one is empty"
 
 
 class Examples:
@@ -111,9 +112,7 @@ class Examples:
             warnings.warn(f"{self.name}: at {limit}, {' and '.join(found)}", stacklevel=2)
         if self._tied:
             count = f"{self._tied} of {self._rows} rows dropped"
-            warnings.warn(
-                f"{self.name}: {count}, as chosen and rejected are the same", stacklevel=2
-            )
+            warnings.warn(f"{self.name}: {count}, as {_TIED}", stacklevel=2)
         self._rows = self._cut = self._dropped = self._tied = 0
 
     @property
@@ -122,7 +121,7 @@ class Examples:
 
     def nothing_to_learn(self) -> DataError:
         if self._tied and not self._dropped:
-            return DataError(f"{self.name}: chosen and rejected are the same in every row")
+            return DataError(f"{self.name}: in every row, {_TIED}")
         if not self._dropped:
             return DataError(f"{self.name} holds no examples")
         return DataError(

@@ -23,6 +23,7 @@ from boostr.models import Decoder
 from boostr.training.options import Options
 
 _DEFAULT_LENGTH = 1024
+_NOT_TEXT = {"reasoning_content", "tool_calls"}  # an answer may have only these
 
 
 class Example:
@@ -111,8 +112,8 @@ class Encoder:
         return [Ids(ids + answer, [IGNORED_LABEL] * len(ids) + answer)]
 
     def _preference(self, row: Preference) -> tuple[list[Example], bool]:
-        """Return the pair, unless its answers do not differ within `max_length`."""
-        if row.chosen == row.rejected:
+        """Return the pair, unless an answer is empty or they do not differ within `max_length`."""
+        if row.chosen == row.rejected or _is_silent(row.chosen) or _is_silent(row.rejected):
             return [], False
         (chosen, *more), (rejected, *others) = map(self._sequences, (row.chosen, row.rejected))
         if more or others:
@@ -189,3 +190,11 @@ class Encoder:
         sequences = list(turns.sequences())
         self.ends |= turns.written_ends
         return sequences
+
+
+def _is_silent(side: Pair | Chat | str) -> bool:
+    """Return whether a side of a preference has an empty answer, as published sets have a few."""
+    if not isinstance(side, Chat):
+        return isinstance(side, Pair) and not side.answer.strip()
+    answers = (side.messages[at] for at in side.learnt_turns())
+    return any(not (m["content"].strip() or m.keys() & _NOT_TEXT) for m in answers)

@@ -14,7 +14,7 @@ import torch
 from boostr.errors import CheckpointError
 from boostr.interrupts import interrupt_deferred
 from boostr.progress import on_terminal
-from boostr.training import packing, progress, saving
+from boostr.training import progress, saving
 from boostr.training.best import BestWeights, best_step, evaluations_since_best
 from boostr.training.communicators import all_sum
 from boostr.training.examples import Example
@@ -161,7 +161,7 @@ class _Loop:
         start, done = time.perf_counter(), len(state.losses)
         if not weights.model.training:  # `on_step` may have generated text
             weights.model.train()
-        micro_batches = packing.own_batches(batch, options.batch_size, comm)
+        micro_batches = run.objective.passes(batch)
         objective, sums = run.objective, []
         objective.prepare(batch, micro_batches)
         tokens = sum(map(objective.tokens, batch))
@@ -209,8 +209,7 @@ class _Loop:
         if done in state.eval_losses:
             self._keep_if_best()
             return {}
-        size = run.options.batch_size
-        means = run.objective.held_out(weights.model, examples, weights.device, size)
+        means = run.objective.held_out(weights.model, examples, weights.device)
         metrics = {"step": done, **{f"eval_{name}": mean for name, mean in means.items()}}
         with interrupt_deferred():
             state.eval_losses[done] = means["loss"]

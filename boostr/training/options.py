@@ -32,6 +32,7 @@ class Options:
     lr: NonNegative | None = None  # the peak; by default 2e-4 for an adapter, and 2e-5 without
     schedule: Schedule = "cosine"  # how the rate changes after the warm-up
     warmup_steps: Count | None = None  # 5% of the steps by default
+    beta: Positive | None = None  # for preferences: how close to stay to the start; 0.1 by default
     weight_decay: NonNegative = 0.0
     max_grad_norm: NonNegative = 1.0  # 0 turns clipping off
     seed: Annotated[Count, Field(lt=2**63)] = 0  # for shuffling, dropout and `eval_fraction`

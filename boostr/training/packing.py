@@ -23,6 +23,15 @@ def own_batches(examples: Sequence[Example], size: int, comm: Communicator) -> l
     return [list(examples[start : start + size]) for start in starts]
 
 
+def model_inputs(
+    examples: Sequence[Example], device: torch.device, packed: bool, masked: bool
+) -> dict[str, Tensor]:
+    """Return the model's arguments for one packed row, or else for padded ones."""
+    rows = examples or [_FILLER]
+    inputs = _packed(rows) if packed else _padded(rows, masked)
+    return {name: ids.to(device, torch.int64) for name, ids in inputs.items()}
+
+
 def summed_losses(
     model: nn.Module,
     examples: Sequence[Example],
@@ -31,9 +40,7 @@ def summed_losses(
     aux_weight: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
     """Return the loss summed over labelled tokens, without and with the load-balancing loss."""
-    rows = examples or [_FILLER]
-    inputs = _packed(rows) if packing and may_pack(model) else _padded(rows, masked=aux_weight > 0)
-    given = {name: ids.to(device, torch.int64) for name, ids in inputs.items()}
+    given = model_inputs(examples, device, packing and may_pack(model), masked=aux_weight > 0)
     out = model(**given, num_items_in_batch=1, logits_to_keep=1)
     if out.aux_loss is None:
         return out.loss, out.loss

@@ -100,7 +100,9 @@ class DeltaMixer(Mixer):
             y = ops.gated_delta_step(*inputs, state.recurrent, **options)
         else:
             options["initial_state"] = None if state is None else state.recurrent
-            y, final = ops.gated_delta_rule(*inputs, seq_idx=step.seq_idx, **options)
+            whole = *map(step._repeated, inputs[:5]), *inputs[5:]
+            y, final = ops.gated_delta_rule(*whole, seq_idx=step.seq_idx, **options)
+            y = step._distinct(y)
             if state is not None:
                 state.recurrent.copy_(final)
         gate = gate.view(*gate.shape[:-1], -1, self.value_dim)

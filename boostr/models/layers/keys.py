@@ -88,6 +88,7 @@ def visible(
 ) -> Visible:
     """Store the new keys and values [B, G, S, D], and return what the queries attend to."""
     if state is None:
+        k, v = step._repeated(k, 2), step._repeated(v, 2)
         if step.slots is not None:  # move the real tokens together, leaving out the pads
             k, v = AttentionState(torch.zeros_like(k), torch.zeros_like(v))._write(k, v, step.slots)
         if window is None or k.shape[2] <= window:

@@ -173,6 +173,7 @@ class LatentAttention(Mixer):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, step: Step) -> Tensor:
         dropout = self.dropout if self.training else 0.0
+        k, v = step._repeated(k, 2), step._repeated(v, 2)
         return attend(q, Visible((k, v), step.spans), step, scale=self.scale, dropout=dropout)
 
 

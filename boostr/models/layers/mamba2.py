@@ -45,8 +45,9 @@ class CausalConv(nn.Conv1d):
             constants = self.weight, self.bias, self.activation
             return step._journal.advance(_convolve, state, step.mask, [x], constants)
         options: dict[str, Any] = dict(state=state, mask=step.mask, seq_idx=step.seq_idx)
-        taps = self.weight.squeeze(1)
-        return ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
+        x, taps = step._repeated(x), self.weight.squeeze(1)
+        out = ops.causal_conv1d(x, taps, self.bias, activation=self.activation, **options)
+        return step._distinct(out)
 
 
 def _convolve(
@@ -160,7 +161,9 @@ class Mamba2Mixer(Mixer):
         else:
             options.update(mask=mask, seq_idx=step.seq_idx, chunk_size=self.chunk_size)
             a, initial = _rates(self.A_log), None if state is None else state.ssm
+            x, dt, b, c = map(step._repeated, (x, dt, b, c))
             y, final = ops.ssd_scan(x, dt, a, b, c, initial_state=initial, **options)
+            y = step._distinct(y)
             if state is not None:
                 state.ssm.copy_(final)
         return cast(Tensor, self.out_proj(self.norm(y.reshape(batch, length, -1), gate)))
