@@ -10,6 +10,7 @@ __all__ = [
     "DataError",
     "Engine",
     "add_lora",
+    "add_tokens",
     "as_transformers",
     "check",
     "family",
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from boostr.evaluation.fidelity import perplexity
     from boostr.generation import Engine, generate, generate_batch, score, stream
     from boostr.interop.wrapper import as_transformers
-    from boostr.lora import add_lora, merge_lora
+    from boostr.lora import add_lora, add_tokens, merge_lora
     from boostr.models.registry import family
     from boostr.quant import quantize
     from boostr.training import finetune
@@ -45,7 +46,7 @@ else:
     _HOMES = {
         **dict.fromkeys(("from_config", "load", "save", "save_adapter"), "checkpoint"),
         **dict.fromkeys(("Engine", "generate", "generate_batch", "score", "stream"), "generation"),
-        **dict.fromkeys(("add_lora", "merge_lora"), "lora"),
+        **dict.fromkeys(("add_lora", "add_tokens", "merge_lora"), "lora"),
         "as_transformers": "interop.wrapper",
         "check": "evaluation.checking",
         "family": "models.registry",

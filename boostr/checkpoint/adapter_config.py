@@ -21,6 +21,7 @@ _UNDERSTOOD = {
     *("peft_type", "task_type", "base_model_name_or_path", "revision", "modules_to_save"),
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("bias", "init_lora_weights", "target_parameters", "trainable_token_indices"),
+    *("token_indices", "init_weights"),  # of an adapter that has only tokens
     # These are not needed, since the tensors in the file show which modules are adapted.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("ensure_weight_tying", "modules_to_tie", "target_modules_to_tie"),
@@ -65,7 +66,7 @@ class AdapterConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         keys = Reader(values)
-        keys.get("peft_type", Literal["LORA"])
+        kind = keys.get("peft_type", Literal["LORA", "TRAINABLE_TOKENS"])
         keys.get("task_type", Literal["CAUSAL_LM"], "CAUSAL_LM")
         keys.get("bias", Literal["none"], "none")
         keeps_base = values.get("init_lora_weights") in _INITS
@@ -79,7 +80,8 @@ class AdapterConfig:
         self._rslora = keys.get("use_rslora", bool, False)
         self._ranks = Overrides(keys, "rank_pattern", int, keys.get("r", int, 8))
         self._alphas = Overrides(keys, "alpha_pattern", float, keys.get("lora_alpha", float, 8))
-        key, ids = "trainable_token_indices", tuple[Count, ...]
+        key = "trainable_token_indices" if kind == "LORA" else "token_indices"
+        ids = tuple[Count, ...]
         by_table = isinstance(values.get(key), dict)
         self._tokens = _read_each(keys, key, ids) if by_table else {"": keys.get(key, ids, ())}
 
@@ -123,10 +125,7 @@ def config_values(
     # peft takes a bare "gate_proj" to mean the experts' too, and then doubles their rank.
     leaves_suffice = not stacks and not any(p.rpartition(".")[2] in leaves for p in unadapted)
     return {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.name,
-        "revision": base.revision,
+        **common_values("LORA", base),
         "r": rank,
         "lora_alpha": alpha,
         "rank_pattern": {path: own for path, own in ranks.items() if own != rank},
@@ -135,6 +134,15 @@ def config_values(
         **({"exclude_modules": excluded} if (excluded := excluded_towers(unadapted)) else {}),
         **({"target_parameters": list(stacks)} if stacks else {}),
         "bias": "none",
+    }
+
+
+def common_values(peft_type: str, base: Origin) -> dict[str, Any]:
+    return {
+        "peft_type": peft_type,
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base.name,
+        "revision": base.revision,
         "inference_mode": True,
     }
 

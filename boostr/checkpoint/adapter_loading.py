@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
+from boostr.checkpoint import adapter_config, adapter_experts, adapter_tokens, fingerprints
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, AdapterConfig
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD
@@ -21,6 +21,7 @@ from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, 
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
 from boostr.lora.stacks import share_down_factors
+from boostr.lora.tokens import Rows, grow, train_rows
 from boostr.models import Decoder
 from boostr.models.reader import reading
 from boostr.models.registry import Family, expert_names, find_family
@@ -132,16 +133,19 @@ def apply_adapter(model: Decoder, adapter: Adapter) -> None:
     model.requires_grad_(False)
     router_updates = _adapt_experts(model, family, left, adapter)
     left = own_tensors(model, family, left)
-    _resize_vocabulary(model, family, left, adapter)
+    rows = adapter_tokens.take_rows(model, family, left, adapter.config, _misfit)
+    _resize_vocabulary(model, family, left, adapter, rows)
     adapt_layers(model, family, left, adapter)
     _replace_weights(model, family, left, adapter)
-    _replace_token_rows(model, family, left, adapter)
+    if why := adapter_tokens.refusal(model, rows):
+        raise CheckpointError(f"cannot apply {adapter.source.name}: {why}. {CHECK_BASE}")
+    train_rows(model, rows)
     for name, update in router_updates.items():  # a router cannot hold an adapter, so merge it
         model.get_parameter(name).add_(update).requires_grad_()
         model.metadata.adapter_extras.add(name)
     if left:
         raise next(iter(left.values())).error(f"has no place in the model. {CHECK_BASE}")
-    if not surgery.adapted_layers(model):
+    if not surgery.has_adapter(model):
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
     surgery.gather_factors(model)
 
@@ -266,17 +270,22 @@ def _replace_weights(model: Decoder, family: Family, left: Tensors, adapter: Ada
             raise CheckpointError(f"{adapter.source.name} is missing {key}, of modules_to_save")
 
 
-def _resize_vocabulary(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+def _resize_vocabulary(
+    model: Decoder, family: Family, left: Tensors, adapter: Adapter, tokens: Mapping[str, Rows]
+) -> None:
     """Resize the embedding and the head to the adapter's own, or to fit the tokens that it adds."""
     paths, old = [*map(family.checkpoint_name, _TABLES)], model.num_embeddings
     embedding, head = (left.get(f"{p}.weight", left.get(f"{p}.base_layer.weight")) for p in paths)
-    added = {token for token in adapter.config.trained_tokens(paths[0]) if token >= old}
-    size, width, tied = old + len(added), model.config.hidden_size, surgery.is_tied(model)
+    added = [sum(token >= old for token in tokens.get(path, ())) for path in _TABLES]
+    size, width, tied = old + max(added), model.config.hidden_size, surgery.is_tied(model)
     if (table := embedding or head) and table.shape[1:] == (width,):
         size = table.shape[0] or old
     if size == old:
         return
-    if not (embedding and head) and not (tied and (embedding or added)):
+    has_embedding, has_head = (count == size - old for count in added)  # all their new rows
+    if has_embedding and has_head and not (embedding or head):
+        return grow(model, size)
+    if not ((embedding or has_embedding) and (head or has_head or tied)):
         raise CheckpointError(
             f"{adapter.source.name} has {size} tokens and its base has {old}, but it does not "
             "store both the embedding and the head; save it with save_embedding_layers=True"
@@ -302,23 +311,6 @@ def _resize_vocabulary(model: Decoder, family: Family, left: Tensors, adapter: A
         if isinstance(layer, QuantizedEmbedding):
             dequantize(model, layer.weight)
     model.set_vocab_size(size)
-
-
-def _replace_token_rows(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
-    """Load the rows of `trainable_token_indices`, which peft calls deltas but stores whole."""
-    for path, theirs in zip(_TABLES, map(family.checkpoint_name, _TABLES), strict=True):
-        stored = left.pop(f"{theirs}.token_adapter.trainable_tokens_delta", None)
-        if stored is None or (path == "lm_head" and surgery.is_tied(model)):
-            continue
-        ids, layer = adapter.config.trained_tokens(theirs), model.get_submodule(path)
-        _check_fit(stored, (len(ids), model.config.hidden_size))
-        if max(ids, default=0) >= model.num_embeddings:
-            raise _misfit(stored, "trainable_token_indices has ids outside the vocabulary")
-        if isinstance(layer, QuantizedLayer):
-            dequantize(model, layer.weight)
-        table = model.get_parameter(f"{path}.weight")
-        table[list(ids)] = stored.read().to(table)
-        model.metadata.adapter_extras.add(f"{path}.weight")
 
 
 def _check_fit(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from boostr.checkpoint import adapter_config, adapter_experts, fingerprints
+from boostr.checkpoint import adapter_config, adapter_experts, adapter_tokens, fingerprints
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, WEIGHT_FILES
 from boostr.checkpoint.adapter_loading import factor_names, peft_family
 from boostr.checkpoint.building import build_on_meta
@@ -26,6 +26,8 @@ from boostr.quant.surgery import float_layers
 from boostr.quant.weights import QuantizedWeight
 
 Weight = Tensor | QuantizedWeight
+# The config's keys in which an adapted model may differ from its base.
+_FREE = "vocab_size", "vocab_size_per_layer_input", "tie_word_embeddings"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
         model_type = original.model_type if original else None
         base = Base(Origin(str(folder.absolute() / OWN_BASE), model_type=model_type))
     family, layers = peft_family(model, base.origin.model_type), surgery.adapted_layers(model)
-    stored_name, dropout = family.checkpoint_name, max(layer.dropout for layer in layers.values())
+    stored_name, dropouts = family.checkpoint_name, [layer.dropout for layer in layers.values()]
 
     own_ranks = adapter_experts.needs_own_ranks(model, family)
     stacked: dict[str, Tensor] = {}
@@ -70,14 +72,18 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
 
     modules = {peft_path(path): (layer.rank, layer.scale) for path, layer in layers.items()}
     unadapted = [peft_path(path) for path in surgery.adaptable_layers(model)]
-    values = adapter_config.config_values(modules, parameters, unadapted, base.origin)
+    if dropouts:
+        values = adapter_config.config_values(modules, parameters, unadapted, base.origin)
+        # peft copies other weights into the base's own tensors, which would leave these two tied.
+        tables = [stored_name(path) for path in ("embed_tokens", "lm_head") if _was_untied(model)]
+        saved = [path for path in tables if f"{path}.weight" in tensors]
+        values |= {"modules_to_save": saved or None, "lora_dropout": max(dropouts)}
+    else:
+        values = adapter_config.common_values("TRAINABLE_TOKENS", base.origin)
     if any(family.is_transposed(f"{path}.weight") for path in modules):
         values["fan_in_fan_out"] = True
-    # peft copies other weights into the base's own tensors, which would leave these two tied.
-    was_untied = model.config.tie_word_embeddings and not surgery.is_tied(model)
-    tables = [stored_name(path) for path in ("embed_tokens", "lm_head") if was_untied]
-    values["modules_to_save"] = [path for path in tables if f"{path}.weight" in tensors] or None
-    write_json(staging / ADAPTER_CONFIG, values | {"lora_dropout": dropout})
+    adapter_tokens.add_to_adapter(model, family, tensors, values)
+    write_json(staging / ADAPTER_CONFIG, values)
 
     metadata = {  # not in the config, since peft warns of keys that it does not know
         "boostr_base_quant": base.origin.quant,
@@ -95,6 +101,8 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
 
 def find_base(model: Decoder, folder: Path) -> Base | None:
     """Return the base that an adapter in `folder` can name, or None if it must be saved too."""
+    if _was_untied(model) and surgery.token_layers(model):
+        return None  # peft cannot untie a table that has new tokens
     skipped = {surgery.plain_name(name) for name in _extra_weights(model)}
     if EMBEDDING in skipped and surgery.is_tied(model) and model.config.tie_word_embeddings:
         skipped.add(HEAD)
@@ -103,6 +111,10 @@ def find_base(model: Decoder, folder: Path) -> Base | None:
         # Another adapter's base may be deleted with it. This adapter's own needs no fingerprint.
         return Base(base.origin) if path.resolve() == folder.resolve() / OWN_BASE else None
     return base
+
+
+def _was_untied(model: Decoder) -> bool:
+    return model.config.tie_word_embeddings and not surgery.is_tied(model)
 
 
 def _extra_weights(model: Decoder) -> dict[str, Tensor]:
@@ -133,15 +145,20 @@ def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[s
     try:
         tensors = (checkpoint := read_checkpoint(origin.files)).tensors
         built = build_on_meta((checkpoint := resolve_tied(checkpoint)).config)
-        free = {key: getattr(model.config, key) for key in ("vocab_size", "tie_word_embeddings")}
+        free = {
+            key: getattr(model.config, key, None) for key in _FREE if hasattr(built.config, key)
+        }
         if replace(built.config, **free) != model.config:
             return None
         matches = match_tensors(built, checkpoint)
         quantizable = {layer.weight for layer in float_layers(built).values()}
+        with_tokens = {f"{p}.weight": layer for p, layer in surgery.token_layers(model).items()}
         for name, tensor in built.state_dict(keep_vars=True).items():
             parts = matches[tensor]
             is_coded = isinstance(parts[0], StoredQuantized) and tensor in quantizable
-            if name not in skipped and not _loads_as(parts, is_coded, weights.get(name), origin):
+            if (weight := weights.get(name)) is not None and name in with_tokens:
+                weight = adapter_tokens.without_new_rows(with_tokens[name], weight, len(tensor))
+            if name not in skipped and not _loads_as(parts, is_coded, weight, origin):
                 return None
         return Base(origin, fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors))
     except (CheckpointError, OSError):  # the files were deleted, or replaced by something else

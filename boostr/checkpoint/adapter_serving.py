@@ -8,6 +8,7 @@ from torch import Tensor
 
 from boostr.checkpoint import adapter_loading
 from boostr.checkpoint.adapter_loading import Adapter
+from boostr.checkpoint.adapter_tokens import ROWS
 from boostr.checkpoint.quantized import loads_as
 from boostr.checkpoint.reading import read_checkpoint, read_generation_config
 from boostr.checkpoint.source import open_source
@@ -35,7 +36,7 @@ def with_adapters(
     model = unwrapped(model)
     if not isinstance(adapters, Mapping) or not all(isinstance(n, str) and n for n in adapters):
         raise ValueError(f"adapters must map names to folders, not {adapters!r:.100}")
-    if surgery.adapted_layers(model) or isinstance(model, rows.RowAdapted):
+    if surgery.has_adapter(model) or isinstance(model, rows.RowAdapted):
         raise ValueError("this model already has an adapter; give its base, or call merge_lora")
     layers = {}
     for name, location in adapters.items():
@@ -55,6 +56,8 @@ def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
         raise _not_by_row(f"replaces {', '.join(adapter.config.modules_to_save)} (modules_to_save)")
     if adapter.config.target_parameters:
         raise _not_by_row("adapts experts or routers (target_parameters)")
+    if any(name.endswith(ROWS) for name in adapter.tensors):
+        raise _not_by_row("trains or adds tokens (trainable_token_indices)")
     scratch = rows.sharing_weights(model)
     family = adapter_loading.peft_family(model, getattr(origin, "model_type", None))
     left = adapter_loading.own_tensors(scratch, family, adapter_loading.unprefixed(adapter))
@@ -69,8 +72,6 @@ def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
     state = surgery.plain_state(model, merged=False) if left else {}
     weights = {family.checkpoint_name(name): weight for name, weight in state.items()}
     for name, stored in left.items():
-        if ".token_adapter." in name:
-            raise _not_by_row("trains or adds tokens (trainable_token_indices)")
         if (weight := weights.get(surgery.plain_name(name))) is None:
             raise stored.error(f"has no place in the model. {adapter_loading.CHECK_BASE}")
         if not _is_unchanged(stored, weight):

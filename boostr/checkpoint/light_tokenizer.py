@@ -12,6 +12,7 @@ class LightTokenizer:
     ) -> None:
         self.backend_tokenizer, self.chat_template = core, chat_template
         self.special_tokens_map = dict(named)
+        self.init_kwargs: dict[str, Any] = {}  # other keys of a tokenizer's config
         self.added_tokens_decoder = core.get_added_tokens_decoder()
         self.bos_token_id, self.eos_token_id, self.unk_token_id = (
             core.token_to_id(named[name]) if name in named else None

@@ -9,12 +9,13 @@ from torch import nn
 from boostr.checkpoint.building import build_on_meta
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
+from boostr.lora.token_rows import TokenRows
 from boostr.models import Config, Decoder
 from boostr.models.layers.linear import StackedLinear
 from boostr.models.wrappers import is_builtin
 from boostr.quant.layers import QuantizedLayer
 
-_WEIGHTED = nn.Linear, nn.Embedding, StackedLinear, QuantizedLayer, Adapted
+_WEIGHTED = nn.Linear, nn.Embedding, StackedLinear, QuantizedLayer, Adapted, TokenRows
 _DEPTHS = "num_hidden_layers", "n_layer"
 
 

@@ -13,6 +13,7 @@ from boostr.checkpoint.reshaped import reshaped
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
 from boostr.lora.surgery import plain_state
+from boostr.lora.token_rows import TokenRows
 from boostr.models import Decoder
 from boostr.models.layers import Linear
 from boostr.models.layers.embedding import Embedding
@@ -88,7 +89,7 @@ def _changes(path: str, module: Any, built: nn.Module) -> Iterator[str]:
     is_patched = is_builtin(module) and is_foreign(module.forward)
     if is_patched or forward_of(module) is not type(module).forward:
         yield f"{path}.forward was replaced"
-    if isinstance(module, Adapted):
+    if isinstance(module, Adapted | TokenRows):
         yield from _changes(path, module.base_layer, built)
     elif isinstance(built, (*_WEIGHTED, nn.Linear)) and _only_applies_its_weight(module):
         if getattr(module, "gain", 1.0) != getattr(built, "gain", 1.0):

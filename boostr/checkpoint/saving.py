@@ -23,7 +23,7 @@ from boostr.checkpoint.tensors import (
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
 from boostr.errors import CheckpointError
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import has_adapter
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 
@@ -64,7 +64,7 @@ def save(
 
 
 def save_adapter(model: Decoder, folder: Location) -> None:
-    """Save the model's LoRA adapter to `folder` in peft's format, replacing any earlier one.
+    """Save the model's adapter and new tokens to `folder` in peft's format, replacing any there.
 
     If the base model's weights differ from its files, they are saved too, in a subfolder. So are
     the tokenizer and the generation config, if they differ from the base's.
@@ -72,7 +72,7 @@ def save_adapter(model: Decoder, folder: Location) -> None:
     Raises ValueError if the model has no adapter, and CheckpointError if it would not load back
     the same, if the folder holds a checkpoint, or if it cannot be written.
     """
-    if not adapted_layers(model := unwrapped(model)):
+    if not has_adapter(model := unwrapped(model)):
         raise ValueError("this model has no adapter to save; use save, or call add_lora first")
     model = savable(model, as_adapter=True)
     with claimed(folder := output_folder(folder)):

@@ -30,8 +30,9 @@ def export(
     A GGUF file keeps quantised weights as they are, unless --dtype asks for floats.
     """
     from boostr.checkpoint import save
-    from boostr.lora.surgery import adapted_layers, merge_lora
+    from boostr.lora.surgery import has_adapter, merge_lora, token_layers
     from boostr.quant.surgery import dequantize
+    from boostr.quant.weights import QuantizedWeight
 
     gguf = context.with_resource(reserved(output, overwrite, max_shard_size is not None))
     if max_shard_size is not None:
@@ -42,7 +43,10 @@ def export(
         shard_size(max_shard_size)  # a mistake should show before the work
     loaded = flags.load_model({**given, "device": "cpu"})
     if gguf is None or given["dtype"] not in (None, "auto"):  # in place, to save memory
-        dequantize(merge_lora(loaded) if adapted_layers(loaded) else loaded)
+        for layer in token_layers(loaded).values():  # or merging would round their new rows
+            if isinstance(layer.weight, QuantizedWeight):
+                dequantize(loaded, layer.weight)
+        dequantize(merge_lora(loaded) if has_adapter(loaded) else loaded)
     save(loaded, output, max_shard_size=max_shard_size)
     if gguf and not gguf.exists():
         from boostr.checkpoint.gguf.writing import files_of

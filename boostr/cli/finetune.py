@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -24,6 +24,10 @@ _SAVING = "saving the last finished step; press Ctrl-C again to keep only the pr
 
 def _lora(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="LoRA")
+
+
+def _tokens(help: str, *names: str) -> Any:
+    return Option(*names, help=help, rich_help_panel="New tokens")
 
 
 def _run(help: str, *names: str) -> Any:
@@ -56,6 +60,17 @@ def finetune(
     ] = None,
     dropout: Annotated[float | None, _lora("Dropout on the adapter's input. Default: 0.")] = None,
     experts: Annotated[bool | None, _lora("Adapt a mixture's experts too.", "--experts")] = None,
+    add_tokens: Annotated[list[str] | None, _tokens("Tokens to add, such as '<a>,<b>'.")] = None,
+    add_special_tokens: Annotated[
+        list[str] | None, _tokens("The same, but left out of generated text.")
+    ] = None,
+    end_token: Annotated[str | None, _tokens("A special token to add, that ends answers.")] = None,
+    chat_template: Annotated[
+        Path | None, _tokens("A Jinja file, which becomes the model's chat template.")
+    ] = None,
+    tokens_only: Annotated[
+        bool, _tokens("Train only the new tokens, with no LoRA.", "--tokens-only")
+    ] = False,
     steps: Annotated[
         int | None, _run("The number of optimiser steps, instead of --epochs.")
     ] = None,
@@ -195,7 +210,7 @@ def _show_first_example(report: dict[str, Any]) -> None:
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     import torch
 
-    from boostr.lora.surgery import adapted_layers, add_lora, merge_lora
+    from boostr.lora.surgery import adapted_layers, add_lora, has_adapter, merge_lora
     from boostr.quant.surgery import format_of
 
     if given["full"] and (held := format_of(model.layers)):
@@ -207,12 +222,43 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     if lora and (given["full"] or adapted_layers(model)):
         reason = "--full" if given["full"] else "a model that has an adapter already"
         raise ValueError(f"--{next(iter(lora))} is for a new adapter, and cannot go with {reason}")
-    if adapted_layers(model):
-        return merge_lora(model) if given["full"] else model
+    if given["tokens_only"] and (lora or given["full"] or adapted_layers(model)):
+        raise ValueError("--tokens-only cannot go with --full, or with a LoRA adapter or its flags")
+    continues = has_adapter(model) and not lora
+    if given["full"] and continues:  # LoRA on the head would bar new tokens
+        merge_lora(model)
+    _add_tokens(model, given)
+    if given["tokens_only"] and not has_adapter(model):
+        raise ValueError("--tokens-only needs --add-tokens, --add-special-tokens or --end-token")
+    if given["full"]:
+        return merge_lora(model) if has_adapter(model) else model
+    if continues or given["tokens_only"]:
+        return model
     if "targets" in lora:
-        lora["targets"] = ",".join(lora["targets"]).replace(",", " ").split()
+        lora["targets"] = _items(lora["targets"])
     torch.manual_seed(given["seed"])
-    return model if given["full"] else add_lora(model, **lora)
+    return add_lora(model, **lora)
+
+
+def _add_tokens(model: "Decoder", given: Mapping[str, Any]) -> None:
+    from boostr.data.text import read_pieces
+    from boostr.lora import add_tokens
+
+    if given["add_special_tokens"] or given["end_token"] is not None:
+        special = _items(given["add_special_tokens"] or ())
+        add_tokens(model, special, special=True, end_token=given["end_token"])
+    if given["add_tokens"]:
+        add_tokens(model, _items(given["add_tokens"]))
+    if given["chat_template"] is not None:
+        path = Path(given["chat_template"]).expanduser()
+        if not (template := "".join(read_pieces(path))).strip():
+            raise ValueError(f"the chat template {path} is empty")
+        model.tokenizer.chat_template = template
+
+
+def _items(values: Iterable[str]) -> list[str]:
+    """Split a repeatable flag's values at commas and spaces."""
+    return " ".join(values).replace(",", " ").split()
 
 
 def _first_example(model: "Decoder", data: str, options: "Options") -> dict[str, Any]:

@@ -46,7 +46,7 @@ def quantize(
     from boostr.checkpoint.adapter_loading import is_adapter
     from boostr.checkpoint.source import open_source
     from boostr.evaluation.report import weight_bytes
-    from boostr.lora.surgery import adapted_layers, merge_lora
+    from boostr.lora.surgery import has_adapter, merge_lora
     from boostr.quant import quantize as quantize_model
     from boostr.quant.mixes import MIXES
     from boostr.quant.schemes import Recipe
@@ -85,7 +85,7 @@ def quantize(
             model_metadata(loaded, gguf)  # if GGUF cannot hold it, fail before calibrating
         options: dict[str, Any] = dict(group_size=group_size, embeddings=embeddings)
         options["calibration_tokens"] = calibration_tokens
-        loaded = merge_lora(loaded) if adapted_layers(loaded) else loaded
+        loaded = merge_lora(loaded) if has_adapter(loaded) else loaded
         quantize_model(loaded, quant, calibration=text, progress=progress, **options)
     size = weight_bytes(loaded)
     save(loaded, output, compact=compact or quant in MIXES)  # transformers has no K-quants

@@ -1,5 +1,6 @@
 """Renders messages through a chat template, for generation, scoring, training and calibration."""
 
+import contextlib
 import functools
 import json
 import re
@@ -9,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from boostr.data import encoding, media
+from boostr.data.added_tokens import own_tokens
 from boostr.data.dialect import ANSWER, MARK, QUESTION, Dialect
 from boostr.data.encoding import SEAM
 from boostr.data.messages import (
@@ -251,6 +253,13 @@ class ChatTemplate:
         written = "".join([self.source, *(self.dialect.tags or ()), *self.dialect.last_turns])
         tags = (tag for tag in self._plain_tags if tag in written or _CONTROL.search(tag))
         tokens = [*self.specials.values(), *tags]
+        if own := own_tokens(self.tokenizer):  # added to be used in data, unless they mark turns
+            with contextlib.suppress(ValueError):  # a template may piece a role's marker together
+                chat = self.dialect.adapted([{"role": "system", "content": "S"}, QUESTION])
+                written += _render(self.source, self._variables, chat, True)
+            written += str([*self.tokenizer.special_tokens_map.values()])
+            spared = {token for token in own if token not in written}
+            tokens = [token for token in tokens if token not in spared]
         return re.compile("|".join(re.escape(token) for token in tokens if token[1:]) or "(?!)")
 
     def _marked(self, message: Message, mark: Callable[[str], str]) -> Message:

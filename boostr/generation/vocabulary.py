@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from boostr.data.added_tokens import own_tokens
 from boostr.data.encoding import special_tokens
 from boostr.errors import CheckpointError
 
@@ -61,7 +62,10 @@ class _TokenizerAdapter:
                 f"json_schema and other constraints cannot use this tokenizer: {error}"
             ) from None
         textual = set(tokenizer.get_vocab().values()) - special_tokens(tokenizer).keys()
-        textual = {token for token in textual if not plain.is_special_token(token)}
+        # llguidance takes any added token in angle brackets for special, even one that is a label.
+        names = {*own_tokens(tokenizer)}
+        own = {i for i, token in tokenizer.added_tokens_decoder.items() if token.content in names}
+        self._textual = textual = {i for i in textual if i in own or not plain.is_special_token(i)}
         # llguidance needs an end token, so one more id stands in where there is none.
         self.eos_token_id = max(size, plain.vocab_size)
         ids = range(self.eos_token_id + 1)
@@ -71,6 +75,6 @@ class _TokenizerAdapter:
     def __call__(self, text: bytes) -> list[int]:
         """Tokenise as usual, or greedily if that alters the text or gives a special token."""
         ids = self._plain.tokenize_bytes(text)
-        if self._plain.decode_bytes(ids) != text or any(map(self._plain.is_special_token, ids)):
+        if self._plain.decode_bytes(ids) != text or not self._textual.issuperset(ids):
             return self._plain.greedy_tokenize(text.decode())
         return ids

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 from torch import Tensor, nn
@@ -16,12 +16,16 @@ from boostr.lora.layers import (
     move_to_huge_pages,
 )
 from boostr.lora.stacks import AdaptedStack, expert_targets, share_down_factors
+from boostr.lora.token_rows import TokenRows
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.wrappers import plain_path
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
+
+# The layers with a row for each token. Only Gemma 4's small models have the last.
+TABLE_PATHS = "embed_tokens", "lm_head", "embed_tokens_per_layer"
 
 State = dict[str, Tensor | QuantizedWeight]
 _Dropout = Annotated[NonNegative, Field(lt=1)]
@@ -37,6 +41,8 @@ def add_lora(
     experts: bool = False,
 ) -> Decoder:
     """Add a LoRA adapter to the model in place, freeze everything else, and return the model.
+
+    The rows of any new tokens stay trainable.
 
     Args:
         model: A float or quantised model that has no adapter yet.
@@ -59,6 +65,8 @@ def add_lora(
     stacks = expert_targets(model, dropout) if validated("experts", experts, bool) else []
     paths = [] if stacks and targets in ([], ()) else _targeted(model, targets)
     model.requires_grad_(False)
+    for table in token_layers(model).values():
+        table.lora_rows.requires_grad_()
     for path in dict.fromkeys([*paths, *stacks]):
         adapt(model, path, rank, alpha / rank, dropout).initialize()
     if stacks:
@@ -71,11 +79,14 @@ def merge_lora(model: Decoder) -> Decoder:
     """Merge the adapter into the model's weights in place, and return the model.
 
     Every parameter becomes trainable, and a quantised layer that was adapted becomes a float one.
+    New tokens' rows go into their tables, and are rounded to the format of a quantised one.
     Raises ValueError if the model has no adapter.
     """
-    if not (layers := adapted_layers(model)):
+    if not has_adapter(model):
         raise ValueError("this model has no adapter to merge")
     model.cache_pool.clear()
+    _merge_tokens(model)
+    layers = adapted_layers(model)
     if {"embed_tokens", "lm_head"} & layers.keys():
         untie(model)
         model.config = dataclasses.replace(model.config, tie_word_embeddings=False)
@@ -89,13 +100,52 @@ def merge_lora(model: Decoder) -> Decoder:
     return model.requires_grad_()
 
 
+def _merge_tokens(model: Decoder) -> None:
+    for path, weight in merged_tables(model).items():
+        base: Any = model.get_submodule(path).base_layer
+        if isinstance(weight, Tensor):
+            base.weight.detach().copy_(weight)
+        else:
+            base.weight = weight
+        model.set_submodule(path, base)
+
+
+def has_adapter(model: nn.Module) -> bool:
+    """Return whether the model has LoRA layers, or new tokens that have not been merged."""
+    return any(isinstance(layer, Adapted | TokenRows) for layer in model.modules())
+
+
+def trains_adapter(model: nn.Module) -> bool:
+    """Return whether to save training as an adapter. With nothing frozen, new tokens are none."""
+    trains_all = all(parameter.requires_grad for parameter in model.parameters())
+    return bool(adapted_layers(model)) or (has_adapter(model) and not trains_all)
+
+
+def tables(model: Decoder) -> dict[str, nn.Module]:
+    return {path: model.get_submodule(path) for path in TABLE_PATHS if hasattr(model, path)}
+
+
+def token_layers(model: nn.Module) -> dict[str, TokenRows]:
+    return {path: layer for path, layer in model.named_modules() if isinstance(layer, TokenRows)}
+
+
+def merged_tables(model: Decoder) -> State:
+    """Return each table with its new tokens' rows in it, by path. Tied layers get the same one."""
+    merged: dict[int, Tensor | QuantizedWeight] = {}
+    for layer in (layers := token_layers(model)).values():
+        if id(layer.weight) not in merged:
+            merged[id(layer.weight)] = layer.merged_weight()
+    return {path: merged[id(layer.weight)] for path, layer in layers.items()}
+
+
 def adapted_layers(model: nn.Module) -> dict[str, Adapted]:
     return {path: layer for path, layer in model.named_modules() if isinstance(layer, Adapted)}
 
 
 def adaptable_layers(model: Decoder) -> dict[str, Base]:
     modules = model.named_modules()
-    return {path: layer for path, layer in modules if isinstance(layer, Base)}
+    taken = {f"{path}.base_layer" for path in token_layers(model)}
+    return {path: layer for path, layer in modules if isinstance(layer, Base) and path not in taken}
 
 
 def adapt(model: Decoder, path: str, rank: int, scale: float, dropout: float) -> Adapted:
@@ -134,6 +184,10 @@ def plain_state(model: Decoder, *, merged: bool) -> State:
         del state[f"{path}.lora_A"], state[f"{path}.lora_B"]
         if merged:
             state[f"{path}.base_layer.weight"] = layer.merged_weight()
+    for path in token_layers(model):
+        del state[f"{path}.lora_rows"]
+    if merged:
+        state |= {f"{path}.base_layer.weight": w for path, w in merged_tables(model).items()}
     return {plain_name(name): tensor for name, tensor in state.items()}
 
 
@@ -153,6 +207,11 @@ def _targeted(model: Decoder, targets: Iterable[str] | str | None) -> list[str]:
         paths = (path for path, layer in layers.items() if not isinstance(layer, STACKS))
         return [p for p in paths if p.startswith("layers.") and not peft_refuses(model, plain[p])]
     names = [targets] if isinstance(targets, str) else list(targets)
+    if taken := [name for name in names if name in token_layers(model)]:
+        raise ValueError(
+            f"{taken[0]} has new tokens, which peft cannot combine with LoRA on the same layer. "
+            "Their rows train without it: leave it out of the targets, or call merge_lora first"
+        )
     matches = {
         name: [p for p in layers if any(f".{way}".endswith(f".{name}") for way in (p, plain[p]))]
         for name in names

@@ -55,8 +55,8 @@ class PerLayerDecoder(Decoder):
                 nn.Parameter(rows, table.weight.requires_grad),
                 size,
             )
-            grown: dict[str, Any] = {"vocab_size_per_layer_input": size}
-            self.config = dataclasses.replace(self.config, **grown)
+        grown: dict[str, Any] = {"vocab_size_per_layer_input": table.num_embeddings}
+        self.config = dataclasses.replace(self.config, **grown)
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
         x, shape = super()._embed(tokens, step), (*tokens.shape, -1, self._width)

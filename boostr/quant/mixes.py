@@ -90,8 +90,9 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
     """Return the format of each of these layers, by path, leaving out those that stay in float."""
     usual, rules = MIXES[mix]
     weights = {path: layer.weight for path, layer in layers.items()}
-    roles = {path: _role(plain_path(model, path)) for path in layers}
-    is_tied = weights.get("lm_head") is weights.get("embed_tokens")
+    roles = {path: _role(plain_path(model, path).removesuffix(".base_layer")) for path in layers}
+    plain = {path.removesuffix(".base_layer"): weight for path, weight in weights.items()}
+    is_tied = plain.get("lm_head") is plain.get("embed_tokens")
     experts = max((w.shape[0] for w in weights.values() if len(w.shape) == 3), default=0)
     attention = (layer for layer in model.layers[0].modules() if hasattr(layer, "kv_heads"))
     sharing = next((layer.heads // layer.kv_heads for layer in attention), 0)

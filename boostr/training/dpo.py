@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr.errors import DataError
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import trains_adapter
 from boostr.models import Decoder
 from boostr.models.output import Output
 from boostr.models.overrides import may_pack, users_code
@@ -50,7 +50,7 @@ class DPO(Objective):
     def __init__(self, model: Decoder, options: Options, comm: Communicator) -> None:
         super().__init__(model, options, comm)
         self._beta = options.beta or _BETA
-        self._is_adapter = bool(adapted_layers(model))
+        self._is_adapter = trains_adapter(model)
         self._shares_prompts = options.packing and not users_code(model)
 
     def settings(self) -> dict[str, Any]:

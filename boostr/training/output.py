@@ -19,7 +19,7 @@ from boostr.checkpoint.savable import savable
 from boostr.checkpoint.source import Location
 from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import trains_adapter
 from boostr.models import Decoder
 from boostr.training import events
 from boostr.training.state import STATE, RunInfo, State
@@ -34,7 +34,7 @@ class Output:
     def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
         self.folder = saving.output_folder(path).absolute()
         self._model, self._writes = model, writes
-        self._is_adapter = bool(adapted_layers(model))
+        self._is_adapter = trains_adapter(model)
         self._base: Base | None = None
         # When overwriting, the old run is kept until the first save, so metrics wait here.
         self._pending: list[bytes] | None = None

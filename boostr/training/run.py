@@ -10,7 +10,7 @@ import torch
 
 from boostr.data.sources import Data
 from boostr.errors import CheckpointError, DataError
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import adapted_layers, trains_adapter
 from boostr.models import Decoder
 from boostr.runtime.devices import fastest_dtype
 from boostr.training.base import SAMPLED, base_settings, codes_in_int8
@@ -38,7 +38,7 @@ class Run:
         comm: Communicator,
     ) -> None:
         self.model, self.output, self.comm = model, output, comm
-        self.is_adapter = bool(adapted_layers(model))
+        self.is_adapter = trains_adapter(model)
         self.resumes = bool(output and output.check(options.resume, options.overwrite))
         if output and self.resumes:
             earlier = RunInfo.read(output.folder)

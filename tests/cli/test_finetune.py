@@ -121,3 +121,27 @@ def test_a_stopped_run_resumes_to_the_same_losses(run, tmp_path, how, code):
     assert child.returncode == code and boostr.load("out")
     assert json.loads(run(*flags, "--resume")[1])["losses"] == want
     assert [json.loads(line)["loss"] for line in metrics.read_text().splitlines()] == want
+
+
+@pytest.mark.parametrize("flags", [[], ["--tokens-only"], ["--full"]], ids=str)
+def test_new_tokens_and_a_template_reach_a_gguf_file(run, tmp_path, flags):
+    (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.content }}<E>{% endfor %}")
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "<S>q", "completion": "<b>"}))
+    tokens = [
+        "--add-tokens",
+        "<a>,<b>",
+        "--add-special-tokens",
+        "<S>",
+        "--end-token",
+        "<E>",
+        "--samples",
+        "0",
+    ]
+    code, _, err = run(*TRAIN, *tokens, *flags, "--chat-template", "chat.jinja", "--steps", 2)
+    assert code == 0, err
+    assert (tmp_path / "out/config.json").exists() == (flags == ["--full"])
+    assert run("export", "--model", "out", "--output", "out.gguf")[0] == 0
+    tokenizer, first = boostr.load("out.gguf").tokenizer, len(boostr.load(VERSE).tokenizer)
+    chat = [{"role": "user", "content": "<S><a><b>"}]
+    ids = tokenizer.apply_chat_template(chat, return_dict=False)
+    assert [token - first for token in ids] == [0, 2, 3, 1] and tokenizer.eos_token_id == ids[-1]

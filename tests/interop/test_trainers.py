@@ -195,3 +195,18 @@ def test_sft_reads_a_quantised_head_and_refuses_an_adapted_one(saved, tmp_path):
     assert_matches(got[:2], want)
     with pytest.raises(ValueError, match="leave lm_head out"):
         sft(adapted(targets=["lm_head"]), tmp_path)
+
+
+def test_new_tokens_train_in_sft_as_in_trainer_and_resume(saved, tmp_path):
+    def extended():
+        model = boostr.load(saved("llama"), tokenizer=tiny.tokenizer())
+        boostr.add_tokens(model, ["A", "7", "<new>"])
+        return boostr.as_transformers(model)
+
+    settings = dict(eval_strategy="no", save_strategy="steps", save_steps=2)
+    want = history(trainer(whole := extended(), tmp_path, **settings))
+    assert_matches(history(sft(extended(), tmp_path, eval_strategy="no"))[:2], want[:2])
+    trainer(resumed := extended(), tmp_path, **settings).train(str(tmp_path / "checkpoint-2"))
+    ids = torch.tensor([[5, tiny.FIRST_PIECE, 69]])
+    for other in resumed, boostr.load(tmp_path / "checkpoint-3"):
+        assert_matches(other(ids).logits, whole(ids).logits)

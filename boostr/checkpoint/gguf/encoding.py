@@ -14,7 +14,7 @@ from boostr.checkpoint.gguf.layout import FLOATS, Form, Part
 from boostr.checkpoint.matching import HEAD
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
-from boostr.lora.surgery import adapted_layers, is_tied, plain_name, plain_state
+from boostr.lora.surgery import adapted_layers, is_tied, merged_tables, plain_name, plain_state
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.gguf import Stored, holds
@@ -59,6 +59,7 @@ def of_model(model: Decoder) -> list[GgufTensor]:
     architecture = layout.architecture_of(config)
     held: dict[str, Weight] = dict(plain_state(model, merged=False))
     held |= {f"{path}.weight": layer for path, layer in adapted.items()}
+    held |= {f"{path}.weight": table for path, table in merged_tables(model).items()}
     is_shared = is_tied(model) and not {"embed_tokens", "lm_head"} & adapted.keys()
     if is_shared and holds(architecture.ties, config):
         del held[HEAD]

@@ -16,6 +16,7 @@ from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 from boostr.checkpoint.light_tokenizer import LightTokenizer
 from boostr.checkpoint.tokenizer import LazyTokenizer, is_failure
+from boostr.data.added_tokens import OWN_TOKENS
 from boostr.errors import CheckpointError
 from boostr.models.reader import Count, Reader
 
@@ -123,6 +124,7 @@ def read_tokenizer(metadata: Metadata, where: str) -> Any:
             chat_template=light.chat_template,
             clean_up_tokenization_spaces=False,
             **light.special_tokens_map,
+            **light.init_kwargs,
         )
 
 
@@ -133,7 +135,10 @@ def read_light(metadata: Metadata, where: str) -> LightTokenizer:
         core = _byte_level(vocabulary) if is_bytes else _sentencepiece(vocabulary, where)
         named = _named_tokens(vocabulary)
         core.add_tokens(vocabulary.added_tokens(named.values()))
-        return LightTokenizer(core, named, _templates(metadata))
+        light = LightTokenizer(core, named, _templates(metadata))
+        if own := vocabulary.listed(OWN_TOKENS, str, []):
+            light.init_kwargs[OWN_TOKENS] = own
+        return light
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from boostr.checkpoint.gguf import tokenizer_reading as reading
 from boostr.checkpoint.gguf.header import Metadata
 from boostr.checkpoint.gguf.pre_tokenizers import DIGIT, DIGITS, GPT2, PRE_TOKENIZERS
 from boostr.checkpoint.gguf.tokenizer_reading import PREFIX, ROLES, SPACE, TEMPLATE
+from boostr.data.added_tokens import OWN_TOKENS, own_tokens
 from boostr.data.encoding import encode_text
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
@@ -36,6 +37,8 @@ def tokenizer_metadata(tokenizer: Any, size: int, notes: list[str], family: str 
         raise CheckpointError(f"its tokenizer is a kind of {model['type']} that GGUF cannot hold")
     tokens, types = _tokens(whole, size, notes)
     own = {"tokens": tokens, "token_type": types, **_special_ids(tokenizer)}
+    if added := own_tokens(tokenizer):
+        own[OWN_TOKENS] = added
     if is_bytes := any(step["type"] == "ByteLevel" for step in _steps(whole["pre_tokenizer"])):
         own |= _byte_level(whole, notes, family)
     else:

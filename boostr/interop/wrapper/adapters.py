@@ -11,7 +11,7 @@ from boostr.checkpoint.adapter_config import excluded_towers
 from boostr.checkpoint.adapter_saving import unchanged_base
 from boostr.checkpoint.matching import EMBEDDING, HEAD
 from boostr.interop.wrapper.paths import transformers_path
-from boostr.lora.surgery import State, adapted_layers
+from boostr.lora.surgery import State, has_adapter
 from boostr.models import Decoder
 from boostr.quant.layers import STACKS, TABLES, QuantizedLinear
 from boostr.quant.surgery import quantized_layers
@@ -105,7 +105,7 @@ def peft_layers(decoder: Decoder) -> dict[str, nn.Module]:
 
 def _refusal(decoder: Decoder, configs: Mapping[str, Any]) -> str | None:
     """Return why peft's adapter would differ from the same one on transformers' model, if so."""
-    if adapted_layers(decoder):
+    if has_adapter(decoder):
         return "this model already has a boostr adapter; train that, or call merge_lora before peft"
     targets_parameters = any(getattr(c, "target_parameters", None) for c in configs.values())
     if targets_parameters and _has_experts(decoder):

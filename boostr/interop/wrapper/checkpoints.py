@@ -22,7 +22,7 @@ from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
 from boostr.interop.wrapper.adapters import peft_layers
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import adapted_layers, has_adapter, token_layers
 from boostr.models import Config, Decoder
 from boostr.models.registry import expert_names, find_family
 from boostr.quant.layers import STACKS
@@ -48,11 +48,11 @@ def save(
     model.metadata = copy.copy(model.metadata)  # the changes below are only for the saved files
     model.config, model.generation_config = config, generation
     trained = {name: p for name, p in model.named_parameters() if _is_saved(name, p)}
-    model = savable(model, as_adapter=bool(adapted_layers(model)))
+    model = savable(model, as_adapter=has_adapter(model))
     with claimed(folder):
         if _keeps_tokenizer(folder, decoder):
             model.metadata.load_tokenizer = None
-        if adapted_layers(model):
+        if has_adapter(model):
             _save_adapter(model, {_in_wrapper(n, paths): p for n, p in trained.items()}, folder)
             return
         saving.refuse_adapter_in(folder)
@@ -119,7 +119,7 @@ def rename_for_loading(
             values = [state.pop(stored[part]) for part in parts]
             state[outer[name]] = values[0] if parts == [whole] else torch.stack(values)
 
-    if adapted := adapted_layers(decoder):
+    if adapted := adapted_layers(decoder) | token_layers(decoder):
         if any(family.checkpoint_name(f"{path}.weight") in stored for path in adapted):
             raise CheckpointError(
                 "these weights were saved without an adapter, but this model has one; load them "
@@ -157,7 +157,7 @@ def _with_weights(decoder: Decoder, paths: Paths, gathered: Mapping[str, Tensor]
         raise CheckpointError(f"cannot save a state_dict that lacks {missing}") from None
     if all(_is_same(values[name], tensor) for name, tensor in held.items()):
         return decoder
-    if adapted_layers(decoder) or quantized_layers(decoder):
+    if has_adapter(decoder) or quantized_layers(decoder):
         raise CheckpointError(
             "cannot save a different state_dict for a model that is quantised or has a "
             "boostr adapter; load it into the model first"

@@ -21,7 +21,8 @@ from boostr.interop.wrapper.forward import Backbone, CausalLM
 from boostr.interop.wrapper.generating import Generating
 from boostr.interop.wrapper.paths import mount, stated_type
 from boostr.lora.layers import Adapted
-from boostr.lora.surgery import adapted_layers
+from boostr.lora.surgery import has_adapter
+from boostr.lora.token_rows import TokenRows, TokenRowsHead
 from boostr.models import Config, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.layers.linear import Head
@@ -47,7 +48,7 @@ def as_transformers(model: Decoder) -> Any:
         return model
     decoder = unwrapped(model)
     try:
-        fitted_to_config(decoder, as_adapter=bool(adapted_layers(decoder)))
+        fitted_to_config(decoder, as_adapter=has_adapter(decoder))
     except CheckpointError as error:  # it can still run, but a trainer would fail late
         warnings.warn(f"a trainer's checkpoints will be refused: {error}", stacklevel=2)
     # Pipelines and Trainer's label smoothing recognise a causal model by the name of its class.
@@ -148,6 +149,8 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
         head: nn.Module = self._decoder.lm_head
         if self._trl_reads_head and isinstance(head, QuantizedLayer):
             return head.as_float(nn.Parameter(head.weight.dequantize(), requires_grad=False))
+        if self._trl_reads_head and isinstance(head, TokenRowsHead):
+            return head.as_plain()
         return head
 
     def set_output_embeddings(self, new_embeddings: Any) -> None:
@@ -167,7 +170,7 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         decoder = self._decoder
         layers = decoder.embed_tokens, decoder.lm_head, getattr(decoder, _SECOND_TABLE, None)
-        if any(isinstance(layer, QuantizedLayer | Adapted) for layer in layers):
+        if any(isinstance(layer, QuantizedLayer | Adapted | TokenRows) for layer in layers):
             raise ValueError(
                 "cannot resize an embedding or a head that is quantised or has a boostr adapter; "
                 "resize it first"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from boostr.labels import IGNORED_LABEL
+from boostr.lora.token_rows import TokenRowsHead
 from boostr.models import Decoder
 from boostr.models.layers.linear import Head
 from boostr.models.overrides import runs_as
@@ -77,7 +78,7 @@ def _is_plain(wrapper: Any) -> bool:
     head = wrapper._decoder.lm_head
     return (
         wrapper._decoder.device.type == "cpu"
-        and (runs_as(head, Head.forward) or runs_as(head, QuantizedHead.forward))
+        and any(runs_as(head, kind.forward) for kind in (Head, QuantizedHead, TokenRowsHead))
         and not getattr(wrapper.config, "output_router_logits", False)
         and not torch.compiler.is_compiling()
     )
