@@ -83,6 +83,15 @@ def test_training_with_other_tools(name, options, example):
     assert loss_on_the_sonnet(boostr.load("out")) < loss_on_the_sonnet(boostr.load(folder)) - 0.1
 
 
+def test_learning_from_rewards(example, capsys):
+    boostr.save(model := tiny.talker(num_hidden_layers=1), "small")
+    example("with_grpo.py", "small", "out", "--steps", 2, "--held-out", 4)
+    reports = re.findall(r"(\w+): 0 of 4 held-out", capsys.readouterr().out)
+    assert reports == ["Before", "After"]  # random weights spell no word, and so earn nothing
+    ids = tiny.ids(1, 8)
+    tiny.assert_matches(boostr.load("out")(ids).logits, model(ids).logits)
+
+
 def test_the_pipeline(example, capsys):
     folder = tiny.ROOT / "weights/tiny-mamba2"
     example("with_pipeline.py", folder, "ROMEO:")

@@ -13,7 +13,7 @@ import boostr
 import tiny
 from boostr import ops
 from boostr.interop.wrapper import sampling, trl_head
-from boostr.models import Decoder
+from boostr.models import Decoder, decoder
 from boostr.runtime.replay import Replay
 from tiny import assert_matches
 
@@ -91,16 +91,15 @@ def test_with_trls_defaults_a_step_is_recorded_once(kind, saved, tmp_path, monke
     assert calls["sample_token", "cpu"] and model.training and model.recompute
 
 
-@pytest.mark.parametrize(
-    "name", ["llama", "gemma4_text", "granite"]
-)  # with a cap, and with a scale
+# Gemma caps its logits, and Granite scales them.
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "granite", "bamba"])
 def test_the_head_gives_trls_scores_and_gradients(name, pair, monkeypatch):
     monkeypatch.setattr(Decoder, "head_chunk_size", 5)
     ids, names = tiny.ids(3, 9), tuple(trl_head._SCORES)
-    mask = torch.arange(9) >= torch.tensor([[0], [2], [1]])
+    ids[2, 1:6], mask = ids[0, :5], torch.arange(9) >= torch.tensor([[0], [2], [1]])
     labels, weights = ids.masked_fill(torch.arange(9) < 4, -100), torch.randn(2, 3, 8)
     results = []
-    for model in pair(name):
+    for model in pair(name, pad_token_id=int(ids[0, 1])):  # whose embedding gets no gradient
         add_fused_lm_head(model, temperature=0.6, outputs=names)
         out = model(input_ids=ids, attention_mask=mask, labels=labels, fused_lm_head=True)
         (out.loss + (torch.stack([out.log_probs, out.entropy]) * weights).sum()).backward()
@@ -118,3 +117,21 @@ def test_the_head_runs_only_where_there_is_a_label(pair, monkeypatch):
         labels = ids.masked_fill(torch.arange(9) < first, -100)
         wrapper(input_ids=ids, labels=labels, fused_lm_head=True).loss.backward()
         assert rows[-1].shape[:-1] == (2 * (9 - first),)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_shared_prompt_is_read_once_and_pads_not_at_all(lora, pair, monkeypatch):
+    (wrapper, _), read, run = pair("llama", pad_token_id=0), [], decoder.run_block
+    monkeypatch.setattr(decoder, "run_block", lambda *args: read.append(args[1]) or run(*args))
+    add_fused_lm_head(wrapper)
+    if lora:  # as TRL prepares it
+        peft.get_peft_model(wrapper, peft.LoraConfig()).enable_input_require_grads()
+    ids = torch.tensor([[0, 5, 6, 7, 1, 2], [4, 4, 4, 4, 3, 0], [0, 5, 6, 7, 8, 0]])
+    labels = ids.masked_fill((torch.arange(6) < 4) | (ids == 0), -100)
+    given = dict(input_ids=ids, attention_mask=ids != 0, labels=labels, fused_lm_head=True)
+    packed = wrapper(**given).log_probs
+    wrapper.disable_input_require_grads()
+    assert not wrapper.get_input_embeddings()._forward_hooks
+    wrapper.model.norm.register_forward_hook(lambda *_: None)  # which must see TRL's batch
+    assert_matches(packed, wrapper(**given).log_probs)
+    assert {x.shape[:2] for x in read} == {(1, 11), (3, 6)}

@@ -40,13 +40,14 @@ class Backbone(View):
         return_dict: bool | None = None,
         *,
         output_attentions: bool | None = None,
+        share_prefixes: bool = False,
         **kwargs: Any,
     ) -> Any:
         out, cache = passes.run(
             self._decoder, input_ids, attention_mask, position_ids, inputs_embeds, cache,
             use_cache, kwargs, caches_by_default=False, frozen_row=self.frozen_row,
             logits_to_keep=1, output_hidden_states=bool(output_hidden_states),
-            output_attentions=bool(output_attentions),
+            output_attentions=bool(output_attentions), share_prefixes=share_prefixes,
         )  # fmt: skip
         fields: dict[str, Any] = {"cache": cache, "hidden_states": out.hidden_states}
         fields["attentions"] = out.attentions

@@ -6,7 +6,7 @@ from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin
 
 from boostr.generation.request import initial_capacity
-from boostr.interop.wrapper import sampling
+from boostr.interop.wrapper import observers, sampling
 from boostr.interop.wrapper.caches import GrowingCache, checked_cache
 from boostr.models import Decoder
 
@@ -43,7 +43,7 @@ class Generating(GenerationMixin):
         """Whether the engine would skip no code of the user's, or of peft's prompt tuning."""
         prepare = getattr(self.prepare_inputs_for_generation, "__func__", None)
         is_own = prepare is Generating.prepare_inputs_for_generation
-        return is_own and not self._has_users_forward and not sampling.has_hooks(self)
+        return is_own and not self._has_users_forward and not observers.has_hooks(self)
 
     def _prepare_cache_for_generation(  # type: ignore[override]
         self,

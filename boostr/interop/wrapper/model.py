@@ -16,7 +16,7 @@ from boostr.checkpoint.saving import output_folder
 from boostr.checkpoint.source import Location
 from boostr.data.end_tokens import listed_ends
 from boostr.errors import CheckpointError
-from boostr.interop.wrapper import adapters, checkpoints, configs, reference, trl_head
+from boostr.interop.wrapper import adapters, checkpoints, configs, observers, reference, trl_head
 from boostr.interop.wrapper.forward import Backbone, CausalLM
 from boostr.interop.wrapper.generating import Generating
 from boostr.interop.wrapper.paths import mount, stated_type
@@ -35,7 +35,6 @@ _SAVING = dict(
 )
 
 _SECOND_TABLE = "embed_tokens_per_layer"  # in Gemma 4
-_TRAINERS = "boostr", "trl", "accelerate", "torch"  # their patches do not affect generation
 
 
 def as_transformers(model: Decoder) -> Any:
@@ -100,7 +99,7 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
                     "of the targets, or use Trainer"
                 )
             self._trl_reads_head |= reads_head
-            self._has_users_forward |= _is_users(value)
+            self._has_users_forward |= observers.is_users(value)
             value = trl_head.accelerated(value) if reads_head else value
         elif name == "peft_config" and value:  # peft sets it once its layers are in place
             self._peft.accept(self, value)
@@ -197,6 +196,10 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
     def gradient_checkpointing(self, value: bool) -> None:
         self._decoder.recompute = value
 
+    def enable_input_require_grads(self) -> None:
+        hook = self.get_input_embeddings().register_forward_hook(observers.require_gradient)
+        self._require_grads_hooks = [*getattr(self, "_require_grads_hooks", ()), hook]
+
     def activation_checkpointing_enable(
         self,
         activation_checkpointing_kwargs: Mapping[str, Any] | None = None,
@@ -247,15 +250,6 @@ class Wrapper(CausalLM, PreTrainedModel, Generating, GenerationMixin):
 
     def _own_config(self) -> Config:
         return configs.edited(self._decoder.config, self.config, self._settings)
-
-
-def _is_users(method: Any) -> bool:
-    """Whether a patch, or anything that it wraps, was written outside the training libraries."""
-    function = getattr(method, "__func__", method)
-    # Not `__module__`, which `functools.wraps` copies from the function that a patch replaces.
-    home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    inner = getattr(function, "__wrapped__", None)
-    return home.partition(".")[0] not in _TRAINERS or (inner is not None and _is_users(inner))
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Makes a forward pass from transformers' arguments. B batch, S tokens."""
 
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,18 +55,25 @@ def run(
             cache = GrowingCache() if cache is None else cache
         elif cache is not None or use_cache:
             raise InvalidArgument("position_ids", "one document a row, with a cache", "several")
-    if frozen_row is not None and input_ids is not None and _trains(decoder.embed_tokens):
-        inputs.checked_tokens(input_ids, None, vocabulary, decoder.config.hidden_size)
-        rows = decoder.embed_tokens(input_ids)
-        frozen = (input_ids == frozen_row % vocabulary)[..., None]
-        input_ids, inputs_embeds = None, torch.where(frozen, rows.detach(), rows)
-
-    own = None if cache is None else cache._with_room_for(decoder, *tokens.shape[:2])
-    options.update(position_ids=position_ids, inputs_embeds=inputs_embeds, cache=own)
-    out = decoder(input_ids, attention_mask, **options)
+    with ExitStack() as stack:
+        if frozen_row is not None and input_ids is not None and _trains(decoder.embed_tokens):
+            table, freeze = decoder.embed_tokens, partial(_frozen, frozen_row % vocabulary)
+            if options.get("share_prefixes"):  # the decoder has to see the ids
+                stack.enter_context(table.register_forward_hook(freeze))
+            else:
+                inputs.checked_tokens(input_ids, None, vocabulary, decoder.config.hidden_size)
+                input_ids, inputs_embeds = None, freeze(table, (input_ids,), table(input_ids))
+        own = None if cache is None else cache._with_room_for(decoder, *tokens.shape[:2])
+        options.update(position_ids=position_ids, inputs_embeds=inputs_embeds, cache=own)
+        out = decoder(input_ids, attention_mask, **options)
     if cache is not None:
         cache._columns += tokens.shape[1]
     return out, cache
+
+
+def _frozen(token: int, table: torch.nn.Module, ids: tuple[Tensor, ...], rows: Tensor) -> Tensor:
+    """Detach the rows that are this token's. It has the signature of a forward hook."""
+    return torch.where((ids[0] == token)[..., None], rows.detach(), rows)
 
 
 def _trains(module: torch.nn.Module) -> bool:

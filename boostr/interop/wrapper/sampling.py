@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from boostr.generation.options import Options
 from boostr.generation.reply_format import ReplyFormat
@@ -17,7 +17,6 @@ from boostr.generation.rollouts import rollouts
 from boostr.generation.stopping import EndTokens
 from boostr.models import Decoder
 from boostr.models.layers import Linear
-from boostr.ops.torch_internals import GLOBAL_HOOKS
 
 # The logits processors that the engine has, in the order in which it applies them.
 _PROCESSORS = (
@@ -60,16 +59,6 @@ def sampled(
     width, filler = max(map(len, answers)), 0 if pad is None else int(pad)
     rows = [answer + [filler] * (width - len(answer)) for answer in answers]
     return torch.cat([input_ids, torch.tensor(rows, device=input_ids.device)], 1)
-
-
-def has_hooks(model: nn.Module) -> bool:
-    """Whether a hook could count on transformers' batch, whose rows stay where they are."""
-    tables = [*GLOBAL_HOOKS]
-    for module in model.modules():
-        tables += module._forward_hooks, module._forward_pre_hooks
-    hooks = (hook for table in tables for hook in table.values())
-    # TRL adds this one to the embedding when it trains an adapter with gradient checkpointing.
-    return any(getattr(hook, "__name__", "") != "make_inputs_require_grads" for hook in hooks)
 
 
 def _needs_autocast(decoder: Decoder) -> bool:

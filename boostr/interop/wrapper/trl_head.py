@@ -2,7 +2,8 @@
 
 With `fused_lm_head=True`, that returns each label's log-probability instead of the logits. Without
 Triton, TRL's own runs the head on every position, in dozens of passes over its logits. This one
-runs it only where there is a label. B rows, S columns, N labelled positions.
+runs it only where there is a label. It also leaves out the pads, and reads once a prompt that
+several rows share. B rows, S columns, N labelled positions.
 """
 
 import functools
@@ -14,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from boostr.interop.wrapper.observers import has_hooks
 from boostr.labels import IGNORED_LABEL
 from boostr.lora.token_rows import TokenRowsHead
 from boostr.models import Decoder
 from boostr.models.layers.linear import Head
-from boostr.models.overrides import runs_as
+from boostr.models.overrides import may_pack, runs_as
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.context import recomputed
 from boostr.quant.layers import QuantizedHead
@@ -61,8 +63,8 @@ def accelerated(patch: Any) -> Any:
 
         labels, items = given["labels"][:, 1:], given.get("num_items_in_batch")
         labelled = labels != IGNORED_LABEL
-        inputs = map(given.get, ("input_ids", "attention_mask", "position_ids"))
-        hidden = self.base_model(*inputs, use_cache=False).last_hidden_state[:, :-1][labelled]
+        inputs: Any = map(given.get, ("input_ids", "attention_mask", "position_ids"))
+        hidden = _hidden(self, labelled, *inputs)
         scores = _scores(self._decoder, hidden, labels[labelled], temperature, names)
         fields = {
             name: values.new_zeros(labels.shape).masked_scatter(labelled, values)
@@ -82,6 +84,27 @@ def _is_plain(wrapper: Any) -> bool:
         and not getattr(wrapper.config, "output_router_logits", False)
         and not torch.compiler.is_compiling()
     )
+
+
+def _hidden(
+    wrapper: Any, labelled: Tensor, ids: Tensor, mask: Tensor | None, positions: Tensor | None
+) -> Tensor:
+    """Return the last hidden states [N, hidden] at the positions `labelled` [B, S - 1]."""
+    real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
+    is_plain = positions is None and ids.dim() == 2 and real.shape == ids.shape
+    can_pack = is_plain and labelled.any() and real[:, :-1][labelled].all()
+    out: Tensor
+    if not can_pack or has_hooks(wrapper) or not may_pack(wrapper._decoder):
+        out = wrapper.base_model(ids, mask, positions, use_cache=False).last_hidden_state
+        return out[:, :-1][labelled]
+    # TRL shuffles the rows. Sorted, those with the same prompt are neighbours in the packed row.
+    rows = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
+    order = torch.tensor(sorted(range(len(rows)), key=rows.__getitem__), device=ids.device)
+    kept = real[order]
+    packed, positions = ids[order][kept][None], (kept.cumsum(1) - 1)[kept][None]
+    places = (kept.flatten().cumsum(0) - 1).view_as(kept)[order.argsort()]  # [B, S], in that row
+    out = wrapper.base_model(packed, None, positions, share_prefixes=True).last_hidden_state
+    return out[0, places[:, :-1][labelled]]
 
 
 def _scores(
