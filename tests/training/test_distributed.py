@@ -37,6 +37,9 @@ for shard in False, True:  # one example at a time, as the routers' loss depends
         False,
         dict(batch_size=1, grad_accum=2, shard=shard, recompute=shard),
     )
+# Random tokens from a small set, on which a run soon overfits.
+NOISE = torch.randint(3, 11, (8, 12), generator=torch.Generator().manual_seed(0)).tolist()
+EARLY = dict(eval_fraction=0.5, keep_best=True, patience=3, steps=30, eval_every=1, lr=2e-2)
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
 
@@ -77,6 +80,12 @@ def each_rank(folder):
             model_of("llama", False), ROWS, folder / f"resumed-{shard}", resume=True, **options
         )
         notes[f"resumed-{shard}"] = result.losses
+
+        options = dict(EARLY, precision="fp32", batch_size=2, shard=shard, resume=True)
+        for patience in 1, 3:
+            model, options["patience"] = model_of("llama", False), patience
+            result = boostr.finetune(model, NOISE, folder / f"best-{shard}", **options)
+        notes[f"best-{shard}"] = [result.kept_step, len(result.losses), model.norm.weight.tolist()]
 
         options = dict(precision="fp32", batch_size=1, shard=shard)
         boostr.finetune(model_of("llama", False), ROWS[:2], folder / f"step-{shard}", **options)
@@ -162,6 +171,15 @@ class TestEitherWay:
     def test_a_run_resumes(self, ranks, shard):
         want = ranks[1]["llama-full-packed"]["losses"]
         tiny.assert_matches(ranks[1][f"resumed-{shard}"], want, 1e-5)
+
+    def test_the_ranks_stop_early_together_and_keep_the_best_step(self, ranks, shard):
+        want = boostr.finetune(
+            model := model_of("llama", False), NOISE, None, precision="fp32", **EARLY
+        )
+        kept, taken, norm = ranks[1][f"best-{shard}"]
+        assert kept == want.kept_step == taken - 3 > 0
+        tiny.assert_matches(torch.tensor(norm), model.norm.weight)
+        assert boostr.load(ranks[0] / f"best-{shard}").norm.weight.tolist() == norm
 
     def test_one_ranks_overflow_skips_the_step_on_both(self, ranks, shard):
         assert ranks[1][f"overflow-{shard}"] == [[False, 1024], [True, 1024], [False, 512]]
