@@ -23,7 +23,7 @@ _SECONDS = 20.0  # for all of one model's answers; each gets at least its first 
 _ANSWER_TOKENS = 64
 _LONG_PROMPT = 256  # tokens; shorter prompts are preferred, as reading one cannot be cut short
 _TEXT_PROMPT = 24  # the tokens of a plain text that the model is given to continue
-_SHOWN = 300  # characters of each text on the terminal
+_SHOWN = 300  # characters of a prompt on the terminal
 _CUT = "…"
 
 
@@ -96,7 +96,7 @@ def show_samples(samples: Sequence[dict[str, Any]]) -> None:
         for name in "prompt", "expected", "before", "after":
             if (text := sample[name]) is not None:
                 text = text.strip()
-                if len(text) > _SHOWN:  # a prompt's question is often at its end
+                if name == "prompt" and len(text) > _SHOWN:  # the question is often at its end
                     text = text[: _SHOWN // 2] + f" {_CUT} " + text[-_SHOWN // 2 :]
                 lines = textwrap.indent(text, " " * 12).lstrip(" ")
                 terminal.show(f"  {name + ':':10}{lines}".rstrip())
