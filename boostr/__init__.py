@@ -13,6 +13,7 @@ __all__ = [
     "add_tokens",
     "as_transformers",
     "check",
+    "evaluate",
     "family",
     "finetune",
     "from_config",
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from boostr.checkpoint import from_config, load, save, save_adapter
     from boostr.evaluation.checking import check
     from boostr.evaluation.fidelity import perplexity
+    from boostr.evaluation.held_out import evaluate
     from boostr.generation import Engine, generate, generate_batch, score, stream
     from boostr.interop.wrapper import as_transformers
     from boostr.lora import add_lora, add_tokens, merge_lora
@@ -49,6 +51,7 @@ else:
         **dict.fromkeys(("add_lora", "add_tokens", "merge_lora"), "lora"),
         "as_transformers": "interop.wrapper",
         "check": "evaluation.checking",
+        "evaluate": "evaluation.held_out",
         "family": "models.registry",
         "finetune": "training",
         "perplexity": "evaluation.fidelity",

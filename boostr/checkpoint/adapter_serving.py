@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,19 +10,37 @@ from torch import Tensor
 from boostr.checkpoint import adapter_loading
 from boostr.checkpoint.adapter_loading import Adapter
 from boostr.checkpoint.adapter_tokens import ROWS
+from boostr.checkpoint.files import read_bytes
 from boostr.checkpoint.quantized import loads_as
 from boostr.checkpoint.reading import read_checkpoint, read_generation_config
 from boostr.checkpoint.source import open_source
 from boostr.checkpoint.tensors import FLOATS, StoredTensor
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.data.end_tokens import listed_ends
+from boostr.data.system import system_line, without_system
 from boostr.errors import CheckpointError
 from boostr.lora import rows, surgery
 from boostr.lora.layers import Adapted, AdaptedLinear
 from boostr.lora.stacks import AdaptedStack
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
+from boostr.models.generation_config import LABELS
 from boostr.quant.weights import QuantizedWeight
+
+
+class TextSettings(NamedTuple):
+    """What an adapter changes outside the weights, and can change for its own requests alone."""
+
+    system_line: str | None  # of its chat template, if it has one
+    labels: list[str] | None  # None if it has no generation config
+
+    @classmethod
+    def read(cls, location: str | os.PathLike[str]) -> "TextSettings":
+        source, line = open_source(location), None
+        if path := source.find("chat_template.jinja"):  # Windows may have written it
+            line = system_line(read_bytes(path).decode(errors="replace").replace("\r\n", "\n"))
+        config = read_generation_config(source)
+        return cls(line, None if config is None else config.get(LABELS) or [])
 
 
 def with_adapters(
@@ -96,8 +115,15 @@ def _check_text_settings(adapter: Adapter, model: Decoder) -> None:
         theirs, ours = load(), model.tokenizer
         if not theirs.get_vocab().items() <= ours.get_vocab().items():
             raise _not_by_row("has a tokenizer with other tokens than the model's")
-        if theirs.chat_template not in (None, ours.chat_template):
+        if _bare(theirs.chat_template) not in (None, _bare(ours.chat_template)):
             raise _not_by_row("has another chat template than the model's")
+
+
+def _bare(template: Any) -> Any:
+    """Return a template, or a dict of them, without any default system prompt."""
+    if isinstance(template, dict):
+        return {name: without_system(source) for name, source in template.items()}
+    return template and without_system(template)
 
 
 def _is_unchanged(stored: StoredTensor, weight: Tensor | QuantizedWeight) -> bool:

@@ -1,14 +1,19 @@
 """`boostr eval`."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import flags, scores, terminal
 
 if TYPE_CHECKING:
+    from boostr.evaluation.held_out import Evaluation
     from boostr.models import Decoder
-    from boostr.training.examples import Example
+
+
+def _accuracy(help: str, **limits: Any) -> Any:
+    return Option(help=help, rich_help_panel="Accuracy", **limits)
 
 
 @flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DataFlags)
@@ -18,36 +23,66 @@ def evaluate(
         str | None, Option(help="A model to compare with. Default: --model, unquantised.")
     ] = None,
     as_json: flags.Json = False,
+    accuracy: Annotated[bool, _accuracy("Generate each answer, and compare it.")] = True,
+    hold_labels: Annotated[
+        bool | None, _accuracy("Allow only labels as answers. Default: for a tuned classifier.")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None, _accuracy("The limit on an answer. Default: from its reference.", min=1)
+    ] = None,
     **given: Any,
 ) -> None:
-    """Measure the mean loss and perplexity on a file of examples, as finetune --eval-data does.
+    """Measure the mean loss, the perplexity and the exact-match accuracy on a file of examples.
 
     With --quant, --kv-dtype or --reference, also measure the KL divergence from the reference.
     """
-    from boostr.evaluation.fidelity import perplexity_of
-    from boostr.training.communicators import NoOpCommunicator
+    from boostr.evaluation.fidelity import compare
+    from boostr.evaluation.held_out import measure, scored
+    from boostr.evaluation.report import weight_bytes
     from boostr.training.data import Examples
     from boostr.training.options import resolve
-    from boostr.training.packing import held_out_loss
+    from boostr.training.system import system_prompt
 
     options = resolve(flags.training_options(given))
+    how: dict[str, Any] = dict(
+        accuracy=accuracy, hold_labels=hold_labels, max_new_tokens=max_new_tokens
+    )
     loaded = flags.load_model(given)
-    examples = Examples(loaded, data, options).all()
+    with system_prompt(loaded, options):
+        examples = Examples(loaded, data, options, preferences=True).all()
     counts = flags.counts(examples)
     read = terminal.counted(counts["examples"], "example")
     terminal.note(f"{read}, {counts['tokens']} tokens, {counts['trained_tokens']} scored")
     if given["quant"] or loaded.kv_dtype or reference:
-        found = _compared(loaded, _reference(reference, given), examples)
+        other = _reference(reference, given)
+        windows = ((e.ids.tolist(), e.labels.tolist()) for e in scored(examples))
+        apart = compare(loaded, other, windows)
+        base = other if reference else None
+        found = measure(loaded, examples, options, loss=apart.loss, reference=base, **how)
+        theirs = measure(other, examples, options, loss=apart.reference_loss, **how)
+        report = _as_dict(found) | {
+            "weight_bytes": weight_bytes(loaded),
+            "kl_divergence": apart.kl_divergence,
+            "top_token_agreement": apart.top_token_agreement,
+            "reference": _as_dict(theirs) | {"weight_bytes": weight_bytes(other)},
+        }
     else:
-        comm = NoOpCommunicator()
-        loss = held_out_loss(loaded, examples, loaded.device, options.batch_size, comm)
-        found = {"loss": loss, "perplexity": perplexity_of(loss)}
+        report = _as_dict(found := measure(loaded, examples, options, **how))
     if as_json:
-        terminal.show_json(found | counts)
-    elif "reference" in found:
-        _show_comparison(found)
+        return terminal.show_json(report | counts)
+    if "reference" in report:
+        _show_comparison(report, scores.shares(found), scores.shares(theirs))
     else:
-        terminal.show("loss {loss:.4f}, perplexity {perplexity:.2f}".format(**found))
+        terminal.show(f"loss {found.loss:.4f}, perplexity {found.perplexity:.2f}")
+        counted = f" ({found.correct} of {found.answers})" * bool(found.answers)
+        for name, share in scores.shares(found).items():
+            terminal.show(f"{name} {share}{counted}")
+    scores.show_details(found)
+
+
+def _as_dict(found: "Evaluation") -> dict[str, Any]:
+    confusions = [confusion._asdict() for confusion in found.confusions]
+    return dataclasses.asdict(found) | {"confusions": confusions}
 
 
 def _reference(name: str | None, given: dict[str, Any]) -> "Decoder":
@@ -63,29 +98,14 @@ def _reference(name: str | None, given: dict[str, Any]) -> "Decoder":
     return model
 
 
-def _compared(model: "Decoder", reference: "Decoder", examples: "list[Example]") -> dict[str, Any]:
-    from boostr.evaluation.fidelity import compare, perplexity_of
-    from boostr.evaluation.report import weight_bytes
-
-    def summary(which: "Decoder", loss: float) -> dict[str, Any]:
-        return dict(loss=loss, perplexity=perplexity_of(loss), weight_bytes=weight_bytes(which))
-
-    found = compare(model, reference, ((e.ids.tolist(), e.labels.tolist()) for e in examples))
-    return {
-        **summary(model, found.loss),
-        "kl_divergence": found.kl_divergence,
-        "top_token_agreement": found.top_token_agreement,
-        "reference": summary(reference, found.reference_loss),
-    }
-
-
-def _show_comparison(found: dict[str, Any]) -> None:
+def _show_comparison(found: dict[str, Any], ours: dict[str, str], theirs: dict[str, str]) -> None:
     both = found, found["reference"]
     terminal.show_table(
         [
             ("", "model", "reference"),
             ("loss", *(f"{one['loss']:.4f}" for one in both)),
             ("perplexity", *(f"{one['perplexity']:.2f}" for one in both)),
+            *((name, share, theirs.get(name, "")) for name, share in ours.items()),
             ("size", *(f"{one['weight_bytes'] / 1e6:,.1f} MB" for one in both)),
             ("KL divergence", f"{found['kl_divergence']:.5f}", ""),
             ("top-token agreement", f"{found['top_token_agreement']:.1%}", ""),

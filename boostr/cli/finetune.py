@@ -124,6 +124,7 @@ def finetune(
     from boostr.training.communicators import joined
     from boostr.training.options import resolve
     from boostr.training.output import Output
+    from boostr.training.system import system_prompt
 
     if not output and not dry_run:
         raise ValueError("give the folder to write to, with --output")
@@ -137,7 +138,8 @@ def finetune(
         if dry_run:
             if output:
                 Output(output, loaded, writes=False).check(resume, overwrite)
-            report = _first_example(loaded, data, options)
+            with system_prompt(loaded, options):
+                report = _first_example(loaded, data, options)
         else:
             result, answered = _train(loaded, options, given, 0 if comm.rank else samples)
             report = {"output": output, **dataclasses.asdict(result), "samples": answered}

@@ -63,10 +63,12 @@ class DataFlags:
     max_length: Annotated[int | None, _data("The most tokens in an example. Default: 1024.")]
     chat: Annotated[bool | None, _data("Use the chat template. Default: if there is one.")]
     template_args: Annotated[str | None, _data("Chat template variables, as JSON.")]
+    system: Annotated[str | None, _data("The system prompt, for rows that have none.")]
     prompt_column: Annotated[str | None, _data("The column of prompts.")]
     completion_column: Annotated[str | None, _data("The column of answers.")]
     messages_column: Annotated[str | None, _data("The column of conversations.")]
     text_column: Annotated[str | None, _data("The column of plain text.")]
+    label_column: Annotated[str | None, _data("The column of a classifier's labels.")]
     ignore_columns: Annotated[list[str] | None, _data("Columns to ignore, such as label,choices.")]
 
 
@@ -85,6 +87,7 @@ class DecodingFlags:
     ignore_eos: Annotated[bool, _decoding("Do not stop at end tokens.", "--ignore-eos")] = False
     template_args: Annotated[str | None, _decoding("Chat template variables, as JSON.")]
     json_schema: Annotated[str | None, _decoding("A JSON Schema file that answers must match.")]
+    hold_labels: Annotated[bool | None, _decoding("Hold a classifier to its labels. Default: on.")]
 
 
 class SpeculationFlags:

@@ -168,6 +168,13 @@ def _hint(name: str, value: Any, used: Sequence[str]) -> str:
     is_text = tuple(used) == ("text",)
     if name in ("label", "labels") and normal_name(value) == "false" and not is_text:
         return "Keep only the rows whose answers are good"
+    if name in ("label", "labels") and len(used) > 1 and used[1] in ANSWERS:
+        return (
+            f"Beside a {used[1]}, it can only be true, to mark a good answer. If it is a class to "
+            f"learn, name label_column={name!r} (--label-column {name})"
+        )
+    if name == "labels" and is_text and not isinstance(value, list):
+        return "To learn it as a class, name label_column='labels' (--label-column labels)"
     if name in (*ANSWERS, "label", "labels") or (is_text and name in ANSWER_PARTS):
         return (
             f"To learn it as the answer, name prompt_column={used[0]!r} and "

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from boostr.data.labels import ClassId
 from boostr.errors import DataError
 
 _BATCH = 256  # rows at a time
@@ -33,7 +34,7 @@ def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         with parquet.ParquetFile(path) as file:
             for batch in file.iter_batches(_BATCH):
-                yield from _arrow_rows(batch)
+                yield from _with_class_names(_arrow_rows(batch), file.schema_arrow)
     except (ArrowException, OSError, ValueError) as error:
         raise DataError(f"cannot read {path} as Parquet: {error}") from None
 
@@ -47,13 +48,33 @@ def rows_of(data: Any) -> Iterator[Any]:
         rows = data.astype(object).where(data.notna(), None).to_dict("records")
         return ({name: _from_pandas(value) for name, value in row.items()} for row in rows)
     if "pyarrow" in libraries and is_frame(data):
-        return _arrow_rows(data)
+        return _with_class_names(_arrow_rows(data), data.schema)
     if "polars" in libraries and is_frame(data):
         return _arrow_rows(data.to_arrow())
     if "datasets" in libraries and getattr(data, "features", None):
         schema = data.features.arrow_schema
-        return (_from_arrow_row(row, schema, parse=False) for row in data)
+        return _with_class_names((_from_arrow_row(r, schema, parse=False) for r in data), schema)
     return (row for row in data)
+
+
+def _with_class_names(rows: Iterator[Any], schema: Any) -> Iterator[Any]:
+    """Attach the names of each ClassLabel, which datasets keeps in the schema's metadata."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+        classes = {
+            column: dict(enumerate(map(str, feature["names"])))
+            for column, feature in features
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    except (LookupError, TypeError, ValueError, AttributeError):
+        classes = {}
+    for row in rows:
+        for column in classes.keys() & row if isinstance(row, dict) else ():
+            number = row[column].tolist() if hasattr(row[column], "tolist") else row[column]
+            if isinstance(number, int):
+                row[column] = ClassId(number)
+                row[column].name = classes[column].get(number, "")
+        yield row
 
 
 def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:

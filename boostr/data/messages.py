@@ -50,6 +50,23 @@ def is_message(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "model_dump") or is_dataclass(value)
 
 
+def looks_like_message(value: object) -> bool:
+    """Return whether this was meant as a message or a part of one, even a malformed one."""
+    if isinstance(value, str):
+        return is_messages_as_text(f"[{value}")
+    if not is_message(value) or isinstance(value, type):
+        return False
+    given = value if isinstance(value, Mapping) else fields_of(value)
+    keys = {_KEY_ALIASES.get(normal_name(k), k): v for k, v in given.items() if v is not None}
+    if (named := keys.get("role", keys.get("from"))) is None:
+        is_part = keys.get("type") in _TEXT_PARTS and keys.keys() == {"type", "text"}
+        return is_part or keys.get("type") in ("function_call", "function_call_output", "reasoning")
+    role = _ROLE_ALIASES.get(normal_name(named), normal_name(named))
+    has_content = not keys.keys().isdisjoint(("content", "value", "parts"))
+    is_known = role in (*ROLES, *_CALLING_ROLES) or keys.keys() <= set(_KEYS)
+    return role == "assistant" or (has_content and is_known)
+
+
 def fields_of(value: Any) -> dict[str, Any]:
     """Convert a pydantic model or a dataclass to a dict."""
     return dict(value.model_dump() if hasattr(value, "model_dump") else asdict(value))

@@ -8,6 +8,8 @@ from typing import Any
 
 from boostr.data import extras, fields, media, preferences
 from boostr.data.fields import as_number, json_column, normal_name, text_of
+from boostr.data.json_answers import is_json_answer, json_text
+from boostr.data.labels import label_text
 from boostr.data.messages import (
     ROLES,
     Message,
@@ -32,6 +34,7 @@ _FORMS = (
     ("pair", ("instruction", "response")),
     ("pair", ("prompt", "response")),
     ("pair", ("question", "response")),
+    *(("label", (name, "label")) for name in ("text", "prompt", "question", "sentence")),
     ("text", ("text",)),
 )
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
@@ -75,6 +78,10 @@ class Pair:
         return Chat([{"role": role, "content": text} for role, text in turns if text])
 
 
+class Labelled(Pair):
+    """A classifier's row, whose answer is a label."""
+
+
 @dataclass(frozen=True)
 class Preference:
     """A better and a worse answer, each with the same prompt before it."""
@@ -115,8 +122,11 @@ class Columns:
     text: str | None = None
     ignored: Collection[str] = ()
     strict: bool = True  # False for calibration, where unused columns and weights do not matter
+    label: str | None = None
 
     def __post_init__(self) -> None:
+        if self.label and (self.completion or self.messages):
+            raise ValueError("label_column goes with prompt_column or text_column, and no other")
         if sum(map(bool, (self.prompt or self.completion, self.messages, self.text))) > 1:
             raise ValueError("name the columns of one kind only: a pair, messages, or text")
 
@@ -127,7 +137,7 @@ class Columns:
     def read(self, row: Any) -> Row | None:
         """Return the example that a row holds, or None if its weight is 0."""
         row = row.tolist() if hasattr(row, "tolist") else row
-        if isinstance(row, PlainText) and self._forms() is not _FORMS:
+        if isinstance(row, PlainText) and self._named():
             raise ValueError("columns were named, but the file has no header that holds them")
         if isinstance(row, str | PlainText):
             return row
@@ -151,6 +161,8 @@ class Columns:
         # A table may mix forms. Then a row has blanks in the columns of the other forms.
         filled = (form for form in forms if any(values.get(name, "") != "" for name in form[1]))
         kind, names = next(filled, forms[0])
+        if kind == "label":
+            values[names[1]] = label_text(values.get(names[1]), names[1])
         if missing := [name for name in names if name not in values]:
             raise ValueError(f"the row's {missing[0]} is null")
         if kind == "preference":
@@ -159,10 +171,14 @@ class Columns:
             as_json = [name for name in names if is_messages_as_text(values[name])]
             if isinstance(row, Cells) or len(as_json) == len(names):
                 values |= {name: json_column(values, name) for name in as_json}
+        if kind in ("pair", "preference"):
+            answers = (name for name in names[kind == "pair" :] if is_json_answer(values[name]))
+            values |= {name: json_text(values[name], name) for name in answers}
         fields.refuse_whole_column(values, names[0])
         if self.strict and not _is_learnt({k: v for k, v in values.items() if k not in names}):
             return None
-        if kind != "text" and "label" not in names and normal_name(values.get("label")) == "true":
+        is_mark = kind not in ("text", "label") and "label" not in names
+        if is_mark and normal_name(values.get("label")) == "true":
             del values["label"]  # in TRL's unpaired preferences, it marks an answer to learn
         return self._example(kind, names, values)
 
@@ -179,13 +195,14 @@ class Columns:
         if kind == "preference":
             return self._preference(names, values)
         used = [*names, *extras.TEMPLATE_INPUTS]
-        used += extras.PROMPTS * bool(self.prompt or self.messages)
-        used += extras.ANSWERS * bool(self.completion or self.messages)
+        used += extras.PROMPTS * bool(self.prompt or self.messages or self.text)
+        used += extras.ANSWERS * bool(self.completion or self.messages or self.label)
+        used += ["label"] * bool(self.label)
         example: Pair | Chat
         if kind == "chat":
             example = _chat(json_column(values, names[0]), values)
         else:
-            example = _pair(values, names[0], names[-1])
+            example = (_labelled if kind == "label" else _pair)(values, names[0], names[-1])
             used += extras.HISTORY + extras.CONTEXT * (not _is_conversation(values[names[0]]))
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
         extras.refuse_unused(values, parts, used, messages)
@@ -212,18 +229,23 @@ class Columns:
         return row
 
     def _named(self) -> list[str]:
-        names = self.prompt, self.completion, self.messages, self.text
+        names = self.prompt, self.completion, self.messages, self.text, self.label
         return [normal_name(name) for name in names if name]
 
     def _forms(self) -> Sequence[_Form]:
+        if self.label:
+            asked = [names[0] for kind, names in _FORMS if kind == "label"]
+            asked = [column] if (column := self.prompt or self.text) else asked
+            return [("label", (normal_name(name), normal_name(self.label))) for name in asked]
         if column := self.messages or self.text:
             return [("chat" if self.messages else "text", (normal_name(column),))]
         if not (self.prompt or self.completion):
-            return _FORMS
+            return _FORMS if self.strict else [form for form in _FORMS if form[0] != "label"]
         usual = (names for kind, names in _FORMS if kind == "pair")
         pairs = dict.fromkeys((self.prompt or p[0], self.completion or p[-1]) for p in usual)
         both = [form for form in _FORMS if form[0] == "preference" and not self.completion]
-        return [*both, *(("pair", tuple(map(normal_name, names))) for names in pairs)]
+        both += [("pair", tuple(map(normal_name, names))) for names in pairs]
+        return both + [("label", (normal_name(self.prompt), "label"))] * (not self.completion)
 
 
 def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:
@@ -270,6 +292,20 @@ def _pair(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
     if length := _repeated_length(question, reply):
         question, reply = reply[:length], reply[length:]
     return _chat(question + reply, values, question if prompt is None else ())
+
+
+def _labelled(values: Mapping[str, Any], asked: str, answered: str) -> Pair | Chat:
+    turns = _as_turns(values, asked, None, "user") if _is_conversation(values[asked]) else []
+    if turns and turns[-1]["role"] == "assistant":
+        raise ValueError(
+            f"the row's {asked} ends with an answer, so its {answered} is ambiguous. If it rates "
+            "that answer, move the answer to a column named completion. If it is a class to "
+            "learn, write the conversation as text, or end it with a user's message"
+        )
+    row = _pair(values, asked, answered)
+    if isinstance(row, Pair):
+        return Labelled(row.prompt, row.answer, row.system)
+    return replace(row, context=len(row.messages) - 1)
 
 
 def _two_answers(values: Mapping[str, Any], asked: str, names: tuple[str, ...]) -> Preference:

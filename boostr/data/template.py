@@ -21,6 +21,7 @@ from boostr.data.messages import (
     normalized_messages,
     normalized_tools,
 )
+from boostr.data.system import system_line, without_system
 
 SHOWN_ARGUMENTS = "tools", "documents"  # the template_args that the model is meant to read
 
@@ -55,6 +56,8 @@ class ChatTemplate:
         self._is_literal = bool(given.pop("literal_text", False))
         self._opens = given.pop("add_generation_prompt", True) and not self._continues
         source: str = tokenizer.get_chat_template(given.pop("chat_template", None), self._tools)
+        # The words of a default system prompt say nothing about the template's conventions.
+        self._system_line, source = system_line(source), without_system(source)
         if when is not None:
             source = _CLOCK.sub(lambda call: json.dumps(when.strftime(call[2])), source)
         if "enable_thinking" in given and _THINKING_SWITCH.search(source):
@@ -139,8 +142,8 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], *, prompt: bool, **overrides: Any) -> str:
         """Render normalised messages for `encode_rendered`. `prompt` adds the generation prompt."""
-        variables = self._variables | self._shown
-        text = _render(self.source, variables | overrides, self.dialect.adapted(messages), prompt)
+        source, variables = self._system_line + self.source, self._variables | self._shown
+        text = _render(source, variables | overrides, self.dialect.adapted(messages), prompt)
         return text.replace(_SEAM_IN_JSON, SEAM)
 
     def require_shown(self, messages: list[Message]) -> None:

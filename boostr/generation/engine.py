@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from boostr.checkpoint.adapter_serving import with_adapters
+from boostr.checkpoint.adapter_serving import TextSettings, with_adapters
+from boostr.data.system import without_system
 from boostr.generation import api
 from boostr.generation.continuing import header_length
 from boostr.generation.handle import Handle, Submission
-from boostr.generation.options import Options, resolve
+from boostr.generation.options import Options, checked, resolve
 from boostr.generation.prompts import Prompt, as_messages, encode
 from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.shared_runner import SharedRunner
@@ -53,7 +54,7 @@ class Engine:
         if cache_bytes is None:
             free = free_memory(model.device)
             cache_bytes = _BLIND_CACHE_BYTES if free is None else min(free // 4, _MOST_CACHE_BYTES)
-        self._adapters = tuple(adapters or ())
+        self._adapters = {name: TextSettings.read(path) for name, path in (adapters or {}).items()}
         self._backend = context.requested_backend()
         self._capacity = None if max_queue is None else max_rows + max_queue
         self._worker = Worker(
@@ -69,7 +70,7 @@ class Engine:
 
     def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Any:
         """As `boostr.generate`, but for `cache`: a `Completion`, or with `n` a list of them."""
-        handle = self._submit(prompt, self._resolved(options), adapter, streams=False)
+        handle = self._submit(prompt, self._resolved(options, adapter), adapter, streams=False)
         try:
             answers = handle.results()
         finally:
@@ -80,7 +81,7 @@ class Engine:
         self, prompt: Prompt, *, adapter: str | None = None, parts: bool = False, **options: Any
     ) -> Iterator[Any]:
         """As `boostr.stream`, but for `cache`. Closing or dropping the stream cancels it."""
-        api.check_stream(settings := self._resolved(options), parts)
+        api.check_stream(settings := self._resolved(options, adapter), parts)
         deltas = iter(self._submit(prompt, settings, adapter, streams=True))
         return deltas if parts else (delta.content for delta in deltas if delta.content)
 
@@ -96,7 +97,7 @@ class Engine:
             QueueFull: `max_queue` answers are waiting already.
             RuntimeError: The engine is closed.
         """
-        return self._submit(prompt, self._resolved(options), adapter, streams=deltas)
+        return self._submit(prompt, self._resolved(options, adapter), adapter, streams=deltas)
 
     def score(
         self,
@@ -108,7 +109,8 @@ class Engine:
         template_args: Mapping[str, Any] | None = None,
     ) -> list[float]:
         """As `boostr.score`."""
-        requests = api.score_requests(self._model, prompt, choices, chat, template_args)
+        arguments = self._template_args({"template_args": template_args}, adapter)
+        requests = api.score_requests(self._model, prompt, choices, chat, arguments)
         handle = self._start(requests, adapter, streams=False)
         try:
             handle.wait()
@@ -132,10 +134,24 @@ class Engine:
             self._worker.close(cancel=True, wait=False)
             raise
 
-    def _resolved(self, options: Mapping[str, Any]) -> Options:
+    def _resolved(self, options: Mapping[str, Any], adapter: str | None) -> Options:
         if options.get("cache") is not None:
             raise TypeError("an engine keeps its own cache; pass the whole prompt, without cache=")
-        return resolve(self._model, options)
+        if (own := self._adapters.get(adapter or "")) is None:
+            return resolve(self._model, options)
+        given = {**options, "template_args": self._template_args(options, adapter)}
+        return resolve(self._model, given, labels=own.labels)
+
+    def _template_args(self, options: Mapping[str, Any], adapter: str | None) -> Any:
+        """Return the caller's `template_args`, with the adapter's default system prompt."""
+        given, own = options.get("template_args"), self._adapters.get(adapter or "")
+        if own is None or own.system_line is None or not self._model.metadata.load_tokenizer:
+            return given
+        given = checked("template_args", {} if given is None else given)
+        if given.get("chat_template") or not (tokenizer := self._model.tokenizer).chat_template:
+            return given
+        source = tokenizer.get_chat_template(None, options.get("tools") or given.get("tools"))
+        return {**given, "chat_template": own.system_line + without_system(source)}
 
     def _submit(
         self, prompt: Prompt, options: Options, adapter: str | None, *, streams: bool

@@ -1,7 +1,7 @@
 """The options of generation: the caller's, validated, with the checkpoint's as defaults."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from boostr.data import media
 from boostr.errors import CheckpointError
 from boostr.generation.grammar import CONSTRAINTS, Grammar
+from boostr.generation.labels import Trie, trie_of
 from boostr.generation.model_drafter import check_tokenizers, flag_or_model
 from boostr.generation.reply_format import ReplyFormat
 from boostr.generation.schema import require_libraries, schema_source
@@ -31,7 +32,7 @@ from boostr.keywords import (
 )
 from boostr.models import Cache, Decoder
 from boostr.models.decoder import unwrapped
-from boostr.models.generation_config import FOLLOWED, UNIMPLEMENTED
+from boostr.models.generation_config import FOLLOWED, LABELS, UNIMPLEMENTED
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 Probability = Annotated[NonNegative, Field(le=1)]
@@ -41,7 +42,10 @@ Text = Annotated[str, Field(strict=True, min_length=1)]
 _TokenKey = Annotated[Count, BeforeValidator(lambda key: int(key) if str(key).isdecimal() else key)]
 MAX_TOP_LOGPROBS = 100
 
-_DERIVED = "end_tokens", "suppressed", "reply_format", "max_reasoning_tokens", "toolset", "grammar"
+_DERIVED = (
+    *("end_tokens", "suppressed", "reply_format", "max_reasoning_tokens"),
+    *("toolset", "grammar", "label_trie"),
+)
 # Models often reason for thousands of tokens, so the default limit would leave no answer.
 _DEFAULT_REASONING_TOKENS = 8192
 
@@ -74,6 +78,7 @@ class Options:
     json_schema: Annotated[Any, PlainValidator(schema_source)] = None
     regex: Text | None = None  # which the whole answer must match
     choices: Annotated[OneOrMany[Text], Field(min_length=1)] | None = None  # the answer is one
+    hold_labels: Flag = True  # whether a classifier from `finetune` answers only with its labels
     tools: Any = None  # their calls are parsed, unlike those of tools in `template_args`
     tool_choice: Any = "auto"  # or "none", "required" or a tool's name
     parallel_tool_calls: Flag = True  # whether one reply may make several calls
@@ -92,6 +97,7 @@ class Options:
     max_reasoning_tokens: int = 0  # which may be generated on top of `max_new_tokens`
     toolset: Toolset | None = None
     grammar: Grammar | None = None
+    label_trie: Trie | None = None
 
 
 def checked(name: str, value: Any, shown: str | None = None) -> Any:
@@ -99,8 +105,16 @@ def checked(name: str, value: Any, shown: str | None = None) -> Any:
     return validated(shown or name, value, Options.__annotations__[name])
 
 
-def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) -> Options:
+def resolve(
+    model: Decoder,
+    given: Mapping[str, Any],
+    *,
+    batch: bool = False,
+    labels: Sequence[str] | None = None,
+) -> Options:
     """Validate the caller's options, and take those that are absent or None from the checkpoint.
+
+    `labels` are a served adapter's, in place of the model's own.
 
     Raises TypeError for an unknown option, ValueError for a bad value, and CheckpointError for a
     generation config that is invalid or asks for something that boostr does not implement.
@@ -116,6 +130,11 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}
     samples = bool(values.keys() & {"temperature", "top_k", "top_p", "min_p"})
+    labels = stored.get(LABELS) if labels is None else labels
+    if labels and not constraint and _is_plain_answer(values) and model.metadata.load_tokenizer:
+        arguments = values.get("template_args", {})
+        values["label_trie"] = trie_of(model, labels, values.get("chat"), arguments)
+        stored["do_sample"] = False  # a classifier gives its best label, unless asked to sample
     for key, neutral in UNIMPLEMENTED.items():
         if stored.get(key, neutral) != neutral:
             raise CheckpointError(
@@ -168,6 +187,15 @@ def resolve(model: Decoder, given: Mapping[str, Any], *, batch: bool = False) ->
         values["grammar"] = Grammar(constraint, values, vocabulary, values.get("toolset"))
         values["end_tokens"] = EndTokens(vocabulary.ends)
     return Options(**values if samples else values | {"temperature": 0.0})
+
+
+def _is_plain_answer(values: Mapping[str, Any]) -> bool:
+    """Return whether the caller has asked for nothing that a classifier's label cannot be."""
+    arguments = values.get("template_args", {})
+    is_new = arguments.get("add_generation_prompt") is not False
+    is_new &= not (arguments.get("continue_final_message") or arguments.get("tools"))
+    is_other = values.get("tools") or values.get("ignore_eos")
+    return bool(values.get("hold_labels", True) and is_new and not is_other)
 
 
 def _constraint(values: dict[str, Any]) -> str | None:

@@ -12,6 +12,7 @@ import torch
 from boostr.errors import CheckpointError
 from boostr.generation.bias import Bias
 from boostr.generation.guide import Guide
+from boostr.generation.labels import LabelGuide
 from boostr.generation.options import Options
 from boostr.generation.reasoning_budget import ReasoningBudget
 from boostr.generation.reply import Reply, read
@@ -84,8 +85,12 @@ class Request:
         self._given = 0, 0, 0, 0  # how many tokens, pieces, thoughts and calls `delta` has given
         self._gave_end = False
         self._form, grammar, tools = options.reply_format, options.grammar, options.toolset
-        self.reply = self.guide = self._reasoning = None
-        if streams or options.stop or grammar or tools or options.reasoning_budget is not None:
+        self.reply = self._reasoning = None
+        self.guide: Guide | LabelGuide | None = None
+        if options.label_trie:
+            self.reply = Reply(self._form, prompt, options.stop)
+            self.guide = LabelGuide(options.label_trie, model.num_embeddings)
+        elif streams or options.stop or grammar or tools or options.reasoning_budget is not None:
             self.reply = Reply(self._form, prompt, options.stop, guided=bool(grammar), tools=tools)
             self.guide = Guide(grammar, self.reply, prompt) if grammar else None
             if options.reasoning_budget is not None:
@@ -133,7 +138,8 @@ class Request:
             return
         if reply.finish(cut=self.finish_reason == "length").stopped:
             self.finish_reason = "stop"
-        guide, whole = self.guide, self.finish_reason == "stop"
+        guide = self.guide if isinstance(self.guide, Guide) else None
+        whole = self.finish_reason == "stop"
         if guide and whole and (error := guide.error or guide.grammar.error(reply)):
             self.fail(error)
         elif whole and reply.calls:

@@ -11,6 +11,9 @@ _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens"
 _SAME_NAME = "max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 FOLLOWED = {key: key for key in _SAME_NAME} | {"stop_strings": "stop"}
 
+# boostr's own key: the answers that a classifier is held to. `finetune` writes it.
+LABELS = "classifier_labels"
+
 # The keys that boostr does not implement, each with the value at which it has no effect.
 UNIMPLEMENTED: dict[str, object] = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
@@ -28,6 +31,10 @@ def check_types(values: Mapping[str, Any]) -> None:
     """Raise CheckpointError for a value of the wrong type. Generation checks ranges later."""
     keys = Reader(values)
     keys.get("do_sample", bool, False)
+    if keys.has(LABELS):
+        labels = values[LABELS]
+        are_texts = isinstance(labels, list) and all(isinstance(x, str) and x for x in labels)
+        keys.require(are_texts, LABELS, "a list of strings")
     for key in filter(keys.has, (*_TOKEN_IDS, *FOLLOWED)):
         items = value if isinstance(value := values[key], list | tuple) else [value]
         if key in _TOKEN_IDS:

@@ -18,6 +18,7 @@ from boostr.training.loop import Result, train
 from boostr.training.options import Options, resolve
 from boostr.training.output import Output
 from boostr.training.run import Run
+from boostr.training.system import system_prompt
 
 
 def finetune(model: Decoder, data: Data, output: Location | None, **options: Any) -> Result:
@@ -67,4 +68,5 @@ def prepared(
         if output is not None and comm.rank == 0:
             stack.enter_context(claimed(output_folder(output)))
         folder = None if output is None else Output(output, model, writes=comm.rank == 0)
-        yield Run(model, data, folder, options, comm)
+        undo = stack.enter_context(system_prompt(model, options))
+        yield Run(model, data, folder, options, comm, undo)

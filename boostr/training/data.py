@@ -6,17 +6,20 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from boostr.data.labels import LabelSet
 from boostr.data.records import PlainText
-from boostr.data.rows import Preference, Row
+from boostr.data.rows import Labelled, Preference, Row
 from boostr.data.sources import Data, check_data, may_be_endless, placed_rows
 from boostr.errors import DataError
 from boostr.models import Decoder
+from boostr.models.generation_config import LABELS
 from boostr.training.examples import Encoder, Example
 from boostr.training.options import Options
 
@@ -45,6 +48,7 @@ class Examples:
         self.name = str(data) if isinstance(data, str | os.PathLike) else name
         self.may_be_endless = may_be_endless(data)
         self.previews: list[tuple[Row, Example]] = []  # the first rows, with their first examples
+        self.labels = LabelSet(model.generation_config.get(LABELS) or ())
         self._data: Any = data
         self._columns = options.columns
         self._takes_pairs = preferences
@@ -62,7 +66,7 @@ class Examples:
         empty_rows = 0
         for place, row in placed_rows(self._data, self._columns, self.name):
             try:
-                example = self._columns.read(row)
+                example = self._respelled(self._columns.read(row))
                 if whole_texts and isinstance(example, PlainText):
                     row = example = "".join(example.pieces)
                 self._check_kind(example)
@@ -80,6 +84,13 @@ class Examples:
                 if len(self.previews) < PREVIEWS:
                     self.previews.append((example, examples[0]))
                 yield row, example, examples
+
+    def _respelled(self, row: Row | None) -> Row | None:
+        if isinstance(row, Labelled):
+            return replace(row, answer=self.labels.add(row.answer))
+        if row is not None:
+            self.labels.add_other(is_text=isinstance(row, str))
+        return row
 
     def _check_kind(self, row: Row | None) -> None:
         if row is None:
@@ -113,6 +124,14 @@ class Examples:
         if self._tied:
             count = f"{self._tied} of {self._rows} rows dropped"
             warnings.warn(f"{self.name}: {count}, as {_TIED}", stacklevel=2)
+        if respelled := self.labels.respelled:
+            shown = ", ".join(f"{a!r:.40} as {b!r:.40}" for a, b in [*respelled.items()][:5])
+            warnings.warn(
+                f"{self.name}: one label has several spellings, so it reads {shown}. To keep them "
+                "apart, name the column as completion_column (--completion-column)",
+                stacklevel=2,
+            )
+            respelled.clear()
         self._rows = self._cut = self._dropped = self._tied = 0
 
     @property

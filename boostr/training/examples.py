@@ -3,6 +3,7 @@
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from boostr.data import encoding
 from boostr.data.encoding import clipped, encode_sequel, encode_text
 from boostr.data.end_tokens import all_ends
 from boostr.data.records import PlainText
-from boostr.data.rows import Chat, Ids, Pair, Preference, Row
+from boostr.data.rows import Chat, Ids, Labelled, Pair, Preference, Row
 from boostr.data.template import ChatTemplate, refuse_unseen
 from boostr.data.text import unless_blank
 from boostr.data.turns import Turns
@@ -88,11 +89,26 @@ class Encoder:
             refuse_unseen(self._template_args, "the row")
             return list(self._chunks([row] if isinstance(row, str) else row.pieces)), False
         wholes, limit = self._sequences(row), self.max_length
+        if isinstance(row, Labelled) and len(wholes[0].ids) > limit:
+            return [self._shortened(row, wholes[0])], True
         examples = [self._example(whole.ids[:limit], whole.labels[:limit]) for whole in wholes]
         cut = any(len(whole.ids) > limit for whole in wholes)
         if not cut and not any(example.trained for example in examples):
             raise ValueError("the row has no labelled token after its first, so nothing to learn")
         return [example for example in examples if example.trained], cut
+
+    def _shortened(self, row: Labelled, whole: Ids) -> Example:
+        """Drop the end of the text, and keep the label and the template's tokens before it."""
+        # The text's own tokens are those that change with it, whichever stand-in is used.
+        others = [self._sequences(replace(row, prompt=text))[0].ids for text in "0x"]
+        head = min(encoding.shared_length(whole.ids, ids) for ids in others)
+        tail = min(encoding.shared_length(whole.ids[::-1], ids[::-1]) for ids in others)
+        if (kept := self.max_length - tail) <= head:
+            raise ValueError(
+                f"max_length={self.max_length} leaves no room for the text, since the label and "
+                f"the rest of the prompt take {head + tail} tokens; raise it"
+            )
+        return self._example(*(part[:kept] + part[-tail:] for part in (whole.ids, whole.labels)))
 
     def _sequences(self, row: Ids | Pair | Chat | str) -> list[Ids]:
         """Return a row's tokens. A sequence that is longer than `max_length` may be incomplete."""

@@ -11,8 +11,9 @@ from datetime import datetime
 from typing import Any
 
 from boostr.data.encoding import shared_length
+from boostr.data.labels import ClassId, LabelSet
 from boostr.data.messages import is_messages_as_text
-from boostr.data.rows import Chat, Ids, Pair, Preference, Row
+from boostr.data.rows import Chat, Ids, Labelled, Pair, Preference, Row
 from boostr.data.tables import Cells
 from boostr.errors import DataError
 from boostr.labels import IGNORED_LABEL
@@ -32,13 +33,16 @@ class HeldOut:
 def held_out_from(
     model: Decoder, training: Examples, options: Options, when: datetime | None = None
 ) -> tuple[HeldOut, list[Example] | None]:
-    """Return a run's held-out examples and, if they are split from `training`, the others."""
+    """Return a run's held-out examples and, if `training` has been read, those to train on."""
     if options.eval_fraction:
         return _split(training, options)
     if options.eval_data is None:
         return HeldOut([], []), None
     given = Examples(model, options.eval_data, options, "eval_data", when, preferences=True)
-    return HeldOut(given.all(), given.previews), None
+    # The training rows come first, since they decide how each label is spelled.
+    rest = None if training.may_be_endless and options.steps is not None else training.all()
+    given.labels = LabelSet(training.labels.spellings())
+    return HeldOut(given.all(), given.previews), rest
 
 
 def _split(examples: Examples, options: Options) -> tuple[HeldOut, list[Example]]:
@@ -113,6 +117,8 @@ def _as_line(given: Any, row: Row) -> bytes:
         given = {name: _parsed(cell) for name, cell in given.items()}
     elif isinstance(given, Mapping):
         given = {str(name): value for name, value in given.items()}
+        if isinstance(row, Labelled):
+            given |= {k: value.name for k, value in given.items() if isinstance(value, ClassId)}
     line = json.dumps(given, ensure_ascii=False, skipkeys=True, default=_plain)
     return line.encode(errors="backslashreplace") + b"\n"
 

@@ -151,7 +151,7 @@ class _Loop:
         # A finished run is saved again, since another model may have been saved over it since.
         if ran_out or len(state.losses) == resumed_at:
             self._save()
-        saving.add_end_tokens(run)
+        saving.adopt_answers(run)
         with state.weights.published():  # a sharded run gathers its weights into the model
             pass
 

@@ -51,10 +51,12 @@ class Options:
     overwrite: Flag = False  # replace what is in `output`
     chat: Flag | None = None  # whether prompt-completion pairs go through the chat template
     template_args: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
+    system: StrictStr | None = None  # the system prompt of rows without one, and of the saved model
     prompt_column: StrictStr | None = None
     completion_column: StrictStr | None = None
     messages_column: StrictStr | None = None
     text_column: StrictStr | None = None
+    label_column: StrictStr | None = None
     ignore_columns: OneOrMany[StrictStr] = ()
     progress: Flag | None = None  # show a progress bar; by default only on a terminal
     report_to: OneOrMany[Literal["tensorboard", "none"]] = ()
@@ -63,7 +65,7 @@ class Options:
     @property
     def columns(self) -> Columns:
         names = self.prompt_column, self.completion_column, self.messages_column, self.text_column
-        return Columns(*names, self.ignore_columns)
+        return Columns(*names, self.ignore_columns, label=self.label_column)
 
 
 def resolve(given: Mapping[str, Any]) -> Options:

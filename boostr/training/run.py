@@ -2,6 +2,7 @@
 
 import math
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -36,7 +37,9 @@ class Run:
         output: Output | None,
         options: Options,
         comm: Communicator,
+        undo_system: ExitStack,
     ) -> None:
+        self.undo_system = undo_system  # restores the chat template if nothing is learnt
         self.model, self.output, self.comm = model, output, comm
         self.is_adapter = trains_adapter(model)
         self.resumes = bool(output and output.check(options.resume, options.overwrite))
@@ -100,6 +103,7 @@ class Run:
         return {
             "max_length": self.examples.encoder.max_length,
             "eval_fraction": self.options.eval_fraction,
+            "system prompt": self.options.system,
             "seed": self.options.seed,
             "data fingerprint": self.batches.fingerprint,
             "batch_size * grad_accum * ranks": self.batches.size,

@@ -7,6 +7,7 @@ from boostr.checkpoint.savable import non_finite_parameter
 from boostr.checkpoint.source import Source
 from boostr.checkpoint.writing import find_original
 from boostr.data.end_tokens import listed_ends
+from boostr.models.generation_config import LABELS
 from boostr.models.metadata import Origin
 from boostr.training.run import Run
 from boostr.training.state import State
@@ -22,7 +23,7 @@ def save(run: Run, state: State) -> None:
             f"the loss was not finite in the last {_DIVERGED} steps, so they are not saved; "
             "try a lower lr, or another precision"
         )
-    add_end_tokens(run)
+    adopt_answers(run)
     tensors = state.tensors(keep=run.comm.rank == 0) if run.output else {}
     with state.weights.published():
         # The model's own dtypes may overflow where the fp32 master weights do not.
@@ -37,8 +38,12 @@ def save(run: Run, state: State) -> None:
                 run.output.save(state, tensors)
 
 
-def add_end_tokens(run: Run) -> None:
-    """Make generation stop at the tokens that ended the answers, which a base model may not."""
+def adopt_answers(run: Run) -> None:
+    """Make the model generate as it was trained: with the system prompt, labels and end tokens."""
+    run.undo_system.pop_all()
+    run.model.generation_config.pop(LABELS, None)
+    if labels := run.examples.labels.learnt():
+        run.model.generation_config[LABELS] = labels
     known = listed_ends(run.model.generation_config)
     if new := sorted(run.examples.encoder.ends.difference(known)):
         run.model.generation_config["eos_token_id"] = known + new

@@ -73,7 +73,6 @@ def test_a_passage_follows_its_question():
         (CHAT, "context", "The moon."),
         (CHAT, "images", ["a.png"]),
         ({"text": "Tide?"}, "completion", "High."),
-        ({"text": "Tide?"}, "label", "Tide"),
         ({"text": "Tide?"}, "system", "Be brief."),
         ({"input_ids": [5, 6]}, "label", 0),
     ],
@@ -135,12 +134,12 @@ def test_a_file_of_conversations_is_answered_without_its_last_answers(tmp_path):
     assert texts(whole) != texts(whole, template_args={"continue_final_message": True})
 
 
-def test_the_hint_for_a_label_column_works():
+def test_the_hint_for_an_answer_beside_a_text_works():
     with pytest.raises(
-        boostr.DataError, match="prompt_column='text' and completion_column='label'"
+        boostr.DataError, match="prompt_column='text' and completion_column='target'"
     ):
-        shown(rows := [{"text": "Tide?", "label": "High."}])
-    assert shown(rows, prompt_column="text", completion_column="label") == shown([PAIR])
+        shown(rows := [{"text": "Tide?", "target": "High."}])
+    assert shown(rows, prompt_column="text", completion_column="target") == shown([PAIR])
 
 
 @pytest.mark.parametrize("row", [PAIR, CHAT])
@@ -162,7 +161,7 @@ def test_metadata_and_duplicate_columns_are_ignored(row):
         ({"messages": [USER, ANSWER | {"function_calls": "f()"}]}, "field 'function_calls'"),
         ({"messages": [USER | {"role": "system", "tools": "[]"}, USER, ANSWER]}, "field 'tools'"),
         ({"messages": [USER], "response": ANSWER}, "completion_column='response'"),
-        (PAIR | {"answer": ["a", "b"]}, "row's answer must be text or messages"),
+        (PAIR | {"answer": [ANSWER, "b"]}, "row's answer must be text or messages"),
     ],
 )
 def test_a_bad_row_is_refused_with_the_cause(row, cause):

@@ -268,7 +268,7 @@ def test_the_locale_plays_no_part(tmp_path):
         ("a.json", "[" * 100_000, "not valid JSON"),
         ("a.csv", table() + "a,b,c\n", "line 6: the row has 3 cells, but the header 2"),
         ("a.csv", table() + 'a,"b\nc,d\n', "line 6: unexpected end"),
-        ("a.csv", "sentence,label\nwhat,that\nhi,text\na,b\n", "no header"),
+        ("a.csv", "phrase,label\nwhat,that\nhi,text\na,b\n", "no header"),
         ("a.jsonl", '{"prompt": "x", "completion": null, "text": "y"}', "completion is null"),
         ("a.csv", "x,y\n1,2\n", "no header"),
         ("a.parquet", b"PAR1\x15\0\x15", "cannot read .* as Parquet"),

@@ -10,6 +10,7 @@ from boostr.checkpoint.gguf.header import Entry, Metadata
 from boostr.checkpoint.gguf.tensors import as_floats, in_file
 from boostr.errors import CheckpointError
 from boostr.models.config import Config
+from boostr.models.generation_config import LABELS
 from boostr.models.gguf import Architecture, File, holds
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import find_family, gguf_architectures
@@ -29,6 +30,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length"), (0,)),
     **dict.fromkeys(("attention.max_alibi_bias", "attention.clamp_kqv"), (0,)),
 }
+_LABELS = f"boostr.{LABELS}"
 _PENALTY = "general.sampling.penalty_repeat"
 _SAMPLING = {
     "general.sampling.temp": "temperature",
@@ -136,13 +138,15 @@ def read_sampling(metadata: Metadata) -> dict[str, Any]:
         if keys.has(key) and not (name == "top_k" and metadata[key] == -1)  # -1 means no limit
     }
     found = found | {"do_sample": True} if found and found.get("temperature") != 0 else {}
+    found |= {LABELS: metadata[_LABELS]} if keys.has(_LABELS) else {}
     return found | ({"repetition_penalty": keys.get(_PENALTY, float)} if keys.has(_PENALTY) else {})
 
 
 def sampling_metadata(generation: dict[str, Any]) -> Metadata:
     given = {"temperature": 1.0} | {k: v for k, v in generation.items() if v is not None}
     names = (_SAMPLING if given.get("do_sample") else {}) | {_PENALTY: "repetition_penalty"}
-    return {
+    labels = {_LABELS: list(given[LABELS])} if given.get(LABELS) else {}
+    return labels | {
         key: max(int(given[name]), 0) if name == "top_k" else float(given[name])
         for key, name in names.items()
         if name in given
