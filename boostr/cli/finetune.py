@@ -96,7 +96,9 @@ def finetune(
         bool, _run("Pack each batch into one sequence instead of padding it.")
     ] = True,
     precision: Annotated[str | None, _run("fp32, bf16, fp16 or fp8. Default: the fastest.")] = None,
-    recompute: Annotated[bool, _run("Use gradient checkpointing.", "--recompute")] = False,
+    recompute: Annotated[
+        bool | None, _run("Use gradient checkpointing in all blocks or none. Default: as needed.")
+    ] = None,
     shard: Annotated[bool, _run("Shard the model across torchrun's ranks.", "--shard")] = False,
     eval_data: Annotated[str | None, _check("Held-out examples, evaluated first and last.")] = None,
     eval_fraction: Annotated[

@@ -1,6 +1,8 @@
 """Allocates weights and caches, and checks beforehand that they will fit."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -11,6 +13,7 @@ from boostr.ops.cpu.memory import end_training as end_training  # for `Module.ev
 from boostr.runtime import host
 
 _CPU = torch.device("cpu")
+_PROCESS = Path("/proc/self")
 _SURELY_FITS = 64 << 20  # bytes; up to this size, asking the system is not worth the time
 
 
@@ -30,7 +33,17 @@ def free_memory(device: torch.device) -> int | None:
     if device.type == "cuda" and torch.cuda.is_available():
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + idle
-    return host.free_memory() if device.type == "cpu" else None
+    free = host.free_memory() if device.type == "cpu" else None
+    return None if free is None else min([free, *_left_under_ulimits()])
+
+
+def _left_under_ulimits() -> Iterator[int]:
+    """Yield the bytes that `ulimit -v` and `ulimit -d` still allow, where they are set (Linux)."""
+    limits = host.read(_PROCESS / "limits")
+    for limited, counted in ("address space", "VmSize"), ("data size", "VmData"):
+        if limit := re.search(rf"Max {limited} +(\d+)", limits):
+            used = re.search(rf"{counted}:\s*(\d+)", host.read(_PROCESS / "status"))
+            yield max(int(limit[1]) - (1024 * int(used[1]) if used else 0), 0)
 
 
 def format_size(size: int) -> str:

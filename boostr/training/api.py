@@ -39,6 +39,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
         DataError: A row is bad, or the data has nothing to learn.
         CheckpointError: The output cannot be written, or holds a run that cannot be resumed.
         FloatingPointError: Training diverged. The last good save is kept.
+        MemoryError: The run cannot fit in the memory that is free.
         ImportError: `report_to` names a package that is not installed.
     """
     with prepared(unwrapped(model), data, output, resolve(options)) as run:

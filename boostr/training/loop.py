@@ -18,6 +18,7 @@ from boostr.training import progress, saving
 from boostr.training.best import BestWeights, best_step, evaluations_since_best
 from boostr.training.communicators import all_sum
 from boostr.training.examples import Example
+from boostr.training.fitting import Plan, require_room_for_weights
 from boostr.training.fp8 import projecting_in_fp8
 from boostr.training.optimizer import Optimizer
 from boostr.training.options import DTYPES
@@ -58,13 +59,15 @@ def train(run: Run) -> Result:
         weights = _prepare_model(run, stack)
         optimizer = Optimizer(weights, options.weight_decay, run.info.precision)
         state = State(weights, optimizer, run.info, best)
+        if output and run.resumes:
+            state.read(output.folder, run.also_allowed)
+        plan = Plan(run, state)
+        run.objective.passes = plan.passes
         if output:
-            if run.resumes:
-                state.read(output.folder, run.also_allowed)
             all_sum(run.comm, 0)  # wait until no rank is still reading
             stack.callback(output.close)
             output.begin(state, "tensorboard" in options.report_to)
-        loop = _Loop(run, state)
+        loop = _Loop(run, state, plan)
         if shown:
             loop.show = stack.enter_context(progress.showing(len(state.losses), run.steps))
         result = loop.to_the_end()
@@ -87,6 +90,7 @@ def _prepare_model(run: Run, undo: ExitStack) -> Weights:
     model, kind = run.model, Replicated
     if run.options.shard:
         from boostr.training.sharding import Sharded as kind  # type: ignore[assignment]
+    require_room_for_weights(run)
     undo.callback(setattr, model, "recompute", model.recompute)
     undo.callback(model.eval)
     if run.options.recompute is not None:
@@ -100,8 +104,8 @@ def _prepare_model(run: Run, undo: ExitStack) -> Weights:
 
 
 class _Loop:
-    def __init__(self, run: Run, state: State) -> None:
-        self.run, self.state = run, state
+    def __init__(self, run: Run, state: State, plan: Plan) -> None:
+        self.run, self.state, self.plan = run, state, plan
         self.show: progress.Show = lambda metrics: None
         self.mid_update = False  # True while only some of the weights have been updated
         self.saved_step, self.skipped_in_a_row = len(state.losses), 0
@@ -161,7 +165,8 @@ class _Loop:
         start, done = time.perf_counter(), len(state.losses)
         if not weights.model.training:  # `on_step` may have generated text
             weights.model.train()
-        micro_batches = run.objective.passes(batch)
+        self.plan.check(batch)
+        micro_batches = self.plan.passes(batch)
         objective, sums = run.objective, []
         objective.prepare(batch, micro_batches)
         tokens = sum(map(objective.tokens, batch))
@@ -169,7 +174,8 @@ class _Loop:
         scale = optimizer.loss_scale * comm.world_size / sum(map(objective.count, batch))
         with _seeded(weights.device, options.seed, done, comm.rank), torch.enable_grad():
             for micro_batch in micro_batches:
-                loss, own = objective.summed(weights.model, micro_batch, weights.device)
+                with self.plan.recomputing(micro_batch):
+                    loss, own = objective.summed(weights.model, micro_batch, weights.device)
                 weights.backward(loss * scale, last=micro_batch is micro_batches[-1])
                 sums.append(own)
         grads, norm, found_inf = weights.gradients(options.max_grad_norm, optimizer.loss_scale)

@@ -26,8 +26,8 @@ class Options:
 
     steps: Size | None = None  # optimiser steps; give this or `epochs`
     epochs: Positive | None = None  # one by default
-    batch_size: Size = 8  # examples on each device in one forward pass
-    grad_accum: Size = 1  # forward passes in one optimiser step
+    batch_size: Size = 8  # examples on each device in a micro-batch; the most in one pass
+    grad_accum: Size = 1  # micro-batches in one optimiser step
     max_length: Annotated[Size, Field(ge=2)] | None = None  # tokens in an example; 1024 by default
     lr: NonNegative | None = None  # the peak; by default 2e-4 for an adapter, and 2e-5 without
     schedule: Schedule = "cosine"  # how the rate changes after the warm-up
@@ -39,7 +39,7 @@ class Options:
     shuffle: Flag = True
     packing: Flag = True  # concatenate a batch into one row instead of padding it
     precision: Precision | None = None  # the device's fastest by default
-    recompute: Flag | None = None  # activation checkpointing; `model.recompute` by default
+    recompute: Flag | None = None  # checkpoint all blocks or none; by default as memory needs
     shard: Flag = False  # shard weights, gradients and optimiser state over the ranks with FSDP2
     eval_data: Any = None  # held-out rows, in any form that `data` takes
     eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.0  # the share of rows to hold out

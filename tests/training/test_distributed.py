@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import boostr
 import tiny
 import zoo
 from boostr import ops
-from boostr.training import GradientBucketManager, ProcessGroupCommunicator, weights
+from boostr.training import GradientBucketManager, ProcessGroupCommunicator, fitting, weights
 
 ROWS = tiny.rows(4, 61, 9, 30, 17)  # so that one rank has nothing in an epoch's last step
 COMMON = dict(precision="fp32", lr=1e-3, epochs=2, eval_data=ROWS[:3], max_grad_norm=0.5)
@@ -86,6 +87,17 @@ def each_rank(folder):
             model, options["patience"] = model_of("llama", False), patience
             result = boostr.finetune(model, NOISE, folder / f"best-{shard}", **options)
         notes[f"best-{shard}"] = [result.kept_step, len(result.losses), model.norm.weight.tolist()]
+
+        # Only one rank's micro-batch is split, and some passes recompute a block.
+        options = dict(COMMON, batch_size=2, shard=shard)
+        with mock.patch.multiple(fitting, _MOST_CPU_TOKENS=48, _MODEST_BYTES=3e5):
+            result = boostr.finetune(model_of("llama", False), ROWS, None, **options)
+        notes[f"split-{shard}"] = result.losses
+        with (
+            mock.patch("boostr.runtime.memory.free_memory", return_value=1e5 if rank else 1e12),
+            pytest.raises(MemoryError, match="free for each rank"),
+        ):
+            boostr.finetune(model_of("llama", False), ROWS, None, **options)
 
         options = dict(precision="fp32", batch_size=1, shard=shard)
         boostr.finetune(model_of("llama", False), ROWS[:2], folder / f"step-{shard}", **options)
@@ -180,6 +192,10 @@ class TestEitherWay:
         assert kept == want.kept_step == taken - 3 > 0
         tiny.assert_matches(torch.tensor(norm), model.norm.weight)
         assert boostr.load(ranks[0] / f"best-{shard}").norm.weight.tolist() == norm
+
+    def test_ranks_may_split_their_micro_batches_differently(self, ranks, shard):
+        want = ranks[1]["llama-full-packed"]["losses"]
+        tiny.assert_matches(ranks[1][f"split-{shard}"], want, 1e-5)
 
     def test_one_ranks_overflow_skips_the_step_on_both(self, ranks, shard):
         assert ranks[1][f"overflow-{shard}"] == [[False, 1024], [True, 1024], [False, 512]]
