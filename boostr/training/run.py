@@ -82,7 +82,7 @@ class Run:
         self.also_allowed: dict[str, Any] = {}
         if self.resumes:
             if earlier.settings.get(SAMPLED) != self.info.settings[SAMPLED]:
-                self.also_allowed = base_settings(model, True, codes_in_int8)
+                self.also_allowed |= base_settings(model, True, codes_in_int8)
             self.also_allowed["keep_best"] = not options.keep_best
             if not (options.keep_best or options.patience):  # which compare old and new losses
                 self.also_allowed[_HELD_OUT] = earlier.settings.get(_HELD_OUT)

@@ -140,3 +140,23 @@ def test_a_tie_or_a_loss_that_is_not_finite_is_no_improvement():
     losses = {0: math.nan, 2: 1.0, 4: 1.0, 6: math.nan, 8: math.inf}
     assert (best_step(losses), evaluations_since_best(losses)) == (2, 3)
     assert best_step({0: math.nan}) is None
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_run_on_preferences_keeps_its_best_step_and_resumes(tmp_path, lora):
+    rows = [{"prompt": f"Say {n}", "chosen": f"{n}!", "rejected": f"{n % 3}?"} for n in range(8)]
+
+    def tuned(output, **options):
+        torch.manual_seed(0)
+        model = tiny.talker(num_hidden_layers=1)
+        options |= dict(eval_fraction=0.25, keep_best=True, steps=4, lr=1e-3, batch_size=2)
+        model = boostr.add_lora(model) if lora else model
+        return boostr.finetune(model, rows, output, **options), weights(model)
+
+    want, ended = tuned(None)
+    assert want.eval_losses[0] == pytest.approx(math.log(2), abs=1e-4) and want.kept_step > 0
+    with pytest.raises(KeyboardInterrupt):
+        tuned(tmp_path, on_step=stop_at(2))
+    result, resumed = tuned(tmp_path, resume=True)
+    assert result == want
+    tiny.assert_matches(resumed, ended, 0)
