@@ -93,7 +93,10 @@ def outputs(
 ) -> Iterator[Output]:
     """Prefill a group into its `new_cache`, and yield each chunk's output."""
     rows = [branch.tokens[branch.start : branch.stop] for branch in group]
-    return _chunks(model, rows, cache, [len(branch.tokens) for branch in group], logits, logits)
+    kept: int | Tensor = 1
+    if not logits or max(map(len, rows)) == 1:  # as an index, or else one token would be recorded
+        kept = torch.zeros(int(logits), dtype=torch.long, device=cache.device)
+    return _chunks(model, rows, cache, [len(branch.tokens) for branch in group], kept, logits)
 
 
 def last_logits(model: Decoder, group: Sequence[Branch], cache: Cache) -> Tensor:
@@ -116,7 +119,7 @@ def extend(
     `observe` is called after each chunk. It is sure of every hidden state only without `last_only`.
     """
     final = cache.length() + len(tokens) + upcoming
-    for out in _chunks(model, [tokens], cache, [final], True, last_only):
+    for out in _chunks(model, [tokens], cache, [final], 1, last_only):
         if observe is not None:
             observe(cache, out)
     return out.logits[:, -1]
@@ -138,14 +141,13 @@ def _chunks(
     rows: Sequence[Sequence[int]],
     cache: Cache,
     final: Sequence[int],
-    logits: bool,
+    kept: int | Tensor,
     last_only: bool,
 ) -> Iterator[Output]:
-    """Rows are padded on the left. With `logits`, only a chunk's last position meets the head."""
+    """Rows are padded on the left. `kept` is each chunk's `logits_to_keep`."""
     width, device = max(map(len, rows)), cache.device
     ids = torch.tensor([[-1] * (width - len(row)) + [*row] for row in rows], device=device)
     padded = any(len(row) < width for row in rows)
-    kept = 1 if logits else ids.new_empty(0)
     with cache.prefilling(final, last_only):
         for chunk in ids.tensor_split(-(-width // chunk_size(device)), 1):
             mask = chunk >= 0 if padded else None

@@ -6,9 +6,13 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakSet
 
 import torch
+from torch import Tensor
 
+from boostr.data.encoding import shared_length
+from boostr.errors import CheckpointError
 from boostr.generation import prefill
 from boostr.generation.changes import ModelVersion
 from boostr.generation.options import resolve
@@ -16,14 +20,16 @@ from boostr.generation.prefix_store import PrefixStore
 from boostr.generation.prompt_scores import PromptScores, RecentScores
 from boostr.generation.request import Request
 from boostr.generation.stopping import EndTokens
+from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder, Output
+from boostr.models.overrides import may_pack
 from boostr.models.segments import all_layers, layers_by_token
 from boostr.ops import context
 
 SNAPSHOT_EVERY = 512  # tokens, at the most
 # A snapshot ends a pass, and each pass reads all the weights. So one is skipped if it would save
 # fewer tokens than this, and an old turn's if a later one is within twice as many.
-_WORTH_A_PASS = 64
+WORTH_A_PASS = 64
 _MOST_OVERTAKERS = 64  # how far down the queue to look for a short prompt
 
 
@@ -57,11 +63,14 @@ class Reader:
         self._scores = RecentScores()
         self._trails: dict[Request, _Trail] = {}  # of those begun since the model last changed
         self._has_overtaken = False
+        self._may_group = False  # whether the model, as last checked, ignores pads and other rows
+        self._apart: WeakSet[Request] = WeakSet()  # those whose group has raised an exception
 
     def check_model(self) -> None:
         """If the model has changed, forget all that it computed before."""
         if self._version is None or not self._version.is_current():
             self._version, self._ropes = ModelVersion(self._watched), prefill.ropes_of(self._model)
+            self._may_group = may_pack(self._watched)
             self.changes += 1
             self.forget()
 
@@ -82,7 +91,7 @@ class Reader:
         return chosen
 
     def begin(self, request: Request) -> None:
-        """Restore what the store has of the prompt, and plan the slices of the rest."""
+        """Restore what the store has of the prompt, and plan the slices of the rest, if any."""
         self.check_model()
         prompt, scores = request.prompt, None
         cache, (start, seen) = self._model.new_cache(1, len(prompt)), self._find(request)
@@ -112,6 +121,55 @@ class Reader:
                 self._scores.add(trail.key, request, scores.scores)
         return out
 
+    def group(self, waiting: Sequence[Request]) -> list[Request]:
+        """Begin and return the first prompts, as far as reading them in one pass saves time.
+
+        A pass has a fixed cost, about that of a sixteenth of a full slice. So each further prompt
+        may bring so many pads, or so many tokens that it could have taken from the store later.
+        """
+        size = prefill.chunk_size(self._model.device)
+        group: list[Request] = []
+        counts: list[int] = []
+        for request in waiting if self._may_group and len(waiting) > 1 else ():
+            options, reading = request.options, self.readings.get(request)
+            # Scores and drafters need their own pass's hidden states.
+            if options.prompt_logprobs or options.speculate or request in self._apart:
+                break
+            start = reading.cache.length() if reading else self._find(request)[0]
+            counts.append(len(request.prompt) - start)
+            padded = max(counts) * len(counts)
+            # A long prefix would take longer to copy into the group than a pass of its own takes.
+            if max(start, padded) > size or padded - sum(counts) > len(group) * size // 16:
+                break
+            alike = (r.prompt for r in group if self.store.budget and r.adapter == request.adapter)
+            shared = max((shared_length(other, request.prompt[:-1]) for other in alike), default=0)
+            if shared - start > min(counts[-1] // 2, size // 16):
+                break
+            if reading is None:
+                with contextlib.suppress(Exception):  # it is raised again in the request's own turn
+                    self.begin(request)
+            if request not in self.readings or len(self.readings[request].stops) > 1:
+                break
+            group.append(request)
+        return group
+
+    def read_group(self, group: Sequence[Request]) -> tuple[Cache, Tensor, int] | None:
+        """Return a cache with a row for each prompt, the logits [B, V], and the tokens read.
+
+        After an exception this returns None, and each prompt is then read alone, to find whose.
+        """
+        branches = [prefill.Branch(r.prompt, len(r.prompt), self.readings[r].cache) for r in group]
+        try:
+            select(self._model, [request.adapter for request in group])
+            cache = prefill.new_cache(self._model, branches)
+            logits = prefill.last_logits(self._model, branches, cache)
+        except Exception:
+            self._apart.update(group)
+            return None
+        for request in group:
+            del self.readings[request]
+        return cache, logits, sum(branch.count for branch in branches)
+
     def is_due(self, request: Request) -> bool:
         """Return whether a running request's row should be saved before its next step."""
         trail, held = self._trails.get(request), len(request.prompt) + len(request.tokens) - 1
@@ -139,8 +197,8 @@ class Reader:
         return request.adapter, context.requested_backend(), regime
 
     def _find(self, request: Request) -> tuple[int, int]:
-        """As `PrefixStore.find`. The last token must be run, and so must any that lack a score."""
-        key, most = self._key(request), len(request.prompt) - 1
+        """As `PrefixStore.find`. An answer needs the last token run, and a score its own."""
+        key, most = self._key(request), len(request.prompt) - bool(request.budget)
         if request.options.prompt_logprobs:
             most = len(self._scores.known(key, request))
         return self.store.find(key, request.prompt[:most])
@@ -152,7 +210,7 @@ class Reader:
         if request in self._trails and layers_by_token(cache, length) != all_layers(cache):
             cuts[1:1], size = self._snapshots(request, cache.length(), seen), SNAPSHOT_EVERY
         stops = []
-        for start, stop in itertools.pairwise(cuts):
+        for start, stop in itertools.pairwise(dict.fromkeys(cuts)):
             count = -((start - stop) // size)
             least, longer = divmod(stop - start, count)
             stops += [start + n * least + min(n, longer) for n in range(1, count + 1)]
@@ -170,14 +228,22 @@ class Reader:
         turns = [at + 1 for at in range(start, last - 1) if prompt[at] in ends]
         kept = turns[-2:]
         for turn in reversed(turns[:-2]):
-            if kept[0] - turn >= 2 * _WORTH_A_PASS:
+            if kept[0] - turn >= 2 * WORTH_A_PASS:
                 kept.insert(0, turn)
         if not turns and last - start > 4 * SNAPSHOT_EVERY:
-            kept += range(last - SNAPSHOT_EVERY, last, 2 * _WORTH_A_PASS)
-        kept += [seen] * (seen - start >= _WORTH_A_PASS)
+            kept += range(last - SNAPSHOT_EVERY, last, 2 * WORTH_A_PASS)
+        kept += [seen] * (seen - start >= WORTH_A_PASS)
         return sorted({at for at in (*kept, last) if start < at < len(prompt)})
 
     @cached_property
     def _turn_ends(self) -> EndTokens:
         """The model's own end tokens, whatever a request asks to stop at."""
-        return resolve(self._model, {}).end_tokens
+        with contextlib.suppress(CheckpointError):  # `score` works whatever the settings are
+            return resolve(self._model, {}).end_tokens
+        return EndTokens()
+
+
+def select(model: Decoder, adapters: Sequence[str | None] | str | None) -> None:
+    """Choose the adapter of each row, or one for all, if the model serves any."""
+    if isinstance(model, RowAdapted):
+        model.select(adapters)

@@ -175,6 +175,7 @@ class Runner:
             return False
         return (
             self._is_alone
+            and cache.batch_size == 1
             and self._trusted
             and not (self.keeps_cache or request.options.logits_processor)
             and len(request.tokens) + 1 < request.budget

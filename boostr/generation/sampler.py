@@ -28,7 +28,7 @@ class Sample:
 
     def __init__(self, requests: Sequence[Request], logits: Tensor) -> None:
         self._requests = requests
-        runs = [[*run] for _, run in itertools.groupby(requests, lambda r: id(r.options))]
+        runs = [[*run] for _, run in itertools.groupby(requests, sampling_key)]
         if len(runs) == 1:
             self._chosen = _chosen(requests, logits)
         else:
@@ -51,20 +51,40 @@ class Sample:
         """[B], on the device. They are valid ids even where `commit` will fail a request."""
         return self._chosen.clamp(min=0)
 
-    def commit(self) -> None:
-        """Add the tokens to the requests, and fail those for which none could be chosen."""
+    def commit(self, *, isolates: bool = False) -> None:
+        """Add the tokens to the requests, and fail those for which none could be chosen.
+
+        With `isolates`, a request that raises an exception fails with it, and the others go on.
+        """
         if self._arrival is not None:
             self._arrival.synchronize()
         columns = [t.tolist() for t in self._fetched]
         for request, token, *scores in zip(self._requests, *columns, strict=True):
-            if token >= 0 and scores:
-                logprob, values, ids = scores
-                request.add(token, logprob, likeliest(ids, values, request.options.top_logprobs))
-            elif token >= 0:
-                request.add(token, 0.0)
-            else:
-                schema_error = request.guide and request.guide.error
-                request.fail(schema_error or FloatingPointError(_NO_TOKEN))
+            try:
+                _add(request, token, scores)
+            except Exception as error:
+                if not isolates:
+                    raise
+                request.fail(error)
+
+
+def sampling_key(request: Request) -> object:
+    """Return a value that is equal for requests whose tokens one call can choose."""
+    own = request.options
+    if request.guide or request.bias or own.logits_processor or own.logprobs:
+        return id(own)
+    return own.temperature, own.top_k, own.top_p, own.min_p, own.repetition_penalty, own.suppressed
+
+
+def _add(request: Request, token: int, scores: Sequence[Any]) -> None:
+    if token >= 0 and scores:
+        logprob, values, ids = scores
+        request.add(token, logprob, likeliest(ids, values, request.options.top_logprobs))
+    elif token >= 0:
+        request.add(token, 0.0)
+    else:
+        schema_error = request.guide and request.guide.error
+        request.fail(schema_error or FloatingPointError(_NO_TOKEN))
 
 
 def likeliest(ids: Sequence[int], logprobs: Sequence[float], count: int) -> TopLogprobs:
@@ -74,7 +94,7 @@ def likeliest(ids: Sequence[int], logprobs: Sequence[float], count: int) -> TopL
 
 
 def _chosen(requests: Sequence[Request], logits: Tensor) -> Tensor:
-    """Return ids [B] for requests that have the same options, with -1 where there is none."""
+    """Return ids [B] for requests that have one `sampling_key`, with -1 where there is none."""
     options = requests[0].options
     guides = [request.guide.token_mask() for request in requests if request.guide]
     token_mask = torch.from_numpy(np.stack(guides)).to(logits.device) if guides else None

@@ -41,6 +41,7 @@ class ScoreTree:
         self._added: dict[ScoreRequest, None] = {}  # an ordered set
         self._groups: list[list[_Node]] = []  # a stack of the passes to make
         self._reading: _Reading | None = None
+        self._prefix: Cache | None = None  # one row, with tokens that all those added begin with
 
     def add(self, request: ScoreRequest) -> None:
         self._added[request] = None
@@ -62,7 +63,8 @@ class ScoreTree:
             ropes, trees = prefill.ropes_of(model), defaultdict(list)
             for request in sorted(self._added, key=lambda request: request.tokens):
                 trees[prefill.rope_regime(ropes, request.tokens)].append(request)
-            self._push([node for tree in trees.values() for node in _children(tree, 0, None, 0)])
+            prefix, start = self._prefix, self._prefix.length() if self._prefix else 0
+            self._push([n for tree in trees.values() for n in _children(tree, start, prefix, 0)])
             self._added.clear()
         if self._reading is None:
             cache = prefill.new_cache(model, group := self._groups.pop())

@@ -1,21 +1,21 @@
 """The runner of an `Engine`, whose requests come from many callers and must not harm each other."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from boostr.generation import prefill
-from boostr.generation.reader import SNAPSHOT_EVERY, Reader
-from boostr.generation.request import Request, ScoreRequest
+from boostr.generation.reader import SNAPSHOT_EVERY, Reader, select
+from boostr.generation.request import Request
 from boostr.generation.runner import Runner
-from boostr.generation.sampler import Sample
-from boostr.generation.scoring import ScoreTree
+from boostr.generation.sampler import Sample, sampling_key
+from boostr.generation.shared_scores import SharedScores
 from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder
-from boostr.models.modes import evaluating
 from boostr.models.rows import HUGE_PAGE_LENGTH, Rows
 from boostr.models.state import bytes_of
 from boostr.runtime import memory
@@ -34,7 +34,8 @@ class SharedRunner(Runner):
 
     def __init__(self, model: Decoder, base: Decoder, max_rows: int, budget: int) -> None:
         super().__init__(model, max_rows)
-        self.scores, self.reader = _SeparateScores(model), Reader(model, base, budget)
+        self.reader = Reader(model, base, budget)
+        self.scores = SharedScores(model, self.reader)
         self._storage: Rows | None = None
         self._changes = 0  # the reader's count when the storage was made
         self._read = 0  # prompt tokens since the last decode step
@@ -51,16 +52,19 @@ class SharedRunner(Runner):
 
     @torch.no_grad()
     def prefill(self, waiting: Sequence[Request]) -> Sequence[Request]:
-        """Read one slice of one prompt. Return its request if that has a token or has ended."""
+        """Read a slice of a prompt, or a few short ones. Return those with a token or an end."""
         self._save_due()
         reader = self.reader
         request, self.steps_owed = reader.choose(waiting), 0
-        _select(self._model, request.adapter)
+        select(self._model, request.adapter)
         try:
             if request not in reader.readings:
                 self._admit(request, lambda: reader.begin(request))
             if request.error is not None:
                 return [request]
+            free_rows = self.max_rows - len(self._rows) - len(self._prefilled)
+            if request is waiting[0] and len(group := reader.group(waiting[:free_rows])) > 1:
+                return self._prefill_group(group)
             reading, speculation = reader.readings[request], self._speculation_of(request)
             count = reading.stops[0] - reading.cache.length()
             out = reader.read(request)
@@ -89,6 +93,16 @@ class SharedRunner(Runner):
             request.fail(error)
         return [request]
 
+    def _prefill_group(self, group: Sequence[Request]) -> Sequence[Request]:
+        if (read := self.reader.read_group(group)) is None:
+            return []
+        cache, logits, count = read
+        self._read += count
+        self.steps_owed = int(self._read >= _TOKENS_FOR_A_STEP)
+        self._prefilled |= {request: (cache, row) for row, request in enumerate(group)}
+        _sample_apart(group, logits)
+        return group
+
     def place(self, request: Request, upcoming: Sequence[Request]) -> None:
         """Copy a prefilled request into a free row. Raises MemoryError if there can be none."""
         length = len(request.prompt) + 1
@@ -106,8 +120,8 @@ class SharedRunner(Runner):
         self._read, self._is_alone = 0, may_shrink and len(self._rows) == 1
         try:
             self._save_due()
-            self._fit(len(self._rows), 0)
-            _select(self._model, next(iter(self._rows)).adapter)  # for a lone one's speculation
+            self._fit(len(self._rows), 0).note_step(self._size_for(len(self._rows)))
+            select(self._model, next(iter(self._rows)).adapter)  # for a lone one's speculation
             super().decode(may_shrink=False)
         except Exception as error:
             if len(self._rows) == 1:
@@ -119,7 +133,7 @@ class SharedRunner(Runner):
     def release(self, request: Request) -> None:
         """Keep a request's tokens in the store, and free whatever it holds."""
         row = self._rows.get(request)
-        _select(self._model, request.adapter)
+        select(self._model, request.adapter)
         if request.error is None:
             with _failing(request):
                 self._save(request)
@@ -127,7 +141,9 @@ class SharedRunner(Runner):
             super().release(request)
         self.reader.release(request)
         if row is not None and self._storage is not None:
-            self._storage.empty_row(row)
+            # Idle rows decode dummy tokens, so the last request to leave empties those too.
+            for emptied in [row] if self._rows else range(self._storage.cache.batch_size):
+                self._storage.empty_row(emptied)
 
     def free_memory(self) -> bool:
         self._storage = None
@@ -154,20 +170,14 @@ class SharedRunner(Runner):
     def _settle(self) -> None:
         """Undo what a lone request has drafted beyond its last token."""
         if speculation := self._lone_speculation():
-            _select(self._model, next(iter(self._rows)).adapter)
+            select(self._model, next(iter(self._rows)).adapter)
             speculation.settle()
 
     def _sample(self, logits: Tensor) -> None:
         if len(self._rows) == 1:
             return super()._sample(logits)
         self._checked &= not any(request.options.logits_processor for request in self._rows)
-        samples: dict[Request, Sample] = {}
-        for request, row in zip(self._rows, logits.split(1), strict=True):
-            with _failing(request):
-                samples[request] = Sample([request], row)
-        for request, sample in samples.items():  # only now does anything wait for a GPU
-            with _failing(request):
-                sample.commit()
+        _sample_apart([*self._rows], logits)
 
     def _decode_apart(self) -> None:
         """After a step has raised an exception, make it for each request alone, to find whose."""
@@ -175,7 +185,7 @@ class SharedRunner(Runner):
         assert cache is not None
         for request, row in self._rows.items():
             with _failing(request):
-                _select(self._model, request.adapter)
+                select(self._model, request.adapter)
                 tokens = request.prompt + request.tokens
                 own = self._model.new_cache(1, len(tokens))
                 if cache.known_ids(row) == tokens[:-1]:  # or else the step left the row torn
@@ -200,7 +210,7 @@ class SharedRunner(Runner):
         if held + new > self.cache.max_length or held % SNAPSHOT_EVERY == 0:
             count = len(self._rows)
             self._with_memory(lambda: self._fit(count, held + new).require_room(SNAPSHOT_EVERY))
-        _select(self._model, request.adapter)
+        select(self._model, request.adapter)
         return super()._make_room(request, self._rows[request], new)
 
     def _free_row(self, request: Request, upcoming: Sequence[Request]) -> tuple[Cache, int]:
@@ -208,14 +218,17 @@ class SharedRunner(Runner):
         return self.cache, min(set(range(self.cache.batch_size)).difference(self._rows.values()))
 
     def _fit(self, count: int, length: int) -> Rows:
-        """Make the cache the smallest batch for `count` requests, with room for `length` tokens."""
-        size, storage = min(_batch_size(count), self.max_rows), self._storage
+        """Make the cache the cheapest batch for `count` requests, with room for `length` tokens."""
+        size, storage = self._size_for(count), self._storage
         if storage is None or storage.count < count or storage.max_length < length:
             storage = self._enlarge(size, count, length)
-        if (size := min(size, storage.count)) != storage.cache.batch_size:
+        if (size := storage.cheapest(min(size, storage.count))) != storage.cache.batch_size:
             self._settle()
             self._move(storage, storage.resize(size, [*self._rows.values()]))
         return storage
+
+    def _size_for(self, count: int) -> int:
+        return min(_batch_size(count), self.max_rows)
 
     def _enlarge(self, size: int, count: int, length: int) -> Rows:
         """Move to new storage, with room to spare if memory allows."""
@@ -278,55 +291,27 @@ class SharedRunner(Runner):
             allocate()
 
 
-class _SeparateScores(ScoreTree):
-    """Scores one call's choices at a time, so that an adapter or an error is that call's alone."""
-
-    def __init__(self, model: Decoder) -> None:
-        super().__init__(model)
-        self._calls: dict[int, dict[ScoreRequest, None]] = {}  # by their context, a shared list
-        self._current: dict[ScoreRequest, None] = {}
-
-    def add(self, request: ScoreRequest) -> None:
-        self._calls.setdefault(id(request.context), {})[request] = None
-
-    def discard(self, request: ScoreRequest) -> None:
-        super().discard(request)
-        self._current.pop(request, None)
-        self._calls.get(id(request.context), {}).pop(request, None)
-        self._calls = {context: call for context, call in self._calls.items() if call}
-
-    def step(self) -> list[ScoreRequest]:
-        if not self._current:
-            self._current = self._calls.pop(next(iter(self._calls)))
-            self._added |= self._current
-        _select(self._model, next(iter(self._current)).adapter)
-        try:
-            with evaluating(self._model) if self._model.training else nullcontext():
-                finished = super().step()
-        except Exception as error:
-            finished = [*self._current]
-            self._added, self._groups, self._reading = {}, [], None
-            for request in finished:
-                request.error = error.with_traceback(None)
-        for request in finished:
-            del self._current[request]
-        return finished
+def _sample_apart(requests: Sequence[Request], logits: Tensor) -> None:
+    """Sample from logits [requests, V], so that an exception fails only those that cause it."""
+    runs = [[*run] for _, run in itertools.groupby(requests, sampling_key)]
+    samples = []
+    for run, rows in zip(runs, logits.split([*map(len, runs)]), strict=True):
+        with _failing(*run):
+            samples.append(Sample(run, rows))
+    for sample in samples:  # only now does anything wait for a GPU
+        sample.commit(isolates=True)
 
 
 @contextmanager
-def _failing(request: Request, unless: type[Exception] | None = None) -> Iterator[None]:
-    """Make an exception the request's error."""
+def _failing(*requests: Request, unless: type[Exception] | None = None) -> Iterator[None]:
+    """Make an exception the requests' error."""
     try:
         yield
     except Exception as error:
         if unless is not None and isinstance(error, unless):
             raise
-        request.fail(error)
-
-
-def _select(model: Decoder, adapter: str | None) -> None:
-    if isinstance(model, RowAdapted):
-        model.select(adapter)
+        for request in requests:
+            request.fail(error)
 
 
 def _batch_size(count: int) -> int:

@@ -27,10 +27,11 @@ from boostr.generation.head_drafter import own_drafter
 from boostr.generation.model_drafter import ModelDrafter
 from boostr.generation.ngrams import NGrams
 from boostr.generation.request import Request
-from boostr.generation.survey import Survey, op_settings, survey_of
+from boostr.generation.survey import Survey, survey_of
 from boostr.models import Cache, Decoder, Output
 from boostr.models.tentative import Draft
 from boostr.ops import InvalidArgument
+from boostr.runtime.setting import op_setting
 
 _RECORDING_SECONDS = 0.005  # for each layer, until a recording has been timed
 
@@ -108,7 +109,7 @@ class Speculation:
         self.wants_to_draft, self._ran_ahead_at = False, None
         self._follow(cache, cache.length() + 1)
         survey = survey_of(self._model, cache, is_unchanged)
-        settings, self._settings = self._settings, op_settings()
+        settings, self._settings = self._settings, op_setting()
         # After any change a plain step comes first, since the survey goes by its recording.
         if survey and settings == self._settings and (plan := self._plan(cache, survey)).length > 1:
             try:
@@ -142,8 +143,7 @@ class Speculation:
             cache.trim(0, reached := cache.nearest_trim(0, end))
             if reached < end:  # a user's own recurrent state goes back only to the pass's start
                 prefill.extend(self._model, last.ids[reached - last.start : last.kept], cache)
-        if _draft_in(cache) is last.draft:  # how far a later trim reaches must not depend on timing
-            cache._tentative.drafts.clear()
+        cache.forget_draft(last.draft)  # how far a later trim reaches must not depend on timing
         seconds = last.seconds + perf_counter() - began
         drafted, accepted, source = len(last.ids) - 1, last.kept - 1, last.plan.source
         self._request.drafted[source] += drafted
@@ -210,16 +210,17 @@ class Speculation:
             return None
         finally:
             if cache.length() > start:
-                self._show(cache, _draft_in(cache), start + 1)
+                self._show(cache, cache.draft(0), start + 1)
         # Only the pass itself shows these two.
-        is_inexact = self._request.options.speculate is None and not cache._tentative.ran_natively()
+        is_inexact = self._request.options.speculate is None and not cache.drafted_natively
         if is_inexact or (self._is_callers_cache and not cache.rolls_back):
             cache.trim(0, start)
             self._has_given_up = True
             return None
         seconds = _finished(cache.device) - drafted
         is_new, state = survey.recordings.add(plan.length), survey.fingerprint()
-        note = cache._tentative.drafts[0]
+        note = cache.draft(0)
+        assert note is not None
         self._pass = _Pass(
             cache, start, note, ids, out, plan, survey, state, is_new, drafted - began, seconds
         )
@@ -233,11 +234,7 @@ class Speculation:
         """
         if not self._is_callers_cache:
             return True
-        return _draft_in(cache) is draft and cache.postpone_trim(0, length)
-
-
-def _draft_in(cache: Cache) -> Draft | None:
-    return cache._tentative.drafts.get(0)
+        return cache.draft(0) is draft and cache.postpone_trim(0, length)
 
 
 def _drafter_for(model: Decoder, request: Request) -> Drafter | None:

@@ -10,9 +10,8 @@ from torch import Tensor
 from boostr.generation.draft_policy import Recordings
 from boostr.models import Cache, Decoder
 from boostr.models.overrides import forward_of, hooks_of, runs_as
-from boostr.ops import context, registry
-from boostr.ops.torch_internals import any_autocast_enabled, torch_is_intercepted
 from boostr.runtime.foreign import foreign_modules, has_users_code
+from boostr.runtime.setting import op_setting
 
 _FORWARD = Decoder.forward
 
@@ -36,7 +35,7 @@ class Survey:
     def fingerprint(self) -> object:
         """Return a value that follows the changes to a pass that leave its recording valid."""
         edits, model = sum([tensor._version for tensor in self._weights]), self._model
-        return edits, op_settings(), hooks_of(model), forward_of(model)
+        return edits, op_setting(), hooks_of(model), forward_of(model)
 
     @property
     def _model(self) -> Decoder:
@@ -57,12 +56,6 @@ class Survey:
     def _weights(self) -> list[Tensor]:
         tensors = chain(self._model.parameters(), self._model.buffers())
         return [tensor for tensor in tensors if not torch.is_inference(tensor)]
-
-
-def op_settings() -> object:
-    """Return what decides, apart from the model, which kernels a pass runs."""
-    modes = any_autocast_enabled(), torch_is_intercepted()
-    return modes, context.requested_backend(), registry.revision
 
 
 _surveys: weakref.WeakKeyDictionary[object, Survey] = weakref.WeakKeyDictionary()

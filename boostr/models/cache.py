@@ -246,6 +246,20 @@ class Cache:
         """Whether boostr's layers give the same bits in a tentative pass as token by token."""
         return self._tentative.is_exact and computes_exactly(self.device, self.batch_size)
 
+    @property
+    def drafted_natively(self) -> bool:
+        """Whether the latest tentative pass used only boostr's kernels."""
+        return self._tentative.ran_natively()
+
+    def draft(self, row: int) -> Draft | None:
+        """Return a row's part in the latest tentative pass, unless the row has changed since."""
+        return self._tentative.drafts.get(row)
+
+    def forget_draft(self, draft: Draft) -> None:
+        """Stop `trim` from reaching into a tentative pass. No trim into it may be postponed."""
+        drafts = self._tentative.drafts
+        self._tentative.drafts = {row: own for row, own in drafts.items() if own is not draft}
+
     def postpone_trim(self, row: int, length: int) -> bool:
         """Let a row of the latest tentative pass count as `length` tokens, and trim it on next use.
 

@@ -4,6 +4,7 @@ A pass costs time for every row of its cache, so the batch size has to follow th
 requests. Each size keeps its recorded step, and changing size moves only the rows that lie beyond.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 
@@ -16,6 +17,8 @@ from boostr.runtime.memory import allocate, allocate_lazily, has_lazy_pages, req
 
 # Huge pages are faster, but a row's first token would take all the pages of its full length.
 HUGE_PAGE_LENGTH = 512
+# Recording one layer's step takes a CPU about as long as one token's pass through so many weights.
+_WEIGHTS_FOR_A_RECORDING, _MOST_IDLE_TOKENS = 10**9, 128
 
 
 class Rows:
@@ -39,6 +42,21 @@ class Rows:
             sparse = [t for leaf in leaves if is_long and leaf._by_slot() for t in leaf.tensors()]
             self._allocate(sparse)
         self.cache = self._cache_of(size)
+        self._idle_tokens: Counter[int] = Counter()  # decoded in vain, by the size that was wanted
+        weights = 12 * model.config.hidden_size**2  # of a layer, roughly
+        self._patience = min(_WEIGHTS_FOR_A_RECORDING // weights, _MOST_IDLE_TOKENS)
+
+    def cheapest(self, size: int) -> int:
+        """Return `size`, or a larger one until its idle rows have cost as much as a recording.
+
+        A batch that is filling or draining passes through most sizes in a few steps.
+        """
+        recorded = (n for n, cache in self._caches.items() if n >= size and cache.replay.recorded)
+        return min(recorded, default=size) if self._idle_tokens[size] < self._patience else size
+
+    def note_step(self, wanted: int) -> None:
+        """Count a decode step for which a batch of the size `wanted` would have been enough."""
+        self._idle_tokens[wanted] += max(self.cache.batch_size - wanted, 0)
 
     def resize(self, size: int, used: Sequence[int]) -> list[int]:
         """Change the batch size, and return where the `used` rows are now."""

@@ -99,16 +99,19 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     return found
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Return `value` with `change` applied to each tensor inside its lists, tuples and dicts."""
-    if isinstance(value, Tensor):
-        return change(value)
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Return `value` with `change` applied to all that its lists, tuples and dicts hold."""
     if isinstance(value, dict):
-        return {name: map_tensors(change, item) for name, item in value.items()}
+        return {name: map_leaves(change, item) for name, item in value.items()}
     if isinstance(value, (list, tuple)):
-        items = [map_tensors(change, item) for item in value]
+        items = [map_leaves(change, item) for item in value]
         return getattr(value, "_make", type(value))(items)  # `_make` builds a named tuple
-    return value
+    return change(value)
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """As `map_leaves`, but only the tensors are changed."""
+    return map_leaves(lambda leaf: change(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -11,16 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from boostr.ops import context
-from boostr.ops import torch_internals as internals
-from boostr.ops.arguments import Args, Kwargs, writable
+from boostr.ops.arguments import Args, Kwargs, map_leaves, writable
 from boostr.runtime import gates
 from boostr.runtime.backoff import Backoff
 from boostr.runtime.copies import fields_of, rebuilt_pass
-from boostr.runtime.passes import PerPass, mapped
+from boostr.runtime.passes import PerPass
 from boostr.runtime.plan import Plan
 from boostr.runtime.recording import Recording
 from boostr.runtime.scene import Scene
+from boostr.runtime.setting import op_setting
 from boostr.runtime.tape import Unrecordable, storage_id
 from boostr.runtime.watch import ATOMS, Watch
 
@@ -39,7 +38,7 @@ class NestedCalls:
 
     def __init__(self, scene: Scene) -> None:
         self.layers: dict[nn.Module, _Layer] = {}
-        self.scene, self._conditions = scene, _conditions()
+        self.scene, self._setting = scene, op_setting()
 
     @contextmanager
     def serving(self, modules: Iterable[nn.Module]) -> Iterator[dict[object, Any]]:
@@ -59,7 +58,7 @@ class NestedCalls:
             if not is_ours or module in self.scene.users or gates.is_compiled(module):
                 return gates.call_plainly(module, args, kwargs)
             layer = self.layers[module] = _Layer()
-        if layer.is_running or torch.is_grad_enabled() or _conditions() != self._conditions:
+        if layer.is_running or torch.is_grad_enabled() or op_setting() != self._setting:
             return gates.call_plainly(module, args, kwargs)
         try:
             given = _Arguments((args, kwargs), self.scene)
@@ -143,24 +142,14 @@ class _Arguments:
 
         def changed(value: Any) -> Any:
             if isinstance(value, PerPass):
-                fields, handed = mapped(changed, (fields_of(value), value._handover.values))
+                fields, handed = map_leaves(changed, (fields_of(value), value._handover.values))
                 passes.append(rebuilt_pass(type(value), fields, {}, handed))
                 return passes[-1]
             return next(tensors) if id(value) in copied else value
 
-        return mapped(changed, self.value), passes
+        return map_leaves(changed, self.value), passes
 
 
 def _added(value: PerPass, before: dict[str, Any]) -> dict[str, Any]:
     now = value._handover.values
     return {name: item for name, item in now.items() if before.get(name) is not item}
-
-
-def _conditions() -> tuple[object, ...]:
-    """Return what users' code may set around a call, such that a plan would not follow it."""
-    return (
-        torch.is_inference_mode_enabled(),
-        internals.any_autocast_enabled(),
-        internals.torch_is_intercepted(),
-        context.requested_backend(),
-    )

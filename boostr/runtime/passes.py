@@ -1,6 +1,6 @@
 """The objects that belong to one forward pass, which a replay must make anew for users' code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -19,12 +19,3 @@ class PerPass:
 
     _shared: dict[object, Any]  # results that any layer could compute again from the other fields
     _handover: Handover
-
-
-def mapped(change: Callable[[Any], Any], value: Any) -> Any:
-    """Return `value` with `change` applied to all that its lists, tuples and dicts hold."""
-    if isinstance(value, dict):
-        return {name: mapped(change, item) for name, item in value.items()}
-    if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([mapped(change, item) for item in value])
-    return change(value)

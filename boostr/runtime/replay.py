@@ -14,6 +14,7 @@ from boostr.runtime.nested import NestedCalls
 from boostr.runtime.plan import Plan, StepFunction
 from boostr.runtime.recording import Recording
 from boostr.runtime.scene import Scene
+from boostr.runtime.setting import op_setting
 from boostr.runtime.tape import Unrecordable, tapes_for
 from boostr.runtime.watch import Watch
 
@@ -71,11 +72,9 @@ class Replay:
         registry.load(backend)
         setting = (  # what a recording depends on, apart from the model and the cache
             id(model),
-            requested,
-            registry.revision,
-            _obstacle_on_this_thread(),
+            op_setting(),
+            context.recording.get() is None,
             torch.is_grad_enabled(),
-            torch.is_inference_mode_enabled(),
             [(tensor.shape, tensor.dtype, tensor.device) for tensor in inputs],
         )
         is_outdated = setting != self._setting or self.outdated()

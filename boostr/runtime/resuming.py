@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from boostr.ops.arguments import Args, Kwargs
+from boostr.ops.arguments import Args, Kwargs, map_leaves
 from boostr.ops.registry import Op
 from boostr.ops.torch_internals import run_hooks
 from boostr.runtime.calls import UsersCall
 from boostr.runtime.copies import Run, Twin, rejoin
 from boostr.runtime.gates import Gates
 from boostr.runtime.listening import Listener
-from boostr.runtime.passes import PerPass, mapped
+from boostr.runtime.passes import PerPass
 
 
 class Computed(NamedTuple):
@@ -97,7 +97,7 @@ class _FastForward(Listener):
         call = self._events.popleft()
         assert isinstance(call, UsersCall)
         leaves: list[Any] = []
-        mapped(leaves.append, arguments)
+        map_leaves(leaves.append, arguments)
         passes = [value for value in leaves if isinstance(value, PerPass)]
         ours = {}
         for copier, value in zip(call.passes, passes, strict=True):
@@ -105,7 +105,7 @@ class _FastForward(Listener):
             value._handover.values |= twin.value._handover.values
             self._twins.append((value, twin))
         if call is not self._last:
-            return mapped(lambda value: ours.get(id(value), value), call.recorded)
+            return map_leaves(lambda value: ours.get(id(value), value), call.recorded)
         self.stop()
         self._has_arrived = True
         for value, twin in self._twins:

@@ -54,7 +54,7 @@ class Exchange:
     ) -> int:
         """Send the answer, and return its status. An exception means that nothing was sent."""
         request = await self._service.start(self._api, body)
-        with (progress := Progress(request)).watching():
+        with (progress := Progress(request, self._service.streaming)).watching():
             if request.streams:
                 return await self._stream(request, progress, arrival, send)
             async for _ in progress.deltas():

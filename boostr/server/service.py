@@ -23,7 +23,9 @@ from boostr.server.wire import Json
 T = TypeVar("T")
 
 _LARGE_BODY = 64 << 10  # bytes
-_GATHER_SECONDS = 0.025  # tokens that come faster are sent together, since waking costs a core
+# Each write takes a core from the engine, whose other threads then wait. So a stream's tokens are
+# gathered for some seconds: at least, for each open stream, and at most.
+_LEAST_GATHERING, _GATHERING_BY_STREAM, _MOST_GATHERING = 0.025, 0.006, 0.1
 
 
 class Service:
@@ -61,6 +63,7 @@ class Service:
         # own, so that they neither hold up the small ones nor take every core.
         self._small = ThreadPoolExecutor(4, "boostr-request")
         self._large = ThreadPoolExecutor(1, "boostr-large-request")
+        self.streaming: set[Progress] = set()
         self._preparing: set[Future[Any]] = set()
 
     @property
@@ -147,7 +150,9 @@ class Service:
 class Progress:
     """Follows a request's handles from the event loop."""
 
-    def __init__(self, request: Translation) -> None:
+    def __init__(self, request: Translation, watched: "set[Progress]") -> None:
+        """`watched` is the server's set of those that are streaming."""
+        self._watched, self._streams = watched, request.streams
         self._handles, self._n = request.handles, request.options.get("n", 1)
         self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
         self._woken_at = 0.0
@@ -156,11 +161,13 @@ class Progress:
     def watching(self) -> Iterator[None]:
         """Listen to the engine. However the block ends, what is left of the work is cancelled."""
         try:
+            self._watched.update([self] * self._streams)
             for handle in self._handles:
                 handle.on_update(self._waker(handle))
             self._woken_at = 0.0  # the first token is sent at once
             yield
         finally:
+            self._watched.discard(self)
             for handle in self._handles:
                 handle.cancel()
                 handle.on_update(lambda: None)  # the waker would keep the handle in a cycle
@@ -192,7 +199,8 @@ class Progress:
 
     def _waker(self, handle: Handle) -> Callable[[], None]:
         def wake() -> None:  # on the engine's thread
-            if (now := monotonic()) - self._woken_at >= _GATHER_SECONDS or handle.done:
+            pause = min(len(self._watched) * _GATHERING_BY_STREAM, _MOST_GATHERING)
+            if (now := monotonic()) - self._woken_at >= max(pause, _LEAST_GATHERING) or handle.done:
                 self._woken_at = now
                 self._loop.call_soon_threadsafe(self._changed.set)
 

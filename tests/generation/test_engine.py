@@ -22,6 +22,7 @@ from boostr.generation import QueueFull
 from boostr.generation.request import Request
 from boostr.generation.scheduler import Scheduler
 from boostr.generation.shared_runner import SharedRunner
+from boostr.models import decoder
 from boostr.models.layers import Block, Branch
 from boostr.models.state import State, bytes_of
 from boostr.runtime.replay import Replay
@@ -179,6 +180,78 @@ def test_each_batch_size_is_recorded_once_and_rows_grow_as_needed(monkeypatch):
             monkeypatch.setattr(Replay, "_record", counting)
         assert engine._worker._runner.cache.max_length == 64
     assert sizes and len(sizes) == len(set(sizes))
+
+
+def test_a_smaller_batch_is_recorded_only_once_it_has_lasted(monkeypatch):
+    model, sizes, record = tiny.model("llama"), [], Replay._record
+    calls = [([n] * 5, dict(max_new_tokens=2 + n, ignore_eos=True)) for n in range(7)]
+    calls.append(([9], dict(speculate=False, max_new_tokens=60, ignore_eos=True)))
+    want = [boostr.generate(model, prompt, **options).tokens for prompt, options in calls]
+
+    def counting(self, backend, step, inputs, *others):
+        sizes.append(len(inputs[0]))
+        return record(self, backend, step, inputs, *others)
+
+    monkeypatch.setattr(Replay, "_record", counting)
+    with boostr.Engine(model) as engine:
+        assert [*map(tokens_of, together(engine, *calls))] == want and sizes == [8, 1]
+        assert [*map(tokens_of, together(engine, *calls[:7]))] == want[:7]
+        assert_empty(engine)
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """A list that gains the shape of each pass, which a hook would change. Token 13 raises."""
+    shapes, run = [], decoder.cached_pass
+
+    def noting(model, tokens, *others):
+        shapes.append(tuple(tokens.shape))
+        return 1 / 0 if (tokens == 13).any() else run(model, tokens, *others)
+
+    monkeypatch.setattr(decoder, "cached_pass", noting)
+    return shapes
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_short_prompts_share_a_pass_and_are_kept(family, passes):
+    model = tiny.model(family)
+    prompts = [[20 + n, *range(30, 37 + 3 * n)] for n in range(4)]
+    with boostr.Engine(model, max_rows=3) as engine:
+        for _ in range(2):
+            calls = [
+                (p, dict(seed=len(p), top_k=9, logit_bias={13: -100}, **SHORT)) for p in prompts
+            ]
+            want = [boostr.generate(model, prompt, **options) for prompt, options in calls]
+            passes.clear()
+            got = [handle.results(PATIENCE)[0] for handle in together(engine, *calls)]
+            assert got == want and any(rows == 3 and length > 1 for rows, length in passes)
+            prompts = [[*done.prompt_tokens, *done.tokens, 5, 6] for done in got]
+        assert all(done.cached_tokens >= 15 for done in got)
+
+
+def test_prompts_are_read_apart_to_share_a_beginning_or_to_find_a_fault(llama, passes):
+    options, common = dict(max_new_tokens=1), [*range(20, 90)]
+    with boostr.Engine(llama) as engine:
+        first, second = together(engine, ([*common, 5], options), ([*common, 6], options))
+        assert second.results(PATIENCE)[0].cached_tokens == len(common)
+        first, bad, last = together(engine, *(([token, 7], options) for token in (12, 13, 14)))
+        with pytest.raises(ZeroDivisionError):
+            bad.wait(PATIENCE)
+        assert tokens_of(first) == boostr.generate(llama, [12, 7], **options).tokens
+        assert tokens_of(last) and (3, 2) in passes
+
+
+@pytest.mark.parametrize("family", tiny.CONFIGS)
+def test_score_reads_a_context_once_and_shares_it_with_answers(family, passes):
+    model, context, choices = tiny.model(family), [*range(20, 90)] * 2, [[3], [4, 5, 6]]
+    want = [boostr.score(model, [*context, *more], choices) for more in ([], [], [7, 8])]
+    with boostr.Engine(model) as engine:
+        for number, more in enumerate([[], [], [7, 8]]):
+            passes.clear()
+            assert engine.score(context + more, choices) == pytest.approx(want[number], abs=1e-3)
+            assert (sum(length for _, length in passes) < 10) == (number > 0)
+        assert engine.generate(context, max_new_tokens=1).cached_tokens == len(context) - 1
+        assert not engine._worker._runner.reader.readings
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

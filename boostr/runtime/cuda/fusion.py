@@ -23,7 +23,8 @@ from boostr.ops.linear import linear
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.rope import apply_rope
 from boostr.ops.ssd import ssd_step
-from boostr.runtime.cuda.tape import Call, storage_id
+from boostr.runtime.cuda.call import Call
+from boostr.runtime.tape import storage_id
 
 aten = torch.ops.aten
 _WEIGHTS: dict[Any, Any] = {

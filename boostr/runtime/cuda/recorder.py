@@ -16,7 +16,7 @@ from boostr.ops.arguments import Args, Kwargs, map_tensors, tensors_in
 from boostr.ops.registry import Op
 from boostr.ops.torch_internals import version_of
 from boostr.runtime.cuda import fusion
-from boostr.runtime.cuda.tape import Call
+from boostr.runtime.cuda.call import Call
 from boostr.runtime.tape import Tape, Unrecordable, new_results, storage_id
 
 T = TypeVar("T")

@@ -8,8 +8,6 @@ from torch import Tensor
 from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.runtime.tape import storage_id
 
-__all__ = ["Call", "storage_id"]
-
 
 @dataclass(eq=False)
 class Call:
