@@ -30,7 +30,7 @@ TOKENS = 12  # in an answer
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("model")
 parser.add_argument("output")
-parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--held-out", type=int, default=200, help="how many questions to score")
 args = parser.parse_args()
 random.seed(0)

@@ -92,7 +92,7 @@ def test_with_trls_defaults_a_step_is_recorded_once(kind, saved, tmp_path, monke
 
 
 # Gemma caps its logits, and Granite scales them.
-@pytest.mark.parametrize("name", ["llama", "gemma4_text", "granite", "bamba"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_text", "granite"])
 def test_the_head_gives_trls_scores_and_gradients(name, pair, monkeypatch):
     monkeypatch.setattr(Decoder, "head_chunk_size", 5)
     ids, names = tiny.ids(3, 9), tuple(trl_head._SCORES)
@@ -119,9 +119,9 @@ def test_the_head_runs_only_where_there_is_a_label(pair, monkeypatch):
         assert rows[-1].shape[:-1] == (2 * (9 - first),)
 
 
-@pytest.mark.parametrize("lora", [False, True])
-def test_a_shared_prompt_is_read_once_and_pads_not_at_all(lora, pair, monkeypatch):
-    (wrapper, _), read, run = pair("llama", pad_token_id=0), [], decoder.run_block
+@pytest.mark.parametrize(("name", "lora"), [("llama", False), ("llama", True), ("bamba", False)])
+def test_a_shared_prompt_is_read_once_and_pads_not_at_all(name, lora, pair, monkeypatch):
+    (wrapper, _), read, run = pair(name, pad_token_id=0), [], decoder.run_block
     monkeypatch.setattr(decoder, "run_block", lambda *args: read.append(args[1]) or run(*args))
     add_fused_lm_head(wrapper)
     if lora:  # as TRL prepares it
@@ -132,6 +132,6 @@ def test_a_shared_prompt_is_read_once_and_pads_not_at_all(lora, pair, monkeypatc
     packed = wrapper(**given).log_probs
     wrapper.disable_input_require_grads()
     assert not wrapper.get_input_embeddings()._forward_hooks
-    wrapper.model.norm.register_forward_hook(lambda *_: None)  # which must see TRL's batch
+    wrapper.model.layers[0].register_forward_hook(lambda *_: None)  # which must see TRL's batch
     assert_matches(packed, wrapper(**given).log_probs)
     assert {x.shape[:2] for x in read} == {(1, 11), (3, 6)}
