@@ -19,6 +19,7 @@ from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.tensors import write_safetensors
 from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
+from boostr.lora.stacks import separate_down_factors
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
 from boostr.training.best import BestWeights
@@ -172,12 +173,16 @@ class State:
 
 
 def restore_targets(model: Decoder, folder: Path) -> None:
-    """Adapt any layer that the saved run trained but peft refuses, as 0.1.0 did by default."""
+    """Give the adapter any factors that the saved run trained and a new one would lack.
+
+    0.1.0 adapted layers that peft refuses, and loaded peft's one A for gate and up as two.
+    """
     adapted = adapted_layers(model)
-    if adapted and model.config.peft_refuses and (folder / STATE_TENSORS).is_file():
+    if adapted and (folder / STATE_TENSORS).is_file():
         like = next(iter(adapted.values()))
         with _open_tensors(folder) as file:
             keys = set(file.keys())
+        separate_down_factors(model, {p for p in adapted if f"weight/{p}.lora_A" in keys})
         for path in adaptable_layers(model):
             was_trained = f"weight/{path}.lora_A" in keys
             if was_trained and peft_refuses(model, path) and path not in adapted:
