@@ -158,6 +158,21 @@ def test_only_an_adapter_can_be_resumed_on_pairs_that_it_never_scored(tmp_path):
         boostr.finetune(model_of("lora"), ROWS, tmp_path / "lora", **more)
 
 
+def test_an_interrupt_while_the_start_is_swapped_in_loses_no_training():
+    want, model, steps = model_of("tuned"), model_of("tuned"), []
+    with pytest.raises(KeyboardInterrupt):
+        boostr.finetune(want, ROWS, None, on_step=stop_at(1), **EXACT)
+
+    def interrupt(*_):
+        if steps:
+            raise KeyboardInterrupt
+
+    model.register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        boostr.finetune(model, ROWS, None, on_step=steps.append, **EXACT)
+    tiny.assert_matches(model.state_dict(), want.state_dict(), 0)
+
+
 def test_both_kinds_of_data_cannot_share_a_run():
     plain = [{"prompt": "Hi", "completion": "Yes"}]
     for data, held_out in (ROWS, plain), (plain, ROWS):
