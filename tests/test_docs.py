@@ -72,6 +72,8 @@ def test_every_op_is_listed():
         "int8_attention",
         "write_int8_cache",
         "int_linear",
+        "qlora_linear",
+        "qlora_cross_entropy",
         "int_embedding",
         "fp8_embedding",
         "fp8_matmul",

@@ -88,7 +88,7 @@ def hybrid():
 
 def frozen(op, args, kwargs):
     """The float tensors of a call that take no gradient."""
-    if op.__name__.startswith(("int_", "fp8_")):
+    if op.__name__.startswith(("int_", "qlora_", "fp8_")):
         return args[2:4] if "expert" in op.__name__ else args[1:3]
     return [kwargs["bias"]] if op.__name__ == "route" else []
 

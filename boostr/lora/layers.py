@@ -17,7 +17,8 @@ from boostr.models.overrides import runs_as
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.loss import cross_entropy
 from boostr.ops.low_rank import add_low_rank
-from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer
+from boostr.quant.layers import TABLES, QuantizedHead, QuantizedLayer, QuantizedLinear
+from boostr.quant.weights import IntWeight
 from boostr.runtime.memory import allocate
 
 Base = nn.Linear | nn.Embedding | StackedLinear | QuantizedLayer
@@ -88,11 +89,14 @@ class AdaptedLinear(Adapted):
 
     def _projected(self, x: Tensor) -> Tensor:
         base: Any = self.base_layer
-        if self._base_is_plain() and not (self.training and self.dropout):
-            return ops.lora_linear(x, base.weight, base.bias, self.lora_A, self.lora_B, self.scale)
+        adapter, drops = (self.lora_A, self.lora_B, self.scale), self.training and self.dropout
+        if self._base_is_plain() and not drops:
+            return ops.lora_linear(x, base.weight, base.bias, *adapter)
+        if (self.training or torch.is_grad_enabled()) and self._base_is_integer() and not drops:
+            return base.project_trained(x, *adapter)  # type: ignore[no-any-return]
         out: Tensor = base(x)
         if not (self.training or torch.is_grad_enabled()):
-            return add_low_rank(out, x, self.lora_A, self.lora_B, self.scale)
+            return add_low_rank(out, x, *adapter)
         # QLoRA computes the update in x's dtype, as the fused kernel does. In fp32, each projection
         # would save a copy of x for backward, which more than doubles a block's activation memory.
         trains_on_codes = isinstance(base, QuantizedLayer) and torch.is_grad_enabled()
@@ -112,6 +116,10 @@ class AdaptedLinear(Adapted):
 
     def _base_is_plain(self) -> bool:
         return any(runs_as(self.base_layer, forward) for forward in _PLAIN)
+
+    def _base_is_integer(self) -> bool:
+        base = self.base_layer
+        return runs_as(base, QuantizedLinear.forward) and isinstance(base.weight, IntWeight)
 
     def _narrowed(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return ops.linear(self._dropped(x).to(dtype), self.lora_A.to(dtype)) * self.scale

@@ -87,13 +87,14 @@ def check_weight(codes: Tensor, scales: Tensor, layout: Mapping[str, Any], stack
     return dims
 
 
-def _validate_linear(
+def validate_linear(
     x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, **options: Any
-) -> None:
+) -> Dims:
     dims = check_weight(codes, scales, options)
     dims.floats("x", x, "*K")
     dims.optional_floats("bias", bias, "N")
     check_dtype("bias", bias, x.dtype)
+    return dims
 
 
 def _validate_embedding(ids: Tensor, codes: Tensor, scales: Tensor, **options: Any) -> None:
@@ -169,7 +170,7 @@ def _embedding_samples(dtype: torch.dtype) -> Iterator[Sample]:
         yield Sample(ids, *table, **layout, dtype=dtype)
 
 
-@op(samples=_linear_samples, validate=_validate_linear)
+@op(samples=_linear_samples, validate=validate_linear)
 def int_linear(
     x: Tensor,
     codes: Tensor,

@@ -64,18 +64,25 @@ class Projections:
         self, bands: Callable[..., Bands], grad: Tensor, down: Any, up: Any, scale: float
     ) -> tuple[Tensor, Tensor | None]:
         """Compute `Frozen.transposed` in floats, one band of the weight at a time."""
-        d_out, narrow = as_rows(grad), None
+        d_out = as_rows(grad)
         for outputs, weight in bands(grad.dtype):
             if outputs.start == 0:  # several products add up in fp32
                 dtype = grad.dtype if len(weight) == grad.shape[-1] else torch.float32
                 shape = *grad.shape[:-1], weight.shape[1]
                 d_x = self.empty(shape, dtype=dtype, device=grad.device)
             self.product(as_rows(d_x), d_out[:, outputs], weight, adds=outputs.start > 0)
-        if down is not None:
-            narrow = d_out.new_empty(len(d_out), len(down))
-            self.product(narrow, d_out, down.to(grad.dtype).t()).mul_(scale)
-            self.product(as_rows(d_x), narrow, up.to(grad.dtype).t(), adds=True)
-        return d_x, narrow
+        return d_x, self.add_adapter(d_x, grad, down, up, scale)
+
+    def add_adapter(
+        self, out: Tensor, x: Tensor, down: Any, up: Any, scale: float
+    ) -> Tensor | None:
+        """Add any adapter's update to out, and return scale * x @ down.T."""
+        if down is None:
+            return None
+        narrow = x.new_empty(len(rows := as_rows(x)), len(down))
+        self.product(narrow, rows, down.to(x.dtype).t()).mul_(scale)
+        self.product(as_rows(out), narrow, up.to(x.dtype).t(), adds=True)
+        return narrow
 
 
 class _Projection(torch.autograd.Function):

@@ -10,10 +10,12 @@ from boostr.models.layers.heads import HeadProduct
 from boostr.models.layers.linear import Head, Linear, StackedLinear
 from boostr.models.overrides import runs_as
 from boostr.ops.loss import loss_in_chunks
-from boostr.quant.weights import QuantizedWeight, StackedWeight
+from boostr.quant.weights import IntWeight, QuantizedWeight, StackedWeight
 
 
 class QuantizedLayer(nn.Module):
+    int8_gradients = True  # whether the backward pass may multiply by an integer weight in 8 bits
+
     def __init__(self, weight: QuantizedWeight) -> None:
         super().__init__()
         self.weight = weight
@@ -28,6 +30,10 @@ class QuantizedLayer(nn.Module):
     def _float_layer(self) -> nn.Module:
         raise NotImplementedError
 
+    def _bias_for(self, x: Tensor) -> Tensor | None:
+        bias: Any = self.bias
+        return None if bias is None else bias.to(x.dtype)  # they differ under autocast
+
 
 class QuantizedLinear(QuantizedLayer):
     _kind: type[Linear] = Linear
@@ -40,8 +46,17 @@ class QuantizedLinear(QuantizedLayer):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)  # they differ under autocast
-        return self.weight.project(x, bias, precise=self._precise)
+        if x.requires_grad and torch.is_grad_enabled() and isinstance(self.weight, IntWeight):
+            return self.project_trained(x)
+        return self.weight.project(x, self._bias_for(x), precise=self._precise)
+
+    def project_trained(self, x: Tensor, *adapter: Any) -> Tensor:
+        """Project by an integer weight and any adapter's down, up and scale, for training."""
+        assert isinstance(self.weight, IntWeight)
+        return self.weight.project_trained(x, self._bias_for(x), *adapter, **self._products())
+
+    def _products(self) -> dict[str, bool]:
+        return {"precise": self._precise, "int8_gradient": self.int8_gradients}
 
     def head_product(self) -> HeadProduct | None:
         return self.weight.project_heads if runs_as(self, QuantizedLinear.forward) else None
@@ -59,6 +74,10 @@ class QuantizedHead(QuantizedLinear):
         """Return the logits or, given `labels`, their cross-entropy as `Head` does."""
         if labels is None:
             return super().forward(x)
+        if isinstance(self.weight, IntWeight):
+            return self.weight.cross_entropy(
+                x, labels, self._bias_for(x), **self._products(), **loss
+            )
         return loss_in_chunks(super().forward, x, labels, self.out_features, **loss)
 
     loss_forward = forward
@@ -73,8 +92,7 @@ class QuantizedStack(QuantizedLayer):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias.to(x.dtype)  # they differ under autocast
-        return self.weight.project_chosen(x, experts, bias)
+        return self.weight.project_chosen(x, experts, self._bias_for(x))
 
     def _float_layer(self) -> nn.Module:
         count, outputs, inputs = self.weight.shape

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.ops import experts, fp8, heads, integer
+from boostr.ops import experts, fp8, heads, integer, qlora
 from boostr.ops.columns import permute_columns
 from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.quant import search
@@ -243,6 +243,18 @@ class IntWeight(QuantizedWeight):
 
     def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return integer.int_linear(x, self.codes, self.scales, bias, precise=precise, **self._layout)
+
+    def project_trained(self, x: Tensor, bias: Tensor | None, *adapter: Any, **how: bool) -> Tensor:
+        """Compute `qlora_linear` with this weight. `adapter` is its down, up and scale."""
+        down, up, scale = adapter or (None, None, 0.0)
+        x, down = self._in_held_order(x), None if down is None else self._in_held_order(down)
+        held = self.codes, self.scales
+        return qlora.qlora_linear(x, *held, bias, down, up, scale, **self._layout, **how)
+
+    def cross_entropy(self, x: Tensor, labels: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
+        """Compute `qlora_cross_entropy` with this weight."""
+        x, held = self._in_held_order(x), (self.codes, self.scales)
+        return qlora.qlora_cross_entropy(x, *held, labels, bias, **self._layout, **how)
 
     def _project_heads(self, x: Tensor, **part: Any) -> Tensor:
         return heads.int_head_linear(x, self.codes, self.scales, **self._layout, **part)

@@ -53,11 +53,14 @@ def lora_product(
     x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return `lora_linear` and scale * x @ down.T. The matrices may be transposed views."""
-    narrow = empty((*x.shape[:-1], len(down)), x.dtype)
-    out = empty((*x.shape[:-1], len(weight)), x.dtype)
-    adapter = narrow, cast(down, x.dtype), cast(up, x.dtype)
+    adapter, out = adapter_for(x, down, up), empty((*x.shape[:-1], len(weight)), x.dtype)
     launch("product", (out, x, weight, bias, *adapter), (scale, False))
-    return out, narrow
+    return out, adapter[0]
+
+
+def adapter_for(x: Tensor, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return room for scale * x @ down.T, and both factors in x's dtype."""
+    return empty((*x.shape[:-1], len(down)), x.dtype), cast(down, x.dtype), cast(up, x.dtype)
 
 
 def gated(kernel: str, gate: Tensor, up: Tensor) -> Tensor:

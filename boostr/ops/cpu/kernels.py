@@ -23,6 +23,7 @@ from boostr.ops.cpu import (
     low_rank,
     norms,
     projections,
+    qlora,
     quantized,
     routing,
     steps,
@@ -42,6 +43,7 @@ def attach() -> None:
         module.attach()
     low_rank.attach()
     expert_low_rank.attach()
+    qlora.attach()
     attach_op(linear, forward.linear, projections.trained.linear, also=lambda x, w, _: is_dense(w))
     attach_op(
         lora_linear,

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from boostr.ops.chunked_loss import ChunkedLoss
 from boostr.ops.cpu import forward, memory
+from boostr.ops.cpu.attaching import is_dense
 from boostr.ops.cpu.launch import empty, launch
 from boostr.ops.projection import Projections
 
 _DEPTH = 4096  # terms summed per launch, which bounds a product's scratch memory
+_MOST_RANK = 64  # for which the gradient of an adapter's factor has a kernel of its own
 
 
 def lora_linear(
@@ -33,6 +35,9 @@ def product(
     if forward.torch_is_faster(a.dtype):
         whole = a @ b if bias is None else torch.addmm(bias, a, b)
         return out.add_(whole) if adds else out.copy_(whole)
+    if len(a) <= _MOST_RANK and is_dense(a.t(), b) and bias is None and not adds:
+        launch("factor_gradient", (out, a.t(), b))
+        return out
     if len(b) <= _DEPTH:
         launch("product", (out, a, b.t(), bias, None, None, None), (0, adds))
         return out

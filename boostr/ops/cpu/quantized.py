@@ -1,7 +1,7 @@
 """The Python side of the kernels for quantised weights. K input width, N output width.
 
 The forward functions follow the rule in `forward.py`. Where no kernel can multiply by the codes
-directly, as in a backward pass, the weight is dequantised one band of rows at a time.
+directly, the weight is dequantised one band of rows at a time.
 """
 
 from collections.abc import Mapping
@@ -25,9 +25,15 @@ _NUMBERS = {name: number for number, name in enumerate(FORMATS)}
 
 
 def int_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Any, **options: Any) -> Tensor:
+    out = empty((*x.shape[:-1], options["shape"][0]), x.dtype)
+    return int_linear_into(out, x, codes, scales, bias, options)
+
+
+def int_linear_into(
+    out: Tensor, x: Tensor, codes: Tensor, scales: Tensor, bias: Any, options: Mapping[str, Any]
+) -> Tensor:
     shape, layout = options["shape"], native_layout(codes, scales, options)
-    out = empty((*x.shape[:-1], shape[0]), x.dtype)
-    if layout[0] % integer.CHUNK == 0 or layout[0] >= shape[1]:
+    if has_whole_chunks(options):
         tensors = out, x, codes, native_scales(scales), bias
         launch("int_linear", tensors, (*layout, options["precise"]))
     else:
@@ -122,6 +128,12 @@ def as_grid(q: Tensor, scale: Tensor, granularity: Granularity | None) -> tuple[
     block = block_of(q.shape, scale.shape, granularity)
     scale = forward.cast(scale.view(grid_of(q.shape, block)), torch.float32)
     return (scale.expand(len(q), 1), (1, block[1])) if scale.numel() == 1 else (scale, block)
+
+
+def has_whole_chunks(options: Mapping[str, Any]) -> bool:
+    """Return whether the weight's groups are such that a kernel can multiply by its codes."""
+    size = options["group_size"]
+    return bool(size % integer.CHUNK == 0 or size >= options["shape"][1])
 
 
 def native_layout(codes: Tensor, scales: Tensor, options: Mapping[str, Any]) -> tuple[int, int]:

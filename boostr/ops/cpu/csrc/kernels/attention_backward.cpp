@@ -3,6 +3,9 @@
 //
 // A panel's softmax is made again whole. The usual shortcut, through the saved output, takes no
 // fewer products and brings that output's 16-bit rounding into every gradient.
+//
+// Where the processor multiplies pairs of bf16, the scores, the weights' gradients and the queries'
+// gradients use that. A key's or a value's gradient sums over all the queries, and stays in fp32.
 #include <cmath>
 
 #include "kernels/attention.h"
@@ -49,7 +52,12 @@ class AttentionBackward : public AttentionArguments {
         std::fill_n(d_v[t], d_v_.width(), 0.0f);
       }
       for (Index first = part * kColumns; first < columns; first += parts * kColumns) {
-        panel(b, g, first, std::min(kColumns, columns - first), d_k, d_v, team);
+        const Index count = std::min(kColumns, columns - first);
+        if (q_.dtype == kBFloat16 && out_.dtype == kBFloat16) {
+          panel<kHasPairProducts>(b, g, first, count, d_k, d_v, team);
+        } else {
+          panel<false>(b, g, first, count, d_k, d_v, team);
+        }
       }
     });
   }
@@ -57,6 +65,7 @@ class AttentionBackward : public AttentionArguments {
  private:
   static constexpr Index kColumns = 64, kBlock = 48 /* keys */;
 
+  template <bool Pairs>
   void panel(Index b, Index g, Index first, Index count, Matrix d_k, Matrix d_v, Team& team) {
     const auto row = [&](const Tensor& tensor, Index c) {
       return tensor.at(b, g * sharing_ + (first + c) % sharing_, (first + c) / sharing_);
@@ -76,16 +85,22 @@ class AttentionBackward : public AttentionArguments {
     }
     transpose(qs_, kColumns, width_, qs_turned_);
     transpose(d_outs_, kColumns, value_width_, d_outs_turned_);
+    if (Pairs) {
+      pair_rows(qs_turned_, width_, kColumns, qs_turned_);
+      pair_rows(d_outs_turned_, value_width_, kColumns, d_outs_turned_);
+    }
+    const auto words = [](Index terms) { return Pairs ? ceil_div(terms, 2) : terms; };
 
-    each_block(k_, b, g, [&](Index key, Index at, Index length) {
-      multiply(Left::plain(block_), qs_turned_, length, kColumns, width_, weights_.from(at));
+    each_block<Pairs>(k_, b, g, [&](Index key, Index at, Index length) {
+      multiply<Pairs>(Left::plain(block_), qs_turned_, length, kColumns, words(width_),
+                      weights_.from(at));
       for (Index t = 0; t < length; ++t) scale_and_hide(key + t, weights_[at + t]);
     });
     std::fill_n(shares_, kColumns, 0.0f);
     std::fill_n(means_, kColumns, 0.0f);
-    each_block(v_, b, g, [&](Index, Index at, Index length) {
-      multiply(Left::plain(block_), d_outs_turned_, length, kColumns, value_width_,
-               d_weights_.from(at));
+    each_block<Pairs>(v_, b, g, [&](Index, Index at, Index length) {
+      multiply<Pairs>(Left::plain(block_), d_outs_turned_, length, kColumns, words(value_width_),
+                      d_weights_.from(at));
       for (Index t = at; t < at + length; ++t) exponentiate(weights_[t], d_weights_[t]);
     });
     for (Index c = 0; c < kColumns; ++c) {
@@ -94,31 +109,50 @@ class AttentionBackward : public AttentionArguments {
       shares_[c] += sink;
       shares_[c] = shares_[c] == 0 ? 0 : 1 / shares_[c];
       means_[c] *= shares_[c];
-      if (d_sinks_ && c < count) *row(d_sinks_, c).as<float>() = -sink * shares_[c] * means_[c];
+      if (d_sinks_ && c < count)
+        *row(d_sinks_, c).template as<float>() = -sink * shares_[c] * means_[c];
     }
 
     const Matrix d_qs_turned = qs_turned_;
     std::fill(d_qs_turned[0], d_qs_turned[padded(width_)], 0.0f);
-    each_block(k_, b, g, [&](Index key, Index at, Index length) {
+    each_block<false>(k_, b, g, [&](Index key, Index at, Index length) {
       const Matrix weights = weights_.from(at), d_scores = d_weights_.from(at);
       for (Index t = 0; t < length; ++t) normalize(weights[t], d_scores[t]);
       const Keep all{Keep::kAll};
       multiply(Left::plain(weights), d_outs_, length, value_width_, count, d_v.from(key), all);
       multiply(Left::plain(d_scores), qs_, length, width_, count, d_k.from(key), all);
-      multiply(Left::transposed(block_), d_scores, width_, kColumns, length, d_qs_turned, all);
+      if (Pairs) {
+        pair_rows(block_, length, width_, block_), pair_rows(d_scores, length, kColumns, d_scores);
+      }
+      multiply<Pairs>(Left::transposed(block_), d_scores, width_, kColumns, words(length),
+                      d_qs_turned, all);
     });
     transpose(d_qs_turned, width_, kColumns, qs_);
     for (Index c = 0; c < count; ++c) write(row(d_q_, c), width_, qs_[c]);
   }
 
-  // Calls `action(first key, its row in weights_, count)` with those keys or values in block_.
-  template <class Action>
+  // Calls `action(first key, its row in weights_, count)` with those keys or values in block_,
+  // as floats or as pairs of neighbouring channels.
+  template <bool Pairs, class Action>
   void each_block(const Tensor& from, Index b, Index g, Action action) const {
     for (Index key = any_.begin; key < any_.end; key += kBlock) {
       const Index length = std::min(kBlock, any_.end - key);
-      for (Index t = 0; t < length; ++t) read(from.at(b, g, key + t), from.width(), block_[t]);
+      for (Index t = 0; t < length; ++t) {
+        const Row row = from.at(b, g, key + t);
+        Pairs ? Operand<BFloat16>::prepare(row, from.width(), block_[t])
+              : read(row, from.width(), block_[t]);
+      }
       action(key, key - any_.begin, length);
     }
+  }
+
+  // Row w of `to` gets rows 2w and 2w + 1.
+  static void pair_rows(Matrix from, Index rows, Index width, Matrix to) {
+    for (Index r = 0; r + 1 < rows; r += 2) {
+      map(to[r / 2], width, [](Vec a, Vec b) { return as_pairs(a, b); }, from[r], from[r + 1]);
+    }
+    if (rows % 2)
+      map(to[rows / 2], width, [](Vec a) { return as_pairs(a, Vec{}); }, from[rows - 1]);
   }
 
   void scale_and_hide(std::int32_t key, float* scores) {

@@ -3,13 +3,16 @@
 #include <functional>
 
 #include "kernels/int_matrix.h"
+#include "kernels/low_rank_term.h"
 
 namespace boostr {
 namespace {
 
 class IntLinear {
  public:
-  explicit IntLinear(Arguments& a)
+  explicit IntLinear(Arguments& a) : IntLinear(a, kNoAdapter, 0) {}
+
+  IntLinear(Arguments& a, const Tensor* adapter, float scale)
       : out_(a.tensors[0]),
         x_(a.tensors[1]),
         bias_(a.tensors[4]),
@@ -17,12 +20,14 @@ class IntLinear {
         rows_(x_.rows()),
         stages_(ceil_div(weight_.chunks, kStageChunks)),
         products_(choose(a.scalars[2] != 0)),
+        start_(a, x_, adapter, scale),
         row_(a.local.take(round_up(weight_.chunks, kLanes) * kChunk)),
         biases_(a.local.take(kBandOutputs)),
         totals_(a.local.take(std::min(rows_, kSlabRows) * kTotalsPitch)),
         panel_(a.local.take<Largest>(few() ? 0 : kStageChunks * kPanelVectors)),
         rounded_((few() ? a.local : a.shared).take<char>(rows_ * stages_ * products_.stage_bytes)) {
     require(weight_.group % kChunk == 0, "a group is not whole chunks");
+    require(!start_ || !few(), "an adapter needs more than 16 rows");
   }
 
   Index cycles() const { return capped_product(out_.width(), x_.width() * (rows_ + 4)) / 32; }
@@ -81,7 +86,7 @@ class IntLinear {
       strips[s] =
           weight_.strip(outputs(std::min(s / kStrips, count - 1)).begin + s % kStrips * kLanes);
     }
-    clear(rows_, even * kLanes);
+    clear(rows_, {0, even * kLanes});
     (rows_ == 1 ? products_.stream_one : products_.stream)(weight_, strips, even, rounded_, rows_,
                                                            totals_);
     for (Index t = 0; t < count; ++t) finish({0, rows_}, outputs(t), totals_ + t * kTileOutputs);
@@ -121,7 +126,8 @@ class IntLinear {
                       4 * (n / kTileOutputs * weight_.codes.stride[0] + stage * stage_words);
       return NextPanel{at, at + 4 * stage_words, std::uintptr_t(4 * weight_.codes.stride[0]), 0};
     };
-    clear(rows, round_up(width, kPanelOutputs));
+    start_.fill(slab, outputs, {totals_, kTotalsPitch});
+    clear(rows, {padded(width), round_up(width, kPanelOutputs)});
     for (Index stage = 0; stage < stages_; ++stage) {
       const Index chunks = std::min<Index>(weight_.chunks - stage * kStageChunks, kStageChunks);
       for (Index n = outputs.begin; n < outputs.end; n += kPanelOutputs) {
@@ -143,17 +149,18 @@ class IntLinear {
   // Some rows of a slab, which lies as [stages, rows].
   void round(Range slab, Range rows) const {
     std::fill(row_ + x_.width(), row_ + round_up(weight_.chunks, kLanes) * kChunk, 0.0f);
-    for (Index m = rows.begin; m < rows.end; ++m) {
+    start_.prepare(rows, [&](Index m) {
       read(x_.row(m), x_.width(), row_);
       products_.round_row(row_, weight_.chunks, products_.rounding,
                           rounded_ + (m - slab.begin) * products_.stage_bytes,
                           slab.end - slab.begin);
-    }
+    });
   }
 
-  void clear(Index rows, Index width) const {
+  void clear(Index rows, Range columns) const {
     for (Index r = 0; r < rows; ++r) {
-      for (Index n = 0; n < width; n += kLanes) store(totals_ + r * kTotalsPitch + n, Vec{});
+      for (Index n = columns.begin; n < columns.end; n += kLanes)
+        store(totals_ + r * kTotalsPitch + n, Vec{});
     }
   }
 
@@ -170,6 +177,7 @@ class IntLinear {
   const IntWeight weight_;
   const Index rows_, stages_;
   const IntProducts products_;
+  const StartingTotals start_;
   float *row_, *biases_, *totals_;
   void* panel_;
   char* rounded_;
@@ -183,6 +191,22 @@ const bool kIntLinear = define_kernel<IntLinear>("int_linear",
                                                   kIntScales,
                                                   {"bias", "N", kFloats | kOptional}},
                                                  3);
+
+struct IntLoraLinear : IntLinear {
+  explicit IntLoraLinear(Arguments& a) : IntLinear(a, a.tensors + 5, a.scalars[3]) {}
+};
+
+// The same, with an adapter and its scale.
+const bool kIntLoraLinear = define_kernel<IntLoraLinear>("int_lora_linear",
+                                                         {{"out", "*N", kFloats | kWritten},
+                                                          {"x", "*K", kFloats},
+                                                          kIntCodes,
+                                                          kIntScales,
+                                                          {"bias", "N", kFloats | kOptional},
+                                                          kNarrow,
+                                                          {"down", "RK", kFloats | kOptional},
+                                                          {"up", "NR", kFloats | kOptional}},
+                                                         4);
 
 }  // namespace
 }  // namespace boostr

@@ -65,6 +65,13 @@ struct IntWeight {
     });
   }
 
+  // Asks for the codes and the first floats of some columns of a tile.
+  void prefetch_columns(Index tile, Range columns) const {
+    const Index first = columns.begin / block_size, end = ceil_div(columns.end, block_size);
+    prefetch(codes.at(tile, first), (end - first) * codes.size[2] * kTileOutputs);
+    prefetch(scales.at(tile, columns.begin * scales.size[1] / (chunks * kChunk)), 4 * kTileOutputs);
+  }
+
   const Tensor &codes, &scales;
   const Index tiles, chunks, group, format, float_size;
   Index block_size = 0;

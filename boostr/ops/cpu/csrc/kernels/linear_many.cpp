@@ -3,8 +3,7 @@
 #include <functional>
 #include <numeric>
 
-#include "runtime/kernel.h"
-#include "simd/packing.h"
+#include "kernels/low_rank_term.h"
 
 namespace boostr {
 namespace {
@@ -29,25 +28,18 @@ class Product {
         x_(a.tensors[1]),
         weight_(a.tensors[2]),
         bias_(a.tensors[3]),
-        narrow_(adapter[0]),
-        down_(adapter[1]),
-        up_(adapter[2]),
-        scale_(scale),
+        adapter_(a.local, x_, adapter, scale),
         adds_(adds),
         rows_(x_.rows()),
         outputs_(out_.width()),
-        rank_(narrow_ ? narrow_.width() : 0),
+        rank_(adapter_.rank),
         slab_(round_up(ceil_div(rows_, ceil_div(rows_, kMaxSlab)), kTileRows)),
         prepared_{nullptr, spread(max_words(x_.width()) + max_words(rank_))},
         packed_(a.local.take(kPanels * kTileColumns * kMaxWords)),
         sums_{a.local.take(slab_ * kPanels * kTileColumns), kPanels * kTileColumns},
         biases_(a.local.take(kPanels * kTileColumns)),
-        earlier_(a.local.take(kPanels * kTileColumns)),
-        packed_down_(a.local.take(round_up(rank_, kTileColumns) * max_words(x_.width()))) {
-    require(!narrow_ == !down_ && !narrow_ == !up_, "part of an adapter");
-    for (const Tensor* factor : {&weight_, &narrow_, &down_, &up_}) {
-      require(!*factor || factor->dtype == x_.dtype, "the factors differ in dtype");
-    }
+        earlier_(a.local.take(kPanels * kTileColumns)) {
+    require(weight_.dtype == x_.dtype, "the factors differ in dtype");
     prepared_.data = a.shared.take(padded(slab_) * prepared_.pitch);
   }
 
@@ -94,25 +86,10 @@ class Product {
 
   template <class T>
   void prepare_and_narrow(Range rows, Matrix to) const {
-    using Op = Operand<T>;
-    const Index words = Op::words(x_.width());
-    Factor<T>(down_).pack({0, rank_}, {0, words}, packed_down_, words * kTileColumns);
+    adapter_.pack_down<T>();
     for (Index first = rows.begin; first < rows.end; first += kTileRows, to = to.from(kTileRows)) {
-      const Index height = std::min<Index>(kTileRows, rows.end - first);
-      for (Index r = 0; r < height; ++r) Op::prepare(x_.row(first + r), x_.width(), to[r]);
-      for (Index m = first + height; m < std::min(first + 2 * height, rows.end); ++m) {
-        prefetch(x_.row(m), std::min<Index>(x_.width(), 128));
-      }
-      for (Index n = 0; n < rank_; n += kTileColumns) {
-        const Index width = std::min<Index>(kTileColumns, rank_ - n);
-        multiply<Op::kPairs>(Left::plain(to), {packed_down_ + n * words, kTileColumns}, height,
-                             width, words, sums_);
-        for (Index r = 0; r < height; ++r) {
-          map(sums_[r], width, [this](Vec sum) { return sum * scale_; }, sums_[r]);
-          write(narrow_.row(first + r).from(n), width, sums_[r]);
-        }
-      }
-      for (Index r = 0; r < height; ++r) Op::prepare(narrow_.row(first + r), rank_, to[r] + words);
+      adapter_.narrow_rows<T>({first, std::min(first + kTileRows, rows.end)}, to,
+                              to.from(0, Operand<T>::words(x_.width())));
     }
   }
 
@@ -123,7 +100,7 @@ class Product {
     const Index width = columns.end - columns.begin;
     const Index first_term = Op::words(x_.width());
     const Index total = first_term + Op::words(rank_);
-    const Index stages = ceil_div(total, kMaxWords);
+    const Index used = first_term + adapter_.depth<T>(), stages = ceil_div(total, kMaxWords);
     if (bias_) read(bias_.at().from(columns.begin), width, biases_);
     const Index turns =
         stages * ceil_div(rows.end - rows.begin, kTileRows) * ceil_div(width, kTileColumns);
@@ -137,8 +114,9 @@ class Product {
       const Index seam = std::clamp(first_term, depth.begin, depth.end);
       Factor<T>(weight_).pack(columns, {depth.begin, seam}, packed_, pitch);
       if (seam < depth.end) {
-        Factor<T>(up_).pack(columns, {seam - first_term, depth.end - first_term},
-                            packed_ + (seam - depth.begin) * kTileColumns, pitch);
+        Factor<T>(adapter_.up)
+            .pack(columns, {seam - first_term, depth.end - first_term},
+                  packed_ + (seam - depth.begin) * kTileColumns, pitch);
       }
       for (Index m = rows.begin; m < rows.end; m += kTileRows) {
         const Index height = std::min<Index>(kTileRows, rows.end - m);
@@ -152,7 +130,8 @@ class Product {
         for (Index n = 0; n < width; n += kTileColumns) {
           for (Index line = 0; line < lines; ++line, ahead += 64) prefetch(ahead);
           multiply<Op::kPairs>(x, {packed_ + n * words, kTileColumns}, height,
-                               std::min<Index>(kTileColumns, width - n), words, sums.from(0, n),
+                               std::min<Index>(kTileColumns, width - n),
+                               std::min(depth.end, used) - depth.begin, sums.from(0, n),
                                {stage ? Keep::kAll : Keep::kNothing});
         }
         for (Index r = 0; r < finished; ++r) finish(targets[r], width, sums[r]);
@@ -169,20 +148,18 @@ class Product {
     write(target, width, sums);
   }
 
-  const Tensor &out_, &x_, &weight_, &bias_, &narrow_, &down_, &up_;
-  const float scale_;
+  const Tensor &out_, &x_, &weight_, &bias_;
+  const LowRankTerm adapter_;
   const bool adds_;
   const Index rows_, outputs_, rank_, slab_;
   Matrix prepared_;
   float* packed_;
   Matrix sums_;
-  float *biases_, *earlier_, *packed_down_;
+  float *biases_, *earlier_;
 };
 
 // Called as linear_few is.
 struct LinearMany : Product {
-  static constexpr Tensor kNoAdapter[3] = {};
-
   explicit LinearMany(Arguments& a) : Product(a, kNoAdapter, 1, false) {}
 };
 
@@ -197,7 +174,7 @@ const bool kProduct = define_kernel<Product>("product",
                                               {"x", "*K", kFloats},
                                               {"weight", "NK", kFloats},
                                               {"bias", "N", kFloats | kOptional},
-                                              {"narrow", "*R", kFloats | kWritten | kOptional},
+                                              kNarrow,
                                               {"down", "RK", kFloats | kOptional},
                                               {"up", "NR", kFloats | kOptional}},
                                              2);
