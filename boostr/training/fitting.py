@@ -138,8 +138,8 @@ class Plan:
         hints = ["lower max_length", "use a smaller or a quantised model"]
         if len(examples) > 1:
             hints.insert(0, "lower batch_size and raise grad_accum")
-        if self._options.recompute is False and self._gradients + peaks[-1] <= self._free:
-            hints.insert(0, "leave out recompute=False")
+        if self._gradients + peaks[-1] <= self._free:
+            hints.insert(0, "pass recompute=True")
         how = "even with recomputation" if self._counts[-1] else "without recomputation"
         message = (
             f"a pass over {what} of {tokens:,} tokens needs about "

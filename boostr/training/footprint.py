@@ -15,8 +15,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.models import Decoder
 from boostr.models.wrappers import is_builtin
+from boostr.ops.context import _Setting, _traces
 from boostr.ops.torch_internals import GLOBAL_HOOKS
 from boostr.runtime.foreign import is_foreign
 from boostr.training.examples import Example
@@ -89,7 +91,12 @@ def measure(
     ids = np.arange(long, dtype=np.int32) % model.num_embeddings
     probes = [ids[:short]], np.array_split(ids, 2) if packs else [ids]
     on_gpu = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(on_gpu), _restored(model) as has_changed, torch.enable_grad():
+    with (
+        torch.random.fork_rng(on_gpu),
+        torch.enable_grad(),
+        _Setting(_traces, ()),  # `ops.trace` counts only the real steps
+        _restored(model) as has_changed,
+    ):
         before = _random_state(device)
         model.recompute = False
         _mute_users_hooks(model)
@@ -180,23 +187,20 @@ def _ignore(*_: object) -> None:
 def _restored(model: Decoder) -> Iterator[Callable[[], bool]]:
     """Undo changes to hooks, to `recompute`, and to the attributes and buffers of users' layers.
 
-    Yields a function that returns whether one of those buffers has changed so far.
+    Yields a function that returns whether one of their persistent buffers has changed so far.
     """
     layers = [module for module in model.modules() if not is_builtin(module)]
     attributes = [value for layer in layers for value in vars(layer).values()]
     containers = [value for value in attributes if isinstance(value, list | dict | set)]
     containers += *map(vars, layers), *_hook_tables(model)
     contents = [(container, copy.copy(container)) for container in containers]
-
-    def buffers() -> list[Tensor]:
-        return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
-
-    held = buffers()
-    tensors = [*held, *(value for value in attributes if isinstance(value, Tensor))]
-    values = [tensor.detach().clone() for tensor in tensors]
+    attributes += (buffer for layer in layers for buffer in layer.buffers(recurse=False))
+    values = {value: value.detach().clone() for value in attributes if isinstance(value, Tensor)}
+    before = {name: values[buffer] for name, buffer in users_buffers(model).items()}
 
     def has_changed() -> bool:
-        return len(now := buffers()) != len(held) or not all(map(torch.equal, now, values))
+        now = users_buffers(model)
+        return now.keys() != before.keys() or not all(now[k].equal(before[k]) for k in now)
 
     recompute = model.recompute
     try:
@@ -206,6 +210,6 @@ def _restored(model: Decoder) -> Iterator[Callable[[], bool]]:
         for container, content in contents:
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, value in zip(tensors, values, strict=True):
+        for tensor, value in values.items():
             if not torch.equal(tensor, value):
                 tensor.data.copy_(value)

@@ -75,6 +75,14 @@ def test_only_the_blocks_that_must_run_twice_do_and_no_bit_changes():
     assert not model.recompute and not model._recomputed_blocks
 
 
+@pytest.mark.parametrize("family", ["gemma4_text", "mixtral"])
+def test_blocks_that_hand_values_to_later_ones_may_be_recomputed_alone(family):
+    model, ids, found = zoo.model(family).train(), tiny.ids(1, 20), []
+    for model._recomputed_blocks in range(len(model.layers) + 1):
+        found.append(torch.autograd.grad(model(ids, labels=ids).loss, [*model.parameters()]))
+    tiny.assert_matches(found[1:], found[:1] * len(model.layers), 0)
+
+
 @settings(max_examples=8)
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=9), st.booleans())
 def test_a_step_runs_each_example_once_and_whole(lengths, packs):
@@ -106,7 +114,7 @@ def test_recomputation_that_was_asked_for_covers_every_block(how):
     ("free", "options", "message"),
     [
         (NONE, {}, "one example of 300 tokens needs about 3 MB even with recomp.*lower max_length"),
-        (SCANT, {"recompute": False}, "without recomputation.* 3 MB free; leave out recompute"),
+        (SCANT, {"recompute": False}, "without recomputation.* 3 MB free; pass recompute=True"),
         (900_000, {}, "gradients and AdamW's state, but cpu has 1 MB free; train an adapter"),
     ],
 )
