@@ -35,8 +35,8 @@ class Case:
         generator = torch.Generator().manual_seed(0)
         return torch.randint(vocabulary, (self.batch, self.length), generator=generator)
 
-    def model(self, dtype: str | None = None, device: str | None = None) -> Any:
-        model = boostr.load(self.folder, dtype=dtype, device=device)
+    def model(self, dtype: str | None = None, device: str | None = None, **options: Any) -> Any:
+        model = boostr.load(self.folder, dtype=dtype, device=device, **options)
         return model if self.full else boostr.add_lora(model, rank=RANK, alpha=ALPHA)
 
 
@@ -44,8 +44,8 @@ def trained_values(model: Any) -> int:
     return sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
 
 
-def finetune(case: Case, **options: Any) -> list[float]:
-    model, ends = case.model(), list[float]()
+def finetune(case: Case, quant: str | None = None, **options: Any) -> list[float]:
+    model, ends = case.model(quant=quant) if quant else case.model(), list[float]()
     boostr.finetune(
         model,
         [{"input_ids": row} for row in case.rows(model.config.vocab_size)],
@@ -103,6 +103,9 @@ def peer(case: Case) -> list[float]:
 CONTESTANTS: dict[str, Callable[[Case], list[float]]] = {
     "transformers": peer,
     "finetune": finetune,
+    "int8": lambda case: finetune(case, "int8"),
+    "int4": lambda case: finetune(case, "int4"),
+    "int4-float-gradients": lambda case: finetune(case, "int4", int8_gradients=False),
     "recompute": lambda case: finetune(case, recompute=True),
     "fp32": lambda case: finetune(case, precision="fp32"),
     "own-loop": own_loop,
@@ -121,8 +124,9 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--who", nargs="+", choices=CONTESTANTS, default=list(CONTESTANTS))
+    parser.add_argument("--who", nargs="+", choices=CONTESTANTS)
     args = parser.parse_args()
+    args.who = args.who or [name for name in CONTESTANTS if not (args.full and "int" in name)]
     case = Case(args.model, args.full, args.batch, args.length, args.steps)
 
     found, flops = {}, 0.0

@@ -75,9 +75,10 @@ class QuantizedHead(QuantizedLinear):
         if labels is None:
             return super().forward(x)
         if isinstance(self.weight, IntWeight):
-            return self.weight.cross_entropy(
-                x, labels, self._bias_for(x), **self._products(), **loss
-            )
+            how = self._products()
+            # Rounding the head's input adds far less noise to a gradient than sampling the batch.
+            how["precise"] &= not (self.training and self.int8_gradients)
+            return self.weight.cross_entropy(x, labels, self._bias_for(x), **how, **loss)
         return loss_in_chunks(super().forward, x, labels, self.out_features, **loss)
 
     loss_forward = forward

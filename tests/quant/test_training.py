@@ -211,3 +211,12 @@ def test_an_adapter_takes_its_base_along_once_the_codes_have_changed(tmp_path):
     model.layers[0].mlp.up_proj.weight.codes.zero_()
     boostr.save_adapter(model, tmp_path / "adapter")
     assert not boostr.load(tmp_path / "adapter").layers[0].mlp.up_proj.weight.codes.any()
+
+
+@pytest.mark.parametrize("quant", ["int8", "int4"])
+def test_training_runs_the_fused_integer_kernels(quant):
+    model = boostr.add_lora(boostr.quantize(tiny.model("llama"), quant), targets=["q_proj"])
+    with ops.trace() as calls:
+        boostr.finetune(model, ROWS, None, steps=1)
+    assert calls["qlora_linear", "cpu"] > len(model.layers) and calls["qlora_cross_entropy", "cpu"]
+    assert not any(backend == "reference" for _, backend in calls)
