@@ -126,7 +126,8 @@ def compare(model: str, folder: Path, who: list[str]) -> None:
 
     def tested(name: str, *flags: str) -> str:
         found = boostr("eval", "--model", name, "--data", "test.csv", *flags)[0]
-        print(name, *flags, found.get("confusions", [])[:5], file=sys.stderr)
+        commonest = max(found["labels"].values(), default=0) / found["answers"]
+        print(f"commonest label: {commonest:.1%};", *found["confusions"][:5], file=sys.stderr)
         return f"{found['accuracy']:.1%}"
 
     def show(name: str, accuracy: str, run: tuple[Any, float, int] | None = None) -> None:

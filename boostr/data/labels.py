@@ -39,7 +39,7 @@ def label_text(value: Any, column: str) -> str:
 
 def label_key(text: str) -> str:
     """Return what the spellings of one label have in common."""
-    return _WHOLE.sub(r"\1", unicodedata.normalize("NFD", " ".join(text.split()).casefold()))
+    return _WHOLE.sub(r"\1", unicodedata.normalize("NFKD", " ".join(text.split())).casefold())
 
 
 def are_labels(distinct: Iterable[str], count: int) -> bool:

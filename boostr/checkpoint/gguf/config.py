@@ -145,7 +145,7 @@ def read_sampling(metadata: Metadata) -> dict[str, Any]:
 def sampling_metadata(generation: dict[str, Any]) -> Metadata:
     given = {"temperature": 1.0} | {k: v for k, v in generation.items() if v is not None}
     names = (_SAMPLING if given.get("do_sample") else {}) | {_PENALTY: "repetition_penalty"}
-    labels = {_LABELS: list(given[LABELS])} if given.get(LABELS) else {}
+    labels = {_LABELS: list(generation[LABELS])} if generation.get(LABELS) else {}
     return labels | {
         key: max(int(given[name]), 0) if name == "top_k" else float(given[name])
         for key, name in names.items()
