@@ -229,13 +229,13 @@ def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
     if given["tokens_only"] and (lora or given["full"] or adapted_layers(model)):
         raise ValueError("--tokens-only cannot go with --full, or with a LoRA adapter or its flags")
     continues = has_adapter(model) and not lora
-    if given["full"] and continues:  # LoRA on the head would bar new tokens
+    if given["full"] and continues:
         merge_lora(model)
     _add_tokens(model, given)
     if given["tokens_only"] and not has_adapter(model):
         raise ValueError("--tokens-only needs --add-tokens, --add-special-tokens or --end-token")
     if given["full"]:
-        return merge_lora(model) if has_adapter(model) else model
+        return model.requires_grad_()
     if continues or given["tokens_only"]:
         return model
     if "targets" in lora:

@@ -1,5 +1,6 @@
 """`add_tokens`, and the steps that loading an adapter with new tokens shares with it."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from boostr.quant.weights import QuantizedWeight
 from boostr.runtime.memory import allocate, require_memory
 
 Rows = Mapping[int, Tensor]  # a row [K] for each token's id
+_RATE_PER_SIZE = 128  # at an lr of 2e-4, a step moves a row by up to 2.5% of a usual row's size
 _BAND = 1 << 20  # values of a table that are converted to fp32 at a time
 
 
@@ -36,7 +38,7 @@ def add_tokens(
 
     The tokens' rows in the embedding and the head become a part of the model's adapter, and train.
     A model with nothing frozen gets all else frozen, as by `add_lora`. To train every weight, call
-    `merge_lora` afterwards.
+    `model.requires_grad_()` afterwards.
 
     Args:
         tokens: One that the tokenizer has already keeps its id and its values, and trains too.
@@ -124,6 +126,22 @@ def train_rows(model: Decoder, rows: Mapping[str, Rows]) -> None:
         model.set_submodule(path, kind(base, ids, parameters[source]))
         if f"{path}.weight" in (extras := model.metadata.adapter_extras):
             extras.add(f"{path}.base_layer.weight")
+
+
+@torch.no_grad()
+def rate_factors(model: Decoder) -> dict[str, float]:
+    """Return how many times the learning rate the tokens' rows should get, by parameter name.
+
+    A new row has to move by about the size of the old rows, which takes a thousand steps at LoRA's
+    rate. The factor is a power of two, so that small changes to a table leave it the same.
+    """
+    factors = {}
+    for path, layer in surgery.token_layers(model).items():
+        half = layer.weight.shape[0] // 2 + 1  # the end of a table may be padding
+        sample = torch.arange(0, half, half // 256 + 1, device=layer.ids.device)
+        size = rows_of(layer.weight, sample).square().mean().sqrt().nan_to_num(0, 0).item()
+        factors[f"{path}.lora_rows"] = 2.0 ** round(math.log2(max(_RATE_PER_SIZE * size, 1)))
+    return factors
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ import torch
 
 from boostr.errors import CheckpointError
 from boostr.interrupts import interrupt_deferred
+from boostr.lora.tokens import rate_factors
 from boostr.progress import on_terminal
 from boostr.training import progress, saving
 from boostr.training.best import BestWeights, best_step, evaluations_since_best
@@ -56,8 +57,9 @@ def train(run: Run) -> Result:
             best = BestWeights(run.model, output.scratch_file(run.comm.rank) if output else None)
             stack.callback(best.close)
             stack.callback(best.restore)  # however the run ends, once the model is handed back
+        factors = rate_factors(run.model)
         weights = _prepare_model(run, stack)
-        optimizer = Optimizer(weights, options.weight_decay, run.info.precision)
+        optimizer = Optimizer(weights, options.weight_decay, run.info.precision, factors)
         state = State(weights, optimizer, run.info, best)
         if output and run.resumes:
             state.read(output.folder, run.also_allowed)

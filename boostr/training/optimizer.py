@@ -1,5 +1,8 @@
 """AdamW with dynamic loss scaling."""
 
+from collections.abc import Mapping
+from itertools import compress
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -12,10 +15,19 @@ _GROWTH_INTERVAL = 200
 
 
 class Optimizer:
-    """Updates the fp32 master weights. Only matrices decay: not norms, biases or Mamba2's rates."""
+    """Updates the fp32 master weights. Only matrices decay: not norms, biases or Mamba2's rates.
 
-    def __init__(self, weights: Weights, weight_decay: float, precision: str) -> None:
-        self._weights, self._weight_decay = weights, weight_decay
+    The parameters named in `factors` get that multiple of the learning rate, and do not decay.
+    """
+
+    def __init__(
+        self, weights: Weights, weight_decay: float, precision: str, factors: Mapping[str, float]
+    ) -> None:
+        self._weights = weights
+        self._rules = [  # each parameter's multiple of the learning rate, and its decay
+            (factors[name], 0.0) if name in factors else (1.0, weight_decay * (master.dim() > 1))
+            for name, master in weights.masters.items()
+        ]
         self._scales_loss = precision in ("fp16", "fp8")
         self.exp_avg = {name: torch.zeros_like(t) for name, t in weights.masters.items()}
         self.exp_avg_sq = {name: torch.zeros_like(t) for name, t in weights.masters.items()}
@@ -32,13 +44,14 @@ class Optimizer:
             return
         masters = self._weights.masters.values()
         rows = [*zip(masters, grads, self.exp_avg.values(), self.exp_avg_sq.values(), strict=True)]
-        for decays in True, False:
-            if group := [row for row in rows if row[0].numel() and (row[0].dim() > 1) == decays]:
+        for factor, decay in dict.fromkeys(self._rules):
+            alike = compress(rows, (rule == (factor, decay) for rule in self._rules))
+            if group := [row for row in alike if row[0].numel()]:
                 params, own_grads, exp_avg, exp_avg_sq = map(list, zip(*group, strict=True))
                 steps = params[0].new_full((len(params),), self.updates, dtype=torch.float32)
                 adamw(
-                    params, own_grads, exp_avg, exp_avg_sq, [], list(steps), lr=lr, fused=True,
-                    weight_decay=self._weight_decay * decays, beta1=0.9, beta2=0.999, eps=1e-8,
+                    params, own_grads, exp_avg, exp_avg_sq, [], list(steps), lr=lr * factor,
+                    fused=True, weight_decay=decay, beta1=0.9, beta2=0.999, eps=1e-8,
                     amsgrad=False, maximize=False,
                 )  # fmt: skip
         self.updates += 1

@@ -101,6 +101,16 @@ def test_only_the_adapter_trains(order):
         assert torch.equal(after[: len(before[name])], before[name])
 
 
+def test_the_rows_learn_faster_than_lora():
+    model = boostr.add_lora(boostr.add_tokens(talker(), NEW))
+    model.lm_head.weight.detach().normal_(0, 0.13)
+    before = model.lm_head.lora_rows.detach().clone()
+    options = dict(steps=1, lr=1e-3, weight_decay=0.5, precision="fp32")
+    boostr.finetune(model, [{"text": "x<a>"}], None, **options)  # Adam's first step is its rate
+    moves = model.lm_head.lora_rows - before, model.layers[0].mlp.up_proj.lora_B
+    assert [move.abs().max().item() for move in moves] == pytest.approx([0.016, 0.001], rel=0.01)
+
+
 def test_adding_again_keeps_what_was_learnt(no_grad):
     model = tiny.randomise_adapter(boostr.add_tokens(talker(), NEW))
     before = model(IDS).logits
@@ -169,7 +179,7 @@ def test_a_base_model_learns_a_template_and_its_end_token(tmp_path):
     boostr.add_tokens(model, ["<|user|>", "<|assistant|>"], special=True, end_token="<|done|>")
     boostr.add_tokens(model, ["<yes>", "<no>"]).tokenizer.chat_template = CHATML
     rows = [{"prompt": "q", "completion": "<yes>"}]
-    boostr.finetune(model, rows, tmp_path, steps=30, lr=0.1)
+    boostr.finetune(model, rows, tmp_path, steps=30, lr=0.005)
     for one in model, boostr.load(tmp_path):
         for options in {}, dict(choices=["<yes>", "<no>"]):
             answer = boostr.generate(one, "q", max_new_tokens=9, temperature=0, **options)
