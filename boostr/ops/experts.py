@@ -172,8 +172,12 @@ def int_expert_linear(
     group_size: int,
     bias: Tensor | None = None,
     format: str | None = None,
+    int8_gradient: bool = False,
 ) -> Tensor:
-    """Compute `expert_linear` with integer or MXFP4 weights, each product as in `int_linear`."""
+    """Compute `expert_linear` with integer or MXFP4 weights, each product as in `int_linear`.
+
+    `int8_gradient` lets a kernel round in the backward pass, as it does for `qlora_linear`.
+    """
     layout: Any = {"shape": shape, "group_size": group_size, "format": format}
 
     def project(rows: Tensor, e: int) -> Tensor:

@@ -129,7 +129,7 @@ class _FloatWeight(nn.Module):
     def project(self, x: Tensor, bias: Tensor | None, **_: object) -> Tensor:
         return ops.linear(x, self.values, bias)
 
-    def project_chosen(self, x: Tensor, experts: Tensor, bias: Tensor | None) -> Tensor:
+    def project_chosen(self, x: Tensor, experts: Tensor, bias: Tensor | None, **_: bool) -> Tensor:
         return ops.expert_linear(x, experts, self.values, bias=bias)
 
     def project_heads(self, x: Tensor, **options: Any) -> Tensor:

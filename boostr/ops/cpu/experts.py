@@ -35,6 +35,7 @@ class Stack(NamedTuple):
     outputs: int
     tensors: Args
     scalars: Args = ()
+    backward: str = "backward"  # the end of the backward kernel's name
 
 
 def attach() -> None:
@@ -54,7 +55,8 @@ def of_floats(weight: Tensor) -> Stack:
 def _of_codes(codes: Tensor, scales: Tensor, **options: Any) -> Stack:
     tensors = codes, quantized.native_scales(scales)
     layout = quantized.native_layout(codes, scales, options)
-    return Stack("int_expert_linear", options["shape"][0], tensors, (*layout, False))
+    backward = "byte_backward" if options["int8_gradient"] else "backward"
+    return Stack("int_expert_linear", options["shape"][0], tensors, (*layout, False), backward)
 
 
 def _of_fp8(q: Tensor, scale: Tensor, *, granularity: Granularity) -> Stack:
@@ -98,7 +100,7 @@ def input_gradient(
     """Return the gradient of an x of this shape. A sum over each token's choices is in fp32."""
     d_x = empty(shape, dtype if len(shape) == 3 else torch.float32)
     rows = d_x if len(shape) == 3 else d_x[:, None]
-    launch(f"{stack.kernel}_backward", (rows, grad, experts, *stack.tensors), stack.scalars)
+    launch(f"{stack.kernel}_{stack.backward}", (rows, grad, experts, *stack.tensors), stack.scalars)
     return d_x
 
 

@@ -94,6 +94,7 @@ def of_integers(
     shape: tuple[int, int],
     group_size: int,
     precise: bool = False,
+    int8_gradient: bool = False,  # which only allows rounding
     format: None = None,  # only int4 and int8 have kernels
 ) -> Weight:
     return Weight(codes.contiguous(), scales.contiguous(), bias, shape, (1, group_size))

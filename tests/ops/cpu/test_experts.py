@@ -12,6 +12,8 @@ from boostr.ops.checking import assert_close, compare
 from boostr.ops.clamped import clamped_swiglu
 from boostr.ops.cpu.launch import launch
 from boostr.ops.expert_low_rank import add_expert_low_rank
+from boostr.ops.formats import FORMATS
+from boostr.ops.qlora import qlora_linear
 from boostr.quant.schemes import MXFP4, Scheme
 from boostr.quant.weights import give_memory, new_weight
 
@@ -115,6 +117,26 @@ def test_low_rank_at_any_size(threads, tokens, choices, width, outputs, rank, dt
         return result
 
     compare(add_expert_low_rank, run, (args, {}), None, True, "low rank")
+
+
+@given(
+    st.sampled_from(list(FORMATS)),
+    st.sampled_from([1, 7, 450]),
+    st.integers(1, 400),
+    st.sampled_from([5, 96, 555]),
+    st.booleans(),
+)
+def test_eight_bit_gradients_are_those_of_each_weight(threads, name, tokens, outputs, width, own):
+    threads(1 + outputs % 3)
+    layout = dict(integer.format_layouts(outputs, width))[name] | {"int8_gradient": True}
+    each = [integer.random_format(name, layout["shape"], layout["group_size"]) for _ in range(2)]
+    x = torch.randn(tokens, *[2] * own, layout["shape"][1], requires_grad=True)
+    chosen, grad = torch.randint(2, (tokens, 2)), torch.randn(tokens, 2, outputs)
+    out = experts.int_expert_linear(x, chosen, *map(torch.stack, zip(*each, strict=True)), **layout)
+    rows = experts.by_choice(x, chosen)
+    both = [qlora_linear(rows, *weight, None, None, None, 0.0, **layout) for weight in each]
+    want = torch.where(chosen[..., None] == 0, *both)
+    assert_close(*(torch.autograd.grad(y, x, grad)[0] for y in (out, want)), name)
 
 
 @pytest.mark.parametrize("tokens", [33, 128, 129])

@@ -6,8 +6,7 @@
 //
 // Where a token's choices share one row of x, d_x is [S, 1, K] and gets their sum. A task is then a
 // band of every expert, so that no two threads add to one value and the order is fixed.
-#include <functional>
-
+#include "kernels/byte_gradients.h"
 #include "kernels/experts.h"
 #include "kernels/int_weight.h"
 #include "simd/float8.h"
@@ -189,66 +188,27 @@ struct IntPanels {
   Index block_size = 0;
 };
 
+// Each kind of product sets sums [rows, inputs] to some rows of d_out times a band of one expert.
+
 template <class Panels>
-class ExpertBackward {
+class FloatProduct {
  public:
-  explicit ExpertBackward(Arguments& a)
-      : d_x_(a.tensors[0]),
-        d_out_(a.tensors[1]),
+  static constexpr Index kMostRows = 192;
+
+  FloatProduct(Arguments& a, Index most_rows)
+      : d_out_(a.tensors[1]),
         weights_(a),
-        most_rows_(std::min<Index>(d_out_.rows(), 192)),
-        sorted_(a.local, a.tensors[2], a.tensors[3].size[0]),
         panels_(a.local.take(kBandInputs * kStageWords)),
-        left_(take_matrix(a.local, most_rows_, kStageWords)),
-        sums_(take_matrix(a.local, most_rows_, kBandInputs)),
-        earlier_(a.local.take(kBandInputs)),
-        adds_(d_x_.size[1] != d_out_.size[1]) {
-    require(!adds_ || (d_x_.size[1] == 1 && d_x_.dtype == kFloat32), "d_x cannot hold the sums");
-  }
+        left_(take_matrix(a.local, most_rows, kStageWords)) {}
 
-  Index cycles() const { return capped_product(d_out_.rows() * d_out_.width() / 4, d_x_.width()); }
-
-  void run(Team& team) {
-    const Index active = sorted_.sort(team), least = ceil_div(d_x_.width(), kBandInputs);
-    const Index bands = adds_ ? round_up(least, team.size) : least;
-    const bool in_pairs = kHasPairProducts && d_out_.dtype == kBFloat16;
-    team.for_each(adds_ ? bands : active * bands, [&](Index task) {
-      const Range inputs = cut(d_x_.width(), task % bands, bands, 64);
-      if (inputs.begin == inputs.end) return;
-      if (adds_) clear(inputs);
-      for (Index rank = task / bands; rank < (adds_ ? active : task / bands + 1); ++rank) {
-        sorted_.in_parts(rank, most_rows_, [&](Index expert, const Index* pairs, Index rows) {
-          in_pairs ? band<kHasPairProducts>(expert, inputs, pairs, rows)
-                   : band<false>(expert, inputs, pairs, rows);
-          finish(inputs, pairs, rows);
-        });
-      }
-    });
+  void operator()(Index expert, Range inputs, const Index* pairs, Index rows, Matrix sums) const {
+    d_out_.dtype == kBFloat16 ? band<kHasPairProducts>(expert, inputs, pairs, rows, sums)
+                              : band<false>(expert, inputs, pairs, rows, sums);
   }
 
  private:
-  void clear(Range inputs) const {
-    std::fill_n(earlier_, kBandInputs, 0.0f);
-    for (Index t = 0; t < d_x_.size[0]; ++t) {
-      write(d_x_.at(t).from(inputs.begin), inputs.end - inputs.begin, earlier_);
-    }
-  }
-
-  void finish(Range inputs, const Index* pairs, Index rows) const {
-    const Index width = inputs.end - inputs.begin, sharers = adds_ ? d_out_.size[1] : 1;
-    const auto target = [&](Index r) { return d_x_.row(pairs[r] / sharers).from(inputs.begin); };
-    for (Index r = 0; r < rows; ++r) {
-      if (r + 1 < rows) prefetch(target(r + 1), width);
-      if (adds_) {
-        read(target(r), width, earlier_);
-        map(sums_[r], width, std::plus<>(), sums_[r], earlier_);
-      }
-      write(target(r), width, sums_[r]);
-    }
-  }
-
   template <bool Pairs>
-  void band(Index expert, Range inputs, const Index* pairs, Index rows) const {
+  void band(Index expert, Range inputs, const Index* pairs, Index rows, Matrix sums) const {
     using S = Stage<Pairs>;
     const Index width = inputs.end - inputs.begin;
     const auto from = [&](Index n) { return Range{n, std::min(n + S::kOutputs, d_out_.width())}; };
@@ -271,7 +231,7 @@ class ExpertBackward {
           }
           multiply<Pairs>(Left::plain(left_.from(m)), {panels_ + k * kStageWords, kTileColumns},
                           std::min<Index>(kTileRows, rows - m),
-                          std::min<Index>(kTileColumns, width - k), words, sums_.from(m, k),
+                          std::min<Index>(kTileColumns, width - k), words, sums.from(m, k),
                           {first ? Keep::kAll : Keep::kNothing});
         }
       }
@@ -293,29 +253,127 @@ class ExpertBackward {
     }
   }
 
-  const Tensor &d_x_, &d_out_;
+  const Tensor& d_out_;
   const Panels weights_;
-  const Index most_rows_;
-  SortedPairs sorted_;
   float* panels_;
-  const Matrix left_, sums_;
-  float* earlier_;
+  const Matrix left_;
+};
+
+// In eight bits, as `int_backward` computes it for a single weight.
+class ByteProduct {
+ public:
+  static constexpr Index kMostRows = 384;  // each part rounds the weight again
+
+  ByteProduct(Arguments& a, Index most_rows)
+      : d_out_(a.tensors[1]),
+        weights_(a),
+        panel_(a.local),
+        rounded_(a.local.take<GradientStage>(most_rows * ceil_div(d_out_.width(), kStageTerms))) {}
+
+  void operator()(Index expert, Range inputs, const Index* pairs, Index rows, Matrix sums) const {
+    const FlushSubnormals flushing;
+    const Index outputs = d_out_.width();
+    for (Index r = 0; r < rows; ++r) {
+      if (r + 1 < rows) prefetch(d_out_.row(pairs[r + 1]), std::min<Index>(outputs, 1024));
+      round_gradient(d_out_.row(pairs[r]), outputs, rounded_ + r, rows);
+      map(sums[r], inputs.end - inputs.begin, [] { return Vec{}; });
+    }
+    weights_.with_expert(expert, [&](const IntWeight& weight) {
+      for (Index k = inputs.begin; k < inputs.end; k += kPanelColumns) {
+        panel_.multiply(weight, outputs, {k, std::min(k + kPanelColumns, inputs.end)}, rounded_,
+                        rows, rows, sums.from(0, k - inputs.begin));
+      }
+    });
+  }
+
+ private:
+  const Tensor& d_out_;
+  const IntPanels weights_;
+  const BytePanel panel_;
+  GradientStage* const rounded_;
+};
+
+template <class Multiply>
+class ExpertBackward {
+ public:
+  explicit ExpertBackward(Arguments& a)
+      : d_x_(a.tensors[0]),
+        d_out_(a.tensors[1]),
+        most_rows_(std::min(d_out_.rows(), Multiply::kMostRows)),
+        multiply_(a, most_rows_),
+        sorted_(a.local, a.tensors[2], a.tensors[3].size[0]),
+        sums_(take_matrix(a.local, most_rows_, kBandInputs)),
+        adds_(d_x_.size[1] != d_out_.size[1]) {
+    require(!adds_ || (d_x_.size[1] == 1 && d_x_.dtype == kFloat32), "d_x cannot hold the sums");
+  }
+
+  Index cycles() const { return capped_product(d_out_.rows() * d_out_.width() / 4, d_x_.width()); }
+
+  void run(Team& team) {
+    const Index active = sorted_.sort(team), least = ceil_div(d_x_.width(), kBandInputs);
+    const Index bands = adds_ ? round_up(least, team.size) : least;
+    team.for_each(adds_ ? bands : active * bands, [&](Index task) {
+      const Range inputs = cut(d_x_.width(), task % bands, bands, 64);
+      const Index width = inputs.end - inputs.begin;
+      if (!width) return;
+      for (Index t = 0; adds_ && t < d_x_.size[0]; ++t) {
+        std::fill_n(d_x_.at(t).as<float>() + inputs.begin, width, 0.0f);
+      }
+      for (Index rank = task / bands; rank < (adds_ ? active : task / bands + 1); ++rank) {
+        sorted_.in_parts(rank, most_rows_, [&](Index expert, const Index* pairs, Index rows) {
+          multiply_(expert, inputs, pairs, rows, sums_);
+          if (adds_) return add_rows(inputs, pairs, rows);
+          for (Index r = 0; r < rows; ++r) {
+            write(d_x_.row(pairs[r]).from(inputs.begin), width, sums_[r]);
+          }
+        });
+      }
+    });
+  }
+
+ private:
+  void add_rows(Range inputs, const Index* pairs, Index rows) const {
+    const Index width = inputs.end - inputs.begin;
+    const auto target = [&](Index r) {
+      return d_x_.at(pairs[std::min(r, rows - 1)] / d_out_.size[1]).as<float>() + inputs.begin;
+    };
+    for (Index r = 0; r < rows; ++r) {
+      const float *from = sums_[r], *later = target(r + 2);
+      float* to = target(r);
+      Index k = 0;
+      for (; k + kLanes <= width; k += kLanes) {
+        prefetch_stream(reinterpret_cast<std::uintptr_t>(later + k));
+        store(to + k, load(to + k) + load(from + k));
+      }
+      for (; k < width; ++k) to[k] += from[k];
+    }
+  }
+
+  const Tensor &d_x_, &d_out_;
+  const Index most_rows_;
+  const Multiply multiply_;
+  SortedPairs sorted_;
+  const Matrix sums_;
   const bool adds_;
 };
 
-template <class Panels>
+template <class Multiply>
 bool define_expert_backward(const char* name, std::vector<Parameter> stack, int scalars) {
-  stack.insert(stack.begin(), {{"d_x", "SVK", kFloats | kWritten},
+  stack.insert(stack.begin(), {{"d_x", "SVK", kFloats | kWritten | kDense},
                                {"d_out", "SJN", kFloats},
                                {"experts", "SJ", kIntegers}});
-  return define_kernel<ExpertBackward<Panels>>(name, std::move(stack), scalars);
+  return define_kernel<ExpertBackward<Multiply>>(name, std::move(stack), scalars);
 }
 
 // The stacks and the scalars are those of the forward kernels.
 const bool kExpertBackward[] = {
-    define_expert_backward<FloatPanels>("expert_linear_backward", {kFloatStack}, 0),
-    define_expert_backward<IntPanels>("int_expert_linear_backward", {kCodeStack, kScaleStack}, 3),
-    define_expert_backward<Fp8Panels>("fp8_expert_linear_backward", {kFp8Stack, kFp8Scales}, 2),
+    define_expert_backward<FloatProduct<FloatPanels>>("expert_linear_backward", {kFloatStack}, 0),
+    define_expert_backward<FloatProduct<IntPanels>>("int_expert_linear_backward",
+                                                    {kCodeStack, kScaleStack}, 3),
+    define_expert_backward<FloatProduct<Fp8Panels>>("fp8_expert_linear_backward",
+                                                    {kFp8Stack, kFp8Scales}, 2),
+    define_expert_backward<ByteProduct>("int_expert_linear_byte_backward",
+                                        {kCodeStack, kScaleStack}, 3),
 };
 
 }  // namespace
