@@ -1,6 +1,7 @@
 """LoRA on a mixture's experts, against peft's `target_parameters`."""
 
 import json
+import signal
 import sys
 
 import peft
@@ -13,6 +14,7 @@ import boostr
 import tiny
 import zoo
 from boostr import cli, ops
+from boostr.lora.stacks import separate_down_factors
 from boostr.lora.surgery import adapted_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -111,3 +113,18 @@ def test_the_command_adapts_experts(tmp_path, monkeypatch):
         cli.main()
     paths = adapted_layers(boostr.load("out"))
     assert {path.rpartition(".")[2] for path in paths} >= {"q_proj", "w1", "w2", "w3"}
+
+
+@pytest.mark.parametrize("was_shared", [True, False], ids=["now", "as 0.1.0 loaded peft's"])
+def test_a_run_resumes_exactly(tmp_path, was_shared):
+    boostr.save_adapter(adapted(zoo.model("mixtral")), tmp_path / "start")
+
+    def train(output, shares=True, **options):
+        model = boostr.load(tmp_path / "start")
+        separate_down_factors(model, () if shares else adapted_layers(model))
+        rows, options = [{"input_ids": IDS[0]}], options | dict(steps=3, lr=1e-2, progress=False)
+        return boostr.finetune(model, rows, output, **options).losses, len(trained(model))
+
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "run", was_shared, on_step=lambda _: signal.raise_signal(signal.SIGINT))
+    assert train(tmp_path / "run", resume=True) == train(None, was_shared)
