@@ -78,7 +78,8 @@ def test_only_the_blocks_that_must_run_twice_do_and_no_bit_changes():
 @pytest.mark.parametrize("family", ["gemma4_text", "mixtral"])
 def test_blocks_that_hand_values_to_later_ones_may_be_recomputed_alone(family):
     model, ids, found = zoo.model(family).train(), tiny.ids(1, 20), []
-    for model._recomputed_blocks in range(len(model.layers) + 1):
+    for count in range(len(model.layers) + 1):
+        model._recomputed_blocks = count
         found.append(torch.autograd.grad(model(ids, labels=ids).loss, [*model.parameters()]))
     tiny.assert_matches(found[1:], found[:1] * len(model.layers), 0)
 
