@@ -28,7 +28,7 @@ from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import InvalidArgument, check_count, wide_dtype
 from boostr.ops.context import recomputed
-from boostr.ops.loss import cross_entropy
+from boostr.ops.loss import Reduction, cross_entropy
 from boostr.runtime.devices import make_fork_safe
 from boostr.runtime.memory import end_training
 from boostr.runtime.passes import Handover
@@ -345,7 +345,7 @@ class Decoder(nn.Module):
         return logits.to(wide_dtype(logits)) if self._fp32_logits else logits
 
     def _loss(
-        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, reduction: str
+        self, hidden: Tensor, logits: Tensor | None, targets: Tensor, reduction: Reduction
     ) -> Tensor:
         if logits is not None or not computes_loss(self.lm_head):
             logits = self.compute_logits(hidden) if logits is None else logits
