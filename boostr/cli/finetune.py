@@ -97,8 +97,12 @@ def finetune(
     ] = True,
     precision: Annotated[str | None, _run("fp32, bf16, fp16 or fp8. Default: the fastest.")] = None,
     recompute: Annotated[
-        bool | None, _run("Use gradient checkpointing in all blocks or none. Default: as needed.")
-    ] = None,
+        bool, _run("Use gradient checkpointing in all blocks. Default: as needed.", "--recompute")
+    ] = False,
+    no_recompute: Annotated[bool, _run("Use it in no block.", "--no-recompute")] = False,
+    int8_gradients: Annotated[
+        bool, _run("On an integer base, run the backward pass's products in eight bits.")
+    ] = True,
     shard: Annotated[bool, _run("Shard the model across torchrun's ranks.", "--shard")] = False,
     eval_data: Annotated[str | None, _check("Held-out examples, evaluated first and last.")] = None,
     eval_fraction: Annotated[
@@ -130,8 +134,11 @@ def finetune(
 
     if not output and not dry_run:
         raise ValueError("give the folder to write to, with --output")
-    given, on_step = context.params, lambda _: ctrl_c.lift_deadline(_SAVING)
-    options = resolve(flags.training_options(given) | {"on_step": on_step})  # before any download
+    if recompute and no_recompute:
+        raise ValueError("give --recompute or --no-recompute, not both")
+    given = context.params | {"recompute": recompute or (False if no_recompute else None)}
+    on_step = {"on_step": lambda _: ctrl_c.lift_deadline(_SAVING)}
+    options = resolve(flags.training_options(given) | on_step)  # before any download
     with joined(parse_device(given["device"])) as comm, warnings.catch_warnings():
         if comm.rank:
             warnings.simplefilter("ignore")  # rank 0 gives the same warnings

@@ -15,6 +15,7 @@ from boostr.errors import CheckpointError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.tokens import rate_factors
 from boostr.progress import on_terminal
+from boostr.quant.surgery import quantized_layers
 from boostr.training import progress, saving
 from boostr.training.best import BestWeights, best_step, evaluations_since_best
 from boostr.training.communicators import all_sum
@@ -97,6 +98,10 @@ def _prepare_model(run: Run, undo: ExitStack) -> Weights:
     undo.callback(model.eval)
     if run.options.recompute is not None:
         model.recompute = run.options.recompute
+    if not run.options.int8_gradients:  # before a sharded run copies the model
+        for layer in quantized_layers(model).values():
+            undo.callback(setattr, layer, "int8_gradients", layer.int8_gradients)
+            layer.int8_gradients = False
     if run.info.precision == "fp8":
         undo.enter_context(projecting_in_fp8(model))
     with interrupt_deferred():

@@ -40,6 +40,7 @@ class Options:
     packing: Flag = True  # concatenate a batch into one row instead of padding it
     precision: Precision | None = None  # the device's fastest by default
     recompute: Flag | None = None  # checkpoint all blocks or none; by default as memory needs
+    int8_gradients: Flag = True  # False keeps the backward pass of integer layers in floats
     shard: Flag = False  # shard weights, gradients and optimiser state over the ranks with FSDP2
     eval_data: Any = None  # held-out rows, in any form that `data` takes
     eval_fraction: Annotated[NonNegative, Field(lt=1)] = 0.0  # the share of rows to hold out

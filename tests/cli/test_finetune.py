@@ -145,3 +145,14 @@ def test_new_tokens_and_a_template_reach_a_gguf_file(run, tmp_path, flags):
     chat = [{"role": "user", "content": "<S><a><b>"}]
     ids = tokenizer.apply_chat_template(chat, return_dict=False)
     assert [token - first for token in ids] == [0, 2, 3, 1] and tokenizer.eos_token_id == ids[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "recompute"), [([], None), (["--recompute"], True), (["--no-recompute"], False)]
+)
+def test_recomputation_is_left_to_the_run_unless_a_flag_decides(run, monkeypatch, flags, recompute):
+    def refuse(model, data, output, options):
+        raise ValueError(f"recompute is {options.recompute}")
+
+    monkeypatch.setattr("boostr.training.api.prepared", refuse)
+    assert f"recompute is {recompute}" in run(*TRAIN, *flags)[2]

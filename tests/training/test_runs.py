@@ -15,6 +15,7 @@ import tiny
 import zoo
 from boostr.lora.surgery import adapted_layers
 from boostr.ops.cpu import memory
+from boostr.quant.surgery import quantized_layers
 
 ROWS = tiny.rows(9, 7, 8, 6)
 
@@ -165,3 +166,13 @@ def test_resuming_a_finished_run_leaves_its_model_in_the_output(tmp_path):
     boostr.save(tiny.model("mamba2"), tmp_path)
     boostr.finetune(tiny.model("llama"), ROWS, tmp_path, resume=True)
     assert boostr.load(tmp_path).config.model_type == "llama"
+
+
+def test_eight_bit_gradients_are_turned_off_for_one_run_only():
+    def note(_):
+        seen.append({layer.int8_gradients for layer in quantized_layers(model).values()})
+
+    model, seen = boostr.add_lora(boostr.quantize(tiny.model("llama"), "int8")), []
+    for option in {"int8_gradients": False}, {}:
+        boostr.finetune(model, ROWS, None, on_step=note, **option)
+    assert seen == [{False}, {True}]
