@@ -109,6 +109,13 @@ def test_whole_texts_are_not_messages_and_their_common_start_is_the_prompt(templ
         assert MODEL.tokenizer.decode(side.labels[side.labels >= 0]) == f"{answer}</s>"
 
 
+def test_answers_can_be_json():
+    as_text = TEXT | {"chosen": '{"tide": 1}', "rejected": "[]"}
+    assert tokens(pairs([TEXT | {"chosen": {"tide": 1}, "rejected": []}])) == tokens(
+        pairs([as_text])
+    )
+
+
 def test_columns_can_be_named():
     [pair] = pairs([{"ask": "Tide?", "chosen": "High.", "rejected": "Low."}], prompt_column="ask")
     assert tokens(pair.sides()) == as_examples([USER])
@@ -126,8 +133,8 @@ def test_columns_can_be_named():
         ([{"chosen": [GOOD], "rejected": [BAD]}], "part at message 1"),
         ([{"chosen": [USER, GOOD], "rejected": [EARLIER[0], BAD]}], "part at message 1"),
         ([{"chosen": [USER, GOOD], "rejected": [USER]}], "part at message 2"),
-        ([{"chosen": [], "rejected": []}], "no answer"),
-        ([TEXT | {"chosen": []}], "part at message 2"),
+        ([{"chosen": [USER], "rejected": [USER]}], "no answer"),
+        ([TEXT | {"chosen": [USER]}], "part at message 2"),
         ([TEXT | {"choices": ["a", "b"]}], "choices .* left out"),
         ([SHAPES["implicit"][0] | {"prompt": "Other"}], "prompt .* left out"),
         ([TEXT | {"rejected": "High."}], "in every row, chosen and rejected are the same"),
