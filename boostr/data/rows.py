@@ -172,8 +172,7 @@ class Columns:
             if isinstance(row, Cells) or len(as_json) == len(names):
                 values |= {name: json_column(values, name) for name in as_json}
         if kind in ("pair", "preference"):
-            answers = (name for name in names[kind == "pair" :] if is_json_answer(values[name]))
-            values |= {name: json_text(values[name], name) for name in answers}
+            values |= _json_answers(values, names, kind)
         fields.refuse_whole_column(values, names[0])
         if self.strict and not _is_learnt({k: v for k, v in values.items() if k not in names}):
             return None
@@ -260,6 +259,15 @@ def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:
                 )
             return False
     return True
+
+
+def _json_answers(values: Mapping[str, Any], names: tuple[str, ...], kind: str) -> dict[str, str]:
+    """Return the text of each answer that is a JSON object or array."""
+    found = [name for name in names[kind == "pair" :] if is_json_answer(values[name])]
+    is_plain_pair = kind == "pair" and not _is_conversation(values[names[0]])
+    if not (is_plain_pair or any(values[name] not in ([], ()) for name in found)):
+        return {}  # here, an empty list is more likely to be messages that are missing
+    return {name: json_text(values[name], name) for name in found}
 
 
 def _is_conversation(value: Any) -> bool:

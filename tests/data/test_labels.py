@@ -6,6 +6,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -156,3 +157,19 @@ def test_later_training_extends_replaces_or_ends_the_hold():
     assert held_after(labelled(0, 1)) == ["0", "1"]
     assert held_after(labelled(*range(100, 150))) is None  # these are not a few labels
     assert held_after(ROWS) and held_after([*ROWS, {"prompt": "Q", "completion": "A"}]) is None
+
+
+def test_held_out_labels_are_spelled_as_in_training(tmp_path):
+    def first_loss(label):
+        held_out = [{"text": "Hi", "label": label}]
+        return boostr.finetune(tiny.talker(), ROWS, None, steps=1, eval_data=held_out).eval_losses[
+            0
+        ]
+
+    with pytest.warns(UserWarning, match="'BUG' as 'bug'"):
+        assert first_loss("BUG") == first_loss("bug")
+    table = datasets.Dataset.from_list(ROWS).cast_column("label", datasets.ClassLabel(names=LABELS))
+    boostr.finetune(tiny.talker(), table, tmp_path, steps=1, eval_fraction=0.5)
+    assert set(answers(tmp_path / "held_out.jsonl")) <= set(LABELS)
+    config = transformers.GenerationConfig.from_pretrained(tmp_path)
+    assert config.classifier_labels == LABELS
