@@ -109,6 +109,10 @@ class LowRankDown : LowRank {
     for (Index r = 0; r < 4; ++r) fetch(down_.at(ranks.begin + width / 4 * r), kLead / 4);
     for (Index m = 0; m < count; ++m) {
       Row x = x_.row(tokens.begin + m);
+      if constexpr (std::is_same_v<T, float>) {
+        read(x, depth_, prepared_[m]);
+        continue;
+      }
       if (x.dtype != down_.dtype) {
         read(x, depth_, wide_);
         write(x = {rounded_, down_.dtype, 1}, depth_, wide_);
@@ -226,22 +230,25 @@ class LowRankUp : LowRank {
     Bits kept{};  // the lanes of a last, partial vector
     for (Index i = 0; i < rank - whole; ++i) kept[i] = ~0u;
     for (Index n = 0; n < width; n += kLanes) {
-      const auto ahead = reinterpret_cast<std::uintptr_t>(up + n * pitch) + kLead;
-      for (Index i = 0; i < kLanes * rank * Index{sizeof(T)}; i += 64) prefetch_stream(ahead + i);
       const bool is_inside = n + kLanes <= width && (n + kLanes - 1) * pitch + padded(rank) <= room;
       for (Index m = 0; m < count; ++m) {
         Vec sums[kLanes] = {};
-        const auto add = [&](Index r, auto get) {
+        const auto add = [&](Index r, auto get) __attribute__((always_inline)) {
           const Vec factors = load(scaled_[m] + r);
-          each<kLanes>([&](int i) { sums[i] = madd(factors, get(n + i), sums[i]); });
+          const T* row = up + n * pitch + r;
+          each<kLanes>([&](int i) __attribute__((always_inline)) {
+            prefetch_stream(reinterpret_cast<std::uintptr_t>(row) + kLead);
+            sums[i] = madd(factors, get(row), sums[i]);
+            row += pitch;
+            asm("" : "+r"(row));  // or each row gets a pointer of its own, and they spill
+          });
         };
         if (is_inside) {
           for (Index r = 0; r < whole; r += kLanes) {
-            add(r, [&](Index row) { return load(up + row * pitch + r); });
+            add(r, [](const T* row) { return load(row); });
           }
           if (whole < rank) {
-            add(whole,
-                [&](Index row) { return (Vec)((Bits)load(up + row * pitch + whole) & kept); });
+            add(whole, [&](const T* row) { return (Vec)((Bits)load(row) & kept); });
           }
           store(sums_[m] + n, lane_sums<kLanes>(sums));
         } else {
