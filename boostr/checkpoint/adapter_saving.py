@@ -145,9 +145,9 @@ def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[s
     try:
         tensors = (checkpoint := read_checkpoint(origin.files)).tensors
         built = build_on_meta((checkpoint := resolve_tied(checkpoint)).config)
-        free = {
-            key: getattr(model.config, key, None) for key in _FREE if hasattr(built.config, key)
-        }
+        free = {k: getattr(model.config, k) for k in _FREE if hasattr(model.config, k)}
+        if type(built.config) is not type(model.config):
+            return None
         if replace(built.config, **free) != model.config:
             return None
         matches = match_tensors(built, checkpoint)

@@ -95,7 +95,7 @@ def grow(model: Decoder, size: int) -> None:
         if (old := layer.weight).shape[0] >= size:
             continue
         if old not in grown:
-            grown[old] = resized(old, size) if isinstance(old, nn.Module) else _padded(old, size)
+            grown[old] = _padded(old, size) if isinstance(old, Tensor) else resized(old, size)
         layer.weight = grown[old]
         setattr(layer, "num_embeddings" if isinstance(layer, TABLES) else "out_features", size)
         if (bias := getattr(layer, "bias", None)) is not None:

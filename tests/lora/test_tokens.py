@@ -72,6 +72,17 @@ def test_the_rows_get_the_gradients_of_whole_tables(name, changes, few, monkeypa
         tiny.assert_matches(layer.lora_rows.grad, whole.get_submodule(path).weight.grad[layer.ids])
 
 
+@pytest.mark.parametrize("quant", ["int4", "fp8"])
+def test_the_rows_train_beside_quantised_tables(quant):
+    model = boostr.add_tokens(boostr.quantize(talker(spare=9), quant), NEW)
+    floats = tiny.dequantised(tiny.randomise_adapter(model).train())
+    losses = [one(IDS, labels=IDS).loss for one in (model, floats)]
+    tiny.assert_matches(*losses, 0.01)
+    sum(losses).backward()
+    for got, want in zip(trainable(model).values(), trainable(floats).values(), strict=True):
+        assert (got.grad - want.grad).norm() < 0.05 * want.grad.norm()
+
+
 @pytest.mark.parametrize("quant", [None, "int4", "fp8"])
 @pytest.mark.parametrize("name", ["llama", "gemma4_text"])
 def test_decode_steps_stay_native(name, quant, no_grad):
