@@ -18,7 +18,7 @@ class Generating(GenerationMixin):
     _decoder: Decoder
     _has_users_forward = False  # the engine would not call it
 
-    def _sample(  # type: ignore[override]
+    def _sample(
         self: Any,
         input_ids: Tensor,
         logits_processor: Any,

@@ -62,7 +62,7 @@ def run(
                 stack.enter_context(table.register_forward_hook(freeze))
             else:
                 inputs.checked_tokens(input_ids, None, vocabulary, decoder.config.hidden_size)
-                input_ids, inputs_embeds = None, freeze(table, (input_ids,), table(input_ids))
+                inputs_embeds, input_ids = freeze(table, (input_ids,), table(input_ids)), None
         own = None if cache is None else cache._with_room_for(decoder, *tokens.shape[:2])
         options.update(position_ids=position_ids, inputs_embeds=inputs_embeds, cache=own)
         out = decoder(input_ids, attention_mask, **options)

@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -93,10 +93,9 @@ def _hidden(
     real = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask != 0
     is_plain = positions is None and ids.dim() == 2 and real.shape == ids.shape
     can_pack = is_plain and labelled.any() and real[:, :-1][labelled].all()
-    out: Tensor
     if not can_pack or has_hooks(wrapper) or not may_pack(wrapper._decoder):
         out = wrapper.base_model(ids, mask, positions, use_cache=False).last_hidden_state
-        return out[:, :-1][labelled]
+        return cast(Tensor, out[:, :-1][labelled])
     # TRL shuffles the rows. Sorted, those with the same prompt are neighbours in the packed row.
     rows = [row[keep].tolist() for row, keep in zip(ids, real, strict=True)]
     order = torch.tensor(sorted(range(len(rows)), key=rows.__getitem__), device=ids.device)
@@ -104,7 +103,7 @@ def _hidden(
     packed, positions = ids[order][kept][None], (kept.cumsum(1) - 1)[kept][None]
     places = (kept.flatten().cumsum(0) - 1).view_as(kept)[order.argsort()]  # [B, S], in that row
     out = wrapper.base_model(packed, None, positions, share_prefixes=True).last_hidden_state
-    return out[0, places[:, :-1][labelled]]
+    return cast(Tensor, out[0, places[:, :-1][labelled]])
 
 
 def _scores(
