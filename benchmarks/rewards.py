@@ -78,7 +78,7 @@ def measure(who: str, dtype: str, args: argparse.Namespace) -> tuple[float, floa
             generation_kwargs={"suppress_tokens": [tokenizer.eos_token_id, *eos]},
             beta=args.beta,
             bf16=multiplies_bf16(),
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             use_cpu=True,
             save_strategy="no",
         )

@@ -77,7 +77,7 @@ config = trl.GRPOConfig(
     max_completion_length=TOKENS,
     learning_rate=5e-4,
     bf16=False,  # the frozen weights keep their own dtype, so autocast is not needed
-    gradient_checkpointing=False,
+    activation_checkpointing=False,
     use_cpu=not torch.cuda.is_available(),
 )
 rows = datasets.Dataset.from_list([question(0) for _ in range(2 * args.steps)])
