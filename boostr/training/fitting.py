@@ -41,7 +41,7 @@ _LEAST_TOKENS = 512  # a smaller pass is slower, so it is the last resort
 _USABLE = 0.9  # the share of the free memory to plan with, as the estimate is not exact
 # On a CPU, memory is shared with other programs. A pass takes at most this share of what the
 # weights and the optimiser hold, or this many bytes if that is more.
-_MODEST_SHARE, _MODEST_BYTES = 2 / 3, 1.05e9
+_MODEST_SHARE, _MODEST_BYTES = 2 / 3, 0.95e9
 
 
 def require_room_for_weights(run: Run) -> None:
