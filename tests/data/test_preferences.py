@@ -135,6 +135,7 @@ def test_columns_can_be_named():
         ([{"chosen": [USER, GOOD], "rejected": [USER]}], "part at message 2"),
         ([{"chosen": [USER], "rejected": [USER]}], "no answer"),
         ([TEXT | {"chosen": [EARLIER[0]]}], "part at message 2"),
+        ([TEXT | {"chosen": [GOOD], "rejected": []}], "part at message 2"),
         ([TEXT | {"choices": ["a", "b"]}], "choices .* left out"),
         ([SHAPES["implicit"][0] | {"prompt": "Other"}], "prompt .* left out"),
         ([TEXT | {"rejected": "High."}], "in every row, chosen and rejected are the same"),
