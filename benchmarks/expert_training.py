@@ -8,7 +8,6 @@ adapt attention and every expert. Every figure comes from a fresh process, on Li
 import argparse
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,12 +36,9 @@ SHAPES: dict[str, tuple[int, dict[str, Any]]] = {
 }  # fmt: skip
 
 
-@dataclass(frozen=True)
 class Case(training.Case):
-    quant: str | None = None
-
-    def model(self, dtype: str | None = None, device: str | None = None) -> Any:
-        model = boostr.load(self.folder, dtype=dtype, device=device, quant=self.quant)
+    def model(self, dtype: str | None = None, device: str | None = None, **options: Any) -> Any:
+        model = boostr.load(self.folder, dtype=dtype, device=device, **options)
         return boostr.add_lora(model, rank=RANK, alpha=ALPHA, experts=True)
 
 
@@ -77,18 +73,14 @@ def peer(implementation: str, dtype: str, case: Case) -> list[float]:
     return training.plain_loop(model, case, autocast, use_cache=False)
 
 
-def quantized(quant: str, case: Case) -> list[float]:
-    return training.finetune(Case(**vars(case) | {"quant": quant}))
-
-
-# "batched_mm" is left out: it copies an expert for each choice of each token, which needs 100 GB.
+# "batched_mm" is left out: its copy of an expert for every choice of a token does not fit memory.
 CONTESTANTS: dict[str, Callable[[Case], list[float]]] = {
     "peft": partial(peer, "grouped_mm", "float32"),
     "peft-eager": partial(peer, "eager", "float32"),
     "peft-bf16": partial(peer, "grouped_mm", "bfloat16"),
     "finetune": training.finetune,
-    "int8": partial(quantized, "int8"),
-    "int4": partial(quantized, "int4"),
+    "int8": partial(training.finetune, quant="int8"),
+    "int4": partial(training.finetune, quant="int4"),
 }
 
 
