@@ -5,6 +5,7 @@ and dropout's masks, so it is chosen once, and a resumed run keeps it.
 """
 
 import heapq
+import importlib
 import itertools
 import math
 import socket
@@ -91,8 +92,9 @@ class Plan:
         units = [[*block.parameters()] for block in model.layers if options.shard]
         units += [[parameter] for parameter in weights.trained.values()]
         self._gradients = _bytes(masters) + 6 * max(sum(p.numel() for p in u) for u in units)
+        if state.best and not run.output and self._device.type == "cpu":
+            self._gradients += _bytes(masters)  # at most, for the copy that keep_best holds
         self._free = _free_memory(self._device, run.comm)
-        self._room = _USABLE * self._free - self._gradients
         self._modest = math.inf
         # A user's code might notice more passes, or a block that runs twice.
         if self._device.type == "cpu" and not users_code(model):
@@ -119,7 +121,17 @@ class Plan:
             self._keep(RunInfo.read(run.output.folder).settings.get(PASS_TOKENS), coming)
         for batch in coming:
             self.check(batch)
+        passes = (one for batch in coming for own in self._passes_by_rank(batch) for one in own)
+        if any(map(self.recomputed, passes)):
+            importlib.import_module("torch._dynamo")  # checkpointing would, and it takes 150 MB
+            self._free = _free_memory(self._device, run.comm)
+            for batch in coming:
+                self.check(batch)
         state.info.settings[PASS_TOKENS] = self.tokens
+
+    @property
+    def _room(self) -> float:
+        return _USABLE * self._free - self._gradients
 
     def passes(self, batch: Batch) -> list[list[Example]]:
         """Return the examples of each pass that this rank makes for a step's `batch`."""
@@ -190,6 +202,7 @@ class Plan:
         return [*by(max), *by(sum)]
 
     def recomputed(self, examples: Batch) -> int:
+        """Return how many of the first blocks a pass over `examples` recomputes."""
         peaks = self._footprint.peaks(self._shape(examples))
         limit = max(min(self._room, self._modest), peaks[self._counts[-1]])
         return next(count for count in self._counts if peaks[count] <= limit)
