@@ -135,8 +135,10 @@ def activation(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device="cpu")
     block = np.empty(size + _CACHE_LINE, np.uint8)
     start = -block.__array_interface__["data"][0] % _CACHE_LINE
-    storage = torch.from_numpy(block[start : start + size]).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(tuple(shape))
+    count = size // dtype.itemsize
+    return torch.frombuffer(block.data, dtype=dtype, count=count, offset=start).resize_(
+        tuple(shape)
+    )
 
 
 @functools.cache

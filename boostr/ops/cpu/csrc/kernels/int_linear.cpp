@@ -136,9 +136,15 @@ class IntLinear {
             [&](int v) { strips[v] = weight_.strip(std::min(n + v * kLanes, last)); });
         products_.unpack(weight_, strips, stage, panel_);
         const bool goes_on = n + kPanelOutputs < outputs.end;
-        const NextPanel next = goes_on               ? codes_of(n + kPanelOutputs, stage)
-                               : stage + 1 < stages_ ? codes_of(outputs.begin, stage + 1)
-                                                     : codes_of(outputs.end, 0);
+        NextPanel next = goes_on               ? codes_of(n + kPanelOutputs, stage)
+                         : stage + 1 < stages_ ? codes_of(outputs.begin, stage + 1)
+                                               : codes_of(outputs.end, 0);
+        if (stage + 1 == stages_) {
+          const char* first = out_.row(slab.begin).from(n).data;
+          next.out = reinterpret_cast<std::uintptr_t>(first);
+          next.out_pitch = out_.row(slab.begin + 1).from(n).data - first;
+          next.out_bytes = kPanelOutputs * size_of(out_.dtype);
+        }
         products_.multiply(panel_, chunks, rounded_ + stage * rows * products_.stage_bytes, rows,
                            totals_ + n - outputs.begin, next);
       }

@@ -134,7 +134,15 @@ struct NextPanel {
     }
   }
 
+  // In a panel's last stage, the places that its next `rows` of outputs will be written to.
+  BOOSTR_INLINE void advance_outputs(Index rows) {
+    for (Index r = 0; r < rows && out_bytes; ++r, out += out_pitch) {
+      for (std::uintptr_t byte = 0; byte < out_bytes; byte += 64) prefetch_stream(out + byte);
+    }
+  }
+
   std::uintptr_t at, end, pitch, pace;  // in bytes
+  std::uintptr_t out = 0, out_pitch = 0, out_bytes = 0;
 };
 
 // A chunk's products by vector instructions.
@@ -175,6 +183,7 @@ void multiply_panel(const void* panel, Index chunks, const void* rounded, Index 
   next.pace = round_up(ceil_div(next.end - next.at, runs * chunks), 64);
   for (Index run = 0, first = 0; run < runs; ++run) {
     const Index height = rows / runs + (run < rows % runs);  // at least kPanelRows - 2
+    next.advance_outputs(height);
     with_constant<3>(height - (kPanelRows - 3), [&](auto more) {
       cross_panel<P, By, kPanelRows - 3 + more()>(
           static_cast<const typename P::Unpacked*>(panel), chunks,

@@ -79,7 +79,7 @@ class StartingTotals {
  public:
   StartingTotals(Arguments& a, const Tensor& x, const Tensor* adapter, float scale)
       : term_(a.local, x, adapter, scale),
-        dtype_(x.dtype),
+        x_(x),
         x_words_(take_matrix(a.local, term_.rank ? kTileRows : 0, max_words(x.width()))),
         narrow_words_{a.shared.take(x.rows() * max_words(term_.rank)), max_words(term_.rank)},
         packed_up_(a.local.take(kTileColumns * max_words(term_.rank))) {}
@@ -89,15 +89,19 @@ class StartingTotals {
   // Calls `visit(m)` for each of the rows, while that row of x is in cache.
   template <class Visit>
   void prepare(Range rows, Visit visit) const {
-    if (term_.rank) with_float_type(dtype_, [&](auto t) { term_.pack_down<decltype(t)>(); });
+    if (term_.rank) with_float_type(x_.dtype, [&](auto t) { term_.pack_down<decltype(t)>(); });
     for (Index first = rows.begin; first < rows.end; first += kTileRows) {
       const Range tile{first, std::min(first + kTileRows, rows.end)};
       if (term_.rank) {
-        with_float_type(dtype_, [&](auto t) {
+        with_float_type(x_.dtype, [&](auto t) {
           term_.narrow_rows<decltype(t)>(tile, x_words_, narrow_words_.from(first));
         });
       }
-      for (Index m = tile.begin; m < tile.end; ++m) visit(m);
+      for (Index m = tile.begin; m < tile.end; ++m) {
+        if (term_.rank && m + kTileRows < rows.end)
+          prefetch(x_.row(m + kTileRows), std::min<Index>(x_.width(), 2048));
+        visit(m);
+      }
     }
   }
 
@@ -108,7 +112,7 @@ class StartingTotals {
       for (Index r = 0; r < height; ++r) map(totals[r], width, [] { return Vec{}; });
       return;
     }
-    with_float_type(dtype_, [&](auto type) {
+    with_float_type(x_.dtype, [&](auto type) {
       using T = decltype(type);
       for (Index n = 0; n < width; n += kTileColumns) {
         const Index count = std::min<Index>(kTileColumns, width - n), first = columns.begin + n;
@@ -123,7 +127,7 @@ class StartingTotals {
 
  private:
   const LowRankTerm term_;
-  const DType dtype_;
+  const Tensor& x_;
   const Matrix x_words_, narrow_words_;
   float* const packed_up_;
 };

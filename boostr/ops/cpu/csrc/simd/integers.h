@@ -113,17 +113,17 @@ BOOSTR_INLINE Bits load_bytes(const void* from) {
 // The low bytes of the lanes of a, then those of b.
 BOOSTR_INLINE void store_bytes(void* to, Bits a, Bits b) {
 #if defined(BOOSTR_AVX512)
-  const __m128i both[] = {_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)a),
-                          _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)b)};
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)a));
+  _mm_storeu_si128(static_cast<__m128i*>(to) + 1, _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)b));
 #elif defined(BOOSTR_AVX2)
   __m128i halves[2];
   store_narrowed(halves, a & 0xffu, b & 0xffu);
-  const __m128i both = _mm_packus_epi16(halves[0], halves[1]);
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm_packus_epi16(halves[0], halves[1]));
 #else
   using Narrow = std::uint8_t __attribute__((vector_size(kLanes)));
   const Narrow both[] = {__builtin_convertvector(a, Narrow), __builtin_convertvector(b, Narrow)};
-#endif
   std::memcpy(to, &both, sizeof both);
+#endif
 }
 
 // A vector's worth of shorts, from signed bytes.
