@@ -40,6 +40,7 @@ _MOST_TOKENS = 1 << 20
 _MOST_CPU_TOKENS = 2048  # on a CPU, a larger pass is no faster
 _LEAST_TOKENS = 512  # a smaller pass is slower, so it is the last resort
 _USABLE = 0.9  # the share of the free memory to plan with, as the estimate is not exact
+_RECOMPUTING = 0.85  # the share of that for a pass that recomputes, which fragments the heap more
 # On a CPU, memory is shared with other programs. A pass takes at most this share of what the
 # weights and the optimiser hold, or this many bytes if that is more.
 _MODEST_SHARE, _MODEST_BYTES = 2 / 3, 0.95e9
@@ -204,7 +205,8 @@ class Plan:
     def recomputed(self, examples: Batch) -> int:
         """Return how many of the first blocks a pass over `examples` recomputes."""
         peaks = self._footprint.peaks(self._shape(examples))
-        limit = max(min(self._room, self._modest), peaks[self._counts[-1]])
+        limit = min(self._room, self._modest)
+        limit = max(limit if peaks[0] <= limit else _RECOMPUTING * limit, peaks[self._counts[-1]])
         return next(count for count in self._counts if peaks[count] <= limit)
 
     def _least(self, examples: Batch) -> int:
