@@ -6,7 +6,7 @@ M rows, K input width, N output width, R rank.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -54,11 +54,11 @@ class Projections:
         shape: Any,
         run: Callable[[], Tensor],
         bands: Callable[..., Bands],
-    ) -> Any:
+    ) -> Tensor:
         """Return `run()`, a product with the frozen weight that `bands(dtype)` dequantises."""
         held = [run]  # it refers to x, which the backward pass does not need
         weight = Frozen(shape, lambda *_: (held.pop()(), None), partial(self.by_bands, bands))
-        return self.linear(x, weight, bias)
+        return cast(Tensor, self.linear(x, weight, bias))
 
     def by_bands(
         self, bands: Callable[..., Bands], grad: Tensor, down: Any, up: Any, scale: float
@@ -94,7 +94,7 @@ class _Projection(torch.autograd.Function):
         ctx.kernels, ctx.needs = kernels, ctx.needs_input_grad[1:]
         ctx.make_x, inputs = recomputation_of(x) if ctx.needs[1] or ctx.needs[3] else (None, ())
         ctx.save_for_backward(None if ctx.frozen else weight, down, up, narrow, *inputs)
-        return out  # type: ignore[no-any-return]
+        return out
 
     @staticmethod
     @first_order

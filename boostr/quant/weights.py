@@ -248,13 +248,13 @@ class IntWeight(QuantizedWeight):
         """Compute `qlora_linear` with this weight. `adapter` is its down, up and scale."""
         down, up, scale = adapter or (None, None, 0.0)
         x, down = self._in_held_order(x), None if down is None else self._in_held_order(down)
-        held = self.codes, self.scales
-        return qlora.qlora_linear(x, *held, bias, down, up, scale, **self._layout, **how)
+        options = self._layout | how
+        return qlora.qlora_linear(x, self.codes, self.scales, bias, down, up, scale, **options)
 
     def cross_entropy(self, x: Tensor, labels: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
         """Compute `qlora_cross_entropy` with this weight."""
-        x, held = self._in_held_order(x), (self.codes, self.scales)
-        return qlora.qlora_cross_entropy(x, *held, labels, bias, **self._layout, **how)
+        x, options = self._in_held_order(x), self._layout | how
+        return qlora.qlora_cross_entropy(x, self.codes, self.scales, labels, bias, **options)
 
     def _project_heads(self, x: Tensor, **part: Any) -> Tensor:
         return heads.int_head_linear(x, self.codes, self.scales, **self._layout, **part)

@@ -53,7 +53,7 @@ class StackedLinear(nn.Module):
 class Head(Linear):
     """The output projection. It computes the loss, since FSDP gathers its weight only in here."""
 
-    def forward(self, x: Tensor, *, labels: Tensor | None = None, **loss: Any) -> Tensor:
+    def forward(self, x: Tensor, *, labels: Tensor | None = None, **loss: Any) -> Tensor:  # type: ignore[override]
         """Return the logits or, given `labels`, `ops.linear_cross_entropy` with these keywords."""
         if labels is None:
             return super().forward(x)
