@@ -244,7 +244,7 @@ class IntWeight(QuantizedWeight):
     def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         return integer.int_linear(x, self.codes, self.scales, bias, precise=precise, **self._layout)
 
-    def project_trained(self, x: Tensor, bias: Tensor | None, *adapter: Any, **how: bool) -> Tensor:
+    def project_trained(self, x: Tensor, bias: Tensor | None, *adapter: Any, **how: Any) -> Tensor:
         """Compute `qlora_linear` with this weight. `adapter` is its down, up and scale."""
         down, up, scale = adapter or (None, None, 0.0)
         x, down = self._in_held_order(x), None if down is None else self._in_held_order(down)

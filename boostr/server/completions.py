@@ -91,7 +91,7 @@ class Completions(Choices):
         if (escaped := self._template.escaped_text(prompt)) == prompt:
             return prompt
         if must_ask:
-            at = shared_length(escaped, prompt) - 1  # type: ignore[arg-type]
+            at = shared_length(escaped, prompt) - 1
             problem = (
                 f"the prompt spells a control token, at {prompt[at : at + 24]!r}; send "
                 '"parse_special": true to mean the token, or false to mean the text. '
