@@ -1,6 +1,6 @@
 """LoRA on the stacked weights of a mixture's experts."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 
@@ -54,13 +54,3 @@ def share_down_factors(model: nn.Module) -> None:
 
 def have_one_down_factor(layers: Iterable[nn.Module]) -> bool:
     return len({id(getattr(layer, "lora_A", layer)) for layer in layers}) == 1
-
-
-def separate_down_factors(model: nn.Module, paths: Container[str]) -> None:
-    """Give the adapted stacks at these paths an A to themselves, if they shared an earlier one."""
-    seen = set()
-    for path, layer in model.named_modules():
-        if isinstance(layer, AdaptedStack):
-            if layer.lora_A in seen and path in paths:
-                layer.lora_A = nn.Parameter(layer.lora_A.detach().clone())
-            seen.add(layer.lora_A)

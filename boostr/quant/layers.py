@@ -93,7 +93,8 @@ class QuantizedStack(QuantizedLayer):
         self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor, experts: Tensor) -> Tensor:
-        return self.weight.project_chosen(x, experts, self._bias_for(x))
+        bias = self._bias_for(x)
+        return self.weight.project_chosen(x, experts, bias, int8_gradient=self.int8_gradients)
 
     def _float_layer(self) -> nn.Module:
         count, outputs, inputs = self.weight.shape

@@ -281,7 +281,7 @@ class StackedWeight(QuantizedWeight):
         codes, scales = zip(*(part.stored() for part in self.matrices()), strict=True)
         return torch.stack(codes), torch.stack(scales)
 
-    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None) -> Tensor:
+    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None, **how: bool) -> Tensor:
         x = self._in_held_order(x, chosen)
         if self.scheme.format == "fp8":
             held = self.codes.view(FP8), self.scales
@@ -289,7 +289,7 @@ class StackedWeight(QuantizedWeight):
                 x, chosen, *held, granularity=self.scheme.granularity, bias=bias
             )
         return experts.int_expert_linear(
-            x, chosen, self.codes, self.scales, bias=bias, **self._layout
+            x, chosen, self.codes, self.scales, bias=bias, **self._layout, **how
         )
 
 

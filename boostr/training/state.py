@@ -19,7 +19,6 @@ from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.tensors import write_safetensors
 from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
-from boostr.lora.stacks import separate_down_factors
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
 from boostr.models import Decoder
 from boostr.training.best import BestWeights
@@ -173,16 +172,12 @@ class State:
 
 
 def restore_targets(model: Decoder, folder: Path) -> None:
-    """Give the adapter any factors that the saved run trained and a new one would lack.
-
-    0.1.0 adapted layers that peft refuses, and loaded peft's one A for gate and up as two.
-    """
+    """Adapt any layers that peft refuses, if the saved run trained them, as 0.1.0 did."""
     adapted = adapted_layers(model)
     if adapted and (folder / STATE_TENSORS).is_file():
         like = next(iter(adapted.values()))
         with _open_tensors(folder) as file:
             keys = set(file.keys())
-        separate_down_factors(model, {p for p in adapted if f"weight/{p}.lora_A" in keys})
         for path in adaptable_layers(model):
             was_trained = f"weight/{path}.lora_A" in keys
             if was_trained and peft_refuses(model, path) and path not in adapted:

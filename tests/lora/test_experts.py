@@ -14,7 +14,6 @@ import boostr
 import tiny
 import zoo
 from boostr import cli, ops
-from boostr.lora.stacks import separate_down_factors
 from boostr.lora.surgery import adapted_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
@@ -115,16 +114,27 @@ def test_the_command_adapts_experts(tmp_path, monkeypatch):
     assert {path.rpartition(".")[2] for path in paths} >= {"q_proj", "w1", "w2", "w3"}
 
 
-@pytest.mark.parametrize("was_shared", [True, False], ids=["now", "as 0.1.0 loaded peft's"])
-def test_a_run_resumes_exactly(tmp_path, was_shared):
+def test_a_run_resumes_exactly(tmp_path):
     boostr.save_adapter(adapted(zoo.model("mixtral")), tmp_path / "start")
 
-    def train(output, shares=True, **options):
+    def train(output, **options):
         model = boostr.load(tmp_path / "start")
-        separate_down_factors(model, () if shares else adapted_layers(model))
         rows, options = [{"input_ids": IDS[0]}], options | dict(steps=3, lr=1e-2, progress=False)
         return boostr.finetune(model, rows, output, **options).losses, len(trained(model))
 
     with pytest.raises(KeyboardInterrupt):
-        train(tmp_path / "run", was_shared, on_step=lambda _: signal.raise_signal(signal.SIGINT))
-    assert train(tmp_path / "run", resume=True) == train(None, was_shared)
+        train(tmp_path / "run", on_step=lambda _: signal.raise_signal(signal.SIGINT))
+    assert train(tmp_path / "run", resume=True) == train(None)
+
+
+def test_the_gradient_through_integer_experts_is_rounded_unless_that_is_turned_off():
+    model, gradients = boostr.quantize(zoo.model("mixtral"), "int8"), []
+    stack, chosen = model.layers[0].block_sparse_moe.experts.w2, torch.randint(2, (20, 1))
+    x = torch.randn(20, stack.weight.shape[2], requires_grad=True)
+    slopes = torch.randn(20, 1, stack.weight.shape[1])
+    for rounds in True, False:
+        stack.int8_gradients = rounds
+        gradients += torch.autograd.grad(stack(x, chosen), x, slopes)
+    want = (slopes @ stack.weight.dequantize()[chosen[:, 0]])[:, 0]
+    rounded, exact = ((got - want).norm() / want.norm() for got in gradients)
+    assert exact < 1e-5 and 1e-3 < rounded < 0.02
