@@ -108,6 +108,15 @@ def test_the_head_gives_trls_scores_and_gradients(name, pair, monkeypatch):
     assert_matches(*results)
 
 
+def test_autocast_does_not_round_the_entropy(pair):
+    (wrapper, _), ids = pair("llama"), tiny.ids(1, 9)
+    add_fused_lm_head(wrapper, outputs=("entropy",))
+    with torch.autocast("cpu"):
+        got = wrapper(input_ids=ids, labels=ids, fused_lm_head=True).entropy
+        logits = wrapper(input_ids=ids).logits[:, :-1].float()
+    assert_matches(got, torch.distributions.Categorical(logits=logits).entropy())
+
+
 def test_the_head_runs_only_where_there_is_a_label(pair, monkeypatch):
     (wrapper, _), rows, compute = pair("llama"), [], Decoder.compute_logits
     monkeypatch.setattr(Decoder, "compute_logits", lambda m, x: rows.append(x) or compute(m, x))

@@ -37,7 +37,7 @@ _ARGUMENTS = {
 # Each maps the logits and their log-softmax [N, vocabulary], and the labels [N], to a score [N].
 _SCORES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
     "log_probs": lambda _, logs, labels: logs.gather(1, labels[:, None])[:, 0],
-    "entropy": lambda _, logs, labels: -torch.linalg.vecdot(logs.exp(), logs),
+    "entropy": lambda _, logs, labels: -(logs.exp() * logs).sum(1),  # autocast would round a dot
     "mean_logits": lambda logits, _, labels: logits.detach().mean(1),
     "is_top1": lambda logits, _, labels: logits.argmax(1) == labels,
 }
