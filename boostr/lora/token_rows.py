@@ -104,8 +104,8 @@ class TokenRowsHead(TokenRows):
         change = self.lora_rows - rows_of(self.base_layer.weight, self.ids)
         up = x.new_zeros(self.out_features, len(self.ids))
         up[self.ids, torch.arange(len(self.ids), device=x.device)] = 1
-        loss |= {"narrow": ops.linear(x, change.to(x.dtype)), "up": up}
-        total: Tensor = self.base_layer(x, labels=labels, **loss)
+        narrow = ops.linear(x, change.to(x.dtype)).to(x.dtype)  # autocast may give another dtype
+        total: Tensor = self.base_layer(x, labels=labels, **loss | {"narrow": narrow, "up": up})
         return total
 
     loss_forward = forward

@@ -87,9 +87,7 @@ def grow(model: Decoder, size: int) -> None:
     needed = sum(w.nbytes for w in dict.fromkeys(weights) if w.shape[0] < size)
     require_memory("a larger vocabulary", needed, model.device, lambda _: "free some memory")
     model.cache_pool.clear()
-    for weight in weights:
-        if isinstance(weight, QuantizedWeight) and not has_separate_rows(weight):
-            dequantize(model, weight)  # a new row would have to share the old rows' scale
+    _separate_rows(model)
     grown: dict[Any, Any] = {}  # tied layers stay tied
     for layer in map(_base, surgery.tables(model).values()):
         if (old := layer.weight).shape[0] >= size:
@@ -110,6 +108,8 @@ def train_rows(model: Decoder, rows: Mapping[str, Rows]) -> None:
 
     A tied head takes the embedding's.
     """
+    if any(rows.values()):
+        _separate_rows(model)
     is_tied, parameters = surgery.is_tied(model), {}
     for path, layer in surgery.tables(model).items():
         source = "embed_tokens" if is_tied and path == "lm_head" else path
@@ -164,6 +164,13 @@ def _first_rows(model: Decoder, path: str, ids: Sequence[int], extension: Extens
         sources = [token] if token < known else [i for i in pieces.get(token, ()) if i < known]
         rows[token] = rows_of(weight, every[sources]).mean(0) if sources else mean
     return rows
+
+
+def _separate_rows(model: Decoder) -> None:
+    """Dequantise any table whose rows share a scale, since no row of it can change alone."""
+    for weight in [layer.weight for layer in surgery.tables(model).values()]:
+        if isinstance(weight, QuantizedWeight) and not has_separate_rows(weight):
+            dequantize(model, weight)
 
 
 def _padded(tensor: Tensor, rows: int) -> nn.Parameter:

@@ -9,7 +9,12 @@ import boostr
 import ggufs
 import tiny
 import zoo
+from boostr.checkpoint.adapter_loading import apply_adapter, read_adapter
+from boostr.checkpoint.source import open_source
 from boostr.lora import surgery
+from boostr.quant.schemes import FP8, Scheme
+from boostr.quant.surgery import swap_in
+from boostr.quant.weights import give_memory, new_weight
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 NEW, FIRST = ["<a>", "<b>", "wibble"], tiny.FIRST_PIECE
@@ -171,3 +176,17 @@ def test_an_engine_serves_them_only_as_the_model(tmp_path, lora):
     with boostr.Engine(model) as engine:
         got = engine.generate("<a>wibble", **options)
     assert got.text == boostr.generate(model, "<a>wibble", **options).text
+
+
+def test_rows_load_onto_a_head_with_one_scale_and_merge(tmp_path, no_grad):
+    base = save_base(tmp_path, spare=9)
+    boostr.save_adapter(extended(base), tmp_path / "adapter")
+    model = boostr.load(base)
+    weight = new_weight((floats := model.lm_head.weight).shape, Scheme("fp8", "tensor"))
+    give_memory([weight], torch.float32, floats.device)
+    weight.codes.copy_((floats * 64).to(FP8).view(weight.codes.dtype))
+    weight.scales.fill_(1 / 64)
+    swap_in(model, {floats: weight})
+    apply_adapter(model, read_adapter(open_source(tmp_path / "adapter")))
+    want = model(IDS).logits
+    tiny.assert_matches(boostr.merge_lora(model)(IDS).logits, want)

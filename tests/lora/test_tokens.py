@@ -72,11 +72,12 @@ def test_the_rows_get_the_gradients_of_whole_tables(name, changes, few, monkeypa
         tiny.assert_matches(layer.lora_rows.grad, whole.get_submodule(path).weight.grad[layer.ids])
 
 
-@pytest.mark.parametrize("quant", ["int4", "fp8"])
-def test_the_rows_train_beside_quantised_tables(quant):
+@pytest.mark.parametrize(("quant", "autocast"), [("int4", False), ("fp8", False), ("int8", True)])
+def test_the_rows_train_beside_quantised_tables(quant, autocast):
     model = boostr.add_tokens(boostr.quantize(talker(spare=9), quant), NEW)
     floats = tiny.dequantised(tiny.randomise_adapter(model).train())
-    losses = [one(IDS, labels=IDS).loss for one in (model, floats)]
+    with torch.autocast("cpu", enabled=autocast):
+        losses = [one(IDS, labels=IDS).loss for one in (model, floats)]
     tiny.assert_matches(*losses, 0.01)
     sum(losses).backward()
     for got, want in zip(trainable(model).values(), trainable(floats).values(), strict=True):
