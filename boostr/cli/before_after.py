@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
 from boostr.training.examples import Example, PreferencePair
 from boostr.training.loop import Result
+from boostr.training.options import Options
+from boostr.training.output import HELD_OUT
 
 _SECONDS = 20.0  # for all of one model's answers; each gets at least its first token
 _ANSWER_TOKENS = 64
@@ -56,7 +59,7 @@ def _question(model: Decoder, row: Row, example: Example) -> Question:
     end = start + int(learnt[start:].argmin())
     if start == 1:  # a text, which has no prompt
         start = max(1, min(end // 2, _TEXT_PROMPT))
-    row = row.as_chat().chosen if isinstance(row, Preference) else row
+    row = row.chosen if isinstance(row, Preference) else row
     row = row.as_chat() if isinstance(row, Pair) else row
     asked = row.messages[row.learnt_turns()[0] - 1]["content"] if isinstance(row, Chat) else None
     prompt = asked if isinstance(asked, str) else _text(model, ids[:start])
@@ -64,14 +67,15 @@ def _question(model: Decoder, row: Row, example: Example) -> Question:
     return Question(ids[:start], prompt, _text(model, ids[start:shown]) + _CUT * (shown < end))
 
 
-def answers(model: Decoder, asked: Sequence[Question]) -> list[str | None]:
+def answers(model: Decoder, asked: Sequence[Question], options: Options) -> list[str | None]:
     """Answer greedily, within a time limit. A failure is only a warning, and gives None."""
     found: list[str | None] = []
+    how: dict[str, Any] = dict(max_new_tokens=_ANSWER_TOKENS, temperature=0)
+    how |= dict(chat=options.chat, template_args=options.template_args)  # these shape a label
     for question in asked:
         deadline, tokens, is_whole = time.monotonic() + _SECONDS / len(asked), [], False
-        limits = {"max_new_tokens": _ANSWER_TOKENS, "temperature": 0}
         try:
-            for delta in stream(model, question.ids, parts=True, **limits):
+            for delta in stream(model, question.ids, parts=True, **how):
                 tokens += delta.tokens
                 is_whole = delta.finish_reason not in (None, "length")
                 if time.monotonic() > deadline:
@@ -90,7 +94,21 @@ def _text(model: Decoder, ids: list[int]) -> str:
     return str(decoded)
 
 
-def show_samples(samples: Sequence[dict[str, Any]]) -> None:
+def show_summary(
+    output: str, result: Result, samples: Sequence[dict[str, Any]], was_split: bool
+) -> None:
+    _show_samples(samples)
+    held_out = dict(zip(result.eval_steps, result.eval_losses, strict=True))
+    _show_losses(result, held_out)
+    if was_split:
+        terminal.show(f"the held-out rows are in {Path(output, HELD_OUT)}")
+    line = f"wrote {output} after {terminal.counted(len(result.losses), 'step')}"
+    if result.kept_step in held_out:
+        line += f", held-out loss {held_out[result.kept_step]:.4f}"
+    terminal.show(line)
+
+
+def _show_samples(samples: Sequence[dict[str, Any]]) -> None:
     for sample in samples:
         terminal.show("Held-out example" if sample["held_out"] else "Training example")
         for name in "prompt", "expected", "before", "after":
@@ -103,12 +121,9 @@ def show_samples(samples: Sequence[dict[str, Any]]) -> None:
         terminal.show("")
 
 
-def show_losses(result: Result) -> None:
+def _show_losses(result: Result, held_out: dict[int, float]) -> None:
     """Compare the held-out loss or, without one, the first and last training losses."""
-    taken, held_out = (
-        len(result.losses),
-        dict(zip(result.eval_steps, result.eval_losses, strict=True)),
-    )
+    taken = len(result.losses)
     if result.stop_reason == "patience":
         terminal.show(f"stopped early at step {taken}, as the held-out loss had stopped falling")
     if result.kept_step in held_out:
@@ -116,8 +131,8 @@ def show_losses(result: Result) -> None:
         line = f"held-out loss: {before}{held_out[result.kept_step]:.4f} after"
         if result.kept_step != taken:
             line += f" (at step {result.kept_step}, which was kept)"
-        elif (best := result.best_step) not in (None, taken):
-            line += f" (lowest at step {best}: {held_out[best or 0]:.4f}; --keep-best ends there)"
+        elif (best := result.best_step) is not None and best != taken:
+            line += f" (lowest at step {best}: {held_out[best]:.4f}; --keep-best ends there)"
         terminal.show(line)
     else:
         last = result.losses[-max(1, taken // 10) :]

@@ -1,7 +1,6 @@
 """`boostr finetune`."""
 
 import dataclasses
-import itertools
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -14,7 +13,6 @@ from boostr.interrupts import ending_as_on_ctrl_c
 
 if TYPE_CHECKING:
     from boostr.models import Decoder
-    from boostr.training.examples import Example
     from boostr.training.loop import Result
     from boostr.training.options import Options
 
@@ -127,6 +125,8 @@ def finetune(
 ) -> None:
     """Train a LoRA adapter, or the whole model, on a file of examples."""
     from boostr.checkpoint.loading import parse_device
+    from boostr.cli.before_after import show_summary
+    from boostr.cli.dry_run import check_data, show_first_example
     from boostr.training.communicators import joined
     from boostr.training.options import resolve
     from boostr.training.output import Output
@@ -148,7 +148,7 @@ def finetune(
             if output:
                 Output(output, loaded, writes=False).check(resume, overwrite)
             with system_prompt(loaded, options):
-                report = _first_example(loaded, data, options)
+                report = check_data(loaded, data, options)
         else:
             result, answered = _train(loaded, options, given, 0 if comm.rank else samples)
             report = {"output": output, **dataclasses.asdict(result), "samples": answered}
@@ -157,9 +157,9 @@ def finetune(
     if as_json:
         terminal.show_json(report)
     elif dry_run:
-        _show_first_example(report)
+        show_first_example(report)
     else:
-        _show_summary(str(output), result, answered, was_split=bool(eval_fraction))
+        show_summary(str(output), result, answered, was_split=bool(eval_fraction))
 
 
 def _train(
@@ -180,42 +180,14 @@ def _train(
         prepared(model, given["data"], given["output"], options) as run,
     ):
         asked = questions(model, run.held_out.previews or run.examples.previews, samples)
-        before = [None] * len(asked) if is_trained else answers(model, asked)
+        before = [None] * len(asked) if is_trained else answers(model, asked, options)
         result = train(run)
     ctrl_c.lift_deadline()  # nothing is left to save
     held_out = bool(run.held_out.examples)
     return result, [
         dict(prompt=q.prompt, expected=q.expected, before=first, after=last, held_out=held_out)
-        for q, first, last in zip(asked, before, answers(model, asked), strict=True)
+        for q, first, last in zip(asked, before, answers(model, asked, options), strict=True)
     ]
-
-
-def _show_summary(
-    output: str, result: "Result", samples: list[dict[str, Any]], was_split: bool
-) -> None:
-    from boostr.cli.before_after import show_losses, show_samples
-    from boostr.training.output import HELD_OUT
-
-    show_samples(samples)
-    show_losses(result)
-    if was_split:
-        terminal.show(f"the held-out rows are in {Path(output, HELD_OUT)}")
-    line = f"wrote {output} after {terminal.counted(len(result.losses), 'step')}"
-    if result.kept_step in result.eval_steps:
-        line += (
-            f", held-out loss {result.eval_losses[result.eval_steps.index(result.kept_step)]:.4f}"
-        )
-    terminal.show(line)
-
-
-def _show_first_example(report: dict[str, Any]) -> None:
-    for name, title in ("first", ""), ("rejected", "rejected:\n"):
-        if name in report:
-            runs = (f"⟦{text}⟧" if learnt else text for text, learnt in report[name])
-            terminal.show(title + "".join(runs))
-    counts = "{tokens} tokens, {trained_tokens} of them ⟦trained⟧".format(**report)
-    held_out = f"; {count} more held out" if (count := report["held_out_examples"]) else ""
-    terminal.note(f"{terminal.counted(report['examples'], 'example')}, {counts}{held_out}")
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":
@@ -270,31 +242,3 @@ def _add_tokens(model: "Decoder", given: Mapping[str, Any]) -> None:
 def _items(values: Iterable[str]) -> list[str]:
     """Split a repeatable flag's values at commas and spaces."""
     return " ".join(values).replace(",", " ").split()
-
-
-def _first_example(model: "Decoder", data: str, options: "Options") -> dict[str, Any]:
-    from boostr.training.data import Examples
-    from boostr.training.examples import PreferencePair
-    from boostr.training.holdout import held_out_from
-
-    read = Examples(model, data, options, preferences=True)
-    held_out, rest = held_out_from(model, read, options)
-    examples = rest or read.all()
-    sides = examples[0].sides() if isinstance(examples[0], PreferencePair) else examples[:1]
-    shown = {name: _marked(model, e) for name, e in zip(("first", "rejected"), sides, strict=False)}
-    return {**shown, **flags.counts(examples), "held_out_examples": len(held_out.examples)}
-
-
-def _marked(model: "Decoder", example: "Example") -> list[tuple[str, bool]]:
-    """Split an example's text into runs, and say of each whether it is trained on."""
-    ids, learnt = example.ids.tolist(), [False, *(example.labels[1:] >= 0).tolist()]
-    runs, end, before = [], 0, ""
-    for trained, run in itertools.groupby(learnt):
-        start, end = end, end + len(list(run))
-        if model.metadata.load_tokenizer is None:
-            text = "".join(f" {token}" for token in ids[start:end])
-        else:  # decoded from the start, since a token alone can lose its leading space
-            whole = model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False)
-            text, before = whole[len(before) :], whole
-        runs.append((text, trained))
-    return runs

@@ -32,7 +32,7 @@ def show_details(found: "Evaluation") -> None:
     notes = (
         (found.outside_labels, "not among the labels; --hold-labels allows no others"),
         (found.unfinished, "still reasoning at the limit; --max-new-tokens raises it"),
-        (found.skipped, "left out of the accuracy, as cut short or without an end token"),
+        (found.skipped, "left out of the accuracy, as cut short, or with no text or end token"),
     )
     for count, what in notes:
         if count:

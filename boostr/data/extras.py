@@ -33,6 +33,11 @@ QUESTION_PARTS = (
     *("choices", "options", "endings", "a", "opa", "ending0", "sol1"),
     *(kind + gap + mark for kind in ("option", "choice") for gap in ("", "_") for mark in "a1"),
 )
+# A classifier's label may be about two texts, as in entailment or paraphrase data.
+PAIRED_TEXTS = (
+    *("sentence", "text_pair", "premise", "hypothesis", "claim", "evidence"),
+    *map("".join, itertools.product(("sentence", "text", "question"), ("", "_"), "12ab")),
+)
 # Columns that belong in the answer, or that say whether the answer is a good one.
 ANSWER_PARTS = (
     *(*ANSWERS, "label", "labels", "tool_calls", "function_call"),

@@ -8,12 +8,6 @@ from boostr.data.encoding import shared_length
 from boostr.data.fields import json_column
 from boostr.data.messages import Message, is_message, is_messages_as_text, normalized_messages
 
-# The columns of the better answer and of the worse one.
-ANSWERS = (
-    ("chosen", "rejected"),
-    ("chosen_response", "rejected_response"),
-    ("preferred_output", "non_preferred_output"),
-)
 CONVERSATIONS = "messages", "conversations", "conversation"
 # The prompt is in the first of these columns that the row fills.
 _PROMPTS = *CONVERSATIONS, "prompt", "question", "instruction", "query", "input", "context"

@@ -24,7 +24,7 @@ from boostr.labels import IGNORED_LABEL
 # The columns that make each kind of row. The first form that a row fits decides.
 _FORMS = (
     ("ids", ("input_ids",)),
-    *(("preference", names) for names in preferences.ANSWERS),
+    ("preference", ("chosen", "rejected")),
     ("chat", ("messages",)),
     ("chat", ("conversations",)),
     ("chat", ("conversation",)),
@@ -36,6 +36,8 @@ _FORMS = (
     ("pair", ("question", "response")),
     *(("label", (name, "label")) for name in ("text", "prompt", "question", "sentence")),
     ("text", ("text",)),
+    ("preference", ("chosen_response", "rejected_response")),
+    ("preference", ("preferred_output", "non_preferred_output")),
 )
 _MASKS = "completion_mask", "assistant_masks", "loss_mask"
 _PER_TOKEN = ("labels", "attention_mask", *_MASKS)
@@ -167,7 +169,10 @@ class Columns:
             raise ValueError(f"the row's {missing[0]} is null")
         if kind == "preference":
             values = preferences.unpacked(values, names, isinstance(row, Cells))
-        if kind == "pair":  # outside CSV, JSON on one side only may be meant as literal text
+        if kind in (
+            "pair",
+            "label",
+        ):  # outside CSV, JSON on one side only may be meant as literal text
             as_json = [name for name in names if is_messages_as_text(values[name])]
             if isinstance(row, Cells) or len(as_json) == len(names):
                 values |= {name: json_column(values, name) for name in as_json}
@@ -197,6 +202,7 @@ class Columns:
         used += extras.PROMPTS * bool(self.prompt or self.messages or self.text)
         used += extras.ANSWERS * bool(self.completion or self.messages or self.label)
         used += ["label"] * bool(self.label)
+        parts += extras.PAIRED_TEXTS * (kind == "label")
         example: Pair | Chat
         if kind == "chat":
             example = _chat(json_column(values, names[0]), values)
@@ -242,9 +248,11 @@ class Columns:
             return _FORMS if self.strict else [form for form in _FORMS if form[0] != "label"]
         usual = (names for kind, names in _FORMS if kind == "pair")
         pairs = dict.fromkeys((self.prompt or p[0], self.completion or p[-1]) for p in usual)
-        both = [form for form in _FORMS if form[0] == "preference" and not self.completion]
-        both += [("pair", tuple(map(normal_name, names))) for names in pairs]
-        return both + [("label", (normal_name(self.prompt), "label"))] * (not self.completion)
+        named = [("pair", tuple(map(normal_name, names))) for names in pairs]
+        if self.completion:
+            return named
+        chosen, *others = (form for form in _FORMS if form[0] == "preference")
+        return [chosen, *named, ("label", (normal_name(self.prompt), "label")), *others]
 
 
 def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:

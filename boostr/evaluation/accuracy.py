@@ -37,7 +37,7 @@ class Confusion(NamedTuple):
 class Accuracy:
     answers: int = 0  # that were compared
     correct: int = 0
-    skipped: int = 0  # references that were cut short, or that have no end token
+    skipped: int = 0  # references that were cut short, or that have no text or no end token
     unfinished: int = 0  # wrong answers that were still reasoning when their tokens ran out
     # The rest are empty unless the references are a few labels.
     labels: dict[str, int] = field(default_factory=dict)  # how often each is the reference
@@ -154,11 +154,12 @@ def _answer_spans(example: Example) -> Iterator[tuple[int, int]]:
 def _question(
     model: Decoder, example: Example, start: int, length: int, settings: generation.Options
 ) -> _Question | None:
-    """Return None if the reference is not whole, or could not be generated in the context."""
+    """Return None if the reference is not whole, has no text, or does not fit the context."""
     *tokens, last = example.labels[start : start + length].tolist()
     context = model.config.context_length
     if last not in settings.end_tokens or (context and start + length > context):
         return None
     assert settings.reply_format is not None
     reply = read(settings.reply_format, example.ids[:start].tolist(), tokens)
-    return _Question(example, start, length, reply.text.strip())
+    # Special tokens give no text, so any answer made of them would match any other.
+    return _Question(example, start, length, text) if (text := reply.text.strip()) else None

@@ -138,12 +138,12 @@ class Encoder:
                 "end each answer after the first turn in which they differ"
             )
         limit = self.max_length
-        shared = max(encoding.shared_length(chosen.ids[:limit], rejected.ids[:limit]), 1)
+        shared = encoding.shared_length(chosen.ids[:limit], rejected.ids[:limit])
         sides = []
         for whole in chosen, rejected:
             labels = whole.labels[:limit]
             if isinstance(row.chosen, str):  # the prompt is whatever the two texts start with
-                labels[:shared] = [IGNORED_LABEL] * shared
+                labels[: shared or 1] = [IGNORED_LABEL] * (shared or 1)
             sides.append(self._example(whole.ids[:limit], labels))
         differ = any((side.labels[shared:] != IGNORED_LABEL).any() for side in sides)
         pairs: list[Example] = [PreferencePair(sides[0], sides[1], shared)] if differ else []

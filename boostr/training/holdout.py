@@ -6,6 +6,7 @@ import itertools
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -72,6 +73,7 @@ def _split(examples: Examples, options: Options) -> tuple[HeldOut, list[Example]
     chosen = held_out_keys(keys, options.eval_fraction)
     held = [at for at, key in enumerate(keys) if key in chosen]
     shown = sorted(held, key=keys.__getitem__)[:PREVIEWS]  # the file may be sorted by its answers
+    # Reading these few again takes less memory than keeping every row.
     rows = ((options.columns.read(json.loads(lines[at])), encoded[at][0]) for at in shown)
     held_out = HeldOut(
         [example for at in held for example in encoded[at]],
@@ -96,7 +98,9 @@ def held_out_keys(keys: Sequence[bytes], fraction: float) -> set[bytes]:
 def _prompt(row: Row) -> Any:
     """Return all that comes before a row's first answer, without letter case and spacing."""
     if isinstance(row, Preference):
-        one, other = (pair := row.as_chat()).chosen, pair.rejected
+        with suppress(ValueError):  # with chat=False, dialogues need not be valid conversations
+            row = row.as_chat()
+        one, other = row.chosen, row.rejected
         if isinstance(one, str) and isinstance(other, str):
             return _prompt(one[: shared_length(one, other)])
         return _prompt(one)
@@ -117,8 +121,11 @@ def _as_line(given: Any, row: Row) -> bytes:
         given = {name: _parsed(cell) for name, cell in given.items()}
     elif isinstance(given, Mapping):
         given = {str(name): value for name, value in given.items()}
-        if isinstance(row, Labelled):
-            given |= {k: value.name for k, value in given.items() if isinstance(value, ClassId)}
+        # JSON has no place for the names of classes, so a label is written as its name.
+        answer = row.messages[-1]["content"] if isinstance(row, Chat) else None
+        for name, value in given.items():
+            if isinstance(value, ClassId) and (isinstance(row, Labelled) or value.name == answer):
+                given[name] = value.name
     line = json.dumps(given, ensure_ascii=False, skipkeys=True, default=_plain)
     return line.encode(errors="backslashreplace") + b"\n"
 

@@ -80,7 +80,7 @@ class Output:
     def hold_out(self, jsonl: bytes | None, inputs: list[Any]) -> None:
         """Take the held-out rows to write, if any. No file among `inputs` is ever replaced."""
         path = self.folder / HELD_OUT
-        if any(_is_file(item, path) for item in inputs):
+        if path.exists() and any(_names_file(data, path) for data in inputs):
             if jsonl:
                 raise CheckpointError(f"eval_fraction would replace {path}; choose another output")
         elif not jsonl and self._pending is not None:
@@ -181,10 +181,10 @@ def _is_saved(line: bytes, state: State) -> bool:
         return False
 
 
-def _is_file(data: Any, path: Path) -> bool:
+def _names_file(data: Any, path: Path) -> bool:
     """Return whether `data` names this file, alone or in a list."""
-    if isinstance(data, list | tuple | set):
-        return path.exists() and any(_is_file(item, path) for item in data)
-    with suppress(OSError, ValueError):
-        return isinstance(data, str | os.PathLike) and path.samefile(os.path.expanduser(data))
+    for item in data if isinstance(data, list | tuple | set) else [data]:
+        with suppress(OSError, ValueError):
+            if isinstance(item, str | os.PathLike) and path.samefile(os.path.expanduser(item)):
+                return True
     return False

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import boostr
+import templates
 import tiny
 from boostr.cli import before_after
 from boostr.training.data import Examples
@@ -30,7 +31,7 @@ def write(rows):
 def test_held_out_prompts_are_answered_by_both_models_also_after_resuming(run, tmp_path):
     flags = *TRAIN, "--eval-fraction", 0.25, "--keep-best", "--json"
     run(*flags, "--steps", 4, "--samples", 0)
-    report = json.loads(run(*flags, "--steps", 20, "--resume")[1])
+    report = json.loads(run(*flags, "--steps", 10, "--resume")[1])
     held = map(json.loads, (tmp_path / "out/held_out.jsonl").read_text().splitlines())
     asked = {sample["prompt"]: sample["expected"] for sample in report["samples"]}
     assert asked == {row["question"]: row["answer"] for row in held}
@@ -77,6 +78,15 @@ def test_a_question_is_found_in_each_kind_of_row(row, prompt, expected):
     examples.all()
     [question] = before_after.questions(model, examples.previews, 3)
     assert (question.prompt, question.expected) == (prompt, expected)
+
+
+def test_a_classifier_is_asked_as_it_was_trained():
+    model = templates.model("qwen3")
+    model.generation_config["classifier_labels"] = ["cat", "dog"]
+    options = resolve({"template_args": {"enable_thinking": False}})
+    (examples := Examples(model, [{"text": "a", "label": "cat"}], options)).all()
+    asked = before_after.questions(model, examples.previews, 1)
+    assert before_after.answers(model, asked, options) in (["cat"], ["dog"])
 
 
 def test_a_dry_run_counts_the_held_out_rows(run):

@@ -70,6 +70,8 @@ def test_the_answer_of_a_row(row, options, answer):
         ({"text": "Tide?"}, "no label, but an earlier text has one"),
         ({"text": "", "label": "a"}, "text is empty"),
         ({"text": "Tide?", "label": [0, 1]}, "not one label"),
+        ({"question": "Tide?", "sentence": "It is high.", "label": 1}, "sentence .* left out"),
+        ({"text": "Tide?", "text_pair": "Ebb?", "label": 1}, "text_pair .* left out"),
         ({"text": "Tide?", "labels": "a"}, "label_column='labels'"),
         ({"prompt": "Q", "completion": "A", "label": "bug"}, "only be true.*label_column"),
         ({"prompt": "Q", "completion": "A", "label": False}, "answers are good"),

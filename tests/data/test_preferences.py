@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import boostr
 import tiny
+from boostr.data import encoding
 from boostr.training.data import Examples
 from boostr.training.options import resolve
 
@@ -107,6 +108,19 @@ def test_whole_texts_are_not_messages_and_their_common_start_is_the_prompt(templ
     for side, answer in zip(pair.sides(), ("blue", "red"), strict=True):
         assert MODEL.tokenizer.decode(side.ids) == f"<s> Sky is {answer}</s>"
         assert MODEL.tokenizer.decode(side.labels[side.labels >= 0]) == f"{answer}</s>"
+
+
+def test_whole_texts_may_differ_in_their_first_token(monkeypatch):
+    monkeypatch.setattr(encoding, "_encode", lambda _, text, *__: [len(text), 5])  # and no BOS
+    [pair] = pairs([{"chosen": "Sky is blue", "rejected": "Sky is red"}])
+    assert [side.ids[:2].tolist() for side in pair.sides()] == [[11, 5], [10, 5]]
+    assert pair.trained == sum(side.trained for side in pair.sides()) == 4
+
+
+@pytest.mark.parametrize("named", [{}, {"prompt_column": "prompt"}])
+def test_an_example_beside_other_answers_stays_an_example(named):
+    row = dict(prompt="Tide?", response="High.", chosen_response="High.", rejected_response="Low.")
+    assert tokens(pairs([row], **named)) == as_examples([USER])[:1]
 
 
 def test_answers_can_be_json():

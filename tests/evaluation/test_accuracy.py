@@ -72,6 +72,7 @@ def test_a_wrong_answer_is_not_generated_to_its_end(model):
 
 def test_what_has_no_whole_answer_is_not_counted(model):
     assert boostr.evaluate(model, ["Some text."]).accuracy is None
+    assert boostr.evaluate(model, pairs(("a", "<s>"))).skipped == 1  # a special token alone
     with pytest.warns(UserWarning, match="cut short"):
         found = boostr.evaluate(model, pairs(("a", "cat"), ("b", "dog " * 30)), max_length=60)
     assert (found.answers, found.correct, found.skipped) == (1, 1, 1)

@@ -41,6 +41,8 @@ for shard in False, True:  # one example at a time, as the routers' loss depends
 # Random tokens from a small set, on which a run soon overfits.
 NOISE = torch.randint(3, 11, (8, 12), generator=torch.Generator().manual_seed(0)).tolist()
 EARLY = dict(eval_fraction=0.5, keep_best=True, patience=3, steps=30, eval_every=1, lr=2e-2)
+PAIRS = [{"prompt": f"{n} + 1?", "chosen": f" {n + 1}", "rejected": " No" * n} for n in range(1, 6)]
+DPO = dict(precision="fp32", lr=1e-3, steps=3, eval_data=PAIRS[:1])  # step 2 has a single pair
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
 TORCHRUN += ["--local-addr", "127.0.0.1"]
 
@@ -49,6 +51,14 @@ def model_of(family, lora, seed=0):
     torch.manual_seed(seed)
     model = (zoo if family == "mixtral" else tiny).model(family, tie_word_embeddings=True)
     return boostr.add_lora(model, rank=3) if lora else model
+
+
+def dpo_losses(lora, **options):
+    torch.manual_seed(0)
+    model = tiny.talker(template=None)
+    model = tiny.randomise_adapter(boostr.add_lora(model, rank=4)) if lora else model
+    result = boostr.finetune(model, PAIRS, None, **DPO | options)
+    return result.losses + result.eval_losses
 
 
 def interrupt(metrics):
@@ -87,6 +97,8 @@ def each_rank(folder):
             model, options["patience"] = model_of("llama", False), patience
             result = boostr.finetune(model, NOISE, folder / f"best-{shard}", **options)
         notes[f"best-{shard}"] = [result.kept_step, len(result.losses), model.norm.weight.tolist()]
+
+        notes[f"dpo-{shard}"] = [dpo_losses(on, batch_size=2, shard=shard) for on in (False, True)]
 
         # Only one rank's micro-batch is split, and some passes recompute a block.
         options = dict(COMMON, batch_size=2, shard=shard)
@@ -192,6 +204,11 @@ class TestEitherWay:
         assert kept == want.kept_step == taken - 3 > 0
         tiny.assert_matches(torch.tensor(norm), model.norm.weight)
         assert boostr.load(ranks[0] / f"best-{shard}").norm.weight.tolist() == norm
+
+    @pytest.mark.parametrize("lora", [False, True])
+    def test_preferences_take_the_steps_of_one_rank(self, ranks, shard, lora):
+        want = dpo_losses(lora, batch_size=4)
+        assert ranks[1][f"dpo-{shard}"][lora] == pytest.approx(want, abs=1e-4)
 
     def test_ranks_may_split_their_micro_batches_differently(self, ranks, shard):
         want = ranks[1]["llama-full-packed"]["losses"]

@@ -1,11 +1,7 @@
-"""Run as a script, this file is each of two ranks."""
+"""Training on preference pairs. test_distributed.py runs it on two ranks."""
 
 import json
 import math
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -180,26 +176,3 @@ def test_both_kinds_of_data_cannot_share_a_run():
             boostr.finetune(model_of("lora"), data, None, eval_data=held_out)
     with pytest.raises(ValueError, match="beta is for preferences"):
         boostr.finetune(model_of("lora"), plain, None, beta=0.1)
-
-
-RANKS = [(kind, shard) for kind in ("tuned", "full") for shard in (False, True)]
-SHARED = dict(EXACT, lr=1e-3, steps=3, eval_data=ROWS[:1])  # one rank has nothing in step 2
-
-
-def test_two_ranks_take_the_steps_of_one():
-    launch = "-m torch.distributed.run --nproc-per-node 2 --standalone --local-addr 127.0.0.1"
-    environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)}
-    command = [sys.executable, *launch.split(), __file__]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr[-4000:]
-    for (kind, _), got in zip(RANKS, json.loads(done.stdout.splitlines()[-1]), strict=True):
-        want = boostr.finetune(model_of(kind), ROWS[:5], None, **SHARED | {"batch_size": 4})
-        assert got == pytest.approx(want.losses + want.eval_losses, abs=1e-4)
-
-
-if __name__ == "__main__":
-    torch.distributed.init_process_group("gloo")
-    runs = [boostr.finetune(model_of(k), ROWS[:5], None, shard=s, **SHARED) for k, s in RANKS]
-    if torch.distributed.get_rank() == 0:
-        print(json.dumps([run.losses + run.eval_losses for run in runs]))
-    torch.distributed.destroy_process_group()

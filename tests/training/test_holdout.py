@@ -4,6 +4,7 @@ import csv
 import datetime
 import json
 
+import datasets
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -86,10 +87,20 @@ def test_the_written_rows_read_back_as_the_same_examples(model, tmp_path):
     dated = [
         {"input_ids": np.arange(n, n + 4), "date": datetime.date.min, 7: b""} for n in range(8)
     ]
-    for data in table, texts, dated, np.arange(32).reshape(8, 4):
+    with (classes := tmp_path / "classes.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("prompt", "label"), *((prompt, "a") for prompt, _ in cells)])
+    named = datasets.Dataset.from_dict({"prompt": [chat("A"), chat("B")], "label": [0, 1]})
+    named = named.cast_column("label", datasets.ClassLabel(names=["neg", "pos"]))
+    for data in table, classes, named, texts, dated, np.arange(32).reshape(8, 4):
         held_out, _ = split(model, data)
         (written := tmp_path / "held_out.jsonl").write_bytes(held_out.jsonl)
         assert fingerprint(Examples(model, written, resolve({}))) == fingerprint(held_out.examples)
+
+
+def test_dialogues_that_are_read_as_text_need_not_be_conversations(model):
+    texts = [f"Human: {n}\n\nAssistant: a" for n in range(4)]
+    rows = [{"chosen": f"{text}\n\nHuman: b\n\nAssistant: c", "rejected": text} for text in texts]
+    assert len(split(model, rows, chat=False)[1]) == 3
 
 
 @pytest.mark.parametrize(
