@@ -4,7 +4,8 @@ import statistics
 import textwrap
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from boostr.errors import CheckpointError
 from boostr.generation import stream
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
+from boostr.models.generation_config import LABELS
 from boostr.training.examples import Example, PreferencePair
 from boostr.training.loop import Result
 from boostr.training.options import Options
@@ -65,6 +67,19 @@ def _question(model: Decoder, row: Row, example: Example) -> Question:
     prompt = asked if isinstance(asked, str) else _text(model, ids[:start])
     shown = min(end, start + _ANSWER_TOKENS)
     return Question(ids[:start], prompt, _text(model, ids[start:shown]) + _CUT * (shown < end))
+
+
+@contextmanager
+def held_to(model: Decoder, labels: Sequence[str]) -> Iterator[None]:
+    """Let the model answer only with these labels, as it will after training, or freely if none."""
+    config = model.generation_config
+    own, config[LABELS] = config.get(LABELS), labels
+    try:
+        yield
+    finally:
+        del config[LABELS]
+        if own is not None:
+            config[LABELS] = own
 
 
 def answers(model: Decoder, asked: Sequence[Question], options: Options) -> list[str | None]:

@@ -39,6 +39,7 @@ def evaluate(
     from boostr.evaluation.fidelity import compare
     from boostr.evaluation.held_out import measure, scored
     from boostr.evaluation.report import weight_bytes
+    from boostr.models.generation_config import LABELS
     from boostr.training.data import Examples
     from boostr.training.options import resolve
     from boostr.training.system import system_prompt
@@ -55,6 +56,9 @@ def evaluate(
     terminal.note(f"{read}, {counts['tokens']} tokens, {counts['trained_tokens']} scored")
     if given["quant"] or loaded.kv_dtype or reference:
         other = _reference(reference, given)
+        # If either is a classifier, both choose among the same labels.
+        if labels := loaded.generation_config.get(LABELS) or other.generation_config.get(LABELS):
+            loaded.generation_config[LABELS] = other.generation_config[LABELS] = labels
         windows = ((e.ids.tolist(), e.labels.tolist()) for e in scored(examples))
         apart = compare(loaded, other, windows)
         base = other if reference else None

@@ -1,6 +1,8 @@
 """`boostr finetune`."""
 
+import contextlib
 import dataclasses
+import json
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from boostr.models import Decoder
     from boostr.training.loop import Result
     from boostr.training.options import Options
+    from boostr.training.run import Run
 
 _LORA = "rank", "alpha", "targets", "dropout", "experts"
 _SAVING = "saving the last finished step; press Ctrl-C again to keep only the previous save"
@@ -166,7 +169,7 @@ def _train(
     model: "Decoder", options: "Options", given: Mapping[str, Any], samples: int
 ) -> tuple["Result", list[dict[str, Any]]]:
     """Train, and return the result with some prompts that were answered before and after."""
-    from boostr.cli.before_after import answers, questions
+    from boostr.cli.before_after import answers, held_to, questions
     from boostr.training.api import prepared
     from boostr.training.loop import train
 
@@ -180,14 +183,33 @@ def _train(
         prepared(model, given["data"], given["output"], options) as run,
     ):
         asked = questions(model, run.held_out.previews or run.examples.previews, samples)
-        before = [None] * len(asked) if is_trained else answers(model, asked, options)
-        result = train(run)
+        with held_to(model, run.examples.labels.learnt()):
+            before = [None] * len(asked) if is_trained else answers(model, asked, options)
+        try:
+            result = train(run)
+        except KeyboardInterrupt:
+            if not run.comm.rank:
+                terminal.note(_what_is_saved(run, given["output"]))
+            raise
     ctrl_c.lift_deadline()  # nothing is left to save
     held_out = bool(run.held_out.examples)
     return result, [
         dict(prompt=q.prompt, expected=q.expected, before=first, after=last, held_out=held_out)
         for q, first, last in zip(asked, before, answers(model, asked, options), strict=True)
     ]
+
+
+def _what_is_saved(run: "Run", output: str) -> str:
+    from boostr.training.state import STATE
+
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        saved = json.loads(Path(output, STATE).expanduser().read_bytes())
+        if saved["started"] == run.info.started:  # or it is the run that --overwrite would replace
+            return (
+                f"stopped; step {saved['step']} of {run.steps} is saved in {output}. To continue, "
+                "run the same command with --resume"
+            )
+    return "stopped before any step was saved"
 
 
 def _trainable(model: "Decoder", given: Mapping[str, Any]) -> "Decoder":

@@ -178,8 +178,11 @@ def _hint(name: str, value: Any, used: Sequence[str]) -> str:
             f"Beside a {used[1]}, it can only be true, to mark a good answer. If it is a class to "
             f"learn, name label_column={name!r} (--label-column {name})"
         )
-    if name == "labels" and is_text and not isinstance(value, list):
-        return "To learn it as a class, name label_column='labels' (--label-column labels)"
+    if name in ("labels", "target") and is_text and not isinstance(value, list):
+        return (
+            f"To learn it as a class, name label_column={name!r} (--label-column {name}). To learn "
+            f"it as the answer, name prompt_column='text' and completion_column={name!r}"
+        )
     if name in (*ANSWERS, "label", "labels") or (is_text and name in ANSWER_PARTS):
         return (
             f"To learn it as the answer, name prompt_column={used[0]!r} and "

@@ -26,6 +26,13 @@ def is_frame(data: object) -> bool:
     return hasattr(type(data), "columns") or hasattr(type(data), "column_names")
 
 
+def is_blank(row: Any) -> bool:
+    """Return whether no cell is filled, as in the empty lines of a spreadsheet."""
+    return isinstance(row, dict) and all(
+        value is None or (isinstance(value, str) and not value.strip()) for value in row.values()
+    )
+
+
 def parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
     try:
         from pyarrow import ArrowException, parquet
@@ -53,7 +60,9 @@ def rows_of(data: Any) -> Iterator[Any]:
         return _arrow_rows(data.to_arrow())
     if "datasets" in libraries and getattr(data, "features", None):
         schema = data.features.arrow_schema
-        return _with_class_names((_from_arrow_row(r, schema, parse=False) for r in data), schema)
+        # In the pandas, polars and arrow formats, each item is a table of one row.
+        own = (r for item in data for r in (rows_of(item) if is_frame(item) else [item]))
+        return _with_class_names((_from_arrow_row(r, schema, parse=False) for r in own), schema)
     return (row for row in data)
 
 

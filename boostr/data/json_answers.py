@@ -1,7 +1,8 @@
 """Tells an answer that is a JSON value from one that is messages, and writes it as text."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from boostr.data.messages import fields_of, is_message, looks_like_message
@@ -11,7 +12,20 @@ def is_json_answer(value: Any) -> bool:
     """Return whether this is an object or an array, and neither a message nor a list with one."""
     if isinstance(value, list | tuple):
         return not any(map(looks_like_message, value))
-    return is_message(value) and not looks_like_message(value)
+    is_part = isinstance(value, Mapping) and value.keys() == {"type", "text"}  # not a message
+    return is_part or (is_message(value) and not looks_like_message(value))
+
+
+@contextmanager
+def hinting_at_json(answer: Any) -> Iterator[None]:
+    """If an answer fails as messages, add to the error how to learn it as JSON."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(answer, str | int | float):
+            raise
+        hint = "If the answer is JSON to learn, and not messages, give it as a string"
+        raise ValueError(f"{error}. {hint}") from None
 
 
 def json_text(value: Any, name: str) -> str:

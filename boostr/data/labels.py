@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _MOST_LABELS, _LONGEST = 1000, 100  # the latter in characters
-_HANDFUL = 40  # rows
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))  # left by pasting
 _WHOLE = re.compile(r"^(-?\d+)\.0$")  # pandas turns integers into floats if one is missing
 
 
@@ -29,7 +29,7 @@ def label_text(value: Any, column: str) -> str:
             f"the row's {column} is {value!r:.60}, which is not one label. To learn it as JSON, "
             f"name completion_column={column!r}. A label for each token needs input_ids and labels"
         )
-    if not (text := " ".join((value or "").split())):
+    if not (text := _tidy(value or "")):
         raise ValueError(
             f"the row's {column} is empty; fill it, or remove the row. To train on the texts "
             f"alone, drop the column with ignore_columns=[{column!r}] (--ignore-columns {column})"
@@ -39,7 +39,11 @@ def label_text(value: Any, column: str) -> str:
 
 def label_key(text: str) -> str:
     """Return what the spellings of one label have in common."""
-    return _WHOLE.sub(r"\1", unicodedata.normalize("NFKD", " ".join(text.split())).casefold())
+    return _WHOLE.sub(r"\1", unicodedata.normalize("NFKD", _tidy(text)).casefold())
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.translate(_INVISIBLE).split())
 
 
 def are_labels(distinct: Iterable[str], count: int) -> bool:
@@ -50,37 +54,59 @@ def are_labels(distinct: Iterable[str], count: int) -> bool:
 
 
 class LabelSet:
-    """The labels of the rows so far. Each has the spelling in `known`, or else its first one."""
+    """The labels of the rows so far. Each has the spelling in `known`, or else the one chosen."""
 
     def __init__(self, known: Iterable[str] = ()) -> None:
         self._known = {label_key(text): text for text in known}
         self._seen: dict[str, str] = {}
+        self._commonest: dict[str, str] = {}
         self._counts = Counter[str]()  # of each kind of row
         self.respelled: dict[str, str] = {}
+
+    def choose_spellings(self, texts: Iterable[str]) -> None:
+        """Spell each label as most of `texts` do. Without this, its first spelling is used."""
+        self._commonest = {label_key(text): text for text, _ in Counter(texts).most_common()[::-1]}
 
     def add(self, text: str) -> str:
         """Count a labelled row, and return its label's spelling."""
         self._count("labelled")
         key = label_key(text)
-        if (spelling := self._seen.setdefault(key, self._known.get(key, text))) != text:
+        chosen = self._known.get(key) or self._commonest.get(key, text)
+        if (spelling := self._seen.setdefault(key, chosen)) != text:
             self.respelled[text] = spelling
         return spelling
 
-    def add_other(self, *, is_text: bool) -> None:
-        """Count a row that has no label."""
-        self._count("text" if is_text else "other")
+    def add_other(self, answers: Iterable[str], *, is_text: bool) -> None:
+        """Count a row that has no label. One whose `answers` are known labels leaves the list."""
+        keys = set(map(label_key, answers)) if self._known else set()
+        if not (keys and keys <= self._known.keys()):
+            self._count("text" if is_text else "other")
 
     def spellings(self) -> list[str]:
         return [*(self._known | self._seen).values()]
 
     def learnt(self) -> list[str]:
         """Return all that a model should answer after these rows, or [] if it is no classifier."""
-        # A handful of rows may well have a label each.
-        rows = max(self._counts["labelled"], _HANDFUL)
-        is_same_task = not self._known.keys().isdisjoint(self._seen)
-        labels = self.spellings() if is_same_task else [*self._seen.values()]
-        fits = are_labels(labels, rows + 2 * len(self._known))
-        return sorted(labels) if fits and self._counts.keys() == {"labelled"} else []
+        return [] if self._obstacle() else sorted(self.spellings())
+
+    def surprise(self) -> str | None:
+        """Describe what these rows do to the model's labels, if a user might not expect it."""
+        if (obstacle := self._obstacle()) and (self._known or self._seen):
+            return f"the trained model is not held to a list of labels, since {obstacle}"
+        if self._known and self._seen and self._known.keys().isdisjoint(self._seen):
+            return (
+                "none of the labels is one of the model's, so it now answers with the old and the "
+                "new. For another task, start from the base model"
+            )
+        return None
+
+    def _obstacle(self) -> str | None:
+        labels = self.spellings()
+        if self._counts.keys() - {"labelled"}:
+            return "some rows do not have just a text and a label"
+        if not are_labels(labels, 2 * len(labels)):
+            return f"a classifier needs 2 to {_MOST_LABELS} labels of at most {_LONGEST} characters"
+        return None
 
     def _count(self, kind: str) -> None:
         self._counts[kind] += 1

@@ -63,7 +63,8 @@ def looks_like_message(value: object) -> bool:
         return is_part or keys.get("type") in ("function_call", "function_call_output", "reasoning")
     role = _ROLE_ALIASES.get(normal_name(named), normal_name(named))
     has_content = not keys.keys().isdisjoint(("content", "value", "parts"))
-    is_known = role in (*ROLES, *_CALLING_ROLES) or keys.keys() <= set(_KEYS)
+    is_misspelt = keys.keys() <= set(_KEYS) and not isinstance(keys.get("value"), int | float)
+    is_known = role in (*ROLES, *_CALLING_ROLES) or is_misspelt
     return role == "assistant" or (has_content and is_known)
 
 

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from boostr.data.encoding import shared_length
-from boostr.data.fields import json_column
+from boostr.data.fields import as_number, json_column
 from boostr.data.messages import Message, is_message, is_messages_as_text, normalized_messages
 
 CONVERSATIONS = "messages", "conversations", "conversation"
 # The prompt is in the first of these columns that the row fills.
 _PROMPTS = *CONVERSATIONS, "prompt", "question", "instruction", "query", "input", "context"
 _WORD = re.compile(r"\w\W|[^\0-\x7f]")  # some scripts have no spaces
+_METADATA = re.compile(r"(^|_)(id|source|model|date|split|subset|score|rating)s?(_|$)")
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 
 
@@ -52,14 +53,23 @@ def shared_messages(chosen: list[Message], rejected: list[Message]) -> int:
     return count
 
 
-def require_shared_text(chosen: str, rejected: str) -> None:
-    """Raise unless two texts start with the same word, which is then their prompt."""
+def require_shared_text(chosen: str, rejected: str, others: Mapping[str, Any]) -> None:
+    """Raise unless two texts start with their prompt, and none of the `others` may be it."""
     common = chosen[: shared_length(chosen, rejected)]
     if chosen != rejected and not _WORD.search(common):
         raise ValueError(
             "the row has no prompt, and chosen and rejected do not start with one. Name its "
             "column with prompt_column (--prompt-column)"
         )
+    for name, value in () if transcript(chosen) else others.items():
+        is_text = isinstance(value, str) and as_number(value) is None
+        is_left_out = value.strip() not in common if is_text else _opens_conversation(value)
+        if is_left_out and name and not _METADATA.search(name):
+            raise ValueError(
+                f"the row has no prompt, unless that is its {name} ({value!r:.40}). If so, name "
+                f"prompt_column={name!r} (--prompt-column {name}). If chosen and rejected start "
+                f"with the prompt, pass ignore_columns=[{name!r}] (--ignore-columns {name})"
+            )
 
 
 def transcript(text: str) -> list[Message] | None:

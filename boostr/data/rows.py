@@ -8,7 +8,7 @@ from typing import Any
 
 from boostr.data import extras, fields, media, preferences
 from boostr.data.fields import as_number, json_column, normal_name, text_of
-from boostr.data.json_answers import is_json_answer, json_text
+from boostr.data.json_answers import hinting_at_json, is_json_answer, json_text
 from boostr.data.labels import label_text
 from boostr.data.messages import (
     ROLES,
@@ -21,6 +21,9 @@ from boostr.data.records import PlainText
 from boostr.data.tables import Cells
 from boostr.labels import IGNORED_LABEL
 
+_CLASSIFIED = "text", "prompt", "question", "sentence"
+_LABELS = "label", "intent", "sentiment", "class"
+_LABELS_OR_METADATA = "category", "topic", "type", "tag", "genre", "emotion"
 # The columns that make each kind of row. The first form that a row fits decides.
 _FORMS = (
     ("ids", ("input_ids",)),
@@ -34,7 +37,7 @@ _FORMS = (
     ("pair", ("instruction", "response")),
     ("pair", ("prompt", "response")),
     ("pair", ("question", "response")),
-    *(("label", (name, "label")) for name in ("text", "prompt", "question", "sentence")),
+    *(("label", (name, label)) for label in _LABELS for name in _CLASSIFIED),
     ("text", ("text",)),
     ("preference", ("chosen_response", "rejected_response")),
     ("preference", ("preferred_output", "non_preferred_output")),
@@ -90,6 +93,8 @@ class Preference:
 
     chosen: Pair | Chat | str
     rejected: Pair | Chat | str
+    # With this, the better answer is an ordinary example, and the other is unused.
+    only_chosen: bool = field(default=False, kw_only=True)
 
     def as_chat(self) -> "Preference":
         """Return the row for a chat template. Whole texts stay, unless they are dialogues."""
@@ -136,6 +141,20 @@ class Columns:
         present = set(map(normal_name, names)).difference(map(normal_name, self.ignored))
         return [form for form in self._forms() if present.issuperset(form[1])]
 
+    def is_header(self, names: Collection[str]) -> bool:
+        """A named label is enough, so that an error can then say which column is missing."""
+        has_label = self.label and normal_name(self.label) in map(normal_name, names)
+        return bool(has_label or self.matching_forms(names))
+
+    def possible_label(self, row: Any, is_classifier: bool) -> tuple[str, bool] | None:
+        """For a row read as text, return a column that may be its label, and if that is likely."""
+        if self.text or not self.strict or not isinstance(row, Mapping):
+            return None
+        values = fields.normalized_row(row, self.ignored)
+        others = [name for name in values if name not in ("text", "id", "")]
+        found = [name for name in others if name in _LABELS_OR_METADATA] or others * is_classifier
+        return (found[0], is_classifier or len(others) == 1) if found else None
+
     def read(self, row: Any) -> Row | None:
         """Return the example that a row holds, or None if its weight is 0."""
         row = row.tolist() if hasattr(row, "tolist") else row
@@ -154,11 +173,14 @@ class Columns:
         if self.strict:
             media.refuse_columns(values, self._named())
         if not (forms := self.matching_forms(row)):
-            known = "; ".join(" and ".join(names) for _, names in self._forms())
+            usual = (
+                names for _, names in self._forms() if self.label or names[-1] not in _LABELS[1:]
+            )
+            known = "; ".join(map(" and ".join, usual))
             raise ValueError(
                 f"the row has the columns {list(row)!r:.200}. Name those to use, with "
                 "prompt_column and completion_column (--prompt-column, --completion-column), "
-                f"messages_column or text_column. Otherwise it needs one of: {known}"
+                f"messages_column, text_column or label_column. Otherwise it needs one of: {known}"
             )
         # A table may mix forms. Then a row has blanks in the columns of the other forms.
         filled = (form for form in forms if any(values.get(name, "") != "" for name in form[1]))
@@ -197,7 +219,7 @@ class Columns:
             extras.refuse_unused(values, () if self.text else parts, names, [as_answer])
             return text
         if kind == "preference":
-            return self._preference(names, values)
+            return replace(self._preference(names, values), only_chosen=bool(self.completion))
         used = [*names, *extras.TEMPLATE_INPUTS]
         used += extras.PROMPTS * bool(self.prompt or self.messages or self.text)
         used += extras.ANSWERS * bool(self.completion or self.messages or self.label)
@@ -207,7 +229,8 @@ class Columns:
         if kind == "chat":
             example = _chat(json_column(values, names[0]), values)
         else:
-            example = (_labelled if kind == "label" else _pair)(values, names[0], names[-1])
+            with hinting_at_json(values[names[-1]]):
+                example = (_labelled if kind == "label" else _pair)(values, names[0], names[-1])
             used += extras.HISTORY + extras.CONTEXT * (not _is_conversation(values[names[0]]))
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
         extras.refuse_unused(values, parts, used, messages)
@@ -225,7 +248,8 @@ class Columns:
             used += [name for name in extras.PROMPTS if _is_conversation(values.get(name))]
         else:
             texts = [text_of(values, name) for name in names]
-            preferences.require_shared_text(*texts)
+            others = {k: v for k, v in values.items() if k not in (*names, *extras.QUESTION_PARTS)}
+            preferences.require_shared_text(texts[0], texts[1], others)
             row = Preference(*texts)
         side = row.chosen.as_chat() if isinstance(row.chosen, Pair) else row.chosen
         used += extras.TEMPLATE_INPUTS * isinstance(side, Chat)
@@ -239,8 +263,7 @@ class Columns:
 
     def _forms(self) -> Sequence[_Form]:
         if self.label:
-            asked = [names[0] for kind, names in _FORMS if kind == "label"]
-            asked = [column] if (column := self.prompt or self.text) else asked
+            asked = [column] if (column := self.prompt or self.text) else _CLASSIFIED
             return [("label", (normal_name(name), normal_name(self.label))) for name in asked]
         if column := self.messages or self.text:
             return [("chat" if self.messages else "text", (normal_name(column),))]
@@ -249,10 +272,11 @@ class Columns:
         usual = (names for kind, names in _FORMS if kind == "pair")
         pairs = dict.fromkeys((self.prompt or p[0], self.completion or p[-1]) for p in usual)
         named = [("pair", tuple(map(normal_name, names))) for names in pairs]
-        if self.completion:
-            return named
-        chosen, *others = (form for form in _FORMS if form[0] == "preference")
-        return [chosen, *named, ("label", (normal_name(self.prompt), "label")), *others]
+        preferred = [form for form in _FORMS if form[0] == "preference"]
+        if self.completion:  # if it names the better answers, the prompt may be inside them
+            return [*named, *(f for f in preferred if f[1][0] == normal_name(self.completion))]
+        labelled = [("label", (normal_name(self.prompt), label)) for label in _LABELS]
+        return [preferred[0], *named, *labelled, *preferred[1:]]
 
 
 def _is_learnt(values: Mapping[str, Any], *switches: str) -> bool:

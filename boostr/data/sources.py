@@ -40,7 +40,7 @@ def placed_rows(data: Data, columns: Columns, name: str) -> Iterator[tuple[str, 
     if isinstance(data, str | os.PathLike):
         path = Path(os.path.expanduser(data))
         unit = "row" if frames.is_parquet(path) else "line"
-        for number, row in read_records(path, lambda names: bool(columns.matching_forms(names))):
+        for number, row in read_records(path, columns.is_header):
             yield f"{data}, {unit} {number}", row
         return
     are_files = isinstance(data, list | tuple | set) and all(map(_names_a_file, data))
@@ -51,7 +51,7 @@ def placed_rows(data: Data, columns: Columns, name: str) -> Iterator[tuple[str, 
         elif number == 1 and _names_a_file(row) and os.path.isfile(row):
             # Any text may look like a path, so it is not opened unless all the others do.
             raise TypeError(f"{name} starts with the file name {row!r}; give a list of files alone")
-        else:
+        elif not (frames.is_frame(data) and frames.is_blank(row)):
             yield f"{name}, row {number}", row
 
 

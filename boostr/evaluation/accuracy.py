@@ -88,6 +88,7 @@ def accuracy_of(
     given = dict(chat=options.chat, template_args=options.template_args, hold_labels=hold_labels)
     # Stop strings are cleared, since they would cut an answer that matches a reference with one.
     settings = generation.resolve(model, given | dict(temperature=0, max_new_tokens=1, stop=()))
+    _keep_special_tokens(settings)
     questions = [question for span in spans if (question := _question(model, *span, settings))]
     spelled = {label_key(q.reference): q.reference for q in reversed(questions)}
     is_json = any(matching.as_json(text) is not None for text in spelled.values())
@@ -141,6 +142,18 @@ def accuracy_of(
     )
 
 
+def _keep_special_tokens(settings: generation.Options) -> None:
+    """Make replies spell out special tokens, except those that the chat template writes."""
+    form = settings.reply_format
+    assert form is not None
+    source = form.template.source if form.template else ""
+    form.call_tokens = form.call_tokens | {
+        token: text
+        for token, text in form.specials.items()
+        if text not in source and token not in settings.end_tokens
+    }
+
+
 def _answer_spans(example: Example) -> Iterator[tuple[int, int]]:
     """Yield the start and length of each run of labelled tokens that follows a prompt."""
     start = 0
@@ -161,5 +174,5 @@ def _question(
         return None
     assert settings.reply_format is not None
     reply = read(settings.reply_format, example.ids[:start].tolist(), tokens)
-    # Special tokens give no text, so any answer made of them would match any other.
+    # The template's tokens give no text, so any answer made of them would match any other.
     return _Question(example, start, length, text) if (text := reply.text.strip()) else None

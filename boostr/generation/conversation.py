@@ -18,7 +18,9 @@ class Conversation:
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self.reused = 0  # tokens of the latest prompt that were not read again
         self.finish_reason: str | None = None  # of the latest reply
-        self._options, self._form = options, resolve(model, options).reply_format
+        resolved = resolve(model, options)
+        self._options, self._form = options, resolved.reply_format
+        self._remembers = not resolved.label_trie  # a classifier was trained on single messages
         self._engine = Engine(model, max_rows=1)
 
     def say(self, text: str) -> Generator[Piece, None, None]:
@@ -35,7 +37,7 @@ class Conversation:
         finally:
             handle.cancel()
             self.reused = handle.cached_tokens
-            if content or self.finish_reason:
+            if self._remembers and (content or self.finish_reason):
                 assert self._form is not None
                 answer = {"content": self._form.as_written(content, tokens)}
                 if thought := thought.strip():

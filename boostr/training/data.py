@@ -1,11 +1,13 @@
 """Reads training examples from a file or an iterable, and orders them into batches."""
 
+import copy
 import hashlib
 import itertools
 import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -15,7 +17,7 @@ import numpy as np
 
 from boostr.data.labels import LabelSet
 from boostr.data.records import PlainText
-from boostr.data.rows import Labelled, Preference, Row
+from boostr.data.rows import Chat, Labelled, Pair, Preference, Row
 from boostr.data.sources import Data, check_data, may_be_endless, placed_rows
 from boostr.errors import DataError
 from boostr.models import Decoder
@@ -49,6 +51,9 @@ class Examples:
         self.may_be_endless = may_be_endless(data)
         self.previews: list[tuple[Row, Example]] = []  # the first rows, with their first examples
         self.labels = LabelSet(model.generation_config.get(LABELS) or ())
+        self._is_classifier = bool(self.labels.spellings())
+        self._is_streamed = self.may_be_endless and options.steps is not None
+        self._doubted = False  # whether a warning has said that a column may be a label
         self._data: Any = data
         self._columns = options.columns
         self._takes_pairs = preferences
@@ -64,9 +69,11 @@ class Examples:
         A plain text file is consumed as it is encoded, unless `whole_texts` makes it a string.
         """
         empty_rows = 0
-        for place, row in placed_rows(self._data, self._columns, self.name):
+        for place, row in self._placed_rows():
             try:
                 example = self._respelled(self._columns.read(row))
+                if isinstance(example, str):
+                    self._check_unlabelled(row)
                 if whole_texts and isinstance(example, PlainText):
                     row = example = "".join(example.pieces)
                 self._check_kind(example)
@@ -85,17 +92,46 @@ class Examples:
                     self.previews.append((example, examples[0]))
                 yield row, example, examples
 
+    def _placed_rows(self) -> Iterator[tuple[str, Any]]:
+        """A classifier's rows are read ahead, to find the commonest spelling of each label."""
+        placed = placed_rows(self._data, self._columns, self.name)
+        first = [(place, copy.copy(row)) for place, row in itertools.islice(placed, 1)]
+        if first and not self._is_streamed and self._label_of(first[0][1]):
+            first += ((place, copy.copy(row)) for place, row in placed)  # a row may be reused
+            self.labels.choose_spellings(filter(None, (self._label_of(row) for _, row in first)))
+        return itertools.chain(first, placed)
+
+    def _label_of(self, row: Any) -> str | None:
+        with suppress(ValueError):  # `rows` reports it
+            if isinstance(example := self._columns.read(row), Labelled):
+                return example.answer
+        return None
+
+    def _check_unlabelled(self, row: Any) -> None:
+        if not (found := self._columns.possible_label(row, self._is_classifier)):
+            return
+        name, is_likely = found
+        advice = (
+            f"If it is a class to learn, name label_column={name!r} (--label-column {name}). To "
+            "use the texts alone, name text_column='text' (--text-column text)"
+        )
+        if is_likely:
+            raise ValueError(f"the row's {name} may be its label. {advice}")
+        if not self._doubted:
+            warnings.warn(f"{self.name}: the column {name} is ignored. {advice}", stacklevel=2)
+            self._doubted = True
+
     def _respelled(self, row: Row | None) -> Row | None:
         if isinstance(row, Labelled):
             return replace(row, answer=self.labels.add(row.answer))
         if row is not None:
-            self.labels.add_other(is_text=isinstance(row, str))
+            self.labels.add_other(_answers(row), is_text=isinstance(row, str))
         return row
 
     def _check_kind(self, row: Row | None) -> None:
         if row is None:
             return
-        is_pair = isinstance(row, Preference)
+        is_pair = isinstance(row, Preference) and not row.only_chosen
         if is_pair and not self._takes_pairs:
             raise ValueError(
                 "the row is a preference pair, which only finetune takes. To use the better "
@@ -149,6 +185,14 @@ class Examples:
         )
 
 
+def _answers(row: Row) -> list[str]:
+    """Return the answers that a row teaches. Text and token ids have none."""
+    row = row.chosen if isinstance(row, Preference) else row
+    if isinstance(row, Chat):
+        return [row.messages[at]["content"] for at in row.learnt_turns()]
+    return [row.answer] if isinstance(row, Pair) else []
+
+
 def fingerprint(examples: Iterable[Example]) -> str:
     digest = hashlib.sha256()
     for example in examples:
@@ -189,8 +233,8 @@ class Batches:
     def ahead(self, done: int) -> Iterator[list[Example]]:
         """Yield what `after` will. What this reads of a stream is held in memory until then."""
         if self._all is None:
-            self._unread, copy = itertools.tee(self._unread)
-            yield from itertools.islice(copy, done, self.steps)
+            self._unread, preview = itertools.tee(self._unread)
+            yield from itertools.islice(preview, done, self.steps)
         else:
             yield from self.after(done)
 

@@ -78,13 +78,19 @@ class Encoder:
             message = f"max_length={self.max_length} is past the model's context of {context}"
             warnings.warn(message, stacklevel=3)
         self.ends: set[int] = set()  # the end tokens that the examples have used so far
+        self._checked_labels: set[str] = set()
         self._model, self._when = model, when
         self._chat, self._template_args = options.chat, options.template_args
 
     def encode(self, row: Row) -> tuple[list[Example], bool]:
         """Return the row's examples that have labels, and whether `max_length` truncated it."""
         if isinstance(row, Preference):
-            return self._preference(row.as_chat() if self._is_chat else row)
+            sides = row.as_chat() if self._is_chat else row
+            if not row.only_chosen:
+                return self._preference(sides)
+            return ([], False) if _is_silent(sides.chosen) else self.encode(sides.chosen)
+        if isinstance(row, Labelled):
+            self._check_label(row.answer)
         if isinstance(row, str | PlainText):
             refuse_unseen(self._template_args, "the row")
             return list(self._chunks([row] if isinstance(row, str) else row.pieces)), False
@@ -96,6 +102,17 @@ class Encoder:
         if not cut and not any(example.trained for example in examples):
             raise ValueError("the row has no labelled token after its first, so nothing to learn")
         return [example for example in examples if example.trained], cut
+
+    def _check_label(self, label: str) -> None:
+        if label in self._checked_labels:
+            return
+        specials = encoding.special_tokens(self._tokenizer).values()
+        if special := next((text for text in specials if text in label), None):
+            raise ValueError(
+                f"the label has the special token {special!r}, which is left out of generated "
+                "text; add it as an ordinary token (--add-tokens), or rename the label"
+            )
+        self._checked_labels.add(label)
 
     def _shortened(self, row: Labelled, whole: Ids) -> Example:
         """Drop the end of the text, and keep the label and the template's tokens before it."""

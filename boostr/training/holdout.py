@@ -4,8 +4,9 @@ import dataclasses
 import hashlib
 import itertools
 import json
+import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -57,10 +58,13 @@ def _split(examples: Examples, options: Options) -> tuple[HeldOut, list[Example]
             "is streamed; pass list(data), or give eval_data instead"
         )
     keys, lines, encoded = [], [], []
+    spared: dict[str, bytes] = {}  # each label's highest key, which stays in training
     for given, row, own in examples.rows(whole_texts=True):  # one pass, as it may be a pipe
         keys.append(hashlib.sha256(json.dumps([options.seed, _prompt(row)]).encode()).digest())
         lines.append(_as_line(given, row))
         encoded.append(own)
+        if isinstance(row, Labelled):
+            spared[row.answer] = max(spared.get(row.answer, b""), keys[-1])
     if not keys:
         raise examples.nothing_to_learn()
     examples.report_cuts()
@@ -70,7 +74,10 @@ def _split(examples: Examples, options: Options) -> tuple[HeldOut, list[Example]
             f"{examples.name} {cause}, so eval_fraction cannot split it; add other rows, or give "
             "eval_data (--eval-data) instead"
         )
-    chosen = held_out_keys(keys, options.eval_fraction)
+    if set(keys) == set(spared.values()):
+        warnings.warn("each label has one text, so a held-out label is never learnt", stacklevel=2)
+        spared.clear()
+    chosen = held_out_keys(keys, options.eval_fraction, set(spared.values()))
     held = [at for at, key in enumerate(keys) if key in chosen]
     shown = sorted(held, key=keys.__getitem__)[:PREVIEWS]  # the file may be sorted by its answers
     # Reading these few again takes less memory than keeping every row.
@@ -84,9 +91,11 @@ def _split(examples: Examples, options: Options) -> tuple[HeldOut, list[Example]
     return held_out, list(itertools.chain.from_iterable(rest))
 
 
-def held_out_keys(keys: Sequence[bytes], fraction: float) -> set[bytes]:
+def held_out_keys(
+    keys: Sequence[bytes], fraction: float, spared: Collection[bytes] = ()
+) -> set[bytes]:
     """Choose the lowest keys whose rows fit in `fraction`. There is at least one, and never all."""
-    sizes, chosen = Counter(keys), set()
+    sizes, chosen = Counter(key for key in keys if key not in spared), set()
     room = min(round(fraction * len(keys)), len(keys) - 1)
     for key in sorted(sizes):
         if sizes[key] <= room:

@@ -77,6 +77,8 @@ def train(run: Run) -> Result:
     saving.adopt_output(run)
     all_sum(run.comm, 0)  # from here on, any rank may open the output
     run.examples.report_cuts()
+    if surprise := run.examples.labels.surprise():
+        warnings.warn(surprise, stacklevel=3)
     if skipped := len(state.losses) - optimizer.updates:
         count = f"{skipped} of {len(state.losses)} steps"
         warnings.warn(f"{count} were skipped, as their gradients were not finite", stacklevel=3)

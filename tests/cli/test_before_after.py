@@ -92,3 +92,20 @@ def test_a_classifier_is_asked_as_it_was_trained():
 def test_a_dry_run_counts_the_held_out_rows(run):
     err = run(*TRAIN, "--dry-run", "--eval-fraction", 0.25)[2]
     assert err.startswith("9 examples") and "3 more held out" in err
+
+
+def test_both_models_are_held_to_a_classifiers_labels(run):
+    write([{"text": f"Say {n}", "label": ("even", "odd")[n % 2]} for n in range(4)])
+    samples = json.loads(run(*TRAIN, "--json")[1])["samples"]
+    assert {s[name] for s in samples for name in ("before", "after")} <= {"even", "odd"}
+    flags = "--model", "out", "--reference", VERSE, "--data", "rows.jsonl", "--json"
+    assert json.loads(run("eval", *flags)[1])["reference"]["outside_labels"] == 0
+
+
+def test_ctrl_c_says_what_is_saved(run, monkeypatch):
+    def interrupt(message=""):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("boostr.cli.ctrl_c.lift_deadline", interrupt)  # called after each step
+    code, _, err = run(*TRAIN, "--samples", 0)
+    assert code == 130 and "step 1 of 2 is saved in out" in err and "--resume" in err

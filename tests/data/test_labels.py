@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import boostr
 import templates
 import tiny
+from boostr.generation.conversation import Conversation
 
 ROWS = [{"text": f"Ticket {n}", "label": ("bill", "billing", "bug")[n % 3]} for n in range(6)]
 LABELS = ["bill", "billing", "bug"]
@@ -31,6 +32,18 @@ def answers(data, **options):
         ({"prompt": "Tide?", "label": np.int64(0)}, {}, "0"),
         ({"Sentence": "Tide?", "Label": 2.0, "id": 1}, {}, "2"),
         ({"text": "Tide?", "label": False}, {}, "false"),
+        ({"Text": "Tide?", "Intent": "sea\u200b"}, {}, "sea"),
+        ({"body": "Tide?", "sentiment": "calm"}, {"prompt_column": "body"}, "calm"),
+        (
+            {"prompt": "Q", "completion": [{"from": "A", "value": 3}]},
+            {},
+            '[{"from": "A", "value": 3}]',
+        ),
+        (
+            {"prompt": "Q", "completion": {"type": "text", "text": "A"}},
+            {},
+            '{"type": "text", "text": "A"}',
+        ),
         ({"prompt": "Tide?", "label": "TRUE"}, {}, "true"),
         ({"prompt": [{"role": "user", "content": "Tide?"}], "label": True}, {}, "true"),
         ({"body": "Tide?", "label": 1}, {"prompt_column": "body"}, "1"),
@@ -68,6 +81,8 @@ def test_the_answer_of_a_row(row, options, answer):
         ({"text": "Tide?", "label": " "}, "label is empty"),
         ({"text": "Tide?", "label": None}, "label is empty"),
         ({"text": "Tide?"}, "no label, but an earlier text has one"),
+        ({"text": "Tide?", "label": "<s>"}, "special token '<s>'"),
+        ({"prompt": "Q", "completion": {"role": "cook", "content": "A"}}, "give it as a string"),
         ({"text": "", "label": "a"}, "text is empty"),
         ({"text": "Tide?", "label": [0, 1]}, "not one label"),
         ({"question": "Tide?", "sentence": "It is high.", "label": 1}, "sentence .* left out"),
@@ -86,7 +101,39 @@ def test_a_bad_or_ambiguous_row_is_refused(row, cause):
         answers([ROWS[0], row])
 
 
-def test_a_label_keeps_its_first_spelling(tmp_path):
+def test_a_column_that_may_be_a_label_is_not_dropped_silently(tmp_path):
+    row = {"text": "Tide?", "category": "sea"}
+    with pytest.raises(boostr.DataError, match=r"label_column='category'.*text_column"):
+        answers([row])
+    with pytest.warns(UserWarning, match="category is ignored.*label_column"):
+        assert answers([row | {"url": "a"}]) == answers([row], text_column="text")
+    (model := tiny.talker()).generation_config["classifier_labels"] = LABELS
+    with pytest.raises(boostr.DataError, match="label_column='team'"):
+        boostr.evaluate(model, [{"text": "Tide?", "team": "bug"}])
+    (path := tmp_path / "a.csv").write_text("Subject;Category\na;bug\n")
+    with pytest.raises(boostr.DataError, match=r"columns .'Subject', 'Category'.*prompt_column"):
+        answers(path, label_column="Category")
+
+
+def test_a_blank_row_of_a_frame_is_skipped():
+    assert answers(pd.DataFrame({"text": ["a", None, "c"], "label": [1, None, 2]})) == ["1", "2"]
+
+
+def test_a_rare_label_stays_in_training(tmp_path):
+    rows = [{"text": f"t{n}", "label": max(n - 10, 0)} for n in range(20)]
+    boostr.finetune(tiny.talker(), rows, tmp_path, steps=1, eval_fraction=0.4)
+    assert answers(tmp_path / "held_out.jsonl") == ["0"] * 8
+
+
+def test_a_classifier_reads_each_message_of_a_chat_alone():
+    (model := tiny.talker()).generation_config["classifier_labels"] = LABELS
+    chat = Conversation(model, "Sort.")
+    assert list(chat.say("Hi")) and chat.messages == [{"role": "system", "content": "Sort."}]
+
+
+def test_a_label_has_its_commonest_spelling(tmp_path):
+    with pytest.warns(UserWarning, match="'BUG' as 'bug'"):
+        assert answers({"text": "a", "label": x} for x in ("BUG", "bug", "bug")) == ["bug"] * 3
     (path := tmp_path / "a.csv").write_text("Text;Label\r\na;Bug\r\nb;BUG \r\nc;1\r\nd;1.0\r\n")
     with pytest.warns(UserWarning, match="'BUG' as 'Bug', '1.0' as '1'"):
         assert answers(path) == ["Bug", "Bug", "1", "1"]
@@ -97,7 +144,11 @@ def test_a_class_label_is_its_name(tmp_path):
     table = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]})
     table = table.cast_column("label", datasets.ClassLabel(names=["neg", "pos"]))
     (known := table.select([0, 1])).to_parquet(tmp_path / "a.parquet")
-    for data in known, known.with_format("numpy"), tmp_path / "a.parquet":
+    for data in (
+        known,
+        *map(known.with_format, ("numpy", "pandas", "arrow")),
+        tmp_path / "a.parquet",
+    ):
         assert answers(data) == ["pos", "neg"]
     assert answers(known, prompt_column="text", completion_column="label") == ["1", "0"]
     with pytest.raises(boostr.DataError, match="row 3: the row's label is empty"):
@@ -144,7 +195,7 @@ def test_the_hold_follows_the_template_past_its_markers(name):
     assert answer.text.strip() in LABELS and answer.finish_reason == "stop"
 
 
-def test_later_training_extends_replaces_or_ends_the_hold():
+def test_later_training_extends_keeps_or_ends_the_hold():
     model = tiny.talker()
 
     def held_after(rows):
@@ -156,9 +207,13 @@ def test_later_training_extends_replaces_or_ends_the_hold():
 
     assert held_after(ROWS) == LABELS
     assert held_after(labelled("bug", "spam")) == [*LABELS, "spam"]
-    assert held_after(labelled(0, 1)) == ["0", "1"]
-    assert held_after(labelled(*range(100, 150))) is None  # these are not a few labels
-    assert held_after(ROWS) and held_after([*ROWS, {"prompt": "Q", "completion": "A"}]) is None
+    assert held_after([{"prompt": "Q", "completion": "bug"}]) == [*LABELS, "spam"]
+    assert held_after([{"prompt": "Q", "chosen": "bug", "rejected": "no"}]) == [*LABELS, "spam"]
+    with pytest.warns(UserWarning, match="the old and the new"):
+        assert held_after(labelled("tax")) == [*LABELS, "spam", "tax"]
+    with pytest.warns(UserWarning, match="not held to a list of labels"):
+        assert held_after([*ROWS, {"prompt": "Q", "completion": "A"}]) is None
+    assert len(held_after(labelled(*range(100, 150)))) == 50
 
 
 def test_held_out_labels_are_spelled_as_in_training(tmp_path):

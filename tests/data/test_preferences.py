@@ -209,3 +209,24 @@ def test_any_row_gives_a_pair_or_a_data_error(row):
         return
     if hasattr(pair, "sides"):  # without chosen and rejected, it is an ordinary row
         assert all(side.trained for side in pair.sides())
+
+
+def test_an_unknown_column_may_be_the_prompt():
+    row = {"Ticket": "Tide?", "chosen": "It is high.", "rejected": "It is low.", "pair_id": "a1"}
+    with pytest.raises(boostr.DataError, match="prompt_column='ticket'"):
+        pairs([row])
+    assert pairs([row], prompt_column="Ticket") and pairs([row], ignore_columns=["ticket"])
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        (f"{DIALOGUE} High.", f"{DIALOGUE} Low."),
+        ([*EARLIER, USER, GOOD], [*EARLIER, USER, BAD]),
+    ],
+)
+def test_the_chosen_answer_is_an_example_when_it_holds_its_prompt(sides):
+    found = pairs(
+        [dict(zip(("chosen", "rejected"), sides, strict=True))], completion_column="chosen"
+    )
+    assert tokens(found) == tokens(pairs([{"prompt": [*EARLIER, USER], "completion": [GOOD]}]))

@@ -72,7 +72,7 @@ def test_a_wrong_answer_is_not_generated_to_its_end(model):
 
 def test_what_has_no_whole_answer_is_not_counted(model):
     assert boostr.evaluate(model, ["Some text."]).accuracy is None
-    assert boostr.evaluate(model, pairs(("a", "<s>"))).skipped == 1  # a special token alone
+    assert boostr.evaluate(model, pairs(("a", "<s>"))).accuracy == 0  # a special token alone
     with pytest.warns(UserWarning, match="cut short"):
         found = boostr.evaluate(model, pairs(("a", "cat"), ("b", "dog " * 30)), max_length=60)
     assert (found.answers, found.correct, found.skipped) == (1, 1, 1)
@@ -124,3 +124,12 @@ def test_json_matches_as_a_value_and_is_never_given_up_early(one, other):
         answer == json.dumps([other], indent=1, sort_keys=True)
     )
     assert all(matching.may_match(answer[:end], reference, True) for end in range(len(answer)))
+
+
+def test_special_tokens_in_an_answer_are_compared():
+    model = tiny.talker()
+    boostr.add_tokens(model, ["<yes>", "<no>"], special=True)
+    rows = pairs(("a", "<yes>"), ("b", "<no>!"))
+    boostr.finetune(model.requires_grad_(), rows, None, steps=40, lr=1e-2, precision="fp32")
+    assert boostr.evaluate(model, rows).correct == 2
+    assert boostr.evaluate(model, pairs(("a", "<no>"), ("b", "<yes>!"))).accuracy == 0
