@@ -20,10 +20,11 @@ def test_a_classifier_from_a_table_to_its_confusions(run, tmp_path, monkeypatch)
     assert "always answering ham would give 66.7%" in out and "[b]\\x1b[2J" in out
 
     found = json.loads(run("eval", "--model", "out", *flags, "--reference", "base", "--json")[1])
-    assert found["correct"] == right and found["reference"]["correct"] == 0
+    assert found["correct"] == right and found["reference"]["outside_labels"] == 0
     wrong = "ham" if answer == label else label
     assert found["confusions"] == [{"label": wrong, "answer": answer, "times": 3 - right}]
     table = run("eval", "--model", "out", *flags, "--reference", "base")[1]
-    assert f"accuracy {right / 3:.1%} 0.0%" in " ".join(table.split())
+    before = found["reference"]["accuracy"]
+    assert before > 0 and f"accuracy {right / 3:.1%} {before:.1%}" in " ".join(table.split())
     free = run("eval", "--model", "out", "--data", "a.csv", "--no-hold-labels")
     assert "accuracy 0.0%" in free[1]
