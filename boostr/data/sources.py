@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from boostr.data import frames
+from boostr.data.columns import Columns
 from boostr.data.records import has_data_suffix, read_records
-from boostr.data.rows import Columns
 
 Data = str | os.PathLike[str] | Iterable[Any]
 

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from boostr import ops
 from boostr.data import encoding
+from boostr.data.columns import Columns
 from boostr.data.records import PlainText
-from boostr.data.rows import Columns, Ids, Pair, Preference, Row
+from boostr.data.rows import Ids, Pair, Preference, Row
 from boostr.data.sources import check_data, placed_rows
 from boostr.data.template import ChatTemplate
 from boostr.data.text import unless_blank

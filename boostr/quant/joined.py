@@ -74,7 +74,7 @@ class JoinedWeight(QuantizedWeight):
     def bands(self) -> list[slice]:
         return [slice(0, self.shape[0])]  # any row may be in any piece
 
-    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None, **how: bool) -> Tensor:
+    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
         stacks = [piece for piece in self.pieces() if isinstance(piece, StackedWeight)]
         out = self._in_order([stack.project_chosen(x, chosen, None, **how) for stack in stacks])
         return out if bias is None else out + bias[chosen]

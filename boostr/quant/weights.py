@@ -281,7 +281,7 @@ class StackedWeight(QuantizedWeight):
         codes, scales = zip(*(part.stored() for part in self.matrices()), strict=True)
         return torch.stack(codes), torch.stack(scales)
 
-    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None, **how: bool) -> Tensor:
+    def project_chosen(self, x: Tensor, chosen: Tensor, bias: Tensor | None, **how: Any) -> Tensor:
         x = self._in_held_order(x, chosen)
         if self.scheme.format == "fp8":
             held = self.codes.view(FP8), self.scales

@@ -79,7 +79,8 @@ class Footprint:
         # The gradients that flow through one block, or through logits that are held whole.
         flowing = max(blocks.max(initial=0), 2 * largest, 16 * hidden)
         logits = min(4 * tokens * self.vocabulary, _LOGITS_BYTES.get(self.device.type, 0))
-        return _SLACK * (inputs + np.maximum(kept, again) + outside + flowing) + logits
+        held: Bytes = inputs + np.maximum(kept, again) + outside + flowing
+        return _SLACK * held + logits
 
 
 def measure(

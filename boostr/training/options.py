@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator, Field, StrictStr
 
-from boostr.data.rows import Columns
+from boostr.data.columns import Columns
 from boostr.keywords import Count, Flag, NonNegative, OneOrMany, Positive, Size, validated_options
 from boostr.training.schedules import Schedule
 
