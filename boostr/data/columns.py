@@ -162,10 +162,9 @@ class Columns:
         if kind == "chat":
             example = read_chat(json_column(values, names[0]), values)
         else:
+            read = read_labelled if kind == "label" else read_pair
             with hinting_at_json(values[names[-1]]):
-                example = (read_labelled if kind == "label" else read_pair)(
-                    values, names[0], names[-1]
-                )
+                example = read(values, names[0], names[-1])
             used += extras.HISTORY + extras.CONTEXT * (not is_conversation(values[names[0]]))
         messages = (example.as_chat() if isinstance(example, Pair) else example).messages
         extras.refuse_unused(values, parts, used, messages)

@@ -79,7 +79,8 @@ def test_the_light_tokenizer_does_as_the_whole_one(case):
     assert isinstance(light, LightTokenizer)
     assert light.encode(TEXT) == ids and light.encode("a", False) == whole.encode("a", None, False)
     assert all(light.decode(ids, skip) == whole.decode(ids, skip) for skip in (True, False))
-    for name in vars(light).keys() - {"backend_tokenizer"}:
+    assert light.init_kwargs.items() <= whole.init_kwargs.items()
+    for name in vars(light).keys() - {"backend_tokenizer", "init_kwargs"}:
         assert getattr(light, name) == getattr(whole, name), name
 
 

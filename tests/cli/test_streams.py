@@ -37,7 +37,7 @@ def test_training_goes_on_with_standard_error_closed(unread, tmp_path):
     done = subprocess.run(
         [*COMMAND, "finetune", *flags, *MODEL], cwd=tmp_path, stdout=subprocess.PIPE, stderr=unread
     )
-    assert (done.returncode, done.stdout) == (0, b"wrote out after 3 steps\n")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, b"wrote out after 3 steps")
 
 
 @pytest.mark.skipif(

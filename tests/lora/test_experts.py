@@ -1,7 +1,6 @@
 """LoRA on a mixture's experts, against peft's `target_parameters`."""
 
 import json
-import signal
 import sys
 
 import peft
@@ -122,8 +121,8 @@ def test_a_run_resumes_exactly(tmp_path):
         rows, options = [{"input_ids": IDS[0]}], options | dict(steps=3, lr=1e-2, progress=False)
         return boostr.finetune(model, rows, output, **options).losses, len(trained(model))
 
-    with pytest.raises(KeyboardInterrupt):
-        train(tmp_path / "run", on_step=lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path / "run", on_step=lambda _: 1 / 0)
     assert train(tmp_path / "run", resume=True) == train(None)
 
 

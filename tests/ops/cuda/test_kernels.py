@@ -101,6 +101,7 @@ def test_only_these_ops_have_no_kernel():
         "dynamic_loss_scale_update",
         *("head_linear", "int_head_linear", "fp8_head_linear"),
         *("permute_columns", "int8_attention", "write_int8_cache"),
+        *("qlora_linear", "qlora_cross_entropy"),  # their references call other ops' kernels
     }
 
 
