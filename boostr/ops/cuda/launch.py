@@ -42,6 +42,15 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+@functools.cache
+def shared_bytes(device: torch.device) -> int:
+    """Return the shared memory that one program may have. The interpreter acts as an H100."""
+    if INTERPRETED or device.type != "cuda":
+        return 227 << 10
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return int(triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"])
+
+
 def view(tensor: Tensor | None) -> tuple[Any, ...] | None:
     """Return the tensor followed by its strides, which is what `language.at` takes."""
     return None if tensor is None else (tensor, *tensor.stride())

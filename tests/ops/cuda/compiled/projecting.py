@@ -1,0 +1,51 @@
+"""Calls of the projections and the experts, in each weight format."""
+
+import torch
+from compiled.tensors import floats, integers, wide
+
+from boostr.ops.cuda import experts, one_row, quantized, routing, weights
+
+
+def weight_in(format, size=4096):
+    if format == "float":
+        return weights.of_floats(floats(size, size), None)
+    if format.startswith("int"):
+        codes = torch.empty(size // 16, size // 32, int(format[-1]), 16, dtype=torch.int32)
+        scales = torch.empty(size // 16, size // 32, 16, dtype=torch.float16)
+        return weights.of_integers(codes, scales, None, shape=(size, size), group_size=32)
+    if format == "e5m2":
+        codes = torch.empty(size, size, dtype=torch.float8_e5m2)
+        return weights.of_fp8(codes, wide(32, 32), floats(size), granularity=(128, 128))
+    codes = torch.empty(size, size, dtype=torch.float8_e4m3fn)
+    return weights.of_fp8(codes, wide(size, 1), None, granularity="row")
+
+
+def calls_of_projections(formats=("float", "e4m3", "e5m2", "int8", "int4")):
+    x, dtype = floats(1, 4096), torch.get_default_dtype()
+    for format in formats:
+        weight = weight_in(format)
+        one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
+        if format != "e5m2":  # whose tiles are e4m3's
+            if format != "e4m3":  # which has the same tiles with a norm as without
+                one_row.project(x, [weight] * 3, dtype=dtype, gain=x[0], eps=1e-5)
+            one_row.project(x, [weight] * 2, dtype=dtype, gain=x[0], eps=1e-5, paired=True)
+        if format != "float":
+            weights.look_up(weight, integers(64), dtype)
+            for count in 8, 64:
+                quantized.linear(floats(count, 4096), weight)
+
+
+def calls_of_experts():
+    options = dict(scoring="softmax", normalize=True, scale=1.0, bias=None, groups=1, top_groups=1)
+    options |= dict(eps=1e-20, rated_by=2)
+    routing.route(floats(64, 128), 8, **options)
+    routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
+    routing.combine(floats(64, 8, 2048), wide(64, 8))
+    for format in "float", "e4m3", "int8", "int4":
+        one = weight_in(format, 2048)
+        values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
+        stack = one._replace(values=values, scales=scales)
+        for tokens in 1, 64:
+            x, chosen = floats(tokens, 2048), integers(tokens, 2)
+            out = experts.path(chosen, stack)(x, chosen, stack)
+        experts.gradients(out, ["x", "weight"] if format == "float" else ["x"], x, chosen, stack)
