@@ -9,21 +9,32 @@ from torch import Tensor
 
 from boostr.ops.conv import number_documents
 from boostr.ops.cuda.language import at, dot, limited, read
-from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
 from boostr.ops.ssd import Limit
 
-TILE = tl.constexpr(64)  # along L, P and N. `scan` also uses it as the chunk length
+
+def tile_for(device: torch.device, *, backward: bool = False) -> int:
+    """Return a tile's side along L, P and N. The scan also uses it as the chunk length.
+
+    A tile of 64 spills kilobytes of registers without tensor cores, which Triton does not use on a
+    T4. In the backward pass it does so on every card but Hopper.
+    """
+    card = capability(device) or 90
+    return 64 if card == 90 or (card >= 80 and not backward) else 32
 
 
 def scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **options: Any) -> Any:
-    documents, steps, sums, entering, final = scan_states(x, dt, a, b, options)
+    size = tile_for(x.device)
+    documents, steps, sums, entering, final = scan_states(x, dt, a, b, size, options)
     return _outputs(x, b, c, steps, sums, entering, options["d"], documents), final
 
 
-def scan_states(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, options: dict[str, Any]) -> Any:
+def scan_states(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, size: int, options: dict[str, Any]
+) -> Any:
     """Run the first three stages, which the backward pass repeats. `options` are the scan's."""
     documents = documents_of(options["seq_idx"])
-    args = dt, a, options["dt_bias"], TILE.value, options["dt_softplus"]
+    args = dt, a, options["dt_bias"], size, options["dt_softplus"]
     steps, sums = cumsum(*args, dt_limit=options["dt_limit"], mask=options["mask"])
     states = chunk_states(x, b, steps, sums, options["initial_state"], documents)
     return documents, steps, sums, *states
@@ -37,7 +48,7 @@ def cumsum(*args: Any, dt_limit: Limit, mask: Tensor | None) -> tuple[Tensor, Te
     launch(
         _cumsum, (batch * shape[2], blocks(heads, 16)),
         *map(view, (steps, sums, dt, a, dt_bias, mask)), length, heads, chunk_size,
-        *map(float, dt_limit), SOFTPLUS=bool(dt_softplus),
+        *map(float, dt_limit), SOFTPLUS=bool(dt_softplus), TILE=_covering(dt, chunk_size),
     )  # fmt: skip
     return steps, sums
 
@@ -85,14 +96,20 @@ def sizes_of(x: Tensor, b: Tensor) -> tuple[int, ...]:
     return *x.shape[1:3], x.shape[2] // b.shape[2], x.shape[3], b.shape[3]
 
 
+def _covering(x: Tensor, chunk_size: int) -> int:
+    return min(tile_for(x.device), block_for(chunk_size, 32))
+
+
 def _own_states(
     x: Tensor, b: Tensor, steps: Tensor | None, sums: Tensor, documents: Tensor | None
 ) -> Tensor:
     batch, heads, chunks, size = sums.shape
     states = x.new_empty(batch, chunks, heads, x.shape[3], b.shape[3], dtype=torch.float32)
+    side = _covering(x, size)
     launch(
-        _chunk_state, (batch * chunks * heads, *(blocks(n, TILE.value) for n in states.shape[3:])),
-        *map(view, (states, x, b, steps, sums, documents)), *sizes_of(x, b), size, num_stages=1,
+        _chunk_state, (batch * chunks * heads, *(blocks(n, side) for n in states.shape[3:])),
+        *map(view, (states, x, b, steps, sums, documents)), *sizes_of(x, b), size,
+        TILE=side, num_stages=1,
     )  # fmt: skip
     return states
 
@@ -123,10 +140,11 @@ def _outputs(
     documents: Tensor | None,
 ) -> Tensor:
     y, size = x.new_empty(x.shape), sums.shape[3]
-    grid = sums.numel() // size, blocks(size, TILE.value), blocks(x.shape[3], TILE.value)
+    side = _covering(x, size)
+    grid = sums.numel() // size, blocks(size, side), blocks(x.shape[3], side)
     launch(
         _chunk_scan, grid, *map(view, (y, x, b, c, steps, sums, entering, d, documents)),
-        *sizes_of(x, b), size, num_stages=1,
+        *sizes_of(x, b), size, TILE=side, num_stages=1,
     )  # fmt: skip
     return y
 
@@ -196,6 +214,7 @@ def _cumsum(
     low: tl.tensor,
     high: tl.tensor,
     SOFTPLUS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     batch, chunk, _ = own_chunk(length, 1, size)
     head = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
@@ -230,6 +249,7 @@ def _chunk_state(
     width: tl.tensor,
     depth: tl.tensor,
     size: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
     batch, chunk, head = own_chunk(length, heads, size)
     p = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -302,6 +322,7 @@ def _chunk_scan(
     width: tl.tensor,
     depth: tl.tensor,
     size: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
     batch, chunk, head = own_chunk(length, heads, size)
     group, start = head // sharing, chunk * size

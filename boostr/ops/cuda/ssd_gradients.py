@@ -11,19 +11,20 @@ from torch import Tensor
 from boostr.ops.cuda import ssd
 from boostr.ops.cuda.language import at, compact_dot, read, sigmoid
 from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.cuda.ssd import TILE, decay, own_chunk, same_document, tile, unlimited_steps
+from boostr.ops.cuda.ssd import decay, own_chunk, same_document, tile, unlimited_steps
 
 
 def backward(
     d_y: Tensor, d_final: Tensor, needs: Collection[str], *args: Tensor, **options: Any
 ) -> dict[str, Tensor]:
     x, dt, a, b, c = args
-    documents, steps, sums, entering, _ = ssd.scan_states(x, dt, a, b, options)
+    size = ssd.tile_for(x.device, backward=True)
+    documents, steps, sums, entering, _ = ssd.scan_states(x, dt, a, b, size, options)
     d_leaving, d_initial = ssd.chunk_states(d_y, c, None, sums, d_final, documents)
 
     # Each head and each tile of P has its own term in these, so that no sum needs atomics.
     batch, heads, chunks, _ = sums.shape
-    parts = blocks(x.shape[3], TILE.value)
+    parts = blocks(x.shape[3], size)
     d_x, d_dt = x.new_empty(x.shape), sums.new_empty(*dt.shape, parts)
     d_b, d_c = (sums.new_empty(*dt.shape, parts, b.shape[3]) for _ in range(2))
     by_head = sums.new_empty(2, heads, batch * chunks, parts)  # of a and of d
@@ -32,7 +33,7 @@ def backward(
         *map(view, (d_x, d_dt, d_b, d_c, by_head, d_y, d_leaving, entering)),
         *map(view, (x, dt, a, b, c, options["d"], options["dt_bias"], steps, sums, documents)),
         view(options["mask"]), *ssd.sizes_of(x, b), *map(float, options["dt_limit"]),
-        SOFTPLUS=bool(options["dt_softplus"]), num_warps=8, num_stages=1,
+        SOFTPLUS=bool(options["dt_softplus"]), TILE=size, num_warps=8, num_stages=1,
     )  # fmt: skip
     d_a, d_d = by_head.sum((2, 3))
     d_b, d_c = (t.view(*b.shape[:3], -1, b.shape[3]).sum(3) for t in (d_b, d_c))
@@ -71,6 +72,7 @@ def _chunk_gradients(
     low: tl.tensor,
     high: tl.tensor,
     SOFTPLUS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Square tiles are indexed [output token, input token]."""
     batch, chunk, head = own_chunk(length, heads, TILE)

@@ -1,6 +1,7 @@
 """On a GPU these tests use it. Elsewhere the kernels run on CPU tensors, in the interpreter."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +18,15 @@ def _cuda_backend(monkeypatch, request):
             monkeypatch.setattr("boostr.ops.cuda.guard.Guarded._self_test", lambda *test: None)
     with ops.use_backend("cuda"), np.errstate(all="ignore"):
         yield
+
+
+@pytest.fixture
+def small_card(monkeypatch):
+    """Makes the kernels choose the tiles of a T4, whatever runs them."""
+    for name, module in [*sys.modules.items()]:
+        for fact, value in ("capability", 75), ("shared_bytes", 64 << 10):
+            if name.startswith("boostr.ops.cuda.") and hasattr(module, fact):
+                monkeypatch.setattr(module, fact, lambda device, value=value: value)
 
 
 def speed_up_the_interpreter(monkeypatch):
