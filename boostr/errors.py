@@ -7,3 +7,7 @@ class CheckpointError(Exception):
 
 class DataError(Exception):
     """A file of prompts or examples cannot be read. The message names the file and the line."""
+
+
+class RankError(RuntimeError):
+    """Another process of a distributed run has died or failed, or the ranks are out of step."""

@@ -58,6 +58,17 @@ class CacheFlags:
     kv_dtype: Annotated[str | None, _model("int8 keeps keys and values in eight bits.")]
 
 
+class ParallelFlags:
+    tensor_parallel: Annotated[
+        bool,
+        Option(
+            "--tensor-parallel",
+            help="Under torchrun, split the model over all the ranks.",
+            rich_help_panel="Model",
+        ),
+    ] = False
+
+
 class DataFlags:
     batch_size: Annotated[int | None, _data("Examples per batch on each device. Default: 8.")]
     max_length: Annotated[int | None, _data("The most tokens in an example. Default: 1024.")]
@@ -173,7 +184,8 @@ def _loading(flags: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError("a model cannot run on the meta device, which holds no values")
     start(flags["threads"])
     names = "dtype", "device", "adapter", "revision", "tokenizer", "kv_dtype"
-    return {name: flags.get(name) for name in names}
+    split = {"tensor_parallel": flags["tensor_parallel"]} if flags.get("tensor_parallel") else {}
+    return {name: flags.get(name) for name in names} | split
 
 
 def check_output(output: str, overwrite: bool) -> None:
