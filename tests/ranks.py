@@ -21,6 +21,7 @@ import torch.distributed as dist
 _PRELOADED = [
     *("torch.distributed.tensor", "torch.distributed.fsdp", "torch._dynamo", "transformers"),
     *("boostr.checkpoint", "boostr.generation", "boostr.training", "pytest", "hypothesis"),
+    *("transformers.models.llama.modeling_llama", "transformers.models.auto.tokenization_auto"),
 ]
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(_PRELOADED)
@@ -41,7 +42,12 @@ def run(world_size, function, *args, timeout=300):
     return [end.result for end in ends]
 
 
-def outcomes(world_size, function, *args, timeout=300, stop_early=False):
+def alone(function, *args, timeout=300):
+    """Return how `function` ended in one new process, which has none of torchrun's variables."""
+    return outcomes(1, function, *args, timeout=timeout, launched=False)[0]
+
+
+def outcomes(world_size, function, *args, timeout=300, stop_early=False, launched=True):
     """Return how each rank ended. Unlike torchrun, this leaves a dead rank's peers running."""
     # As under torchrun, the launcher holds the store. It takes any free port.
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
@@ -57,6 +63,7 @@ def outcomes(world_size, function, *args, timeout=300, stop_early=False):
     for rank in range(world_size):
         reader, writer = _server.Pipe(duplex=False)
         own = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+        own = own if launched else dict(os.environ)
         processes.append(_server.Process(target=_be_a_rank, args=(own, writer, *call)))
         processes[-1].start()
         writer.close()
@@ -87,7 +94,7 @@ def _be_a_rank(environment, pipe, path, name, args):
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
-    torch.manual_seed(int(environment["RANK"]))  # separate processes do not draw alike
+    torch.manual_seed(int(environment.get("RANK", 0)))  # separate processes do not draw alike
     try:
         spec = importlib.util.spec_from_file_location("test_module", path)
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)

@@ -1,7 +1,8 @@
 import json
+import os
 import signal
-import subprocess
 import sys
+import threading
 import time
 
 import peft
@@ -10,7 +11,9 @@ import torch
 import transformers
 
 import boostr
+import ranks
 import tiny
+from boostr import cli
 
 VERSE = tiny.ROOT / "weights/tiny-llama"
 ROWS = [{"question": f"Say {n}.\n", "answer": f"It is {n}!"} for n in range(8)]
@@ -91,34 +94,32 @@ def test_export_overwrites_nothing_unasked(run):
     assert [run(*export, "merged", *flags)[0] for flags in ([], [], ["--overwrite"])] == [0, 1, 0]
 
 
+def stopped_after_five_steps(folder, flags, how):
+    def stop():
+        while not (metrics.exists() and metrics.read_text().count("\n") > 5):
+            time.sleep(0.002)
+        os.kill(os.getpid(), how)
+
+    os.chdir(folder)
+    os.dup2(os.open("errors", os.O_WRONLY | os.O_CREAT), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    metrics, sys.argv = folder / "out/metrics.jsonl", ["boostr", *flags]
+    threading.Thread(target=stop, daemon=True).start()
+    with pytest.raises(SystemExit) as ending:
+        cli.main()
+    os._exit(ending.value.code)
+
+
 @pytest.mark.parametrize(
     ("how", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 130), (signal.SIGKILL, -9)]
 )
 def test_a_stopped_run_resumes_to_the_same_losses(run, tmp_path, how, code):
-    flags = [
-        *TRAIN,
-        "--steps",
-        "40",
-        "--save-every",
-        "2",
-        "--dropout",
-        "0.1",
-        "--threads",
-        "1",
-        "--json",
-    ]
+    flags = [*TRAIN, "--steps=16", "--dropout=0.1", "--threads=1", "--samples=0", "--json"]
     want = json.loads(run(*flags, "--output", "straight")[1])["losses"]
+    ending = ranks.alone(stopped_after_five_steps, tmp_path, [*flags, "--save-every", "2"], how)
+    assert "Traceback" not in (tmp_path / "errors").read_text() + ending.error
+    assert ending.exit_code == code and boostr.load("out")
     metrics = tmp_path / "out/metrics.jsonl"
-    command = [sys.executable, "-m", "boostr", *flags]
-    restore = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=restore) as child:
-        while child.poll() is None and not (
-            metrics.exists() and metrics.read_text().count("\n") > 5
-        ):
-            time.sleep(0.002)
-        child.send_signal(how)
-        assert b"Traceback" not in child.stderr.read()
-    assert child.returncode == code and boostr.load("out")
     assert json.loads(run(*flags, "--resume")[1])["losses"] == want
     assert [json.loads(line)["loss"] for line in metrics.read_text().splitlines()] == want
 

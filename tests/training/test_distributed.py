@@ -1,11 +1,11 @@
-"""Two real processes, on gloo. Run as a script, this file is each of them."""
+"""Data-parallel training in two real processes, on gloo."""
 
+import contextlib
+import io
 import json
 import math
 import os
-import subprocess
 import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -14,9 +14,10 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 
 import boostr
+import ranks
 import tiny
 import zoo
-from boostr import ops
+from boostr import cli, ops
 from boostr.training import GradientBucketManager, ProcessGroupCommunicator, fitting, weights
 
 ROWS = tiny.rows(4, 61, 9, 30, 17)  # so that one rank has nothing in an epoch's last step
@@ -43,8 +44,6 @@ NOISE = torch.randint(3, 11, (8, 12), generator=torch.Generator().manual_seed(0)
 EARLY = dict(eval_fraction=0.5, keep_best=True, patience=3, steps=30, eval_every=1, lr=2e-2)
 PAIRS = [{"prompt": f"{n} + 1?", "chosen": f" {n + 1}", "rejected": " No" * n} for n in range(1, 6)]
 DPO = dict(precision="fp32", lr=1e-3, steps=3, eval_data=PAIRS[:1])  # step 2 has a single pair
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
-TORCHRUN += ["--local-addr", "127.0.0.1"]
 
 
 def model_of(family, lora, seed=0):
@@ -151,26 +150,21 @@ def each_rank(folder):
     for i in [0, 1, 2] if rank else [2, 1]:
         manager.mark_grad_ready(i, torch.full((2,), 10.0 * i + 4 * rank))
     notes["means"] = [mean.tolist() for mean in manager.wait_and_unflatten().values()]
-    (folder / f"{rank}.json").write_text(json.dumps(notes))
     dist.destroy_process_group()
+    return notes
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def two(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"PYTHONPATH": str(Path(tiny.__file__).parent)}
-    command = [*TORCHRUN, __file__, folder]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    if done.returncode:  # every test repeats this, so it is the ranks' own words and no more
-        pytest.fail(done.stderr[-4000:], pytrace=False)
-    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in range(2))
+    first, second = ranks.run(2, each_rank, folder)
     assert first == second
     return folder, first
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(ranks, name):
-    (folder, notes), (family, lora, options) = ranks, CASES[name]
+def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(two, name):
+    (folder, notes), (family, lora, options) = two, CASES[name]
     model = model_of(family, lora)
     joint = dict(batch_size=1, grad_accum=4) if family == "mixtral" else dict(batch_size=4)
     want = boostr.finetune(
@@ -187,60 +181,65 @@ def test_two_ranks_reach_the_weights_of_one_on_the_joint_batch(ranks, name):
 
 @pytest.mark.parametrize("shard", [False, True])
 class TestEitherWay:
-    def test_each_token_weighs_the_same(self, ranks, shard, tmp_path):
+    def test_each_token_weighs_the_same(self, two, shard, tmp_path):
         boostr.finetune(model_of("llama", False), ROWS[:2], tmp_path, precision="fp32")
-        got = tiny.first_gradients(ranks[0] / f"step-{shard}")
+        got = tiny.first_gradients(two[0] / f"step-{shard}")
         tiny.assert_matches(got, tiny.first_gradients(tmp_path), 1e-5)
 
-    def test_a_run_resumes(self, ranks, shard):
-        want = ranks[1]["llama-full-packed"]["losses"]
-        tiny.assert_matches(ranks[1][f"resumed-{shard}"], want, 1e-5)
+    def test_a_run_resumes(self, two, shard):
+        want = two[1]["llama-full-packed"]["losses"]
+        tiny.assert_matches(two[1][f"resumed-{shard}"], want, 1e-5)
 
-    def test_the_ranks_stop_early_together_and_keep_the_best_step(self, ranks, shard):
+    def test_the_ranks_stop_early_together_and_keep_the_best_step(self, two, shard):
         want = boostr.finetune(
             model := model_of("llama", False), NOISE, None, precision="fp32", **EARLY
         )
-        kept, taken, norm = ranks[1][f"best-{shard}"]
+        kept, taken, norm = two[1][f"best-{shard}"]
         assert kept == want.kept_step == taken - 3 > 0
         tiny.assert_matches(torch.tensor(norm), model.norm.weight)
-        assert boostr.load(ranks[0] / f"best-{shard}").norm.weight.tolist() == norm
+        assert boostr.load(two[0] / f"best-{shard}").norm.weight.tolist() == norm
 
     @pytest.mark.parametrize("lora", [False, True])
-    def test_preferences_take_the_steps_of_one_rank(self, ranks, shard, lora):
+    def test_preferences_take_the_steps_of_one_rank(self, two, shard, lora):
         want = dpo_losses(lora, batch_size=4)
-        assert ranks[1][f"dpo-{shard}"][lora] == pytest.approx(want, abs=1e-4)
+        assert two[1][f"dpo-{shard}"][lora] == pytest.approx(want, abs=1e-4)
 
-    def test_ranks_may_split_their_micro_batches_differently(self, ranks, shard):
-        want = ranks[1]["llama-full-packed"]["losses"]
-        tiny.assert_matches(ranks[1][f"split-{shard}"], want, 1e-5)
+    def test_ranks_may_split_their_micro_batches_differently(self, two, shard):
+        want = two[1]["llama-full-packed"]["losses"]
+        tiny.assert_matches(two[1][f"split-{shard}"], want, 1e-5)
 
-    def test_one_ranks_overflow_skips_the_step_on_both(self, ranks, shard):
-        assert ranks[1][f"overflow-{shard}"] == [[False, 1024], [True, 1024], [False, 512]]
+    def test_one_ranks_overflow_skips_the_step_on_both(self, two, shard):
+        assert two[1][f"overflow-{shard}"] == [(False, 1024), (True, 1024), (False, 512)]
 
-    def test_the_kernels_run(self, ranks, shard):
-        assert ranks[1][f"backends-{shard}"] == ["cpu"]
+    def test_the_kernels_run(self, two, shard):
+        assert two[1][f"backends-{shard}"] == ["cpu"]
 
 
-def test_torchs_own_data_parallel_wrapper_works(ranks):
+def test_torchs_own_data_parallel_wrapper_works(two):
     model = model_of("llama", True).train()
     for row in ROWS[:2]:
         ids = torch.tensor([row["input_ids"]])
         (model(ids, labels=ids).loss / 2).backward()
-    tiny.assert_matches(torch.tensor(ranks[1]["ddp"]), model.layers[0].mlp.up_proj.lora_B.grad)
+    tiny.assert_matches(torch.tensor(two[1]["ddp"]), model.layers[0].mlp.up_proj.lora_B.grad)
 
 
-def test_a_gradient_missing_on_one_rank_counts_as_zero(ranks):
-    assert ranks[1]["means"] == [[2, 2], [12, 12], [22, 22]]
+def test_a_gradient_missing_on_one_rank_counts_as_zero(two):
+    assert two[1]["means"] == [[2, 2], [12, 12], [22, 22]]
+
+
+def run_the_command(folder, flags):
+    os.chdir(folder)
+    sys.argv = ["boostr", *flags]
+    with contextlib.redirect_stdout(io.StringIO()) as out, pytest.raises(SystemExit) as ending:
+        cli.main()
+    assert ending.value.code == 0
+    return out.getvalue()
 
 
 @pytest.mark.parametrize("flags", [[], ["--shard", "--full"]], ids=str)
-def test_the_command_under_torchrun(tmp_path, flags):
+def test_the_command_on_two_ranks(tmp_path, flags):
     tiny.saved(tmp_path / "base", "llama")
     (tmp_path / "rows.json").write_text(json.dumps(ROWS))
-    command = "-m boostr finetune --model base --data rows.json --output out --batch-size 2 --json"
-    out = subprocess.check_output([*TORCHRUN, *command.split(), *flags], cwd=tmp_path, timeout=120)
-    assert len(json.loads(out)["losses"]) == 2 and boostr.load(tmp_path / "out")
-
-
-if __name__ == "__main__":
-    each_rank(Path(sys.argv[1]))
+    command = "finetune --model base --data rows.json --output out --batch-size 2 --json"
+    first, second = ranks.run(2, run_the_command, tmp_path, [*command.split(), *flags])
+    assert len(json.loads(first)["losses"]) == 2 and not second and boostr.load(tmp_path / "out")

@@ -1,16 +1,20 @@
 """A run loses no work, shares its output with nobody, and leaves the process as it was."""
 
+import ctypes
 import io
 import json
+import os
 import signal
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import boostr
+import ranks
 import tiny
 import zoo
 from boostr.lora.surgery import adapted_layers
@@ -106,59 +110,49 @@ def test_training_goes_on_without_its_display(tmp_path, monkeypatch):
     )
 
 
-IN_A_PROCESS = """
-import ctypes, os, signal, sys, boostr
+def train_and_hang_up(folder):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
 
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+    def hang_up(metrics):
+        if metrics["step"] == 2:
+            os.kill(os.getpid(), signal.SIGHUP)
 
-model, rows = boostr.load(sys.argv[1]), [[1, 2, 3]]
-boostr.finetune(model, rows, None)
-libc = ctypes.CDLL(None)
-libc.malloc.restype, before = ctypes.c_void_p, resident()
-blocks = [ctypes.memset(libc.malloc(8 << 20), 1, 8 << 20) for _ in range(40)]
-for block in blocks:
-    libc.free(ctypes.c_void_p(block))
-print(resident() - before, signal.getsignal(signal.SIGHUP) == signal.SIG_DFL, flush=True)
-hang_up = lambda metrics: metrics["step"] == 2 and os.kill(os.getpid(), signal.SIGHUP)
-boostr.finetune(model, rows, sys.argv[2], steps=9, on_step=hang_up)
-"""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    model, rows = boostr.load(tiny.ROOT / "weights/tiny-llama"), [[1, 2, 3]]
+    boostr.finetune(model, rows, None)
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, before = ctypes.c_void_p, resident()
+    blocks = [libc.malloc(8 << 20) for _ in range(40)]
+    for block in blocks:
+        ctypes.memset(block, 1, 8 << 20)
+    for block in blocks:
+        libc.free(ctypes.c_void_p(block))
+    assert resident() - before < 80 << 20
+    assert signal.getsignal(signal.SIGHUP) == signal.SIG_DFL
+    boostr.finetune(model, rows, folder, steps=9, on_step=hang_up)
 
 
 @pytest.mark.skipif(not memory._glibc(), reason="needs glibc")
 def test_freed_memory_is_returned_afterwards_and_a_hang_up_saves(tmp_path):
-    command = [sys.executable, "-c", IN_A_PROCESS, tiny.ROOT / "weights/tiny-llama", tmp_path]
-    heard = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # noqa: E731
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=heard)
-    kept, is_restored = done.stdout.split()
-    assert int(kept) < 80 << 20 and is_restored == "True"
-    assert done.returncode == -signal.SIGHUP
+    ending = ranks.alone(train_and_hang_up, tmp_path)
+    assert ending.exit_code == -signal.SIGHUP, ending.error
     assert json.loads((tmp_path / "training_state.json").read_text())["step"] == 2
 
 
-TWICE = """
-import sys, boostr, torch.distributed as dist
-hook = sys.excepthook
-for own in False, False, True, True:
-    if own and not dist.is_initialized():
-        dist.init_process_group("gloo")
-    group = dist.group.WORLD
-    boostr.finetune(boostr.load(sys.argv[1]), [[1, 2, 3]] * 2, None, batch_size=1)
-    assert dist.group.WORLD is group and (own or sys.excepthook is hook)
-dist.destroy_process_group()
-"""
+def train_with_and_without_a_group():
+    hook = sys.excepthook
+    for own in False, False, True, True:
+        if own and not dist.is_initialized():
+            dist.init_process_group("gloo")
+        group = dist.group.WORLD
+        boostr.finetune(tiny.model("llama"), [[1, 2, 3]] * 2, None, batch_size=1)
+        assert dist.group.WORLD is group and (own or sys.excepthook is hook)
+    dist.destroy_process_group()
 
 
-def test_the_process_group_is_left_as_it_was_found(tmp_path):
-    (script := tmp_path / "twice.py").write_text(TWICE)
-    launch = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
-    done = subprocess.run(
-        [sys.executable, *launch, script, tiny.ROOT / "weights/tiny-llama"],
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
+def test_the_process_group_is_left_as_it_was_found():
+    ranks.run(2, train_with_and_without_a_group)
 
 
 def test_resuming_a_finished_run_leaves_its_model_in_the_output(tmp_path):
