@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.backends.cuda import SDPAParams, can_use_efficient_attention, can_use_flash_attention
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from boostr.ops.arguments import (
@@ -79,6 +79,8 @@ def _samples(dtype: torch.dtype) -> Iterator[Sample]:
         yield Sample(q, k, v, spans=spans, scale=0.3)
         narrow = sliced(dtype, batch, groups, keys, width // 2 + 1)
         yield Sample(q, k, narrow, spans=spans, sinks=sliced(dtype, heads, step=2) * 3)
+    latents, spans = normal(dtype, 1, 1, 260, 576), torch.tensor([[[0, 259], [1, 260]]])
+    yield Sample(normal(dtype, 1, 3, 2, 576), latents, latents[..., :512], spans=spans)
 
 
 def _write_samples(dtype: torch.dtype) -> Iterator[Sample]:
@@ -183,6 +185,24 @@ def attend_in_runs(
     each = zip(rows, *(t.split(1) if len(rows) > 1 else [t] for t in tensors), strict=True)
     parts = [_attend_row(runs, *row, scale=scale, dropout=dropout) for runs, *row in each]
     return _cat(parts, 0).transpose(1, 2)
+
+
+def is_fused_by_torch(q: Tensor, k: Tensor, v: Tensor, spans: Tensor | None) -> bool:
+    """Return whether `attend_in_runs` would train on a GPU with no mask and no matrix of scores."""
+    if not q.is_cuda or q.shape[3] % 8 or v.shape[3] != q.shape[3]:
+        return False
+    if spans is not None and not has_values(spans):
+        return False
+    like = q.new_empty(1, 1, 2, q.shape[3], requires_grad=True)
+    settings = SDPAParams(like, like, like, None, 0.0, False, False)
+    has_flash = can_use_flash_attention(settings)
+    if not has_flash and not can_use_efficient_attention(settings):
+        return False
+    rows = [[_Run(q.shape[2], 0, k.shape[2])]] if spans is None else _runs(spans, k.shape[2])
+    if rows is None:
+        return False
+    # Only the flash kernel is causal without a mask when keys precede the first query.
+    return has_flash or all(run.end - run.start in (0, run.queries) for row in rows for run in row)
 
 
 def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from boostr.ops.autograd import modified
 from boostr.ops.cuda.language import at, dot, read, release, touch, wait
-from boostr.ops.cuda.launch import block_for, blocks, launch, view
+from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
 from boostr.ops.cuda.rope import angles
 
 MAX_WIDTH, MAX_SHARING = 256, 32
 _PROGRAMS = 256  # enough to keep a large GPU busy
 _MAX_SPLITS = 64
 _AHEAD = tl.constexpr(256)  # keys that a program prefetches
-_UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
+UNSPLIT = 256  # keys; up to here, a second kernel to join the parts would cost more than it gains
 
 
 def write_cache(cache: Tensor, new: Tensor, slots: Tensor) -> Tensor:
@@ -61,14 +61,11 @@ def _attention(
     extras: tuple[Tensor | None, ...],
     rows: int,
 ) -> Tensor:
-    """Split the keys by the cache's capacity, not its length, so one graph serves every step."""
     (batch, heads, _, width), (_, groups, keys, _) = q.shape, k.shape
-    dims = block_for(width, 64)
-    splits = min(blocks(keys, 128), blocks(_PROGRAMS, batch * groups), _MAX_SPLITS)
-    splits = 1 if keys <= _UNSPLIT else splits
+    dims, splits = block_for(width, 64), count_splits(keys, batch * groups)
     # A pipeline needs much shared memory, which keeps the kernel from starting beside a projection.
     block, stages = min(16384 // dims, 128), 1
-    if q.itemsize == 4:
+    if q.itemsize == 4 or capability(q.device) == 75:  # where Triton uses no tensor cores
         block = 16
     elif keys > 512 * splits:
         block, stages = block // 2, 3
@@ -83,12 +80,24 @@ def _attention(
         HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims,
         KEYS=block, num_stages=stages,
     )  # fmt: skip
-    if splits > 1:
-        launch(
-            _join, (batch * heads, blocks(width, 64)), *map(view, (out, parts, weights)),
-            heads, splits, width, SPLITS=_MAX_SPLITS, DIMS=64,
-        )  # fmt: skip
+    if weights is not None:
+        join(out, parts, weights)
     return out
+
+
+def count_splits(keys: int, programs: int) -> int:
+    """Split the keys by the cache's capacity, not its length, so one graph serves every step."""
+    splits = min(blocks(keys, 128), blocks(_PROGRAMS, programs), _MAX_SPLITS)
+    return 1 if keys <= UNSPLIT else splits
+
+
+def join(out: Tensor, parts: Tensor, weights: Tensor) -> None:
+    """Average parts [B, H, splits, V] into out [B, H, 1, V], by the softmax of their weights."""
+    batch, heads, splits, width = parts.shape
+    launch(
+        _join, (batch * heads, blocks(width, 64)), *map(view, (out, parts, weights)),
+        heads, splits, width, SPLITS=_MAX_SPLITS, DIMS=64,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["groups", "length", "keys"])

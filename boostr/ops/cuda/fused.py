@@ -60,11 +60,14 @@ def _attend_step(
     rope: tuple[Tensor, Tensor, Tensor] | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """Rotate a token's query and key by (cos, sin, positions), cache the token, and attend."""
+    """Rotate a token's query and key by (cos, sin, positions), cache the token, and attend.
+
+    It calls the ops, so that heads too wide for the fused kernel still run on the ops' own.
+    """
     if rope is not None:
-        q, new_k = (apply_rope.reference(t, *rope[:2], positions=rope[2]) for t in (q, new_k))
-    k, v = write_cache.reference(k, new_k, slots), write_cache.reference(v, new_v, slots)
-    return attention.reference(q, k, v, spans=spans, scale=scale, sinks=sinks)
+        q, new_k = (apply_rope(t, *rope[:2], positions=rope[2]) for t in (q, new_k))
+    k, v = write_cache(k, new_k, slots), write_cache(v, new_v, slots)
+    return attention(q, k, v, spans=spans, scale=scale, sinks=sinks)
 
 
 def _ssd_step_from_log(

@@ -18,6 +18,8 @@ from boostr.ops.conv import causal_conv1d
 from boostr.ops.cuda import (
     activation,
     attention,
+    attention_gradients,
+    attention_tiles,
     clipping,
     conv,
     delta,
@@ -109,7 +111,14 @@ def attach() -> None:
         both = (partial(f, interleaved=interleaved) for f in (rope.forward, rope.backward))
         Guarded(rotation, *both, first_needed_for=CACHES)
     Guarded(write_cache, attention.write_cache, when=lambda c, *_: writable(c) and c.itemsize > 1)
-    Guarded(attention_op, prompt_attention.attend, when=prompt_attention.takes)
+    Guarded(
+        attention_op,
+        prompt_attention.attend,
+        attention_gradients.backward,
+        when=attention_gradients.takes,
+        variant=attention_tiles.has_few_queries,
+    )
+    Guarded(attention_op, prompt_attention.attend, when=prompt_attention.takes_wide)
     Guarded(attention_op, attention.decode, when=_decode_fits)
     Guarded(
         causal_conv1d,

@@ -1,26 +1,50 @@
-"""Attention for several queries, without gradients. `ops/attention.py` has the shapes.
+"""Attention for several queries, or over a latent. `ops/attention.py` has the shapes.
 
 The kernel reads each query's span on the device, so windows, pads and packed documents need no
 mask, and a pass of a few tokens can be captured in a graph.
 """
 
-import math
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from boostr.ops.cuda.language import at, dot, read
-from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
+from boostr.ops.cuda import attention
+from boostr.ops.cuda.attention_tiles import (
+    LOG2_E,
+    Tiling,
+    channels_of,
+    empty_by_token,
+    has_few_queries,
+    load_pieces,
+    load_spans,
+    load_tile,
+    own_rows,
+    score_scale,
+    scores_of,
+    start_softmax,
+    store_tile,
+)
+from boostr.ops.cuda.language import at, dot
+from boostr.ops.cuda.launch import INTERPRETED, blocks, capability, launch, shared_bytes, view
 
-MAX_WIDTH = 256
-_LOG2_E = tl.constexpr(math.log2(math.e))
+_WIDEST_KEY, _WIDEST_VALUE = 576, 512  # those of a latent
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None, **options: Any) -> bool:
-    fits = q.shape[2] > 1 and max(q.shape[3], v.shape[3]) <= MAX_WIDTH
+    fits = k.shape[3] <= _WIDEST_KEY and v.shape[3] <= _WIDEST_VALUE
     return fits and (scale is None or scale > 0) and not options["dropout"]
+
+
+def takes_wide(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> bool:
+    """Heads this wide have no backward kernel, and fall back to the reference on their own."""
+    return is_wide(k, v) and takes(q, k, v, **options)
+
+
+def is_wide(k: Tensor, v: Tensor) -> bool:
+    return max(k.shape[3], v.shape[3]) > attention.MAX_WIDTH
 
 
 def attend(
@@ -34,92 +58,124 @@ def attend(
     **_: object,
 ) -> Tensor:
     (batch, heads, length, width), (groups, keys, value_width) = q.shape, v.shape[1:]
-    out = q.new_empty(batch, length, heads, value_width).transpose(1, 2)  # a projection's layout
-    dims, value_dims = block_for(width, 64), block_for(value_width, 64)
-    queries, block, warps, stages = _tiling(q, max(dims, value_dims))
+    channels, rows = channels_of(k, v), length * heads // groups
+    in_keys = _are_first_channels(v, k) and channels["VALUE_DIMS"] == channels["DIMS"]
+    tiling = _tiling(
+        q, rows, max(channels["DIMS"] + channels["REST"], channels["VALUE_DIMS"]), in_keys
+    )
+    programs, splits = blocks(rows, tiling.rows) * batch * groups, 1
+    if has_few_queries(q) or is_wide(k, v):
+        splits = attention.count_splits(keys, programs)
+    out = parts = empty_by_token(q, value_width)
+    logs = None
+    if splits > 1:  # each split is stored as if it were a head
+        parts = q.new_empty(batch, length, heads * splits, value_width, dtype=torch.float32)
+        parts, logs = parts.transpose(1, 2), parts.new_empty(parts.shape[:3]).transpose(1, 2)
     launch(
-        _attend_many, (blocks(length, queries) * batch * heads,),
-        *map(view, (out, q, k, v, spans, sinks)), batch * heads, heads, heads // groups, length,
-        keys, width, value_width, float(width**-0.5 if scale is None else scale),
-        QUERIES=queries, KEYS=block, DIMS=dims, VALUE_DIMS=value_dims,
-        num_warps=warps, num_stages=stages,
+        _attend_many, (programs, splits),
+        *map(view, (parts, logs, q, k, None if in_keys else v, spans, sinks)),
+        batch * groups, groups, heads // groups, length, keys, width, value_width,
+        score_scale(q, scale), **channels, **tiling.options(),
     )  # fmt: skip
+    if logs is not None:
+        by_token = [t.transpose(1, 2).flatten(0, 1) for t in (out, parts, logs)]
+        attention.join(*(t.unflatten(1, (heads, -1)) for t in by_token))
     return out
 
 
-def _tiling(q: Tensor, dims: int) -> tuple[int, int, int, int]:
-    """Return the queries and keys of a tile, the warps and the stages, to fit shared memory."""
+def _are_first_channels(v: Tensor, k: Tensor) -> bool:
+    """Return whether v is `k[..., :V]`, as in latent attention, so that one load gives both."""
+    same_start = v.storage_offset() == k.storage_offset()
+    alike = same_start and v.stride() == k.stride() and v.shape[3] <= k.shape[3]
+    return alike and v.untyped_storage() is k.untyped_storage()
+
+
+def _tiling(q: Tensor, rows: int, dims: int, in_keys: bool) -> Tiling:
+    """Choose tiles that fit shared memory, and whose sums fit the registers."""
+    roomy = shared_bytes(q.device) >= 160 << 10
+    if INTERPRETED:  # whose time depends on the number of tiles, not on their size
+        return Tiling(128, 128, 4, 1)
+    if q.itemsize == 4 and dims > 320:
+        return Tiling(16 if roomy else 8, 16, 8, 1)
+    if capability(q.device) == 75:  # where Triton uses no tensor cores
+        return Tiling(16 if rows <= 16 or dims > 128 else 32, 16, 4 if dims <= 256 else 8, 1)
     if q.itemsize == 4:
-        return 32, 16, 4, 1
-    if q.shape[2] <= 16:
-        return 16, 8192 // max(dims, 128), 4, 2
-    if capability(q.device) == 90:
-        return 128, 64, 8, 3 if dims <= 128 else 2
-    return 64, 8192 // max(dims, 128), 4, 2
+        return Tiling(32 if roomy or dims <= 128 else 16, 16, 4, 1)
+    if dims > 320:
+        if capability(q.device) == 90 and rows > 32:
+            return Tiling(64, 16, 8, 3)
+        return Tiling(16 if rows <= 16 or not roomy else 32, 32, 8, 2 if roomy or in_keys else 1)
+    keys = 64 if dims <= 128 else 32
+    if rows <= 16:
+        return Tiling(16, keys, 4, 2)
+    if capability(q.device) == 90 and rows > 64:
+        return Tiling(128, 64 if dims <= 192 else 32, 8, 3)
+    return Tiling(64, keys, 4, 2)
 
 
-@triton.jit(do_not_specialize=["pairs", "heads", "sharing", "length", "keys"])
+@triton.jit(do_not_specialize=["pairs", "groups", "sharing", "length", "keys"])
 def _attend_many(
     out: tl.tuple,
+    logs: tl.tuple,
     q: tl.tuple,
     k: tl.tuple,
     v: tl.tuple,
     spans: tl.tuple,
     sinks: tl.tuple,
     pairs: tl.tensor,
-    heads: tl.tensor,
+    groups: tl.tensor,
     sharing: tl.tensor,
     length: tl.tensor,
     keys: tl.tensor,
     width: tl.tensor,
     value_width: tl.tensor,
     scale: tl.tensor,
-    QUERIES: tl.constexpr,
+    ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIMS: tl.constexpr,
+    REST: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
 ) -> None:
-    """`pairs` is B * H. The last queries see the most keys, so their programs start first."""
-    number = tl.num_programs(0) - 1 - tl.program_id(0)
-    batch, head = number % pairs // heads, number % heads
-    token = number // pairs * QUERIES + tl.arange(0, QUERIES)
-    live = token < length
-    starts, ends = tl.zeros([QUERIES], tl.int32), tl.where(live, token + (keys - length + 1), 0)
-    if spans is not None:
-        starts = tl.load(at(spans, (batch, token, 0)), live, other=0)
-        ends = tl.load(at(spans, (batch, token, 1)), live, other=0)
-        starts = tl.minimum(tl.maximum(starts, 0), keys).to(tl.int32)
-        ends = tl.minimum(tl.maximum(ends, 0), keys).to(tl.int32)
-    # Some query sees the keys from `low` to `high`. All see those from `low` to `common`.
-    low = tl.min(tl.where(starts < ends, starts, keys))
-    high = tl.max(tl.where(starts < ends, ends, 0))
-    common = tl.min(tl.where(live, tl.where(starts == low, ends, low), keys))
-    common = low + tl.maximum(common - low, 0) // KEYS * KEYS
+    """Attend a tile of rows over one split of its keys. With no v, the keys hold the values.
 
-    dim, value_dim = tl.arange(0, DIMS)[None, :], tl.arange(0, VALUE_DIMS)[None, :]
-    place = (batch, head, token[:, None], dim)
-    query = tl.load(at(q, place), live[:, None] & (dim < width), other=0.0)
-    # Scores are in base 2. A finite start keeps a query that has seen nothing yet from NaN.
-    best, total = tl.full([QUERIES], -1e38, tl.float32), tl.zeros([QUERIES], tl.float32)
-    if sinks is not None:
-        best, total = read(sinks, (head + token * 0,), live) * _LOG2_E, total + 1
-    mixed = tl.zeros([QUERIES, VALUE_DIMS], tl.float32)
-    offset, group, factor = tl.arange(0, KEYS), head // sharing, scale * _LOG2_E
+    `logs` gets the log-sum-exp of each split, by which they are joined.
+    """
+    batch, group, head, token = own_rows(pairs, groups, sharing, ROWS)
+    live, split, splits = token < length, tl.program_id(1), tl.num_programs(1)
+    starts, ends = load_spans(spans, batch, token, length, keys)
+    # Some row sees the keys from `low` to `high`. All see those from `low` to `common`.
+    low, high = tl.min(starts), tl.max(ends)
+    common = tl.min(tl.where(live, tl.where(starts == low, ends, low), keys))
+    per_split = tl.cdiv(tl.maximum(high - low, 0), splits * KEYS) * KEYS
+    low += split * per_split
+    high = tl.minimum(high, low + per_split)
+    common = low + tl.maximum(tl.minimum(common, high) - low, 0) // KEYS * KEYS
+
+    query = load_pieces(q, (batch, head[:, None], token[:, None], live[:, None]), width, DIMS, REST)
+    best, total = start_softmax(sinks, head, live & (split == 0))
+    mixed = tl.zeros([ROWS, VALUE_DIMS], tl.float32)
+    factor = scale * LOG2_E
     for MASKED in tl.static_range(2):
         for first in range(common if MASKED else low, high if MASKED else common, KEYS):
-            key = first + offset
+            key = first + tl.arange(0, KEYS)
             there = key[:, None] < high if MASKED else tl.full([KEYS, 1], True, tl.int1)
-            block = tl.load(at(k, (batch, group, key[:, None], dim)), there & (dim < width), 0.0)
-            scores = dot(query, tl.trans(block), tl.zeros([QUERIES, KEYS], tl.float32))
+            block = load_pieces(k, (batch, group, key[:, None], there), width, DIMS, REST)
+            scores = scores_of(query, block, REST)
             if MASKED:
                 visible = (key[None, :] >= starts[:, None]) & (key[None, :] < ends[:, None])
                 scores = tl.where(visible, scores, float("-inf"))
             higher = tl.maximum(best, tl.max(scores, 1) * factor)
             probs, rescale = tl.exp2(scores * factor - higher[:, None]), tl.exp2(best - higher)
-            values = at(v, (batch, group, key[:, None], value_dim))
-            values = tl.load(values, there & (value_dim < value_width), 0.0)
+            if v is None:
+                values = block[0]
+            else:
+                values = load_tile(
+                    v, (batch, group, key[:, None], there), value_width, 0, VALUE_DIMS
+                )
             mixed = dot(probs.to(values.dtype), values, mixed * rescale[:, None])
             best, total = higher, total * rescale + tl.sum(probs, 1)
-    mixed /= tl.where(total == 0, 1.0, total)[:, None]
-    stored = live[:, None] & (value_dim < value_width)
-    tl.store(at(out, (batch, head, token[:, None], value_dim)), mixed, stored)
+    total, part = tl.where(total == 0, 1.0, total), head * splits + split
+    place = (batch, part[:, None], token[:, None], live[:, None])
+    store_tile(out, place, value_width, 0, mixed / total[:, None])
+    if logs is not None:
+        tl.store(at(logs, (batch, part, token)), (best + tl.log2(total)) / LOG2_E, live)

@@ -48,9 +48,11 @@ def is_meant_for(op, kernel, args, kwargs):
         one_row = args[0].numel() == args[0].shape[-1]
         return one_row and all(tensor.is_contiguous() for tensor in tensors_in(args[1:]))
     if op is ops.attention:
-        if kernel is next(k for k in op.kernels if k.backend == "cuda"):
-            return args[0].shape[2] > 1
-        return args[0].shape[2] == 1 and args[2].shape[3] == args[0].shape[3]
+        q, _, v = args
+        _, wide, one_query = (k for k in op.kernels if k.backend == "cuda")
+        if kernel is one_query:
+            return q.shape[2] == 1 and v.shape[3] == q.shape[3]
+        return (kernel is wide) == (q.shape[3] > 256)
     if op is ops.sample_token:
         return args[1] is None and kwargs["seen"] is None
     if op.name.startswith("int_"):
