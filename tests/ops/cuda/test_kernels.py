@@ -330,7 +330,9 @@ def test_attention_in_causal_runs(length, earlier, kind):
 
     with no_function_modes():  # as it is while a step is recorded
         got = results(lambda *args: attend_in_runs(*args, 0.3, 0.0), DEVICE)
-    want = results(lambda *args: ops.attention(*args[:3], spans=args[3], scale=0.3), "cpu")
+    want = results(
+        lambda *args: ops.attention.reference(*args[:3], spans=args[3], scale=0.3), "cpu"
+    )
     torch.testing.assert_close(got, want, atol=2e-5, rtol=2e-5)
 
 
