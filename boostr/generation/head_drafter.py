@@ -57,18 +57,24 @@ class HeadDrafter:
             cache = self._cache_for(self._settled + len(following) + count - 1)
         except MemoryError:
             return []
-        ids = torch.tensor(following, device=cache.device)
+        if not 0 <= min(following) <= max(following) < self._model.num_embeddings:
+            return []  # the target's own pass will say so
+        ids = torch.tensor(following, device="cpu").to(cache.device, non_blocking=True)
         given = torch.cat([hidden for _, hidden in unread])
         size = chunk_size(cache.device)
         for start in range(0, len(ids), size):
             hidden = self._run(ids[start : start + size], given[start : start + size], cache)
         self._settled, self._unread_count = cache.length(), 0
         unread.clear()
-        guesses = [self._model.compute_logits(hidden).argmax(-1)]
+        guesses = [self._likeliest(hidden)]
         while len(guesses) < count:
             hidden = self._run(guesses[-1], hidden, cache)
-            guesses.append(self._model.compute_logits(hidden).argmax(-1))
+            guesses.append(self._likeliest(hidden))
         return torch.cat(guesses).tolist()
+
+    def _likeliest(self, hidden: Tensor) -> Tensor:
+        """Return an id [1] that the embedding has, even if the LM head is wider."""
+        return self._model.compute_logits(hidden)[:, : self._model.num_embeddings].argmax(-1)
 
     def _run(self, ids: Tensor, hidden: Tensor, cache: Cache) -> Tensor:
         """Run ids [S] with the hidden states before them, and return the last output [1, D]."""

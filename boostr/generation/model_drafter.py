@@ -13,6 +13,7 @@ from boostr.keywords import Flag, validated
 from boostr.models import Cache, Decoder
 from boostr.models.cache_pool import bucketed
 from boostr.models.decoder import unwrapped
+from boostr.models.inputs import id_column, vouched
 from boostr.models.overrides import runs_as
 
 _FORWARD = Decoder.forward
@@ -29,8 +30,8 @@ class ModelDrafter:
 
     def __init__(self, model: Decoder, capacity: int, vocabulary: int) -> None:
         """`capacity` is the expected length of the sequence, and `vocabulary` the target's."""
-        self._model, self._vocabulary = model, vocabulary
-        capacity = bucketed(capacity, 1) + _SPARE
+        self._model, self._vocabulary = model, min(vocabulary, model.num_embeddings)
+        capacity = bucketed(capacity, 1, model.device) + _SPARE
         self._capacity = min(capacity, model.config.context_length or capacity)
         self._cache: Cache | None = None
         self._start = 0  # the position in the sequence of the cache's first token
@@ -58,7 +59,7 @@ class ModelDrafter:
             ids = prefill.extend(model, unread, cache)[:, : self._vocabulary].argmax(-1, True)
         else:
             for token in unread:
-                ids = self._step(torch.tensor([[token]], device=cache.device), trusted=False)
+                ids = self._step(id_column([token], cache.device, is_private=False), trusted=False)
         if count > 1 and cache.needs_marks:  # one copy of the state for the whole draft
             cache.histories[0].marks = ()
             cache.mark()
@@ -76,8 +77,10 @@ class ModelDrafter:
         self._cache = None
 
     def _step(self, ids: Tensor, trusted: bool) -> Tensor:
-        """Run ids [1, 1], and return the likeliest next ones."""
+        """Run ids [1, 1], and return the likeliest next ones. Both are ids that the model has."""
         assert self._cache is not None
+        if runs_as(self._model, _FORWARD):
+            vouched(ids, self._model.num_embeddings)
         self._cache.replay.trusted = trusted
         try:
             logits: Tensor = self._model(ids, cache=self._cache).logits

@@ -16,12 +16,15 @@ from boostr.generation.sampler import Sample
 from boostr.generation.scoring import ScoreTree
 from boostr.generation.speculation import Speculation
 from boostr.models import Cache, Decoder, Output
-from boostr.models.cache_pool import bucketed
+from boostr.models.cache_pool import bucketed, bucketed_rows
 from boostr.models.decoder import unwrapped
+from boostr.models.inputs import id_column, vouched
 from boostr.models.overrides import runs_as
+from boostr.runtime.devices import captures_graphs
 
 _FORWARD = Decoder.forward
 _IDLE_LENGTH = 64  # a row with no request decodes dummy tokens, and is reset after this many
+_CAPTURE_TOKENS = 1024  # dummy tokens that take a GPU about as long as capturing a graph
 
 
 class Runner:
@@ -41,6 +44,7 @@ class Runner:
         self._next_logits: Tensor | None = None  # if the next decode pass has already been made
         self._speculations: dict[Request, Speculation] = {}
         self._is_alone = max_rows == 1  # whether no request can join before the next step
+        self._idle_tokens = 0  # decoded in vain, since the cache got its shape
         self.steps_owed = 0  # how many decode steps should follow the latest prefill
         self._trusted = False  # as given to `Scheduler.step`
         self._checked = False  # whether no user code has run since the recording was last checked
@@ -92,7 +96,7 @@ class Runner:
         assert self.cache is not None
         if may_shrink and 2 * len(self._rows) <= self.cache.batch_size:
             with contextlib.suppress(MemoryError):
-                self._reshape(len(self._rows), self.cache.max_length)
+                self._shrink(self.cache)
         logits, self._next_logits = self._next_logits, None
         if logits is not None or (logits := self._decode_last_tokens()) is not None:
             self._sample(logits)
@@ -158,7 +162,8 @@ class Runner:
         count, sample = len(first.tokens), Sample(requests, logits)
         self._checked &= not any(request.options.logits_processor for request in requests)
         if runs_ahead := self._can_run_ahead(first):
-            self._next_logits = self._forward(sample.ids)
+            limit = max(logits.shape[1], (first.forced_token or 0) + 1)
+            self._next_logits = self._forward(vouched(sample.ids.view(-1, 1), limit))
         sample.commit()
         if runs_ahead and self.cache and (speculation := self._lone_speculation()):
             speculation.ran_ahead(self.cache)
@@ -206,15 +211,19 @@ class Runner:
             if row not in last and cache.length(row) >= min(_IDLE_LENGTH, cache.max_length):
                 cache.reset_row(row)
         logits = self._forward([last.get(row, 0) for row in range(cache.batch_size)])
-        return logits if len(last) == cache.batch_size else logits[[*last]]
+        if max(last) < len(last):
+            return logits if len(last) == cache.batch_size else logits[: len(last)]
+        return logits.index_select(0, id_column([*last], cache.device, is_private=False)[:, 0])
 
     def _forward(self, tokens: Sequence[int] | Tensor) -> Tensor:
-        """Run one token in every row of the cache, and return the logits [rows, V]."""
+        """Run one token, or ids [rows, 1], in every row. Return the logits [rows, V]."""
         assert self.cache is not None
-        ids, replay = torch.as_tensor(tokens, device=self.cache.device), self.cache.replay
-        replay.trusted = self._checked and self._unobserved()
+        replay, is_private = self.cache.replay, self._unobserved()
+        if not isinstance(tokens, Tensor):
+            tokens = id_column(tokens, self.cache.device, is_private=is_private)
+        replay.trusted = self._checked and is_private
         try:
-            out: Output = self._model(ids.view(-1, 1), cache=self.cache)
+            out: Output = self._model(tokens, cache=self.cache)
         finally:
             replay.trusted = False
         self._checked = True
@@ -265,14 +274,26 @@ class Runner:
         """Reshape for the upcoming requests too if memory allows, else for as few as must run."""
         if not self._rows:
             self._replace_cache(None)
-        rows = min(self.max_rows, len(present) + len(upcoming))
+        rows, device = self._rows_for(len(present) + len(upcoming)), self._model.device
         needed = max(request.capacity for request in present)
-        length = bucketed(max([needed, *(request.capacity for request in upcoming)]), rows)
+        length = bucketed(max([needed, *(request.capacity for request in upcoming)]), rows, device)
         while (rows, length) != (len(present), needed):
             with contextlib.suppress(MemoryError):
                 return self._reshape(rows, length)
             rows, length = rows if length > needed else max(rows // 2, len(present)), needed
         self._reshape(rows, needed)
+
+    def _shrink(self, cache: Cache) -> None:
+        """Drop the idle rows. If that takes a new graph, wait until they have cost as much."""
+        shape, device = (self._rows_for(len(self._rows)), cache.max_length), cache.device
+        self._idle_tokens += cache.batch_size - shape[0]
+        is_due = not captures_graphs(device) or self._idle_tokens >= _CAPTURE_TOKENS
+        if shape[0] < cache.batch_size and (is_due or self._model.cache_pool.has(*shape, device)):
+            self._reshape(*shape)
+
+    def _rows_for(self, count: int) -> int:
+        rounds = captures_graphs(self._model.device)  # where an idle row costs next to nothing
+        return min(bucketed_rows(count) if rounds else count, self.max_rows)
 
     def _reshape(self, rows: int, length: int) -> None:
         """Move the running requests to the first rows of a cache of this shape."""
@@ -293,7 +314,7 @@ class Runner:
         self._replace_cache(cache)
 
     def _replace_cache(self, cache: Cache | None) -> None:
-        old, self.cache = self.cache, cache
+        old, self.cache, self._idle_tokens = self.cache, cache, 0
         if old is not None and self._unobserved():
             self._model.cache_pool.put(old)
 

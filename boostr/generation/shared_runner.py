@@ -16,14 +16,19 @@ from boostr.generation.sampler import Sample, sampling_key
 from boostr.generation.shared_scores import SharedScores
 from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder
+from boostr.models.cache_pool import bucketed_rows
 from boostr.models.rows import HUGE_PAGE_LENGTH, Rows
 from boostr.models.state import bytes_of
 from boostr.runtime import memory
+from boostr.runtime.devices import captures_graphs
 
 # A decode step between two prompts delays the second's first token, and steps are cheapest by the
 # token once every row is full. So the running answers get few steps while prompts are waiting.
 _TOKENS_FOR_A_STEP = 128  # of short prompts that are read in a row
 _STEPS_FOR_A_SLICE = 8  # between the slices of a long prompt
+# On a GPU, new storage means capturing every batch size's graph again. So it has all the rows, and
+# up to this many tokens in each, if that takes no more than a quarter of the free memory.
+_AMPLE_LENGTH, _AMPLE_SHARE = 4096, 4
 
 
 class SharedRunner(Runner):
@@ -37,6 +42,7 @@ class SharedRunner(Runner):
         self.reader = Reader(model, base, budget)
         self.scores = SharedScores(model, self.reader)
         self._storage: Rows | None = None
+        self._is_ample = False  # whether the storage is small enough to keep while idle
         self._changes = 0  # the reader's count when the storage was made
         self._read = 0  # prompt tokens since the last decode step
         self._retried: WeakSet[Request] = WeakSet()  # those that once ran out of memory alone
@@ -150,8 +156,8 @@ class SharedRunner(Runner):
         return super().free_memory() or self.reader.store.clear()
 
     def rest(self) -> None:
-        """With no request left, give back the rows' memory. The prefixes stay."""
-        if self._storage is not None and self._storage.is_lazy:
+        """With no request left, give back the rows' memory, unless there is plenty on a GPU."""
+        if self._storage is not None and (self._storage.is_lazy or self._is_ample):
             self._storage.rest()
         else:
             self._storage = self.cache = None
@@ -228,7 +234,7 @@ class SharedRunner(Runner):
         return storage
 
     def _size_for(self, count: int) -> int:
-        return min(_batch_size(count), self.max_rows)
+        return min(bucketed_rows(count), self.max_rows)
 
     def _enlarge(self, size: int, count: int, length: int) -> Rows:
         """Move to new storage, with room to spare if memory allows."""
@@ -242,8 +248,11 @@ class SharedRunner(Runner):
         is_lazy = memory.has_lazy_pages(model.device)
         spare = self.max_rows if is_lazy else 1 << (size - 1).bit_length()
         storage = None
+        ample = self._ample_length(roomy) if captures_graphs(model.device) else None
         with suppress(MemoryError):
-            storage = Rows(model, min(spare, self.max_rows), roomy, size)
+            rows = self.max_rows if ample else min(spare, self.max_rows)
+            storage = Rows(model, rows, ample or roomy, size)
+        is_ample = bool(storage and ample)
         storage = storage or Rows(model, count, length + -length % SNAPSHOT_EVERY, count)
         storage.require_room(sum(held) // max(len(held), 1), len(held))
         for row, source in enumerate(self._rows.values()):
@@ -251,7 +260,19 @@ class SharedRunner(Runner):
             storage.cache.copy_row(row, old, source)
         self._changes = self._changes if held else self.reader.changes
         self._move(storage, range(len(held)))
+        self._is_ample = is_ample
         return storage
+
+    def _ample_length(self, least: int) -> int | None:
+        """Return a length, of `least` or more, that all the rows can easily have, if any."""
+        model, length = self._model, max(least, _AMPLE_LENGTH)
+        share = (memory.free_memory(model.device) or 0) // _AMPLE_SHARE
+        while length >= least:
+            is_needless = length // 2 >= max(model.config.context_length or length, least)
+            if not is_needless and bytes_of(model.cache_spec(self.max_rows, length)) <= share:
+                return length
+            length //= 2
+        return None
 
     def _move(self, storage: Rows, places: Sequence[int]) -> None:
         self._storage, self.cache, self._checked = storage, storage.cache, False
@@ -312,8 +333,3 @@ def _failing(*requests: Request, unless: type[Exception] | None = None) -> Itera
             raise
         for request in requests:
             request.fail(error)
-
-
-def _batch_size(count: int) -> int:
-    """Round up to 1, 2, 4, 6, 8, 12, 16, 24 and so on. Each size is recorded once."""
-    return count if count <= 2 else count + -count % max(1 << (count - 1).bit_length() - 2, 2)

@@ -1,5 +1,7 @@
 """Checks on the arguments of a forward pass, made before it changes anything."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,31 @@ from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import Dims, check_range, has_values
+from boostr.ops.compiling import checked_indices
+
+_LIMIT = "_boostr_id_limit"  # an attribute of a tensor of ids
+
+
+def vouched(ids: Tensor, limit: int) -> Tensor:
+    """Promise that the ids are from 0 to `limit` - 1, so that no check need wait for a GPU.
+
+    The promise is for this very tensor, and no user's code may get to change it.
+    """
+    setattr(ids, _LIMIT, limit)
+    return ids
+
+
+def id_column(tokens: Sequence[int], device: torch.device, *, is_private: bool) -> Tensor:
+    """Return ids [B, 1] without waiting for the device. If `is_private`, they are `vouched` for."""
+    ids = torch.tensor(tokens, device="cpu").to(device, non_blocking=True).view(-1, 1)
+    return vouched(ids, max(tokens) + 1) if is_private and min(tokens) >= 0 else ids
+
+
+def checked_ids(ids: Tensor, rows: int) -> Tensor:
+    """Return ids for a table of so many rows. On a GPU, looking up any other ends the process."""
+    if has_values(ids) and getattr(ids, _LIMIT, rows + 1) <= rows:
+        return ids
+    return checked_indices("input_ids", ids, 0, rows - 1)
 
 
 def checked_tokens(
@@ -17,7 +44,7 @@ def checked_tokens(
     if input_ids is not None and inputs_embeds is None:
         arg, tokens = "input_ids", input_ids
         Dims().integers(arg, tokens, "BS")
-        check_range(arg, tokens, 0, vocabulary - 1, wait=tokens.shape[1] > 1)  # not when decoding
+        tokens = checked_ids(tokens, vocabulary)
     elif inputs_embeds is not None and input_ids is None:
         arg, tokens = "inputs_embeds", inputs_embeds
         Dims(D=hidden).floats(arg, tokens, "BSD")
@@ -68,9 +95,9 @@ def checked_labels(labels: Tensor | None, tokens: Tensor, vocabulary: int) -> Te
     if labels is None:
         return None
     Dims(B=tokens.shape[0], S=tokens.shape[1]).integers("labels", labels, "BS")
-    counted = labels.masked_fill(labels == IGNORED_LABEL, 0)
-    check_range("labels", counted, 0, vocabulary - 1, wait=True)
-    return labels.to(tokens.device, torch.int64)
+    ignored = labels == IGNORED_LABEL
+    counted = checked_indices("labels", labels.masked_fill(ignored, 0), 0, vocabulary - 1)
+    return counted.long().masked_fill(ignored, IGNORED_LABEL).to(tokens.device)
 
 
 def checked_kept(kept: int | Tensor, tokens: Tensor) -> slice | Tensor | None:

@@ -1,6 +1,7 @@
 """Argument checks, which run before a backend is chosen, and small helpers for arguments."""
 
 from collections.abc import Callable, Collection, Iterable
+from contextvars import ContextVar
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,9 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
+
+# Set while an op's reference is tried for a CUDA graph, so that it takes the path of the capture.
+for_graph: ContextVar[bool] = ContextVar("boostr.for_graph", default=False)
 
 
 class InvalidArgument(ValueError):
@@ -120,12 +124,14 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 def has_values(tensor: Tensor) -> bool:
     """Return whether values can be read: not from meta or fake tensors, nor while compiling."""
-    return not (torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is not Tensor)
+    if torch.compiler.is_compiling() or tensor.is_meta or type(tensor) is not Tensor:
+        return False
+    return not (for_graph.get() and tensor.is_cpu)  # in Triton's interpreter, it stands for a GPU's
 
 
 def capturing(tensor: Tensor) -> bool:
     """Return whether a CUDA graph is being captured, so that nothing may wait for `tensor`."""
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return tensor.is_cuda and (torch.cuda.is_current_stream_capturing() or for_graph.get())
 
 
 def writable(*tensors: Tensor | None) -> bool:
@@ -141,7 +147,7 @@ def check_range(
         return
     if not indices.is_cpu and (not wait or capturing(indices)):
         return
-    least, most = (int(bound) for bound in indices.aminmax())
+    least, most = torch.stack(indices.aminmax()).tolist()
     if least < low or most > high:
         raise InvalidArgument(arg, f"values from {low} to {high}", least if least < low else most)
 

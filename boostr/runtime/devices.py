@@ -32,6 +32,11 @@ def rounds_tokens_alike(device: torch.device, tokens: int) -> bool:
     )
 
 
+def captures_graphs(device: torch.device) -> bool:
+    """Return whether a step is recorded as a CUDA graph, which takes as long as about 50 steps."""
+    return device.type == "cuda" or context.requested_backend() == "cuda"
+
+
 def cpu_kernel_report() -> dict[str, str | None]:
     """Return which build of the CPU kernels is in use, why, and which threads run it."""
     choice = isa.chosen()

@@ -11,14 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
-from boostr.ops.arguments import Args, Kwargs
+from boostr.ops.arguments import Args, Kwargs, tensors_in
 from boostr.ops.registry import Op
 from boostr.ops.torch_internals import ThreadDispatchMode, no_function_modes
 from boostr.runtime import gates
+from boostr.runtime.tape import storage_id
 
 T = TypeVar("T")
 aten = torch.ops.aten
 _UNDECLARED_VIEWS = (aten._unsafe_view.default,)
+_DEPENDS_ON_VALUES = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
+_INDEXING = aten.index.Tensor, aten.index_put.default, aten.index_put_.default
 
 # These hand a tensor's values to Python without going through the dispatcher.
 _ESCAPES = frozenset(
@@ -131,6 +134,26 @@ class _TorchOps(ThreadDispatchMode):
             with no_function_modes():
                 return listener.run_torch_op(func, args, kwargs)
         return func(*args, **kwargs)
+
+
+def obstacle_in(func: Any, args: Args) -> str | None:
+    """Return why a torch op cannot be repeated without Python, if it cannot."""
+    if func is aten.lift_fresh.default:
+        return "a layer makes a tensor from values in Python"
+    depends = any(tag in func.tags for tag in _DEPENDS_ON_VALUES)
+    if func in _INDEXING:  # torch counts a mask's true values on the host, but not other indices
+        depends = any(index.itemsize == 1 for index in tensors_in(args[1]))
+    return f"a layer uses {func}, whose shape may depend on values" if depends else None
+
+
+def written_by(func: Any, args: Args, kwargs: Kwargs) -> set[int]:
+    """Return the storages that a torch op changes in place."""
+    if func.namespace == "c10d":  # the collectives do not declare it
+        return set(map(storage_id, tensors_in((args, kwargs))))
+    schema = func._schema.arguments
+    named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
+    written = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
+    return set(map(storage_id, tensors_in(written)))
 
 
 def _is_view(func: Any) -> bool:

@@ -21,15 +21,14 @@ from boostr.runtime import gates
 from boostr.runtime.calls import LibraryCall, UsersCall
 from boostr.runtime.copies import Copier, Key, PassCopier, Run, rejoin
 from boostr.runtime.foreign import is_foreign
-from boostr.runtime.listening import Listener
+from boostr.runtime.listening import Listener, obstacle_in, written_by
 from boostr.runtime.passes import PerPass
 from boostr.runtime.plan import Plan, StepFunction, Stretch
+from boostr.runtime.references import ReferenceRun
 from boostr.runtime.resuming import Computed, Event, Script
 from boostr.runtime.scene import Scene
 from boostr.runtime.tape import Tape, Unrecordable, new_results, storage_id
 from boostr.runtime.watch import Watch
-
-_DEPENDS_ON_VALUES = torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 
 @dataclass(eq=False)
@@ -151,18 +150,14 @@ class Recording(Listener):
         if kernel is not None or is_foreign(op):
             return self._call_users(op, "op", partial(op.run, kernel), args, kwargs)
         with self.paused():
-            result = op.run(None, args, kwargs)
-            self._call_library(partial(_reference, op), args, kwargs, result)
-            return self._computed(op, result, set(map(storage_id, tensors)))
+            return self._run_reference(op, args, kwargs, tensors)
 
     def run_torch_op(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         result = func(*args, **kwargs)
-        tensors, writes = tensors_in((args, kwargs)), _written_by(func, args, kwargs)
+        tensors, writes = tensors_in((args, kwargs)), written_by(func, args, kwargs)
         try:
-            if func is torch.ops.aten.lift_fresh.default:
-                raise Unrecordable("a layer makes a tensor from values in Python")
-            if any(tag in func.tags for tag in _DEPENDS_ON_VALUES):
-                raise Unrecordable(f"a layer uses {func}, whose shape may depend on values")
+            if obstacle := obstacle_in(func, args):
+                raise Unrecordable(obstacle)
             if self._pieces[-1].tape.add_torch_op(func, args, kwargs, result, writes):
                 self._add_taped(tensors, result)
             else:
@@ -180,6 +175,21 @@ class Recording(Listener):
     def add_write(self, tensor: Tensor) -> None:
         if self._writes is not None:
             self._writes.add(storage_id(tensor))
+
+    def _run_reference(
+        self, op: Op[..., Any], args: Args, kwargs: Kwargs, tensors: list[Tensor]
+    ) -> Any:
+        """Put a reference on the tape if that can hold it, and otherwise cut the tape."""
+        tape, reference = self._pieces[-1].tape, partial(_reference, op)
+        run = ReferenceRun(op, args, kwargs) if tape.holds_references else None
+        result = op.run(None, args, kwargs) if run is None else run.result
+        if run is None or run.obstacle:
+            self._call_library(reference, args, kwargs, result)
+            return self._computed(op, result, set(map(storage_id, tensors)))
+        self._calls.update(run.calls)
+        tape.add_reference(reference, args, kwargs, result, run.writes)
+        self._add_taped(tensors, result)
+        return self._computed(op, result, run.writes)
 
     def _has_given_up(self) -> bool:
         if self.obstacle and self._writes is None:
@@ -296,11 +306,3 @@ class Recording(Listener):
 
 def _reference(op: Op[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return op.run(None, args, kwargs)
-
-
-def _written_by(func: Any, args: Args, kwargs: Kwargs) -> set[int]:
-    """Return the storages that a torch op changes in place."""
-    schema = func._schema.arguments
-    named = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
-    written = [named.get(a.name) for a in schema if a.alias_info and a.alias_info.is_write]
-    return set(map(storage_id, tensors_in(written)))

@@ -28,11 +28,18 @@ class Tape:
     """Collects the ops of one segment, each after it has run."""
 
     asynchronous = False  # whether its segment returns while a device still works
+    holds_references = False  # whether it has `add_reference`
 
     def add_op(
         self, op: Op[..., Any], args: Args, kwargs: Kwargs, result: Any, writes: set[int]
     ) -> None:
         """Take a call of a built-in kernel. `writes` are the storages that it changed in place."""
+
+    def add_reference(
+        self, op: Callable[..., Any], args: Args, kwargs: Kwargs, result: Any, writes: set[int]
+    ) -> None:
+        """Take a call of an op's reference, which did not need the host."""
+        raise NotImplementedError
 
     def add_torch_op(
         self, func: Any, args: Args, kwargs: Kwargs, result: Any, writes: set[int]

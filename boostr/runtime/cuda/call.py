@@ -11,7 +11,7 @@ from boostr.runtime.tape import storage_id
 
 @dataclass(eq=False)
 class Call:
-    target: Any  # an Op, or a torch op
+    target: Any  # an Op, an Op's reference, or a torch op
     args: Args
     kwargs: Kwargs
     results: list[Tensor]  # only new tensors, not arguments that were changed in place

@@ -2,32 +2,28 @@
 
 import contextvars
 import functools
-import gc
-import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from boostr.interrupts import interrupt_deferred
 from boostr.ops import context
 from boostr.ops.arguments import Args, Kwargs, map_tensors, tensors_in
-from boostr.ops.registry import Op
 from boostr.ops.torch_internals import version_of
 from boostr.runtime.cuda import fusion
 from boostr.runtime.cuda.call import Call
+from boostr.runtime.cuda.graph import Graph
 from boostr.runtime.tape import Tape, Unrecordable, new_results, storage_id
 
 T = TypeVar("T")
 aten = torch.ops.aten
-_capturing = threading.Lock()
 
 
 class GraphTape(Tape):
     """Collects a segment's calls. It keeps every tensor alive, so that no storage id is reused."""
 
-    asynchronous = True
+    asynchronous = holds_references = True
 
     def __init__(self, device: torch.device) -> None:
         self._calls: list[Call] = []
@@ -35,12 +31,14 @@ class GraphTape(Tape):
         self._device = device
 
     def add_op(
-        self, op: Op[..., Any], args: Args, kwargs: Kwargs, result: Any, writes: set[int]
+        self, op: Callable[..., Any], args: Args, kwargs: Kwargs, result: Any, writes: set[int]
     ) -> None:
         results = new_results(result, tensors_in((args, kwargs)))
         # Detached aliases keep their present shapes and storages, whatever happens later.
         args, kwargs, results = map_tensors(Tensor.detach, (args, kwargs, results))
         self._calls.append(Call(op, args, kwargs, results, writes))
+
+    add_reference = add_op
 
     def add_torch_op(
         self, func: Any, args: Args, kwargs: Kwargs, result: Any, writes: set[int]
@@ -84,7 +82,7 @@ class GraphSegment:
         self._outputs = [tensor.detach() for tensor in needed if storage_id(tensor) in made]
         run = functools.partial(_execute, calls, self._outputs)
         is_captured = device.type == "cuda" and calls
-        self._run = _captured(run, device) if is_captured else functools.partial(_untraced, run)
+        self._run = Graph(run, device) if is_captured else functools.partial(_untraced, run)
 
     def moved(self) -> bool:
         return self._current_places() != self._places
@@ -137,30 +135,3 @@ def _laid_out_as(old: Tensor, new: Tensor) -> Tensor:
         return new
     buffer = old.new_empty(old.untyped_storage().nbytes() // old.itemsize)
     return buffer.as_strided(old.shape, old.stride(), old.storage_offset()).copy_(new)
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Return the one stream for all captures, since cuBLAS keeps a workspace for each stream."""
-    return torch.cuda.Stream(device)
-
-
-def _captured(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Capture `run` as a graph. `torch.cuda.graph` would also synchronise and empty the cache."""
-    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
-    with _capturing, interrupt_deferred(), torch.cuda.stream(_side_stream(device)):
-        gc.disable()  # freeing an old graph would spoil the capture
-        try:
-            with torch.inference_mode(False):  # it makes tensors that all later graphs share
-                graph.capture_begin(capture_error_mode="relaxed")
-            run()
-        finally:
-            if collects:
-                gc.enable()
-            graph.capture_end()
-
-    def replay() -> None:
-        with torch.cuda.device(device):
-            graph.replay()
-
-    return replay

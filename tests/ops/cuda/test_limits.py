@@ -7,6 +7,7 @@ import boostr
 import card
 import tiny
 from boostr import ops
+from boostr.models.inputs import vouched
 from boostr.ops import integer
 from boostr.ops.checking import assert_close, sample_calls
 from boostr.ops.cuda import launch, loss
@@ -125,7 +126,7 @@ def test_a_launch_goes_to_the_current_stream():
 
 def test_a_replayed_step_never_waits_for_the_host(model, no_grad):
     model = card.copy_of(model)
-    cache, ids = model.new_cache(1, 9), tiny.ids(1, 1).to(DEVICE)
+    cache, ids = model.new_cache(1, 9), vouched(tiny.ids(1, 1).to(DEVICE), tiny.VOCAB)
     model(ids, cache=cache)
     torch.cuda.set_sync_debug_mode("error")
     try:

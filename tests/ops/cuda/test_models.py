@@ -84,7 +84,6 @@ ON_REFERENCES = {
     "gpt_oss": {"clamped_swiglu"},
     "gpt2": {"layer_norm"},
 }
-LATENT = "deepseek_v2", "deepseek_v3", "glm4_moe_lite"  # whose steps are not replayed
 
 
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
@@ -100,7 +99,7 @@ def test_each_other_family_trains_decodes_and_is_replayed(name):
         got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
         with ops.use_backend("reference"):
             tiny.assert_matches(got.cpu(), model(ids).logits)
-    assert name in LATENT or (cache.replay.steps, cache.replay.obstacle) == (1, None)
+    assert (cache.replay.steps, cache.replay.obstacle) == (1, None)
 
 
 @pytest.mark.parametrize("quant", [None, *tiny.QUANTS])
