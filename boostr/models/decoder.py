@@ -23,10 +23,12 @@ from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
+from boostr.models.parallel.splitting import begin_pass
 from boostr.models.prefixes import with_repeats, without_repeats
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import InvalidArgument, check_count, wide_dtype
+from boostr.ops.collectives import Group
 from boostr.ops.context import recomputed
 from boostr.ops.loss import Reduction, cross_entropy
 from boostr.runtime.devices import make_fork_safe
@@ -46,6 +48,7 @@ class Decoder(nn.Module):
 
     _unwatched = ("metadata", "cache_pool")
     _kv_dtype: str | None = None
+    _group: Group | None = None  # the ranks that it is split over
     _recomputed_blocks = 0  # without `recompute`, this many of the first blocks are recomputed
 
     def __init__(
@@ -251,6 +254,11 @@ class Decoder(nn.Module):
             held = [] if cache is None else cache._lengths
             weights = AttentionWeights.for_pass(tokens, attention_mask, held)
         extras = Extras(output_hidden_states, weights)
+        if self._group is not None:
+            begin = (
+                torch.compiler.disable(begin_pass) if torch.compiler.is_compiling() else begin_pass
+            )
+            begin(self._group, tokens.device, self.training)
 
         def finish(out: Output, step: Step) -> None:
             """Add the logits and the loss. With a cache, an exception here undoes the pass too."""
@@ -272,6 +280,7 @@ class Decoder(nn.Module):
 
         if cache is not None:
             plain = labels is None and kept is None and not any(extras)
+            plain &= self._group is None or not self.training  # which would switch generators
             return cached_pass(self, tokens, mask, positions, cache, plain, extras, finish)[0]
         step = Step.uncached(batch, length, mask, positions, tokens.device)
         read = without_repeats(self, tokens, step) if share_prefixes and weights is None else step

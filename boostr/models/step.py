@@ -5,7 +5,7 @@ B batch, S new tokens. A masked token counts as absent: it takes no position and
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ from boostr.models.cache import Cache
 from boostr.models.journal import MOST_TOKENS, Journal
 from boostr.models.tentative import saved_slots
 from boostr.runtime.passes import Handover, PerPass
+
+if TYPE_CHECKING:
+    from boostr.models.parallel.regions import SplitLayer
 
 T = TypeVar("T")
 
@@ -51,6 +54,9 @@ class Step(PerPass):
     _repeats: Repeats | None = None
     # Collects a router's logits and choices. It is a function, since FSDP2 would copy a list.
     _note_route: Callable[[tuple[Tensor, Tensor]], None] | None = None
+    _looks_inside: bool = False  # whether the pass returns attention weights
+    # While a layer that is split over ranks runs, in such a pass or in training: its record.
+    _split: "SplitLayer | None" = None
     _shared: dict[object, Any] = field(default_factory=dict)
     _handover: Handover = field(default_factory=lambda: Handover())  # torch.compile needs this
 

@@ -12,7 +12,8 @@ from boostr.models.families.common import GGUF_MAMBA, HybridConfig
 from boostr.models.gguf import Architecture, Setting, Stored, ropes, settings, tensors
 from boostr.models.layers import Attention, Block, Branch, GatedMLP, Linear, Mamba2Mixer, Rope
 from boostr.models.layers.linear import times
-from boostr.models.layers.norm import GatedRMSNorm
+from boostr.models.layers.norm import NormThenGate
+from boostr.models.parallel import Cut, Plan
 from boostr.models.reader import Reader
 from boostr.models.registry import family
 from boostr.models.step import Step
@@ -77,12 +78,6 @@ class _Attention(Attention):
         return times(super().forward(times(x, self.in_scale), step, state), self.out_scale)
 
 
-class _NormThenGate(GatedRMSNorm):
-    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        groups = zip(x.chunk(self.groups, -1), self.weight.chunk(self.groups), strict=True)
-        return ops.swiglu(gate, torch.cat([ops.rms_norm(*g, self.eps) for g in groups], -1))
-
-
 class _Gate(nn.Module):
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return ops.swiglu(gate, x)
@@ -94,14 +89,18 @@ class _Mamba(Mamba2Mixer):
         if not config.mamba_rms_norm:
             self.norm = _Gate()
         elif config.mamba_norm_before_gate:
-            self.norm = _NormThenGate(self.inner, config.rms_norm_eps, self.groups)
+            self.norm = NormThenGate(self.inner, config.rms_norm_eps, self.groups)
         self.out_proj = Linear(self.inner, config.hidden_size, config.projectors_bias)
         self.in_scale, self.out_scale = config.ssm_in_multiplier, config.ssm_out_multiplier
         self._factors = factors  # not a buffer, since checkpoints do not store it
 
+    def _plan_projection(self, plan: Plan, outputs: Cut) -> None:
+        super()._plan_projection(plan, outputs)
+        plan.tensors(outputs, "_factors")
+
     def _project(self, x: Tensor, step: Step) -> Tensor:
         out = super()._project(times(x, self.in_scale), step)
-        return out * step.once(_Mamba, lambda: self._factors.to(out))
+        return out * step.once((_Mamba, len(self._factors)), lambda: self._factors.to(out))
 
     def forward(self, x: Tensor, step: Step, state: Any) -> Tensor:
         return times(super().forward(x, step, state), self.out_scale)

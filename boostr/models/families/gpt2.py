@@ -1,15 +1,14 @@
 """GPT-2: LayerNorm, learned positions, biases everywhere, and an MLP with no gate."""
 
-from collections.abc import Sequence
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
 from boostr.models.gguf import Architecture, Setting, settings, tensors
-from boostr.models.layers import Attention, Block, Branch, Linear
+from boostr.models.layers import Block, Branch, FusedAttention
+from boostr.models.layers.mlp import GeluMLP
 from boostr.models.layers.norm import LayerNorm
 from boostr.models.learned_positions import LearnedPositionsDecoder
 from boostr.models.reader import Probability, Reader
@@ -60,23 +59,8 @@ class Gpt2Config(Config):
         return None
 
 
-class _Attention(Attention):
-    _names = "c_proj", "q_norm", "k_norm"
-
-    def _add_projections(self, dim: int, bias: bool) -> None:
-        self.c_attn = Linear(dim, sum(self._widths), bias)
-
-    def _project(self, x: Tensor) -> Sequence[Tensor]:
-        return cast(Sequence[Tensor], self.c_attn(x).split(self._widths, -1))
-
-
-class _MLP(nn.Module):
-    def __init__(self, dim: int, inner: int) -> None:
-        super().__init__()
-        self.c_fc, self.c_proj = Linear(dim, inner), Linear(inner, dim)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return cast(Tensor, self.c_proj(F.gelu(self.c_fc(x), approximate="tanh")))
+class _Attention(FusedAttention):
+    _names, _fused = ("c_proj", "q_norm", "k_norm"), "c_attn"
 
 
 _CHILDREN = dict(embed_tokens="wte", wpe="wpe", layers="h", norm="ln_f")
@@ -128,7 +112,7 @@ def gpt2(config: Gpt2Config) -> Decoder:
         scale /= layer + 1 if config.scale_attn_by_inverse_layer_idx else 1
         sizes = dim, heads, heads, dim // heads
         attention = _Attention(*sizes, scale=scale, bias=True, dropout=config.attn_pdrop)
-        mlp = _MLP(dim, config.n_inner or 4 * dim)
+        mlp = GeluMLP(dim, config.n_inner or 4 * dim, names=("c_fc", "c_proj"))
         return Block(
             Branch(ln_1=norm(), attn=attention, attn_dropout=nn.Dropout(config.resid_pdrop)),
             Branch(ln_2=norm(), mlp=mlp, mlp_dropout=nn.Dropout(config.resid_pdrop)),

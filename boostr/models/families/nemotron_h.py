@@ -12,6 +12,7 @@ from boostr.models.gguf import Architecture, File, Setting, settings, tensors
 from boostr.models.layers import Block, Branch, Linear, SquaredReluMLP
 from boostr.models.layers.experts import SharedMixture, SigmoidRouter, check_groups
 from boostr.models.mtp import GGUF_NAMES, MTP, Mtp
+from boostr.models.parallel import Plan
 from boostr.models.reader import Count, Reader
 from boostr.models.registry import family
 
@@ -87,6 +88,10 @@ class _Experts(SharedMixture):
         super().__init__(router, experts, SquaredReluMLP(dim, width, bias=bias))
         self.fc1_latent_proj = Linear(dim, latent, bias) if latent else nn.Identity()
         self.fc2_latent_proj = Linear(latent, dim, bias) if latent else nn.Identity()
+
+    def split_plan(self, plan: Plan) -> None:
+        super().split_plan(plan)
+        plan.bias_once("fc2_latent_proj")
 
     def _run_experts(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         routed = super()._run_experts(self.fc1_latent_proj(x), weights, chosen)

@@ -12,6 +12,7 @@ from boostr.models.layers.block import Mixer
 from boostr.models.layers.keys import AttentionState, Visible, in_turns, visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
+from boostr.models.parallel import Cut, Plan
 from boostr.models.step import Step
 from boostr.ops.arguments import check_count
 from boostr.ops.int8_cache import int8_attention
@@ -63,6 +64,20 @@ class Attention(Mixer):
     def _project(self, x: Tensor) -> Sequence[Tensor]:
         return self.q_proj(x), self.k_proj(x), self.v_proj(x)
 
+    def split_plan(self, plan: Plan) -> None:
+        heads, kv_heads = plan.divide_groups(self.heads, self.kv_heads, self.head_dim)
+        q, kv, (out, *norms) = heads * self.head_dim, kv_heads * self.head_dim, self._names
+        plan.heads = heads
+        self._plan_projections(plan, heads, q, kv)
+        plan.inputs(q, out)
+        for cut, name in zip((q, kv), norms, strict=True):
+            plan_head_norm(plan, cut, self, name)
+        plan.set(heads=heads.own, kv_heads=kv_heads.own, _widths=(q.own, kv.own, kv.own))
+
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        plan.outputs(q, "q_proj")
+        plan.outputs(kv, "k_proj", "v_proj")
+
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> AttentionState:
         shape = (batch, self.kv_heads, min(max_length, self.window or max_length), self.head_dim)
         keys, values = (torch.empty(shape, dtype=dtype) for _ in range(2))
@@ -92,11 +107,16 @@ class Attention(Mixer):
 class FusedAttention(Attention):
     """`Attention` with one projection, `qkv_proj`, for the queries, the keys and the values."""
 
+    _fused = "qkv_proj"  # as in the checkpoint
+
     def _add_projections(self, dim: int, bias: bool) -> None:
-        self.qkv_proj = Linear(dim, sum(self._widths), bias)
+        self.add_module(self._fused, Linear(dim, sum(self._widths), bias))
+
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        plan.outputs(q + kv + kv, self._fused)
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:
-        return cast(Sequence[Tensor], self.qkv_proj(x).split(self._widths, -1))
+        return cast(Sequence[Tensor], getattr(self, self._fused)(x).split(self._widths, -1))
 
 
 class GatedAttention(Attention):
@@ -106,6 +126,9 @@ class GatedAttention(Attention):
         queries, keys, values = self._widths
         self.q_proj = Linear(dim, 2 * queries, bias)
         self.k_proj, self.v_proj = Linear(dim, keys, bias), Linear(dim, values, bias)
+
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        super()._plan_projections(plan, heads, q * 2, kv)
 
     def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
         both, k, v = self._project(x)
@@ -120,6 +143,10 @@ class HeadGatedAttention(Attention):
         super()._add_projections(dim, bias)
         self.g_proj = Linear(dim, self.heads, bias=False)
 
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        super()._plan_projections(plan, heads, q, kv)
+        plan.outputs(heads, "g_proj")
+
     def forward(self, x: Tensor, step: Step, state: AttentionState | None) -> Tensor:
         heads = self._attend(*self._project(x), step=step, state=state)
         return self._project_out(heads * self.g_proj(x).sigmoid()[..., None])
@@ -131,6 +158,10 @@ class SinkAttention(Attention):
     def _add_projections(self, dim: int, bias: bool) -> None:
         super()._add_projections(dim, bias)
         self.sinks = nn.Parameter(torch.zeros(self.heads))
+
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        super()._plan_projections(plan, heads, q, kv)
+        plan.tensors(heads, "sinks")
 
     def initialize_weights(self, std: float) -> None:
         self.sinks.normal_(0, std)
@@ -147,6 +178,13 @@ def split_heads(x: Tensor, head_dim: int, norm: nn.Module | None = None) -> Tens
     return x.view(*tokens, -1, head_dim).transpose(1, 2)
 
 
+def plan_head_norm(plan: Plan, channels: Cut, layer: Any, name: str) -> None:
+    """Cut the layer's norm of that name if it spans all heads. One for each head stays whole."""
+    norm = getattr(layer, name)
+    if norm is not None and _width(norm) not in (None, layer.head_dim):
+        plan.norm(channels, name)
+
+
 def _width(norm: nn.Module) -> int | None:
     """Return the size of the weight of a norm, or of the norm inside a wrapper."""
     for layer in norm.modules():
@@ -157,8 +195,15 @@ def _width(norm: nn.Module) -> int | None:
 
 def attend(q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
     """Run `ops.attention` on queries [B, heads, S, D], and return [B, S, heads, D]."""
+    if step._split is not None and options.get("dropout"):
+        with step._split.own_draws(q.device):
+            return _attended(q, keys, step, **options)
+    return _attended(q, keys, step, **options)
+
+
+def _attended(q: Tensor, keys: Visible, step: Step, **options: Any) -> Tensor:
     if weights := weights_wanted(step):
-        return weights.attend(q, keys, **options).transpose(1, 2)
+        return weights.attend(q, keys, step, **options).transpose(1, 2)
     if keys.turns is not None:  # a tentative pass, whose tokens attend one at a time
         return torch.cat([attend(*turn, step, **options) for turn in in_turns(q, keys)], 1)
     (k, v, *scales), spans = keys.stored, keys.spans

@@ -37,12 +37,13 @@ class AttentionWeights:
         return cls(torch.where(real, real.cumsum(1) - 1, -1))
 
     def attach(self, step: Step) -> None:
-        step._handover.values[_NAME] = self
+        step._handover.values[_NAME], step._looks_inside = self, True
 
     def attend(
         self,
         q: Tensor,
         keys: Visible,
+        step: Step,
         *,
         scale: float | None = None,
         dropout: float = 0.0,
@@ -70,7 +71,10 @@ class AttentionWeights:
         if sinks is not None:
             scores = torch.cat([scores, sinks[:, None, None].expand(*q.shape[:3], 1)], -1)
         weights = scores.softmax(-1)[..., : k.shape[2]].masked_fill(is_pad, 0)
-        self.layers.append(weights := F.dropout(weights, dropout).to(q.dtype))
+        whole = weights = F.dropout(weights, dropout).to(q.dtype)
+        if step._split is not None:
+            whole, weights = step._split.all_heads(weights)
+        self.layers.append(whole)
         return (weights.to(wide) @ v).to(q.dtype)
 
 

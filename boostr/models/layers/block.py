@@ -61,6 +61,8 @@ class Block(nn.Module):
     Raises ValueError if two layers have the same name.
     """
 
+    splits_inside = True  # over ranks, each layer follows its own plan
+
     def __init__(self, *branches: Branch, scale: float = 1.0) -> None:
         super().__init__()
         for name, layer in (named for branch in branches for named in branch._layers):

@@ -14,6 +14,7 @@ from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.mamba2 import CausalConv, initial_dt_bias
 from boostr.models.layers.norm import PostGatedRMSNorm
+from boostr.models.parallel import Cut, Plan, joined
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
@@ -78,6 +79,14 @@ class DeltaMixer(Mixer):
         else:
             self.dt_bias.copy_(initial_dt_bias(draws[1], *self.dt_init))
 
+    def split_plan(self, plan: Plan) -> None:
+        heads, key_heads = plan.divide_groups(self.value_heads, self.key_heads, self.value_dim)
+        k, v = key_heads * self.key_dim, heads * self.value_dim
+        self._plan_layers(plan, heads, k, v)
+        plan.tensors(heads, "dt_bias", "A_log")
+        plan.set(key_heads=key_heads.own, value_heads=heads.own)
+        plan.set(inner=v.own, widths=(k.own, k.own, v.own))
+
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> DeltaState:
         conv = torch.empty(batch, self.taps - 1, sum(self.widths), dtype=dtype)
         shape = (batch, self.value_heads, self.key_dim, self.value_dim)
@@ -111,6 +120,10 @@ class DeltaMixer(Mixer):
     def _add_layers(self, dim: int, eps: float) -> None:
         raise NotImplementedError
 
+    def _plan_layers(self, plan: Plan, heads: Cut, k: Cut, v: Cut) -> None:
+        """Cut those layers, given the value heads, and the channels of the keys and the values."""
+        raise NotImplementedError
+
     def _project(self, x: Tensor, step: Step, conv: Tensor | None) -> tuple[Tensor, ...]:
         """Return q, k and v after their convolution, and a, b and the output gate."""
         raise NotImplementedError
@@ -141,6 +154,16 @@ class GatedDeltaNet(DeltaMixer):
         self.in_proj_b = Linear(dim, self.value_heads, False)
         self.in_proj_a = Linear(dim, self.value_heads, False)
 
+    def _plan_layers(self, plan: Plan, heads: Cut, k: Cut, v: Cut) -> None:
+        self._plan_inputs(plan, heads, k, v)
+        plan.outputs(k + k + v, "conv1d")
+        plan.inputs(v, "out_proj")
+
+    def _plan_inputs(self, plan: Plan, heads: Cut, k: Cut, v: Cut) -> None:
+        plan.outputs(k + k + v, "in_proj_qkv")
+        plan.outputs(v, "in_proj_z")
+        plan.outputs(heads, "in_proj_b", "in_proj_a")
+
     def _project(self, x: Tensor, step: Step, conv: Tensor | None) -> tuple[Tensor, ...]:
         qkv, gate = self.in_proj_qkv(x), self.in_proj_z(x)
         a, b = self.in_proj_a(x), self.in_proj_b(x)
@@ -156,6 +179,10 @@ class FusedGatedDeltaNet(GatedDeltaNet):
     def _add_inputs(self, dim: int) -> None:
         self.in_proj_qkvz = Linear(dim, sum(self.widths) + self.inner, False)
         self.in_proj_ba = Linear(dim, 2 * self.value_heads, False)
+
+    def _plan_inputs(self, plan: Plan, heads: Cut, k: Cut, v: Cut) -> None:
+        plan.outputs(joined(k, k, v, v, groups=self.key_heads), "in_proj_qkvz")
+        plan.outputs(joined(heads, heads, groups=self.key_heads), "in_proj_ba")
 
     def _project(self, x: Tensor, step: Step, conv: Tensor | None) -> tuple[Tensor, ...]:
         by_head = *x.shape[:2], self.key_heads, -1
@@ -178,6 +205,12 @@ class SplitGatedDeltaNet(DeltaMixer):
         self.q_conv1d, self.k_conv1d, self.v_conv1d = convs
         self.o_norm = PostGatedRMSNorm(self.value_dim, eps)
         self.o_proj = Linear(self.inner, dim, False)
+
+    def _plan_layers(self, plan: Plan, heads: Cut, k: Cut, v: Cut) -> None:
+        plan.outputs(k, "q_proj", "k_proj", "q_conv1d", "k_conv1d")
+        plan.outputs(v, "v_proj", "g_proj", "v_conv1d")
+        plan.outputs(heads, "a_proj", "b_proj")
+        plan.inputs(v, "o_proj")
 
     def _project(self, x: Tensor, step: Step, conv: Tensor | None) -> tuple[Tensor, ...]:
         q, k, v = self.q_proj(x), self.k_proj(x), self.v_proj(x)

@@ -30,9 +30,14 @@ class Embedding(nn.Embedding):
         if trains and table.is_cpu and table.itemsize == 2 and has_values(ids):
             # Gather in fp32, or torch would sum a frequent token's gradients in 16 bits.
             distinct, places = ids.unique(return_inverse=True)
-            rows = nn.functional.embedding(places, super().forward(distinct).float())
+            rows = nn.functional.embedding(places, self._look_up(distinct).float())
             return apply_gain(rows.to(table.dtype), self.gain)
-        return apply_gain(super().forward(ids), self.gain)
+        return apply_gain(self._look_up(ids), self.gain)
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        if (split := vars(self).get("_split")) is None:
+            return super().forward(ids)
+        return nn.functional.embedding(ids, self.weight, split.own_row(self.padding_idx))
 
     def reset_parameters(self) -> None:
         if not self.weight.is_meta:  # where normal_ would import torch's compiler, taking a second

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
+from boostr.models.parallel import Plan
 from boostr.models.reader import Reader
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
@@ -110,6 +111,9 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         self.gate, self.experts, self.jitter = gate, experts, jitter
 
+    def split_plan(self, plan: Plan) -> None:
+        plan.include("experts")
+
     def forward(self, x: Tensor, step: Step) -> Tensor:
         rows = x.flatten(0, 1)
         if self.training and self.jitter:
@@ -126,6 +130,9 @@ class SharedMixture(MixtureOfExperts):
     def __init__(self, gate: Router, experts: nn.Module, shared_experts: nn.Module) -> None:
         super().__init__(gate, experts)
         self.shared_experts = shared_experts
+
+    def split_plan(self, plan: Plan) -> None:
+        plan.include("experts", "shared_experts")
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         out: Tensor = super().forward(x, step) + self.shared_experts(x)

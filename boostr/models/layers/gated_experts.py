@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from boostr.models.layers.experts import MixtureOfExperts, Router
 from boostr.models.layers.linear import Linear
+from boostr.models.parallel import Plan
 from boostr.models.step import Step
 
 
@@ -16,6 +17,9 @@ class GatedSharedMixture(MixtureOfExperts):
         super().__init__(gate, experts)
         self.shared_expert = shared_expert
         self.shared_expert_gate = Linear(gate.weight.shape[1], 1, bias=False)
+
+    def split_plan(self, plan: Plan) -> None:
+        plan.include("experts", "shared_expert")
 
     def forward(self, x: Tensor, step: Step) -> Tensor:
         shared = self.shared_expert(x) * self.shared_expert_gate(x).sigmoid()

@@ -21,6 +21,7 @@ from boostr.models.layers.keys import Visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.norm import RMSNorm
 from boostr.models.layers.rope import Rope
+from boostr.models.parallel import Plan
 from boostr.models.state import State
 from boostr.models.step import Step
 
@@ -100,6 +101,15 @@ class LatentAttention(Mixer):
         self.kv_b_proj = Linear(latent_dim, heads * (key_dim + value_dim), False)
         self.o_proj = Linear(heads * value_dim, dim, bias)
         self.rope = rope
+
+    def split_plan(self, plan: Plan) -> None:
+        """Every rank computes and caches all the latents, since all heads read them."""
+        plan.heads = heads = plan.divide(self.heads, self.value_dim)
+        queries = "q_proj" if self.query_rank is None else "q_b_proj"
+        plan.outputs(heads * (self.key_dim + self.rope_dim), queries)
+        plan.outputs(heads * (self.key_dim + self.value_dim), "kv_b_proj")
+        plan.inputs(heads * self.value_dim, "o_proj")
+        plan.set(heads=heads.own)
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> LatentState:
         width = self.latent_dim + self.rope_dim

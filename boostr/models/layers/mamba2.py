@@ -11,6 +11,7 @@ from boostr import ops
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.norm import GatedRMSNorm
+from boostr.models.parallel import Cut, Plan
 from boostr.models.state import State
 from boostr.models.step import Step
 from boostr.ops.arguments import wide_dtype
@@ -132,6 +133,21 @@ class Mamba2Mixer(Mixer):
         self.A_log.copy_(torch.ones_like(share).cumsum(0).log())
         self.D.fill_(1)
         nn.init.kaiming_uniform_(self.out_proj.weight, math.sqrt(5)).mul_(self.out_init_scale)
+
+    def split_plan(self, plan: Plan) -> None:
+        heads, groups = plan.divide_groups(self.heads, self.groups, self.head_dim)
+        inner, states = heads * self.head_dim, groups * self.state_size
+        channels = inner + states + states
+        self._plan_projection(plan, inner + channels + heads)
+        plan.outputs(channels, "conv1d")
+        plan.tensors(heads, "dt_bias", "A_log", "D")
+        if hasattr(self.norm, "weight"):
+            plan.norm(inner, "norm", getattr(self.norm, "groups", 1))
+        plan.inputs(inner, "out_proj")
+        plan.set(heads=heads.own, groups=groups.own, inner=inner.own, channels=channels.own)
+
+    def _plan_projection(self, plan: Plan, outputs: Cut) -> None:
+        plan.outputs(outputs, "in_proj")
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> Mamba2State:
         conv = torch.empty(batch, self.taps - 1, self.channels, dtype=dtype)

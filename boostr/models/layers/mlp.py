@@ -7,10 +7,12 @@ experts chosen for each token.
 
 from collections.abc import Callable
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models.layers.linear import Linear, StackedLinear
+from boostr.models.parallel import Cut, Plan
 from boostr.ops.clamped import clamped_swiglu
 
 
@@ -26,6 +28,16 @@ class _FeedForward(nn.Module):
 
     def _projections(self) -> list[Callable[..., Tensor]]:
         return [getattr(self, name) for name in self._names]
+
+    def split_plan(self, plan: Plan) -> None:
+        """Cut the inner width, also of experts: then every rank has the same load."""
+        *ups, down = self._names
+        inner = plan.divide(getattr(self, down).weight.shape[-1])
+        plan.outputs(self._up_rows(inner), *ups)
+        plan.inputs(inner, down)
+
+    def _up_rows(self, inner: Cut) -> Cut:
+        return inner
 
 
 class GatedMLP(_FeedForward):
@@ -64,6 +76,9 @@ class FusedGatedMLP(_FeedForward):
         super().__init__(names, [(dim, 2 * inner), (inner, dim)], False, experts)
         self.activation = activation
 
+    def _up_rows(self, inner: Cut) -> Cut:
+        return inner + inner
+
     def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
         gate_up, down = self._projections()
         return down(self.activation(*gate_up(x, *chosen).chunk(2, -1)), *chosen)
@@ -78,6 +93,9 @@ class ClampedGatedMLP(_FeedForward):
         shapes = [(dim, 2 * inner), (inner, dim)]
         super().__init__(("gate_up_proj", "down_proj"), shapes, True, experts)
         self.alpha, self.limit = alpha, limit
+
+    def _up_rows(self, inner: Cut) -> Cut:
+        return inner * 2
 
     def forward(self, x: Tensor, *chosen: Tensor) -> Tensor:
         gate_up, down = self._projections()
@@ -98,3 +116,14 @@ class SquaredReluMLP(_FeedForward):
         up, down = self._projections()
         positive = up(x, *chosen).relu()
         return down(positive * positive, *chosen)
+
+
+class GeluMLP(_FeedForward):
+    """Computes down(gelu(up(x))), with biases and the tanh approximation."""
+
+    def __init__(self, dim: int, inner: int, *, names: tuple[str, str]) -> None:
+        super().__init__(names, [(dim, inner), (inner, dim)], True, None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        up, down = self._projections()
+        return down(F.gelu(up(x), approximate="tanh"))

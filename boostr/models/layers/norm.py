@@ -1,9 +1,16 @@
 """Normalisation over the last dimension."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr import ops
+
+# A norm that spans ranks runs its method `_scaled` instead of `forward`. That is given such a
+# function, which divides by the root mean square over all those ranks, and its inputs in fp32.
+Normalize = Callable[[Tensor], Tensor]
 
 
 class _Norm(nn.Module):
@@ -26,6 +33,9 @@ class RMSNorm(_Norm):
         weight = self.weight
         return ops.rms_norm(x.to(weight.dtype), weight, self.eps)  # the residual may be in fp32
 
+    def _scaled(self, normalize: Normalize, x: Tensor) -> Tensor:
+        return normalize(x) * self.weight
+
 
 class OffsetRMSNorm(_Norm):
     """An RMSNorm that multiplies by 1 + weight, as Gemma's does."""
@@ -35,6 +45,9 @@ class OffsetRMSNorm(_Norm):
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x.to(self.weight.dtype), self.weight, self.eps, offset=1.0)
+
+    def _scaled(self, normalize: Normalize, x: Tensor) -> Tensor:
+        return normalize(x) * (1 + self.weight.to(x.dtype))
 
 
 class GatedRMSNorm(_Norm):
@@ -46,6 +59,20 @@ class GatedRMSNorm(_Norm):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return ops.gated_rms_norm(x, gate, self.weight, self.eps, groups=self.groups)
+
+    def _scaled(self, normalize: Normalize, x: Tensor, gate: Tensor) -> Tensor:
+        return normalize(x * F.silu(gate)) * self.weight
+
+
+class NormThenGate(GatedRMSNorm):
+    """Normalises x in each of `groups` groups of channels, and then multiplies it by silu(gate)."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        groups = zip(x.chunk(self.groups, -1), self.weight.chunk(self.groups), strict=True)
+        return ops.swiglu(gate, torch.cat([ops.rms_norm(*g, self.eps) for g in groups], -1))
+
+    def _scaled(self, normalize: Normalize, x: Tensor, gate: Tensor) -> Tensor:
+        return ops.swiglu(gate, normalize(x) * self.weight)
 
 
 class PostGatedRMSNorm(_Norm):

@@ -8,10 +8,11 @@ from typing import Any, cast
 
 from torch import Tensor, nn
 
-from boostr.models.layers.attention import Attention, attend, split_heads
+from boostr.models.layers.attention import Attention, attend, plan_head_norm, split_heads
 from boostr.models.layers.keys import Visible
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.rope import Rope
+from boostr.models.parallel import CannotSplit, Cut, Plan
 from boostr.models.step import Step
 
 
@@ -36,6 +37,12 @@ class LendingAttention(Attention):
         self.v_norm, self.lends, self.keys_are_values = v_norm, lends, keys_are_values
         if keys_are_values:
             del self.v_proj
+
+    def _plan_projections(self, plan: Plan, heads: Cut, q: Cut, kv: Cut) -> None:
+        plan.outputs(q, "q_proj")
+        plan.outputs(kv, "k_proj", *([] if self.keys_are_values else ["v_proj"]))
+        if self.lends is not None:
+            plan.together_with(*_sharers(plan, self.lends))
 
     def _project(self, x: Tensor) -> Sequence[Tensor]:
         q, k = self.q_proj(x), self.k_proj(x)
@@ -73,6 +80,19 @@ class BorrowingAttention(nn.Module):
         self.o_proj = Linear(heads * head_dim, dim, bias)
         self.q_norm, self.rope = q_norm, rope
 
+    def split_plan(self, plan: Plan) -> None:
+        """Take the heads whose keys the lender holds on this rank."""
+        sharers = _sharers(plan, self.borrows)
+        lenders = [layer for layer in sharers if isinstance(layer, LendingAttention)]
+        heads = self.q_proj.out_features // self.head_dim
+        if {(lender.heads, lender.head_dim) for lender in lenders} != {(heads, self.head_dim)}:
+            raise CannotSplit
+        plan.heads, _ = plan.divide_groups(heads, lenders[0].kv_heads, self.head_dim)
+        plan.outputs(q := plan.heads * self.head_dim, "q_proj")
+        plan.inputs(q, "o_proj")
+        plan_head_norm(plan, q, self, "q_norm")
+        plan.together_with(*sharers)
+
     def forward(self, x: Tensor, step: Step) -> Tensor:
         q = self.rope.rotate(split_heads(self.q_proj(x), self.head_dim, self.q_norm), step)
         if self.borrows not in step._handover.values:
@@ -85,3 +105,9 @@ class BorrowingAttention(nn.Module):
             keys = keys._replace(spans=keys.spans[:, -x.shape[1] :])
         heads = attend(q, keys, step, scale=self.scale, dropout=self.dropout * self.training)
         return cast(Tensor, self.o_proj(heads.flatten(2)))
+
+
+def _sharers(plan: Plan, name: str) -> list[nn.Module]:
+    """Return the model's layers that lend or borrow the keys of that name."""
+    layers = plan.model.modules()
+    return [layer for layer in layers if name in map(vars(layer).get, ("lends", "borrows"))]

@@ -9,6 +9,7 @@ from torch import Tensor
 from boostr.models.layers.block import Mixer
 from boostr.models.layers.linear import Linear
 from boostr.models.layers.mamba2 import CausalConv
+from boostr.models.parallel import Plan
 from boostr.models.state import State
 from boostr.models.step import Step
 
@@ -27,6 +28,13 @@ class ShortConv(Mixer):
         self.in_proj = Linear(dim, 3 * dim, bias)
         self.conv = CausalConv(dim, taps, bias, activation=None)
         self.out_proj = Linear(dim, dim, bias)
+
+    def split_plan(self, plan: Plan) -> None:
+        channels = plan.divide(self.dim)
+        plan.outputs(channels + channels + channels, "in_proj")
+        plan.outputs(channels, "conv")
+        plan.inputs(channels, "out_proj")
+        plan.set(dim=channels.own)
 
     def new_state(self, batch: int, max_length: int, dtype: torch.dtype) -> ConvState:
         return ConvState(torch.empty(batch, self.taps - 1, self.dim, dtype=dtype))
