@@ -95,6 +95,7 @@ def _int_samples(dtype: torch.dtype) -> Iterator[Sample]:
         if name in ("mxfp4", "uint4", "Q6_K"):
             x = integer.roundable(dtype, 13, layout["shape"][1], name)[0]
             yield sample(x, (torch.rand(13, 2) ** 3 * 2).long(), 2, name, **layout)
+            yield sample(x[:1], torch.tensor([[1, 0]]), 2, name, **layout)
 
 
 def _fp8_samples(dtype: torch.dtype) -> Iterator[Sample]:

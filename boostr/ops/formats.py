@@ -24,6 +24,13 @@ LARGEST_EXPONENT = 252  # of MXFP4's scales: beyond it, a code may overflow fp32
 _NONLINEAR = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
 
+class Piece(NamedTuple):
+    """Neighbouring bits of one value."""
+
+    start: int  # in bits, from the lowest bit of the first byte
+    bits: int
+
+
 class Plane(NamedTuple):
     """`bits` bits of each value of a block, from byte `first` on.
 
@@ -48,6 +55,12 @@ class Plane(NamedTuple):
         for index, part in enumerate(parts.unbind(-2)):
             runs |= part << index * self.bits
 
+    def pieces(self, index: int) -> list[Piece]:
+        """Return where value `index` lies, lowest bits first."""
+        which, part = divmod(index // self.run, 8 // self.bits)
+        byte = self.first + which * self.run + index % self.run
+        return [Piece(8 * byte + part * self.bits, self.bits)]
+
     def _runs(self, blocks: Tensor, count: int) -> Tensor:
         own = blocks[..., self.first : self.first + count * self.bits // 8]
         return torch.unflatten(own, -1, (-1, self.run))
@@ -69,6 +82,13 @@ class SixBits(Plane):
         first, last = torch.unflatten(values, -1, (2, 2, 4)).unbind(-2)
         blocks[..., :8] = (first | last >> 4 << 6).flatten(-2)
         blocks[..., 8:12] = last[..., 0, :] & 15 | last[..., 1, :] << 4
+
+    def pieces(self, index: int) -> list[Piece]:
+        kind, place = index // 8, index % 4
+        own, shared = 8 * (4 * kind + place), 8 * (8 + place) + 4 * kind
+        if index % 8 < 4:
+            return [Piece(own, 4), Piece(own + 4, 2)]
+        return [Piece(shared, 4), Piece(own + 6, 2)]
 
 
 class Fields(NamedTuple):
@@ -128,6 +148,14 @@ class Format:
     @property
     def _subcount(self) -> int:
         return self.size // self.span * self.floats
+
+    def code_pieces(self, index: int) -> list[Piece]:
+        """Return where a code lies in its chunk, lowest bits first."""
+        return [piece for plane in self.planes for piece in plane.pieces(index)]
+
+    def header_pieces(self, index: int) -> list[Piece]:
+        """Return where a subscale lies in its header. Any subminimums follow the subscales."""
+        return [piece for plane in self.subplanes for piece in plane.pieces(index)]
 
     def chunks(self, blocks: Tensor) -> Tensor:
         """View the codes in the bytes [..., block] as [..., chunks, bytes]."""

@@ -155,7 +155,7 @@ def _linear_samples(dtype: torch.dtype) -> Iterator[Sample]:
             weight = random_weight(outputs, width, bits, group_size)
             layout: dict[str, Any] = {"shape": (outputs, width), "group_size": group_size}
             yield Sample(x, *weight, bias, **layout, precise=width % 2 == 1)
-    for rows, width, outputs in (2, 352, 70), (15, 267, 21):
+    for rows, width, outputs in (1, 75, 13), (2, 352, 70), (15, 267, 21):
         for name, layout in format_layouts(outputs, width):
             x = roundable(dtype, rows, layout["shape"][1], name)
             weight = random_format(name, layout["shape"], layout["group_size"])

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.cuda import one_row
+from boostr.ops.cuda.codes import is_integer
 from boostr.ops.cuda.language import at, dot
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.one_row import row_terms
@@ -62,7 +63,7 @@ def gradients(
 def _parts(stack: Weight) -> tuple[Any, ...]:
     """Return the values, the scales, and the stride of each from one expert to the next."""
     scales = stack.values if stack.scales is None else stack.scales
-    return stack.stored, stack.scales, stack.values[0].numel(), scales[0].numel()
+    return stack.stored, stack.stored_scales, stack.values[0].numel(), scales[0].numel()
 
 
 def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
@@ -120,7 +121,7 @@ def _project_pair(
     SPAN: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> None:
-    BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
+    BY_ROW: tl.constexpr = FORMAT != "float" and not is_integer(FORMAT) and SPAN == 0
     DTYPE: tl.constexpr = out.dtype.element_ty
     parts = (outputs + ROWS - 1) // ROWS
     pair, first = tl.program_id(0) // parts, tl.program_id(0) % parts * ROWS
@@ -129,12 +130,12 @@ def _project_pair(
     known = (expert >= 0) & (expert < count)
     values, scales = _of_expert(stack, tl.where(known, expert, 0))
     weight = (values, scales, None, out, outputs, height)
-    loaded = load_step(weight, first, 0, width, ROWS, 8 * THREADS, BITS, SPAN, "")
+    loaded = load_step(weight, first, 0, width, ROWS, 8 * THREADS, FORMAT, SPAN, "")
     sums, _, _ = row_sums(
         (at(x, place), None, None, None), weight, weight, (loaded, loaded), first, width,
         DTYPE, False, ROWS, 8 * THREADS, FORMAT, SPAN, NATIVE, "",
     )  # fmt: skip
-    factors, _bias = row_terms(weight, row, FORMAT != "float" and BITS == 0 and SPAN == 0, False)
+    factors, _bias = row_terms(weight, row, BY_ROW, False)
     sums = tl.where(known, sums * factors, float("nan"))
     tl.store(out + pair.to(tl.int64) * outputs + row, sums, row < outputs)
 

@@ -14,6 +14,7 @@ from boostr.ops.activation import swiglu
 from boostr.ops.attention import attention, write_cache
 from boostr.ops.checking import normal, sliced
 from boostr.ops.cuda.weights import Weight, of_floats, of_fp8, of_integers
+from boostr.ops.formats import FORMATS
 from boostr.ops.norm import gated_rms_norm, rms_norm
 from boostr.ops.registry import Op, Sample
 from boostr.ops.rope import apply_rope
@@ -90,6 +91,10 @@ def _weights(
                 floats * width**-0.5, format=format, granularity=granularity
             )
             return of_fp8(*codes, bias, granularity=granularity)
+        layout = dict(integer.format_layouts(outputs, width))[format]
+        if format not in ("int4", "int8"):
+            tiles = integer.random_format(format, layout["shape"], layout["group_size"])
+            return of_integers(*tiles, bias, **layout)
         size = 64 if biased else 32
         tiles = integer.random_weight(outputs, width, int(format[-1]), size)
         return of_integers(*tiles, bias, shape=(outputs, width), group_size=size)
@@ -108,6 +113,11 @@ def _row_samples(dtype: torch.dtype) -> Iterator[Sample]:
             x, _weights(format, dtype, (21,), 2112, False),
             dtype=dtype, gate=gate, gain=gain, eps=1e-5, residual=normal(dtype, 21), settled=True,
         )  # fmt: skip
+    for format in [name for name in FORMATS if name not in ("int8", "int4")]:
+        x, norm = normal(dtype, 1, 1, 256), {"gain": normal(dtype, 256), "eps": 0.1, "dtype": dtype}
+        pair = _weights(format, dtype, (13, 13), 256, True)
+        yield Sample(x, pair[:1], **norm)
+        yield Sample(x, pair, **norm, paired=True, settled=True)
 
 
 def _attention_samples(dtype: torch.dtype) -> Iterator[Sample]:

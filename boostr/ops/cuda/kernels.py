@@ -14,6 +14,7 @@ from boostr.ops.arguments import tensors_in, writable
 from boostr.ops.attention import attention as attention_op
 from boostr.ops.attention import write_cache
 from boostr.ops.clamped import clamped_swiglu
+from boostr.ops.columns import permute_columns
 from boostr.ops.conv import causal_conv1d
 from boostr.ops.cuda import (
     activation,
@@ -21,6 +22,7 @@ from boostr.ops.cuda import (
     attention_gradients,
     attention_tiles,
     clipping,
+    columns,
     conv,
     delta,
     experts,
@@ -65,6 +67,7 @@ from boostr.ops.sampling import sample_token
 from boostr.ops.steps import gated_delta_steps, ssd_steps
 
 _FP8 = tuple(fp8_ops.FORMATS.values())
+_QUANTIZED = (*_FP8, EXPONENTS)
 
 
 def attach() -> None:
@@ -80,6 +83,7 @@ def attach() -> None:
     _attach_experts(expert_linear, experts.of_floats)
     _attach_experts(int_expert_linear, weights.of_integers)
     _attach_experts(fp8_expert_linear, experts.of_fp8)
+    Guarded(permute_columns, columns.forward, columns.backward, first_needed_for=())
     Guarded(
         route,
         routing.route,
@@ -152,7 +156,7 @@ def attach() -> None:
         one_row.project,
         when=_row_fits,
         variant=lambda x, given, *, paired, **_: (given[0].format, paired),
-        dtypes=_FP8,
+        dtypes=_QUANTIZED,
     )
     Guarded(
         fused.attend_step,
@@ -188,13 +192,13 @@ def _attach_quantized(
     def look_up(ids: Tensor, *args: Any, dtype: torch.dtype, **kwargs: Any) -> Tensor:
         return weights.look_up(weight_of(*args, **kwargs), ids, dtype)
 
-    Guarded(op, project, when=_has_kernel, variant=variant, dtypes=_FP8, differentiable=True)
+    Guarded(op, project, variant=variant, dtypes=_QUANTIZED, differentiable=True)
     Guarded(
         lookup,
         look_up,
-        when=lambda *args, **kwargs: _has_kernel(*args, **kwargs) and _makes_floats(**kwargs),
+        when=_makes_floats,
         variant=lambda ids, *args, dtype, **kwargs: weight_of(*args, **kwargs).format,
-        dtypes=_FP8,
+        dtypes=_QUANTIZED,
     )
 
 
@@ -215,12 +219,7 @@ def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) 
             found["bias"] = bias_gradient(grad, ids.clamp(0, len(bias) - 1), len(bias))
         return found
 
-    Guarded(op, forward, backward, when=_has_kernel, variant=variant, dtypes=_FP8)
-
-
-def _has_kernel(*args: object, format: str | None = None, **_: object) -> bool:
-    """Of the integer formats, only int4 and int8 have kernels. No other may be taken for them."""
-    return format is None and all(tensor.dtype != EXPONENTS for tensor in tensors_in(args))
+    Guarded(op, forward, backward, variant=variant, dtypes=_QUANTIZED)
 
 
 def _makes_floats(*_: object, dtype: torch.dtype, **__: object) -> bool:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from boostr.ops.cuda.codes import is_integer
 from boostr.ops.cuda.language import prefetch, release, silu, wait
 from boostr.ops.cuda.launch import blocks, launch
 from boostr.ops.cuda.row_sums import load_step, row_sums
@@ -24,7 +25,7 @@ MAX_WEIGHTS = 4
 class Tiling(NamedTuple):
     rows: int  # of each weight, per program
     warps: int
-    ahead: int = 0  # how many more steps of its loop a program prefetches into the L2 cache
+    ahead: int = 0  # how many more steps of a float weight a program prefetches into the L2 cache
     evict: str = "evict_first"  # weights are read once, so they can be the first to leave L2
 
 
@@ -69,7 +70,7 @@ def project(
     launch(
         _project, (sum(blocks(weight.shape[0], tiles.rows) for weight in made),),
         *(t if t is None else t.contiguous() for t in (x, gate, gain, residual)),
-        tuple((w.stored, w.scales, w.bias, out, w.shape[0], w.block[0]) for w, out in given),
+        tuple((w.stored, w.stored_scales, w.bias, y, w.shape[0], w.block[0]) for w, y in given),
         first.shape[1], float(eps), float(offset) if offset else None,
         DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), PAIRED=paired, SETTLED=settled,
         AHEAD=tiles.ahead, EVICT=tiles.evict,
@@ -128,20 +129,13 @@ def _prefetch_rows(
     start: tl.tensor,
     end: tl.tensor,
     ROWS: tl.constexpr,
-    BITS: tl.constexpr,
-    SPAN: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Prefetch the columns from `start` to `end`."""
+    """Prefetch the columns of a float weight from `start` to `end`."""
     first, end = first.to(tl.int64), tl.minimum(end, width)
-    if BITS:
-        words, groups = (width + 31) // 32 * BITS, (width + SPAN - 1) // SPAN if SPAN else 1
-        prefetch(weight[0] + first * words + start * BITS // 2, (end - start) * BITS // 2, HOPPER)
-        prefetch(weight[1] + first * groups, tl.where(end > start, ROWS * groups, 0), HOPPER)
-    else:
-        for row in tl.static_range(ROWS):
-            count = tl.where(first + row < weight[4], end - start, 0)
-            prefetch(weight[0] + (first + row) * width + start, count, HOPPER)
+    for row in tl.static_range(ROWS):
+        count = tl.where(first + row < weight[4], end - start, 0)
+        prefetch(weight[0] + (first + row) * width + start, count, HOPPER)
 
 
 @triton.jit
@@ -179,23 +173,22 @@ def _project(
     HOPPER: tl.constexpr,
 ) -> None:
     """Each weight is a tuple (values, scales, bias, output, N, rows that share a scale)."""
-    BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
-    BY_ROW: tl.constexpr = FORMAT != "float" and BITS == 0 and SPAN == 0
+    BY_ROW: tl.constexpr = FORMAT != "float" and not is_integer(FORMAT) and SPAN == 0
     BIASED: tl.constexpr = weights[0][2] is not None
     STEP: tl.constexpr = 8 * THREADS
     release(HOPPER)
     weight, first = _own_rows(weights, ROWS)
     if not SETTLED:
         wait(HOPPER)
-    ours = load_step(weight, first, 0, width, ROWS, STEP, BITS, SPAN, EVICT)
+    ours = load_step(weight, first, 0, width, ROWS, STEP, FORMAT, SPAN, EVICT)
     theirs = ours
     if PAIRED:
-        theirs = load_step(weights[1], first, 0, width, ROWS, STEP, BITS, SPAN, EVICT)
+        theirs = load_step(weights[1], first, 0, width, ROWS, STEP, FORMAT, SPAN, EVICT)
     if AHEAD:
         end = STEP + AHEAD * STEP
-        _prefetch_rows(weight, first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)
+        _prefetch_rows(weight, first, width, STEP, end, ROWS, HOPPER)
         if PAIRED:
-            _prefetch_rows(weights[1], first, width, STEP, end, ROWS, BITS, SPAN, HOPPER)
+            _prefetch_rows(weights[1], first, width, STEP, end, ROWS, HOPPER)
     if SETTLED:
         if gain is not None:
             prefetch(gain, tl.where(tl.program_id(0) == 0, width, 0), HOPPER)

@@ -49,7 +49,7 @@ def _few(x: Tensor, weight: Weight) -> Tensor:
     out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
     launch(
         _few_rows, (blocks(weight.shape[0], 32),), *map(view, (as_rows(out), rows, weight.bias)),
-        weight.stored, weight.scales, len(rows), *weight.shape, weight.block[0],
+        weight.stored, weight.stored_scales, len(rows), *weight.shape, weight.block[0],
         ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=256 if x.itemsize == 2 else 64,
         num_stages=3 if len(rows) <= 16 else 2, **weight.constants(),
     )  # fmt: skip

@@ -5,11 +5,22 @@ The loop takes STEP columns at a time, eight for each thread. A weight is a tupl
 
 Converting integer weights to floats would take more instructions than the GPU has time for. So the
 input is rounded to 16-bit integers, with a step for each 32 values, and multiplied as integers.
+int4 and int8 have a shorter way to their bytes than `codes.py`, which decodes the other formats.
 """
 
 import triton
 import triton.language as tl
 
+from boostr.ops.cuda.codes import (
+    byte_zero,
+    described,
+    factors,
+    is_integer,
+    levels,
+    load_chunks,
+    row_starts,
+    scaled,
+)
 from boostr.ops.cuda.language import silu
 from boostr.ops.cuda.weights import decoded
 
@@ -26,16 +37,17 @@ def load_step(
     width: tl.tensor,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
-    BITS: tl.constexpr,
+    FORMAT: tl.constexpr,
     SPAN: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
     """Load the weight's step at column `start`, as it is stored.
 
-    That is [ROWS, STEP] floats. For integers it is the chunks' scales and then each of their words,
-    all [STEP / 32, 16].
+    That is [ROWS, STEP] floats. For int4 and int8 it is the chunks' scales and then each of their
+    words, and for other integers what `load_chunks` returns, all [STEP / 32, 16].
     """
-    if BITS:
+    if FORMAT == "int4" or FORMAT == "int8":
+        BITS: tl.constexpr = described(FORMAT, "bits")
         chunks, groups = (width + 31) // 32, (width + SPAN - 1) // SPAN if SPAN else 1
         chunk = start // 32 + tl.arange(0, STEP // 32)[:, None]
         lane = tl.arange(0, 16)[None, :]
@@ -46,6 +58,10 @@ def load_step(
         for word in tl.static_range(BITS):
             codes = tl.load(words + word * 16, chunk < chunks, eviction_policy=EVICT)
             loaded += (codes,)  # type: ignore[assignment]
+    elif is_integer(FORMAT):
+        chunk, lane = start // 32 + tl.arange(0, STEP // 32)[:, None], tl.arange(0, 16)[None, :]
+        rows = row_starts(weight[0], weight[1], first // 16, lane, width, FORMAT, SPAN)
+        loaded = load_chunks(rows, chunk, chunk * 32 < width, FORMAT, SPAN, EVICT)
     else:
         row = tl.minimum(first + tl.arange(0, ROWS)[:, None], weight[4] - 1).to(tl.int64)
         k = _columns(start, STEP)
@@ -74,23 +90,23 @@ def row_sums(
 
     `source` is (x, gate, gain, the gain's offset). `loaded` has the first step of both weights.
     """
-    BITS: tl.constexpr = 4 if FORMAT == "int4" else 8 if FORMAT == "int8" else 0
+    TILED: tl.constexpr = is_integer(FORMAT)
     sums, others, squares = _terms(
-        source, _load_inputs(source, 0, width, STEP, BITS), weight, other, loaded, first, 0, width,
-        DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE,
+        source, _load_inputs(source, 0, width, STEP, TILED), weight, other, loaded, first, 0,
+        width, DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE,
     )  # fmt: skip
     for start in range(STEP, width, STEP):
-        ours = load_step(weight, first, start, width, ROWS, STEP, BITS, SPAN, EVICT)
+        ours = load_step(weight, first, start, width, ROWS, STEP, FORMAT, SPAN, EVICT)
         theirs = ours
         if PAIRED:
-            theirs = load_step(other, first, start, width, ROWS, STEP, BITS, SPAN, EVICT)
-        inputs = _load_inputs(source, start, width, STEP, BITS)
+            theirs = load_step(other, first, start, width, ROWS, STEP, FORMAT, SPAN, EVICT)
+        inputs = _load_inputs(source, start, width, STEP, TILED)
         terms = _terms(
             source, inputs, weight, other, (ours, theirs), first, start, width,
             DTYPE, PAIRED, STEP, FORMAT, SPAN, NATIVE,
         )  # fmt: skip
         sums, others, squares = sums + terms[0], others + terms[1], squares + terms[2]
-    return tl.sum(sums, 0 if BITS else 1), tl.sum(others, 0 if BITS else 1), tl.sum(squares)
+    return tl.sum(sums, 0 if TILED else 1), tl.sum(others, 0 if TILED else 1), tl.sum(squares)
 
 
 @triton.jit
@@ -118,10 +134,10 @@ def _terms(
     if source[2] is not None:
         gains = inputs[2].to(tl.float32)
         values *= gains if source[3] is None else gains + source[3]
-    if FORMAT == "int4" or FORMAT == "int8":
-        sums, others, left = _integer_terms(loaded, values, PAIRED, NATIVE)
+    if is_integer(FORMAT):
+        sums, others, left = _integer_terms(loaded, values, PAIRED, FORMAT, NATIVE)
         if tl.float32 == DTYPE:  # which needs more than 16 bits
-            terms = _integer_terms(loaded, left, PAIRED, NATIVE)
+            terms = _integer_terms(loaded, left, PAIRED, FORMAT, NATIVE)
             sums, others = sums + terms[0], others + terms[1]
     else:
         k = _columns(start, STEP)
@@ -148,10 +164,10 @@ def _by_thread(terms: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_inputs(
-    source: tl.tuple, start: tl.tensor, width: tl.tensor, STEP: tl.constexpr, BITS: tl.constexpr
+    source: tl.tuple, start: tl.tensor, width: tl.tensor, STEP: tl.constexpr, TILED: tl.constexpr
 ) -> tl.tuple:
     """Load a step of x, the gate and the gain. x stands in for those that are absent."""
-    if BITS:
+    if TILED:
         chunk = start + tl.arange(0, STEP // 32)[:, None] * 32
         k = tl.max_contiguous(chunk + tl.arange(0, 32)[None, :], [1, 8])
     else:
@@ -208,13 +224,42 @@ def _rounded(values: tl.tensor, BITS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _integer_terms(
-    loaded: tl.tuple, values: tl.tensor, PAIRED: tl.constexpr, NATIVE: tl.constexpr
+    loaded: tl.tuple,
+    values: tl.tensor,
+    PAIRED: tl.constexpr,
+    FORMAT: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tuple:
     """Multiply both weights by the rounded values. Also return what the rounding left over."""
-    BITS: tl.constexpr = len(loaded[0]) - 1
-    inputs, steps, left = _rounded(values, BITS)
-    sums = _scaled_dots(loaded[0], inputs, BITS, NATIVE) * steps
-    return sums, _scaled_dots(loaded[1], inputs, BITS, NATIVE) * steps if PAIRED else sums, left
+    inputs, steps, left = _rounded(values, 4 if FORMAT == "int4" else 8)
+    sums = _chunk_terms(loaded[0], inputs, steps, FORMAT, NATIVE)
+    return sums, _chunk_terms(loaded[1], inputs, steps, FORMAT, NATIVE) if PAIRED else sums, left
+
+
+@triton.jit
+def _chunk_terms(
+    loaded: tl.tuple, inputs: tl.tuple, steps: tl.tensor, FORMAT: tl.constexpr, NATIVE: tl.constexpr
+) -> tl.tensor:
+    """Return each chunk's product with the inputs.
+
+    Zero points and minimums are the same for a whole sub-block, so they multiply its inputs' total.
+    """
+    if FORMAT == "int4" or FORMAT == "int8":
+        terms = _scaled_dots(loaded, inputs, described(FORMAT, "bits"), NATIVE) * steps
+    else:
+        PAIRS: tl.constexpr = described(FORMAT, "span") // 2
+        quads, zeros = levels(loaded, FORMAT, NATIVE), tl.zeros(loaded[0].shape, tl.int32)
+        chunk = tl.arange(0, zeros.shape[0])[:, None]  # a step starts at the start of a block
+        for part in tl.static_range(32 // described(FORMAT, "span")):
+            sums, total = zeros, zeros
+            for pair in tl.static_range(part * PAIRS, part * PAIRS + PAIRS):
+                sums = _dot2(inputs[pair], quads[pair // 2], sums, pair % 2, False, NATIVE)
+                total = _dot2(inputs[pair], zeros + 0x0101, total, 0, False, NATIVE)
+            numbers = (sums - byte_zero(FORMAT) * total).to(tl.float32) * steps
+            scale, second = factors(loaded, chunk, part, FORMAT)
+            own = scaled(numbers, total.to(tl.float32) * steps, scale, second, FORMAT)
+            terms = own if part == 0 else terms + own
+    return terms
 
 
 @triton.jit
@@ -228,10 +273,10 @@ def _scaled_dots(
         for half in tl.static_range(2):
             if BITS == 4:
                 evens, odds = _top_nibbles(codes << 4, NATIVE), _top_nibbles(codes, NATIVE)
-                sums = _dot2(inputs[4 * word + 2 * half], evens, sums, half, NATIVE)
-                sums = _dot2(inputs[4 * word + 2 * half + 1], odds, sums, half, NATIVE)
+                sums = _dot2(inputs[4 * word + 2 * half], evens, sums, half, True, NATIVE)
+                sums = _dot2(inputs[4 * word + 2 * half + 1], odds, sums, half, True, NATIVE)
             else:
-                sums = _dot2(inputs[2 * word + half], codes ^ _SIGNS, sums, half, NATIVE)
+                sums = _dot2(inputs[2 * word + half], codes ^ _SIGNS, sums, half, True, NATIVE)
     return sums.to(tl.float32) * loaded[0].to(tl.float32)
 
 
@@ -247,17 +292,30 @@ def _top_nibbles(codes: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
     return codes
 
 
+@triton.constexpr_function
+def _dp2a(half: int, signed: bool) -> str:
+    return f"dp2a.{'hi' if half else 'lo'}.s32.{'s32' if signed else 'u32'} $0, $1, $2, $3;"
+
+
 @triton.jit
 def _dot2(
-    pairs: tl.tensor, codes: tl.tensor, sums: tl.tensor, HALF: tl.constexpr, NATIVE: tl.constexpr
+    pairs: tl.tensor,
+    codes: tl.tensor,
+    sums: tl.tensor,
+    HALF: tl.constexpr,
+    SIGNED: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tensor:
-    """Add the products of two int16 with the two int8 in the low or the high half of `codes`."""
+    """Add the products of two int16 with the two bytes in the low or the high half of `codes`."""
     if NATIVE:
         sums = tl.inline_asm_elementwise(
-            "dp2a.hi.s32.s32 $0, $1, $2, $3;" if HALF else "dp2a.lo.s32.s32 $0, $1, $2, $3;",
+            _dp2a(HALF, SIGNED),
             "=r,r,r,r", [pairs, codes, sums], dtype=tl.int32, is_pure=True, pack=1,
         )  # fmt: skip
-    else:
+    elif SIGNED:
         sums += (pairs << 16 >> 16) * (codes << 24 - 16 * HALF >> 24)
         sums += (pairs >> 16) * (codes << 16 - 16 * HALF >> 24)
+    else:
+        sums += (pairs << 16 >> 16) * (codes >> 16 * HALF & 255)
+        sums += (pairs >> 16) * (codes >> 8 + 16 * HALF & 255)
     return sums

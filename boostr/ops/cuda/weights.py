@@ -9,13 +9,16 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops import fp8, integer
+from boostr.ops.cuda.codes import integer_tile, is_integer
 from boostr.ops.cuda.language import at
 from boostr.ops.cuda.launch import blocks, capability, launch, view
+from boostr.ops.formats import FORMATS
 from boostr.ops.fp8 import Granularity, block_of, grid_of
 from boostr.ops.linear import linear
 
 # The first compute capability that converts e4m3, or has integer dot products, in hardware.
-_NATIVE = {"e4m3": 89, "int4": 61, "int8": 61}
+_NATIVE = {"e4m3": 89} | dict.fromkeys(FORMATS, 61)
+_ROWS = 16  # that one program looks up
 
 
 class Weight(NamedTuple):
@@ -24,13 +27,14 @@ class Weight(NamedTuple):
     bias: Tensor | None
     shape: tuple[int, int]
     block: tuple[int, int]  # the height and width that share a scale
+    named: str | None = None  # the integer ops' `format`
 
     @property
     def format(self) -> str:
         if self.scales is None:
             return "float"
         if self.values.dtype == torch.int32:
-            return f"int{self.values.shape[-2]}"
+            return integer.format_name(self.values, self.scales, self.named)
         return "e4m3" if self.values.dtype == torch.float8_e4m3fn else "e5m2"
 
     @property
@@ -41,6 +45,17 @@ class Weight(NamedTuple):
     def stored(self) -> Tensor:
         """The values, with FP8 as bytes, since older GPUs have no such type."""
         return self.values.view(torch.uint8) if self.values.itemsize == 1 else self.values
+
+    @property
+    def stored_scales(self) -> Tensor | None:
+        """The scales, with MXFP4's exponents as bytes."""
+        if self.scales is not None and self.scales.dtype == integer.EXPONENTS:
+            return self.scales.view(torch.uint8)
+        return self.scales
+
+    @property
+    def _layout(self) -> dict[str, Any]:
+        return {"shape": self.shape, "group_size": self.block[1], "format": self.named}
 
     def constants(self) -> dict[str, Any]:
         """Return the kernels' constexprs. SPAN is the width sharing a scale, or 0 for a row."""
@@ -54,10 +69,7 @@ class Weight(NamedTuple):
         """Dequantise the rows `ids`, through the format's embedding op."""
         assert self.scales is not None
         if self.is_integer:
-            return integer.int_embedding(
-                ids, self.values, self.scales,
-                shape=self.shape, group_size=self.block[1], dtype=dtype,
-            )  # fmt: skip
+            return integer.int_embedding(ids, self.values, self.scales, dtype=dtype, **self._layout)
         return fp8.fp8_embedding(ids, self.values, self.scales, granularity=self.block, dtype=dtype)
 
     def by_reference(self, x: Tensor) -> Tensor:
@@ -65,7 +77,7 @@ class Weight(NamedTuple):
             return linear.reference(x, self.values, self.bias)
         args = x, self.values, self.scales, self.bias
         if self.is_integer:
-            return integer.int_linear.reference(*args, shape=self.shape, group_size=self.block[1])
+            return integer.int_linear.reference(*args, **self._layout)
         return fp8.fp8_linear.reference(*args, granularity=self.block)
 
 
@@ -95,9 +107,9 @@ def of_integers(
     group_size: int,
     precise: bool = False,
     int8_gradient: bool = False,  # which only allows rounding
-    format: None = None,  # only int4 and int8 have kernels
+    format: str | None = None,
 ) -> Weight:
-    return Weight(codes.contiguous(), scales.contiguous(), bias, shape, (1, group_size))
+    return Weight(codes.contiguous(), scales.contiguous(), bias, shape, (1, group_size), format)
 
 
 def look_up(weight: Weight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -108,9 +120,9 @@ def look_up(weight: Weight, ids: Tensor | None, dtype: torch.dtype) -> Tensor:
     )
     count = out.numel() // width
     launch(
-        _look_up, (blocks(count, 16) * blocks(width, 256),), view(out.view(count, width)),
-        view(ids if ids is None else ids.flatten()), weight.stored, weight.scales,
-        count, outputs, width, weight.block[0], ROWS=16, COLUMNS=256, **weight.constants(),
+        _look_up, (blocks(count, _ROWS) * blocks(width, 256),), view(out.view(count, width)),
+        view(ids if ids is None else ids.flatten()), weight.stored, weight.stored_scales,
+        count, outputs, width, weight.block[0], ROWS=_ROWS, COLUMNS=256, **weight.constants(),
     )  # fmt: skip
     return out
 
@@ -144,31 +156,17 @@ def dequantized(
     SPAN: tl.constexpr,
     NATIVE: tl.constexpr,
 ) -> tl.tensor:
-    """Load rows [R, 1] from column `first` on, as fp32. Values past the edges are only finite."""
-    row = row.to(tl.int64)
-    column = first + tl.arange(0, COLUMNS)[None, :]
-    inside = live & (column < width)
-    across = (width + SPAN - 1) // SPAN if SPAN else 1
-    if FORMAT == "int4" or FORMAT == "int8":
-        BITS: tl.constexpr = 4 if FORMAT == "int4" else 8
-        EACH: tl.constexpr = 32 // BITS  # codes in a word
-        word = first // EACH + tl.arange(0, COLUMNS // EACH)[None, :]
-        there = live & (word * EACH < width)
-        values += row // 16 * ((width + 31) // 32 * BITS * 16) + row % 16
-        scales += row // 16 * across * 16 + row % 16
-        words = tl.load(values + word * 16, there, other=0)
-        codes = (words[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]) & (2**BITS - 1)
-        # Setting the low bits of the float 2 ** 23 adds the code, faster than a conversion.
-        numbers = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 2 ** (BITS - 1))
-        if SPAN % EACH == 0:
-            group = word * EACH // SPAN if SPAN else word * 0
-            numbers *= tl.load(scales + group * 16, there, other=0.0).to(tl.float32)[:, :, None]
-        out = tl.reshape(numbers, [row.shape[0], COLUMNS])
-        if SPAN % EACH != 0:
-            out *= tl.load(scales + column // SPAN * 16, inside, other=0.0).to(tl.float32)
+    """Load rows [R, 1] from column `first` on, as fp32. Values past the edges are only finite.
+
+    `first` and COLUMNS are multiples of 32.
+    """
+    if is_integer(FORMAT):
+        out = integer_tile(values, scales, row, live, first, width, COLUMNS, FORMAT, SPAN, NATIVE)
     else:
+        row, column = row.to(tl.int64), first + tl.arange(0, COLUMNS)[None, :]
+        inside = live & (column < width)
         out = decoded(tl.load(values + row * width + column, inside, other=0), FORMAT, NATIVE)
-        scales += row // height * across
+        scales += row // height * ((width + SPAN - 1) // SPAN if SPAN else 1)
         if SPAN:
             out *= tl.load(scales + column // SPAN, inside, other=0.0).to(tl.float32)
         else:

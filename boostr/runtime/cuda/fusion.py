@@ -107,7 +107,7 @@ def _same_input(one: Call, other: Call) -> bool:
 
 
 def _projection(step: _Step, call: Call) -> None:
-    if call.target not in _WEIGHTS or call.kwargs.get("format"):
+    if call.target not in _WEIGHTS:
         return
     x, *parts = call.args
     # Such a weight consists of views of the model's own tensors, which exist before the step.

@@ -38,10 +38,6 @@ dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
 
-def is_mxfp4(args):
-    return any(tensor.dtype == torch.float8_e8m0fnu for tensor in tensors_in(args))
-
-
 def is_meant_for(op, kernel, args, kwargs):
     """Every kernel must take every sample of its op, except for these."""
     if op in (ops.linear, ops.lora_linear) and not kernel.differentiable:
@@ -55,11 +51,9 @@ def is_meant_for(op, kernel, args, kwargs):
         return (kernel is wide) == (q.shape[3] > 256)
     if op is ops.sample_token:
         return args[1] is None and kwargs["seen"] is None
-    if op.name.startswith("int_"):
-        return kwargs["format"] is None and not is_mxfp4(args)
     if op is ops.causal_conv1d and kernel.differentiable:
         return kwargs["state"] is None
-    return not is_mxfp4(args)
+    return True
 
 
 @pytest.fixture
@@ -102,7 +96,7 @@ def test_only_these_ops_have_no_kernel():
     assert lacking - {"fp8_matmul"} == {
         "dynamic_loss_scale_update",
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("permute_columns", "int8_attention", "write_int8_cache"),
+        *("int8_attention", "write_int8_cache"),
         *("qlora_linear", "qlora_cross_entropy"),  # their references call other ops' kernels
     }
 
@@ -126,7 +120,6 @@ def expanded(tensor):
 def test_inputs_and_gradients_may_have_any_strides(op, layout):
     calls = [c for c in sample_calls(op, torch.float32) if c[1].get("state") is None]
     calls = [c for c in calls if min(c[0][0].shape[-2:]) > 1 and c[0][0].numel() > 20]
-    calls = [c for c in calls if not is_mxfp4(c[0])]
     call = min(reversed(calls), key=lambda call: call[0][0].numel())
     frozen = tiny.frozen(op, *call)
 

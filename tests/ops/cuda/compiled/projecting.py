@@ -3,16 +3,23 @@
 import torch
 from compiled.tensors import floats, integers, wide
 
-from boostr.ops.cuda import experts, one_row, quantized, routing, weights
+from boostr.ops.cuda import columns, experts, one_row, quantized, routing, weights
+from boostr.ops.formats import FORMATS, SYMMETRIC
+from boostr.ops.integer import EXPONENTS
 
 
 def weight_in(format, size=4096):
     if format == "float":
         return weights.of_floats(floats(size, size), None)
-    if format.startswith("int"):
-        codes = torch.empty(size // 16, size // 32, int(format[-1]), 16, dtype=torch.int32)
-        scales = torch.empty(size // 16, size // 32, 16, dtype=torch.float16)
-        return weights.of_integers(codes, scales, None, shape=(size, size), group_size=32)
+    if held := FORMATS.get(format):
+        group = 128 if held.second == "zero" else held.size
+        codes = torch.empty(size // 16, size // held.size, held.words, 16, dtype=torch.int32)
+        dtype = EXPONENTS if format == "mxfp4" else torch.float16
+        scales = torch.empty(size // 16, size // group * held.floats, 16, dtype=dtype)
+        layout = {"shape": (size, size), "group_size": group}
+        return weights.of_integers(
+            codes, scales, None, **layout, format=None if format in SYMMETRIC else format
+        )
     if format == "e5m2":
         codes = torch.empty(size, size, dtype=torch.float8_e5m2)
         return weights.of_fp8(codes, wide(32, 32), floats(size), granularity=(128, 128))
@@ -35,13 +42,28 @@ def calls_of_projections(formats=("float", "e4m3", "e5m2", "int8", "int4")):
                 quantized.linear(floats(count, 4096), weight)
 
 
+def calls_of_other_integers():
+    """Between them, these formats take every branch of the decoding."""
+    x, dtype = floats(1, 4096), torch.get_default_dtype()
+    for format in "uint4", "Q4_K", "Q6_K", "IQ4_XS":
+        weight = weight_in(format)
+        one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
+        weights.look_up(weight, integers(64), dtype)
+    one_row.project(x, [weight_in("Q4_K")] * 2, dtype=dtype, gain=x[0], eps=1e-5, paired=True)
+    quantized.linear(floats(8, 4096), weight_in("Q4_K"))
+    quantized.linear(floats(64, 4096), weight_in("Q6_K"))
+    order = torch.empty(8, 4096, dtype=torch.int32)
+    columns.forward(x, order[0], None, inverse=False)
+    columns.forward(x, order, integers(1, 2), inverse=True)
+
+
 def calls_of_experts():
     options = dict(scoring="softmax", normalize=True, scale=1.0, bias=None, groups=1, top_groups=1)
     options |= dict(eps=1e-20, rated_by=2)
     routing.route(floats(64, 128), 8, **options)
     routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
     routing.combine(floats(64, 8, 2048), wide(64, 8))
-    for format in "float", "e4m3", "int8", "int4":
+    for format in "float", "e4m3", "int4", "mxfp4":
         one = weight_in(format, 2048)
         values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
         stack = one._replace(values=values, scales=scales)
