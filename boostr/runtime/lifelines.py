@@ -24,6 +24,7 @@ from boostr.errors import RankError
 
 GRACE_SECONDS = 5.0  # for the program to report a failure and exit by itself
 PATIENCE_SECONDS = 10.0  # for the other ranks to raise the error that one has raised
+_BUSY_SECONDS = 600.0  # more, for work that would otherwise be lost
 _CONNECT_SECONDS = 120.0
 _POLL_SECONDS = 0.5
 # The system probes a silent connection, and gives up on a machine that is off after a minute.
@@ -37,6 +38,7 @@ class Lifelines:
         self.failure: str | None = None  # why the run is ending
         self.on_failure: list[Callable[[RankError], object]] = []  # these must return at once
         self.passes: Counter[str] = Counter()  # of split models, by the name of their team
+        self.busy = threading.RLock()  # while a thread holds it, a failure ends the process later
         self._rank, self._peers = rank, peers
         self._changed = threading.Condition()
         self._left: dict[int, dict[str, int]] = {}  # ranks that have exited, and their `passes`
@@ -56,7 +58,7 @@ class Lifelines:
             with suppress(OSError, ValueError):
                 sys.stderr.write(f"boostr: rank {self._rank} is ending, because {reason}\n")
                 sys.stderr.flush()
-        timer = threading.Timer(GRACE_SECONDS, exit_now)
+        timer = threading.Timer(GRACE_SECONDS, self._exit)
         timer.daemon = True
         timer.start()
         for callback in [*self.on_failure]:
@@ -103,6 +105,12 @@ class Lifelines:
         self._is_closed = True
         for peer in self._peers.values():
             peer.close()
+
+    def _exit(self) -> None:
+        if not self.busy.acquire(blocking=False):
+            self.busy.acquire(timeout=_BUSY_SECONDS)
+            time.sleep(GRACE_SECONDS)
+        exit_now()
 
     def _gone(self, ranks: Sequence[int]) -> str | None:
         gone = next((rank for rank in ranks if rank in self._left), None)

@@ -14,7 +14,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -152,6 +152,16 @@ def before_leaving(callback: Callable[[], object]) -> None:
         _world.undo.callback(callback)
 
 
+def exit_deferred() -> AbstractContextManager[object]:
+    """Return a block that may finish even if another rank dies. It must need no other rank."""
+    return nullcontext() if _world is None or _world.lines is None else _world.lines.busy
+
+
+def pause_at_exit() -> None:
+    """Let gloo's threads finish when this process exits. Joining does so too."""
+    _leave_at_exit(os.getpid())
+
+
 def leave() -> None:
     """Stop watching the other ranks, and destroy the default group if `join` made it."""
     global _world
@@ -230,7 +240,7 @@ def _joined_world(device: torch.device) -> _World:
         torch.cuda.set_device(device)
     if (world := _current_world()) is None:
         world = _world = _World(device)
-        _leave_at_exit(os.getpid())
+        pause_at_exit()
     return world
 
 
