@@ -135,7 +135,7 @@ def load_chunks(
     """Load the two floats, the words of codes, and the header's word for each piece of each field.
 
     `rows` is from `row_starts`. Nothing here uses a loaded value, so all loads are in flight at
-    once. The compiler merges those of the same word.
+    once. The compiler merges those of the same word. Where not `live`, only the floats are 0.
     """
     CHUNKS: tl.constexpr = described(FORMAT, "size") // 32
     BITS: tl.constexpr = described(FORMAT, "bits")
@@ -143,11 +143,11 @@ def load_chunks(
     block = rows[0] + chunk // CHUNKS * (described(FORMAT, "words") * 16)
     words = block + (described(FORMAT, "header") // 4 + chunk % CHUNKS * BITS) * 16
     for word in tl.static_range(BITS):
-        loaded += (tl.load(words + word * 16, live, other=0, eviction_policy=EVICT),)
+        loaded += (tl.load(words + word * 16, live, eviction_policy=EVICT),)
     for field in tl.static_range(32 // described(FORMAT, "span") * described(FORMAT, "floats")):
         for piece in tl.static_range(_piece_count(FORMAT, True)):
             place = _own_byte(_header_places(FORMAT, field, piece, True), chunk % CHUNKS)
-            loaded += (tl.load(block + place * 16, live, other=0, eviction_policy=EVICT),)
+            loaded += (tl.load(block + place * 16, live, eviction_policy=EVICT),)
     return loaded
 
 

@@ -19,11 +19,9 @@ from boostr.ops.cuda.language import at, dot
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.one_row import row_terms
 from boostr.ops.cuda.row_sums import load_step, row_sums
-from boostr.ops.cuda.weights import Weight, dequantized
+from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
 from boostr.ops.experts import by_choice
 from boostr.ops.fp8 import Granularity, asked_block
-
-_TILE = 64
 
 # Like those in `weights`, for stacks. A stack's `shape` is that of one expert.
 
@@ -52,12 +50,17 @@ def gradients(
         found["x"] = d_x if x.dim() == 3 else d_x.sum(1)
     if "weight" in needs:
         found["weight"] = d_weight = torch.empty_like(stack.values)
-        grid = len(d_weight), *(blocks(size, _TILE) for size in stack.shape)
+        tile = _tile_for(x)
+        grid = len(d_weight), *(blocks(size, tile) for size in stack.shape)
         launch(
             _weight_gradient, grid, *map(view, (d_weight, grad, by_choice(x, experts))),
-            *_sorted(experts, len(d_weight)), experts.shape[1], *stack.shape, TILE=_TILE,
+            *_sorted(experts, len(d_weight)), experts.shape[1], *stack.shape, TILE=tile,
         )  # fmt: skip
     return found
+
+
+def _tile_for(x: Tensor) -> int:
+    return 32 if lacks_tensor_cores(x.device) else 64
 
 
 def _parts(stack: Weight) -> tuple[Any, ...]:
@@ -88,11 +91,12 @@ def _sorted(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _by_expert(x: Tensor, experts: Tensor, stack: Weight, *, backward: bool = False) -> Tensor:
     """With `backward`, x has the outputs' width, and is multiplied by untransposed weights."""
     count, out = len(stack.values), x.new_empty(*experts.shape, stack.shape[backward])
-    grid = experts.numel() // _TILE + min(count, experts.numel()), blocks(out.shape[2], _TILE)
+    tile = _tile_for(x)
+    grid = experts.numel() // tile + min(count, experts.numel()), blocks(out.shape[2], tile)
     launch(
         _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _parts(stack),
         *_sorted(experts, count), count, experts.shape[1], *stack.shape, stack.block[0],
-        BACKWARD=backward, TILE=_TILE, EXPERTS=block_for(count, 32), **stack.constants(),
+        BACKWARD=backward, TILE=tile, EXPERTS=block_for(count, 32), **stack.constants(),
     )  # fmt: skip
     return out
 

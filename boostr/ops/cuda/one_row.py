@@ -86,7 +86,9 @@ def tiling(weight: Weight, paired: bool, *, normed: bool, gated: bool = False) -
     """
     (outputs, width), ends_block = weight.shape, gated or not (normed or paired)
     if weight.is_integer:
-        return Tiling(TILE, 16 if ends_block else 4 if paired else 8)
+        # With the registers that other formats need, an SM would hold one program of 16 warps.
+        most = 16 if weight.format in ("int4", "int8", "uint4") else 8
+        return Tiling(TILE, most if ends_block else 4 if paired else 8)
     if weight.format != "float" or outputs < 2048:
         return Tiling(8 >> paired, 4)
     if ends_block:

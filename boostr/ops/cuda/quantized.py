@@ -17,7 +17,7 @@ from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.projections import product, trained
-from boostr.ops.cuda.weights import Weight, dequantized
+from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
 from boostr.ops.integer import bands
 from boostr.ops.projection import Bands
 
@@ -29,7 +29,7 @@ def path(x: Tensor, weight: Weight) -> Callable[[Tensor, Weight], Tensor]:
     rows = x.numel() // x.shape[-1]
     if rows == 1 and one_row.takes(weight):
         return _one
-    return _few if rows <= FEW else _many
+    return _few if rows <= (16 if lacks_tensor_cores(x.device) else FEW) else _many
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -47,10 +47,11 @@ def _one(x: Tensor, weight: Weight) -> Tensor:
 
 def _few(x: Tensor, weight: Weight) -> Tensor:
     out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
+    columns = 256 if x.itemsize == 2 and not lacks_tensor_cores(x.device) else 64
     launch(
         _few_rows, (blocks(weight.shape[0], 32),), *map(view, (as_rows(out), rows, weight.bias)),
         weight.stored, weight.stored_scales, len(rows), *weight.shape, weight.block[0],
-        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=256 if x.itemsize == 2 else 64,
+        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=columns,
         num_stages=3 if len(rows) <= 16 else 2, **weight.constants(),
     )  # fmt: skip
     return out
