@@ -119,7 +119,13 @@ class Cache:
     def known_ids(self, row: int = 0) -> list[int]:
         """Return the ids in a row, or [] if it was not filled from ids alone."""
         ids = self.histories[row].ids
-        return [*map(int, ids)] if len(ids) == self._lengths[row] and row not in self._torn else []
+        if len(ids) != self._lengths[row] or row in self._torn:
+            return []
+        # A GPU's decode steps leave tensors here, which are fetched together and only once.
+        if pending := {at: t.view(1) for at, t in enumerate(ids) if isinstance(t, Tensor)}:
+            for at, token in zip(pending, torch.cat([*pending.values()]).tolist(), strict=True):
+                ids[at] = token
+        return [*map(int, ids)]
 
     def reset(self) -> None:
         """Empty every row, and give the pages back to the system. The recorded step stays valid."""

@@ -13,6 +13,7 @@ from boostr import ops
 from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.models.decoder import Decoder
+from boostr.models.inputs import checked_ids
 from boostr.models.layers import Block, Linear, RMSNorm
 from boostr.models.layers.embedding import Embedding
 from boostr.models.step import Step
@@ -72,6 +73,8 @@ class PerLayerDecoder(Decoder):
         if tokens.is_floating_point():
             expected = "input_ids instead, by which this model looks up its per-layer embeddings"
             raise InvalidArgument("inputs_embeds", expected, "embeddings")
+        if (rows := self.embed_tokens_per_layer.num_embeddings) < self.num_embeddings:
+            checked_ids(tokens, rows)
 
 
 class PerLayerInput(nn.Module):

@@ -71,7 +71,7 @@ def stacked(x: Tensor, group: Group) -> Tensor:
 def _communicate(collective: Callable[..., object], out: Tensor, x: Tensor, group: Group) -> None:
     if x.is_meta or not x.numel():
         return
-    target, source = (tensor.view(-1).view(torch.uint8) for tensor in (out, x))
+    target, source = (t.as_strided([t.numel()], [1]).view(torch.uint8) for t in (out, x))
     try:
         collective(target, source, group=group.process_group)
     except torch.OutOfMemoryError:

@@ -89,11 +89,14 @@ class Plan:
     def norm(self, cut: Cut, path: str, groups: int = 1) -> None:
         """Cut an RMS norm whose channels are in `groups`. A group may span several ranks."""
         norm = self._layer.get_submodule(path)
+        if any(len(ranges) > 1 for ranges in cut.all_ranges) or hasattr(norm, "bias"):
+            raise CannotSplit
         self.tensors(cut, f"{path}.weight")
         width, spans = cut.total // groups, [ranges[0] for ranges in cut.all_ranges]
+        in_one_group = all(span.start // width == span[-1] // width for span in spans)
         if not any(span.start % width or span.stop % width for span in spans):
             self._resize(norm, ("groups",), cut, width)
-        elif _defines(norm, "_scaled") is _defines(norm, "forward"):
+        elif in_one_group and _defines(norm, "_scaled") is _defines(norm, "forward"):
             self.changes.append(partial(_span_ranks, norm, cut, width, self.group))
         else:
             raise CannotSplit

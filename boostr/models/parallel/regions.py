@@ -96,7 +96,8 @@ class SplitLayer:
 
         A hook on a parameter would be lost to FSDP, and would also sum a penalty's gradient.
         """
-        trained = [item for item in layer.named_parameters() if item[1].requires_grad]
+        named = layer.named_parameters(remove_duplicate=False)  # experts' adapters share a factor
+        trained = [(path, tensor) for path, tensor in named if tensor.requires_grad]
         shares = self.shares(layer) if trained else {}
         places, tensors, parts = [], [], []
         for path, tensor in trained:
@@ -123,8 +124,8 @@ class SplitLayer:
             if is_inside and not hasattr(type(layer.get_submodule(owner)), "factor_shares"):
                 raise TypeError(
                     f"{path} was added to a projection that is split over ranks, and it is not "
-                    "known whether they all hold the same tensor. Use boostr.add_lora, or add "
-                    "it before the model is split"
+                    "known whether they all hold the same tensor. Use boostr.add_lora, or wrap "
+                    "the whole mixer or MLP instead"
                 )
 
 

@@ -22,7 +22,15 @@ def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._split(self, functools.partial(kind.forward, self), *args, **kwargs)
 
-    members: dict[str, Any] = {"forward": forward, "__module__": kind.__module__}
+    def reduced(self: nn.Module, protocol: int) -> tuple[object, ...]:
+        """Let pickle get past the class, which it cannot import, to the group's clear refusal."""
+        return _blank, (kind,), self.__getstate__()
+
+    members = {"forward": forward, "__reduce_ex__": reduced, "__module__": kind.__module__}
     if getattr(kind, "loss_forward", None) is kind.forward:
         members["loss_forward"] = forward
     return type(f"Split{kind.__name__.lstrip('_')}", (kind,), members)
+
+
+def _blank(kind: type[nn.Module]) -> nn.Module:
+    return object.__new__(_subclass(kind))
