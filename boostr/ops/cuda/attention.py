@@ -65,7 +65,8 @@ def _attention(
     dims, splits = block_for(width, 64), count_splits(keys, batch * groups)
     # A pipeline needs much shared memory, which keeps the kernel from starting beside a projection.
     block, stages = min(16384 // dims, 128), 1
-    if q.itemsize == 4 or capability(q.device) == 75:  # where Triton uses no tensor cores
+    scalar = capability(q.device) == 75  # where Triton uses no tensor cores
+    if q.itemsize == 4 or scalar:
         block = 16
     elif keys > 512 * splits:
         block, stages = block // 2, 3
@@ -78,7 +79,7 @@ def _attention(
         _attend, (batch * groups, splits), *map(view, (parts, weights, q, k, v, spans, *extras)),
         groups, heads // groups, keys, width, rows, float(width**-0.5 if scale is None else scale),
         HEADS=16 if heads <= 16 * groups else MAX_SHARING, DIMS=dims,
-        KEYS=block, num_stages=stages,
+        KEYS=block, num_stages=stages, num_warps=8 if scalar and dims > 64 else 4,
     )  # fmt: skip
     if weights is not None:
         join(out, parts, weights)

@@ -112,7 +112,7 @@ def _tilings(q: Tensor, dims: int) -> tuple[Tiling, Tiling]:
     if INTERPRETED:  # whose time depends on the number of tiles, not on their size
         return Tiling(128, 128, 4, 1), Tiling(128, 128, 4, 1)
     if q.itemsize == 4 or capability(q.device) == 75:  # where Triton uses no tensor cores
-        own = 32 if dims <= 128 else 16 if dims <= 320 or shared_bytes(q.device) >= 160 << 10 else 8
+        own = 32 if dims <= 128 else 16 if dims <= 320 or shared_bytes(q.device) > 64 << 10 else 8
         return Tiling(own, 16, 4, 1), Tiling(16, own, 4, 1)
     if capability(q.device) == 90:
         if dims <= 320:

@@ -10,6 +10,7 @@ channels, then `REST` more.
 import math
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -47,11 +48,11 @@ def score_scale(q: Tensor, scale: float | None) -> float:
     return float(q.shape[3] ** -0.5 if scale is None else scale)
 
 
-def empty_by_token(like: Tensor, width: int) -> Tensor:
+def empty_by_token(like: Tensor, width: int, dtype: torch.dtype | None = None) -> Tensor:
     """Return [B, H, S, width], laid out as [B, S, H, width], which is what a projection takes."""
     batch, heads, length = like.shape[:3]
     strides = length * heads * width, width, heads * width, 1
-    return like.new_empty_strided((batch, heads, length, width), strides)
+    return like.new_empty_strided((batch, heads, length, width), strides, dtype=dtype)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from boostr.ops import fp8 as fp8_ops
+from boostr.ops import int8_cache
 from boostr.ops import ssd as ssd_ops
 from boostr.ops.activation import geglu, swiglu
 from boostr.ops.arguments import tensors_in, writable
@@ -28,6 +29,7 @@ from boostr.ops.cuda import (
     experts,
     fp8,
     fused,
+    int8_attention,
     loss,
     norm,
     one_row,
@@ -124,6 +126,19 @@ def attach() -> None:
     )
     Guarded(attention_op, prompt_attention.attend, when=prompt_attention.takes_wide)
     Guarded(attention_op, attention.decode, when=_decode_fits)
+    Guarded(
+        int8_cache.int8_attention,
+        int8_attention.attend,
+        when=int8_attention.takes,
+        variant=attention_tiles.has_few_queries,
+        dtypes=(torch.int8,),
+    )
+    Guarded(
+        int8_cache.write_int8_cache,
+        int8_attention.write,
+        when=int8_attention.can_write,
+        dtypes=(torch.int8,),
+    )
     Guarded(
         causal_conv1d,
         conv.forward,

@@ -4,6 +4,7 @@ The kernel reads each query's span on the device, so windows, pads and packed do
 mask, and a pass of a few tokens can be captured in a graph.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,10 +28,11 @@ from boostr.ops.cuda.attention_tiles import (
     start_softmax,
     store_tile,
 )
-from boostr.ops.cuda.language import at, dot
+from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import INTERPRETED, blocks, capability, launch, shared_bytes, view
 
 _WIDEST_KEY, _WIDEST_VALUE = 576, 512  # those of a latent
+_TOP_CODE = tl.constexpr(127.0)  # times a scale, it is as large as the values, so it fits fp16
 
 
 def takes(q: Tensor, k: Tensor, v: Tensor, *, scale: float | None, **options: Any) -> bool:
@@ -55,8 +57,10 @@ def attend(
     spans: Tensor | None,
     scale: float | None,
     sinks: Tensor | None,
+    code_scales: Sequence[Tensor] = (),
     **_: object,
 ) -> Tensor:
+    """If k and v are int8 codes, `code_scales` has their scales, and the result is in fp32."""
     (batch, heads, length, width), (groups, keys, value_width) = q.shape, v.shape[1:]
     channels, rows = channels_of(k, v), length * heads // groups
     in_keys = _are_first_channels(v, k) and channels["VALUE_DIMS"] == channels["DIMS"]
@@ -66,7 +70,7 @@ def attend(
     programs, splits = blocks(rows, tiling.rows) * batch * groups, 1
     if has_few_queries(q) or is_wide(k, v):
         splits = attention.count_splits(keys, programs)
-    out = parts = empty_by_token(q, value_width)
+    out = parts = empty_by_token(q, value_width, torch.float32 if code_scales else q.dtype)
     logs = None
     if splits > 1:  # each split is stored as if it were a head
         parts = q.new_empty(batch, length, heads * splits, value_width, dtype=torch.float32)
@@ -74,6 +78,7 @@ def attend(
     launch(
         _attend_many, (programs, splits),
         *map(view, (parts, logs, q, k, None if in_keys else v, spans, sinks)),
+        *map(view, code_scales or (None, None)),
         batch * groups, groups, heads // groups, length, keys, width, value_width,
         score_scale(q, scale), **channels, **tiling.options(),
     )  # fmt: skip
@@ -102,9 +107,12 @@ def _tiling(q: Tensor, rows: int, dims: int, in_keys: bool) -> Tiling:
     if q.itemsize == 4:
         return Tiling(32 if roomy or dims <= 128 else 16, 16, 4, 1)
     if dims > 320:
-        if capability(q.device) == 90 and rows > 32:
-            return Tiling(64, 16, 8, 3)
-        return Tiling(16 if rows <= 16 or not roomy else 32, 32, 8, 2 if roomy or in_keys else 1)
+        own = 16 if rows <= 16 or not roomy else 32
+        if capability(q.device) != 90:
+            return Tiling(own, 32, 8, 3 if roomy and in_keys else 2)
+        if rows > 128 and not in_keys:
+            return Tiling(64, 32, 8, 2)
+        return Tiling(own, 64 if in_keys else 32, own // 4, 3)
     keys = 64 if dims <= 128 else 32
     if rows <= 16:
         return Tiling(16, keys, 4, 2)
@@ -122,6 +130,8 @@ def _attend_many(
     v: tl.tuple,
     spans: tl.tuple,
     sinks: tl.tuple,
+    k_scales: tl.tuple,
+    v_scales: tl.tuple,
     pairs: tl.tensor,
     groups: tl.tensor,
     sharing: tl.tensor,
@@ -160,7 +170,12 @@ def _attend_many(
             key = first + tl.arange(0, KEYS)
             there = key[:, None] < high if MASKED else tl.full([KEYS, 1], True, tl.int1)
             block = load_pieces(k, (batch, group, key[:, None], there), width, DIMS, REST)
-            scores = scores_of(query, block, REST)
+            if k_scales is None:
+                scores = scores_of(query, block, REST)
+            else:  # every dtype holds the codes exactly, so the scales go on scores and weights
+                codes = (block[0].to(query[0].dtype), block[1].to(query[0].dtype))
+                scores = scores_of(query, codes, REST)
+                scores *= read(k_scales, (batch, group, key), key < high)[None, :]
             if MASKED:
                 visible = (key[None, :] >= starts[:, None]) & (key[None, :] < ends[:, None])
                 scores = tl.where(visible, scores, float("-inf"))
@@ -172,8 +187,13 @@ def _attend_many(
                 values = load_tile(
                     v, (batch, group, key[:, None], there), value_width, 0, VALUE_DIMS
                 )
-            mixed = dot(probs.to(values.dtype), values, mixed * rescale[:, None])
             best, total = higher, total * rescale + tl.sum(probs, 1)
+            if v_scales is not None:
+                probs *= read(v_scales, (batch, group, key), key < high)[None, :] * _TOP_CODE
+                values = values.to(query[0].dtype)
+            mixed = dot(probs.to(values.dtype), values, mixed * rescale[:, None])
+    if v_scales is not None:
+        mixed *= 1 / _TOP_CODE
     total, part = tl.where(total == 0, 1.0, total), head * splits + split
     place = (batch, part[:, None], token[:, None], live[:, None])
     store_tile(out, place, value_width, 0, mixed / total[:, None])

@@ -12,6 +12,7 @@ from boostr import ops
 from boostr.ops.checking import assert_close, documents, normal, padding
 from boostr.ops.cuda import attention_gradients, prompt_attention
 from boostr.ops.cuda.attention_tiles import Tiling
+from boostr.ops.int8_cache import to_int8, write_int8_cache
 from card import DEVICE
 
 KINDS = "causal", "packed", "padded", "window", "prefix", "any"
@@ -164,3 +165,29 @@ def test_heads_of_real_widths_need_no_reference(name):
     for own, theirs in zip(ours.parameters(), model.parameters(), strict=True):
         if theirs.grad is not None:
             assert card.relative_error(own.grad, theirs.grad) < 1e-3
+
+
+def test_the_int8_cache_gets_the_references_codes_at_any_magnitude():
+    new = torch.randn(1, 7, 1, 24) * torch.tensor([0, 1e-30, 1e30, 1, 1, 1, 1])[:, None, None]
+    new[0, 3, 0, 5], new[0, 4, 0, 5] = torch.nan, torch.inf
+    new[0, 5, 0] = torch.tensor([127.0, 2.5, 3.5]).repeat_interleave(8) * (
+        torch.arange(24) % 8 == 0
+    )
+    held = to_int8(torch.randn(1, 7, 3, 24))
+    card.assert_like_reference(write_int8_cache, *held, new, torch.tensor([[1]]))
+
+
+def test_a_model_decodes_from_an_int8_cache(no_grad):
+    def logits(model, ids):
+        cache = model.new_cache(1, 7)
+        return torch.cat(
+            [model(part, cache=cache).logits for part in ids.split([4, 1, 1, 1], 1)], 1
+        )
+
+    model, ids = tiny.model("llama", num_hidden_layers=1), tiny.ids(1, 7)
+    model.kv_dtype = "int8"
+    with ops.trace() as calls:
+        got = logits(card.copy_of(model), ids.to(DEVICE))
+    assert calls["int8_attention", "cuda"] == 4 and {backend for _, backend in calls} == {"cuda"}
+    with ops.use_backend("reference"):
+        assert card.relative_error(got, logits(model, ids)) < 1e-3

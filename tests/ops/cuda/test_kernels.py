@@ -15,6 +15,7 @@ from boostr.ops.attention import attend_in_runs
 from boostr.ops.checking import assert_close, compare, documents, normal, padding, sample_calls
 from boostr.ops.cuda import fused, loss, one_row, quantized
 from boostr.ops.fp8 import multiplies_fp8
+from boostr.ops.int8_cache import write_int8_cache
 from boostr.ops.registry import all_ops
 from boostr.ops.torch_internals import no_function_modes
 from card import DEVICE, assert_like_reference
@@ -32,8 +33,8 @@ UNTRAINED = [
     for op in all_ops.values()
     if op not in TRAINED and any(k.backend == "cuda" for k in op.kernels)
 ]
-# Two write to their first input. LayerNorm of a constant row only magnifies its mean's rounding.
-NOT_EXPANDED = ops.write_cache, ops.fused_grad_unscale_clip, ops.layer_norm
+# Three write to their first input. LayerNorm of a constant row only magnifies its mean's rounding.
+NOT_EXPANDED = ops.write_cache, write_int8_cache, ops.fused_grad_unscale_clip, ops.layer_norm
 dtypes = st.sampled_from(card.DTYPES)
 few = settings(max_examples=6)  # on a card, most examples take a compilation
 
@@ -96,7 +97,6 @@ def test_only_these_ops_have_no_kernel():
     assert lacking - {"fp8_matmul"} == {
         "dynamic_loss_scale_update",
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("int8_attention", "write_int8_cache"),
         *("qlora_linear", "qlora_cross_entropy"),  # their references call other ops' kernels
     }
 
