@@ -35,7 +35,8 @@ for piece in "${pieces[@]}"; do
       command=(env OMP_NUM_THREADS=1 "$python" -m pytest -q -p gpu_report --piece "$piece"
         -n "${WORKERS:-logical}" --maxprocesses 15 --dist worksteal --max-worker-restart 999
         --continue-on-collection-errors --no-summary -m "not toolchain" "${TESTS:-tests/ops/cuda}") ;;
-    generation | training | serving | experts) command=("$python" benchmarks/gpu_models.py "$piece" --profile) ;;
+    generation | training | serving | experts)
+      command=("$python" benchmarks/gpu_models.py "$piece" --profile) ;;
     kernels | ranks) command=("$python" "benchmarks/gpu_$piece.py") ;;
     *) command=("$python" benchmarks/gpu_models.py "$piece") ;;
   esac

@@ -1,106 +1,49 @@
-"""Decoding, prefill and LoRA on a GPU, beside transformers and peft, on random weights.
+"""Decoding, prefill, serving and LoRA on a GPU, beside transformers and peft, on random weights.
 
 Each result is printed as soon as it is known. docs/performance.md gives the method.
 """
 
 import argparse
 import functools
-import gc
-import sys
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import gpu_serving
 import torch
-from gpu_timing import (
-    CARD,
-    PRESENT,
-    bandwidth,
-    failures,
-    machine,
-    matmul_rate,
-    now,
-    print_profile,
-    reported,
-)
+from gpu_cases import run_cases
+from gpu_shapes import CONFIGS, config_of, free_memory, held, ours, theirs
+from gpu_timing import CARD, PRESENT, bandwidth, machine, matmul_rate, now, print_profile
 
 import boostr
 from boostr.evaluation import speed
 
 NEW_TOKENS, PROMPT = (128, 4096) if PRESENT else (4, 8)
 RANK, ALPHA, LR, STEPS = 16, 32, 1e-5, 4
-CONFIGS: dict[str, dict[str, Any]] = {
-    "llama-8b": dict(
-        model_type="llama",
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=32,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-    ),
-    "mamba2-2.7b": dict(
-        model_type="mamba2",
-        vocab_size=50288,
-        hidden_size=2560,
-        num_hidden_layers=64,
-        num_heads=80,
-        n_groups=1,
-        tie_word_embeddings=True,
-    ),
-    "qwen3.5-9b": dict(model_type="qwen3_5_text", hidden_size=4096, num_hidden_layers=32),
-}
-_TINY = {
-    "llama": dict(intermediate_size=64, num_attention_heads=2, num_key_value_heads=1),
-    "mamba2": dict(num_heads=1, state_size=16),
-    "qwen3_5_text": dict(
-        num_hidden_layers=2,
-        full_attention_interval=2,
-        intermediate_size=64,
-        num_attention_heads=1,
-        num_key_value_heads=1,
-        linear_num_key_heads=1,
-        linear_num_value_heads=1,
-    ),
-}
+DENSE = "llama-8b", "mamba2-2.7b", "qwen3.5-9b"
+EXPERTS = "qwen3-30b-a3b/4", "gpt-oss-20b/2", "deepseek-v2-lite/2"
+PIECES = ["generation", "training", "serving", "experts", "speculation", "formats"]
+PIECES += "compiled", "transformers"
 # Without its own kernels, which need a build, transformers' Mamba2 fits no more than this.
-BATCHES = {"llama": (4, 1024), "mamba2": (1, 512), "qwen3_5_text": (1, 1024)}
+BATCHES = {"mamba2": (1, 512), "qwen3_5_text": (1, 1024)}
 TARGETS = {"mamba2": ["in_proj"]}  # peft refuses out_proj
 
 
-def config_of(name: str) -> dict[str, Any]:
-    config = CONFIGS[name]
-    small = dict(vocab_size=64, hidden_size=32, num_hidden_layers=1) | _TINY[config["model_type"]]
-    return config if PRESENT else config | small
-
-
-def ours(name: str, quant: str | None = None) -> Any:
-    model = boostr.from_config(config_of(name), dtype="bfloat16", device=CARD)
-    return boostr.quantize(model, quant) if quant else model
-
-
-def theirs(name: str) -> Any:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    with CARD:
-        settings = transformers.AutoConfig.for_model(**config_of(name))
-        return transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).eval()
-
-
-def decoding(model: Any, label: str, profile: bool) -> None:
+def decoding(name: str, quant: str, profile: bool) -> None:
     """Time `generate` after a prompt of one token, and after a long one without its prefill."""
+    model, label = held(name, quant), f"{name} in {quant}"
     ceilings = speed.Ceilings(bandwidth(), torch.inf)
 
     def seconds(prompt: list[int], tokens: int) -> float:
         return speed.best_seconds(lambda: speed.generate_exactly(model, prompt, tokens), 3)
 
     long = speed.prompt_ids(model, PROMPT)
-    rates = {
-        0: NEW_TOKENS / seconds([1], NEW_TOKENS),
-        PROMPT: NEW_TOKENS / (seconds(long, 2 * NEW_TOKENS) - seconds(long, NEW_TOKENS)),
-    }
-    for depth, rate in rates.items():
+    for depth in 0, PROMPT:
+        with gpu_serving.captures():
+            if depth:
+                rate = NEW_TOKENS / (seconds(long, 2 * NEW_TOKENS) - seconds(long, NEW_TOKENS))
+            else:
+                rate = NEW_TOKENS / seconds([1], NEW_TOKENS)
         share = rate / ceilings.decode(model, depth=depth + NEW_TOKENS * (3 if depth else 1) // 2)
         limit = f"{ceilings.bytes_per_second / 1e9:.0f} GB/s"
         print(f"{label}, decode after {depth}: {rate:.1f} tokens/s, {share:.1%} of {limit}")
@@ -108,7 +51,8 @@ def decoding(model: Any, label: str, profile: bool) -> None:
         print_profile(lambda: speed.generate_exactly(model, [1], NEW_TOKENS), NEW_TOKENS)
 
 
-def prefill(model: Any, label: str, profile: bool) -> None:
+def prefill(name: str, quant: str, profile: bool) -> None:
+    model, label = held(name, quant), f"{name} in {quant}"
     rate, shares = speed.prefill_speed(model, PROMPT, repeats=5), []
     for products in 1, 64:  # the second takes about as long as the prefill
         flops = matmul_rate(products)
@@ -119,8 +63,9 @@ def prefill(model: Any, label: str, profile: bool) -> None:
         print_profile(lambda: speed.prefill_speed(model, PROMPT, repeats=1))
 
 
-def their_generation(model: Any, label: str, compiled: bool) -> None:
+def their_generation(name: str, compiled: bool) -> None:
     """With a static cache, transformers compiles its decode step."""
+    model, label = theirs(name), f"{name} in transformers{', compiled' * compiled}"
     options = {"cache_implementation": "static"} if compiled else {}
 
     def seconds(prompt: int, count: int) -> float:
@@ -133,10 +78,10 @@ def their_generation(model: Any, label: str, compiled: bool) -> None:
         print(f"{label}, prefill: {PROMPT / seconds(PROMPT, 1):.0f} tokens/s")
 
 
-def finetune(name: str, ids: torch.Tensor, **options: Any) -> list[float]:
+def finetune(name: str, ids: torch.Tensor, quant: str = "bf16", **options: Any) -> list[float]:
     targets, ends = TARGETS.get(CONFIGS[name]["model_type"]), list[float]()
     boostr.finetune(
-        boostr.add_lora(ours(name), rank=RANK, alpha=ALPHA, targets=targets),
+        boostr.add_lora(ours(name, quant), rank=RANK, alpha=ALPHA, targets=targets),
         [{"input_ids": row} for row in ids],
         None,
         steps=STEPS,
@@ -170,6 +115,8 @@ def their_finetune(name: str, ids: torch.Tensor, *, autocast: bool) -> list[floa
 
 TRAINERS: dict[str, Callable[..., list[float]]] = {
     "boostr": finetune,
+    "boostr, a full batch": finetune,
+    "boostr, int4": functools.partial(finetune, quant="int4"),
     "boostr, recomputing": functools.partial(finetune, recompute=True),
     "peft under autocast": functools.partial(their_finetune, autocast=True),
     "peft": functools.partial(their_finetune, autocast=False),
@@ -177,43 +124,71 @@ TRAINERS: dict[str, Callable[..., list[float]]] = {
 
 
 def training(name: str, who: str, profile: bool) -> None:
-    config = config_of(name)
-    ids = torch.randint(config["vocab_size"], BATCHES[config["model_type"]] if PRESENT else (2, 8))
-    gc.collect()
-    if PRESENT:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+    config, shape = config_of(name), (4, 1024)
+    if who.startswith("peft") or who == "boostr":  # these are compared, so their batches are equal
+        shape = BATCHES.get(config["model_type"], shape)
+    ids = torch.randint(config["vocab_size"], shape if PRESENT else (2, 8))
+    free_memory()
     step = float(torch.tensor(TRAINERS[who](name, ids), dtype=torch.float64).diff().min())
     peak = torch.cuda.max_memory_allocated() / 1e9 if PRESENT else torch.nan
-    print(f"{name}, LoRA with {who}: {ids.numel() / step:.0f} tokens/s, {peak:.1f} GB at the peak")
+    rate = f"{ids.numel() / step:.0f} tokens/s in batches of {list(ids.shape)}"
+    print(f"{name}, LoRA with {who}: {rate}, {peak:.1f} GB at the peak")
     if profile and who == "boostr":
         print_profile(lambda: finetune(name, ids), STEPS, 36)
 
 
+def calls_of(piece: str, profile: bool) -> Iterator[tuple[Any, ...]]:
+    """Yield each case as a function and its arguments, the most informative first."""
+    product = itertools.product
+    if piece == "generation":
+        first = [(DENSE[0], "bf16"), (DENSE[0], "int4"), *product(DENSE[1:], ["bf16"])]
+        for pair, run in product([*first, *product(DENSE[1:], ["int4"])], (decoding, prefill)):
+            yield run, *pair, profile
+    elif piece == "training":
+        pairs = [*product(DENSE, ("boostr", "peft under autocast"))]
+        pairs += product(DENSE[1:], ["boostr, a full batch"])
+        pairs += product(DENSE[:1], ("boostr, int4", "boostr, recomputing", "peft"))
+        yield from ((training, *pair, profile) for pair in pairs)
+    elif piece == "serving":
+        for name in DENSE:
+            yield gpu_serving.engine, name
+            for rows in (4, 16, 64) if name == DENSE[0] else (16,):
+                yield gpu_serving.batch, name, "bf16", rows, profile and rows == 16
+        yield gpu_serving.batch, DENSE[0], "int4", 16, profile
+    elif piece == "experts":
+        for name in EXPERTS:
+            yield from ((run, name, "bf16", profile) for run in (decoding, prefill))
+            yield gpu_serving.batch, name, "bf16", 16, False
+        yield from ((training, name, "boostr", profile) for name in EXPERTS)
+        yield from ((decoding, name, "int4", False) for name in EXPERTS)
+    elif piece == "speculation":
+        for name in DENSE:
+            yield gpu_serving.verifying, name, "bf16"
+            yield gpu_serving.speculating, name, None
+        yield gpu_serving.speculating, DENSE[0], "llama-1b"
+        yield gpu_serving.verifying, DENSE[0], "int4"
+    elif piece == "formats":
+        for quant, run in product(("Q4_K_M", "fp8", "int8", "Q6_K"), (decoding, prefill)):
+            yield run, DENSE[0], quant, profile
+    else:
+        yield from ((their_generation, name, piece == "compiled") for name in DENSE)
+
+
+def cases(args: argparse.Namespace) -> Iterator[tuple[str, Callable[[], None]]]:
+    for run, *given in calls_of(args.piece, args.profile):
+        label = " ".join([run.__name__, *(str(v) for v in given if not isinstance(v, bool))])
+        if all(word in label for word in args.only):
+            yield label, functools.partial(run, *given)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("piece", choices=("generation", "training", "transformers", "compiled"))
-    parser.add_argument("--models", nargs="+", choices=CONFIGS, default=[*CONFIGS])
-    parser.add_argument("--quants", nargs="+", default=["bf16", "int4"], help="or fp8, or int8")
+    parser.add_argument("piece", choices=PIECES)
+    parser.add_argument("only", nargs="*", help="words that a case must have, such as llama int4")
     parser.add_argument("--profile", action="store_true", help="also print the time by kernel")
     args = parser.parse_args()
     print(machine())
-    for name in args.models:
-        if args.piece == "generation":
-            for quant in args.quants:
-                with reported(label := f"{name} in {quant}"):
-                    model = ours(name, None if quant == "bf16" else quant)
-                    decoding(model, label, args.profile)
-                    prefill(model, label, args.profile)
-        elif args.piece == "training":
-            for who in TRAINERS:
-                with reported(f"{name}, LoRA with {who}"):
-                    training(name, who, args.profile)
-        else:
-            compiled = args.piece == "compiled"
-            with reported(label := f"{name} in transformers{', compiled' * compiled}"):
-                their_generation(theirs(name), label, compiled)
-    sys.exit(bool(failures))
+    run_cases(functools.partial(cases, args))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,8 @@ import json
 import statistics
 import tempfile
 import time
-import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,17 +17,6 @@ from torch import Tensor
 
 PRESENT = torch.cuda.is_available()
 CARD = torch.device("cuda" if PRESENT else "cpu")
-failures: list[str] = []
-
-
-@contextmanager
-def reported(label: str) -> Iterator[None]:
-    """Print a failure and go on, so that it does not hide the other results."""
-    try:
-        yield
-    except Exception:
-        failures.append(label)
-        print(f"FAILED: {label}\n{traceback.format_exc()}")
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
