@@ -56,7 +56,7 @@ def delta_cases() -> Iterator[Case]:
     yield Case("", ops.layer_norm, (randn(TOKENS, 4096), *randn(2, 4096), 1e-5), trains=None)
     yield Case("", ops.clamped_swiglu, (randn(TOKENS, 5760),), trains=None)
     short = randn(1, TOKENS, 2048), randn(2048, 3), None
-    yield Case("3 taps", ops.causal_conv1d, short, {"activation": False}, trains=None)
+    yield Case("3 taps", ops.causal_conv1d, short, {"activation": None}, trains=None)
 
 
 def attention_cases() -> Iterator[Case]:
@@ -168,6 +168,7 @@ def _trains(arg: object, case: Case) -> bool:
 
 def timed(case: Case, compiled: bool) -> None:
     """Print the case's row of the table. The reference comes last, since it may not fit."""
+    unchanged = case.copied()
     with ops.use_backend(CARD.type), ops.trace() as calls:
         results = runner(case.op, case.copied())()
         seconds = device_seconds(runner(case.op, case))
@@ -180,7 +181,7 @@ def timed(case: Case, compiled: bool) -> None:
     cells = [name, f"{seconds * 1e6:.0f}", f"{moved / seconds / _bandwidth():.0%}"]
     try:
         with ops.use_backend("reference"):
-            wanted = runner(case.op.reference, case.copied())()
+            wanted = runner(case.op.reference, unchanged)()
             pairs = [(a.double(), b.double()) for a, b in zip(results, wanted, strict=True)]
             errors = [((a - b).norm() / b.norm().clamp(min=1e-30)).detach() for a, b in pairs]
             cells.append(f"{torch.stack(errors).max():.1e}" if errors else "")

@@ -1,4 +1,4 @@
-"""The models of the GPU benchmarks: real shapes with random weights, and tiny ones without a GPU."""
+"""The models of the GPU benchmarks: real shapes with random weights, or tiny ones on a CPU."""
 
 import gc
 from typing import Any
