@@ -87,7 +87,7 @@ def shares(model: nn.Module) -> dict[str, Share]:
 
     A quantised layer's "weight" stands for its float matrix.
     """
-    found = {}
+    found: dict[str, Share] = {}
     for path, layer in model.named_modules(remove_duplicate=False):
         if isinstance(record := vars(layer).get("_split"), SplitLayer):
             found |= {f"{path}.{name}".lstrip("."): s for name, s in record.shares(layer).items()}
@@ -108,7 +108,7 @@ def _plans(layer: Any, model: nn.Module, group: Group) -> Iterator[tuple[nn.Modu
             layer.split_plan(plan := Plan(layer, model, group))
             if plan.shares:
                 yield layer, plan
-    elif layer is model or isinstance(layer, nn.ModuleList) or getattr(layer, "splits_inside", 0):
+    elif getattr(layer, "splits_inside", layer is model or isinstance(layer, nn.ModuleList)):
         for inner in layer.children():
             yield from _plans(inner, model, group)
 

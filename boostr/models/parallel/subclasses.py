@@ -17,7 +17,7 @@ def give_subclass(layer: nn.Module, run: Callable[..., Tensor]) -> None:
 
 
 @functools.cache
-def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
+def _subclass(kind: Any) -> type[nn.Module]:
     @functools.wraps(kind.forward)  # a block reads the signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._split(self, functools.partial(kind.forward, self), *args, **kwargs)

@@ -49,7 +49,7 @@ class SplitTable(SplitLayer):
 class SplitEmbedding(SplitTable):
     __slots__ = ()
 
-    def __call__(self, layer: nn.Module, forward: Callable[..., Tensor], ids: Tensor) -> Tensor:  # type: ignore[override]
+    def __call__(self, layer: nn.Module, forward: Callable[..., Tensor], ids: Tensor) -> Tensor:
         if context.recording.get() is None:  # the model checks the ids of a recorded step
             check_range("ids", ids, 0, sum(self.sizes) - 1)
         rows, is_own = self._own_rows(ids)
@@ -59,7 +59,7 @@ class SplitEmbedding(SplitTable):
 class SplitHead(SplitTable):
     __slots__ = ()
 
-    def __call__(  # type: ignore[override]
+    def __call__(
         self,
         layer: nn.Module,
         forward: Callable[..., Tensor],
