@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 def give_subclass(layer: nn.Module, run: Callable[..., Tensor]) -> None:
     """Make `layer(x, ...)` call `run(layer, its old forward, x, ...)`. That is `layer._split`."""
-    layer.__class__ = _subclass(type(layer))
+    kind: type = type(layer)
+    layer.__class__ = _subclass(kind)
     vars(layer)["_split"] = run
 
 
 @functools.cache
-def _subclass(kind: Any) -> type[nn.Module]:
+def _subclass(kind: type[nn.Module]) -> type[nn.Module]:
     @functools.wraps(kind.forward)  # a block reads the signature
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return self._split(self, functools.partial(kind.forward, self), *args, **kwargs)
@@ -32,5 +33,5 @@ def _subclass(kind: Any) -> type[nn.Module]:
     return type(f"Split{kind.__name__.lstrip('_')}", (kind,), members)
 
 
-def _blank(kind: type[nn.Module]) -> nn.Module:
+def _blank(kind: type) -> nn.Module:
     return object.__new__(_subclass(kind))
