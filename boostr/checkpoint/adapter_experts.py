@@ -5,7 +5,7 @@ parameters, the first of which joins the gate and up projections. peft adapts ea
 whole, with A [E * R, K] and B [N, R * E].
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch import Tensor
 
 from boostr.lora.layers import Adapted
 from boostr.lora.stacks import have_one_down_factor, stacks_of
+from boostr.lora.surgery import plain_name
 from boostr.models import Decoder
 from boostr.models.layers import FusedGatedMLP, GatedMLP, MixtureOfExperts
 from boostr.models.layers.mlp import ClampedGatedMLP
+from boostr.models.parallel import shares
 from boostr.models.registry import Family
 
 
@@ -26,6 +28,7 @@ class Stack:
 
     path: str  # in transformers
     layers: dict[str, Any]  # by their paths in boostr, in the order of their rows
+    shapes: list[tuple[int, ...]]  # of their whole weights
 
     @property
     def is_adapted(self) -> bool:
@@ -34,12 +37,18 @@ class Stack:
     @property
     def shape(self) -> tuple[int, int, int]:
         """E, N and K."""
-        count, _, inputs = next(iter(self.layers.values())).weight.shape
-        return count, sum(layer.weight.shape[1] for layer in self.layers.values()), inputs
+        count, _, inputs = self.shapes[0]
+        return count, sum(shape[1] for shape in self.shapes), inputs
 
 
 def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[Stack]]]:
     """Yield each MoE layer's router path in boostr and in transformers, and its stacks."""
+    cuts = {plain_name(name): share for name, share in shares(model).items()}
+
+    def stack_of(path: str, layers: dict[str, Any]) -> Stack:
+        wholes = (cuts.get(f"{own}.weight", layer.weight) for own, layer in layers.items())
+        return Stack(path, layers, [tuple(weight.shape) for weight in wholes])
+
     for path, mixture in model.named_modules():
         if isinstance(mixture, MixtureOfExperts):
             weight = family.adapter_name(family.checkpoint_name(f"{path}.gate.weight"))
@@ -48,8 +57,10 @@ def mixtures(model: Decoder, family: Family) -> Iterator[tuple[str, str, list[St
             module = f"{router.removesuffix('.proj').rpartition('.')[0]}.experts"
             layers = [(f"{path}.experts.{n}", layer) for n, layer in stacks_of(mixture).items()]
             is_gated = isinstance(mixture.experts, GatedMLP | FusedGatedMLP | ClampedGatedMLP)
-            up = Stack(f"{module}.{'gate_up_proj' if is_gated else 'up_proj'}", dict(layers[:-1]))
-            down = Stack(f"{module}.down_proj", dict(layers[-1:]))
+            up = stack_of(
+                f"{module}.{'gate_up_proj' if is_gated else 'up_proj'}", dict(layers[:-1])
+            )
+            down = stack_of(f"{module}.down_proj", dict(layers[-1:]))
             yield f"{path}.gate", router, [stack for stack in (up, down) if stack.layers]
 
 
@@ -65,8 +76,10 @@ def needs_own_ranks(model: Decoder, family: Family) -> bool:
     return any(s.is_adapted and not have_one_down_factor(s.layers.values()) for s in stacks)
 
 
-def join_factors(stack: Stack, own_ranks: bool = True) -> tuple[Tensor, Tensor, int, float]:
-    """Return peft's A, B, rank and scale.
+def join_factors(
+    stack: Stack, own_ranks: bool = True, whole: Callable[[str], Tensor] | None = None
+) -> tuple[Tensor, Tensor, int, float]:
+    """Return peft's A, B, rank and scale. `whole` gathers a split model's factor, given its path.
 
     With `own_ranks`, each layer gets ranks of its own, so B is block diagonal. Without, the layers
     must share their A.
@@ -77,12 +90,14 @@ def join_factors(stack: Stack, own_ranks: bool = True) -> tuple[Tensor, Tensor, 
     total, first = rank * (len(stack.layers) if own_ranks else 1), 0
     a = adapted[0].lora_A.new_zeros(count, total, inputs)
     b = a.new_zeros(count, outputs, total)
-    for number, layer in enumerate(stack.layers.values()):
-        rows = slice(first, first := first + layer.weight.shape[1])
+    for number, (path, layer) in enumerate(stack.layers.items()):
+        rows = slice(first, first := first + stack.shapes[number][1])
         if isinstance(layer, Adapted):
             ranks = slice(start := number * rank * own_ranks, start + layer.rank)
-            a[:, ranks] = layer.lora_A.detach()
-            b[:, rows, ranks] = layer.lora_B.detach() * (layer.scale / scale)
+            names = "lora_A", "lora_B"
+            down, up = (whole(f"{path}.{n}") if whole else getattr(layer, n) for n in names)
+            a[:, ranks] = down.detach()
+            b[:, rows, ranks] = up.detach() * (layer.scale / scale)
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1), total, scale
 
 
@@ -92,7 +107,7 @@ def split_factors(
     """Yield each layer's path, A [E, R, K] and B [E, N, R]. `were_joined` undoes `own_ranks`."""
     count = stack.shape[0]
     a, b = a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
-    sizes = [layer.weight.shape[1] for layer in stack.layers.values()]
+    sizes = [shape[1] for shape in stack.shapes]
     share = a.shape[1] // len(sizes)
     for number, (path, rows) in enumerate(zip(stack.layers, b.split(sizes, 1), strict=True)):
         ranks = slice(number * share, (number + 1) * share) if were_joined else slice(None)

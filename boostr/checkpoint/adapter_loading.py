@@ -14,15 +14,19 @@ from boostr.checkpoint import adapter_config, adapter_experts, adapter_tokens, f
 from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, AdapterConfig
 from boostr.checkpoint.files import read_json
 from boostr.checkpoint.matching import EMBEDDING, HEAD
-from boostr.checkpoint.quantized import loads_as
 from boostr.checkpoint.reading import DTYPES, Checkpoint, is_unused, respelled, upright
+from boostr.checkpoint.shares import loads_as_part, read_floats
 from boostr.checkpoint.source import Source, open_source
+from boostr.checkpoint.teamwork import agreeing, unanimous
 from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors, list_file, read_metadata
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
+from boostr.lora.layers import outer_shape, table_share
 from boostr.lora.stacks import share_down_factors
 from boostr.lora.tokens import Rows, grow, train_rows
 from boostr.models import Decoder
+from boostr.models.parallel import shares
+from boostr.models.parallel.resizing import set_table_rows
 from boostr.models.reader import reading
 from boostr.models.registry import Family, expert_names, find_family
 from boostr.quant.layers import STACKS, TABLES, QuantizedEmbedding, QuantizedLayer
@@ -127,7 +131,13 @@ def read_adapter(source: Source) -> Adapter:
 
 @torch.no_grad()
 def apply_adapter(model: Decoder, adapter: Adapter) -> None:
-    """Add the adapter, and freeze all else. Each step removes the tensors that it has used."""
+    """Add the adapter, and freeze all else. Every rank of a split model must call this."""
+    with agreeing(model):
+        _apply(model, adapter)
+
+
+def _apply(model: Decoder, adapter: Adapter) -> None:
+    """Each step removes the tensors that it has used."""
     family = peft_family(model, getattr(model.metadata.origin, "model_type", None))
     left = unprefixed(adapter)
     model.requires_grad_(False)
@@ -184,6 +194,7 @@ def factor_names(path: str, layer: nn.Module) -> list[str]:
 
 
 def adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapter) -> None:
+    cuts = shares(model)
     for path, layer in surgery.adaptable_layers(model).items():
         paths = [family.checkpoint_name(path)]
         if isinstance(layer, STACKS):  # it may have factors for each expert
@@ -199,15 +210,17 @@ def adapt_layers(model: Decoder, family: Family, left: Tensors, adapter: Adapter
             raise _misfit(factors[0], "a layer's experts must all have one rank and alpha")
         if factors[0].shape[-2:-1] != (rank,):
             raise _misfit(factors[0], f"the config gives it rank {rank}")
-        *stack, outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, TABLES) else 1]
+        share = None if table_share(layer) else cuts.get(f"{path}.weight")
+        shape = share.shape if share else outer_shape(layer)
+        *stack, outputs, inputs = shape[:: -1 if isinstance(layer, TABLES) else 1]
         stack = stack if len(paths) == 1 else []
         for a, b in zip(factors[::2], factors[1::2], strict=True):  # before allocating by the rank
             _check_fit(a, (*stack, rank, inputs))
             _check_fit(b, (*stack, outputs, rank))
         adapted = surgery.adapt(model, path, rank, scale, adapter.config.dropout)
-        for parts, factor in (factors[::2], adapted.lora_A), (factors[1::2], adapted.lora_B):
-            for stored, target in zip(parts, factor.detach().view(len(parts), -1), strict=True):
-                stored.read_into(target)
+        own = adapted.factor_shares(share) if share else {}
+        for parts, name in (factors[::2], "lora_A"), (factors[1::2], "lora_B"):
+            read_floats(parts, getattr(adapted, name), own.get(name))
 
 
 def _adapt_experts(
@@ -223,7 +236,7 @@ def _adapt_experts(
         )
         return a.to(model.device, torch.float32), b.to(model.device, torch.float32), scale
 
-    updates, were_joined = {}, "boostr_experts" in adapter.metadata
+    updates, were_joined, cuts = {}, "boostr_experts" in adapter.metadata, shares(model)
     ends = tuple(f".{end}" for end in adapter.config.target_parameters)
     for own, router, stacks in [*adapter_experts.mixtures(model, family)]:
         if f"{router}.lora_A.weight" in left:
@@ -236,8 +249,12 @@ def _adapt_experts(
                 a, b, scale = read(module, stack.path, stack.shape)
                 for path, down, up in adapter_experts.split_factors(stack, a, b, were_joined):
                     layer = surgery.adapt(model, path, down.shape[1], scale, adapter.config.dropout)
-                    layer.lora_A.copy_(down)
-                    layer.lora_B.copy_(up)
+                    share = cuts.get(f"{path}.weight")
+                    cut = layer.factor_shares(share) if share else {}
+                    for name, factor in ("lora_A", down), ("lora_B", up):
+                        getattr(layer, name).copy_(
+                            cut[name].take(factor) if name in cut else factor
+                        )
     if not were_joined:
         share_down_factors(model)
     return updates
@@ -250,9 +267,12 @@ def _replace_weights(model: Decoder, family: Family, left: Tensors, adapter: Ada
         path = f".{family.checkpoint_name(name)}"
         return any(f".{module}." in path for module in adapter.config.modules_to_save)
 
+    cuts = shares(model)
     for path, layer in quantized_layers(model).items():
         key, is_saved = family.checkpoint_name(f"{path}.weight"), is_saved_module(f"{path}.weight")
-        if key in left and not is_saved and loads_as(left[key], layer.weight):
+        weight, share = layer.weight, cuts.get(f"{path}.weight")
+        is_same = key in left and not is_saved and len(weight.shape) == 2
+        if is_same and unanimous(model, loads_as_part([left[key]], weight, share)):
             del left[key]
         elif key in left or is_saved:
             dequantize(model, layer.weight)
@@ -262,8 +282,10 @@ def _replace_weights(model: Decoder, family: Family, left: Tensors, adapter: Ada
         key, is_parameter = family.checkpoint_name(name), isinstance(tensor, nn.Parameter)
         is_saved = is_parameter and is_saved_module(name)
         if key in left:
-            _check_fit(left.pop(key), tensor.shape).read_into(values := torch.empty_like(tensor))
-            if is_saved or not is_parameter or tensor.is_meta or not torch.equal(tensor, values):
+            share, values = cuts.get(name), torch.empty_like(tensor)
+            read_floats([_check_fit(left.pop(key), (share or tensor).shape)], values, share)
+            is_kept = is_parameter and not is_saved and not tensor.is_meta
+            if not (is_kept and unanimous(model, torch.equal(tensor, values))):
                 tensor.copy_(values).requires_grad_(is_parameter)
                 model.metadata.adapter_extras.add(name)
         elif is_saved and ".lora_" not in name:
@@ -290,27 +312,28 @@ def _resize_vocabulary(
             f"{adapter.source.name} has {size} tokens and its base has {old}, but it does not "
             "store both the embedding and the head; save it with save_embedding_layers=True"
         )
-    needed, weight = 2 * size * width * model.dtype.itemsize, None
+    held = size - old + model.embed_tokens.weight.shape[0]
+    needed, weight = 2 * held * width * model.dtype.itemsize, None
     require_memory("the adapter's tables", needed, model.device, lambda _: "free some memory")
-    for path, attribute in zip(_TABLES, ("num_embeddings", "out_features"), strict=True):
+    for path in _TABLES:
         layer: Any = model.get_submodule(path)
+        own = set_table_rows(layer, size)
         if weight is None or not tied:
-            zeros = torch.zeros(size, width, dtype=model.dtype, device=model.device)
+            zeros = torch.zeros(len(own), width, dtype=model.dtype, device=model.device)
             weight = nn.Parameter(zeros, requires_grad=False)
             rows = layer.weight.dequantize() if isinstance(layer, QuantizedLayer) else layer.weight
-            weight[: min(size, old)] = rows[:size]
+            weight[: min(len(own), len(rows))] = rows[: len(own)]
             # A head that is not stored takes its new rows from the embedding.
-            if embedding and size > old and embedding.dtype in FLOATS:
-                weight[old:] = embedding.read(slice(old, size))
+            if embedding and own.stop > old and embedding.dtype in FLOATS:
+                weight[old - own.start :] = embedding.read(slice(old, size))
         layer = layer.as_float(weight) if isinstance(layer, QuantizedLayer) else layer
         layer.weight = weight
-        setattr(layer, attribute, size)
         model.set_submodule(path, layer)
         model.metadata.adapter_extras.update((f"{path}.weight", f"{path}.base_layer.weight"))
     for layer in [*model.children()]:  # a second table grows too
         if isinstance(layer, QuantizedEmbedding):
             dequantize(model, layer.weight)
-    model.set_vocab_size(size)
+    grow(model, size)
 
 
 def _check_fit(stored: StoredTensor, shape: tuple[int, ...]) -> StoredTensor:

@@ -1,6 +1,8 @@
 """Write a LoRA adapter in peft's format, and check that the base it names is still the model's."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,15 +14,19 @@ from boostr.checkpoint.adapter_config import ADAPTER_CONFIG, OWN_BASE, PREFIX, W
 from boostr.checkpoint.adapter_loading import factor_names, peft_family
 from boostr.checkpoint.building import build_on_meta
 from boostr.checkpoint.files import write_json
+from boostr.checkpoint.gathering import plain_shares, whole
 from boostr.checkpoint.matching import EMBEDDING, HEAD, match_tensors, resolve_tied
-from boostr.checkpoint.quantized import StoredQuantized, loads_as
+from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.reading import read_checkpoint
-from boostr.checkpoint.tensors import StoredTensor, write_safetensors
+from boostr.checkpoint.shares import cut_to, loads_as_part
+from boostr.checkpoint.teamwork import collective, require_leading, team_of
+from boostr.checkpoint.tensors import StoredTensor, Tensors, write_safetensors
 from boostr.checkpoint.writing import find_original, write_generation_files, write_weights
 from boostr.errors import CheckpointError
 from boostr.lora import surgery
 from boostr.models import Decoder
 from boostr.models.metadata import Origin
+from boostr.models.parallel import Share, shares
 from boostr.models.wrappers import is_builtin
 from boostr.quant.surgery import float_layers
 from boostr.quant.weights import QuantizedWeight
@@ -41,6 +47,13 @@ class Base:
 
 def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None) -> None:
     """Write into `staging` an adapter that will move to `folder`, and its base if that is None."""
+    require_leading(model)
+    cuts = shares(model)
+
+    def gathered(name: str) -> Tensor:
+        tensor: Tensor = whole(model, name, cuts.get(name))
+        return tensor
+
     if base is None:
         (staging / OWN_BASE).mkdir()
         write_weights(model, staging / OWN_BASE, original := find_original(model), merged=False)
@@ -56,16 +69,16 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
     for _, _, stacks in adapter_experts.mixtures(model, family):
         adapted = [stack for stack in stacks if stack.is_adapted]
         for module, stack in adapter_experts.with_peft_paths(adapted):
-            a, b, rank, scale = adapter_experts.join_factors(stack, own_ranks)
+            a, b, rank, scale = adapter_experts.join_factors(stack, own_ranks, gathered)
             parameters[stack.path] = rank, scale
             stacked |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
             layers = {path: layer for path, layer in layers.items() if path not in stack.layers}
     extras = _extra_weights(model)
-    tensors = {stored_name(name): tensor for name, tensor in extras.items()}
+    tensors = {stored_name(name): gathered(name) for name in extras}
     tensors |= {name: t.mT for name, t in tensors.items() if family.is_transposed(name)}
     for path, layer in layers.items():
         names = factor_names(stored_name(path), layer.base_layer)
-        tensors |= dict(zip(names, (layer.lora_A, layer.lora_B), strict=True))
+        tensors |= dict(zip(names, (gathered(f"{path}.lora_{x}") for x in "AB"), strict=True))
 
     def peft_path(path: str) -> str:
         return family.adapter_name(f"{stored_name(path)}.").removesuffix(".")
@@ -99,6 +112,7 @@ def write_adapter(model: Decoder, staging: Path, folder: Path, base: Base | None
     write_safetensors(staging / WEIGHT_FILES[0], tensors, **notes)
 
 
+@collective
 def find_base(model: Decoder, folder: Path) -> Base | None:
     """Return the base that an adapter in `folder` can name, or None if it must be saved too."""
     if _was_untied(model) and surgery.token_layers(model):
@@ -139,7 +153,22 @@ def users_buffers(model: nn.Module) -> dict[str, Tensor]:
 @torch.no_grad()
 def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[str]) -> Base | None:
     """Return the model's origin if its files still load as `weights`, apart from the `skipped`."""
-    origin = model.metadata.origin
+    origin, team, sums = model.metadata.origin, team_of(model), None
+    with team.all_or_none("save"):
+        tensors = _unchanged_tensors(model, weights, skipped)
+    if not all(team.gather(tensors is not None, "save")) or tensors is None or origin is None:
+        return None
+    with team.all_or_none("save"), suppress(CheckpointError, OSError):
+        if team.rank == 0:
+            sums = fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors)
+    return Base(origin, *sums) if (sums := team.broadcast(sums, "save")) else None
+
+
+def _unchanged_tensors(
+    model: Decoder, weights: surgery.State, skipped: Collection[str]
+) -> Tensors | None:
+    """Return the tensors of the model's origin, if they load as this rank's `weights`."""
+    origin, cuts = model.metadata.origin, plain_shares(model)
     if origin is None or origin.files is None or model.device.type == "meta":
         return None
     try:
@@ -156,25 +185,31 @@ def unchanged_base(model: Decoder, weights: surgery.State, skipped: Collection[s
         for name, tensor in built.state_dict(keep_vars=True).items():
             parts = matches[tensor]
             is_coded = isinstance(parts[0], StoredQuantized) and tensor in quantizable
-            if (weight := weights.get(name)) is not None and name in with_tokens:
-                weight = adapter_tokens.without_new_rows(with_tokens[name], weight, len(tensor))
-            if name not in skipped and not _loads_as(parts, is_coded, weight, origin):
+            weight, share = weights.get(name), cuts.get(name)
+            if weight is not None and (layer := with_tokens.get(name)):
+                weight, share = adapter_tokens.without_new_rows(layer, weight, len(tensor))
+            if name not in skipped and not _loads_as(parts, is_coded, weight, share, origin):
                 return None
-        return Base(origin, fingerprints.of_stored(tensors), fingerprints.of_file_stats(tensors))
+        return tensors
     except (CheckpointError, OSError):  # the files were deleted, or replaced by something else
         return None
 
 
 def _loads_as(
-    parts: list[StoredTensor], is_coded: bool, weight: Weight | None, origin: Origin
+    parts: Sequence[StoredTensor],
+    is_coded: bool,
+    weight: Weight | None,
+    share: Share | None,
+    origin: Origin,
 ) -> bool:
-    if weight is None or weight.shape.numel() != sum(part.numel for part in parts):
+    if weight is None or math.prod((share or weight).shape) != sum(part.numel for part in parts):
         return False
     if isinstance(weight, QuantizedWeight):
         loads_quantized = bool(origin.quant) or is_coded
-        return loads_quantized and all(map(loads_as, parts, weight.matrices()))
+        return loads_quantized and loads_as_part(parts, weight, share)
     if is_coded:
         return False
+    parts = cut_to(parts, share)
     for part, ours in zip(parts, weight.reshape(len(parts), -1), strict=True):
         stored = torch.float32 if isinstance(part, StoredQuantized) else part.dtype
         part.read_into(theirs := torch.empty(len(ours), dtype=stored, device="cpu"))

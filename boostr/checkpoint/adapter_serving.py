@@ -11,9 +11,11 @@ from boostr.checkpoint import adapter_loading
 from boostr.checkpoint.adapter_loading import Adapter
 from boostr.checkpoint.adapter_tokens import ROWS
 from boostr.checkpoint.files import read_bytes
-from boostr.checkpoint.quantized import loads_as
+from boostr.checkpoint.gathering import plain_shares
 from boostr.checkpoint.reading import read_checkpoint, read_generation_config
+from boostr.checkpoint.shares import cut_to, loads_as_part
 from boostr.checkpoint.source import open_source
+from boostr.checkpoint.teamwork import team_of
 from boostr.checkpoint.tensors import FLOATS, StoredTensor
 from boostr.checkpoint.tokenizer import TOKENIZER_FILES, find_tokenizer
 from boostr.data.end_tokens import listed_ends
@@ -25,6 +27,7 @@ from boostr.lora.stacks import AdaptedStack
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.generation_config import LABELS
+from boostr.models.parallel import Share
 from boostr.quant.weights import QuantizedWeight
 
 
@@ -48,6 +51,8 @@ def with_adapters(
 ) -> rows.RowAdapted:
     """Return a model that shares this one's weights, and whose rows `select` among the adapters.
 
+    Every rank of a split model must call this.
+
     Raises:
         CheckpointError: An adapter is corrupt, does not fit the model, or cannot vary by row.
         ValueError: A name is invalid, or the model has an adapter of its own.
@@ -57,13 +62,16 @@ def with_adapters(
         raise ValueError(f"adapters must map names to folders, not {adapters!r:.100}")
     if surgery.has_adapter(model) or isinstance(model, rows.RowAdapted):
         raise ValueError("this model already has an adapter; give its base, or call merge_lora")
-    layers = {}
-    for name, location in adapters.items():
-        try:
-            layers[name] = _layers_of(adapter_loading.read_adapter(open_source(location)), model)
-        except (CheckpointError, OSError) as error:
-            raise CheckpointError(f"cannot serve the adapter {name!r}: {error}") from error
-    return rows.row_adapted(model, layers)
+    layers, team = {}, team_of(model)
+    team.same([*adapters], "the adapters' names")
+    with team.all_or_none("adapters"):
+        for name, location in adapters.items():
+            try:
+                adapter = adapter_loading.read_adapter(open_source(location))
+                layers[name] = _layers_of(adapter, model)
+            except (CheckpointError, OSError) as error:
+                raise CheckpointError(f"cannot serve the adapter {name!r}: {error}") from error
+        return rows.row_adapted(model, layers)
 
 
 @torch.no_grad()
@@ -90,10 +98,11 @@ def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
             raise CheckpointError(f"its factors for {path} hold a NaN or an infinity")
     state = surgery.plain_state(model, merged=False) if left else {}
     weights = {family.checkpoint_name(name): weight for name, weight in state.items()}
+    cuts = {family.checkpoint_name(name): share for name, share in plain_shares(model).items()}
     for name, stored in left.items():
         if (weight := weights.get(surgery.plain_name(name))) is None:
             raise stored.error(f"has no place in the model. {adapter_loading.CHECK_BASE}")
-        if not _is_unchanged(stored, weight):
+        if not _is_unchanged(stored, weight, cuts.get(surgery.plain_name(name))):
             raise _not_by_row(f"replaces or resizes {name}")
     if not layers:
         raise CheckpointError(f"{adapter.source.name} holds no LoRA tensors")
@@ -126,12 +135,14 @@ def _bare(template: Any) -> Any:
     return template and without_system(template)
 
 
-def _is_unchanged(stored: StoredTensor, weight: Tensor | QuantizedWeight) -> bool:
+def _is_unchanged(
+    stored: StoredTensor, weight: Tensor | QuantizedWeight, share: Share | None
+) -> bool:
     """peft may store a copy of the embedding, although training has not changed it."""
     if isinstance(weight, QuantizedWeight):
-        return loads_as(stored, weight)
-    fits = stored.shape == weight.shape and stored.dtype in FLOATS
-    return fits and torch.equal(stored.read().to(weight), weight)
+        return len(weight.shape) == 2 and loads_as_part([stored], weight, share)
+    fits = stored.shape == (share or weight).shape and stored.dtype in FLOATS
+    return fits and torch.equal(cut_to([stored], share)[0].read().to(weight), weight)
 
 
 def _not_by_row(what: str) -> CheckpointError:

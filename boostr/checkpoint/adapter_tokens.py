@@ -9,12 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from boostr.checkpoint.adapter_config import AdapterConfig
+from boostr.checkpoint.teamwork import unanimous
 from boostr.checkpoint.tensors import FLOATS, StoredTensor, Tensors
 from boostr.lora import surgery
-from boostr.lora.layers import Adapted
+from boostr.lora.layers import Adapted, outer_shape, table_share
 from boostr.lora.token_rows import TokenRows
 from boostr.lora.tokens import Rows
 from boostr.models import Decoder
+from boostr.models.parallel import Share
+from boostr.models.parallel.resizing import with_rows
 from boostr.models.registry import Family
 from boostr.quant.resizing import resized
 from boostr.quant.weights import QuantizedWeight
@@ -45,11 +48,14 @@ def add_to_adapter(
         values["trainable_token_indices"] = ids
 
 
-def without_new_rows(layer: TokenRows, weight: Any, rows: int) -> Any:
-    """Cut a weight back to a base's number of rows, if the others are all new tokens'."""
-    if not 0 < weight.shape[0] - rows == (layer.ids >= rows).sum():
-        return weight
-    return resized(weight, rows) if isinstance(weight, QuantizedWeight) else weight[:rows]
+def without_new_rows(layer: TokenRows, weight: Any, rows: int) -> tuple[Any, Share | None]:
+    """Cut a weight and its share back to a base's number of rows, if the others are new tokens'."""
+    share = table_share(layer.base_layer)
+    if not 0 < (share or weight).shape[0] - rows == (layer.ids >= rows).sum():
+        return weight, share
+    if share is not None:
+        rows = (share := with_rows(share, rows)).local_shape[0]
+    return resized(weight, rows) if isinstance(weight, QuantizedWeight) else weight[:rows], share
 
 
 def take_rows(
@@ -82,7 +88,8 @@ def take_rows(
         if path in found:
             if table := left.pop(f"{theirs}.base_layer.weight", None):
                 left[f"{theirs}.weight"] = table
-            if (table := left.get(f"{theirs}.weight")) and _is_implied(table, weight, found[path]):
+            table = left.get(f"{theirs}.weight")
+            if table and unanimous(model, _is_implied(table, layer, found[path])):
                 del left[f"{theirs}.weight"]
     return found
 
@@ -95,16 +102,17 @@ def refusal(model: Decoder, rows: dict[str, Rows]) -> str | None:
             return "it has trainable_token_indices on a tied head, but not on the embedding"
         if isinstance(layer, Adapted):
             return f"it has both LoRA and trainable_token_indices on {path}"
-        if max(own, default=0) >= layer.weight.shape[0]:
+        if max(own, default=0) >= outer_shape(layer)[0]:
             return "its trainable_token_indices has ids outside the vocabulary"
     return None
 
 
-def _is_implied(stored: StoredTensor, weight: Any, rows: Rows) -> bool:
-    if not isinstance(weight, Tensor) or stored.dtype not in FLOATS:
+def _is_implied(stored: StoredTensor, layer: Any, rows: Rows) -> bool:
+    if not isinstance(weight := layer.weight, Tensor) or stored.dtype not in FLOATS:
         return False
-    size = len(weight)
+    size, share = outer_shape(layer)[0], table_share(layer)
     if stored.shape != (size + sum(token >= size for token in rows), weight.shape[1]):
         return False
-    differs = (stored.read(slice(0, size)).to(weight) != weight).any(1)
-    return rows.keys() >= {*differs.nonzero()[:, 0].tolist()}
+    first = share.ranges[0].start if share else 0
+    differs = (stored.read(slice(first, first + len(weight))).to(weight) != weight).any(1)
+    return rows.keys() >= {*(first + differs.nonzero()[:, 0]).tolist()}

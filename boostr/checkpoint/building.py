@@ -1,24 +1,27 @@
 """Build a model on the meta device, allocate its weights, and fill them."""
 
-import warnings
+import platform
 from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from boostr.checkpoint import shares
 from boostr.checkpoint.matching import Matches
 from boostr.checkpoint.quant_tags import choose_file
-from boostr.checkpoint.quantized import StoredQuantized, read_quantized, weight_for
+from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
+from boostr.models.parallel import Share
 from boostr.models.registry import find_family
-from boostr.models.wrappers import is_builtin
-from boostr.quant import surgery, widening
+from boostr.quant import surgery
 from boostr.quant.schemes import GGUF_TYPES, Recipe
 from boostr.quant.weights import QuantizedWeight, give_memory
 from boostr.runtime.memory import allocate, format_size, require_memory
+from boostr.runtime.ranks import ALONE
+from boostr.runtime.team import Team
 
 Quantized = Mapping[Tensor, QuantizedWeight]  # by the meta parameter that each replaces
 
@@ -41,8 +44,33 @@ def load_weights(
     device: torch.device,
     recipe: Recipe | None,
     source: Source,
+    team: Team = ALONE,
 ) -> None:
-    """Allocate the weights of a model on the meta device, and read each into its place."""
+    """Allocate the weights of a model on the meta device, and read each into its place.
+
+    A split model reads only its shares. All the ranks of `team` call this, and fail together.
+    """
+    with team.all_or_none("load"):
+        cuts = surgery.shares_by_tensor(model)
+        quantized, kept = _choose_formats(model, matches, cuts, recipe, source)
+    _require_memory(model, quantized, dtype, device, kept, team)
+    with team.all_or_none("load"):
+        floats = _allocate(model, quantized, dtype, device)
+        for tensor, parts in () if device.type == "meta" else matches.items():
+            if tensor in floats:
+                shares.read_floats(parts, floats[tensor], cuts.get(tensor))
+            else:
+                shares.read_weight(parts, quantized[tensor])
+
+
+def _choose_formats(
+    model: Decoder,
+    matches: Matches,
+    cuts: Mapping[Tensor, Share],
+    recipe: Recipe | None,
+    source: Source,
+) -> tuple[Quantized, Quantized | None]:
+    """Return the weights to hold quantised, and `kept` for `_require_memory`."""
     for module, name, tensor in _tensors(model):
         if tensor.is_meta and name in module._non_persistent_buffers_set:
             raise CheckpointError(
@@ -50,83 +78,58 @@ def load_weights(
                 'built on the meta device; create it with device="cpu"'
             )
     quantizable = {layer.weight for layer in surgery.float_layers(model).values()}
-    quantized = {
-        tensor: weight_for(parts, tensor.shape, device)
+    stored = {
+        tensor: shares.weight_of(parts, tensor.shape, cuts.get(tensor))
         for tensor, parts in matches.items()
         if isinstance(parts[0], StoredQuantized) and tensor in quantizable
     }
-    _warn_of_widening(matches, quantized, device)
-    can_quantize, stored = not surgery.rounded_format(quantized.values()), quantized
-    if recipe is not None:
-        held: Quantized = {p: quantized[p] for p in model.layers.parameters() if p in quantized}
-        if surgery.rounded_format(held.values()) and not surgery.follows(model, held, recipe):
-            tag = GGUF_TYPES.get(recipe.format, recipe.format)
-            has_file = choose_file(source.remote_files, tag)
-            hint = f". For its file in {tag}, name {source.repository}:{tag}" if has_file else ""
-            raise CheckpointError(f"{source.name} {surgery.already(held.values())}{hint}")
-        quantized = surgery.planned(model, recipe) | quantized
-    floats = _allocate(model, quantized, dtype, device, stored if can_quantize else None)
-    for tensor, parts in () if device.type == "meta" else matches.items():
-        if tensor in floats:
-            for part, row in zip(parts, floats[tensor].detach().view(len(parts), -1), strict=True):
-                part.read_into(row)
-        else:
-            for part, weight in zip(parts, quantized[tensor].matrices(), strict=True):
-                read_quantized(part, weight)
+    kept = None if surgery.rounded_format(stored.values()) else stored
+    if recipe is None:
+        return stored, kept
+    held: Quantized = {p: stored[p] for p in model.layers.parameters() if p in stored}
+    if surgery.rounded_format(held.values()) and not surgery.follows(model, held, recipe):
+        tag = GGUF_TYPES.get(recipe.format, recipe.format)
+        has_file = choose_file(source.remote_files, tag)
+        hint = f". For its file in {tag}, name {source.repository}:{tag}" if has_file else ""
+        raise CheckpointError(f"{source.name} {surgery.already(held.values())}{hint}")
+    return surgery.planned(model, recipe) | stored, kept
 
 
-def _warn_of_widening(matches: Matches, quantized: Quantized, device: torch.device) -> None:
-    pairs = [
-        (first.empty_weight(tensor.shape), weight)
-        for tensor, weight in quantized.items()
-        if isinstance(first := matches[tensor][0], StoredQuantized)
-        and first.scheme.format != weight.scheme.format
-    ]
-    if pairs:
-        own, wide = (format_size(sum(w.nbytes for w in side)) for side in zip(*pairs, strict=True))
-        names = {weight.scheme.format for weight, _ in pairs}
-        rounded = ", ".join(sorted(name for name in names if not widening.is_exact(name)))
-        cost = f"rounds those in {rounded} again" if rounded else "keeps their values"
-        warnings.warn(
-            f"{device.type} has no kernels for {', '.join(sorted(names))}, so those weights are "
-            f"widened to int8. That takes {wide} instead of {own}, and {cost}",
-            stacklevel=5,
-        )
+def allocate_floats(model: Decoder, dtype: torch.dtype, device: torch.device, team: Team) -> None:
+    """Give zeros to all the weights of a model on the meta device."""
+    _require_memory(model, {}, dtype, device, None, team)
+    with team.all_or_none("from_config"):
+        _allocate(model, {}, dtype, device)
 
 
-@torch.no_grad()
-def initialize_weights(model: Decoder, dtype: torch.dtype, device: torch.device) -> None:
-    """Allocate the weights of a model on the meta device, and give them random values."""
-    _allocate(model, {}, dtype, device, None)
-    if device.type == "meta":
-        return
-    # `initialize` covers only boostr's layers. A user's starts from its constructor's values.
-    if users := [item for item in _tensors(model) if not is_builtin(item[0])]:
-        with torch.device("cpu"):
-            built = find_family(model.config.model_type).build(model.config)
-        paths = {module: path for path, module in model.named_modules()}
-        for module, name, tensor in users:
-            tensor.copy_(getattr(built.get_submodule(paths[module]), name))
-    model.initialize()
-
-
-def _allocate(
+def _require_memory(
     model: Decoder,
     quantized: Quantized,
     dtype: torch.dtype,
     device: torch.device,
     kept: Quantized | None,
-) -> dict[Tensor, Tensor]:
-    """Swap in real tensors, keeping ties. Return the unquantised ones, by the ones they replace.
+    team: Team,
+) -> None:
+    """Raise MemoryError on every rank, before any allocates, unless all their weights fit.
 
     `kept` has the weights that `quant=` would leave as they are, or is None if that is no option.
     """
+    own, place = (
+        _size(model, quantized, dtype),
+        platform.node() if device.type == "cpu" else team.rank,
+    )
+    beside = [size for at, size in team.gather((place, own), "memory") if at == place]
+    what, needed = "the model", sum(beside)
+    if team.size > 1:
+        count = len(beside)
+        what = f"holding the shares of {count} ranks" if count > 1 else "this rank's share"
 
     def hint(free: int) -> str:
         sizes = {'dtype="bfloat16" (--dtype bfloat16)': _size(model, quantized, torch.bfloat16)}
         for quant in ("int8", "int4") if kept is not None else ():
             planned = {**surgery.planned(model, Recipe(quant)), **(kept or {})}
             sizes[f'quant="{quant}" (--quant {quant})'] = _size(model, planned, dtype)
+        sizes = {option: size * needed // own for option, size in sizes.items()}
         for option, size in sizes.items():
             if size <= free:
                 return f"with {option} it needs {format_size(size)}"
@@ -134,7 +137,14 @@ def _allocate(
         even = f"even with {option} it needs {format_size(size)}, so " if size < needed else ""
         return f"{even}choose a smaller model, or another device"
 
-    require_memory("the model", needed := _size(model, quantized, dtype), device, hint)
+    with team.all_or_none("memory"):
+        require_memory(what, needed, device, hint)
+
+
+def _allocate(
+    model: Decoder, quantized: Quantized, dtype: torch.dtype, device: torch.device
+) -> dict[Tensor, Tensor]:
+    """Swap in real tensors, keeping ties. Return the unquantised ones, by the ones they replace."""
     floats = [item for item in _tensors(model) if item[2] not in quantized]
     specs = {old: (old.shape, _dtype_of(module, old, dtype)) for module, _, old in floats}
     real = {

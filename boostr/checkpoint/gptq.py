@@ -15,6 +15,7 @@ from boostr.checkpoint.gptq_config import Packing
 from boostr.checkpoint.packed import StoredPacked, from_streams, words_for
 from boostr.checkpoint.quantization_config import KEY, Group, integer_scheme
 from boostr.checkpoint.quantized import SCALE_DTYPES
+from boostr.checkpoint.slices import Ranges, scaled
 from boostr.checkpoint.tensors import StoredTensor, Tensors, TransposedTensor
 from boostr.ops.integer import bands
 
@@ -25,6 +26,14 @@ _BAND = 1 << 17  # words that are transposed at once, which fit in cache
 @dataclass(frozen=True, kw_only=True)
 class StoredGptq(StoredPacked):
     packing: Packing
+
+    def _cut_codes(self, codes: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        is_packed = dim == (self.packing != "awq")
+        return codes.cut(1 - dim, scaled(ranges, self.scheme.bits, 32) if is_packed else ranges)
+
+    def _cut_zeros(self, zeros: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        cut = super()._cut_zeros(TransposedTensor.of(zeros), dim, ranges)
+        return cut.parts()[0]
 
     def read_words(self) -> Tensor:
         if self.packing != "awq":

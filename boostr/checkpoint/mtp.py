@@ -10,12 +10,16 @@ from boostr.checkpoint.building import build_on_meta, load_weights
 from boostr.checkpoint.matching import match_tensors
 from boostr.checkpoint.quantized import StoredQuantized
 from boostr.checkpoint.reading import ListedMtp
+from boostr.checkpoint.shares import split_matched
 from boostr.errors import CheckpointError
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.mtp import MTP, MtpHead
+from boostr.models.parallel import group_of
 from boostr.quant.schemes import Recipe
 from boostr.quant.surgery import quantized_weights
+from boostr.runtime import ranks
+from boostr.runtime.team import Team
 
 
 class StoredMtp:
@@ -34,14 +38,18 @@ class StoredMtp:
         """Return the head, with the model's present device, dtype and quantisation.
 
         Returns None if its files have changed since the model was loaded, or if it does not fit in
-        memory. Raises CheckpointError if it is damaged.
+        memory. Raises CheckpointError if it is damaged. A split model's ranks all call this, and
+        get shares of the head.
         """
         recipe, head = _recipe_like(model), self.head
+        mesh = group.mesh if (group := group_of(model)) else None
         try:
             with torch.inference_mode(False):
-                if head is None or (recipe != self._recipe and self._is_unchanged()):
+                if head is None or (
+                    recipe != self._recipe and self._is_unchanged(ranks.team(mesh))
+                ):
                     self.head = head = None
-                    self.head = head = self._read(model, recipe)
+                    self.head = head = self._read(model, recipe, mesh)
                     self._recipe = recipe
                 elif (head.device, head.dtype) != (model.device, model.dtype):
                     head.to(model.device, model.dtype)
@@ -54,28 +62,30 @@ class StoredMtp:
             head.kv_dtype = model.kv_dtype
         return head
 
-    def _read(self, model: Decoder, recipe: Recipe | None) -> MtpHead | None:
-        if not self._is_unchanged():
+    def _read(self, model: Decoder, recipe: Recipe | None, mesh: Any) -> MtpHead | None:
+        if not self._is_unchanged(team := ranks.team(mesh)):
             return None
         changes = MTP[self._config.model_type].changes
         try:
-            head = MtpHead(build_on_meta(replace(self._config, **changes)))
-            checkpoint = self._listed.arrange(head)
-            matches = match_tensors(head, checkpoint)
+            with team.all_or_none("load"):
+                head = MtpHead(build_on_meta(replace(self._config, **changes)))
+                checkpoint = self._listed.arrange(head)
+                matches = split_matched(head, match_tensors(head, checkpoint), mesh)
             if any(isinstance(parts[0], StoredQuantized) for parts in matches.values()):
                 recipe = None  # rounding it again would add the two errors
-            load_weights(head, matches, model.dtype, model.device, recipe, checkpoint.source)
+            load_weights(head, matches, model.dtype, model.device, recipe, checkpoint.source, team)
         except (CheckpointError, OSError) as error:
-            if self._is_unchanged():
+            if self._is_unchanged(team):
                 raise CheckpointError(
                     f"cannot draft with the multi-token prediction head: {error}. Without "
                     "speculate=True, the model does not need it"
                 ) from error
             return None
-        return head.requires_grad_(False).eval() if self._is_unchanged() else None
+        return head.requires_grad_(False).eval() if self._is_unchanged(team) else None
 
-    def _is_unchanged(self) -> bool:
-        return self._stats is not None and self._file_stats() == self._stats
+    def _is_unchanged(self, team: Team) -> bool:
+        is_same = self._stats is not None and self._file_stats() == self._stats
+        return all(team.gather(is_same, "the head's files"))
 
     def _file_stats(self) -> list[tuple[int, int, int]] | None:
         try:
@@ -89,5 +99,6 @@ def _recipe_like(model: Decoder) -> Recipe | None:
     """Return the plain format that is nearest to most of the model's blocks. None means floats."""
     if not (weights := quantized_weights(model.layers)):
         return None
-    scheme = max(weights, key=lambda weight: weight.shape.numel()).scheme
+    wholes = (weight.cut.whole if weight.cut else weight for weight in weights)
+    scheme = max(wholes, key=lambda weight: weight.shape.numel()).scheme
     return Recipe("fp8" if scheme.format == "fp8" else "int4" if scheme.bits <= 4 else "int8")

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from boostr.checkpoint.quantized import StoredQuantized
+from boostr.checkpoint.slices import Ranges, scaled
 from boostr.checkpoint.tensors import StoredTensor
 from boostr.ops.formats import FORMATS, Fields, Plane
 from boostr.ops.integer import bands
@@ -72,6 +73,17 @@ class StoredPacked(StoredQuantized):
         if not torch.equal(found, in_order):
             raise groups.error(f"does not put {size} columns in each group, as the config says")
         return replace(self.with_order(order), is_sorted=False)
+
+    def unit(self, dim: int) -> int:
+        return super().unit(dim) if dim else 32  # so many rows' zero points fill whole words
+
+    def _cut_zeros(self, zeros: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        if zeros.dtype != torch.int32:
+            return self._cut_grid(zeros, dim, ranges)
+        if dim == 0:
+            return zeros.cut(0, scaled(ranges, self.scheme.bits, 32))
+        group = self.scheme.block(self.shape)[1]
+        return zeros if zeros.shape[1] == 1 else zeros.cut(1, scaled(ranges, 1, group))
 
     def read_words(self) -> Tensor:
         """Return a stream for each row of the weight, as [K * bits / 32, N]."""

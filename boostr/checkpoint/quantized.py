@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from boostr.checkpoint.slices import Ranges, scaled
 from boostr.checkpoint.tensors import Shape, StoredTensor
 from boostr.ops.formats import GGUF_NAMED, LARGEST_EXPONENT
 from boostr.ops.integer import EXPONENTS, packed
-from boostr.quant import blocks, widening
+from boostr.quant import blocks
 from boostr.quant.schemes import FP8, MXFP4, OWN_FORMATS, Scheme
 from boostr.quant.weights import QuantizedWeight, give_memory, new_weight
 
@@ -59,6 +60,39 @@ class StoredQuantized(StoredTensor):
             for i, own in enumerate(slices)
         ]
 
+    def unit(self, dim: int) -> int:
+        """Return the number of rows (dim 0) or columns (1) at whose multiples `cut` works."""
+        return self.shape[1] if dim and self.order else self.scheme.unit(self.shape, dim)
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        """Return whole units of a matrix. Only the last range may end in an incomplete one."""
+        codes, *scales = self.tensors
+        return replace(
+            self,
+            shape=self._shape_of_cut(dim, ranges),
+            tensors=(
+                self._cut_codes(codes, dim, ranges),
+                *(self._cut_grid(tensor, dim, ranges) for tensor in scales),
+            ),
+            zeros=self.zeros and self._cut_zeros(self.zeros, dim, ranges),
+            floats=self.floats and self.floats.cut(dim, ranges),
+        )
+
+    def _cut_codes(self, codes: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        if dim and codes.dtype == torch.int32:
+            return codes.cut(dim, scaled(ranges, self.scheme.bits, 32))
+        return codes.cut(dim, scaled(ranges, codes.shape[dim], self.shape[dim]))
+
+    def _cut_grid(self, scales: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        """Cut a tensor that has a value for each block."""
+        if (grid := self.scheme.grid(self.shape))[dim] == 1:
+            return scales
+        scales = scales if scales.shape == grid else scales.reshaped(*grid)
+        return scales.cut(dim, scaled(ranges, 1, self.scheme.block(self.shape)[dim]))
+
+    def _cut_zeros(self, zeros: StoredTensor, dim: int, ranges: Ranges) -> StoredTensor:
+        return self._cut_grid(zeros, dim, ranges)
+
     def empty_weight(self, shape: Shape) -> QuantizedWeight:
         """Return a weight without memory that can hold this one, or a stack of such weights."""
         scheme, dtype = self.scheme, self.tensors[1].dtype
@@ -95,7 +129,7 @@ class StoredQuantized(StoredTensor):
 
     def on_cpu(self) -> QuantizedWeight:
         """Read a matrix into a new weight."""
-        give_memory([weight := weight_for([self], self.shape, _CPU)], torch.float32, _CPU)
+        give_memory([weight := weight_for([self], self.shape)], torch.float32, _CPU)
         read_quantized(self, weight)
         return weight
 
@@ -111,9 +145,8 @@ class StoredBlocks(StoredQuantized):
         return new_weight(shape, self.scheme)
 
     def read_weight(self, weight: QuantizedWeight) -> None:
-        raw = self.tensors[0].reshaped(self.shape[0], self.tensors[0].numel // self.shape[0])
         for rows in blocks.bands(weight):
-            blocks.write_blocks(weight, rows, raw.read(rows))
+            blocks.write_blocks(weight, rows, self.tensors[0].read(rows).flatten(1))
 
 
 class StoredMxfp4(StoredQuantized):
@@ -132,17 +165,10 @@ def checked_exponents(stored: StoredTensor) -> Tensor:
     return exponents.view(EXPONENTS)
 
 
-def weight_for(
-    parts: Sequence[StoredTensor], shape: Shape, device: torch.device
-) -> QuantizedWeight:
-    """Return a weight without memory for a stored matrix, or for a stack of `parts`.
-
-    Only the CPU has kernels for most formats, so on another device those become int8.
-    """
+def weight_for(parts: Sequence[StoredTensor], shape: Shape) -> QuantizedWeight:
+    """Return a weight without memory for a stored matrix, or for a stack of `parts`."""
     assert isinstance(parts[0], StoredQuantized)
     weight = parts[0].empty_weight(shape)
-    if device.type not in ("cpu", "meta"):
-        weight = widening.widened(weight)
     if any(getattr(part, "order", None) for part in parts):
         weight.add_order()
     return weight
@@ -158,10 +184,6 @@ def read_quantized(stored: StoredTensor, weight: QuantizedWeight) -> None:
             floats = stored.by_rows()
             for rows in weight.bands():
                 weight.round_rows(rows, floats.read(rows).to(weight.device))
-        elif stored.scheme.format != weight.scheme.format:
-            own = stored.on_cpu()
-            own.order = None  # the two hold their columns alike
-            widening.widen_into(weight, own)
         else:
             stored.read_weight(weight)
             if stored.floats:
@@ -184,10 +206,10 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
     if stored.shape != weight.shape or weight.device.type == "meta":
         return False
     if isinstance(stored, StoredQuantized):
-        again = weight_for([stored], stored.shape, weight.device)
+        again = weight_for([stored], stored.shape)
         if weight.order is not None:
             again.add_order()
-    elif stored.dtype.is_floating_point and _is_rounded_by_rows(weight):
+    elif stored.dtype.is_floating_point and is_rounded_by_rows(weight):
         again = new_weight(stored.shape, weight.scheme)
     else:
         return False
@@ -195,13 +217,17 @@ def loads_as(stored: StoredTensor, weight: QuantizedWeight) -> bool:
         return False
     give_memory([again], weight.dtype, weight.device)
     read_quantized(stored, again)
+    return have_same_codes(again, weight)
+
+
+def have_same_codes(one: QuantizedWeight, other: QuantizedWeight) -> bool:
     held = (
         [t for piece in w.pieces() for t in (piece.codes, piece.scales.float(), piece.order)]
-        for w in (again, weight)
+        for w in (one, other)
     )
     return all(a is None or b is None or torch.equal(a, b) for a, b in zip(*held, strict=True))
 
 
-def _is_rounded_by_rows(weight: QuantizedWeight) -> bool:
+def is_rounded_by_rows(weight: QuantizedWeight) -> bool:
     is_rounded = weight.scheme.format in (*OWN_FORMATS, *GGUF_NAMED)
     return is_rounded and weight.scheme.block(weight.shape)[0] == 1

@@ -8,10 +8,11 @@ from torch import nn
 
 from boostr.checkpoint.building import build_on_meta
 from boostr.errors import CheckpointError
-from boostr.lora.layers import Adapted
+from boostr.lora.layers import Adapted, outer_shape
 from boostr.lora.token_rows import TokenRows
 from boostr.models import Config, Decoder
 from boostr.models.layers.linear import StackedLinear
+from boostr.models.parallel import group_of, split
 from boostr.models.wrappers import is_builtin
 from boostr.quant.layers import QuantizedLayer
 
@@ -29,6 +30,8 @@ def reshaped(model: Decoder, *, unwrap: bool) -> tuple[Decoder, Decoder, dict[st
     if len(model.layers) != len(built.layers) and (config := _with_depth(model)):
         model, built = copy.copy(model), build_on_meta(config)
         model.config = config
+    if group := group_of(model):
+        split(built, group.mesh)
     viewer = _Viewer(unwrap)
     return cast(Decoder, viewer.view("", model, built)), built, viewer.wrappers
 
@@ -60,7 +63,7 @@ class _Viewer:
 def _alike(module: nn.Module, fresh: nn.Module) -> list[nn.Module]:
     """Return the outermost modules, from this one inwards, that could take the place of `fresh`."""
     if isinstance(module, _WEIGHTED) and isinstance(fresh, _WEIGHTED):
-        return [module] if module.weight.shape == fresh.weight.shape else []
+        return [module] if outer_shape(module) == outer_shape(fresh) else []
     if type(module).__qualname__ == type(fresh).__qualname__ or isinstance(module, type(fresh)):
         return [module]
     return [found for inner in module.children() for found in _alike(inner, fresh)]

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from boostr.checkpoint.gathering import plain_shares
 from boostr.checkpoint.reshaped import reshaped
+from boostr.checkpoint.teamwork import collective, team_of
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
-from boostr.lora.surgery import plain_state
+from boostr.lora.surgery import State, plain_state
 from boostr.lora.token_rows import TokenRows
 from boostr.models import Decoder
 from boostr.models.layers import Linear
@@ -26,25 +28,27 @@ from boostr.runtime.foreign import is_foreign
 _WEIGHTED = Linear, StackedLinear, Embedding
 # Attributes that affect only training or speed, or that are saved in another way.
 _IGNORED = {"recompute", "replayable", "packable", "dropout", "jitter", "padding_idx", "config"}
-_IGNORED |= {*vars(nn.Module()), "metadata", "cache_pool"}
+_IGNORED |= {*vars(nn.Module()), "metadata", "cache_pool", "_split", "_group"}
 _SCALARS = bool, int, float, str
 
 
+@collective
 def savable(model: Decoder, *, as_adapter: bool) -> Decoder:
     """Return the model as its files will hold it, or raise CheckpointError."""
-    model, wrappers = fitted_to_config(model, as_adapter=as_adapter)
-    if name := model.metadata.unapplied:
-        raise CheckpointError(
-            f"cannot save this model: its adapter also changes a part that boostr does not run "
-            f"({name}), and that change would be lost. Merge the adapter with peft first"
-        )
-    if name := non_finite_parameter(model):
-        raise CheckpointError(f"cannot save a model whose {name} holds NaN or an infinity")
+    with team_of(model).all_or_none("save"):
+        model, wrappers = fitted_to_config(model, as_adapter=as_adapter)
+        if name := model.metadata.unapplied:
+            raise CheckpointError(
+                f"cannot save this model: its adapter also changes a part that boostr does not run "
+                f"({name}), and that change would be lost. Merge the adapter with peft first"
+            )
+        if name := non_finite_parameter(model):
+            raise CheckpointError(f"cannot save a model whose {name} holds NaN or an infinity")
     if wrappers:
         warnings.warn(
             f"the adapter is saved without the modules that wrap {', '.join(wrappers)}; wrap those "
             "again after loading it",
-            stacklevel=3,
+            stacklevel=4,
         )
     return model
 
@@ -64,8 +68,10 @@ def fitted_to_config(model: Decoder, *, as_adapter: bool) -> tuple[Decoder, list
                     f"cannot save this adapter: it has no place for {name} of the wrapper at "
                     f"{path}. Freeze that parameter, or save the model's state_dict()"
                 )
-    states = plain_state(model, merged=False), built.state_dict()
-    ours, expected = ({(name, t.shape) for name, t in state.items()} for state in states)
+    ours, expected = (
+        _shapes(model, plain_state(model, merged=False)),
+        _shapes(built, built.state_dict()),
+    )
     resized = (f"{name} was added, removed or resized" for name, _ in sorted(ours ^ expected))
     if change := next(chain(_changes("model", model, built), resized), None):
         raise CheckpointError(
@@ -73,6 +79,18 @@ def fitted_to_config(model: Decoder, *, as_adapter: bool) -> tuple[Decoder, list
             "the config or in a family of your own, or save the model's state_dict()"
         )
     return model, [*wrappers]
+
+
+def _shapes(model: Decoder, state: State) -> set[tuple[str, tuple[int, ...]]]:
+    """Return the names and whole shapes. A share that was resized keeps its own shape."""
+    cuts = plain_shares(model)
+    return {
+        (
+            name,
+            cuts[name].shape if name in cuts and cuts[name].local_shape == t.shape else (*t.shape,),
+        )
+        for name, t in state.items()
+    }
 
 
 def non_finite_parameter(model: nn.Module) -> str | None:

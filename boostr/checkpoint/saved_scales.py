@@ -55,17 +55,19 @@ class StoredDequantized(StoredQuantized):
             weight.write_codes(rows, scheme.stored(codes))
 
 
-def write_scales(folder: Path, weights: Mapping[str, QuantizedWeight]) -> None:
-    """Write the scales and schemes of the weights that are saved as floats."""
+def write_scales(
+    folder: Path, weights: Mapping[str, QuantizedWeight], tensors: Mapping[str, Writable]
+) -> None:
+    """Write the schemes of the weights that are saved as floats, and their `scale_tensors`."""
     schemes = {k: json.dumps([w.scheme.format, w.scheme.granularity]) for k, w in weights.items()}
-    tensors: dict[str, Writable] = {}
-    for name, weight in weights.items():
-        if weight.scheme.format not in _SYMMETRIC:
-            tensors |= to_tensors(name, weight, Layout())
-        else:
-            tensors[name] = _lazy_scales(weight)
-            tensors |= {} if weight.order is None else {f"{name}_order": weight.order}
     write_safetensors(folder / SCALES, tensors, **schemes)
+
+
+def scale_tensors(name: str, weight: QuantizedWeight) -> dict[str, Writable]:
+    if weight.scheme.format not in _SYMMETRIC:
+        return to_tensors(name, weight, Layout())
+    order: dict[str, Writable] = {} if weight.order is None else {f"{name}_order": weight.order}
+    return {name: _lazy_scales(weight), **order}
 
 
 def _lazy_scales(weight: QuantizedWeight) -> LazyTensor:

@@ -13,6 +13,7 @@ from boostr.checkpoint.files import read_json
 from boostr.checkpoint.savable import savable
 from boostr.checkpoint.saved_scales import SCALES
 from boostr.checkpoint.source import Location, Source, is_gguf
+from boostr.checkpoint.teamwork import saving_to
 from boostr.checkpoint.tensors import (
     INDEX_SUFFIX,
     TORCH_WEIGHTS,
@@ -39,7 +40,8 @@ def save(
 ) -> None:
     """Save a model and its tokenizer, with any adapter merged into the saved weights.
 
-    A checkpoint that is already there is replaced only once the new one is complete.
+    A checkpoint that is already there is replaced only once the new one is complete. Every rank of
+    a split model must call this. The first writes the files that a whole model would give.
 
     Args:
         path: A folder, which transformers can also open, or a `.gguf` file for llama.cpp.
@@ -50,40 +52,49 @@ def save(
     Raises CheckpointError if the model would not load back the same, if the folder holds an
     adapter, or if it cannot be written. Raises TypeError for a model that is not boostr's.
     """
-    model = savable(unwrapped(model), as_adapter=False)
-    if is_gguf(path):
-        from boostr.checkpoint.gguf.writing import write_gguf
+    with saving_to(model := unwrapped(model), path) as writes:
+        if not writes:
+            return
+        model = savable(model, as_adapter=False)
+        if is_gguf(path):
+            from boostr.checkpoint.gguf.writing import write_gguf
 
-        return write_gguf(model, Path(os.path.expanduser(path)), max_shard_size)
-    if max_shard_size is not None:
-        raise ValueError("max_shard_size is only for GGUF files; a folder gets one file of weights")
-    with claimed(folder := output_folder(path)):
-        refuse_adapter_in(folder)
-        with replacing(folder, old_checkpoint_files(folder, model)) as staging:
-            write_checkpoint(model, staging, folder, compact=compact)
+            return write_gguf(model, Path(os.path.expanduser(path)), max_shard_size)
+        if max_shard_size is not None:
+            raise ValueError(
+                "max_shard_size is only for GGUF files; a folder gets one file of weights"
+            )
+        with claimed(folder := output_folder(path)):
+            refuse_adapter_in(folder)
+            with replacing(folder, old_checkpoint_files(folder, model)) as staging:
+                write_checkpoint(model, staging, folder, compact=compact)
 
 
 def save_adapter(model: Decoder, folder: Location) -> None:
     """Save the model's adapter and new tokens to `folder` in peft's format, replacing any there.
 
     If the base model's weights differ from its files, they are saved too, in a subfolder. So are
-    the tokenizer and the generation config, if they differ from the base's.
+    the tokenizer and the generation config, if they differ from the base's. Every rank of a split
+    model must call this.
 
     Raises ValueError if the model has no adapter, and CheckpointError if it would not load back
     the same, if the folder holds a checkpoint, or if it cannot be written.
     """
     if not has_adapter(model := unwrapped(model)):
         raise ValueError("this model has no adapter to save; use save, or call add_lora first")
-    model = savable(model, as_adapter=True)
-    with claimed(folder := output_folder(folder)):
-        refuse_checkpoint_in(folder)
-        base = adapter_saving.find_base(model, folder)
-        has_own = any((folder / name).exists() for name in _GENERATION_FILES)
-        inherits = base is not None and not has_own and _generates_like(model, base)
-        with replacing(folder, old_adapter_files(folder, model, base)) as staging:
-            adapter_saving.write_adapter(model, staging, folder, base)
-            if not inherits:
-                write_generation_files(model, staging)
+    with saving_to(model, folder) as writes:
+        if not writes:
+            return
+        model = savable(model, as_adapter=True)
+        with claimed(folder := output_folder(folder)):
+            refuse_checkpoint_in(folder)
+            base = adapter_saving.find_base(model, folder)
+            has_own = any((folder / name).exists() for name in _GENERATION_FILES)
+            inherits = base is not None and not has_own and _generates_like(model, base)
+            with replacing(folder, old_adapter_files(folder, model, base)) as staging:
+                adapter_saving.write_adapter(model, staging, folder, base)
+                if not inherits:
+                    write_generation_files(model, staging)
 
 
 def write_checkpoint(model: Decoder, staging: Path, folder: Path, *, compact: bool = False) -> None:

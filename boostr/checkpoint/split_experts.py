@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from boostr.checkpoint.quantized import StoredQuantized
+from boostr.checkpoint.slices import Ranges, within
 from boostr.checkpoint.tensors import StoredTensor, Tensors
 from boostr.quant.weights import QuantizedWeight
 
@@ -27,6 +28,21 @@ class _Joined(StoredQuantized):
 
     def unbind(self) -> list[Any]:
         return list(self.pieces)
+
+    def unit(self, dim: int) -> int:
+        unit, rows = self.pieces[0].unit(dim), self.pieces[0].shape[0]
+        return self.shape[0] if dim == 0 and rows % unit else unit
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        """The ranges must rise."""
+        pieces: list[Any] = []
+        first = 0
+        for piece in self.pieces:
+            shifted = tuple(range(run.start - first, run.stop - first) for run in ranges)
+            first += piece.shape[0]
+            if own := ranges if dim else within((range(piece.shape[0]),), shifted):
+                pieces.append(piece.cut(dim, own))
+        return replace(self, shape=self._shape_of_cut(dim, ranges), pieces=tuple(pieces))
 
     def read_weight(self, weight: QuantizedWeight) -> None:
         codes, scales = zip(*(piece.on_cpu().stored() for piece in self.pieces), strict=True)

@@ -8,6 +8,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,9 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from boostr.checkpoint import files
+from boostr.checkpoint import files, slices
 from boostr.checkpoint.atomic import write_steadily
 from boostr.checkpoint.files import damaged
+from boostr.checkpoint.slices import Ranges
 from boostr.checkpoint.source import Source
 from boostr.errors import CheckpointError
 
@@ -73,10 +75,10 @@ class StoredTensor:
     def unbind(self) -> list[Self]:
         """Return its slices along the first dimension."""
         size = math.prod(self.shape[1:]) * self.dtype.itemsize
-        slices = [None] * self.shape[0] if self.values is None else self.values.unbind()
+        held = [None] * self.shape[0] if self.values is None else self.values.unbind()
         return [
             replace(self, shape=self.shape[1:], offset=self.offset + i * size, values=values)
-            for i, values in enumerate(slices)
+            for i, values in enumerate(held)
         ]
 
     def reshaped(self, *shape: int) -> Self:
@@ -84,17 +86,30 @@ class StoredTensor:
             self, shape=shape, values=None if self.values is None else self.values.reshape(shape)
         )
 
+    def cut(self, dim: int, ranges: Ranges) -> "StoredTensor":
+        """Return these indices along one dimension. Reading it leaves the others in the file."""
+        shape = self._shape_of_cut(dim, ranges)
+        if self.values is not None:
+            parts = [self.values.narrow(dim, run.start, len(run)) for run in ranges]
+            values = parts[0] if len(parts) == 1 else torch.cat(parts, dim)
+            return StoredTensor(self.name, self.path, shape, self.dtype, values=values)
+        picks = tuple(ranges if d == dim else (range(n),) for d, n in enumerate(self.shape))
+        return _Sliced(self.name, self.path, shape, self.dtype, stored=self, picks=picks)
+
+    def _shape_of_cut(self, dim: int, ranges: Ranges) -> Shape:
+        return *self.shape[:dim], slices.length(ranges), *self.shape[dim + 1 :]
+
     def by_rows(self) -> "StoredTensor":
         """Return the same tensor, in a form from which a few rows are quick to read."""
         return self
 
     def read(self, rows: slice | None = None) -> Tensor:
-        """Return the whole tensor, or some rows of a matrix, on the CPU in its stored dtype."""
+        """Return the whole tensor, or some of its rows, on the CPU in its stored dtype."""
         if self.values is not None:
             return self.values if rows is None else self.values[rows]
-        shape = self.shape if rows is None else (rows.stop - rows.start, self.shape[1])
+        shape = self.shape if rows is None else (rows.stop - rows.start, *self.shape[1:])
         values = torch.empty(shape, dtype=self.dtype, device="cpu")
-        return self._fill(values, 0 if rows is None else rows.start * shape[1])
+        return self._fill(values, 0 if rows is None else rows.start * math.prod(shape[1:]))
 
     def read_into(self, target: Tensor) -> None:
         """Fill a contiguous tensor of any dtype, on any device."""
@@ -114,6 +129,9 @@ class StoredTensor:
             yield self._fill(buffer[: self.numel - start], start)
 
     def equals(self, other: "StoredTensor") -> bool:
+        are_plain = type(self) is type(other) is StoredTensor and self.values is None
+        if are_plain and other.values is None and replace(self, name=other.name) == other:
+            return True  # `torch.save` stores a tied tensor once
         pairs = zip(self.chunks(), other.chunks(), strict=True)
         is_alike = type(self) is type(other) and self.shape == other.shape
         return is_alike and all(bool((a == b).all()) for a, b in pairs)
@@ -133,6 +151,52 @@ class StoredTensor:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _Sliced(StoredTensor):
+    """Some indices along each dimension of a tensor in a file. It can only be read or cut again."""
+
+    stored: StoredTensor
+    picks: tuple[Ranges, ...]
+
+    def cut(self, dim: int, ranges: Ranges) -> "_Sliced":
+        picks = *self.picks[:dim], slices.within(self.picks[dim], ranges), *self.picks[dim + 1 :]
+        return replace(self, shape=self._shape_of_cut(dim, ranges), picks=picks)
+
+    def read(self, rows: slice | None = None) -> Tensor:
+        wanted = self if rows is None else self.cut(0, (range(rows.start, rows.stop),))
+        return wanted._fill(torch.empty(wanted.shape, dtype=self.dtype, device="cpu"), 0)
+
+    def read_into(self, target: Tensor) -> None:
+        if target.is_cpu and target.dtype == self.dtype:
+            self._fill(target, 0)
+            return
+        for rows in self._bands():
+            target.view(self.shape)[rows] = self.read(rows)
+
+    def chunks(self) -> Iterator[Tensor]:
+        return (self.read(rows).view(-1) for rows in self._bands())
+
+    def _bands(self) -> list[slice]:
+        count, height = self.shape[0], max(_CHUNK // math.prod(self.shape[1:]), 1)
+        return [slice(first, min(first + height, count)) for first in range(0, count, height)]
+
+    def _fill(self, target: Tensor, first_element: int) -> Tensor:
+        """Fill all of it. There is no other `first_element` than 0."""
+        whole = self.stored
+        for pairs in product(*map(slices.placed, self.picks)):
+            box, places = zip(*pairs, strict=True)
+            part = target.view(self.shape)[places]
+            if part.shape[1:] == self.shape[1:] == whole.shape[1:]:  # one run of bytes
+                whole._fill(part, box[0].start * math.prod(whole.shape[1:]))
+                continue
+            try:
+                with self.path.open("rb") as file:
+                    slices.read_box(file, whole.offset, whole.shape, box, part)
+            except EOFError:
+                raise files.truncated(self.path, f"inside the tensor {self.name}") from None
+        return target
+
+
+@dataclass(frozen=True, kw_only=True)
 class TransposedTensor(StoredTensor):
     """A matrix or a stack of them, whose last two dimensions are swapped in the file."""
 
@@ -148,6 +212,10 @@ class TransposedTensor(StoredTensor):
 
     def unbind(self) -> list[Self]:
         return [self.of(matrix) for matrix in self.stored.unbind()]
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        last = len(self.shape) - 1
+        return self.of(self.stored.cut({last: last - 1, last - 1: last}.get(dim, dim), ranges))
 
     def by_rows(self) -> StoredTensor:
         return StoredTensor(self.name, self.path, self.shape, self.dtype, values=self.read())
@@ -275,6 +343,7 @@ class LazyTensor:
     shape: Shape
     dtype: torch.dtype
     parts: Callable[[], Iterable[Tensor]]
+    is_gathered: bool = False  # from ranks, along with its neighbours in the mapping to write
 
 
 Writable = Tensor | LazyTensor | StoredTensor
@@ -290,25 +359,29 @@ def write_safetensors(path: Path, tensors: Mapping[str, Writable], **metadata: s
     # Putting the widest dtypes first aligns every tensor.
     ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    end = 0
+    starts, end = {}, 0
     for name, tensor in ordered:
         if (is_meta := getattr(tensor, "is_meta", False)) or tensor.dtype not in dtype_names:
             cause = "on the meta device it has no values" if is_meta else f"it is {tensor.dtype}"
             raise CheckpointError(f"cannot save {name}: {cause}")
+        starts[name] = end
         span = [end, end := end + math.prod(tensor.shape) * tensor.dtype.itemsize]
         entries[name] = dict(dtype=dtype_names[tensor.dtype], shape=tensor.shape, data_offsets=span)
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
         file.write(len(header).to_bytes(8, "little") + header)
-        for tensor in (tensor for _, tensor in ordered if all(tensor.shape)):
-            for values in _parts_of(tensor):
+        is_gathered = any(getattr(tensor, "is_gathered", False) for _, tensor in ordered)
+        for name, tensor in tensors.items() if is_gathered else ordered:
+            if is_gathered:
+                file.seek(8 + len(header) + starts[name])
+            for values in parts_of(tensor) if all(tensor.shape) else ():
                 flat = values.detach().contiguous().as_strided([values.numel()], [1])
                 for part in flat.view(torch.uint8).split(_IO_BYTES):
                     write_steadily(file, part.cpu().numpy().data)
 
 
-def _parts_of(tensor: Writable) -> Iterable[Tensor]:
+def parts_of(tensor: Writable) -> Iterable[Tensor]:
     if isinstance(tensor, Tensor):  # a transposed stack is copied one matrix at a time
         return (
             tensor.detach().unbind()

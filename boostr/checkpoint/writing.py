@@ -5,7 +5,7 @@ Tensors that boostr does not run, such as a vision tower's, are copied from the 
 
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from boostr.checkpoint import quantized_writing, saved_scales
 from boostr.checkpoint.files import read_json, write_json
+from boostr.checkpoint.gathering import Weight, WholeState
 from boostr.checkpoint.matching import HEAD
 from boostr.checkpoint.quantization_config import KEY, Layout, Modules, choose_layout, read_groups
 from boostr.checkpoint.reading import GENERATION_CONFIG, Checkpoint, read_checkpoint
@@ -30,7 +31,7 @@ from boostr.checkpoint.tensors import (
     write_safetensors,
 )
 from boostr.errors import CheckpointError
-from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name, plain_state
+from boostr.lora.surgery import State, adapted_layers, is_tied, plain_name
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.layers import Mamba2Mixer, Router
@@ -59,31 +60,52 @@ def write_weights(
     family = find_family(model.config.model_type).inside(outer["model_type"] if outer else None)
     unties = merged and {"embed_tokens", "lm_head"} & adapted_layers(model).keys()
     config = replace(model.config, tie_word_embeddings=is_tied(model) and not unties)
-    state = plain_state(model, merged=merged)
-    # Only GGUF has a form for a weight in several formats.
-    state |= {key: w.dequantize() for key, w in state.items() if isinstance(w, JoinedWeight)}
-    state = _renamed(model, family, state)
+    whole, stacks = WholeState(model, merged=merged), _weights_of(model, STACKS)
+
+    def named(key: str, weight: Weight, *, values: bool = True) -> State:
+        if isinstance(weight, JoinedWeight):  # only GGUF has a form for several formats
+            shell = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+            weight = weight.dequantize() if values and weight.device.type != "meta" else shell
+        return _renamed(stacks, family, {key: weight})
+
+    state = {n: v for item in whole.shells.items() for n, v in named(*item, values=False).items()}
     # transformers renames a multimodal model's modules, and peft cannot adapt packed layers.
     layout = _layout(model, family, state, original, bool(outer) or not merged, compact)
     omits_head = config.tie_word_embeddings and config.transformers_ties
-    tensors = _unread(original, layout) if original else {}
-    as_floats = {}
-    for name, value in state.items():
-        module = name.removesuffix(".weight")
-        if omits_head and name == family.checkpoint_name(HEAD):
-            if isinstance(value, QuantizedWeight) and module in layout.unpacked:
-                tensors[f"{name}_scale"] = value.stored()[1]  # transformers ties only the codes
-        elif isinstance(value, Tensor):
-            tensors[name] = value.mT if family.is_transposed(name) else value
-        elif module in layout.as_floats:
-            tensors[name] = _dequantized(value, family.is_transposed(name))
-            as_floats[name] = value
-        else:
-            tensors |= quantized_writing.to_tensors(name, value, layout)
-    notes = {saved_scales.HAS_SCALES: "1"} if as_floats else {}
+    omitted = family.checkpoint_name(HEAD) if omits_head else None
+
+    def as_floats(weights: State) -> dict[str, QuantizedWeight]:
+        return {
+            name: value
+            for name, value in weights.items()
+            if isinstance(value, QuantizedWeight) and name != omitted
+            if name.removesuffix(".weight") in layout.as_floats
+        }
+
+    def stored(key: str, weight: Weight) -> dict[str, Writable]:
+        tensors: dict[str, Writable] = {}
+        for name, value in named(key, weight).items():
+            module = name.removesuffix(".weight")
+            if name == omitted:
+                if isinstance(value, QuantizedWeight) and module in layout.unpacked:
+                    tensors[f"{name}_scale"] = value.stored()[1]  # transformers ties only the codes
+            elif isinstance(value, Tensor):
+                tensors[name] = value.mT if family.is_transposed(name) else value
+            elif module in layout.as_floats:
+                tensors[name] = _dequantized(value, family.is_transposed(name))
+            else:
+                tensors |= quantized_writing.to_tensors(name, value, layout)
+        return tensors
+
+    def scales(key: str, weight: Weight) -> dict[str, Writable]:
+        pairs = as_floats(named(key, weight, values=False)).items()
+        return {n: t for pair in pairs for n, t in saved_scales.scale_tensors(*pair).items()}
+
+    tensors = (_unread(original, layout) if original else {}) | whole.converted(stored)
+    notes = {saved_scales.HAS_SCALES: "1"} if as_floats(state) else {}
     write_safetensors(folder / WEIGHTS, tensors, **notes)
-    if as_floats:
-        saved_scales.write_scales(folder, as_floats)
+    if notes:
+        saved_scales.write_scales(folder, as_floats(state), whole.converted(scales))
     write_json(folder / "config.json", _config_json(config, model.dtype, layout, outer))
     for path in original.processor_files if original else ():
         shutil.copyfile(path, folder / path.name)
@@ -120,9 +142,9 @@ def _unread(original: Checkpoint, layout: Layout) -> dict[str, Writable]:
     return dict(original.unread)
 
 
-def _renamed(model: Decoder, family: Family, state: State) -> State:
+def _renamed(stacks: Container[str], family: Family, state: State) -> State:
     """Use the checkpoint's names, and split each stack that it stores as a tensor per expert."""
-    stacks, renamed = _weights_of(model, STACKS), State()
+    renamed = State()
     for key, value in state.items():
         name = family.checkpoint_name(key)
         if key in stacks and (names := expert_names(name, value.shape[0])) != [name]:
@@ -151,7 +173,7 @@ def _layout(
 
     def modules_of(*kinds: type[nn.Module]) -> dict[str, str]:
         """Map each such layer's name in the checkpoint to that of its weight."""
-        names = _renamed(model, family, _weights_of(model, kinds))
+        names = _renamed(_weights_of(model, STACKS), family, _weights_of(model, kinds))
         return {name.removesuffix(".weight"): name for name in names}
 
     names = modules_of(*PROJECTIONS, *STACKS, Router, *TABLES)

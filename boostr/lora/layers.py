@@ -12,8 +12,9 @@ from boostr import ops
 from boostr.models.layers import Linear
 from boostr.models.layers.embedding import apply_gain
 from boostr.models.layers.heads import HeadProduct, head_product_of, plus_low_rank
-from boostr.models.layers.linear import Head, StackedLinear
+from boostr.models.layers.linear import Head, StackedLinear, computes_loss
 from boostr.models.overrides import runs_as
+from boostr.models.parallel import Share, shares
 from boostr.ops.arguments import wide_dtype
 from boostr.ops.loss import cross_entropy
 from boostr.ops.low_rank import add_low_rank
@@ -26,16 +27,30 @@ _PLAIN = Linear.forward, Head.forward
 FORWARDED = ("weight", "bias", "in_features", "out_features", "num_embeddings", "embedding_dim")
 
 
+def table_share(layer: nn.Module) -> Share | None:
+    """Return which rows this rank holds of a split embedding or head, or None for other layers."""
+    return shares(layer).get("weight") if "_split" in vars(layer) else None
+
+
+def outer_shape(layer: Any) -> tuple[int, ...]:
+    """Return the shape of the weight that the layer acts as. A split table acts as a whole one."""
+    layer = getattr(layer, "base_layer", layer)
+    return tuple((table_share(layer) or layer.weight).shape)
+
+
 class Adapted(nn.Module):
     """Adds scale * lora_B [N, R] @ lora_A [R, K] to the weight of `base_layer`.
 
     The factors are fp32 on any base, so that any optimiser can train them. They start as zeros.
+
+    On a rank's share of a projection, the factor on the side that is cut is a share too, and the
+    other is copied. On a split embedding or head, both are copied.
     """
 
     def __init__(self, base: Base, rank: int, scale: float, dropout: float = 0.0) -> None:
         super().__init__()
         self.base_layer, self.scale, self.dropout = base, scale, dropout
-        *stack, outputs, inputs = base.weight.shape[:: -1 if isinstance(base, TABLES) else 1]
+        *stack, outputs, inputs = outer_shape(base)[:: -1 if isinstance(base, TABLES) else 1]
         dtype, device = torch.promote_types(base.weight.dtype, torch.float32), base.weight.device
         self.lora_A = nn.Parameter(torch.zeros(*stack, rank, inputs, dtype=dtype, device=device))
         self.lora_B = nn.Parameter(torch.zeros(*stack, outputs, rank, dtype=dtype, device=device))
@@ -53,9 +68,24 @@ class Adapted(nn.Module):
     def extra_repr(self) -> str:
         return f"rank={self.rank}, scale={self.scale:g}, dropout={self.dropout:g}"
 
-    def initialize(self) -> None:
-        """Make one factor random and leave the other zero, as peft does."""
-        nn.init.kaiming_uniform_(self.lora_A.detach().flatten(0, -2), math.sqrt(5))
+    def factor_shares(self, weight: Share) -> dict[str, Share]:
+        """Return the share of the factor that is cut along with the weight."""
+        *stack, outputs, inputs = weight.shape
+        if weight.dim == len(stack):
+            return {"lora_B": weight.along((*stack, outputs, self.rank), weight.dim)}
+        return {"lora_A": weight.along((*stack, self.rank, inputs), weight.dim)}
+
+    def initialize(self, weight: Share | None = None) -> None:
+        """Make one factor random and leave the other zero, as peft does.
+
+        `weight` is the share of the base's weight. The whole factor is drawn on every rank.
+        """
+        own = self.lora_A.detach()
+        share = self.factor_shares(weight).get("lora_A") if weight else None
+        whole = own if share is None else own.new_empty(share.shape)
+        nn.init.kaiming_uniform_(whole.flatten(0, -2), math.sqrt(5))
+        if share is not None:
+            own.copy_(share.take(whole))
 
     def _dropped(self, x: Tensor) -> Tensor:
         return F.dropout(x, self.dropout) if self.training and self.dropout else x
@@ -63,7 +93,12 @@ class Adapted(nn.Module):
     def update(self) -> Tensor:
         """Return the low-rank update, in the layout of the base's weight."""
         dtype = wide_dtype(self.lora_A)
-        return self.lora_B.to(dtype) @ self.lora_A.to(dtype) * self.scale
+        down, up = self.lora_A.to(dtype), self.lora_B.to(dtype)
+        if (tokens := table_share(self.base_layer)) and isinstance(self.base_layer, TABLES):
+            down = tokens.along(down.shape, 1).take(down)
+        elif tokens:
+            up = tokens.along(up.shape, 0).take(up)
+        return up @ down * self.scale
 
     @torch.no_grad()
     def merged_weight(self) -> Tensor:
@@ -107,7 +142,8 @@ class AdaptedLinear(Adapted):
 
     def _loss(self, x: Tensor, labels: Tensor, **loss: Any) -> Tensor:
         base: Any = self.base_layer
-        if not (runs_as(base, Head.forward) or runs_as(base, QuantizedHead.forward)):
+        is_split = "_split" in vars(base) and computes_loss(base)
+        if not (is_split or runs_as(base, Head.forward) or runs_as(base, QuantizedHead.forward)):
             return cross_entropy(self._projected(x), labels, **loss)
         narrow, up = self._narrowed(x, self.lora_A.dtype).to(x.dtype), self.lora_B.to(x.dtype)
         if loss.get("narrow") is not None:  # two low-rank terms are one of their total rank
@@ -128,7 +164,7 @@ class AdaptedLinear(Adapted):
 class AdaptedEmbedding(Adapted):
     """An adapted embedding, for which K is the size of the vocabulary."""
 
-    def initialize(self) -> None:
+    def initialize(self, weight: Share | None = None) -> None:
         nn.init.normal_(self.lora_B)
 
     def update(self) -> Tensor:

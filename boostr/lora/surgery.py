@@ -19,10 +19,13 @@ from boostr.lora.stacks import AdaptedStack, expert_targets, share_down_factors
 from boostr.lora.token_rows import TokenRows
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
+from boostr.models.parallel import group_of, shares
+from boostr.models.parallel.draws import agree_on_draws
 from boostr.models.wrappers import plain_path
 from boostr.quant.layers import STACKS, TABLES, QuantizedLayer
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight
+from boostr.runtime import ranks
 
 # The layers with a row for each token. Only Gemma 4's small models have the last.
 TABLE_PATHS = "embed_tokens", "lm_head", "embed_tokens_per_layer"
@@ -42,7 +45,8 @@ def add_lora(
 ) -> Decoder:
     """Add a LoRA adapter to the model in place, freeze everything else, and return the model.
 
-    The rows of any new tokens stay trainable.
+    The rows of any new tokens stay trainable. Every rank of a split model must call this. They
+    all draw the factors from the first one's generator.
 
     Args:
         model: A float or quantised model that has no adapter yet.
@@ -64,11 +68,16 @@ def add_lora(
         raise ValueError("this model already has an adapter; train that, or call merge_lora first")
     stacks = expert_targets(model, dropout) if validated("experts", experts, bool) else []
     paths = [] if stacks and targets in ([], ()) else _targeted(model, targets)
+    if group := group_of(model):
+        settings = rank, alpha, dropout, [*paths, *stacks]
+        ranks.team(group.mesh).same(settings, "the arguments of add_lora")
+        agree_on_draws(group, model.device)
     model.requires_grad_(False)
     for table in token_layers(model).values():
         table.lora_rows.requires_grad_()
+    cuts = shares(model)
     for path in dict.fromkeys([*paths, *stacks]):
-        adapt(model, path, rank, alpha / rank, dropout).initialize()
+        adapt(model, path, rank, alpha / rank, dropout).initialize(cuts.get(f"{path}.weight"))
     if stacks:
         share_down_factors(model)
     gather_factors(model)

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr import ops
-from boostr.lora.layers import FORWARDED, Base
+from boostr.lora.layers import FORWARDED, Base, outer_shape, table_share
 from boostr.models.layers.embedding import apply_gain
 from boostr.models.layers.linear import computes_loss
 from boostr.ops.arguments import wide_dtype
+from boostr.ops.collectives import all_reduce
 from boostr.ops.loss import cross_entropy, loss_in_chunks
 from boostr.quant.resizing import with_rows
 from boostr.quant.weights import QuantizedWeight
@@ -26,6 +27,20 @@ def rows_of(weight: Any, ids: Tensor) -> Tensor:
     if isinstance(weight, QuantizedWeight):
         return weight.look_up(ids, torch.float32)
     return F.embedding(ids, weight).to(wide_dtype(weight))
+
+
+def table_rows(table: Any, ids: Tensor, held: Any = None) -> Tensor:
+    """Return `rows_of` a layer's weight, or of `held`, which has as many rows.
+
+    Every rank of a split table must call this, and gets all the rows.
+    """
+    held = table.weight if held is None else held
+    if (share := table_share(getattr(table, "base_layer", table))) is None:
+        return rows_of(held, ids)
+    [own] = share.ranges
+    nearest = ids.clamp(own.start, own.stop - 1)
+    rows = rows_of(held, nearest - own.start).masked_fill((nearest != ids)[:, None], 0)
+    return all_reduce(rows, share.group)
 
 
 class TokenRows(nn.Module):
@@ -53,9 +68,14 @@ class TokenRows(nn.Module):
     def merged_weight(self) -> Tensor | QuantizedWeight:
         """Return a copy of the base's weight that holds the rows, in the weight's own format."""
         weight: Any = self.base_layer.weight
+        ids, rows = self.ids, self.lora_rows.detach()
+        if share := table_share(self.base_layer):
+            [own] = share.ranges
+            is_own = (own.start <= ids) & (ids < own.stop)
+            ids, rows = ids[is_own] - own.start, rows[is_own]
         if isinstance(weight, QuantizedWeight):
-            return with_rows(weight, self.ids, self.lora_rows)
-        merged: Tensor = weight.index_copy(0, self.ids, self.lora_rows.to(weight.dtype))
+            return with_rows(weight, ids, rows) if len(ids) else weight
+        merged: Tensor = weight.index_copy(0, ids, rows.to(weight.dtype))
         return merged
 
 
@@ -65,7 +85,7 @@ class TokenRowsEmbedding(TokenRows):
 
     def __init__(self, base: Base, ids: list[int], rows: nn.Parameter) -> None:
         super().__init__(base, ids, rows)
-        places = self.ids.new_zeros(base.weight.shape[0], 1)
+        places = self.ids.new_zeros(outer_shape(base)[0], 1)
         places[self.ids, 0] = torch.arange(len(ids), device=rows.device)
         has_row = torch.zeros_like(places, dtype=torch.float32).index_fill_(0, self.ids, 1)
         self.register_buffer("places", places, persistent=False)
@@ -101,7 +121,7 @@ class TokenRowsHead(TokenRows):
         if len(self.ids) > _FEW or loss.get("up") is not None:
             return loss_in_chunks(self._logits, x, labels, self.out_features, **loss)
         # The change to the rows is a low-rank term, whose second factor only picks their columns.
-        change = self.lora_rows - rows_of(self.base_layer.weight, self.ids)
+        change = self.lora_rows - table_rows(self.base_layer, self.ids)
         up = x.new_zeros(self.out_features, len(self.ids))
         up[self.ids, torch.arange(len(self.ids), device=x.device)] = 1
         narrow = ops.linear(x, change.to(x.dtype)).to(x.dtype)  # autocast may give another dtype
@@ -112,6 +132,8 @@ class TokenRowsHead(TokenRows):
 
     def as_plain(self) -> nn.Module:
         """Return a stand-in for code that reads a head's weight. Gradients reach the rows."""
+        if table_share(self.base_layer):
+            raise ValueError("this head is split over ranks, so no rank has its whole weight")
         weight, plain = self.weight, nn.Module()
         floats = weight if isinstance(weight, Tensor) else weight.dequantize()
         merged = floats.index_copy(0, self.ids, self.lora_rows.to(floats.dtype))
@@ -130,4 +152,6 @@ class TokenRowsHead(TokenRows):
     def _columns(self, x: Tensor) -> Tensor:
         """Return the tokens' logits [..., C]."""
         columns, bias = ops.linear(x.to(self.lora_rows.dtype), self.lora_rows), self.bias
-        return columns if bias is None else columns + F.embedding(self.ids, bias[:, None])[:, 0]
+        return (
+            columns if bias is None else columns + table_rows(self, self.ids, bias[:, None])[:, 0]
+        )

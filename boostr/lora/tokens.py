@@ -11,15 +11,18 @@ from boostr.data.added_tokens import Extension, listed_tokens
 from boostr.data.end_tokens import listed_ends
 from boostr.keywords import Flag, validated
 from boostr.lora import surgery
-from boostr.lora.layers import Adapted, Base
-from boostr.lora.token_rows import TokenRows, TokenRowsEmbedding, TokenRowsHead, rows_of
+from boostr.lora.layers import Adapted, Base, outer_shape, table_share
+from boostr.lora.token_rows import TokenRows, TokenRowsEmbedding, TokenRowsHead, table_rows
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
+from boostr.models.parallel import group_of
+from boostr.models.parallel.resizing import set_table_rows
 from boostr.ops import integer
 from boostr.quant.layers import TABLES
 from boostr.quant.resizing import has_separate_rows, resized
 from boostr.quant.surgery import dequantize
 from boostr.quant.weights import QuantizedWeight
+from boostr.runtime import ranks
 from boostr.runtime.memory import allocate, require_memory
 
 Rows = Mapping[int, Tensor]  # a row [K] for each token's id
@@ -38,7 +41,7 @@ def add_tokens(
 
     The tokens' rows in the embedding and the head become a part of the model's adapter, and train.
     A model with nothing frozen gets all else frozen, as by `add_lora`. To train every weight, call
-    `model.requires_grad_()` afterwards.
+    `model.requires_grad_()` afterwards. Every rank of a split model must call this.
 
     Args:
         tokens: One that the tokenizer has already keeps its id and its values, and trains too.
@@ -63,11 +66,14 @@ def add_tokens(
             )
         if not isinstance(layer, Base | TokenRows):
             raise ValueError(f"cannot add tokens to {path}, which is a {type(layer).__name__}")
+    team = ranks.team(group.mesh if (group := group_of(model)) else None)
+    team.same(wanted, "the tokens to add")
     extension, size = Extension(model.tokenizer, wanted), model.num_embeddings
     # A tokenizer may be ahead of the tables. Every row that they gain must get a sound value.
     ids = sorted({*extension.ids.values(), *range(size, max(extension.ids.values()) + 1)})
     rows = {path: _first_rows(model, path, ids, extension) for path in surgery.tables(model)}
-    grow(model, max(size, ids[-1] + 1))
+    with team.together():
+        grow(model, max(size, ids[-1] + 1))
     if not surgery.has_adapter(model) and all(p.requires_grad for p in model.parameters()):
         model.requires_grad_(False)
     train_rows(model, rows)
@@ -83,22 +89,23 @@ def add_tokens(
 def grow(model: Decoder, size: int) -> None:
     """Give the tables at least `size` rows. The new ones are placeholders for `train_rows`."""
     layers = {path: _base(layer) for path, layer in surgery.tables(model).items()}
-    weights = [layer.weight for layer in layers.values()]
-    needed = sum(w.nbytes for w in dict.fromkeys(weights) if w.shape[0] < size)
+    weights = [layer.weight for layer in layers.values() if outer_shape(layer)[0] < size]
+    needed = sum(w.nbytes for w in dict.fromkeys(weights))
     require_memory("a larger vocabulary", needed, model.device, lambda _: "free some memory")
     model.cache_pool.clear()
     _separate_rows(model)
     grown: dict[Any, Any] = {}  # tied layers stay tied
     for layer in map(_base, surgery.tables(model).values()):
-        if (old := layer.weight).shape[0] >= size:
+        if outer_shape(layer)[0] >= size:
             continue
+        old, share, rows = layer.weight, table_share(layer), len(set_table_rows(layer, size))
         if old not in grown:
-            grown[old] = _padded(old, size) if isinstance(old, Tensor) else resized(old, size)
+            grown[old] = _padded(old, rows) if isinstance(old, Tensor) else resized(old, rows)
         layer.weight = grown[old]
-        setattr(layer, "num_embeddings" if isinstance(layer, TABLES) else "out_features", size)
         if (bias := getattr(layer, "bias", None)) is not None:
-            layer.bias = _padded(bias, size)
-            layer.bias[len(bias) :] = bias.mean()
+            whole = share.along(share.shape[:1], 0).gather(bias) if share else bias
+            layer.bias = _padded(bias, rows)
+            layer.bias[len(bias) :] = whole.mean()
     model.set_vocab_size(model.num_embeddings)
 
 
@@ -137,9 +144,9 @@ def rate_factors(model: Decoder) -> dict[str, float]:
     """
     factors = {}
     for path, layer in surgery.token_layers(model).items():
-        half = layer.weight.shape[0] // 2 + 1  # the end of a table may be padding
+        half = outer_shape(layer)[0] // 2 + 1  # the end of a table may be padding
         sample = torch.arange(0, half, half // 256 + 1, device=layer.ids.device)
-        size = rows_of(layer.weight, sample).square().mean().sqrt().nan_to_num(0, 0).item()
+        size = table_rows(layer, sample).square().mean().sqrt().nan_to_num(0, 0).item()
         factors[f"{path}.lora_rows"] = 2.0 ** round(math.log2(max(_RATE_PER_SIZE * size, 1)))
     return factors
 
@@ -152,17 +159,17 @@ def _first_rows(model: Decoder, path: str, ids: Sequence[int], extension: Extens
     take at most 1 / N of the probability. A table that is only looked up does better with the mean
     of the pieces that the token was split into, which keeps some of its meaning.
     """
-    weight = _base(model.get_submodule(path)).weight
-    known = min(extension.first, weight.shape[0])  # any rows after those are padding
+    weight = (table := _base(model.get_submodule(path))).weight
+    known = min(extension.first, outer_shape(table)[0])  # any rows after those are padding
     every = torch.arange(known, device=weight.device)
     bands = integer.bands((known, weight.shape[1]), _BAND)
-    mean = torch.stack([rows_of(weight, every[band]).sum(0) for band in bands]).sum(0) / known
+    mean = torch.stack([table_rows(table, every[band]).sum(0) for band in bands]).sum(0) / known
     scores = path == "lm_head" or (path == "embed_tokens" and surgery.is_tied(model))
     pieces = {} if scores else {i: extension.pieces[token] for token, i in extension.ids.items()}
     rows = {}
     for token in ids:
         sources = [token] if token < known else [i for i in pieces.get(token, ()) if i < known]
-        rows[token] = rows_of(weight, every[sources]).mean(0) if sources else mean
+        rows[token] = table_rows(table, every[sources]).mean(0) if sources else mean
     return rows
 
 

@@ -108,5 +108,27 @@ class JoinedWeight(QuantizedWeight):
         return permute_columns(torch.cat(outputs, -1), self.rows)
 
 
+def rows_of_pieces(
+    shapes: Sequence[Sequence[int]], rows: Tensor, heads: int | None
+) -> tuple[list[Tensor], Tensor, int | None]:
+    """Cut a JoinedWeight, whose pieces have these shapes, down to some of its `rows`.
+
+    Returns the rows that each piece keeps, and the `rows` and `heads` of the smaller weight.
+    """
+    needed, places = rows.long().unique(return_inverse=True)
+    counts = [shape[-2] for shape in shapes]
+    if heads:
+        counts[0] = heads * shapes[0][-1]
+    held, first = [], 0
+    for count in counts:
+        held.append(needed[(first <= needed) & (needed < first + count)] - first)
+        first += count
+    if heads:
+        own, height = (held[0] // shapes[0][-1]).unique(), shapes[0][-2] // heads
+        held[0] = (own[:, None] * height + torch.arange(height, device="cpu")).flatten()
+        heads = len(own)
+    return held, places, heads
+
+
 def _own_name(name: str, piece: int) -> str:
     return f"{name}_{piece}" if piece and name != "like" else name

@@ -9,6 +9,7 @@ from boostr.models.layers.embedding import Embedding, apply_gain
 from boostr.models.layers.heads import HeadProduct
 from boostr.models.layers.linear import Head, Linear, StackedLinear
 from boostr.models.overrides import runs_as
+from boostr.models.parallel import carry_split
 from boostr.ops.loss import loss_in_chunks
 from boostr.quant.weights import IntWeight, QuantizedWeight, StackedWeight
 
@@ -25,7 +26,7 @@ class QuantizedLayer(nn.Module):
         with torch.device("meta"):
             layer = self._float_layer()
         layer.weight = weight
-        return layer.train(self.training)
+        return carry_split(self, layer).train(self.training)
 
     def _float_layer(self) -> nn.Module:
         raise NotImplementedError

@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
+from boostr.models.parallel import group_of, shares
+from boostr.models.registry import find_family
 from boostr.models.wrappers import plain_path
 from boostr.ops.formats import FORMATS
 
@@ -94,8 +98,7 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
     plain = {path.removesuffix(".base_layer"): weight for path, weight in weights.items()}
     is_tied = plain.get("lm_head") is plain.get("embed_tokens")
     experts = max((w.shape[0] for w in weights.values() if len(w.shape) == 3), default=0)
-    attention = (layer for layer in model.layers[0].modules() if hasattr(layer, "kv_heads"))
-    sharing = next((layer.heads // layer.kv_heads for layer in attention), 0)
+    sharing, cuts = _sharing(model), shares(model)
 
     def type_of(path: str, role: str | None) -> str:
         if role == "head" or (role == "embedding" and is_tied):
@@ -110,7 +113,7 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
 
     formats = {}
     for path, role in roles.items():
-        kind, width = type_of(path, role), weights[path].shape[-1]
+        kind, width = type_of(path, role), cuts.get(f"{path}.weight", weights[path]).shape[-1]
         if width % 256:
             kind = _FALLBACKS.get(kind, kind)
         elif _has_reordered_columns(model, path):
@@ -119,6 +122,14 @@ def formats_of(mix: str, model: Any, layers: Mapping[str, Any]) -> dict[str, str
         if role != "float" and width % FORMATS[name].size == 0:
             formats[path] = name
     return formats
+
+
+def _sharing(model: Any) -> int:
+    if group_of(model) is not None:  # a rank's heads may be in another ratio
+        with torch.device("meta"):
+            model = find_family(model.config.model_type).build(model.config)
+    attention = (layer for layer in model.layers[0].modules() if hasattr(layer, "kv_heads"))
+    return next((layer.heads // layer.kv_heads for layer in attention), 0)
 
 
 def mix_of(model: Any, layers: Mapping[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from boostr.quant.weights import Fp8Weight, IntWeight, QuantizedWeight, give_mem
 
 def has_separate_rows(weight: QuantizedWeight) -> bool:
     """Return whether no rows share a scale, which the functions below need."""
+    weight = weight.cut.whole if weight.cut else weight
     return isinstance(weight, IntWeight | Fp8Weight) and weight.scheme.block(weight.shape)[0] == 1
 
 

@@ -1,6 +1,7 @@
 """Quantisation schemes for a weight [N, K]. Each value is a low-precision code times a scale."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated
@@ -67,6 +68,14 @@ class Scheme:
 
     def grid(self, shape: tuple[int, ...]) -> Block:
         return grid_of(shape, self.block(shape))
+
+    def unit(self, shape: tuple[int, ...], dim: int) -> int:
+        """Return how many rows (dim 0) or columns (1) must stay together when a matrix is cut.
+
+        A scale that all of them share is no obstacle, since each part can have a copy.
+        """
+        packed = self.layout.size if dim and self.format != "fp8" else 1
+        return math.lcm(packed, self.block(shape)[dim] if self.grid(shape)[dim] > 1 else 1)
 
     def grouped(self, rows: Tensor) -> Tensor:
         """Reshape rows to [N, groups, group size], padding the last group with zeros."""

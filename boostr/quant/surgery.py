@@ -11,6 +11,7 @@ from boostr.models.layers import Linear
 from boostr.models.layers.embedding import Embedding
 from boostr.models.layers.linear import Head, StackedLinear
 from boostr.models.overrides import forward_of
+from boostr.models.parallel import Share, carry_split, shares
 from boostr.quant.layers import (
     QuantizedEmbedding,
     QuantizedHead,
@@ -19,6 +20,7 @@ from boostr.quant.layers import (
     QuantizedStack,
 )
 from boostr.quant.mixes import MIXES
+from boostr.quant.parts import part_of
 from boostr.quant.schemes import GROUP_SIZE, MXFP4, Recipe
 from boostr.quant.weights import QuantizedWeight, new_weight
 from boostr.runtime.memory import require_memory
@@ -37,8 +39,21 @@ def float_layers(model: nn.Module) -> dict[str, FloatLayer]:
         for path, layer in model.named_modules(remove_duplicate=False)
         if isinstance(layer, FloatLayer)
         and "weight" in dict(layer.named_parameters(recurse=False))
-        and forward_of(layer) in _PLAIN
+        and _unsplit_forward(layer) in _PLAIN
     }
+
+
+def _unsplit_forward(layer: nn.Module) -> object:
+    forward = forward_of(layer)
+    return getattr(forward, "__wrapped__", None) if "_split" in vars(layer) else forward
+
+
+def shares_by_tensor(model: nn.Module) -> dict[Tensor, Share]:
+    """Return the shares of a split model's float tensors. A whole model has none."""
+    if not (by_name := shares(model)):
+        return {}
+    state = model.state_dict(keep_vars=True)
+    return {state[name]: share for name, share in by_name.items() if name in state}
 
 
 def quantized_layers(model: nn.Module) -> dict[str, QuantizedLayer]:
@@ -96,9 +111,8 @@ def follows(model: Decoder, weights: Mapping[Tensor, QuantizedWeight], recipe: R
     if recipe.format not in MIXES:
         return (recipe.format, recipe.group_size) == (rounded_format(weights.values()), GROUP_SIZE)
     layers = float_layers(model)
-    held = {
-        p: weights[layer.weight].scheme for p, layer in layers.items() if layer.weight in weights
-    }
+    wholes = {floats: w.cut.whole if w.cut else w for floats, w in weights.items()}
+    held = {p: wholes[layer.weight].scheme for p, layer in layers.items() if layer.weight in wholes}
     pairs = {(path, scheme) for path, scheme in held.items() if scheme != MXFP4}
     agreeing = {mix: len(pairs & {*Recipe(mix).schemes(model, layers).items()}) for mix in MIXES}
     return agreeing[recipe.format] == max(agreeing.values()) > len(pairs) / 2
@@ -120,10 +134,11 @@ def planned(model: nn.Module, recipe: Recipe) -> dict[Tensor, QuantizedWeight]:
     if skipped := list(filter(recipe.covers, foreign)):
         names = ", ".join(skipped[:3]) + ", ..." * (len(skipped) > 3)
         warnings.warn(f"layers with code of their own stay in float: {names}", stacklevel=3)
-    return {
-        layers[path].weight: new_weight(layers[path].weight.shape, scheme)
-        for path, scheme in recipe.schemes(model, layers).items()
-    }
+    cuts, weights = shares_by_tensor(model), dict[Tensor, QuantizedWeight]()
+    for path, scheme in recipe.schemes(model, layers).items():
+        share = cuts.get(floats := layers[path].weight)
+        weights[floats] = part_of(new_weight((share or floats).shape, scheme), share)
+    return weights
 
 
 def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None:
@@ -139,7 +154,7 @@ def swap_in(model: nn.Module, weights: Mapping[Tensor, QuantizedWeight]) -> None
         else:
             kind = QuantizedHead if isinstance(layer, Head) else QuantizedLinear
             new = kind(weight, layer.bias, precise=not _PRECISE.isdisjoint(path.split(".")))
-        model.set_submodule(path, new.train(layer.training))
+        model.set_submodule(path, carry_split(layer, new).train(layer.training))
 
 
 def dequantize(model: nn.Module, only: QuantizedWeight | None = None) -> None:

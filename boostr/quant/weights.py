@@ -3,10 +3,12 @@
 Codes and scales are stored as their raw bits in integer buffers, which `.to(dtype)` does not cast.
 """
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from boostr import ops
@@ -16,6 +18,9 @@ from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.quant import search
 from boostr.quant.schemes import FP8, Scheme, inverse_of
 from boostr.runtime.memory import allocate
+
+if TYPE_CHECKING:
+    from boostr.quant.parts import Cut
 
 _BAND = 1 << 18  # values in a band of rows, which is converted at once and fits in cache
 _GPU_BAND = 1 << 23  # on a GPU, kernel launches cost more than cache misses
@@ -30,9 +35,14 @@ class QuantizedWeight(nn.Module):
     A weight may hold its columns in an `order`, which keeps the columns of each group together.
     Held column k is then the model's column order[k]. The methods that write rows, and `stored`,
     use the held order. Those that compute or return floats use the model's.
+
+    A rank's part of a weight may hold more columns than its `shape` has: see `parts.py`. It is
+    filled through `without_margins`.
     """
 
-    _unwatched = ("shape", "scheme", "_layout")  # they never change
+    _unwatched = ("shape", "scheme", "_layout", "cut")  # they never change
+    cut: "Cut | None" = None  # if it is a part of a weight
+    _margins = 0, 0  # columns before and after its own, whose inputs are zeros
     codes: Tensor
     order: Tensor | None  # int32 [K], or [E, K] for a stack
     like: Tensor  # a single float that tracks the model's dtype through `.to()`
@@ -63,8 +73,17 @@ class QuantizedWeight(nn.Module):
 
     @property
     def scales(self) -> Tensor:
+        return self.scale_bits.view(self._scale_dtype)
+
+    @property
+    def scale_bits(self) -> Tensor:
         bits: Tensor = getattr(self, self._scales_name)
-        return bits.view(self._scale_dtype)
+        return bits
+
+    @property
+    def held_shape(self) -> tuple[int, int]:
+        """The shape of each matrix, with its margins."""
+        return self.shape[-2], self.shape[-1] + sum(self._margins)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,6 +117,17 @@ class QuantizedWeight(nn.Module):
     def add_order(self) -> None:
         """Add an `order`, to be filled like the codes."""
         self.order = self.codes.new_empty(*self.shape[:-2], self.shape[-1], dtype=torch.int32)
+
+    def add_margins(self, before: int, after: int) -> None:
+        """Leave the first and last columns out of its shape, though it still holds them."""
+        self.shape = torch.Size((*self.shape[:-1], self.held_shape[1] - before - after))
+        self._margins = before, after
+
+    def without_margins(self) -> Self:
+        """Return a view whose shape has all the columns that it holds."""
+        view = copy.copy(self)
+        view.add_margins(0, 0)
+        return view
 
     def pieces(self) -> list["QuantizedWeight"]:
         """Return the parts that each have one format. Only a JoinedWeight has several."""
@@ -171,10 +201,12 @@ class QuantizedWeight(nn.Module):
         return self._in_model_order(self._look_up(ids, dtype))
 
     def _in_held_order(self, x: Tensor, chosen: Tensor | None = None) -> Tensor:
+        x = F.pad(x, self._margins) if any(self._margins) else x
         return x if self.order is None else permute_columns(x, self.order, chosen)
 
     def _in_model_order(self, x: Tensor) -> Tensor:
-        return x if self.order is None else permute_columns(x, self.order, inverse=True)
+        x = x if self.order is None else permute_columns(x, self.order, inverse=True)
+        return x.narrow(-1, self._margins[0], self.shape[-1]) if any(self._margins) else x
 
     def _project(self, x: Tensor, bias: Tensor | None, *, precise: bool) -> Tensor:
         raise NotImplementedError
@@ -237,7 +269,7 @@ class IntWeight(QuantizedWeight):
         rows = rows or slice(0, self.shape[0])
         count, words = rows.stop - rows.start, None
         if self.scheme.format in SYMMETRIC:  # on disk, their rows are not padded to whole blocks
-            words = -(-self.shape[1] * self.scheme.bits // 32)
+            words = -(-self.held_shape[1] * self.scheme.bits // 32)
         codes, scales = (t[integer.covering(rows)] for t in (self.codes, self.scales))
         return integer.untiled(codes)[:count, :words], integer.untiled(scales)[:count]
 
@@ -271,8 +303,9 @@ class StackedWeight(QuantizedWeight):
         super().__init__((count, *one.shape), one.scheme, one._scale_dtype, codes, scales)
 
     def matrices(self) -> list[QuantizedWeight]:
-        parts = [new_weight(self.shape[1:], self.scheme, self._scale_dtype) for _ in self.codes]
+        parts = [new_weight(self.held_shape, self.scheme, self._scale_dtype) for _ in self.codes]
         for expert, part in enumerate(parts):
+            part.add_margins(*self._margins)
             for name, buffer in self.named_buffers():
                 setattr(part, name, buffer if name == "like" else buffer[expert])
         return parts

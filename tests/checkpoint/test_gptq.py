@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import boostr
 import gptqs
 import tiny
-from boostr.checkpoint import building, quantized
 from boostr.checkpoint.packed import from_streams, to_streams
 from boostr.evaluation.report import weight_bytes
 from boostr.quant.surgery import format_of, quantized_weights
@@ -158,24 +157,6 @@ def test_the_first_autoawqs_files(tmp_path):
     settings = dict(zero_point=True, q_group_size=32, w_bit=4, version="GEMM")
     (folder / "quant_config.json").write_text(json.dumps(settings))
     assert_is_exact(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("bits", "cost"), [(4, "keeps their values"), (8, "rounds those in uint8")]
-)
-def test_another_device_gets_int8_and_a_warning(bits, cost, tmp_path, monkeypatch):
-    folder = gptqs.saved(tmp_path, "gptq", ASYMMETRIC | dict(bits=bits, desc_act=True), "mixtral")
-
-    def as_on_a_gpu(parts, shape, device):
-        return quantized.weight_for(parts, shape, torch.device("cuda"))
-
-    monkeypatch.setattr(building, "weight_for", as_on_a_gpu)
-    with pytest.warns(UserWarning, match=f"no kernels for uint{bits}.*MB instead of.*{cost}"):
-        model = boostr.load(folder)
-    assert format_of(model) == "int8"
-    want = boostr.load(tmp_path / "float").state_dict()
-    tolerance = 0 if bits == 4 else 1e-3  # half a step of the largest weight, 0.25, over 127
-    torch.testing.assert_close(tiny.dequantised(model).state_dict(), want, atol=tolerance, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,27 @@
 """Turns a model's tensors into those of a GGUF file: their types, and their bytes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
+from boostr.checkpoint.gathering import WholeState
 from boostr.checkpoint.gguf import layout
 from boostr.checkpoint.gguf.layout import FLOATS, Form, Part
 from boostr.checkpoint.matching import HEAD
 from boostr.errors import CheckpointError
 from boostr.lora.layers import Adapted
-from boostr.lora.surgery import adapted_layers, is_tied, merged_tables, plain_name, plain_state
+from boostr.lora.surgery import adapted_layers, is_tied, merged_tables, plain_name
 from boostr.models import Decoder
 from boostr.models.config import Config
 from boostr.models.gguf import Stored, holds
 from boostr.models.gguf.tensors import Change
+from boostr.models.parallel import group_of
 from boostr.ops import integer
 from boostr.ops.formats import FORMATS
 from boostr.quant.blocks import SCHEMES, read_blocks
@@ -40,7 +43,7 @@ class GgufTensor:
     """A tensor of the file, and how to make it from one of the model's."""
 
     part: Part
-    weight: Weight
+    weight: Weight | None  # None if it is gathered from ranks only as it is written
     type: Type = Type.F32
     is_stack: bool = False
     order: Tensor | None = None  # of the columns
@@ -48,6 +51,7 @@ class GgufTensor:
     change: Change | None = None
     keeps_codes: bool = False
     note: str | None = None  # for a warning, if its values will differ from the model's
+    gather: Callable[[], Tensor | QuantizedWeight] | None = None
 
 
 def of_setting(name: str, values: Tensor) -> GgufTensor:
@@ -57,9 +61,11 @@ def of_setting(name: str, values: Tensor) -> GgufTensor:
 def of_model(model: Decoder) -> list[GgufTensor]:
     config, adapted = model.config, adapted_layers(model)
     architecture = layout.architecture_of(config)
-    held: dict[str, Weight] = dict(plain_state(model, merged=False))
-    held |= {f"{path}.weight": layer for path, layer in adapted.items()}
-    held |= {f"{path}.weight": table for path, table in merged_tables(model).items()}
+    whole = WholeState(model, merged=group_of(model) is not None)
+    held: dict[str, Weight] = dict(whole.shells)
+    if not whole.is_split:
+        held |= {f"{path}.weight": layer for path, layer in adapted.items()}
+        held |= {f"{path}.weight": table for path, table in merged_tables(model).items()}
     is_shared = is_tied(model) and not {"embed_tokens", "lm_head"} & adapted.keys()
     if is_shared and holds(architecture.ties, config):
         del held[HEAD]
@@ -71,14 +77,25 @@ def of_model(model: Decoder) -> list[GgufTensor]:
             "weight"
         )
         is_stack = isinstance(modules[path], STACKS)
-        if isinstance(weight, JoinedWeight) and (pieces := _in_pieces(weight, forms, config)):
-            tensors += pieces
-        else:
-            tensors += _planned(weight, forms[0], config, is_matrix, is_stack)
+        if whole.is_split and isinstance(weight, QuantizedWeight):
+            weight = whole.get(key)  # its type in the file depends on its scales
+        pieces = _in_pieces(weight, forms, config) if isinstance(weight, JoinedWeight) else []
+        for at, tensor in enumerate(
+            pieces or _planned(weight, forms[0], config, is_matrix, is_stack)
+        ):
+            gather = partial(_gathered, whole, key, at if pieces else None)
+            tensors.append(
+                replace(tensor, weight=None, gather=gather) if whole.is_split else tensor
+            )
         if forms[0].rule.needs_bias and f"{path}bias" not in held and isinstance(weight, Tensor):
             [name] = layout.tensor_names(config, f"{path}bias")
-            tensors.append(of_setting(name, weight.new_zeros(len(weight))))
+            tensors.append(of_setting(name, weight.new_zeros(len(weight), device="cpu")))
     return tensors
+
+
+def _gathered(whole: WholeState, key: str, piece: int | None) -> Tensor | QuantizedWeight:
+    weight = whole.get(key)
+    return weight if piece is None or isinstance(weight, Tensor) else weight.pieces()[piece]
 
 
 def _in_pieces(weight: JoinedWeight, forms: list[Form], config: Config) -> list[GgufTensor]:
@@ -165,7 +182,9 @@ def _moved_bytes(weight: QuantizedWeight, order: Tensor | None, kind: Type) -> T
 
 def bands(tensor: GgufTensor) -> Iterator[Tensor]:
     """Yield a tensor in bands of rows, as floats or as quantised bytes."""
-    held = tensor.weight.merged_weight() if isinstance(tensor.weight, Adapted) else tensor.weight
+    given = tensor.gather() if tensor.gather else tensor.weight
+    assert given is not None
+    held = given.merged_weight() if isinstance(given, Adapted) else given
     whole = held.matrices() if isinstance(held, QuantizedWeight) else [held]
     for matrix in held.unbind() if isinstance(held, Tensor) and tensor.is_stack else whole:
         cuts = integer.bands((matrix.shape[0], math.prod(matrix.shape[1:])), _BAND)

@@ -15,9 +15,11 @@ from boostr.checkpoint.files import damaged
 from boostr.checkpoint.gguf.header import Entry, size_of
 from boostr.checkpoint.gguf.layout import FLOATS, byte_order
 from boostr.checkpoint.quantized import StoredQuantized, read_quantized
+from boostr.checkpoint.slices import Ranges, scaled
 from boostr.checkpoint.tensors import Shape, StoredTensor
 from boostr.quant import blocks
-from boostr.quant.joined import JoinedScheme, JoinedWeight
+from boostr.quant.joined import JoinedScheme, JoinedWeight, rows_of_pieces
+from boostr.quant.parts import index_of, ranges_of
 from boostr.quant.weights import QuantizedWeight, new_weight
 
 
@@ -36,6 +38,10 @@ class _Computed(StoredTensor):
     def unbind(self) -> list[Self]:
         slices = zip(*(source.unbind() for source in self.sources), strict=True)
         return [replace(self, shape=self.shape[1:], sources=sources) for sources in slices]
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        """Read all of it. Subclasses do better for matrices."""
+        return _Computed.by_rows(self).cut(dim, ranges)
 
     def by_rows(self) -> StoredTensor:
         return StoredTensor(self.name, self.path, self.shape, self.dtype, values=self.read())
@@ -61,6 +67,19 @@ class _Gathered(_Computed):
     def unbind(self) -> list[Self]:
         return [replace(matrix, is_stack=False) for matrix in super().unbind()]
 
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        if self.is_stack or any(len(tensor.shape) != 2 for tensor in (self, *self.sources)):
+            return super().cut(dim, ranges)
+        order, index = (self.rows, self.columns)[dim], index_of(ranges)
+        needed, places = (index if order is None else order[index]).unique(return_inverse=True)
+        sources, first = [], 0
+        for source in self.sources:
+            own = needed[(first <= needed) & (needed < first + source.shape[dim])] - first
+            sources += [source.cut(dim, ranges_of(own))] if len(own) else []
+            first += 0 if dim else source.shape[0]
+        cut = replace(self, shape=self._shape_of_cut(dim, ranges), sources=tuple(sources))
+        return replace(cut, columns=places) if dim else replace(cut, rows=places)
+
     def _compute(self) -> Tensor:
         shape = *self.shape[: self.is_stack], -1, math.prod(self.shape[self.is_stack + 1 :])
         read = [source.read().reshape(shape).to(self.dtype) for source in self.sources]
@@ -79,6 +98,13 @@ class Dequantized(_Computed):
         raw = self.sources[0]
         by_rows = raw.reshaped(*shape[:-1], raw.shape[-1]) if shape[-1] == self.shape[-1] else raw
         return replace(self, shape=shape, sources=(by_rows,))
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        size, length = gguf.GGML_QUANT_SIZES[self.type] if dim else (1, 1)
+        if len(self.shape) != 2 or any(run.start % size or run.stop % size for run in ranges):
+            return super().cut(dim, ranges)
+        raw = self.sources[0].cut(dim, scaled(ranges, length, size))
+        return replace(self, shape=self._shape_of_cut(dim, ranges), sources=(raw,))
 
     def by_rows(self) -> StoredTensor:
         return replace(self, sources=(self.sources[0].by_rows(),))
@@ -135,6 +161,9 @@ class Widened(_ByRows):
         described = floats.name, floats.path, floats.shape, torch.uint8
         return cls(*described, scheme=blocks.SCHEMES["Q8_0"], tensors=(floats,))
 
+    def unit(self, dim: int) -> int:
+        return 256 if dim and self.shape[1] % 256 == 0 else super().unit(dim)  # the longest block
+
     def read_weight(self, weight: QuantizedWeight) -> None:
         floats = self.tensors[0].by_rows()
         for rows in weight.bands():
@@ -150,6 +179,17 @@ class Joined(StoredQuantized):
 
     def parts(self) -> tuple[StoredTensor, ...]:
         return tuple(part for piece in self.tensors for part in piece.parts())
+
+    def unit(self, dim: int) -> int:
+        return self.shape[1] if dim else 1
+
+    def cut(self, dim: int, ranges: Ranges) -> StoredTensor:
+        """Only the rows can be cut. A layer that is cut by columns is never stored in pieces."""
+        shapes = [piece.shape for piece in self.tensors]
+        held, rows, heads = rows_of_pieces(shapes, self.rows[index_of(ranges)], self.heads)
+        pieces = (t.cut(0, ranges_of(own)) for t, own in zip(self.tensors, held, strict=True))
+        shape = self._shape_of_cut(0, ranges)
+        return replace(self, shape=shape, tensors=tuple(pieces), rows=rows, heads=heads)
 
     def empty_weight(self, shape: Shape) -> QuantizedWeight:
         pieces = [
