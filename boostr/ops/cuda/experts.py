@@ -15,7 +15,7 @@ from torch import Tensor
 
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.codes import is_integer
-from boostr.ops.cuda.language import at, dot
+from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.one_row import row_terms
 from boostr.ops.cuda.row_sums import load_step, row_sums
@@ -23,7 +23,7 @@ from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
 from boostr.ops.experts import by_choice
 from boostr.ops.fp8 import Granularity, asked_block
 
-# Like those in `weights`, for stacks. A stack's `shape` is that of one expert.
+# Like those in `weights`, for stacks. A stack's `shape` is one expert's, and its `bias` is [E, N].
 
 
 def of_floats(weight: Tensor) -> Weight:
@@ -74,7 +74,7 @@ def _by_pair(x: Tensor, experts: Tensor, stack: Weight) -> Tensor:
     rows, warps, *_ = one_row.tiling(stack, paired=False, normed=True)
     launch(
         _project_pair, (experts.numel() * blocks(stack.shape[0], rows),), out,
-        view(by_choice(x.contiguous(), experts)), view(experts), _parts(stack),
+        view(by_choice(x.contiguous(), experts)), view(experts), _parts(stack), view(stack.bias),
         len(stack.values), experts.shape[1], *stack.shape, stack.block[0],
         ROWS=rows, THREADS=32 * warps, num_warps=warps, **stack.constants(),
     )  # fmt: skip
@@ -95,7 +95,8 @@ def _by_expert(x: Tensor, experts: Tensor, stack: Weight, *, backward: bool = Fa
     grid = experts.numel() // tile + min(count, experts.numel()), blocks(out.shape[2], tile)
     launch(
         _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _parts(stack),
-        *_sorted(experts, count), count, experts.shape[1], *stack.shape, stack.block[0],
+        view(None if backward else stack.bias), *_sorted(experts, count),
+        count, experts.shape[1], *stack.shape, stack.block[0],
         BACKWARD=backward, TILE=tile, EXPERTS=block_for(count, 32), **stack.constants(),
     )  # fmt: skip
     return out
@@ -114,6 +115,7 @@ def _project_pair(
     x: tl.tuple,
     experts: tl.tuple,
     stack: tl.tuple,
+    bias: tl.tuple,
     count: tl.tensor,
     choices: tl.tensor,
     outputs: tl.tensor,
@@ -140,7 +142,10 @@ def _project_pair(
         DTYPE, False, ROWS, 8 * THREADS, FORMAT, SPAN, NATIVE, "",
     )  # fmt: skip
     factors, _bias = row_terms(weight, row, BY_ROW, False)
-    sums = tl.where(known, sums * factors, float("nan"))
+    sums *= factors
+    if bias is not None:
+        sums += read(bias, (expert, row), known & (row < outputs))
+    sums = tl.where(known, sums, float("nan"))
     tl.store(out + pair.to(tl.int64) * outputs + row, sums, row < outputs)
 
 
@@ -150,6 +155,7 @@ def _project_sorted(
     x: tl.tuple,
     experts: tl.tuple,
     stack: tl.tuple,
+    bias: tl.tuple,
     pairs: tl.tensor,
     starts: tl.tensor,
     count: tl.tensor,
@@ -196,6 +202,8 @@ def _project_sorted(
             sums = dot(inputs, tile if BACKWARD else tl.trans(tile), sums)
         known = tl.load(at(experts, (token, choice)), live, other=0) == expert
         column = own + lane[None, :]
+        if bias is not None:
+            sums += read(bias, (expert, column), column < made)
         sums = tl.where(known, sums, float("nan"))
         tl.store(at(out, (token, choice, column)), sums, live & (column < made))
 

@@ -118,6 +118,8 @@ def _row_samples(dtype: torch.dtype) -> Iterator[Sample]:
         pair = _weights(format, dtype, (13, 13), 256, True)
         yield Sample(x, pair[:1], **norm)
         yield Sample(x, pair, **norm, paired=True, settled=True)
+    mix = ("Q4_K", 17), ("Q6_K", 19), ("Q4_K", 5)
+    yield Sample(x, [_weights(name, dtype, (n,), 256, True)[0] for name, n in mix], **norm)
 
 
 def _attention_samples(dtype: torch.dtype) -> Iterator[Sample]:

@@ -53,7 +53,6 @@ from boostr.ops.experts import (
     expert_linear,
     fp8_expert_linear,
     int_expert_linear,
-    plus_bias,
 )
 from boostr.ops.fp8 import Granularity, multiplies_fp8
 from boostr.ops.integer import EXPONENTS, int_embedding, int_linear
@@ -62,6 +61,7 @@ from boostr.ops.loss import linear_cross_entropy
 from boostr.ops.loss_scaling import fused_grad_unscale_clip
 from boostr.ops.low_rank import add_low_rank
 from boostr.ops.norm import gated_rms_norm, layer_norm, post_gated_rms_norm, rms_norm
+from boostr.ops.qlora import qlora_linear
 from boostr.ops.registry import Op
 from boostr.ops.rope import CACHES, apply_rope, apply_rope_interleaved, apply_rope_yarn
 from boostr.ops.routing import combine_backward, combine_experts, route
@@ -81,6 +81,7 @@ def attach() -> None:
     Guarded(lora_linear, projections.lora_linear_of_row, when=projections.is_one_row)
     Guarded(linear_cross_entropy, loss.linear_cross_entropy, differentiable=True)
     _attach_quantized(int_linear, int_embedding, weights.of_integers)
+    _attach_unguarded(qlora_linear, quantized.qlora_linear, also=(EXPONENTS,))
     _attach_quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
     _attach_experts(expert_linear, experts.of_floats)
     _attach_experts(int_expert_linear, weights.of_integers)
@@ -170,7 +171,10 @@ def attach() -> None:
         fused.project_row,
         one_row.project,
         when=_row_fits,
-        variant=lambda x, given, *, paired, **_: (given[0].format, paired),
+        variant=lambda x, given, *, paired, **_: (
+            one_row.is_mixed(given) or given[0].format,
+            paired,
+        ),
         dtypes=_QUANTIZED,
     )
     Guarded(
@@ -185,11 +189,13 @@ def attach() -> None:
     )
 
 
-def _attach_unguarded(op: Op[..., Any], kernel: Callable[..., Any]) -> None:
-    """Attach a kernel that only calls torch's own kernels, and so needs no self-test."""
+def _attach_unguarded(
+    op: Op[..., Any], kernel: Callable[..., Any], also: tuple[torch.dtype, ...] = ()
+) -> None:
+    """Attach a kernel that only calls torch and other ops, and so needs no self-test."""
 
     def applies(*args: Any, **kwargs: Any) -> bool:
-        return readable(tensors_in((args, kwargs))) and nonempty(*args, **kwargs)
+        return readable(tensors_in((args, kwargs)), also) and nonempty(*args, **kwargs)
 
     op.kernel("cuda", when=applies, differentiable=True, replayable=True)(kernel)
 
@@ -223,9 +229,8 @@ def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) 
         return stack.format, experts.path(ids, stack)
 
     def forward(x: Tensor, ids: Tensor, *args: Any, bias: Any, **kwargs: Any) -> Tensor:
-        stack = weight_of(*args, **kwargs)
-        out = experts.path(ids, stack)(x, ids, stack)
-        return out if bias is None else plus_bias(out, ids.clamp(0, len(bias) - 1), bias)
+        stack = weight_of(*args, **kwargs)._replace(bias=bias)
+        return experts.path(ids, stack)(x, ids, stack)
 
     def backward(*args: Any, bias: Any, **kwargs: Any) -> dict[str, Tensor | None]:
         grad, needs, x, ids, *parts = args

@@ -40,9 +40,27 @@ def takes(weight: Weight) -> bool:
 
 
 def kind(weight: Weight) -> object:
-    """Return the properties that the weights of one launch must have in common."""
-    dtypes = [None if part is None else part.dtype for part in (weight.scales, weight.bias)]
-    return weight.values.dtype, weight.shape[1], dtypes, weight.constants()
+    """Return the properties that decide which code multiplies by the weight."""
+    return _types(weight), *weight.constants().values()
+
+
+def _types(weight: Weight) -> object:
+    dtypes = (None if part is None else part.dtype for part in (weight.scales, weight.bias))
+    return weight.values.dtype, weight.shape[1], *dtypes
+
+
+def is_mixed(weights: Sequence[Weight]) -> bool:
+    return any(kind(weight) != kind(weights[0]) for weight in weights[1:])
+
+
+def share_a_launch(weights: Sequence[Weight], *, paired: bool = False) -> bool:
+    """Return whether `project` takes these together.
+
+    Unless paired, integer weights may be of two kinds, as a GGUF mix gives `v_proj` more bits.
+    """
+    most = 2 if weights[0].is_integer and not paired else 1
+    alike = len(set(map(_types, weights))) == 1 and len(set(map(kind, weights))) <= most
+    return alike and len(weights) <= MAX_WEIGHTS
 
 
 def project(
@@ -66,14 +84,20 @@ def project(
     tiles = tiling(first, paired, normed=gain is not None, gated=gate is not None)
     # The kernel always takes MAX_WEIGHTS weights. Paired weights share one output.
     given = [*zip(weights, outs * 2, strict=False)]
+    other, split = first, None
+    if is_mixed(weights):  # the programs of the first weight's kind come first
+        given.sort(key=lambda pair: kind(pair[0]) != kind(first))
+        other = given[-1][0]
+        split = sum(blocks(w.shape[0], tiles.rows) for w in weights if kind(w) == kind(first))
     given += given[:1] * (MAX_WEIGHTS - len(given))
     launch(
         _project, (sum(blocks(weight.shape[0], tiles.rows) for weight in made),),
         *(t if t is None else t.contiguous() for t in (x, gate, gain, residual)),
         tuple((w.stored, w.stored_scales, w.bias, y, w.shape[0], w.block[0]) for w, y in given),
-        first.shape[1], float(eps), float(offset) if offset else None,
+        first.shape[1], float(eps), float(offset) if offset else None, split,
         DTYPE=getattr(tl, str(dtype).removeprefix("torch.")), PAIRED=paired, SETTLED=settled,
         AHEAD=tiles.ahead, EVICT=tiles.evict,
+        OTHER_FORMAT=other.format, OTHER_SPAN=other.span,
         ROWS=tiles.rows, THREADS=32 * tiles.warps, num_warps=tiles.warps, **first.constants(),
     )  # fmt: skip
     return outs
@@ -162,6 +186,47 @@ def _project(
     width: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
+    split: tl.tensor,
+    DTYPE: tl.constexpr,
+    PAIRED: tl.constexpr,
+    SETTLED: tl.constexpr,
+    AHEAD: tl.constexpr,
+    EVICT: tl.constexpr,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SPAN: tl.constexpr,
+    NATIVE: tl.constexpr,
+    OTHER_FORMAT: tl.constexpr,
+    OTHER_SPAN: tl.constexpr,
+    HOPPER: tl.constexpr,
+) -> None:
+    """Each weight is a tuple (values, scales, bias, output, N, rows that share a scale).
+
+    The programs from `split` on, if that is not None, have weights in the other format.
+    """
+    if split is None or tl.program_id(0) < split:
+        _project_rows(
+            x, gate, gain, residual, weights, width, eps, offset,
+            DTYPE, PAIRED, SETTLED, AHEAD, EVICT, ROWS, THREADS, FORMAT, SPAN, NATIVE, HOPPER,
+        )  # fmt: skip
+    else:
+        _project_rows(
+            x, gate, gain, residual, weights, width, eps, offset, DTYPE, PAIRED, SETTLED,
+            AHEAD, EVICT, ROWS, THREADS, OTHER_FORMAT, OTHER_SPAN, NATIVE, HOPPER,
+        )  # fmt: skip
+
+
+@triton.jit
+def _project_rows(
+    x: tl.tensor,
+    gate: tl.tensor,
+    gain: tl.tensor,
+    residual: tl.tensor,
+    weights: tl.tuple,
+    width: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     DTYPE: tl.constexpr,
     PAIRED: tl.constexpr,
     SETTLED: tl.constexpr,
@@ -174,7 +239,6 @@ def _project(
     NATIVE: tl.constexpr,
     HOPPER: tl.constexpr,
 ) -> None:
-    """Each weight is a tuple (values, scales, bias, output, N, rows that share a scale)."""
     BY_ROW: tl.constexpr = FORMAT != "float" and not is_integer(FORMAT) and SPAN == 0
     BIASED: tl.constexpr = weights[0][2] is not None
     STEP: tl.constexpr = 8 * THREADS

@@ -6,6 +6,7 @@ cores. For many rows, and for gradients, bands of the weight are dequantised for
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -17,9 +18,9 @@ from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot, read
 from boostr.ops.cuda.launch import blocks, launch, view
 from boostr.ops.cuda.projections import product, trained
-from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
-from boostr.ops.integer import bands
-from boostr.ops.projection import Bands
+from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores, of_integers
+from boostr.ops.integer import bands, int_linear
+from boostr.ops.projection import Bands, Frozen
 
 FEW = 64
 _BAND = 1 << 26  # values
@@ -29,7 +30,7 @@ def path(x: Tensor, weight: Weight) -> Callable[[Tensor, Weight], Tensor]:
     rows = x.numel() // x.shape[-1]
     if rows == 1 and one_row.takes(weight):
         return _one
-    return _few if rows <= (16 if lacks_tensor_cores(x.device) else FEW) else _many
+    return _few if rows <= FEW and not lacks_tensor_cores(x.device) else _many
 
 
 def linear(x: Tensor, weight: Weight) -> Tensor:
@@ -41,17 +42,42 @@ def linear(x: Tensor, weight: Weight) -> Tensor:
         return run()
 
 
+def qlora_linear(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    down: Tensor | None,
+    up: Tensor | None,
+    scale: float,
+    *,
+    shape: tuple[int, int],
+    group_size: int,
+    precise: bool,
+    format: str | None,
+    int8_gradient: bool,
+) -> Any:
+    """In both passes, cuBLAS adds the adapter's product to the weight's in place."""
+    layout: dict[str, Any] = {"shape": shape, "group_size": group_size, "format": format}
+
+    def project(x: Tensor, bias: Tensor | None, *adapter: Any) -> tuple[Tensor, Tensor | None]:
+        out = int_linear(x, codes, scales, bias, **layout)
+        return out, trained.add_adapter(out, x, *adapter)
+
+    transposed = partial(trained.by_bands, partial(_bands, of_integers(codes, scales, **layout)))
+    return trained.lora_linear(x, Frozen(shape, project, transposed), bias, down, up, scale)
+
+
 def _one(x: Tensor, weight: Weight) -> Tensor:
     return one_row.project(x, [weight], dtype=x.dtype)[0]
 
 
 def _few(x: Tensor, weight: Weight) -> Tensor:
     out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
-    columns = 256 if x.itemsize == 2 and not lacks_tensor_cores(x.device) else 64
     launch(
         _few_rows, (blocks(weight.shape[0], 32),), *map(view, (as_rows(out), rows, weight.bias)),
         weight.stored, weight.stored_scales, len(rows), *weight.shape, weight.block[0],
-        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=columns,
+        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=256 if x.itemsize == 2 else 64,
         num_stages=3 if len(rows) <= 16 else 2, **weight.constants(),
     )  # fmt: skip
     return out

@@ -57,11 +57,16 @@ class Weight(NamedTuple):
     def _layout(self) -> dict[str, Any]:
         return {"shape": self.shape, "group_size": self.block[1], "format": self.named}
 
+    @property
+    def span(self) -> int:
+        """The width that shares a scale, or 0 for a whole row."""
+        return self.block[1] if self.block[1] < self.shape[1] else 0
+
     def constants(self) -> dict[str, Any]:
-        """Return the kernels' constexprs. SPAN is the width sharing a scale, or 0 for a row."""
+        """Return the kernels' constexprs."""
         return {
             "FORMAT": self.format,
-            "SPAN": self.block[1] if self.block[1] < self.shape[1] else 0,
+            "SPAN": self.span,
             "NATIVE": capability(self.values.device) >= _NATIVE.get(self.format, math.inf),
         }
 

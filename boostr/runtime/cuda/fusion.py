@@ -97,13 +97,13 @@ def _same(*tensors: Tensor) -> bool:
     return len(places) == 1
 
 
-def _same_input(one: Call, other: Call) -> bool:
+def _same_input(one: Call, other: Call, *, paired: bool = False) -> bool:
     """Return whether two `project_row` calls have the same input and can share a launch."""
     if one.kwargs.keys() != other.kwargs.keys() or {"paired", "residual"} & one.kwargs.keys():
         return False
     pairs = [(one.args[0], other.args[0]), *((v, other.kwargs[n]) for n, v in one.kwargs.items())]
     same = all(_same(a, b) if isinstance(a, Tensor) else a == b for a, b in pairs)
-    return same and one_row.kind(one.args[1][0]) == one_row.kind(other.args[1][0])
+    return same and one_row.share_a_launch(one.args[1] + other.args[1], paired=paired)
 
 
 def _projection(step: _Step, call: Call) -> None:
@@ -136,7 +136,8 @@ def _swiglu_after(step: _Step, call: Call) -> None:
     if call.target is not swiglu:
         return
     gate, up = (step.producer(tensor, project_row, only_use=True) for tensor in call.args)
-    if gate and up and _same_input(gate, up) and gate.results[0].shape == call.results[0].shape:
+    joins = gate and up and _same_input(gate, up, paired=True)
+    if gate and up and joins and gate.results[0].shape == call.results[0].shape:
         args = gate.args[0], gate.args[1] + up.args[1]
         step.substitute(call, Call(project_row, args, gate.kwargs | {"paired": True}, call.results))
 
@@ -160,8 +161,7 @@ def _merge_siblings(step: _Step, call: Call) -> None:
         first = step.now(earlier)
         if earlier is call:
             return
-        joins = first and first.target is project_row and _same_input(first, call)
-        if first and joins and len(first.args[1]) < one_row.MAX_WEIGHTS:
+        if first and first.target is project_row and _same_input(first, call):
             args = first.args[0], first.args[1] + call.args[1]
             results = first.results + call.results
             return step.substitute(earlier, replace(first, args=args, results=results), call)

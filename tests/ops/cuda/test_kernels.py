@@ -97,7 +97,7 @@ def test_only_these_ops_have_no_kernel():
     assert lacking - {"fp8_matmul"} == {
         "dynamic_loss_scale_update",
         *("head_linear", "int_head_linear", "fp8_head_linear"),
-        *("qlora_linear", "qlora_cross_entropy"),  # their references call other ops' kernels
+        "qlora_cross_entropy",  # its reference calls other ops' kernels
     }
 
 

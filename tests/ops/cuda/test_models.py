@@ -106,7 +106,7 @@ def test_each_other_family_trains_decodes_and_is_replayed(name):
 def test_an_adapter_trains_with_recomputation(quant):
     model = tiny.hybrid() if quant is None else boostr.quantize(tiny.hybrid(), quant)
     tiny.randomise_adapter(boostr.add_lora(model, rank=4)).recompute = True
-    composed = {"qlora_linear", "qlora_cross_entropy"} if quant in ("int8", "int4") else set()
+    composed = {"qlora_cross_entropy"} if quant in ("int8", "int4") else set()
     assert assert_trains_alike(model, {"input_ids": tiny.ids(1, 7)}) - {"attention"} == composed
 
 

@@ -45,11 +45,13 @@ def calls_of_projections(formats=("float", "e4m3", "e5m2", "int8", "int4")):
 def calls_of_other_integers():
     """Between them, these formats take every branch of the decoding."""
     x, dtype = floats(1, 4096), torch.get_default_dtype()
-    for format in "uint4", "Q4_K", "Q6_K", "IQ4_XS":
+    for format in "uint4", "Q6_K", "IQ4_XS":
         weight = weight_in(format)
         one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
         weights.look_up(weight, integers(64), dtype)
     one_row.project(x, [weight_in("Q4_K")] * 2, dtype=dtype, gain=x[0], eps=1e-5, paired=True)
+    mix = [weight_in(format) for format in ("Q4_K", "Q4_K", "Q6_K")]
+    one_row.project(x, mix, dtype=dtype, gain=x[0], eps=1e-5, settled=True)
     quantized.linear(floats(8, 4096), weight_in("Q4_K"))
     quantized.linear(floats(64, 4096), weight_in("Q6_K"))
     order = torch.empty(8, 4096, dtype=torch.int32)
@@ -66,7 +68,8 @@ def calls_of_experts():
     for format in "float", "e4m3", "int4", "mxfp4":
         one = weight_in(format, 2048)
         values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
-        stack = one._replace(values=values, scales=scales)
+        bias = floats(8, 2048) if format == "mxfp4" else None
+        stack = one._replace(values=values, scales=scales, bias=bias)
         for tokens in 1, 64:
             x, chosen = floats(tokens, 2048), integers(tokens, 2)
             out = experts.path(chosen, stack)(x, chosen, stack)
