@@ -29,6 +29,7 @@ from boostr.ops.cuda import (
     experts,
     fp8,
     fused,
+    heads,
     int8_attention,
     loss,
     norm,
@@ -55,6 +56,7 @@ from boostr.ops.experts import (
     int_expert_linear,
 )
 from boostr.ops.fp8 import Granularity, multiplies_fp8
+from boostr.ops.heads import Rows, fp8_head_linear, int_head_linear
 from boostr.ops.integer import EXPONENTS, int_embedding, int_linear
 from boostr.ops.linear import linear, lora_linear
 from boostr.ops.loss import linear_cross_entropy
@@ -83,6 +85,8 @@ def attach() -> None:
     _attach_quantized(int_linear, int_embedding, weights.of_integers)
     _attach_unguarded(qlora_linear, quantized.qlora_linear, also=(EXPONENTS,))
     _attach_quantized(fp8_ops.fp8_linear, fp8_ops.fp8_embedding, weights.of_fp8)
+    _attach_heads(int_head_linear, weights.of_integers)
+    _attach_heads(fp8_head_linear, weights.of_fp8)
     _attach_experts(expert_linear, experts.of_floats)
     _attach_experts(int_expert_linear, weights.of_integers)
     _attach_experts(fp8_expert_linear, experts.of_fp8)
@@ -221,6 +225,16 @@ def _attach_quantized(
         variant=lambda ids, *args, dtype, **kwargs: weight_of(*args, **kwargs).format,
         dtypes=_QUANTIZED,
     )
+
+
+def _attach_heads(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) -> None:
+    def variant(x: Tensor, *args: Any, rows: Rows, transposed: bool, **kwargs: Any) -> Hashable:
+        return weight_of(*args, **kwargs).format, transposed
+
+    def project(x: Tensor, *args: Any, rows: Rows, transposed: bool, **kwargs: Any) -> Tensor:
+        return heads.project(x, weight_of(*args, **kwargs), rows, transposed)
+
+    Guarded(op, project, variant=variant, dtypes=_QUANTIZED)
 
 
 def _attach_experts(op: Op[..., Any], weight_of: Callable[..., weights.Weight]) -> None:

@@ -9,9 +9,12 @@ import card
 import tiny
 import zoo
 from boostr import ops
+from boostr.ops import integer
 from boostr.ops.checking import assert_close, documents, normal, padding
 from boostr.ops.cuda import attention_gradients, prompt_attention
 from boostr.ops.cuda.attention_tiles import Tiling
+from boostr.ops.formats import FORMATS, SYMMETRIC
+from boostr.ops.heads import int_head_linear
 from boostr.ops.int8_cache import to_int8, write_int8_cache
 from card import DEVICE
 
@@ -191,3 +194,14 @@ def test_a_model_decodes_from_an_int8_cache(no_grad):
     assert calls["int8_attention", "cuda"] == 4 and {backend for _, backend in calls} == {"cuda"}
     with ops.use_backend("reference"):
         assert card.relative_error(got, logits(model, ids)) < 1e-3
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_heads_rows_of_any_format_multiply_both_ways(format):
+    shape, size = (2 * 21, 256), FORMATS[format].size
+    weight = integer.random_format(format, shape, size)
+    layout = {"shape": shape, "group_size": size, "rows": (3, 20)}
+    layout["format"] = None if format in SYMMETRIC else format
+    card.assert_like_reference(int_head_linear, torch.randn(2, 2, 256), *weight, **layout)
+    x = torch.randn(2, 2, 17)
+    card.assert_like_reference(int_head_linear, x, *weight, **layout, transposed=True)

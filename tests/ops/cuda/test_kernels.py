@@ -96,7 +96,7 @@ def test_only_these_ops_have_no_kernel():
     assert ("fp8_matmul" in lacking) != multiplies_fp8(DEVICE)
     assert lacking - {"fp8_matmul"} == {
         "dynamic_loss_scale_update",
-        *("head_linear", "int_head_linear", "fp8_head_linear"),
+        "head_linear",  # its reference is one product in cuBLAS
         "qlora_cross_entropy",  # its reference calls other ops' kernels
     }
 

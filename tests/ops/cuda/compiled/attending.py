@@ -1,16 +1,17 @@
 """Calls of the attention kernels."""
 
 import torch
+from compiled.projecting import weight_in
 from compiled.tensors import floats, integers, wide
 
-from boostr.ops.cuda import attention, attention_gradients, int8_attention, prompt_attention
+from boostr.ops.cuda import attention, attention_gradients, heads, int8_attention, prompt_attention
 
 
-def inputs(heads, groups, length, width, value_width):
+def inputs(count, groups, length, width, value_width):
     """Return q, k and v, and the keywords."""
     k, v = floats(1, groups, 4096, width), floats(1, groups, 4096, value_width)
-    options = {"spans": integers(1, length, 2), "scale": None, "sinks": floats(heads)}
-    return (floats(1, heads, length, width), k, v), options
+    options = {"spans": integers(1, length, 2), "scale": None, "sinks": floats(count)}
+    return (floats(1, count, length, width), k, v), options
 
 
 def calls_of_one_query():
@@ -31,8 +32,8 @@ def calls_of_a_few_queries():
 
 
 def calls_of_wide_heads():
-    for heads in 16, 128:
-        (q, latents, _), options = inputs(heads, 1, 1, 576, 512)
+    for count in 16, 128:
+        (q, latents, _), options = inputs(count, 1, 1, 576, 512)
         prompt_attention.attend(q, latents, latents[..., :512], **options)
     for length, width in (2, 576), (512, 512):  # with values of their own
         tensors, options = inputs(16, 1, length, width, 512)
@@ -52,3 +53,9 @@ def calls_of_the_int8_cache():
         codes, scales = k.to(torch.int8), wide(1, 8, 4096)
         int8_attention.attend(q, codes, codes, scales, scales, **options)
     int8_attention.write(codes, scales, floats(1, 8, 1, width), integers(1, 1))
+
+
+def calls_of_head_products():
+    for format, tokens in ("int4", 1), ("e4m3", 64):
+        heads.project(floats(tokens, 16, 4096), weight_in(format), (128, 256), False)
+        heads.project(floats(tokens, 16, 128), weight_in(format), (0, 128), True)
