@@ -11,7 +11,7 @@ from torch import Tensor
 
 from boostr.ops.arguments import as_rows, tensors_in
 from boostr.ops.cuda import one_row
-from boostr.ops.cuda.weights import of_floats
+from boostr.ops.cuda.weights import lacks_tensor_cores, of_floats
 from boostr.ops.projection import Projections
 
 
@@ -40,6 +40,10 @@ def product(
     out: Tensor, a: Tensor, b: Tensor, *, bias: Tensor | None = None, adds: bool = False
 ) -> Tensor:
     """Set out = a @ b + bias, or add a @ b to out if `adds`. out may be fp32 when a is not."""
+    if out.dtype != a.dtype == torch.bfloat16 and lacks_tensor_cores(a.device):
+        # Before Ampere, torch refuses to give an fp32 result for bf16 factors.
+        rounded = product(a.new_empty(out.shape), a, b, bias=bias)
+        return out.add_(rounded) if adds else out.copy_(rounded)
     options: dict[str, Any] = {"out": out}
     if out.dtype != a.dtype and out.is_cuda:
         options["out_dtype"] = out.dtype

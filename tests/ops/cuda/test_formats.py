@@ -15,7 +15,7 @@ from boostr import ops
 from boostr.ops import experts, integer
 from boostr.ops.checking import sample_calls
 from boostr.ops.columns import permute_columns
-from boostr.ops.cuda import columns, fused
+from boostr.ops.cuda import columns, fused, projections
 from boostr.ops.formats import FORMATS, LARGEST_EXPONENT, SYMMETRIC
 from boostr.quant.surgery import quantized_weights
 from card import DEVICE, assert_like_reference
@@ -114,6 +114,14 @@ def test_experts_in_the_small_tiles_of_a_t4(monkeypatch):
     args = torch.randn(40, 64), (torch.arange(40)[:, None] > 34).long(), *stack
     options = layout_of("mxfp4", 37, 64) | {"bias": torch.randn(2, 37)}
     assert_like_reference(experts.int_expert_linear, *args, **options, trains=True)
+
+
+def test_a_t4_rounds_a_product_of_bf16_before_it_adds_in_fp32(small_card):
+    """There, torch raises an error when asked for the unrounded product."""
+    a, b = card.on_card((torch.randn(5, 9).bfloat16(), torch.randn(9, 3).bfloat16()))
+    out, want = torch.ones(3, 5, device=DEVICE).t(), (a @ b).float()
+    assert torch.equal(projections.product(out, a, b, adds=True), want + 1)
+    assert projections.product(out, a, b) is out and torch.equal(out, want)
 
 
 def in_q4_k_m(folder):
