@@ -14,11 +14,8 @@ from boostr import ops
 def _cuda_backend(monkeypatch, request):
     if not torch.cuda.is_available():
         speed_up_the_interpreter(monkeypatch)
-        if request.path.stem in (
-            "test_formats",
-            "test_kernels",
-            "test_models",
-        ):  # which compare more strictly
+        # These files compare more strictly than the self-tests do.
+        if request.path.stem in ("test_formats", "test_kernels", "test_models"):
             monkeypatch.setattr("boostr.ops.cuda.guard.Guarded._self_test", lambda *test: None)
     with ops.use_backend("cuda"), np.errstate(all="ignore"):
         yield

@@ -70,7 +70,8 @@ def assert_trains_like_reference(inputs, spans):
         want = results(inputs, seed, spans, "cpu", torch.float64)
     for name, ours, theirs in zip(("out", "q", "k", "v", "sinks"), got, want, strict=False):
         # Within a few roundings of the largest value, or of one where the exact result is zero.
-        roundings = 40 if q.dtype == torch.float32 else 2
+        # On a card, an fp32 product is three in TF32, which together keep three bits fewer.
+        roundings = 2 if q.dtype != torch.float32 else 40 * 8 if card.PRESENT else 40
         bound = roundings * torch.finfo(q.dtype).eps * max(theirs.abs().max(), 1)
         assert (ours - theirs).abs().max() <= bound, name
 

@@ -8,11 +8,11 @@ from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.ops.integer import EXPONENTS
 
 
-def weight_in(format, size=4096):
+def weight_in(format, size=4096, group=None):
     if format == "float":
         return weights.of_floats(floats(size, size), None)
     if held := FORMATS.get(format):
-        group = 128 if held.second == "zero" else held.size
+        group = group or (128 if held.second == "zero" else held.size)
         codes = torch.empty(size // 16, size // held.size, held.words, 16, dtype=torch.int32)
         dtype = EXPONENTS if format == "mxfp4" else torch.float16
         scales = torch.empty(size // 16, size // group * held.floats, 16, dtype=dtype)
@@ -49,6 +49,8 @@ def calls_of_other_integers():
         weight = weight_in(format)
         one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
         weights.look_up(weight, integers(64), dtype)
+    for weight in weight_in("Q4_1"), weight_in("uint4", group=16):
+        weights.look_up(weight, integers(64), dtype)
     one_row.project(x, [weight_in("Q4_K")] * 2, dtype=dtype, gain=x[0], eps=1e-5, paired=True)
     mix = [weight_in(format) for format in ("Q4_K", "Q4_K", "Q6_K")]
     one_row.project(x, mix, dtype=dtype, gain=x[0], eps=1e-5, settled=True)
@@ -65,7 +67,7 @@ def calls_of_experts():
     routing.route(floats(64, 128), 8, **options)
     routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
     routing.combine(floats(64, 8, 2048), wide(64, 8))
-    for format in "float", "e4m3", "int4", "mxfp4":
+    for format in "float", "e4m3", "int4", "mxfp4", "Q4_K":
         one = weight_in(format, 2048)
         values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
         bias = floats(8, 2048) if format == "mxfp4" else None
