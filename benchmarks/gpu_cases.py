@@ -54,8 +54,7 @@ def inputs_in(trace: TracebackType | None) -> str:
 
 
 def _described(value: Any, depth: int = 0) -> str:
-    torch = sys.modules.get("torch")
-    if isinstance(value, getattr(torch, "Tensor", ())):
+    if _is_tensor(value):
         strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
         return f"<{value.dtype} {list(value.shape)}{strides} on {value.device}>"
     if isinstance(value, list | tuple) and depth < 4:
@@ -65,6 +64,10 @@ def _described(value: Any, depth: int = 0) -> str:
         return f"{{{', '.join(f'{key}: {_described(item, depth + 1)}' for key, item in items)}}}"
     is_plain = value is None or isinstance(value, int | float | str)
     return repr(value)[:200] if is_plain or type(value).__name__ in ("dtype", "device") else "..."
+
+
+def _is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def run_cases(cases: Cases) -> NoReturn:

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from gpu_cases import patience, run_cases
@@ -29,9 +30,9 @@ def same_results(name: str) -> None:
     results = []
     for split in False, True:
         model = boostr.load(WEIGHTS / name, device=CARD, dtype="float32", tensor_parallel=split)
-        options = speed.GREEDY | {"max_new_tokens": 20, "logprobs": True}
+        options: dict[str, Any] = speed.GREEDY | {"max_new_tokens": 20, "logprobs": True}
         with captures():
-            done = [boostr.generate(model, "ROMEO:", **options)]
+            done = [boostr.generate(model, "ROMEO:", n=None, **options)]
             done += boostr.generate_batch(model, ["To be, or", "A"], **options)
         ids = torch.tensor([done[0].tokens], device=model.device)
         (loss := model.train()(ids, labels=ids).loss).backward()

@@ -18,7 +18,7 @@ _IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 _STDERR = os.dup(sys.__stderr__.fileno()) if sys.__stderr__ else 2  # before pytest captures it
 _LATE = "no time is left"
 _PIECES = {  # any other file is in new-kernels
-    "graphs": ("test_graphs", "test_ids", "test_replay", "test_tentative"),
+    "graphs": ("test_graphs", "test_replay", "test_tentative"),
     "models": ("test_models", "test_features", "test_torch_compile"),
     "old-kernels": ("test_kernels", "test_limits", "test_guard"),
 }

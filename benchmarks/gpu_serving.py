@@ -69,7 +69,8 @@ def engine(name: str) -> None:
             with captures() as seconds:
                 for index in range(REQUESTS):
                     length, seed = draw.randint(2, 4 * PROMPT), draw.getrandbits(30)
-                    options = speed.GREEDY | {"max_new_tokens": draw.randint(2, 2 * TOKENS)}
+                    options: dict[str, Any] = {"max_new_tokens": draw.randint(2, 2 * TOKENS)}
+                    options |= speed.GREEDY
                     options |= {"temperature": 0.8, "top_p": 0.9} if index % 2 else {}
                     prompt = speed.prompt_ids(model, length, seed)
                     handles.append(served.submit(prompt, deltas=False, **options))
