@@ -87,14 +87,19 @@ def sample_token(
                 mass = ranked.cumsum(-1)
                 ranked[:, 1:] *= mass[:, :-1] < top_p * mass[:, -1:]
             weights = weights.scatter(1, order, ranked)
-        mass = torch.where(weights >= min_p, weights, 0).cumsum(-1)
-        total = mass[:, -1:]
-        chosen = ((mass <= uniform[:, None] * total) & (mass < total)).sum(-1, keepdim=True)
+        weights = torch.where(weights >= min_p, weights, 0)
+        # A GPU rounds each running sum differently, so they can rise at a token with no weight.
+        mass = torch.where(weights > 0, weights.cumsum(-1), 0)
+        total = mass.amax(-1, keepdim=True)
+        is_reached = (mass > uniform[:, None] * total) | (mass == total)
+        chosen = is_reached.to(torch.uint8).argmax(-1, keepdim=True)
     return torch.where(best > -torch.inf, chosen, -1)[:, 0]
 
 
 def apply_repetition_penalty(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
     """Return logits [B, V] in fp32, with those of the ids `seen` [B, L] penalised once each."""
-    wide, ids = logits.float(), seen.long()
+    wide, ids = logits.float(), seen.long().clamp(0, logits.shape[1] - 1)
     repeated = wide.gather(1, ids)
-    return wide.scatter(1, ids, torch.where(repeated < 0, repeated * penalty, repeated / penalty))
+    penalised = torch.where(repeated < 0, repeated * penalty, repeated / penalty)
+    # On a GPU nothing has checked the ids, so an unknown one gives NaN, and so no token.
+    return wide.scatter(1, ids, torch.where((ids == seen).all(1, True), penalised, torch.nan))

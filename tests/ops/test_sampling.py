@@ -59,3 +59,18 @@ def test_ties_rank_by_id(backend):
 def test_a_top_k_above_the_vocabulary_is_no_limit(backend):
     logits, draws = torch.randn(1, 50).half().expand(200, -1), torch.rand(200)
     assert torch.equal(ops.sample_token(logits, draws, top_k=51), ops.sample_token(logits, draws))
+
+
+def test_a_running_sum_that_rounds_unevenly_never_draws_an_excluded_token(monkeypatch):
+    """A GPU adds in a tree, so its sums can differ in the last bit where they should be level."""
+    logits = torch.tensor([-torch.inf, 0, -torch.inf, -torch.inf, 0, -torch.inf]).expand(4, -1)
+    sums = torch.tensor([0, 1, 1 + 2**-23, 1 - 2**-24, 2 - 2**-23, 2]).expand(4, -1)
+    monkeypatch.setattr(torch.Tensor, "cumsum", lambda *_: sums)
+    uniform = torch.tensor([0, 0.5, 0.5 + 2**-23, 1 - 2**-24])
+    assert ops.sample_token.reference(logits, uniform).tolist() == [1, 1, 4, 4]
+
+
+@pytest.mark.parametrize("bad", [-1, 3])
+def test_the_reference_gives_no_token_for_an_unknown_id_since_a_gpu_would_assert(bad):
+    logits, seen = torch.tensor([[1.0, 3, 2]] * 2), torch.tensor([[1, bad], [1, 0]])
+    assert ops.sample_token.reference(logits, seen=seen, repetition_penalty=2).tolist() == [-1, 2]
