@@ -11,7 +11,8 @@ from boostr.ops.cpu.library import make_fork_safe as make_fork_safe  # for a new
 def fastest_dtype(device: torch.device, stored: torch.dtype) -> torch.dtype:
     """Return the faster of bf16 and fp32 on `device`, for weights whose dtype is `stored`."""
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
     elif device.type == "cpu" and context.requested_backend() in (None, "cpu"):
         # The kernels convert bf16 to fp32 almost for free, so an fp32 copy would be no faster.
         widens = stored == torch.bfloat16 and isa.chosen().library is not None

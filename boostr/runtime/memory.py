@@ -61,7 +61,12 @@ def allocate_releasable(
     """Like `allocate`, with a function that frees the CPU pages of tensors that are zero again."""
     if device.type == "cpu":
         return memory.zeros(specs)
-    return [torch.zeros(tuple(size), dtype=dtype, device=device) for size, dtype in specs], None
+    try:
+        return [torch.zeros(tuple(size), dtype=dtype, device=device) for size, dtype in specs], None
+    except torch.OutOfMemoryError as error:
+        # `free_memory` also counts torch's idle blocks, which may be too small, or be a graph's.
+        reason = str(error)
+    raise MemoryError(reason)  # out here, it holds none of the tensors that did fit
 
 
 def has_lazy_pages(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 import boostr
 import zoo
@@ -87,3 +88,15 @@ def test_free_memory_is_within_a_containers_limit(files, want, tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host.free_memory(tmp_path) == want
+
+
+def test_a_gpu_that_runs_out_despite_the_check_raises_memory_error(monkeypatch):
+    """The runners make do with fewer rows after a MemoryError, and after nothing else."""
+
+    def zeros(*args, **kwargs):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    model = boostr.from_config(zoo.values("llama"), device="meta")
+    monkeypatch.setattr(torch, "zeros", zeros)
+    with pytest.raises(MemoryError, match="CUDA out of memory"):
+        model.new_cache(1, 9)
