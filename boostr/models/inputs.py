@@ -9,7 +9,7 @@ from boostr.labels import IGNORED_LABEL
 from boostr.models.cache import Cache
 from boostr.models.config import Config
 from boostr.ops import InvalidArgument
-from boostr.ops.arguments import Dims, check_range, has_values
+from boostr.ops.arguments import Dims, has_values
 from boostr.ops.compiling import checked_indices
 
 _LIMIT = "_boostr_id_limit"  # an attribute of a tensor of ids
@@ -105,8 +105,7 @@ def checked_kept(kept: int | Tensor, tokens: Tensor) -> slice | Tensor | None:
     length = tokens.shape[1]
     if isinstance(kept, Tensor):
         Dims().integers("logits_to_keep", kept, "K")
-        check_range("logits_to_keep", kept, -length, length - 1, wait=True)
-        return kept
+        return checked_indices("logits_to_keep", kept, -length, length - 1)
     if not isinstance(kept, int) or kept < 0:
         raise InvalidArgument("logits_to_keep", "a count, or a tensor of positions", repr(kept))
     return slice(-kept, None) if 0 < kept < length else None

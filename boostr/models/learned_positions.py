@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
 from boostr.models.cache import Cache
@@ -12,6 +13,7 @@ from boostr.models.layers import Block
 from boostr.models.layers.embedding import Embedding
 from boostr.models.step import Step
 from boostr.ops.arguments import InvalidArgument, check_range, has_values
+from boostr.ops.compiling import checked_indices
 
 
 class LearnedPositionsDecoder(Decoder):
@@ -32,7 +34,10 @@ class LearnedPositionsDecoder(Decoder):
         self.wpe = Embedding(positions, config.hidden_size)
 
     def _embed(self, tokens: Tensor, step: Step) -> Tensor:
-        x = cast(Tensor, super()._embed(tokens, step) + self.wpe(step.positions))
+        positions = step.positions
+        if torch.compiler.is_compiling():  # where `_check_tokens` cannot read them
+            positions = checked_indices("position_ids", positions, 0, self.positions - 1)
+        x = cast(Tensor, super()._embed(tokens, step) + self.wpe(positions))
         return nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
 
     def _check_tokens(

@@ -3,7 +3,6 @@
 That is safe because a graph here leaves no result in that memory, and a stream runs one at a time.
 """
 
-import functools
 import gc
 import threading
 from collections.abc import Callable
@@ -14,6 +13,9 @@ import torch
 from boostr.interrupts import interrupt_deferred
 
 _capturing = threading.Lock()
+# For each stream, the one on which its graphs are captured, and those graphs that are still alive.
+# Both the allocator's free blocks and cuBLAS's workspace belong to the capturing stream.
+_shared: dict[torch.cuda.Stream, tuple[torch.cuda.Stream, WeakSet["Graph"]]] = {}
 
 
 class Graph:
@@ -22,14 +24,18 @@ class Graph:
     def __init__(self, run: Callable[[], None], device: torch.device) -> None:
         self._stream, self._graph = torch.cuda.current_stream(device), torch.cuda.CUDAGraph()
         with _capturing, interrupt_deferred():
-            side, neighbours = _shared_by(self._stream)
+            if self._stream not in _shared:
+                _shared[self._stream] = torch.cuda.Stream(device), WeakSet()
+            side, neighbours = _shared[self._stream]
             # A pool ends with its last graph, and torch refuses to use it again after that.
             neighbour = next(iter(neighbours), None)
             try:
                 with torch.cuda.stream(side):
                     self._capture(run, None if neighbour is None else neighbour._graph)
             except BaseException:
-                neighbours.clear()  # torch may still count their pool as being captured into
+                # torch may still count the pool as being captured into. The stream goes with it,
+                # since its cuBLAS workspace lies in that pool.
+                del _shared[self._stream]
                 raise
             neighbours.add(self)
 
@@ -58,12 +64,3 @@ class Graph:
         finally:
             if collects:
                 gc.enable()
-
-
-@functools.cache
-def _shared_by(stream: torch.cuda.Stream) -> tuple[torch.cuda.Stream, WeakSet[Graph]]:
-    """Return the stream on which a stream's graphs are captured, and those that are still alive.
-
-    Both the allocator's free blocks and cuBLAS's workspace belong to the capturing stream.
-    """
-    return torch.cuda.Stream(stream.device), WeakSet()

@@ -23,6 +23,7 @@ from boostr.models import inputs
 from boostr.ops import InvalidArgument
 from boostr.ops.registry import Op
 from boostr.runtime.cuda import recorder
+from boostr.runtime.cuda.graph import Graph
 from boostr.runtime.replay import Replay
 from card import DEVICE
 
@@ -273,6 +274,16 @@ def test_a_compiled_model_refuses_a_bad_id_and_a_bad_label(quick):
             model(ids, labels=labels)
 
 
+@pytest.mark.parametrize("arg", ["position_ids", "logits_to_keep"])
+def test_a_bad_position_is_an_error_compiled_or_not(arg, quick):
+    model = small("gpt2")
+    del model.layers[:]
+    good, bad = card.on_card((torch.tensor([[1, 2]]), torch.tensor([0, 5555])))
+    for run in model, torch.compile(model, backend="aot_eager", fullgraph=True):
+        with pytest.raises(InvalidArgument, match=f"{arg}.*5555"):
+            run(good, **{arg: bad})
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_head_that_is_wider_than_the_embedding_cannot_crash_it(rows, quick):
     model = small("llama", tie_word_embeddings=False)
@@ -343,3 +354,21 @@ def test_a_graph_can_be_captured_after_all_others_have_gone():
             model(ids, cache=cache)
         assert (cache.replay.steps, cache.replay.obstacle) == (1, None)
         del cache
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_harms_no_other_graph():
+    def adder(amount):
+        return Graph(lambda: total.copy_(total @ identity + amount), DEVICE)
+
+    total, identity = torch.zeros(8, 8, device=DEVICE), torch.eye(8, device=DEVICE)
+    total @ identity  # cuBLAS cannot start up during a capture
+    before = adder(1)
+    with pytest.raises(torch.OutOfMemoryError):
+        Graph(lambda: (total @ identity).new_empty(1 << 40), DEVICE)()
+    after = adder(2)
+    before()
+    del before
+    torch.cuda.empty_cache()
+    after()
+    assert total.eq(3).all()
