@@ -150,7 +150,7 @@ def gated_delta_rule(
     size = max(min(_CHUNK, length), 1)
     q, k, values, log_decay, beta = _activated(q, k, v, a, b, a_log, dt_bias, beta_scale, mask)
     if seq_idx is not None:
-        log_decay = log_decay.masked_fill(_opens_document(seq_idx, mask)[..., None], -math.inf)
+        log_decay = log_decay.masked_fill(opens_document(seq_idx, mask)[..., None], -math.inf)
     q, k, values = (_chunked(tensor, size) for tensor in (q, k, values))
     log_decay, beta = (_chunked(tensor[..., None], size) for tensor in (log_decay, beta))
 
@@ -193,7 +193,7 @@ def _activated(*args: Any) -> tuple[Tensor, ...]:
     return q * q.shape[-1] ** -0.5, k, v, log_decay, beta_scale * b.sigmoid()
 
 
-def _opens_document(seq_idx: Tensor, mask: Tensor | None) -> Tensor:
+def opens_document(seq_idx: Tensor, mask: Tensor | None) -> Tensor:
     """Return whether each token is real, and in another document than the real one before it."""
     document = number_documents(seq_idx)
     if mask is not None:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.arguments import as_rows
-from boostr.ops.cuda.language import at, limited, read, sigmoid
+from boostr.ops.cuda.language import at, limited, read, sigmoid, silu_slope
 from boostr.ops.cuda.launch import blocks, launch, view
 
 _COLUMNS = 2048
@@ -33,6 +33,14 @@ def clamped(gate_up: Tensor, *, alpha: float, limit: float) -> Tensor:
     halves = gate_up[..., ::2], gate_up[..., 1::2]
     _over_rows(_clamped, out, *halves, alpha=float(alpha), limit=float(limit))
     return out
+
+
+def clamped_backward(
+    grad: Tensor, needs: Collection[str], gate_up: Tensor, *, alpha: float, limit: float
+) -> dict[str, Tensor]:
+    d_gate_up = gate_up.new_empty(gate_up.shape)
+    _over_rows(_clamped_gradients, d_gate_up, grad, gate_up, alpha=float(alpha), limit=float(limit))
+    return {"gate_up": d_gate_up}
 
 
 def _over_rows(kernel: object, *tensors: Tensor, **options: object) -> None:
@@ -86,6 +94,28 @@ def _clamped(
     gates = limited(read(gate, place, live), float("-inf"), limit)
     ups = limited(read(up, place, live), -limit, limit)
     tl.store(at(out, place), gates * sigmoid(alpha * gates) * (ups + 1), live)
+
+
+@triton.jit
+def _clamped_gradients(
+    d_gate_up: tl.tuple,
+    grad: tl.tuple,
+    gate_up: tl.tuple,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`width` counts gates and ups. They are read and written together, in whole cache lines."""
+    row, column = _own_part(width, COLUMNS)
+    pair = tl.program_id(0) % tl.cdiv(width, COLUMNS) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+    d_out = read(grad, (row, pair), pair < width // 2)
+    both = read(gate_up, (row, column), column < width)
+    raw_gates, raw_ups = tl.split(tl.reshape(both, [COLUMNS // 2, 2]))
+    gates, ups = limited(raw_gates, float("-inf"), limit), limited(raw_ups, -limit, limit)
+    d_gates = tl.where(raw_gates <= limit, d_out * (ups + 1) * silu_slope(alpha * gates), 0.0)
+    d_ups = tl.where(tl.abs(raw_ups) <= limit, d_out * gates * sigmoid(alpha * gates), 0.0)
+    tl.store(at(d_gate_up, (row, column)), tl.interleave(d_gates, d_ups), column < width)
 
 
 @triton.jit

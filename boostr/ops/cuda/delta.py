@@ -1,7 +1,7 @@
-"""The gated delta rule, without gradients. `ops/delta.py` has the recurrence and the shapes.
+"""The gated delta rule for a few tokens. `ops/delta.py` has the recurrence and the shapes.
 
 A state's columns do not interact, so each program keeps a few of them in registers, and takes them
-through the tokens one by one.
+through the tokens one by one. Longer sequences go to `delta_chunks.py`.
 """
 
 from typing import Any
@@ -12,15 +12,21 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.autograd import modified
+from boostr.ops.cuda import delta_chunks
 from boostr.ops.cuda.language import at, read, release, sigmoid, touch, wait
 from boostr.ops.cuda.launch import block_for, blocks, launch, view
 from boostr.ops.cuda.ssd import documents_of, unlimited_steps
 
 MAX_KEY_WIDTH = 256
+_FEW_TOKENS = 16  # for which one launch of the loop is less work than two launches for a chunk
 
 
 def fits(q: Tensor, *_: object, **__: object) -> bool:
     return q.shape[-1] <= MAX_KEY_WIDTH
+
+
+def in_chunks(q: Tensor, *_: object, **__: object) -> bool:
+    return q.shape[1] > _FEW_TOKENS
 
 
 def step(*args: Tensor, beta_scale: float, mask: Tensor | None) -> Tensor:
@@ -32,6 +38,8 @@ def step(*args: Tensor, beta_scale: float, mask: Tensor | None) -> Tensor:
 
 def rule(*args: Tensor, beta_scale: float, **options: Any) -> tuple[Tensor, Tensor]:
     q, _, v, *_ = args
+    if in_chunks(q):
+        return delta_chunks.rule(*args, beta_scale=beta_scale, **options)
     final = v.new_empty(len(v), v.shape[2], q.shape[3], v.shape[3], dtype=torch.float32)
     marks = options["mask"], documents_of(options["seq_idx"])
     return _run(args, options["initial_state"], final, *marks, beta_scale), final
@@ -47,8 +55,7 @@ def _run(
 ) -> Tensor:
     q, _, v, *_ = inputs
     batch, length, heads, width = v.shape
-    # A prompt is bound by the latency of one token, which is shorter with fewer columns.
-    y, columns = v.new_empty(v.shape), 4 if length > 16 and batch * heads <= 128 else 16
+    y, columns = v.new_empty(v.shape), 16
     launch(
         _recur, (batch * heads, blocks(width, columns)),
         *map(view, (y, final, initial, *inputs, mask, documents)),

@@ -26,6 +26,7 @@ from boostr.ops.cuda import (
     columns,
     conv,
     delta,
+    delta_gradients,
     experts,
     fp8,
     fused,
@@ -111,9 +112,11 @@ def attach() -> None:
         )
     Guarded(rms_norm, norm.forward, norm.backward, recomputable=True)
     Guarded(gated_rms_norm, norm.gated_forward, norm.gated_backward, recomputable=True)
-    Guarded(post_gated_rms_norm, norm.post_gated_forward)
-    Guarded(layer_norm, norm.layer_forward)
-    Guarded(clamped_swiglu, activation.clamped)
+    Guarded(
+        post_gated_rms_norm, norm.post_gated_forward, norm.post_gated_backward, recomputable=True
+    )
+    Guarded(layer_norm, norm.layer_forward, norm.layer_backward, recomputable=True)
+    Guarded(clamped_swiglu, activation.clamped, activation.clamped_backward, recomputable=True)
     for op in swiglu, geglu:
         pair = (partial(f, gelu=op is geglu) for f in (activation.forward, activation.backward))
         Guarded(op, *pair, recomputable=True)
@@ -157,7 +160,14 @@ def attach() -> None:
     Guarded(ssd_ops.ssd_chunk_scan, ssd.chunk_scan)
     Guarded(ssd_ops.ssd_scan, ssd.scan, ssd_gradients.backward, copied=("initial_state",))
     Guarded(ssd_ops.ssd_step, ssd_step.step, when=_step_fits)
-    Guarded(gated_delta_rule, delta.rule, when=delta.fits)
+    Guarded(
+        gated_delta_rule,
+        delta.rule,
+        delta_gradients.backward,
+        when=delta.fits,
+        variant=delta.in_chunks,
+        copied=("initial_state",),
+    )
     Guarded(gated_delta_step, delta.step, when=lambda *a, **_: delta.fits(*a) and writable(a[7]))
     for loop in ssd_steps, gated_delta_steps:  # their references call the steps' kernels
         loop.kernel("cuda", when=lambda *args: readable([*args]), replayable=True)(loop.reference)

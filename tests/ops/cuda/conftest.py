@@ -9,13 +9,15 @@ import torch
 
 from boostr import ops
 
+# These compare more strictly than the kernels' self-tests do.
+STRICT = "test_delta_rule", "test_formats", "test_kernels", "test_models"
+
 
 @pytest.fixture(autouse=True)
 def _cuda_backend(monkeypatch, request):
     if not torch.cuda.is_available():
         speed_up_the_interpreter(monkeypatch)
-        # These files compare more strictly than the self-tests do.
-        if request.path.stem in ("test_formats", "test_kernels", "test_models"):
+        if request.path.stem in STRICT:
             monkeypatch.setattr("boostr.ops.cuda.guard.Guarded._self_test", lambda *test: None)
     with ops.use_backend("cuda"), np.errstate(all="ignore"):
         yield

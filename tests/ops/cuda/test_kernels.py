@@ -82,8 +82,8 @@ def test_it_takes_each_sample_and_matches_the_reference(op, kernel, dtype, launc
     only_torch = op in (ops.linear, ops.lora_linear) and kernel.differentiable
     only_torch |= op.name == "add_low_rank"
     for number, call in enumerate(calls):
-        # The interpreter takes many seconds over that kernel's loop of single tokens.
-        slow = op is ops.gated_delta_rule and call[0][0].shape[1] > 9
+        # The interpreter is slow at this op, so it runs only the sample with every option.
+        slow = op is ops.gated_delta_rule and call[1]["mask"] is None
         if meant[number] and (card.PRESENT or not slow):
             launches.clear()
             compare(op, kernel.run, call, DEVICE, kernel.differentiable, f"sample {number}")
@@ -115,8 +115,17 @@ def expanded(tensor):
     return tensor[..., :1].expand(tensor.shape) if tensor.dim() else tensor
 
 
-@pytest.mark.parametrize("layout", [stepped, transposed, expanded])
-@pytest.mark.parametrize("op", TRAINED, ids=lambda op: op.name)
+def in_every_layout(chosen):
+    cases = [
+        pytest.param(op, layout, id=f"{op.name}-{layout.__name__}")
+        for op in chosen
+        for layout in (stepped, transposed, expanded)
+        if layout is not expanded or op not in NOT_EXPANDED
+    ]
+    return pytest.mark.parametrize(("op", "layout"), cases)
+
+
+@in_every_layout(TRAINED)
 def test_inputs_and_gradients_may_have_any_strides(op, layout):
     calls = [c for c in sample_calls(op, torch.float32) if c[1].get("state") is None]
     calls = [c for c in calls if min(c[0][0].shape[-2:]) > 1 and c[0][0].numel() > 20]
@@ -149,15 +158,7 @@ def test_inputs_and_gradients_may_have_any_strides(op, layout):
         assert_close(*pair, f"tensor {number}")
 
 
-@pytest.mark.parametrize(
-    ("op", "layout"),
-    [
-        pytest.param(op, layout, id=f"{op.name}-{layout.__name__}")
-        for op in UNTRAINED
-        for layout in (stepped, transposed, expanded)
-        if layout is not expanded or op not in NOT_EXPANDED
-    ],
-)
+@in_every_layout(UNTRAINED)
 def test_inputs_of_forward_only_kernels_may_have_any_strides(op, layout):
     def laid_out(tensor):
         return layout(tensor) if tensor is call[0][0] else tensor

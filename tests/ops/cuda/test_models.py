@@ -32,10 +32,12 @@ def loss_and_gradients(model, inputs):
     return [tensor.detach().cpu() for tensor in (loss, *torch.autograd.grad(loss, trained))]
 
 
-def assert_trains_alike(model, inputs):
+def assert_trains_alike(model, inputs, kernels=()):
+    """Return the ops that ran on their references. Those in `kernels` must have run on Triton."""
     ours = card.copy_of(model)
     with ops.trace() as calls:
         got = loss_and_gradients(ours, card.on_card(inputs))
+    assert [name for name in kernels if not calls[name, "cuda"]] == []
     with ops.use_backend("reference"):
         tiny.assert_matches(got, loss_and_gradients(model, inputs))
     return {name for name, backend in calls if backend != "cuda"}
@@ -77,21 +79,26 @@ def test_long_left_padding_stays_finite(dtype):
             tiny.assert_matches(out.logits[1:].cpu(), model(ids[1:]).logits)
 
 
-_DELTA = {"gated_delta_rule", "post_gated_rms_norm"}
-# The ops that these families train on references, besides attention.
-ON_REFERENCES = {
-    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "olmo_hybrid"), _DELTA),
-    "gpt_oss": {"clamped_swiglu"},
-    "gpt2": {"layer_norm"},
-}
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [
+        ("qwen3_5_text", {"gated_delta_rule", "post_gated_rms_norm", "causal_conv1d"}),
+        ("gpt_oss", {"attention", "clamped_swiglu"}),  # with sinks
+        ("deepseek_v3", {"attention"}),  # over a latent
+        ("lfm2", {"causal_conv1d"}),
+    ],
+)
+def test_a_training_step_on_packed_documents_runs_on_kernels(name, kernels):
+    model, inputs = zoo.model(name, **zoo.shallow(name)), inputs_of("packed")
+    inputs["input_ids"] = inputs["input_ids"][:1]
+    assert not assert_trains_alike(model, inputs, kernels) - ({"attention"} - kernels)
 
 
 @pytest.mark.parametrize("name", zoo.FAMILIES[2:])
 def test_each_other_family_trains_decodes_and_is_replayed(name):
     """On the CPU the references are held to transformers, at more depth and length."""
     model, ids = zoo.model(name, **zoo.shallow(name)), tiny.ids(1, tiny_configs.WINDOW + 2)
-    lacking = ON_REFERENCES.get(name, ())
-    assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention", *lacking}
+    assert assert_trains_alike(model, {"input_ids": ids}) <= {"attention"}
     ours = card.copy_of(model.eval())
     with torch.no_grad():
         cache = ours.new_cache(*ids.shape)

@@ -12,9 +12,13 @@ def calls_by_row():
         gate = x if width == 1024 else None
         norm.gated_forward(x, gate, weight, 1e-5, groups=1)
         norm.gated_backward(x, ["weight"], x, gate, weight, 1e-5, groups=1)
-    norm.post_gated_forward(floats(64, 128), floats(64, 128), floats(128), 1e-5)
+    head = floats(64, 128)
+    norm.post_gated_forward(head, head, head[0], 1e-5)
+    norm.post_gated_backward(head, ["weight"], head, head, head[0], 1e-5)
     norm.layer_forward(x, weight, weight, 1e-5)
+    norm.layer_backward(x, ["weight"], x, weight, weight, 1e-5)
     activation.clamped(x, alpha=1.7, limit=7.0)
+    activation.clamped_backward(floats(64, 2048), [], x, alpha=1.7, limit=7.0)
     for gelu in False, True:
         activation.forward(x, x, gelu=gelu)
         activation.backward(x, [], x, x, gelu=gelu)
