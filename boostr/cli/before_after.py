@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from boostr.checkpoint.teamwork import team_of
 from boostr.cli import terminal
 from boostr.data.rows import Chat, Pair, Preference, Row
 from boostr.errors import CheckpointError
@@ -83,7 +84,10 @@ def held_to(model: Decoder, labels: Sequence[str]) -> Iterator[None]:
 
 
 def answers(model: Decoder, asked: Sequence[Question], options: Options) -> list[str | None]:
-    """Answer greedily, within a time limit. A failure is only a warning, and gives None."""
+    """Answer greedily, within a time limit. A failure is only a warning, and gives None.
+
+    Every rank of a split model must call this.
+    """
     found: list[str | None] = []
     how: dict[str, Any] = dict(max_new_tokens=_ANSWER_TOKENS, temperature=0)
     how |= dict(chat=options.chat, template_args=options.template_args)  # these shape a label
@@ -93,7 +97,7 @@ def answers(model: Decoder, asked: Sequence[Question], options: Options) -> list
             for delta in stream(model, question.ids, parts=True, **how):
                 tokens += delta.tokens
                 is_whole = delta.finish_reason not in (None, "length")
-                if time.monotonic() > deadline:
+                if team_of(model).broadcast(time.monotonic() > deadline, "the time for a sample"):
                     break
             found.append(_text(model, tokens) + _CUT * (not is_whole))
         except (ValueError, CheckpointError, FloatingPointError, MemoryError) as error:

@@ -39,7 +39,7 @@ def _check(help: str, *names: str, **limits: Any) -> Any:
     return Option(*names, help=help, rich_help_panel="Evaluation", **limits)
 
 
-@flags.shared(flags.ModelFlags, flags.DataFlags)
+@flags.shared(flags.ModelFlags, flags.ParallelFlags, flags.DataFlags)
 def finetune(
     context: Context,
     data: flags.Data,
@@ -105,6 +105,9 @@ def finetune(
         bool, _run("On an integer base, run the backward pass's products in eight bits.")
     ] = True,
     shard: Annotated[bool, _run("Shard the model across torchrun's ranks.", "--shard")] = False,
+    tensor_parallel_size: Annotated[
+        int | None, _run("As --tensor-parallel, but over each group of this many ranks.")
+    ] = None,
     eval_data: Annotated[str | None, _check("Held-out examples, evaluated first and last.")] = None,
     eval_fraction: Annotated[
         float | None, _check("Hold out this share of --data instead, such as 0.1.")
@@ -130,7 +133,7 @@ def finetune(
     from boostr.checkpoint.loading import parse_device
     from boostr.cli.before_after import show_summary
     from boostr.cli.dry_run import check_data, show_first_example
-    from boostr.training.communicators import joined
+    from boostr.runtime import ranks
     from boostr.training.options import resolve
     from boostr.training.output import Output
     from boostr.training.system import system_prompt
@@ -140,10 +143,12 @@ def finetune(
     if recompute and no_recompute:
         raise ValueError("give --recompute or --no-recompute, not both")
     given = context.params | {"recompute": recompute or (False if no_recompute else None)}
+    if tensor_parallel_size is not None:
+        given["tensor_parallel"] = tensor_parallel_size
     on_step = {"on_step": lambda _: ctrl_c.lift_deadline(_SAVING)}
     options = resolve(flags.training_options(given) | on_step)  # before any download
-    with joined(parse_device(given["device"])) as comm, warnings.catch_warnings():
-        if comm.rank:
+    with ranks.joined(parse_device(given["device"])) as everyone, warnings.catch_warnings():
+        if everyone.rank:
             warnings.simplefilter("ignore")  # rank 0 gives the same warnings
         loaded = flags.load_model(given | {"device": "cpu"} if shard else given)
         loaded = _trainable(loaded, given)
@@ -153,9 +158,9 @@ def finetune(
             with system_prompt(loaded, options):
                 report = check_data(loaded, data, options)
         else:
-            result, answered = _train(loaded, options, given, 0 if comm.rank else samples)
+            result, answered = _train(loaded, options, given, samples)
             report = {"output": output, **dataclasses.asdict(result), "samples": answered}
-        if comm.rank:
+        if everyone.rank:
             return
     if as_json:
         terminal.show_json(report)
@@ -182,13 +187,14 @@ def _train(
         ending_as_on_ctrl_c(then_die=False),
         prepared(model, given["data"], given["output"], options) as run,
     ):
-        asked = questions(model, run.held_out.previews or run.examples.previews, samples)
+        previews = run.held_out.previews or run.examples.previews
+        asked = questions(model, previews, 0 if run.comm.rank else samples)
         with held_to(model, run.examples.labels.learnt()):
             before = [None] * len(asked) if is_trained else answers(model, asked, options)
         try:
             result = train(run)
         except KeyboardInterrupt:
-            if not run.comm.rank:
+            if not run.comm.everyone.rank:
                 terminal.note(_what_is_saved(run, given["output"]))
             raise
     ctrl_c.lift_deadline()  # nothing is left to save

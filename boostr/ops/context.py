@@ -62,6 +62,11 @@ def trace() -> Iterator[Calls]:
         yield calls
 
 
+def untraced() -> AbstractContextManager[object]:
+    """Hide the block's calls from the traces around it."""
+    return _Setting(_traces, ())
+
+
 def profile() -> AbstractContextManager[defaultdict[str, float]]:
     """Add up the seconds that the block spends in each op's kernels, including replayed ones."""
     return _Setting(profiling, defaultdict(float))

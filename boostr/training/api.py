@@ -13,12 +13,17 @@ from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
 from boostr.models.decoder import unwrapped
 from boostr.quant.surgery import format_of
-from boostr.training.communicators import NoOpCommunicator, joined
+from boostr.runtime import ranks
+from boostr.runtime.team import Team
 from boostr.training.loop import Result, train
 from boostr.training.options import Options, resolve
 from boostr.training.output import Output
+from boostr.training.replicas import Replicas
 from boostr.training.run import Run
 from boostr.training.system import system_prompt
+
+# The options that may differ between ranks, or whose rows are compared once they are read.
+_NOT_COMPARED = "progress", "report_to", "on_step", "eval_data", "template_args"
 
 
 def finetune(model: Decoder, data: Data, output: Location | None, **options: Any) -> Result:
@@ -40,6 +45,7 @@ def finetune(model: Decoder, data: Data, output: Location | None, **options: Any
         CheckpointError: The output cannot be written, or holds a run that cannot be resumed.
         FloatingPointError: Training diverged. The last good save is kept.
         MemoryError: The run cannot fit in the memory that is free.
+        RankError: Another process of the run has died or failed.
         ImportError: `report_to` names a package that is not installed.
     """
     with prepared(unwrapped(model), data, output, resolve(options)) as run:
@@ -63,11 +69,38 @@ def prepared(
         raise ValueError("resume needs the output folder of the earlier run")
     if "tensorboard" in options.report_to and output is None:
         raise ValueError("report_to needs an output folder to write to")
-    with ending_as_on_ctrl_c(then_die=True), joined(model.device) as comm, ExitStack() as stack:
-        if options.shard and isinstance(comm, NoOpCommunicator):
-            raise ValueError("shard needs several processes; start them with torchrun")
-        if output is not None and comm.rank == 0:
-            stack.enter_context(claimed(output_folder(output)))
-        folder = None if output is None else Output(output, model, writes=comm.rank == 0)
+    if options.shard and not ranks.is_launched():
+        raise ValueError("shard needs several processes; start them with torchrun")
+    with (
+        ending_as_on_ctrl_c(then_die=True),
+        ranks.joined(model.device) as everyone,
+        ExitStack() as stack,
+    ):
+        comm = Replicas(model, everyone)
+        if comm.is_split:
+            _require_same_call(everyone, model, output, options)
+        if options.shard and comm.is_split and comm.world_size == 1:
+            raise ValueError(
+                f"shard needs several tensor-parallel groups, but all {everyone.size} ranks are "
+                "one group; leave it out, or split the model over fewer ranks"
+            )
+        with everyone.all_or_none("claiming the output"):
+            if output is not None and everyone.rank == 0:
+                stack.enter_context(claimed(output_folder(output)))
+        writes, helps = everyone.rank == 0, comm.rank == 0
+        folder = None if output is None else Output(output, model, writes, helps)
         undo = stack.enter_context(system_prompt(model, options))
         yield Run(model, data, folder, options, comm, undo)
+
+
+def _require_same_call(
+    everyone: Team, model: Decoder, output: Location | None, options: Options
+) -> None:
+    """The shares of a model would otherwise train differently, or wait for each other for ever."""
+    trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+    given = {name: value for name, value in vars(options).items() if name not in _NOT_COMPARED}
+    given |= {"whether there is an output": output is not None, "what is trainable": trained}
+    calls = everyone.gather(given, "finetune")
+    for name in given:
+        if any(call[name] != calls[0][name] for call in calls):
+            everyone.same(given[name], name)  # raises, and names the ranks

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from boostr.checkpoint import fingerprints
+from boostr.checkpoint.gathering import whole_codes
 from boostr.models import Decoder
+from boostr.models.parallel import shares
 from boostr.quant import surgery, widening
 from boostr.quant.weights import give_memory
 
@@ -16,20 +18,26 @@ SAMPLED = "base model's fingerprint"
 Codes = Callable[[Decoder], Iterable[tuple[str, Tensor]]]
 
 
-def base_settings(
-    model: Decoder, checksum: bool, codes: Codes = surgery.named_codes
-) -> dict[str, str | None]:
-    def base() -> Iterator[tuple[str, Tensor]]:
-        frozen = (item for item in model.named_parameters() if not item[1].requires_grad)
-        return chain(frozen, codes(model))
+def base_settings(model: Decoder, codes: Codes = whole_codes) -> dict[str, str]:
+    """Describe whole tensors, however the model is split. All of its ranks must call this."""
+    parts, samples = shares(model), []
+    frozen = (
+        (name, parts[name].gather(tensor) if name in parts else tensor)
+        for name, tensor in model.named_parameters()
+        if not tensor.requires_grad
+    )
 
-    # The earliest saved states have only this sample of each weight, and no checksum.
-    samples = (t.detach().flatten()[:: t.numel() // 61 + 1] for _, t in base())
-    values = [sample.bfloat16().tolist() for sample in samples]
-    whole = fingerprints.of_tensors(base(), torch.bfloat16) if checksum else None
+    def sampled() -> Iterator[tuple[str, Tensor]]:
+        """The earliest saved states have only this sample of each weight, and no checksum."""
+        for name, tensor in chain(frozen, codes(model)):
+            sample = tensor.detach().flatten()[:: tensor.numel() // 61 + 1]
+            samples.append(sample.bfloat16().tolist())
+            yield name, tensor
+
+    checksum = fingerprints.of_tensors(sampled(), torch.bfloat16)
     return {
-        SAMPLED: hashlib.sha256(str(values).encode()).hexdigest()[:16],
-        "base model's checksum": whole,
+        SAMPLED: hashlib.sha256(str(samples).encode()).hexdigest()[:16],
+        "base model's checksum": checksum,
     }
 
 

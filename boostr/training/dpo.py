@@ -13,6 +13,7 @@ from boostr.models import Decoder
 from boostr.models.output import Output
 from boostr.models.overrides import may_pack, users_code
 from boostr.progress import tracked
+from boostr.runtime import ranks
 from boostr.training import packing
 from boostr.training.communicators import Communicator
 from boostr.training.examples import Example, PreferencePair
@@ -72,7 +73,7 @@ class DPO(Objective):
         self._reference = Reference(state, score, self._comm, swaps=self._is_adapter)
         if not self._is_adapter:
             self.prepare(held_out, self.passes(held_out), training=False)
-            shown = self._options.progress if self._comm.rank == 0 else False
+            shown = self._options.progress if ranks.rank() == 0 else False
             for batch in tracked(list(batches), "scoring the pairs before training", shown):
                 self.prepare(batch, self.passes(batch))
 

@@ -10,7 +10,6 @@ import itertools
 import math
 import socket
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -25,12 +24,12 @@ from boostr.ops.arguments import wide_dtype
 from boostr.runtime import memory
 from boostr.runtime.memory import format_size
 from boostr.training import packing
-from boostr.training.communicators import Communicator, all_sum
 from boostr.training.data import Batches
 from boostr.training.examples import Example
 from boostr.training.footprint import Footprint, Shape, measure
 from boostr.training.objectives import Batch
 from boostr.training.options import DTYPES
+from boostr.training.replicas import Replicas
 from boostr.training.run import Run
 from boostr.training.state import RunInfo, State
 
@@ -46,19 +45,29 @@ _RECOMPUTING = 0.85  # the share of that for a pass that recomputes, which fragm
 _MODEST_SHARE, _MODEST_BYTES = 2 / 3, 0.95e9
 
 
-def require_room_for_weights(run: Run) -> None:
-    """Raise MemoryError on all ranks, unless what `Weights` and `Optimizer` allocate can fit."""
-    model, comm, shard, dtype = run.model, run.comm, run.options.shard, DTYPES[run.info.precision]
-    device, size = comm.device if shard else model.device, 0
+def bytes_to_train(model: Decoder, dtype: torch.dtype, shards: int | None = None) -> int:
+    """Return what `Weights` and `Optimizer` allocate on this rank, to compute in `dtype`.
+
+    With `shards`, that includes the weights themselves, as a sharded run trains a copy.
+    """
+    size = 0
     for parameter in model.parameters():
         own, wide = parameter.dtype, wide_dtype(parameter)
-        if shard:
+        if shards:
             copies = [torch.float32 if parameter.requires_grad else dtype]
         else:
             copies = [*({dtype, wide} if parameter.requires_grad else {dtype}) - {own}]
         copies += [wide] * (3 * parameter.requires_grad)  # the gradient, and AdamW's two means
         size += parameter.numel() * sum(kind.itemsize for kind in copies)
-    size //= comm.world_size if shard else 1
+    return size // (shards or 1)
+
+
+def require_room_for_weights(run: Run) -> None:
+    """Raise MemoryError on all ranks, unless `bytes_to_train` can fit on each."""
+    model, comm, shard, dtype = run.model, run.comm, run.options.shard, DTYPES[run.info.precision]
+    device = comm.device if shard else model.device
+    size = bytes_to_train(model, dtype, comm.world_size if shard else None)
+    size = max(comm.everyone.gather(size, "the size of the weights"))
     if size > (free := _free_memory(device, comm)):
         if all(parameter.requires_grad for parameter in model.parameters()):
             hint = "train an adapter instead (add_lora, or leave out --full)"
@@ -84,7 +93,9 @@ class Plan:
         self._model = model = cast(Decoder, weights.model)
         self._device, self._length = weights.device, objective.tokens
         self._packs = options.packing and may_pack(model)
-        self._footprint = footprint = self._measured()
+        # Shares may be uneven, and all ranks must split and recompute alike.
+        everyone, own = run.comm.everyone, self._measured()
+        self._footprint = footprint = own.with_largest(everyone.gather(own, "the footprint"))
         weights.refresh()  # a sharded model stays gathered after a forward pass
         memory.end_training()  # so that the probes' memory counts as free
 
@@ -95,12 +106,14 @@ class Plan:
         self._gradients = _bytes(masters) + 6 * max(sum(p.numel() for p in u) for u in units)
         if state.best and not run.output and self._device.type == "cpu":
             self._gradients += _bytes(masters)  # at most, for the copy that keep_best holds
+        self._gradients = max(everyone.gather(self._gradients, "the size of the gradients"))
         self._free = _free_memory(self._device, run.comm)
         self._modest = math.inf
         # A user's code might notice more passes, or a block that runs twice.
         if self._device.type == "cpu" and not users_code(model):
             held = _bytes([*model.parameters(), *model.buffers()]) + 3 * _bytes(masters)
             self._modest = max(_MODEST_BYTES, _MODEST_SHARE * held)
+        self._modest = min(everyone.gather(self._modest, "the limit of a pass"))
 
         self._counts = range(footprint.blocks + 1)  # how many blocks a pass may recompute
         if model.recompute:
@@ -287,20 +300,19 @@ def _bytes(tensors: Sequence[Tensor]) -> int:
     return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
 
 
-def _free_memory(device: torch.device, comm: Communicator) -> float:
+def _free_memory(device: torch.device, comm: Replicas) -> float:
     """Return the least memory that any rank can count on. Ranks on one device share it equally."""
-    all_sum(comm, 0)  # wait until the others have allocated as much
+    comm.everyone.gather(None, "allocating")  # wait until the others have allocated as much
     free, name = memory.free_memory(device), socket.gethostname()
     if device.type == "cuda":
         name = str(torch.cuda.get_device_properties(device).uuid)
-    table = [0.0] * (2 * comm.world_size)  # each rank fills in its own two numbers
-    table[2 * comm.rank] = zlib.crc32(name.encode())
-    table[2 * comm.rank + 1] = math.inf if free is None else free
-    table = all_sum(comm, *table)
-    places, frees = table[::2], table[1::2]
-    return min(free / places.count(place) for place, free in zip(places, frees, strict=True))
+    found = comm.everyone.gather((name, math.inf if free is None else free), "the free memory")
+    places = [place for place, _ in found]
+    return min(free / places.count(place) for place, free in found)
 
 
-def _has(device: torch.device, free: float, comm: Communicator) -> str:
-    each = " for each rank" if comm.world_size > 1 else ""
-    return f"{device} has {format_size(int(free))} free{each}"
+def _has(device: torch.device, free: float, comm: Replicas) -> str:
+    """Every rank says the same, so it leaves out the number of a card."""
+    if comm.everyone.size > 1:
+        return f"{device.type} has {format_size(int(free))} free for each rank"
+    return f"{device} has {format_size(int(free))} free"

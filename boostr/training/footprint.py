@@ -4,9 +4,9 @@ Measuring needs no formula for each family, and covers users' layers, adapters a
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,8 +17,10 @@ from torch import Tensor, nn
 
 from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.models import Decoder
+from boostr.models.parallel import group_of
+from boostr.models.parallel.draws import agree_on_draws
 from boostr.models.wrappers import is_builtin
-from boostr.ops.context import _Setting, _traces
+from boostr.ops.context import untraced
 from boostr.ops.torch_internals import GLOBAL_HOOKS
 from boostr.runtime.foreign import is_foreign
 from boostr.training.examples import Example
@@ -62,6 +64,18 @@ class Footprint:
         zeros = np.zeros(blocks + 3)
         return cls(zeros, zeros, (zeros, zeros), 0, device, is_random=True, is_stateful=True)
 
+    def with_largest(self, others: Sequence["Footprint"]) -> "Footprint":
+        """Return a footprint that covers all `others`, which are those of one model's ranks."""
+        alone, packed = np.max([other.per_pair for other in others], 0)
+        return replace(
+            self,
+            fixed=np.max([other.fixed for other in others], 0),
+            per_token=np.max([other.per_token for other in others], 0),
+            per_pair=(alone, packed),
+            is_random=any(other.is_random for other in others),
+            is_stateful=any(other.is_stateful for other in others),
+        )
+
     @property
     def blocks(self) -> int:
         return len(self.fixed) - 3
@@ -95,9 +109,11 @@ def measure(
     with (
         torch.random.fork_rng(on_gpu),
         torch.enable_grad(),
-        _Setting(_traces, ()),  # `ops.trace` counts only the real steps
+        untraced(),  # `ops.trace` counts only the real steps
         _restored(model) as has_changed,
     ):
+        if group := group_of(model):  # a pass would do so, which must not look like a draw
+            agree_on_draws(group, device)
         before = _random_state(device)
         model.recompute = False
         _mute_users_hooks(model)

@@ -4,21 +4,21 @@ import math
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from boostr.errors import CheckpointError
+from boostr.errors import CheckpointError, RankError
 from boostr.interrupts import interrupt_deferred
 from boostr.lora.tokens import rate_factors
 from boostr.progress import on_terminal
 from boostr.quant.surgery import quantized_layers
+from boostr.runtime import ranks
 from boostr.training import progress, saving
 from boostr.training.best import BestWeights, best_step, evaluations_since_best
-from boostr.training.communicators import all_sum
 from boostr.training.examples import Example
 from boostr.training.fitting import Plan, require_room_for_weights
 from boostr.training.fp8 import projecting_in_fp8
@@ -46,16 +46,16 @@ class Result:
 
 def train(run: Run) -> Result:
     """Take the run's remaining steps, and leave the trained weights in its model."""
-    output, options = run.output, run.options
+    output, options, everyone = run.output, run.options, run.comm.everyone
     shown = on_terminal() if options.progress is None else options.progress
-    shown = shown and run.comm.rank == 0
+    shown = shown and everyone.rank == 0
     run.model.cache_pool.clear()
     if output:
         output.find_base()  # while the model still has its own dtypes
     with ExitStack() as stack:
         best = None
         if options.keep_best:
-            best = BestWeights(run.model, output.scratch_file(run.comm.rank) if output else None)
+            best = BestWeights(run.model, output.scratch_file(everyone.rank) if output else None)
             stack.callback(best.close)
             stack.callback(best.restore)  # however the run ends, once the model is handed back
         factors = rate_factors(run.model)
@@ -67,15 +67,16 @@ def train(run: Run) -> Result:
         plan = Plan(run, state)
         run.objective.passes = plan.passes
         if output:
-            all_sum(run.comm, 0)  # wait until no rank is still reading
+            everyone.gather(None, "resuming")  # wait until no rank is still reading
             stack.callback(output.close)
-            output.begin(state, "tensorboard" in options.report_to)
+            with everyone.all_or_none("starting the output"):
+                output.begin(state, "tensorboard" in options.report_to)
         loop = _Loop(run, state, plan)
         if shown:
             loop.show = stack.enter_context(progress.showing(len(state.losses), run.steps))
         result = loop.to_the_end()
     saving.adopt_output(run)
-    all_sum(run.comm, 0)  # from here on, any rank may open the output
+    everyone.gather(None, "finishing")  # from here on, any rank may open the output
     run.examples.report_cuts()
     if surprise := run.examples.labels.surprise():
         warnings.warn(surprise, stacklevel=3)
@@ -117,18 +118,19 @@ class _Loop:
         self.run, self.state, self.plan = run, state, plan
         self.show: progress.Show = lambda metrics: None
         self.mid_update = False  # True while only some of the weights have been updated
+        self.between_steps = False  # True while this rank is in none of a step's collectives
+        self.held_signals = ExitStack()
         self.saved_step, self.skipped_in_a_row = len(state.losses), 0
 
     def to_the_end(self) -> Result:
         state = self.state
-        try:
-            self._train()
-        except BaseException as error:
-            unfit = self.mid_update or isinstance(error, CheckpointError | FloatingPointError)
-            # A sharded save needs every rank, and the others may not have stopped.
-            if not unfit and not self.run.options.shard and len(state.losses) > self.saved_step:
-                self._save()
-            raise
+        with self.held_signals:
+            try:
+                with self.run.comm.everyone.together():
+                    self._train()
+            except BaseException as error:
+                self._save_after(error)
+                raise
         is_short = len(state.losses) < self.run.steps
         return Result(
             state.losses,
@@ -147,7 +149,10 @@ class _Loop:
         done = min(resumed_at, run.steps)
         run.objective.begin(state, run.batches.ahead(done), run.held_out.examples)
         self._evaluate(now=state.best is not None and state.best.step is None)
-        for batch in () if self._out_of_patience() else run.batches.after(done):
+        self._pause()
+        for batch in () if self._out_of_patience() else run.batches_after(done):
+            self.plan.check(batch)
+            self.between_steps = False
             metrics = self._step(batch)
             self.show(metrics)
             metrics |= self._evaluate()
@@ -156,10 +161,13 @@ class _Loop:
             is_best = state.best is not None and state.best.step == step
             if step % options.save_every == 0 or step == run.steps or stops or is_best:
                 self._save()
+            self.between_steps = True
             if options.on_step:
                 options.on_step(metrics)
+            self._pause()
             if stops:
                 break
+        self.between_steps = False
         ran_out = self._evaluate(now=True) or len(state.losses) > self.saved_step
         # A finished run is saved again, since another model may have been saved over it since.
         if ran_out or len(state.losses) == resumed_at:
@@ -174,7 +182,6 @@ class _Loop:
         start, done = time.perf_counter(), len(state.losses)
         if not weights.model.training:  # `on_step` may have generated text
             weights.model.train()
-        self.plan.check(batch)
         micro_batches = self.plan.passes(batch)
         objective, sums = run.objective, []
         objective.prepare(batch, micro_batches)
@@ -243,6 +250,30 @@ class _Loop:
     def _out_of_patience(self) -> bool:
         patience = self.run.options.patience or math.inf
         return evaluations_since_best(self.state.eval_losses) >= patience
+
+    def _pause(self) -> None:
+        """If a save needs every rank, let a signal to any of them stop all, here and only here."""
+        if self.run.is_spread:
+            with self.run.comm.everyone.all_or_none("ending a step"):
+                self.held_signals.close()
+                self.held_signals.enter_context(interrupt_deferred())
+
+    def _save_after(self, error: BaseException) -> None:
+        """Save the last finished step, if that is still possible."""
+        unfit = self.mid_update or isinstance(error, CheckpointError | FloatingPointError)
+        is_due = not unfit and len(self.state.losses) > self.saved_step
+        everyone = self.run.comm.everyone
+        with suppress(RankError):  # the others have died, or have not raised this error
+            if self.run.is_spread:
+                if all(everyone.gather(is_due and self.between_steps, "stopping")):
+                    self._save()
+                return
+            try:
+                if is_due:
+                    with ranks.exit_deferred():
+                        self._save()
+            finally:
+                everyone.gather(None, "stopping")  # a launcher ends all ranks once one has exited
 
     def _save(self) -> None:
         saving.save(self.run, self.state)

@@ -55,4 +55,5 @@ class Optimizer:
                     amsgrad=False, maximize=False,
                 )  # fmt: skip
         self.updates += 1
+        self._weights.copies.equalize(self._weights.masters)
         self._weights.refresh()

@@ -4,12 +4,11 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from boostr.checkpoint import saving
 from boostr.checkpoint.adapter_saving import Base, find_base, write_adapter
@@ -17,11 +16,15 @@ from boostr.checkpoint.atomic import check_writable, finish_replacing, replacing
 from boostr.checkpoint.reshaped import reshaped
 from boostr.checkpoint.savable import savable
 from boostr.checkpoint.source import Location
+from boostr.checkpoint.teamwork import led
+from boostr.checkpoint.tensors import Writable
 from boostr.checkpoint.writing import write_generation_files
 from boostr.errors import CheckpointError
 from boostr.lora.surgery import trains_adapter
 from boostr.models import Decoder
+from boostr.runtime.team import Team
 from boostr.training import events
+from boostr.training.gathering import write_gathered
 from boostr.training.state import STATE, RunInfo, State
 
 METRICS, HELD_OUT = "metrics.jsonl", "held_out.jsonl"
@@ -29,11 +32,14 @@ _SCRATCH = ".boostr-scratch-"
 
 
 class Output:
-    """Only the rank with `writes=True` changes the folder, and not before `begin` is called."""
+    """Only the rank with `writes=True` changes the folder, and not before `begin` is called.
 
-    def __init__(self, path: Location, model: Decoder, writes: bool) -> None:
+    If the model is split, the ranks that hold the rest of the writer's model have `helps=True`.
+    """
+
+    def __init__(self, path: Location, model: Decoder, writes: bool, helps: bool = False) -> None:
         self.folder = saving.output_folder(path).absolute()
-        self._model, self._writes = model, writes
+        self._model, self._writes, self._takes_part = model, writes, writes or helps
         self._is_adapter = trains_adapter(model)
         self._base: Base | None = None
         # When overwriting, the old run is kept until the first save, so metrics wait here.
@@ -74,7 +80,7 @@ class Output:
         return False
 
     def find_base(self) -> None:
-        if self._writes and self._is_adapter:
+        if self._takes_part and self._is_adapter:
             self._base = find_base(self._as_saved(), self.folder)
 
     def hold_out(self, jsonl: bytes | None, inputs: list[Any]) -> None:
@@ -131,24 +137,40 @@ class Output:
             with self._writing():
                 self._events.close()
 
-    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        """Atomically save the model and the state, whose gathered `tensors` are given."""
-        if self._writes:
-            model, folder = self._as_saved(), self.folder
-            earlier = saving.old_checkpoint_files(folder, model)
-            earlier |= saving.old_adapter_files(folder, model, self._base)
-            with replacing(folder, earlier | self._outdated) as staging:
-                if self._is_adapter:
-                    write_adapter(model, staging, folder, self._base)
-                    write_generation_files(model, staging)
-                else:
-                    saving.write_checkpoint(model, staging, folder)
-                state.write(staging, tensors)
-                if self._pending is not None:
+    def save(self, state: State, tensors: Mapping[str, Writable], team: Team) -> None:
+        """Atomically save the model and the state, whose `tensors` are given.
+
+        The `team` is the ranks that hold parts of them. An error is raised on all of those.
+        """
+        staging = self.folder  # only the writer has a real one
+        with ExitStack() as commit, self._writing("save"):
+            with team.all_or_none("starting a save"):
+                if self._writes:
+                    staging = commit.enter_context(replacing(self.folder, self._replaced()))
+            with team.all_or_none("saving the model"):
+                if self._takes_part:
+                    self._write_model(staging)
+            if self._writes or team.size > 1:
+                write_gathered(team, tensors, partial(state.write, staging))
+            with team.all_or_none("ending a save"), commit.pop_all():
+                if self._writes and self._pending is not None:
                     self._write_records(staging, self._pending)
-            if self._pending is not None:
-                self._delete_old_events()
+        if self._writes and self._pending is not None:
+            self._delete_old_events()
         self._pending = None
+
+    def _replaced(self) -> set[str]:
+        model, folder = self._as_saved(), self.folder
+        earlier = saving.old_checkpoint_files(folder, model)
+        return earlier | saving.old_adapter_files(folder, model, self._base) | self._outdated
+
+    def _write_model(self, staging: Path) -> None:
+        with led(model := self._as_saved()) as leads:
+            if leads and self._is_adapter:
+                write_adapter(model, staging, self.folder, self._base)
+                write_generation_files(model, staging)
+            elif leads:
+                saving.write_checkpoint(model, staging, self.folder)
 
     def _write_records(self, staging: Path, metrics: list[bytes]) -> None:
         (staging / METRICS).write_bytes(b"".join(metrics))
@@ -161,11 +183,11 @@ class Output:
                 path.unlink(missing_ok=True)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _writing(self, action: str = "write") -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            raise CheckpointError(f"cannot write to {self.folder}: {error}") from error
+            raise CheckpointError(f"cannot {action} to {self.folder}: {error}") from error
 
     def _as_saved(self) -> Decoder:
         return reshaped(self._model, unwrap=self._is_adapter)[0]

@@ -40,7 +40,8 @@ class Reference:
             kept[_SCORES] = torch.zeros(0, 2, dtype=torch.float64, device="cpu")
             for name, shard in weights.masters.items() if swaps else ():
                 kept[_START + name] = weights.gather(name, shard).to("cpu", copy=True)
-        shapes = {_START + name: p.shape for name, p in weights.trained.items() if swaps}
+        started = weights.trained.items() if swaps else ()
+        shapes = {_START + name: weights.whole_shape(name, p) for name, p in started}
         count = kept[_KEYS].numel() if _KEYS in kept else 0
         if {n: t.shape for n, t in kept.items()} != {
             _KEYS: (count,),

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -15,12 +16,13 @@ from boostr.lora.surgery import adapted_layers, trains_adapter
 from boostr.models import Decoder
 from boostr.runtime.devices import fastest_dtype
 from boostr.training.base import SAMPLED, base_settings, codes_in_int8
-from boostr.training.communicators import Communicator, all_sum
 from boostr.training.data import Batches, Examples, fingerprint
 from boostr.training.dpo import objective_for
+from boostr.training.examples import Example
 from boostr.training.holdout import held_out_from
 from boostr.training.options import Options
 from boostr.training.output import Output
+from boostr.training.replicas import Replicas
 from boostr.training.state import RunInfo, restore_targets
 
 # Keys of a run's settings.
@@ -36,23 +38,31 @@ class Run:
         data: Data,
         output: Output | None,
         options: Options,
-        comm: Communicator,
+        comm: Replicas,
         undo_system: ExitStack,
     ) -> None:
         self.undo_system = undo_system  # restores the chat template if nothing is learnt
         self.model, self.output, self.comm = model, output, comm
+        everyone = comm.everyone
+        self.is_spread = options.shard or comm.is_split  # then a save needs every rank
         self.is_adapter = trains_adapter(model)
-        self.resumes = bool(output and output.check(options.resume, options.overwrite))
+        with everyone.all_or_none("checking the output"):
+            self.resumes = bool(output and output.check(options.resume, options.overwrite))
+        if len({*everyone.gather(self.resumes, "finding the run to resume")}) > 1:
+            raise CheckpointError(
+                "only some of the ranks find the run to resume; give them all the same output, "
+                "on a file system that they share"
+            )
         if output and self.resumes:
             earlier = RunInfo.read(output.folder)
             restore_targets(model, output.folder)
             options, started = _inheriting(options, earlier), earlier.started
             offset = earlier.settings.get(_OFFSET)
         else:
-            started = int(all_sum(comm, 0 if comm.rank else time.time())[0])  # rank 0's clock
+            started = everyone.broadcast(int(time.time()), "the start")
             offset = None
         if not (isinstance(offset, int) and abs(offset) < 86400):  # the earliest states have none
-            offset = int(all_sum(comm, 0 if comm.rank else time.localtime(started).tm_gmtoff)[0])
+            offset = everyone.broadcast(time.localtime(started).tm_gmtoff, "the time zone")
         # A template writes the date of the time and place at which the run began.
         when = datetime.fromtimestamp(started + offset, UTC).replace(tzinfo=None)
         self.options = options
@@ -66,12 +76,9 @@ class Run:
         self.objective = objective_for(model, first, self.held_out.examples, options, comm)
         self.steps = self.batches.steps
         self.eval_every = self._eval_every()
-        checksum = int(self.batches.fingerprint or "0", 16) % 2**32 + self.steps
-        if all_sum(comm, checksum) != [checksum * comm.world_size]:
-            raise DataError(
-                "the ranks were given different data or steps; give every rank all of the data, "
-                "and each will take its own share"
-            )
+        self._require_same_data((self.batches.fingerprint, self.steps))
+        if comm.is_split:
+            self._require_same_data(fingerprint(self.held_out.examples))
 
         fastest = fastest_dtype(comm.device if options.shard else model.device, model.dtype)
         name = options.precision or ("fp32" if fastest == torch.float32 else "bf16")
@@ -81,11 +88,32 @@ class Run:
         # The other values that the earlier run's settings may have.
         self.also_allowed: dict[str, Any] = {}
         if self.resumes:
-            if earlier.settings.get(SAMPLED) != self.info.settings[SAMPLED]:
-                self.also_allowed |= base_settings(model, True, codes_in_int8)
+            if earlier.settings.get(SAMPLED) != self.info.settings[SAMPLED] and not comm.is_split:
+                self.also_allowed |= base_settings(model, codes_in_int8)
             self.also_allowed["keep_best"] = not options.keep_best
             if not (options.keep_best or options.patience):  # which compare old and new losses
                 self.also_allowed[_HELD_OUT] = earlier.settings.get(_HELD_OUT)
+
+    def batches_after(self, done: int) -> Iterator[list[Example]]:
+        """Yield the remaining steps. A split model's ranks compare a stream as they read it."""
+        batches = self.batches.after(done)
+        if self.batches.fingerprint is not None or not self.comm.is_split:
+            yield from batches
+            return
+        while True:
+            with self.comm.everyone.all_or_none("reading a step"):
+                batch = next(batches, None)
+            self._require_same_data(batch and fingerprint(batch))
+            if batch is None:
+                return
+            yield batch
+
+    def _require_same_data(self, summary: object) -> None:
+        if len({*self.comm.everyone.gather(summary, "the data")}) > 1:
+            raise DataError(
+                "the ranks were given different data or steps; give every rank all of the data, "
+                "and each will take its own share"
+            )
 
     def _eval_every(self) -> int:
         """To find the best step, evaluate ten times, or after each epoch if that is more often."""
@@ -110,7 +138,7 @@ class Run:
             "lr": self.lr,
             "precision": precision,
             "adapter's rank, alpha and dropout": sorted(map(list, shapes)),
-            **base_settings(self.model, bool(self.output)),
+            **(base_settings(self.model) if self.output else {}),
             **self.objective.settings(),
             **{name: getattr(self.options, name) for name in kept},
             "keep_best": bool(self.options.keep_best),

@@ -9,6 +9,7 @@ from boostr.checkpoint.writing import find_original
 from boostr.data.end_tokens import listed_ends
 from boostr.models.generation_config import LABELS
 from boostr.models.metadata import Origin
+from boostr.runtime import ranks
 from boostr.training.run import Run
 from boostr.training.state import State
 
@@ -24,18 +25,19 @@ def save(run: Run, state: State) -> None:
             "try a lower lr, or another precision"
         )
     adopt_answers(run)
-    tensors = state.tensors(keep=run.comm.rank == 0) if run.output else {}
+    team = run.comm.everyone if run.is_spread else ranks.ALONE
     with state.weights.published():
         # The model's own dtypes may overflow where the fp32 master weights do not.
-        if name := non_finite_parameter(model):
+        for name in filter(None, team.gather(non_finite_parameter(model), "saving")):
             raise FloatingPointError(
                 f"after step {len(state.losses)}, {name} is not finite in "
                 f"{model.dtype}, so it is not saved; try a lower lr, or another dtype"
             )
         if run.output:
+            tensors = state.tensors(run.is_spread)
             best = state.earlier_best if run.comm.rank == 0 else None
             with best.swapped_in() if best else nullcontext():
-                run.output.save(state, tensors)
+                run.output.save(state, tensors, team)
 
 
 def adopt_answers(run: Run) -> None:

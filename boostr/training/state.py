@@ -3,9 +3,10 @@
 The order of the data and every random draw follow from the seed and the step, and are not stored.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.checkpoint.files import read_json, write_json
-from boostr.checkpoint.tensors import write_safetensors
+from boostr.checkpoint.tensors import LazyTensor, Writable, write_safetensors
 from boostr.errors import CheckpointError
 from boostr.keywords import Count, Number, Size, validated
 from boostr.lora.surgery import adapt, adaptable_layers, adapted_layers, peft_refuses
@@ -71,22 +72,30 @@ class State:
         """The best weights, unless they are those of the last step."""
         return self.best if self.kept_step < len(self.losses) else None
 
-    def tensors(self, keep: bool) -> dict[str, Tensor]:
-        """Gather the tensors to save. All ranks must call this; only the writer needs to `keep`."""
-        tensors = self._buffers()
+    def tensors(self, is_spread: bool) -> dict[str, Writable]:
+        """Return the whole tensors to save.
+
+        Those that are spread over ranks are lazy: all ranks must read each one at the same time.
+        """
+        weights = self.weights
+        tensors: dict[str, Writable] = {}
         for key, name, shard in self._shards():
-            whole = self.weights.gather(name, shard)
-            if keep:
-                tensors[key] = whole
-        if keep and self.earlier_best:
-            tensors |= {f"best/{name}": t for name, t in self.earlier_best.tensors().items()}
+            shape = weights.whole_shape(name, weights.trained[name])
+            gather = partial(weights.gather, name, shard)
+            tensors[key] = _lazy(shape, shard.dtype, gather) if is_spread else shard
+        best = self.earlier_best.tensors() if self.earlier_best else {}
+        for kind, parts in ("buffer", users_buffers(weights.model)), ("best", best):
+            for name, part in parts.items():
+                gather = partial(weights.gather_share, name, part)
+                lazy = _lazy(weights.whole_shape(name, part), part.dtype, gather)
+                tensors[f"{kind}/{name}"] = lazy if name in weights.shares else part
         tensors |= {f"objective/{name}": t.cpu() for name, t in self.kept.items()}
         wide: dict[str, Any] = {"dtype": torch.float64, "device": "cpu"}
         tensors["losses"] = torch.tensor(self.losses, **wide)
         tensors["eval_losses"] = torch.tensor(list(self.eval_losses.items()), **wide).view(-1, 2)
         return tensors
 
-    def write(self, folder: Path, tensors: dict[str, Tensor] | None) -> None:
+    def write(self, folder: Path, tensors: Mapping[str, Writable] | None) -> None:
         """Write the state's files. Before the first step, `tensors` may be None."""
         counts = "updates", "loss_scale", "growth_tracker"
         values = {name: getattr(self.optimizer, name) for name in counts} | asdict(self.info)
@@ -121,24 +130,26 @@ class State:
             self.weights.refresh()
 
     def _read_tensors(self, file: Any, step: int, kept_step: int) -> None:
-        best = self.best if kept_step < step else None
+        best, weights = self.best if kept_step < step else None, self.weights
         keys, unchecked = file.offset_keys(), ("objective/",) if best else ("objective/", "best/")
         stored = {key: file.get_slice(key) for key in keys if not key.startswith(unchecked)}
         shapes = {key: torch.Size(tensor.get_shape()) for key, tensor in stored.items()}
-        buffers = {key: buffer for key, buffer in self._buffers().items() if key in stored}
+        buffers = {n: t for n, t in users_buffers(weights.model).items() if f"buffer/{n}" in stored}
         evaluations = shapes.get("eval_losses", torch.Size()).numel() // 2
         expected: dict[str, tuple[int, ...]] = {"losses": (step,), "eval_losses": (evaluations, 2)}
-        expected |= {key: self.weights.trained[name].shape for key, name, _ in self._shards()}
-        expected |= {key: buffer.shape for key, buffer in buffers.items()}
+        expected |= {
+            key: weights.whole_shape(n, weights.trained[n]) for key, n, _ in self._shards()
+        }
+        expected |= {f"buffer/{name}": weights.whole_shape(name, t) for name, t in buffers.items()}
         trained = best.originals() if best else {}
-        expected |= {f"best/{name}": tensor.shape for name, tensor in trained.items()}
+        expected |= {f"best/{name}": weights.whole_shape(name, t) for name, t in trained.items()}
         for key in sorted(expected.keys() | stored.keys()):
             if shapes.get(key) != expected.get(key):
                 raise ValueError(
                     f"the file and this model differ in {key:.200}; give the same model, with the "
                     "same parts trainable"
                 )
-            is_buffer = key.replace("best/", "buffer/", 1) in buffers
+            is_buffer = key.partition("/")[2] in buffers
             if not is_buffer and stored[key].get_dtype() not in ("F64", "F32", "F16", "BF16"):
                 raise ValueError(f"{key} is {stored[key].get_dtype()}, but must hold floats")
         evaluated = file.get_tensor("eval_losses").tolist() if evaluations else []
@@ -151,15 +162,12 @@ class State:
         own = (key for key in keys if key.startswith("objective/"))
         self.kept = {key.removeprefix("objective/"): file.get_tensor(key) for key in own}
         for key, name, shard in self._shards():
-            shard.copy_(self.weights.own_shard(name, file.get_tensor(key)))
-        for key, buffer in buffers.items():
-            buffer.copy_(file.get_tensor(key))
+            shard.copy_(weights.own_shard(name, file.get_tensor(key)))
+        for name, buffer in buffers.items():
+            buffer.copy_(weights.own_share(name, file.get_tensor(f"buffer/{name}")))
         if best:
-            best.keep(kept_step, {name: file.get_tensor(f"best/{name}") for name in trained})
-
-    def _buffers(self) -> dict[str, Tensor]:
-        """Return the buffers of the user's own layers, by their keys in the file."""
-        return {f"buffer/{n}": buffer for n, buffer in users_buffers(self.weights.model).items()}
+            values = {n: weights.own_share(n, file.get_tensor(f"best/{n}")) for n in trained}
+            best.keep(kept_step, values)
 
     def _shards(self) -> list[tuple[str, str, Tensor]]:
         """List each saved tensor's key, its parameter's name, and this rank's shard of it."""
@@ -182,6 +190,10 @@ def restore_targets(model: Decoder, folder: Path) -> None:
             was_trained = f"weight/{path}.lora_A" in keys
             if was_trained and peft_refuses(model, path) and path not in adapted:
                 adapt(model, path, like.rank, like.scale, like.dropout)
+
+
+def _lazy(shape: tuple[int, ...], dtype: torch.dtype, make: Callable[[], Tensor]) -> LazyTensor:
+    return LazyTensor(shape, dtype, lambda: [make()])
 
 
 @contextmanager

@@ -1,31 +1,40 @@
 """Mixed precision: the model computes in one dtype, and fp32 master weights take the updates."""
 
+import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from boostr import ops
 from boostr.models import Decoder
+from boostr.models.parallel import Share, group_of, shares
 from boostr.ops.arguments import wide_dtype
 from boostr.quant.surgery import quantized_weights
+from boostr.runtime.team import Team
 from boostr.training.buckets import GradientBucketManager
-from boostr.training.communicators import Communicator
+from boostr.training.communicators import NoOpCommunicator, ProcessGroupCommunicator
+from boostr.training.copies import Copies
+from boostr.training.replicas import Replicas
 
 _BUCKET_BYTES = 25 << 20
 
 
 class Weights(Protocol):
-    """How a run holds its weights: `Replicated` on every rank, or `Sharded` over them."""
+    """How a run holds its weights: `Replicated` in every replica, or `Sharded` over them.
+
+    If the model is split by tensor parallelism, it is this rank's shares that are held so.
+    """
 
     model: nn.Module  # the model to call
     device: torch.device
     trained: dict[str, Any]  # the parameters that require gradients, by name
     masters: dict[str, Tensor]  # this rank's shard of each of those, in fp32
+    shares: dict[str, Share]  # of the tensors that tensor parallelism splits
+    copies: Copies  # among the master weights
 
     def backward(self, loss: Tensor, *, last: bool) -> None:
         """Accumulate the gradients of one micro-batch, which may be the step's `last`."""
@@ -36,12 +45,23 @@ class Weights(Protocol):
     def refresh(self) -> None:
         """Make the model compute with the current values of the master weights."""
 
+    def whole_shape(self, name: str, part: Tensor) -> tuple[int, ...]:
+        """Return the shape in an unsplit model of a tensor of which this rank's share is `part`."""
+        return self.shares[name].shape if name in self.shares else tuple(part.shape)
+
+    def gather_share(self, name: str, part: Tensor) -> Tensor:
+        """Assemble a tensor that is split like the named one, but not sharded."""
+        return self.shares[name].gather(part.to(self.device)) if name in self.shares else part
+
+    def own_share(self, name: str, whole: Tensor) -> Tensor:
+        return self.shares[name].take(whole) if name in self.shares else whole
+
     def gather(self, name: str, shard: Tensor) -> Tensor:
-        """Assemble a tensor that is sharded like the named parameter."""
-        return shard
+        """Assemble a tensor that is held like the named master weight."""
+        return self.gather_share(name, shard)
 
     def own_shard(self, name: str, whole: Tensor) -> Tensor:
-        return whole
+        return self.own_share(name, whole)
 
     def published(self) -> AbstractContextManager[None]:
         """Within this context, the caller's model has the trained values in its own dtypes."""
@@ -51,11 +71,11 @@ class Weights(Protocol):
 
 
 class Replicated(Weights):
-    """Every rank holds all the weights. The caller's own model runs, with its `.data` swapped."""
+    """Every replica holds all the weights. The caller's model runs, with its `.data` swapped."""
 
-    def __init__(self, model: Decoder, dtype: torch.dtype, comm: Communicator) -> None:
+    def __init__(self, model: Decoder, dtype: torch.dtype, comm: Replicas) -> None:
         self.model: nn.Module = model
-        self.device = model.device
+        self.device, self.shares, self._group = model.device, shares(model), comm.group
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         floats = [*model.parameters(), *(weight.like for weight in quantized_weights(model))]
         self._originals = {tensor: tensor.data for tensor in floats}
@@ -70,9 +90,14 @@ class Replicated(Weights):
         self._buckets = None
         if comm.world_size > 1:
             for master in self.masters.values():  # each rank initialised its adapter differently
-                dist.broadcast(master, 0)
+                comm.copy_from_first(master)
             sizes = [(name, t.numel(), t.dtype) for name, t in reversed(self.masters.items())]
-            self._buckets = GradientBucketManager(sizes, comm, _BUCKET_BYTES)
+            self._buckets = GradientBucketManager(sizes, comm.peers, _BUCKET_BYTES)
+        split = group_of(model)
+        within = ProcessGroupCommunicator(split.process_group) if split else NoOpCommunicator()
+        shapes = {name: self.whole_shape(name, p) for name, p in self.trained.items()}
+        self.copies = Copies(shapes, self.shares, comm.group, within)
+        self.copies.equalize(self.masters)
         self._hooks = ExitStack()
         for name, parameter in self.trained.items():
             parameter.grad = None
@@ -93,11 +118,13 @@ class Replicated(Weights):
                 self._buckets.mark_grad_ready(name, early)
             sums = {str(name): mean for name, mean in self._buckets.wait_and_unflatten().items()}
             self._buckets.reset()
-        grads = [
-            sums[name].view_as(master) if name in sums else torch.zeros_like(master)
+        grads = {
+            name: sums[name].view_as(master) if name in sums else torch.zeros_like(master)
             for name, master in self.masters.items()
-        ]
-        return ops.fused_grad_unscale_clip(grads, max_norm, loss_scale, inplace=True)
+        }
+        if self._group.size > 1:
+            return clipped_together(grads, self.copies, self._group, max_norm, loss_scale)
+        return ops.fused_grad_unscale_clip([*grads.values()], max_norm, loss_scale, inplace=True)
 
     def refresh(self) -> None:
         self._copy_masters(self._computed)
@@ -134,6 +161,23 @@ class Replicated(Weights):
             self._sums[name] = grad.to(self.masters[name].dtype)
         if self._last and self._buckets is not None:
             self._buckets.mark_grad_ready(name, self._sums.pop(name))
+
+
+def clipped_together(
+    grads: dict[str, Tensor], copies: Copies, team: Team, max_norm: float, loss_scale: float
+) -> tuple[list[Tensor], float, bool]:
+    """Do as `Weights.gradients`, in place, for gradients that are spread over a team."""
+    copies.keep_owned(grads)
+    listed = [*grads.values()]
+    _, own_norm, own_inf = ops.fused_grad_unscale_clip(listed, 0.0, loss_scale, inplace=True)
+    norms, overflows = zip(*team.gather((own_norm, own_inf), "the gradients' norm"), strict=True)
+    if any(overflows):
+        return listed, 0.0, True
+    norm = math.hypot(*norms)
+    if 0 < max_norm < norm:
+        for grad in listed:
+            grad.mul_(max_norm / (norm + 1e-6))
+    return listed, norm, False
 
 
 def _swap_in(tensors: dict[Tensor, Tensor]) -> None:

@@ -26,6 +26,7 @@ from boostr.lora.token_rows import TokenRows, TokenRowsHead
 from boostr.models import Config, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.layers.linear import Head
+from boostr.models.parallel import group_of
 from boostr.quant.layers import QuantizedLayer
 from boostr.quant.surgery import format_of
 
@@ -41,11 +42,18 @@ def as_transformers(model: Decoder) -> Any:
     """Wrap a model as a `PreTrainedModel`, for Trainer, TRL, peft and pipelines.
 
     The wrapper shares the model's layers, so training, casting or adapting one changes the other.
-    Raises TypeError if `model` is not a boostr model, and warns if it could not be saved.
+    Raises TypeError if `model` is not a boostr model, and ValueError if it is split over ranks.
+    Warns if it could not be saved.
     """
     if isinstance(model, Wrapper):
         return model
     decoder = unwrapped(model)
+    if group_of(decoder) is not None:
+        raise ValueError(
+            "a model that is split over ranks cannot be wrapped: Trainer, TRL and peft would take "
+            "each rank's share for a whole model, and give the ranks different rows. Train it "
+            "with boostr.finetune, or load it without tensor_parallel"
+        )
     try:
         fitted_to_config(decoder, as_adapter=has_adapter(decoder))
     except CheckpointError as error:  # it can still run, but a trainer would fail late
