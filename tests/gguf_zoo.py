@@ -1,7 +1,10 @@
 """The tiny model of every family that llama.cpp has, with only the settings that it implements."""
 
+import re
+
 import gguf
 import torch
+from gguf import GGMLQuantizationType as Type
 
 import boostr
 import ggufs
@@ -136,8 +139,36 @@ def contents(path):
 
 def assert_loads_exactly(model, path):
     """The model has the values of a copy of the file that the gguf package has dequantised."""
-    kind = gguf.GGMLQuantizationType.F32
+    kind = Type.F32
     floats = ggufs.edited(path, tensors=lambda name, *held: (gguf.dequantize(*held), kind))
     got = tiny.dequantised(model).state_dict()
     for name, want in boostr.load(floats, dtype="float32").state_dict().items():
         assert torch.equal(got[name], want), name
+
+
+def random_blocks(shape, kind):
+    """Any bytes are a block. These have small floats wherever a scale may be."""
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    raw = torch.randint(256, (*shape[:-1], shape[-1] // count, size), dtype=torch.uint8)
+    if kind == Type.MXFP4:
+        raw[..., 0] = 120
+    else:
+        for end in {2, 4, size - 2, size}:
+            raw[..., end - 1] = 0x1C
+    return raw.flatten(-2).numpy()
+
+
+def in_blocks(path, kind_of):
+    """A copy in which each matrix has random blocks of the type `kind_of(name)`, if that fits."""
+
+    def changed(name, data, kind):
+        wanted = kind_of(name.split(".")[-2]) if name.endswith(".weight") else None
+        if not wanted or data.ndim < 2 or data.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+            return data, kind
+        return random_blocks(data.shape, wanted), wanted
+
+    return ggufs.edited(path, tensors=changed)
+
+
+def projections(kind):
+    return lambda name: None if re.search("norm|gate_inp$|conv1d|^conv$", name) else kind

@@ -33,6 +33,7 @@ from boostr.quant.layers import STACKS, TABLES, QuantizedEmbedding, QuantizedLay
 from boostr.quant.schemes import QUANTS, Recipe
 from boostr.quant.surgery import dequantize, quantized_layers
 from boostr.runtime.memory import require_memory
+from boostr.runtime.team import Team
 
 _TABLES = "embed_tokens", "lm_head"
 CHECK_BASE = "Check that the adapter was made for this base"
@@ -73,8 +74,13 @@ class Adapter:
             raise CheckpointError(message) from None
         return source, self.config.revision
 
-    def check_base(self, base: Checkpoint) -> None:
-        """Refuse a base whose weights have changed, as they do if the adapter is merged into it."""
+    def check_base(self, base: Checkpoint, team: Team) -> None:
+        """Refuse a base whose weights have changed, as they do if the adapter is merged into it.
+
+        That may take reading all of them, so only the first rank of `team` does it.
+        """
+        if team.rank:
+            return
         expected, stats = (self.metadata.get(f"boostr_base_{k}") for k in ("fingerprint", "stamp"))
         is_untouched = expected is None or stats == fingerprints.of_file_stats(base.tensors)
         if not is_untouched and expected != fingerprints.of_stored(base.tensors):

@@ -78,7 +78,7 @@ def with_adapters(
 def _layers_of(adapter: Adapter, model: Decoder) -> dict[str, Adapted]:
     origin = model.metadata.origin
     if origin and origin.files and adapter.names_base(origin.files, origin.revision):
-        adapter.check_base(read_checkpoint(origin.files))
+        adapter.check_base(read_checkpoint(origin.files), team_of(model))
     if adapter.config.modules_to_save:
         raise _not_by_row(f"replaces {', '.join(adapter.config.modules_to_save)} (modules_to_save)")
     if adapter.config.target_parameters:

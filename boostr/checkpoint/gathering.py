@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from boostr.checkpoint.teamwork import collective, require_leading, team_of
@@ -15,6 +14,7 @@ from boostr.checkpoint.tensors import LazyTensor, Writable, parts_of
 from boostr.lora import surgery
 from boostr.models import Decoder
 from boostr.models.parallel import Share, group_of, shares
+from boostr.ops.collectives import broadcast
 from boostr.quant import parts
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import QuantizedWeight, give_memory
@@ -116,8 +116,7 @@ def _gather(model: Decoder, key: str, cut: tuple[Any, ...], merged: bool) -> Wei
     with team.together():
         if isinstance(own, QuantizedWeight):
             return _gather_codes(own, share, keeps=team.rank == 0)
-        values = share.gather(own)
-        return None if team.rank else values.cpu()
+        return share.gather_on_host(own)
 
 
 def _gather_codes(own: QuantizedWeight, share: Share, *, keeps: bool) -> QuantizedWeight:
@@ -129,14 +128,14 @@ def _gather_codes(own: QuantizedWeight, share: Share, *, keeps: bool) -> Quantiz
         for name, known in shell.named_buffers():
             if not known.is_meta:
                 joined.get_buffer(name).copy_(known)
-    for rank, member in enumerate(dist.get_process_group_ranks(group.process_group)):
+    for rank in range(group.size):
         cut = replace(parts.cut_of(shell, share), ranges=share.all_ranges[rank])
         part = own if rank == group.rank else cut.empty_part()
         if part is not own:
             give_memory([part], own.dtype, own.device)
         for piece in part.pieces():
             for tensor in piece.codes, piece.scale_bits:
-                dist.broadcast(tensor.view(-1).view(torch.uint8), member, group.process_group)
+                broadcast(tensor, rank, group)
         if keeps:
             cut.put(joined, part)
     return joined

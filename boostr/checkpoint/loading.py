@@ -119,7 +119,7 @@ def load_as(
             if checkpoint.warning:
                 warnings.warn(checkpoint.warning, stacklevel=3)
             if lora is not None and (adapter is None or lora.names_base(base, revision)):
-                lora.check_base(checkpoint)
+                lora.check_base(checkpoint, everyone)
             checkpoint = resolve_tied(checkpoint)
 
             # 3. Build the model on the meta device. 4. Match the names.

@@ -230,4 +230,4 @@ def have_same_codes(one: QuantizedWeight, other: QuantizedWeight) -> bool:
 
 def is_rounded_by_rows(weight: QuantizedWeight) -> bool:
     is_rounded = weight.scheme.format in (*OWN_FORMATS, *GGUF_NAMED)
-    return is_rounded and weight.scheme.block(weight.shape)[0] == 1
+    return is_rounded and weight.scheme.block(weight.shape[-2:])[0] == 1

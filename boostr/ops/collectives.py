@@ -59,6 +59,12 @@ def fan_out(x: Tensor, group: Group) -> Tensor:
     return _apply(_FanOut, x, group) if _needs_grad(x) else x
 
 
+def broadcast(x: Tensor, source: int, group: Group) -> None:
+    """Fill a contiguous tensor of any dtype with the one that the group's rank `source` gives."""
+    member = dist.get_global_rank(group.process_group, source)
+    _communicate(lambda out, _, group: dist.broadcast(out, member, group), x, x, group)
+
+
 def stacked(x: Tensor, group: Group) -> Tensor:
     """Return [ranks, *x.shape]: every rank's tensor, of any dtype. It has no gradient."""
     out = x.new_empty(group.size, *x.shape)

@@ -147,8 +147,8 @@ def ranges_of(index: Tensor) -> tuple[range, ...]:
 
 def covering(index: Tensor, unit: int, size: int) -> Tensor:
     """Return the rising indices, below `size`, of each run of `unit` that has one of `index`."""
-    runs = (index // unit).unique()[:, None] * unit + torch.arange(unit, device="cpu")
-    return runs.masked_select(runs < size)
+    runs: Tensor = (index // unit).unique()[:, None] * unit + torch.arange(unit, device="cpu")
+    return runs[runs < size]
 
 
 def copy_rows(target: QuantizedWeight, at: Tensor, source: QuantizedWeight, rows: Tensor) -> None:

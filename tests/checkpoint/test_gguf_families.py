@@ -30,6 +30,7 @@ from boostr.quant.joined import JoinedWeight
 from boostr.quant.schemes import Scheme
 from boostr.quant.surgery import quantized_layers
 from boostr.quant.weights import give_memory, new_weight
+from gguf_zoo import in_blocks, projections
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 IDS = torch.arange(3, 27)[None]
@@ -40,34 +41,6 @@ LOADS_AS = {
 }
 LOADS_AS |= {"granitemoehybrid/dense+attention": "granite"}
 _WIDE = dict(hidden_size=256, mamba_d_head=64, linear_key_head_dim=128, linear_value_head_dim=128)
-
-
-def random_blocks(shape, kind):
-    """Any bytes are a block. These have small floats wherever a scale may be."""
-    count, size = gguf.GGML_QUANT_SIZES[kind]
-    raw = torch.randint(256, (*shape[:-1], shape[-1] // count, size), dtype=torch.uint8)
-    if kind == Type.MXFP4:
-        raw[..., 0] = 120
-    else:
-        for end in {2, 4, size - 2, size}:
-            raw[..., end - 1] = 0x1C
-    return raw.flatten(-2).numpy()
-
-
-def in_blocks(path, kind_of):
-    """A copy in which each matrix has random blocks of the type `kind_of(name)`, if that fits."""
-
-    def changed(name, data, kind):
-        wanted = kind_of(name.split(".")[-2]) if name.endswith(".weight") else None
-        if not wanted or data.ndim < 2 or data.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
-            return data, kind
-        return random_blocks(data.shape, wanted), wanted
-
-    return ggufs.edited(path, tensors=changed)
-
-
-def projections(kind):
-    return lambda name: None if re.search("norm|gate_inp$|conv1d|^conv$", name) else kind
 
 
 def test_every_family_is_listed_here_or_is_not_in_llama_cpp():

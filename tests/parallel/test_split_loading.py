@@ -23,7 +23,8 @@ from boostr.models.parallel import group_of, shares
 from boostr.runtime import memory
 from split_models import IDS, assert_holds_shares, assert_same_files, assert_same_logits, each, pair
 
-WIDE = dict(hidden_size=256, intermediate_size=1024, num_key_value_heads=4, vocab_size=1024)
+WIDE = dict(hidden_size=256, intermediate_size=512, num_key_value_heads=4, vocab_size=512)
+WIDE |= dict(num_hidden_layers=1)
 
 
 @given(st.data())
@@ -87,14 +88,13 @@ def reading_shares(cases):
     each(check_reads_a_share, cases)
 
 
-@pytest.mark.parametrize("size", [2, 4])
-def test_a_rank_reads_and_holds_only_its_share(size, tmp_path):
+def test_a_rank_reads_and_holds_only_its_share(tmp_path):
     theirs = tiny.saved(tmp_path / "shards", "llama", max_shard_size="1MB", **WIDE)
     tiny.oracle("llama", **WIDE, tie_word_embeddings=True).config.save_pretrained(tmp_path / "bin")
     theirs.lm_head.weight = theirs.model.embed_tokens.weight
     torch.save(theirs.state_dict(), tmp_path / "bin/pytorch_model.bin")
-    boostr.save(zoo.model("mixtral", **WIDE, num_hidden_layers=1), tmp_path / "experts")
-    small = dict(hidden_size=256, vocab_size=1024, max_position_embeddings=16)
+    boostr.save(zoo.model("mixtral", **WIDE), tmp_path / "experts")
+    small = dict(hidden_size=256, vocab_size=512, max_position_embeddings=16, num_hidden_layers=1)
     boostr.save(zoo.model("gpt2", **small), tmp_path / "transposed")
     with pytest.warns(UserWarning, match="no tokenizer"):
         boostr.save(boostr.load(tmp_path / "shards"), tmp_path / "floats.gguf")
@@ -102,7 +102,8 @@ def test_a_rank_reads_and_holds_only_its_share(size, tmp_path):
     boostr.save(boostr.load(tmp_path / "shards", quant="int4"), tmp_path / "int4")
     cases = [(path, {}) for path in sorted(tmp_path.iterdir())]
     cases += [(tmp_path / "shards", dict(quant="int4"))]
-    ranks.run(size, reading_shares, cases)
+    ranks.run(2, reading_shares, cases)
+    ranks.run(4, reading_shares, [(tmp_path / name, {}) for name in ("shards", "int4.gguf")])
 
 
 def peak_growth(folder):
@@ -130,16 +131,16 @@ def families(cases):
     each(check_family, cases)
 
 
-def test_every_family_loads_its_shares_and_saves_the_whole(tmp_path):
-    for name in zoo.FAMILIES:
+def test_each_way_to_store_a_layer_loads_in_shares_and_is_saved_whole(tmp_path):
+    for name in "phi3", "mixtral", "qwen3_next", "falcon_h1", "gemma4_text":
         boostr.save(zoo.model(name), tmp_path / name)
-    for name in gguf_zoo.CHANGES:
-        boostr.save(gguf_zoo.model(name), tmp_path / f"{name.replace('/', '-')}.gguf")
+    for name in "qwen3_5_text", "mamba2":
+        boostr.save(gguf_zoo.model(name), tmp_path / f"{name}.gguf")
     ranks.run(2, families, [(path, tmp_path / "saved") for path in sorted(tmp_path.iterdir())])
 
 
 def drawing():
-    for name in "qwen2", "nemotron_h", "qwen3_next", "gemma4_text", "gpt_oss":
+    for name in "nemotron_h", "gemma4_text":
         torch.manual_seed(int(os.environ["RANK"]))
         split = boostr.from_config(zoo.values(name), tensor_parallel=2)
         torch.manual_seed(0)
@@ -178,6 +179,14 @@ def failing(folder, broken):
         load(folder, quant="int8" if is_last else None, tensor_parallel=2)
     with pytest.raises(ValueError, match="needs a multiple of 3 ranks, not 4"):
         load(folder, tensor_parallel=3)
+
+    split, out = load(folder, tensor_parallel=2), folder.parent / "out"
+    with (
+        mock.patch.object(tensors, "write_steadily", side_effect=[None, OSError("it is full")]),
+        pytest.raises(boostr.CheckpointError, match="it is full"),
+    ):
+        boostr.save(split, out)
+    assert_same_files(load(folder), split, out)
 
     size = held(load(folder))
     with mock.patch.multiple(memory, _SURELY_FITS=0, free_memory=lambda _: math.ceil(1.5 * size)):

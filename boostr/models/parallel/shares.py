@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from boostr.models.parallel.cuts import Ranges
-from boostr.ops.collectives import Group, stacked
+from boostr.ops.collectives import Group, broadcast, stacked
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor, Placement
@@ -84,6 +84,23 @@ class Share:
         parts, whole = stacked(padded, self.group), local.new_empty(self.shape)
         for rank in reversed(range(self.group.size)):  # so that the first holder's values stay
             self._put(whole, parts[rank], rank)
+        return whole
+
+    def gather_on_host(self, local: Tensor) -> Tensor | None:
+        """As `gather`, but only the first rank gets the tensor, on its CPU.
+
+        The parts are sent one at a time, so a device needs room for just one more of them.
+        """
+        _check_shape("this rank's part", local, self.local_shape)
+        whole = None if self.group.rank else local.new_empty(self.shape, device="cpu")
+        for rank in reversed(range(self.group.size)):
+            is_own, shape = rank == self.group.rank, self._with_length(self.lengths[rank])
+            part = local.detach().contiguous() if is_own else local.new_empty(shape)
+            if rank:
+                broadcast(part, rank, self.group)
+            if whole is not None:
+                self._put(whole, part, rank)
+            del part
         return whole
 
     def as_dtensor(self, local: Tensor) -> "DTensor":

@@ -65,7 +65,16 @@ def split(model: "Decoder", mesh: "DeviceMesh") -> None:
         else:
             give_subclass(layer, SplitLayer(plan))
     model._group = group
+    model.register_state_dict_post_hook(_mark_as_share)  # type: ignore[no-untyped-call]
     model.cache_pool.clear()
+
+
+def _mark_as_share(model: nn.Module, state: object, prefix: str, metadata: dict[str, Any]) -> None:
+    """Make `torch.save(model.state_dict())` raise, since its file would pass for the whole model.
+
+    The metadata is pickled along with the tensors, and a group refuses that.
+    """
+    metadata["group"] = group_of(model)
 
 
 def group_of(model: nn.Module) -> Group | None:
