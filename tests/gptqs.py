@@ -50,19 +50,19 @@ def is_projection(name, tensor):
     return in_block and tensor.dim() == 2 and name.endswith(".weight") and not is_router
 
 
-def saved(folder, packing, config, name="mistral", layers=None):
+def saved(folder, packing, config, name="mistral", layers=None, **changes):
     """Writes folder/"float" and folder/"packed", which stand for the same weights.
 
     `layers` maps the ends of modules' names to their own settings, or to None for floats.
     """
     sizes = {key: size for key, size in SIZES.items() if key in zoo.values(name)}
     for kind in "float", "packed":
-        zoo.saved(folder / kind, name, **sizes, vocab_size=128)
+        zoo.saved(folder / kind, name, **sizes | {"vocab_size": 128} | changes)
     floats, tensors = {k: t.clone() for k, t in load(folder / "float").items()}, {}
     usual = config | {"sym": config.get("sym", not config.get("zero_point"))}
     for key, tensor in floats.items():
         module = key.removesuffix(".weight")
-        own = [changes for end, changes in (layers or {}).items() if module.endswith(end)]
+        own = [options for end, options in (layers or {}).items() if module.endswith(end)]
         if own == [None] or not (own or is_projection(key, tensor)):
             tensors[key] = tensor
             continue

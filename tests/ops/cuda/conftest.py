@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 import torch
 
+import ptx
 from boostr import ops
+from boostr.ops.formats import FORMATS
 
 # These compare more strictly than the kernels' self-tests do.
 STRICT = "test_delta_rule", "test_formats", "test_kernels", "test_models"
@@ -17,6 +19,8 @@ STRICT = "test_delta_rule", "test_formats", "test_kernels", "test_models"
 def _cuda_backend(monkeypatch, request):
     if not torch.cuda.is_available():
         speed_up_the_interpreter(monkeypatch)
+        remember_tile_types(monkeypatch)
+        interpret_ptx(monkeypatch)
         if request.path.stem in STRICT:
             monkeypatch.setattr("boostr.ops.cuda.guard.Guarded._self_test", lambda *test: None)
     with ops.use_backend("cuda"), np.errstate(all="ignore"):
@@ -63,3 +67,38 @@ def speed_up_the_interpreter(monkeypatch):
 
     monkeypatch.setattr(InterpretedFunction, "run", launch)
     monkeypatch.setattr(InterpretedFunction, "__call__", helper)
+
+
+def interpret_ptx(monkeypatch):
+    """Make the integer kernels use the instructions that they use on a card."""
+    from triton.runtime.interpreter import interpreter_builder
+
+    from boostr.ops.cuda import weights
+
+    monkeypatch.setattr(interpreter_builder, "create_inline_asm", ptx.run)
+    monkeypatch.setattr(weights, "_NATIVE", weights._NATIVE | dict.fromkeys(FORMATS, 0))
+
+
+_tile_types, _tile_fields = {}, {}
+
+
+def remember_tile_types(monkeypatch):
+    """The interpreter builds and checks the same few types and shapes again for each operation."""
+    from triton.language import block_type, tensor
+
+    make_type, make_tensor = block_type.__init__, tensor.__init__
+
+    def known_type(self, element_ty, shape):
+        if (fields := _tile_types.get(key := (element_ty.name, *shape))) is None:
+            make_type(self, element_ty, shape)
+            fields = _tile_types[key] = dict(vars(self))
+        self.__dict__ = fields
+
+    def known_tensor(self, handle, type):
+        if (fields := _tile_fields.get(type.name)) is None:
+            make_tensor(self, None, type)
+            fields = _tile_fields[type.name] = dict(vars(self))
+        self.__dict__ = {**fields, "handle": handle}
+
+    monkeypatch.setattr(block_type, "__init__", known_type)
+    monkeypatch.setattr(tensor, "__init__", known_tensor)

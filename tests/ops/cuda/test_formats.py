@@ -76,6 +76,13 @@ def test_a_row_that_takes_several_steps_of_the_loop(name):
     assert_like_reference(integer.int_linear, x, *weight, None, **layout)
 
 
+@pytest.mark.parametrize("name", ["int4", "int8", "uint4", "mxfp4", "IQ4_NL"])
+def test_without_ptx_plain_arithmetic_decodes_the_codes(name, monkeypatch):
+    monkeypatch.setattr("boostr.ops.cuda.weights._NATIVE", {})
+    args = torch.randn(1, 64).half(), *integer.random_format(name, (16, 64), 32), None
+    assert_like_reference(integer.int_linear, *args, **layout_of(name, 16, 64))
+
+
 @settings(max_examples=8)
 @given(
     st.sampled_from(list(FORMATS)),
@@ -133,7 +140,8 @@ def in_q4_k_m(folder):
 
 def in_gptq(folder):
     config = dict(quant_method="gptq", bits=4, group_size=32, sym=False, desc_act=True)
-    return gptqs.saved(folder, "gptq", config), {"uint4"}
+    sizes = dict(hidden_size=64, intermediate_size=32, vocab_size=32)
+    return gptqs.saved(folder, "gptq", config, **zoo.shallow("mistral") | sizes), {"uint4"}
 
 
 def in_mxfp4(folder):

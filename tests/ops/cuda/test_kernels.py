@@ -180,6 +180,8 @@ def test_heads_of_any_width(width):
     angles = torch.randn(3, width // 2)
     assert_like_reference(ops.apply_rope, q, angles.cos(), angles.sin(), trains=True)
     assert_like_reference(ops.attention, q[:, :, :1], k, v)
+    if not card.PRESENT:  # `test_attention.py` has the cases with several tiles
+        q, k, v = q[:1], k[:1, :, :40], v[:1, :, :40]
 
     def results(device):  # of several queries, which torch's attention takes on a card
         leaves = [tensor.to(device, copy=True).requires_grad_() for tensor in (q, k, v)]
@@ -267,6 +269,8 @@ def test_the_scans_stages_take_chunks_longer_than_a_tile():
     st.sampled_from([1, 1, 9]), st.integers(1, 4500), st.integers(1, 40), st.sampled_from([4, 8])
 )
 def test_integer_products_at_any_size(rows, width, outputs, bits):
+    if rows > 1 and not card.PRESENT:  # that kernel's loop takes far shorter steps
+        width = width % 600 + 1
     weight, x = integer.random_weight(outputs, width, bits, 32), torch.randn(rows, width)
     layout = {"shape": (outputs, width), "group_size": 32}
     assert_like_reference(integer.int_linear, x, *weight, torch.randn(outputs), **layout)
