@@ -103,9 +103,12 @@ def test_each_other_family_trains_decodes_and_is_replayed(name):
     with torch.no_grad():
         cache = ours.new_cache(*ids.shape)
         parts = ids.to(DEVICE).split([tiny_configs.WINDOW, 1, 1], 1)
-        got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
+        with ops.trace() as calls:
+            got = torch.cat([ours(part, cache=cache).logits for part in parts], 1)
         with ops.use_backend("reference"):
             tiny.assert_matches(got.cpu(), model(ids).logits)
+    recurrent = "causal_conv1d", "gated_delta_rule", "gated_delta_step"
+    assert [op for op in recurrent if calls[op, "reference"]] == []
     assert (cache.replay.steps, cache.replay.obstacle) == (1, None)
 
 

@@ -24,3 +24,13 @@ def calls_of_mamba2():
     for depth in 128, 256:
         b, state = floats(2, 1, depth), wide(2, 80, 64, depth)
         ssd_step.step(x[:, 0], dt[:, 0], a, b, b, state, **options, mask=None, logarithm=True)
+
+
+def calls_of_short_convolutions():
+    """LFM2's has three taps and no activation. Neither it nor Qwen3.5's has a bias."""
+    for count, activation in (3, None), (4, "silu"):
+        x, taps, state = floats(2, 256, 2048), floats(2048, count), floats(2, count - 1, 2048)
+        options = {"activation": activation, "mask": None, "seq_idx": None}
+        conv.forward(x[:, :1], taps, None, state=state, **options)
+        conv.forward(x, taps, None, state=None, **options)
+        conv.backward(x, ["weight"], x, taps, None, state=None, **options)
