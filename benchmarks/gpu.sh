@@ -32,7 +32,9 @@ mkdir -p "$out"
 for piece in "${pieces[@]}"; do
   case $piece in
     new-kernels | graphs | models | old-kernels) # most of their time goes on compiling
-      command=(env OMP_NUM_THREADS=1 "$python" -m pytest -q -p gpu_report --piece "$piece"
+      # NVIDIA's containers turn TF32 on, with which no fp32 result is close enough to the CPU's.
+      command=(env -u TORCH_ALLOW_TF32_CUBLAS_OVERRIDE OMP_NUM_THREADS=1
+        "$python" -m pytest -q -p gpu_report --piece "$piece"
         -n "${WORKERS:-logical}" --maxprocesses 15 --dist worksteal --max-worker-restart 999
         --continue-on-collection-errors --no-summary -m "not toolchain" "${TESTS:-tests/ops/cuda}") ;;
     generation | training | serving | experts)

@@ -27,6 +27,19 @@ def _cuda_backend(monkeypatch, request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _no_lasting_fallback(monkeypatch):
+    """A kernel that has failed once would leave its op to the reference in every later test."""
+    from boostr.ops.cuda.guard import Guarded
+
+    fallen, fall_back = set(), Guarded.fall_back
+    monkeypatch.setattr(Guarded, "fall_back", lambda g, *why: fallen.add(g) or fall_back(g, *why))
+    yield
+    for guard in fallen:
+        guard.failed.clear()
+        guard.tested.clear()
+
+
 @pytest.fixture
 def small_card(monkeypatch):
     """Makes the kernels choose the tiles of a T4, whatever runs them."""

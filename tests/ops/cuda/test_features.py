@@ -12,7 +12,7 @@ import boostr
 import card
 import tiny
 import zoo
-from boostr import cli, ops
+from boostr import ops
 from card import DEVICE
 
 pytestmark = pytest.mark.gpu
@@ -61,6 +61,9 @@ def test_options_of_generation(family, options):
         alone = boostr.generate(model, PROMPTS[0], **SHORT | options)
         return scored([alone, *boostr.generate_batch(model, PROMPTS, **SHORT | options)])
 
+    if "ignore_eos" in options:  # the constraints
+        for library in "llguidance", "jsonschema":
+            pytest.importorskip(library)
     assert_alike(answers, tiny.talker(family))
 
 
@@ -218,6 +221,8 @@ def test_the_library_passes_its_own_check(family):
     ids=lambda command: command.split()[0],
 )
 def test_a_command_runs_on_the_card(command, tmp_path, monkeypatch):
+    from boostr import cli
+
     (data := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, TEXTS)))
     paths = dict(model=tiny.ROOT / "weights/tiny-llama", data=data, out=tmp_path / "out")
     words = [word.format(**paths) for word in command.split()]
