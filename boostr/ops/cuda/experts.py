@@ -50,7 +50,7 @@ def gradients(
         found["x"] = d_x if x.dim() == 3 else d_x.sum(1)
     if "weight" in needs:
         found["weight"] = d_weight = torch.empty_like(stack.values)
-        tile = _tile_for(x)
+        tile = _tile_for(stack)
         grid = len(d_weight), *(blocks(size, tile) for size in stack.shape)
         launch(
             _weight_gradient, grid, *map(view, (d_weight, grad, by_choice(x, experts))),
@@ -59,8 +59,8 @@ def gradients(
     return found
 
 
-def _tile_for(x: Tensor) -> int:
-    return 32 if lacks_tensor_cores(x.device) else 64
+def _tile_for(stack: Weight) -> int:
+    return 32 if lacks_tensor_cores(stack.values.device) or stack.needs_small_tiles else 64
 
 
 def _parts(stack: Weight) -> tuple[Any, ...]:
@@ -91,7 +91,7 @@ def _sorted(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
 def _by_expert(x: Tensor, experts: Tensor, stack: Weight, *, backward: bool = False) -> Tensor:
     """With `backward`, x has the outputs' width, and is multiplied by untransposed weights."""
     count, out = len(stack.values), x.new_empty(*experts.shape, stack.shape[backward])
-    tile = _tile_for(x)
+    tile = _tile_for(stack)
     grid = experts.numel() // tile + min(count, experts.numel()), blocks(out.shape[2], tile)
     launch(
         _project_sorted, grid, *map(view, (out, by_choice(x, experts), experts)), _parts(stack),

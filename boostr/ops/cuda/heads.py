@@ -17,7 +17,7 @@ from boostr.ops.heads import Rows
 def project(x: Tensor, weight: Weight, rows: Rows, transposed: bool) -> Tensor:
     (tokens, heads, _), (outputs, width), used = x.shape, weight.shape, rows[1] - rows[0]
     out = x.new_empty(tokens, heads, width if transposed else used)
-    small = x.itemsize == 4 or lacks_tensor_cores(x.device)
+    small = x.itemsize == 4 or lacks_tensor_cores(x.device) or weight.needs_small_tiles
     tile = {"TOKENS": 16 if small or tokens <= 16 else 64, "ROWS": 32}
     tile["COLUMNS"] = 64 if small else 128
     tiles = blocks(width, tile["COLUMNS"]) if transposed else blocks(used, tile["ROWS"])

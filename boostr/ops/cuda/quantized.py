@@ -74,10 +74,11 @@ def _one(x: Tensor, weight: Weight) -> Tensor:
 
 def _few(x: Tensor, weight: Weight) -> Tensor:
     out, rows = x.new_empty(*x.shape[:-1], weight.shape[0]), as_rows(x)
+    columns = 64 if x.itemsize == 4 or weight.needs_small_tiles else 256
     launch(
         _few_rows, (blocks(weight.shape[0], 32),), *map(view, (as_rows(out), rows, weight.bias)),
         weight.stored, weight.stored_scales, len(rows), *weight.shape, weight.block[0],
-        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=256 if x.itemsize == 2 else 64,
+        ROWS=16 if len(rows) <= 16 else FEW, OUTPUTS=32, COLUMNS=columns,
         num_stages=3 if len(rows) <= 16 else 2, **weight.constants(),
     )  # fmt: skip
     return out

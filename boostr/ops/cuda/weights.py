@@ -62,6 +62,11 @@ class Weight(NamedTuple):
         """The width that shares a scale, or 0 for a whole row."""
         return self.block[1] if self.block[1] < self.shape[1] else 0
 
+    @property
+    def needs_small_tiles(self) -> bool:
+        """Groups that end inside a chunk load floats for each value, which fill shared memory."""
+        return self.is_integer and self.span % integer.CHUNK != 0
+
     def constants(self) -> dict[str, Any]:
         """Return the kernels' constexprs."""
         return {

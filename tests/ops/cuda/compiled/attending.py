@@ -24,6 +24,13 @@ def calls_of_one_query():
     attention.write_cache(cache, new, slots)
 
 
+def calls_of_one_query_in_a_long_cache():
+    """Each program has enough keys for a pipeline, which takes more shared memory."""
+    for width in 128, 256:
+        cache = floats(1, 2, 1 << 16, width)
+        attention.decode(floats(1, 64, 1, width), cache, cache, spans=None, scale=None, sinks=None)
+
+
 def calls_of_a_few_queries():
     for width, length in (128, 4), (256, 4), (256, 16):
         tensors, options = inputs(8, 2, length, width, width)
@@ -56,6 +63,6 @@ def calls_of_the_int8_cache():
 
 
 def calls_of_head_products():
-    for format, tokens in ("int4", 1), ("e4m3", 64):
-        heads.project(floats(tokens, 16, 4096), weight_in(format), (128, 256), False)
+    heads.project(floats(1, 16, 4096), weight_in("int4"), (128, 256), False)
+    for format, tokens in ("int4", 1), ("e5m2", 64):
         heads.project(floats(tokens, 16, 128), weight_in(format), (0, 128), True)

@@ -3,7 +3,7 @@
 import torch
 from compiled.tensors import floats, integers, wide
 
-from boostr.ops.cuda import columns, experts, one_row, quantized, routing, weights
+from boostr.ops.cuda import columns, experts, heads, one_row, quantized, routing, weights
 from boostr.ops.formats import FORMATS, SYMMETRIC
 from boostr.ops.integer import EXPONENTS
 
@@ -25,6 +25,11 @@ def weight_in(format, size=4096, group=None):
         return weights.of_fp8(codes, wide(32, 32), floats(size), granularity=(128, 128))
     codes = torch.empty(size, size, dtype=torch.float8_e4m3fn)
     return weights.of_fp8(codes, wide(size, 1), None, granularity="row")
+
+
+def stacked(weight, bias=None):
+    values, scales = (t if t is None else torch.stack([t] * 8) for t in weight[:2])
+    return weight._replace(values=values, scales=scales, bias=bias)
 
 
 def calls_of_projections(formats=("float", "e4m3", "e5m2", "int8", "int4")):
@@ -49,8 +54,7 @@ def calls_of_other_integers():
         weight = weight_in(format)
         one_row.project(x, [weight], dtype=dtype, residual=x, settled=True)
         weights.look_up(weight, integers(64), dtype)
-    for weight in weight_in("Q4_1"), weight_in("uint4", group=16):
-        weights.look_up(weight, integers(64), dtype)
+    weights.look_up(weight_in("Q4_1"), integers(64), dtype)
     one_row.project(x, [weight_in("Q4_K")] * 2, dtype=dtype, gain=x[0], eps=1e-5, paired=True)
     mix = [weight_in(format) for format in ("Q4_K", "Q4_K", "Q6_K")]
     one_row.project(x, mix, dtype=dtype, gain=x[0], eps=1e-5, settled=True)
@@ -68,11 +72,20 @@ def calls_of_experts():
     routing.route(wide(64, 128), 8, **options | dict(scoring="sigmoid", bias=wide(128), groups=4))
     routing.combine(floats(64, 8, 2048), wide(64, 8))
     for format in "float", "e4m3", "int4", "mxfp4", "Q4_K":
-        one = weight_in(format, 2048)
-        values, scales = (t if t is None else torch.stack([t] * 8) for t in one[:2])
-        bias = floats(8, 2048) if format == "mxfp4" else None
-        stack = one._replace(values=values, scales=scales, bias=bias)
+        stack = stacked(weight_in(format, 2048), floats(8, 2048) if format == "mxfp4" else None)
         for tokens in 1, 64:
             x, chosen = floats(tokens, 2048), integers(tokens, 2)
             out = experts.path(chosen, stack)(x, chosen, stack)
         experts.gradients(out, ["x", "weight"] if format == "float" else ["x"], x, chosen, stack)
+
+
+def calls_with_a_scale_for_each_value():
+    """Small groups and FP8 blocks load a whole tile of scales, so they need the most memory."""
+    grouped, x, chosen = weight_in("uint4", group=16), floats(64, 4096), integers(64, 2)
+    grouped = grouped._replace(scales=grouped.scales.float())
+    for rows in x[:8], x:
+        quantized.linear(rows, grouped)
+    weights.look_up(grouped, integers(64), x.dtype)
+    for weight in grouped, weight_in("e5m2"):
+        heads.project(floats(64, 16, 4096), weight, (128, 256), False)
+        experts.path(chosen, stacked(weight))(x, chosen, stacked(weight))
