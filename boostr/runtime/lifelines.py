@@ -94,8 +94,8 @@ class Lifelines:
 
     def close(self) -> None:
         """Tell the others that this rank is leaving on purpose, and stop watching them."""
-        self._is_closed = True
         self._send([*self._peers], "left", self.passes)
+        self._is_closed = True  # only now, since the watcher then closes the lines
         for peer in self._peers.values():
             with suppress(OSError):
                 peer.shutdown(socket.SHUT_WR)
