@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.models import Decoder
 from boostr.models.parallel import shares
 from boostr.quant.surgery import quantized_weights
@@ -63,6 +64,10 @@ class Sharded(Weights):
 
     def refresh(self) -> None:
         self.model.reshard()  # type: ignore[operator]  # the root stays gathered after an evaluation
+
+    def buffers(self) -> dict[str, Tensor]:
+        """FSDP2 gives each block a class of its own, which would be taken for a user's."""
+        return {name: self.model.get_buffer(name) for name in users_buffers(self._target)}
 
     def gather(self, name: str, shard: Tensor) -> Tensor:
         return self.gather_share(name, self._unsharded(name, shard))

@@ -15,7 +15,6 @@ from pydantic import Field
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.checkpoint.files import read_json, write_json
 from boostr.checkpoint.tensors import LazyTensor, Writable, write_safetensors
 from boostr.errors import CheckpointError
@@ -84,7 +83,7 @@ class State:
             gather = partial(weights.gather, name, shard)
             tensors[key] = _lazy(shape, shard.dtype, gather) if is_spread else shard
         best = self.earlier_best.tensors() if self.earlier_best else {}
-        for kind, parts in ("buffer", users_buffers(weights.model)), ("best", best):
+        for kind, parts in ("buffer", weights.buffers()), ("best", best):
             for name, part in parts.items():
                 gather = partial(weights.gather_share, name, part)
                 lazy = _lazy(weights.whole_shape(name, part), part.dtype, gather)
@@ -134,7 +133,9 @@ class State:
         keys, unchecked = file.offset_keys(), ("objective/",) if best else ("objective/", "best/")
         stored = {key: file.get_slice(key) for key in keys if not key.startswith(unchecked)}
         shapes = {key: torch.Size(tensor.get_shape()) for key, tensor in stored.items()}
-        buffers = {n: t for n, t in users_buffers(weights.model).items() if f"buffer/{n}" in stored}
+        # Earlier sharded runs also saved the buffers of boostr's own blocks.
+        known = dict(weights.model.named_buffers(remove_duplicate=False))
+        buffers = {name: buffer for name, buffer in known.items() if f"buffer/{name}" in stored}
         evaluations = shapes.get("eval_losses", torch.Size()).numel() // 2
         expected: dict[str, tuple[int, ...]] = {"losses": (step,), "eval_losses": (evaluations, 2)}
         expected |= {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from boostr import ops
+from boostr.checkpoint.adapter_saving import users_buffers
 from boostr.models import Decoder
 from boostr.models.parallel import Share, group_of, shares
 from boostr.ops.arguments import wide_dtype
@@ -44,6 +45,10 @@ class Weights(Protocol):
 
     def refresh(self) -> None:
         """Make the model compute with the current values of the master weights."""
+
+    def buffers(self) -> dict[str, Tensor]:
+        """Return the buffers of the user's own layers, which training may change."""
+        return users_buffers(self.model)
 
     def whole_shape(self, name: str, part: Tensor) -> tuple[int, ...]:
         """Return the shape in an unsplit model of a tensor of which this rank's share is `part`."""

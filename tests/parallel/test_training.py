@@ -36,6 +36,7 @@ COMMON = dict(precision="fp32", lr=1e-3, steps=3, eval_data=ROWS[:2], max_grad_n
 FAMILIES = {
     "llama": dict(num_hidden_layers=1),
     "bamba": dict(tie_word_embeddings=True),
+    "gemma4_text": {},
     "qwen3_moe": dict(num_hidden_layers=1, mlp_only_layers=[]),
 }
 # The ranks, the ranks in a group, and whether FSDP2 shards over the groups.
@@ -49,6 +50,7 @@ CASES = [
     ("2x2", "llama", "lora"),
     ("2x2-fsdp", "llama", "full"),
     ("2x2-fsdp", "llama", "int4"),
+    ("2x2-fsdp", "gemma4_text", "lora"),  # whose blocks have buffers
 ]
 
 
