@@ -22,8 +22,11 @@ def handling(
 
 
 @contextmanager
-def interrupt_deferred() -> Iterator[None]:
-    """Delay the Python handlers of these signals until the block ends, unless one comes twice."""
+def interrupt_deferred() -> Iterator[set[int]]:
+    """Delay the Python handlers of these signals until the block ends, unless one comes twice.
+
+    It yields the set to which each delayed signal is added.
+    """
     handlers = {
         int(s): h for s in (signal.SIGINT, *_TERMINATING) if callable(h := signal.getsignal(s))
     }
@@ -38,7 +41,7 @@ def interrupt_deferred() -> Iterator[None]:
 
     try:
         with handling(handlers, hold):
-            yield
+            yield held
     finally:
         with ExitStack() as deliver:  # which calls every handler, even if one of them raises
             for number in held:

@@ -4,11 +4,11 @@ import sys
 from typing import NoReturn
 
 from boostr.cli import ctrl_c, terminal
-from boostr.errors import CheckpointError, DataError
+from boostr.errors import CheckpointError, DataError, RankError
 
 # These are shown as a message alone. Any other exception is a bug, and keeps its traceback.
 _USER_ERRORS = CheckpointError, DataError, ValueError, FloatingPointError
-_SYSTEM_ERRORS = ImportError, MemoryError, OSError
+_SYSTEM_ERRORS = ImportError, MemoryError, OSError, RankError
 
 
 def main() -> None:

@@ -7,30 +7,43 @@ import os
 import sys
 import time
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from boostr.checkpoint import fingerprints
-from boostr.cli import flags, resumable_output, terminal
+from boostr.cli import flags, resumable_output, split, terminal
 from boostr.data.prompt_rows import PromptRow, read_prompts
 from boostr.errors import CheckpointError, DataError
 from boostr.generation import job
-from boostr.generation.options import resolve
+from boostr.generation.options import Options, resolve
 from boostr.models import Decoder
 from boostr.progress import tracked
 
 _SOURCES = ("model", "adapter", "tokenizer")
 _SETTINGS = ("dtype", "quant", "kv_dtype", "revision", "prompt_column")
+_TOPIC = "a file of prompts"
+
+
+class _Start(NamedTuple):
+    """What the first rank of a split model has found in the files."""
+
+    has_rows: bool = False
+    is_resumable: bool = False
+    is_ready: bool = False  # as in `job.answered`
+    first: int = 0
 
 
 def answer_file(given: Mapping[str, Any]) -> None:
     """Run the command with these flags, resuming the output if it already has answers."""
+    if split.is_follower():
+        return _follow(given)
     source, column = Path(given["input"]).expanduser(), given["prompt_column"]
     output = Path(given["output"]).expanduser() if given["output"] else None
     options = flags.generation_options(given)
     settings = {name: _absolute_if_local(given[name]) for name in _SOURCES} | options
     settings |= {name: given[name] for name in _SETTINGS}
+    settings["tensor_parallel"] = given["tensor_parallel"]  # the shares have other checksums
     settings["ignore_columns"] = ignored = flags.ignored_columns(given)
     with (
         resumable_output.opened(output, source)
@@ -49,11 +62,10 @@ def answer_file(given: Mapping[str, Any]) -> None:
                 f"{resumable} already has {writer.count} answers; --overwrite starts again"
             )
         earlier = writer.count
-        if row := cut_off or next(rows, None):
-            model = flags.load_model(given)
-            extra = {"batch_size": given["batch_size"], "keep_going": True}
-            extra |= flags.speculation_option(given, model)
-            resolved = resolve(model, options | extra, batch=True)
+        row = cut_off or next(rows, None)
+        split.leaders(_Start(row is not None, bool(resumable), bool(total), earlier), _TOPIC)
+        if row is not None:
+            model, resolved = _loaded(given, options)
             if resumable:
                 settings[resumable_output.FINGERPRINT] = _fingerprint(model)
             if resumable and earlier:
@@ -64,7 +76,7 @@ def answer_file(given: Mapping[str, Any]) -> None:
             start = time.perf_counter()
             ticks = tracked(range((total or 0) - earlier), "prompts", not file.isatty())
             next(ticks, None)
-            left = itertools.chain([row], rows)
+            left = split.leaders_items(itertools.chain([row], rows), _TOPIC)
             for pair in job.answered(model, left, resolved, ready=bool(total), first=earlier):
                 writer.add(*pair)
                 next(ticks, None)
@@ -77,6 +89,25 @@ def answer_file(given: Mapping[str, Any]) -> None:
             f'{writer.failures} of {writer.count} prompts failed; their rows have an "error". '
             f"The first is on the output's {writer.first_error}"
         )
+
+
+def _follow(given: Mapping[str, Any]) -> None:
+    """Help the first rank, which alone opens the files, to answer the rows that it sends."""
+    if not (start := split.leaders(_Start(), _TOPIC)).has_rows:
+        return
+    model, resolved = _loaded(given, flags.generation_options(given))
+    if start.is_resumable:
+        _fingerprint(model)
+    rows: Iterator[PromptRow] = split.leaders_items((), _TOPIC)
+    for _ in job.answered(model, rows, resolved, ready=start.is_ready, first=start.first):
+        pass
+
+
+def _loaded(given: Mapping[str, Any], options: dict[str, Any]) -> tuple[Decoder, Options]:
+    model = flags.load_model(given)
+    extra = {"batch_size": given["batch_size"], "keep_going": True}
+    extra |= flags.speculation_option(given, model)
+    return model, resolve(model, options | extra, batch=True)
 
 
 def _count(rows: Iterable[PromptRow]) -> int:
@@ -97,7 +128,8 @@ def _fingerprint(model: Decoder) -> str:
     with contextlib.suppress(CheckpointError):  # it has no tokenizer
         tokenizer = model.tokenizer
         texts += str(tokenizer.chat_template), str(sorted(tokenizer.get_vocab().items()))
-    weights = fingerprints.of_tensors(model.state_dict().items())
+    own = fingerprints.of_tensors(model.state_dict().items())
+    weights = "-".join(map(str, split.gathered(own, "the weights' checksum")))
     return f"{weights}-{zlib.crc32(ascii(texts).encode()):08x}"
 
 

@@ -4,11 +4,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import flags, split, terminal
 from boostr.cli.info import machine_rows
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, without=["tokenizer"])
+@flags.shared(flags.ModelFlags, flags.ParallelFlags, flags.CacheFlags, without=["tokenizer"])
+@split.on_every_rank
 def bench(
     prompt_tokens: Annotated[int, Option(min=1, help="The number of tokens to prefill.")] = 512,
     max_new_tokens: Annotated[int, Option(min=1, help="The number of tokens to decode.")] = 128,

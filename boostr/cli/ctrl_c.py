@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -24,6 +24,7 @@ from boostr.interrupts import handling
 _STATUS = 130
 _DEADLINE = 1.25  # seconds; the system may need the rest of the two to free the memory
 
+before_exit: list[Callable[[], object]] = []  # these must return at once
 _pressed = False
 _slow_message: str | None = None  # None while the deadline applies
 
@@ -49,7 +50,7 @@ def watched() -> Iterator[None]:
             yield
         except BaseException as error:
             if _pressed and _slow_message is None:  # even if a library has replaced the exception
-                _exit()
+                exit_now()
             if isinstance(error, KeyboardInterrupt):
                 sys.exit(_STATUS)
             raise
@@ -90,14 +91,16 @@ def _watchdog(signals: socket.socket) -> None:
             if signal.SIGINT in numbers:
                 time.sleep(_DEADLINE)
                 if _slow_message is None:
-                    _exit()
+                    exit_now()
                 if _slow_message and not explained:
                     terminal.note(_slow_message)
                     explained = True
 
 
-def _exit() -> NoReturn:
+def exit_now() -> NoReturn:
     """Exit without waiting for other threads, such as a download's. Output is already flushed."""
+    for callback in before_exit:
+        callback()
     if os.isatty(2):
         os.write(2, b"\x1b[?25h")  # show the cursor, which a progress bar hides
     os._exit(_STATUS)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from boostr.cli import flags, scores, terminal
+from boostr.cli import flags, scores, split, terminal
 
 if TYPE_CHECKING:
     from boostr.evaluation.held_out import Evaluation
@@ -16,7 +16,8 @@ def _accuracy(help: str, **limits: Any) -> Any:
     return Option(help=help, rich_help_panel="Accuracy", **limits)
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DataFlags)
+@flags.shared(flags.ModelFlags, flags.ParallelFlags, flags.CacheFlags, flags.DataFlags)
+@split.on_every_rank
 def evaluate(
     data: flags.Data,
     reference: Annotated[
@@ -37,8 +38,9 @@ def evaluate(
     With --quant, --kv-dtype or --reference, also measure the KL divergence from the reference.
     """
     from boostr.evaluation.fidelity import compare
-    from boostr.evaluation.held_out import measure, scored
+    from boostr.evaluation.held_out import measure, on_same_examples, scored
     from boostr.evaluation.report import weight_bytes
+    from boostr.generation.lockstep import preparing
     from boostr.models.generation_config import LABELS
     from boostr.training.data import Examples
     from boostr.training.options import resolve
@@ -49,7 +51,7 @@ def evaluate(
         accuracy=accuracy, hold_labels=hold_labels, max_new_tokens=max_new_tokens
     )
     loaded = flags.load_model(given)
-    with system_prompt(loaded, options):
+    with preparing(loaded), system_prompt(loaded, options):
         examples = Examples(loaded, data, options, preferences=True).all()
     counts = flags.counts(examples)
     read = terminal.counted(counts["examples"], "example")
@@ -60,18 +62,23 @@ def evaluate(
         if labels := loaded.generation_config.get(LABELS) or other.generation_config.get(LABELS):
             loaded.generation_config[LABELS] = other.generation_config[LABELS] = labels
         windows = ((e.ids.tolist(), e.labels.tolist()) for e in scored(examples))
-        apart = compare(loaded, other, windows)
         base = other if reference else None
-        found = measure(loaded, examples, options, loss=apart.loss, reference=base, **how)
-        theirs = measure(other, examples, options, loss=apart.reference_loss, **how)
+        with on_same_examples(loaded, examples, batch_size=options.batch_size, **how):
+            apart = compare(loaded, other, windows)
+            found = measure(loaded, examples, options, loss=apart.loss, reference=base, **how)
+            theirs = measure(other, examples, options, loss=apart.reference_loss, **how)
+        sizes = [
+            sum(split.gathered(weight_bytes(one), "a model's size")) for one in (loaded, other)
+        ]
         report = _as_dict(found) | {
-            "weight_bytes": weight_bytes(loaded),
+            "weight_bytes": sizes[0],
             "kl_divergence": apart.kl_divergence,
             "top_token_agreement": apart.top_token_agreement,
-            "reference": _as_dict(theirs) | {"weight_bytes": weight_bytes(other)},
+            "reference": _as_dict(theirs) | {"weight_bytes": sizes[1]},
         }
     else:
-        report = _as_dict(found := measure(loaded, examples, options, **how))
+        with on_same_examples(loaded, examples, batch_size=options.batch_size, **how):
+            report = _as_dict(found := measure(loaded, examples, options, **how))
     if as_json:
         return terminal.show_json(report | counts)
     if "reference" in report:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
-from boostr.cli import flags, startup, terminal
+from boostr.cli import flags, split, startup, terminal
 from boostr.cli.reply import shown
 from boostr.data.text import decode
 from boostr.errors import DataError
@@ -17,7 +17,14 @@ def _file_flag(help: str, *names: str) -> Any:
     return Option(*names, help=help, rich_help_panel="A file of prompts")
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.DecodingFlags, flags.SpeculationFlags)
+@flags.shared(
+    flags.ModelFlags,
+    flags.ParallelFlags,
+    flags.CacheFlags,
+    flags.DecodingFlags,
+    flags.SpeculationFlags,
+)
+@split.on_every_rank
 def generate(
     context: Context,
     prompt: Annotated[
@@ -55,13 +62,17 @@ def generate(
     with startup.without_gc():
         with startup.warming_memory(context.params["model"]):
             from boostr.generation.api import started
+            from boostr.generation.lockstep import preparing
             from boostr.generation.options import resolve
 
-        text = _standard_input() if prompt == "-" else prompt
+        text = _standard_input() if prompt == "-" and not split.is_follower() else prompt
+        text = split.leaders(text, "standard input") if prompt == "-" else text
         given = flags.generation_options(context.params)
         loaded = flags.load_generator(context.params)
         given |= flags.speculation_option(context.params, loaded)
-        request, pieces = started(loaded, text, resolve(loaded, given), streams=True, trusted=True)
+        with preparing(loaded):
+            options = resolve(loaded, given)
+            request, pieces = started(loaded, text, options, streams=True, trusted=True)
     times = [time.perf_counter()]  # then one for each token drawn
     try:
         for _piece in pieces if as_json else shown(pieces):

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from boostr.cli import flags, startup, terminal
+from boostr.cli import flags, split, startup, terminal
 
 _EXTRA = "fastapi", "uvicorn", "prometheus_client", "llguidance", "jsonschema"
 _SWITCH_SECONDS = 1e-4
@@ -20,7 +20,8 @@ def _access(help: str, **settings: Any) -> Any:
     return Option(help=help, rich_help_panel="Access", **settings)
 
 
-@flags.shared(flags.ModelFlags, flags.CacheFlags, flags.SpeculationFlags)
+@flags.shared(flags.ModelFlags, flags.ParallelFlags, flags.CacheFlags, flags.SpeculationFlags)
+@split.on_every_rank
 def serve(
     name: Annotated[
         list[str] | None, Option(help="The model's name in requests. Default: from --model.")
@@ -64,10 +65,14 @@ def serve(
             from boostr.server.listener import Listener
             from boostr.server.service import Service
 
-            listener = Listener(
-                host, port, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ()
-            )
-            stack.enter_context(listener)
+            listener = None
+            if split.is_follower():
+                stack.enter_context(split.passing_on_sigterm())
+            else:
+                listener = Listener(
+                    host, port, api_key=api_key, hosts=allow_host or (), origins=allow_origin or ()
+                )
+                stack.enter_context(listener)
             model = flags.load_model(given)
             if template is not None:
                 model.tokenizer.chat_template = template
@@ -81,11 +86,15 @@ def serve(
                 parse_special=parse_special,
                 **flags.speculation_option(given, model),
             )
-            stack.callback(service.close)
-            listener.open(service)
+            if listener is not None:
+                stack.callback(service.close)
+                listener.open(service)
+                split.on_sigterm_elsewhere(listener.stop)
         # A full collection would otherwise stop every stream to walk through torch's modules.
         gc.freeze()
         stack.callback(gc.unfreeze)
+        if listener is None:
+            return service.engine.close()  # which waits for the first rank's engine to close
         # The engine gives up the GIL in every op. While another thread parses a large request, it
         # waits this long to get it back, and Python's default is 5 ms.
         stack.callback(sys.setswitchinterval, sys.getswitchinterval())

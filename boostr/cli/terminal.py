@@ -5,12 +5,14 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TextIO
 
 _CONTROLS = {
     code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"
 }
+_is_muted = False
 
 
 def prepare() -> None:
@@ -28,11 +30,25 @@ def prepare() -> None:
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """Print nothing in the block, since another rank prints the same."""
+    global _is_muted
+    _is_muted = True
+    try:
+        yield
+    finally:
+        _is_muted = False
+
+
 def show(text: str, end: str = "\n") -> None:
-    print(text.translate(_CONTROLS), end=end, flush=True)
+    if not _is_muted:
+        print(text.translate(_CONTROLS), end=end, flush=True)
 
 
 def note(text: str, end: str = "\n") -> None:
+    if _is_muted:
+        return
     try:
         print(text.translate(_CONTROLS), end=end, file=sys.stderr, flush=True)
     except OSError:  # standard error is closed, which is no reason to stop
@@ -53,7 +69,7 @@ def _reopened(descriptor: int, number: int) -> TextIO:
 
 def show_json(value: dict[str, Any]) -> None:
     """Print strict JSON, in which NaN and infinity become null."""
-    print(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)), flush=True)
+    show(json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None)))
 
 
 def show_table(rows: Iterable[Sequence[object]]) -> None:

@@ -7,7 +7,9 @@ for nothing else. Templates come with downloaded models, so they are not trusted
 import dataclasses
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -19,12 +21,28 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 _REASONING_KEYS = "reasoning_content", "thinking", "reasoning"
+_time = ContextVar[datetime | None]("time", default=None)
+
+
+@contextmanager
+def at_time(when: datetime | None) -> Iterator[None]:
+    """Have templates print this time, unless it is None, so that several processes render alike."""
+    earlier = _time.set(when or _time.get())
+    try:
+        yield
+    finally:
+        _time.reset(earlier)
+
+
+def now() -> datetime:
+    return _time.get() or datetime.now()
 
 
 def render(source: str, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
     if variables.get("continue_final_message"):  # rare, and intricate
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        variables = {"strftime_now": now().strftime, **variables}
         return str(render_jinja_template([messages], chat_template=source, **variables)[0][0])
     if not all(isinstance(document, dict) for document in variables.get("documents") or ()):
         raise TypeError("documents must be a list of dicts, each with a title and a text")
@@ -117,5 +135,5 @@ def _compiled(source: str) -> Template:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals.update(dict=_dict, namespace=_Namespace, raise_exception=_raise)
-    sandbox.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+    sandbox.globals["strftime_now"] = lambda format: now().strftime(format)
     return sandbox.from_string(source)

@@ -12,6 +12,7 @@ from pydantic import Field
 from torch import Tensor
 
 from boostr.data.encoding import encode_pieces
+from boostr.generation.lockstep import checksum, in_step, preparing
 from boostr.keywords import Size, validated
 from boostr.labels import IGNORED_LABEL
 from boostr.models import Decoder
@@ -45,16 +46,21 @@ def perplexity(model: Decoder, text: str | Sequence[int], *, window: int = 512) 
         TypeError: `text` is neither a string nor token ids.
         ValueError: There are fewer than two tokens, or a window is longer than the context.
     """
-    unwrapped(model)  # refuses any other kind of model
-    window = validated("window", window, _WindowSize)
-    ids = _token_ids(model, text)
-    part = list(itertools.islice(ids, window))
-    if len(part) < 2:
-        raise ValueError(f"perplexity needs at least 2 tokens, and the text has {len(part)}")
-    if len(part) > (limit := model.config.context_length or len(part)):
-        raise ValueError(f"window={window} is past the model's context of {limit} tokens")
+    with preparing(model):  # which refuses any other kind of model
+        window = validated("window", window, _WindowSize)
+        ids = _token_ids(model, text)
+        part = list(itertools.islice(ids, window))
+        if len(part) < 2:
+            raise ValueError(f"perplexity needs at least 2 tokens, and the text has {len(part)}")
+        if len(part) > (limit := model.config.context_length or len(part)):
+            raise ValueError(f"window={window} is past the model's context of {limit} tokens")
     total, count = 0.0, 0
-    with evaluating(model):
+
+    def given() -> dict[str, object]:
+        whole = text if isinstance(text, str) else [*_token_ids(model, text)]
+        return {"the text's checksum": checksum(whole), "window": window}
+
+    with evaluating(model), in_step(model, given):
         while len(part) > 1:
             for predicted, targets in _predictions(model, part, part):
                 total, count = total + _loss(predicted, targets), count + len(targets)

@@ -1,8 +1,9 @@
 """`evaluate`: a model's loss and accuracy on rows of the kinds that `finetune` takes."""
 
 import warnings
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from boostr.data.sources import Data
 from boostr.errors import CheckpointError
 from boostr.evaluation.accuracy import Accuracy, accuracy_of
 from boostr.evaluation.fidelity import perplexity_of
+from boostr.generation.lockstep import checksum, in_step, preparing
 from boostr.keywords import Flag, Size, validated_options
 from boostr.lora.surgery import adapted_layers
 from boostr.models import Decoder
@@ -65,11 +67,26 @@ def evaluate(model: Decoder, data: Data, **options: Any) -> Evaluation:
         DataError: A row is bad, or there is none.
     """
     kinds = {name: Options.__annotations__[name] for name in _READING} | _ANSWERING
-    values, model = validated_options("evaluation", options, kinds), unwrapped(model)
-    answering = {name: values.pop(name) for name in _ANSWERING if name in values}
-    with system_prompt(model, settings := Options(**values)):
-        examples = Examples(model, data, settings, preferences=True).all()
-        return measure(model, examples, settings, **answering)
+    with ExitStack() as stack:
+        with preparing(model := unwrapped(model)):
+            values = validated_options("evaluation", options, kinds)
+            answering = {name: values.pop(name) for name in _ANSWERING if name in values}
+            stack.enter_context(system_prompt(model, settings := Options(**values)))
+            examples = Examples(model, data, settings, preferences=True).all()
+        with on_same_examples(model, examples, batch_size=settings.batch_size, **answering):
+            return measure(model, examples, settings, **answering)
+
+
+def on_same_examples(
+    model: Decoder, examples: Sequence[Example], **options: object
+) -> AbstractContextManager[None]:
+    """Surround an evaluation. A split model's ranks first compare their examples and options."""
+
+    def given() -> dict[str, object]:
+        sums = [(zlib.crc32(e.ids.tobytes()), zlib.crc32(e.labels.tobytes())) for e in examples]
+        return {"the data's checksum": checksum(sums), "the options": options}
+
+    return in_step(model, given)
 
 
 def measure(

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, overload
 from boostr.data.encoding import encode_sequel
 from boostr.generation import batch
 from boostr.generation.continuing import continued, header_length, resolve_turn
+from boostr.generation.lockstep import preparing
 from boostr.generation.options import Options, checked
 from boostr.generation.prompts import Prompt, encode, token_ids
 from boostr.generation.request import Request, ScoreRequest
@@ -47,12 +48,14 @@ def generate(model: Decoder, prompt: Prompt, **options: Any) -> Completion | lis
         FloatingPointError: The logits are NaN, or all -inf.
         MemoryError: The cache does not fit in memory.
     """
-    settings = resolve_turn(model, prompt, options)
-    if settings.n > 1:
-        if settings.cache is not None:
+    with preparing(model):
+        settings = resolve_turn(model, prompt, options)
+        if settings.n == 1:
+            request, run = started(model, prompt, settings, trusted=True)
+        elif settings.cache is not None:
             raise ValueError("a cache continues with one answer, so n cannot be used with cache")
+    if settings.n > 1:
         return [*batch.answers(model, iter([prompt]), settings, ready=True)]
-    request, run = started(model, prompt, settings, trusted=True)
     for _ in run:
         pass
     return request.completion() if options.get("n") is None else [request.completion()]
@@ -65,8 +68,9 @@ def stream(model: Decoder, prompt: Prompt, *, parts: bool = False, **options: An
     The other arguments and the errors are those of `generate`. Bad arguments raise at once, before
     the first piece is asked for.
     """
-    check_stream(settings := resolve_turn(model, prompt, options), parts)
-    request, run = started(model, prompt, settings, streams=True)
+    with preparing(model):
+        check_stream(settings := resolve_turn(model, prompt, options), parts)
+        request, run = started(model, prompt, settings, streams=True)
     if parts:
         return (delta for _ in chain(run, [None]) if (delta := request.delta()))
     return (piece.text for piece in run if piece.text)
@@ -100,9 +104,13 @@ def score(
         TypeError: The prompt or a choice has another form.
         ValueError: One is empty, or together they are longer than the model's context.
     """
-    requests = score_requests(model, prompt, choices, chat, template_args)
+    with preparing(model):
+        requests = score_requests(model, prompt, choices, chat, template_args)
+    scheduler = Scheduler(Runner(model))
+    if scheduler.lockstep is not None:
+        scheduler.lockstep.note("the number of choices", len(requests))
     with evaluating(model):
-        list(Scheduler(Runner(model)).run(requests))
+        list(scheduler.run(requests))
     return [request.logprob for request in requests]
 
 

@@ -6,13 +6,16 @@ from itertools import islice
 from typing import Any
 
 from boostr.data.frames import is_frame
+from boostr.data.rendering import at_time
 from boostr.errors import DataError
+from boostr.generation.lockstep import preparing, shared_time
 from boostr.generation.options import Options, resolve
 from boostr.generation.prompts import Prompt, encode
 from boostr.generation.request import Completion, Request
 from boostr.generation.runner import Runner
 from boostr.generation.scheduler import Scheduler
 from boostr.models import Decoder
+from boostr.runtime.team import described
 
 # How many batches of prompts may be taken while the oldest is still unanswered.
 _READ_AHEAD, _READY_READ_AHEAD = 4, 32
@@ -32,14 +35,15 @@ def generate_batch(model: Decoder, prompts: Iterable[Prompt], **options: Any) ->
         What `generate` raises: at once for an option, and for a prompt when its turn comes.
         A single prompt or a table given as `prompts` raises TypeError.
     """
-    if isinstance(prompts, str | Mapping):
-        raise TypeError("generate_batch takes an iterable of prompts; for one, use generate")
-    if is_frame(prompts):
-        raise TypeError(
-            "generate_batch takes prompts, not a table; give it one, as in data['prompt']"
-        )
-    settings = resolve(model, options, batch=True)
-    done = answers(model, iter(prompts), settings, ready=isinstance(prompts, Sized))
+    with preparing(model):
+        if isinstance(prompts, str | Mapping):
+            raise TypeError("generate_batch takes an iterable of prompts; for one, use generate")
+        if is_frame(prompts):
+            raise TypeError(
+                "generate_batch takes prompts, not a table; give it one, as in data['prompt']"
+            )
+        settings, each = resolve(model, options, batch=True), iter(prompts)
+    done = answers(model, each, settings, ready=isinstance(prompts, Sized))
     if options.get("n") is None:
         return done
     return ([first, *islice(done, settings.n - 1)] for first in done)
@@ -61,6 +65,9 @@ def answers(
     repeated = (prompt for prompt in prompts for _ in range(options.n))
     requests = (_request(model, prompt, options, n) for n, prompt in enumerate(repeated, first))
     scheduler = Scheduler(Runner(model, options.batch_size))
+    if (lockstep := scheduler.lockstep) is not None:
+        lockstep.note("whether the prompts have a length", ready)
+    when = shared_time(model)
     pending: deque[Request] = deque()  # taken and not yet yielded, in the prompts' order
     max_pending = options.batch_size * (_READY_READ_AHEAD if ready else _READ_AHEAD)
     failure: Exception | None = None
@@ -69,6 +76,8 @@ def answers(
         wanted = 2 * options.batch_size if ready else scheduler.free_rows
         takes = not exhausted and len(scheduler.waiting) < wanted and len(pending) < max_pending
         if pending and pending[0].finish_reason is not None:
+            if lockstep is not None:
+                lockstep.check()
             if pending[0].error is not None and not options.keep_going:
                 raise pending[0].error
             if exhausted and not scheduler.busy:
@@ -77,9 +86,12 @@ def answers(
             trusted = False
         elif takes and scheduler.free_rows and not scheduler.prefilled:
             try:
-                pending.append(request := next(requests))
+                with at_time(when):
+                    pending.append(request := next(requests))
             except Exception as error:
                 exhausted, failure = True, None if isinstance(error, StopIteration) else error
+                if lockstep is not None:
+                    lockstep.note("the end of the prompts", failure and described(failure))
             else:
                 scheduler.add(request)
                 exhausted = request.error is not None and not options.keep_going

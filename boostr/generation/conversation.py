@@ -15,13 +15,23 @@ class Conversation:
     def __init__(self, model: Decoder, system: str | None = None, **options: Any) -> None:
         if not is_chat(model.tokenizer, None, options.get("template_args") or {}):
             raise ValueError("this model has no chat template; use generate, with raw text")
-        self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self.messages = [*self._opening]
         self.reused = 0  # tokens of the latest prompt that were not read again
         self.finish_reason: str | None = None  # of the latest reply
         resolved = resolve(model, options)
         self._options, self._form = options, resolved.reply_format
         self._remembers = not resolved.label_trie  # a classifier was trained on single messages
         self._engine = Engine(model, max_rows=1)
+
+    def clear(self) -> None:
+        """Start afresh, with only the system message."""
+        self.messages = [*self._opening]
+        self._engine.forget_prefixes()
+
+    def close(self) -> None:
+        """As `Engine.close`, in which a later rank of a split model waits for the first."""
+        self._engine.close()
 
     def say(self, text: str) -> Generator[Piece, None, None]:
         """Stream the reply. If it is interrupted, the part so far stays in the history."""

@@ -7,10 +7,14 @@ from functools import partial
 from typing import Any, Self
 
 from boostr.checkpoint.adapter_serving import TextSettings, with_adapters
+from boostr.checkpoint.teamwork import team_of
 from boostr.data.system import without_system
 from boostr.generation import api
 from boostr.generation.continuing import header_length
+from boostr.generation.driver import Driver
+from boostr.generation.following import Follower, Leader
 from boostr.generation.handle import Handle, Submission
+from boostr.generation.lockstep import in_step, preparing
 from boostr.generation.options import Options, checked, resolve
 from boostr.generation.prompts import Prompt, as_messages, encode
 from boostr.generation.request import Request, ScoreRequest
@@ -27,6 +31,8 @@ _MOST_CACHE_BYTES, _BLIND_CACHE_BYTES = 8 << 30, 1 << 30  # the latter if free m
 
 class Engine:
     """Answers prompts from any number of threads in one running batch, and keeps their prefixes.
+
+    Every rank of a split model makes the engine, and closes it. Only the first takes prompts.
 
     Args:
         model: A model from `load` or `from_config`.
@@ -47,26 +53,39 @@ class Engine:
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
     ) -> None:
         self._model = model = unwrapped(model)
-        max_rows = validated("max_rows", max_rows, Size)
-        cache_bytes = validated("cache_bytes", cache_bytes, Count | None)
-        max_queue = validated("max_queue", max_queue, Count | None)
+        with preparing(model):
+            max_rows = validated("max_rows", max_rows, Size)
+            cache_bytes = validated("cache_bytes", cache_bytes, Count | None)
+            max_queue = validated("max_queue", max_queue, Count | None)
+        with in_step(model, lambda: {"max_rows": max_rows, "adapters": [*(adapters or ())]}):
+            self._team = team = team_of(model)
         served = with_adapters(model, adapters) if adapters else model
-        if cache_bytes is None:
-            free = free_memory(model.device)
-            cache_bytes = _BLIND_CACHE_BYTES if free is None else min(free // 4, _MOST_CACHE_BYTES)
-        self._adapters = {name: TextSettings.read(path) for name, path in (adapters or {}).items()}
+        with team.all_or_none("the adapters' settings"):
+            self._adapters = {name: TextSettings.read(at) for name, at in (adapters or {}).items()}
+        own_bytes = _default_cache_bytes(model, team.size) if cache_bytes is None else cache_bytes
+        cache_bytes = min(team.gather(own_bytes, "cache_bytes"))
         self._backend = context.requested_backend()
         self._capacity = None if max_queue is None else max_rows + max_queue
-        self._worker = Worker(
-            partial(SharedRunner, served, model, max_rows, cache_bytes), self._capacity
+        new_runner = partial(SharedRunner, served, model, max_rows, cache_bytes)
+        driver = (
+            Leader(new_runner, team) if team.size > 1 and self.is_leader else Driver(new_runner)
         )
+        self._worker = (Worker if self.is_leader else Follower)(driver, self._capacity, team)
         weakref.finalize(self, self._worker.close, cancel=True, wait=False).atexit = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close(cancel=kind is not None)
+        if kind is None or self.is_leader:
+            self.close(cancel=kind is not None)
+        else:  # the error must not wait for the leader, which may serve for ever
+            self._worker.close(cancel=True, wait=False)
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this rank takes prompts. Only the later ranks of a split model do not."""
+        return self._team.rank == 0
 
     def generate(self, prompt: Prompt, *, adapter: str | None = None, **options: Any) -> Any:
         """As `boostr.generate`, but for `cache`: a `Completion`, or with `n` a list of them."""
@@ -127,12 +146,18 @@ class Engine:
         self._worker.forget_prefixes()
 
     def close(self, *, cancel: bool = False) -> None:
-        """Refuse new requests, wait for the others to end or `cancel` them, and free the memory."""
+        """Refuse new requests, wait for the others to end or `cancel` them, and free the memory.
+
+        On a later rank of a split model, it waits until the leader closes its engine. Without
+        `cancel`, it raises RankError if the ranks have lost one another.
+        """
         try:
             self._worker.close(cancel=cancel, wait=True)
         except KeyboardInterrupt:
             self._worker.close(cancel=True, wait=False)
             raise
+        if self._worker.failure is not None and not cancel:
+            raise self._worker.failure
 
     def _resolved(self, options: Mapping[str, Any], adapter: str | None) -> Options:
         if options.get("cache") is not None:
@@ -178,3 +203,10 @@ class Engine:
         handle = Handle(submission, self._worker.thread, self)
         self._worker.put(submission)
         return handle
+
+
+def _default_cache_bytes(model: Decoder, ranks: int) -> int:
+    if (free := free_memory(model.device)) is None:
+        return _BLIND_CACHE_BYTES
+    sharers = ranks if model.device.type == "cpu" else 1  # they may be on one machine
+    return min(free // sharers // 4, _MOST_CACHE_BYTES)

@@ -13,6 +13,7 @@ from boostr.generation.prefill import chunk_size
 from boostr.models import Cache, Decoder
 from boostr.models.journal import MOST_TOKENS
 from boostr.models.mtp import MtpHead
+from boostr.runtime import agreement
 
 # Of the positions that the head has not read, it reads only this many. That bounds the memory of
 # their hidden states, and the wait for the first draft after a long prompt.
@@ -55,7 +56,8 @@ class HeadDrafter:
         following = [tokens[at + 1] for start, h in unread for at in range(start, start + len(h))]
         try:
             cache = self._cache_for(self._settled + len(following) + count - 1)
-        except MemoryError:
+        except MemoryError as error:
+            agreement.confirm(error)
             return []
         if not 0 <= min(following) <= max(following) < self._model.num_embeddings:
             return []  # the target's own pass will say so

@@ -33,6 +33,7 @@ from boostr.keywords import (
 from boostr.models import Cache, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.generation_config import FOLLOWED, LABELS, UNIMPLEMENTED
+from boostr.models.parallel import group_of
 
 LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
 Probability = Annotated[NonNegative, Field(le=1)]
@@ -100,6 +101,9 @@ class Options:
     label_trie: Trie | None = None
 
 
+GIVEN = tuple(name for name in Options.__annotations__ if name not in _DERIVED)
+
+
 def checked(name: str, value: Any, shown: str | None = None) -> Any:
     """Validate the value of one option. An error calls it `shown`, if that is given."""
     return validated(shown or name, value, Options.__annotations__[name])
@@ -126,6 +130,8 @@ def resolve(
     values = validated_options("generation", given, kinds)
     constraint = _constraint(values)
     if not isinstance(draft := values.get("speculate", False), bool):
+        if group_of(draft) is not None:
+            raise ValueError("a draft model cannot be split; load it without tensor_parallel")
         check_tokenizers(model, draft)
 
     stored = {key: value for key, value in model.generation_config.items() if value is not None}

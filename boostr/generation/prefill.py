@@ -12,6 +12,7 @@ from boostr.models import Cache, Decoder, Output
 from boostr.models.layers import Rope
 from boostr.models.overrides import may_pack
 from boostr.models.state import bytes_of
+from boostr.runtime import agreement
 from boostr.runtime.memory import free_memory
 
 # Tokens in a pass: enough for full-speed matrix products, while the activations stay small.
@@ -58,7 +59,8 @@ def max_group_rows(model: Decoder, length: int) -> int:
     size = _GROUP_BYTES if model.device.type == "cpu" else _GPU_GROUP_BYTES
     if (free := free_memory(model.device)) is not None:
         size = min(size, free // 4)
-    return max(size // max(bytes_of(model.cache_spec(1, length)), 1), 1)
+    rows = size // max(bytes_of(model.cache_spec(1, length)), 1)
+    return agreement.least(max(rows, 1), "the rows of a prefill")
 
 
 def grouped(model: Decoder, branches: Sequence[B]) -> list[list[B]]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from boostr.data.encoding import shared_length
 from boostr.models import Cache
 from boostr.models.segments import Segment, Snapshot, all_layers, assemble, layers_by_token
+from boostr.runtime import agreement
 
 _NODE_BYTES, _TOKEN_BYTES = 1024, 40  # what Python takes for them
 
@@ -38,7 +39,10 @@ _Path = list[tuple[_Node, int]]  # each node, and up to where a sequence agrees 
 
 
 class PrefixStore:
-    """Holds at most `budget` bytes. Sequences share a prefix only if their `key`s are equal."""
+    """Holds at most `budget` bytes. Sequences share a prefix only if their `key`s are equal.
+
+    The ranks of a split model all count the largest share, so that they keep the same prefixes.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget, self.size = budget, 0
@@ -82,18 +86,22 @@ class PrefixStore:
             by_token = layers_by_token(cache, length) & (parent.by_token if parent else layers)
             edge = (start, tokens[start]) if parent else (key, tokens[0])
             segment = Segment(cache, row, by_token, start)
+            segment.size = agreement.most(segment.size, "a segment's size")
             parts = tokens[start:], by_token, segment, by_token != layers
             nodes.append(_Node(parent, edge, start, *parts))
         last, snapshot = nodes[-1], None
         if last.needs_snapshot and length not in last.snapshots:
             snapshot = Snapshot(cache, row, layers - last.by_token)
+            snapshot.size = agreement.most(snapshot.size, "a snapshot's size")
         added = snapshot.size if snapshot else 0
         if sum(node.size for node in nodes) + added > self.budget:
             return
-        if snapshot:
-            snapshot.copy()
+        with agreement.all_or_none("keeping a prefix"):
+            if snapshot:
+                snapshot.copy()
+            if start < length:
+                last.segment.copy()
         if start < length:
-            last.segment.copy()
             (last.parent.children if last.parent else self._roots)[last.edge] = last
             added += last.size
         if snapshot:

@@ -7,7 +7,7 @@ found by comparing a prompt with the upcoming ones and the recent ones.
 from collections import deque
 from collections.abc import Iterable
 from functools import cached_property
-from itertools import chain
+from itertools import accumulate, chain
 
 from boostr.data.encoding import shared_length
 from boostr.generation import prefill
@@ -15,6 +15,7 @@ from boostr.generation.prefill import Branch, rope_regime
 from boostr.models import Cache, Decoder
 from boostr.models.layers import Rope
 from boostr.models.state import bytes_of
+from boostr.runtime import agreement
 
 _SHORTEST = 16  # tokens; a shorter prefix is not worth a pass of its own
 _MAX_COUNT = 128  # of recent prompts, and of kept prefixes
@@ -71,8 +72,8 @@ class Prefixes:
 
     def _keep(self, cache: Cache, prompt: list[int]) -> None:
         self._kept[cache] = [*prompt]
-        size = 0
-        for count, kept in enumerate(reversed([*self._kept]), 1):
-            size += bytes_of(kept.layers)
-            if count > _MAX_COUNT or (count > 2 and size > _MAX_BYTES):
-                del self._kept[kept]
+        newest = [*reversed(self._kept)]
+        sizes = accumulate(bytes_of(kept.layers) for kept in newest)
+        fitting = agreement.least(sum(size <= _MAX_BYTES for size in sizes), "the kept prefixes")
+        for kept in newest[min(max(fitting, 2), _MAX_COUNT) :]:
+            del self._kept[kept]

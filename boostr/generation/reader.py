@@ -25,6 +25,7 @@ from boostr.models import Cache, Decoder, Output
 from boostr.models.overrides import may_pack
 from boostr.models.segments import all_layers, layers_by_token
 from boostr.ops import context
+from boostr.runtime import agreement
 
 SNAPSHOT_EVERY = 512  # tokens, at the most
 # A snapshot ends a pass, and each pass reads all the weights. So one is skipped if it would save
@@ -64,13 +65,16 @@ class Reader:
         self._trails: dict[Request, _Trail] = {}  # of those begun since the model last changed
         self._has_overtaken = False
         self._may_group = False  # whether the model, as last checked, ignores pads and other rows
+        self._may_keep = False  # whether a change to it would be noticed
         self._apart: WeakSet[Request] = WeakSet()  # those whose group has raised an exception
 
     def check_model(self) -> None:
         """If the model has changed, forget all that it computed before."""
-        if self._version is None or not self._version.is_current():
+        is_current = self._version is not None and self._version.is_current()
+        if not agreement.everywhere(is_current, "the model's version"):
             self._version, self._ropes = ModelVersion(self._watched), prefill.ropes_of(self._model)
-            self._may_group = may_pack(self._watched)
+            self._may_group = agreement.everywhere(may_pack(self._watched), "packing")
+            self._may_keep = agreement.everywhere(self._version.can_be_watched, "watching")
             self.changes += 1
             self.forget()
 
@@ -100,10 +104,10 @@ class Reader:
             scores = PromptScores(self._model, request, self._scores.known(key, request))
         self.store.restore(key, prompt[:start], cache)
         request.cached_tokens = cache.length()
-        assert self._version is not None
-        if self._version.can_be_watched and self.store.budget:
+        if self._may_keep and self.store.budget:
             self._trails[request] = _Trail(key, regime, start)
-        self.readings[request] = Reading(cache, deque(self._stops(request, cache, seen)), scores)
+        stops = agreement.leaders(self._stops(request, cache, seen), "a prompt's slices")
+        self.readings[request] = Reading(cache, deque(stops), scores)
 
     def read(self, request: Request) -> Output:
         """Read the next slice of a prompt that has begun."""
@@ -146,7 +150,7 @@ class Reader:
             if shared - start > min(counts[-1] // 2, size // 16):
                 break
             if reading is None:
-                with contextlib.suppress(Exception):  # it is raised again in the request's own turn
+                with agreement.suppress(Exception):  # it is raised again in the request's own turn
                     self.begin(request)
             if request not in self.readings or len(self.readings[request].stops) > 1:
                 break
@@ -163,7 +167,8 @@ class Reader:
             select(self._model, [request.adapter for request in group])
             cache = prefill.new_cache(self._model, branches)
             logits = prefill.last_logits(self._model, branches, cache)
-        except Exception:
+        except Exception as error:
+            agreement.confirm(error)
             self._apart.update(group)
             return None
         for request in group:
@@ -185,7 +190,7 @@ class Reader:
         trail.saved, tokens = cache.length(row), cache.known_ids(row)
         longest = max(tokens, request.prompt, key=len)
         if request in self._trails and prefill.rope_regime(self._ropes, longest) == trail.regime:
-            with contextlib.suppress(MemoryError, torch.OutOfMemoryError):
+            with agreement.suppress(MemoryError, torch.OutOfMemoryError):
                 self.store.save(trail.key, tokens, cache, row)
 
     def release(self, request: Request) -> None:

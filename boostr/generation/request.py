@@ -43,6 +43,8 @@ class ScoreRequest:
 class Request:
     """A prompt and its answer so far. Text is decoded as it grows only if something needs it."""
 
+    has_remote_drafter = False  # whether another rank drafts for it, with a model of its own
+
     def __init__(
         self,
         model: Decoder,

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import torch
 
 from boostr.generation import prefill
+from boostr.generation.next_tokens import add_tokens
 from boostr.generation.options import Options
 from boostr.generation.request import Request
 from boostr.generation.results import TopLogprobs
 from boostr.generation.runner import Runner
-from boostr.generation.sampler import Sample
 from boostr.generation.scheduler import Scheduler
 from boostr.models import Decoder
+from boostr.runtime import agreement
 
 _LENGTH_STEP = 64  # tokens; a cache's capacity is a multiple of at least this
 
@@ -63,7 +64,7 @@ class _GroupRunner(Runner):
         for group, cache in [(group, prefill.new_cache(model, group)) for group in groups]:
             logits = prefill.last_logits(model, group, cache)
             rows = {request: row for row, branch in enumerate(group) for request in askers[branch]}
-            Sample([*rows], logits[[*rows.values()]]).commit()
+            add_tokens([*rows], logits[[*rows.values()]])
             self._prefilled |= {request: (cache, row) for request, row in rows.items()}
         return [request for requests in askers.values() for request in requests]
 
@@ -71,7 +72,8 @@ class _GroupRunner(Runner):
         step = max(_power_of_two(length) // 4, _LENGTH_STEP)
         try:
             super()._reshape(min(_power_of_two(rows), self.max_rows), length + -length % step)
-        except MemoryError:
+        except MemoryError as error:
+            agreement.confirm(error)
             super()._reshape(rows, length)
 
 

@@ -1,6 +1,5 @@
 """The runner: owns the cache in which requests decode, and makes the engine's forward passes."""
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from operator import itemgetter
@@ -9,6 +8,8 @@ import torch
 from torch import Tensor
 
 from boostr.generation import prefill
+from boostr.generation.lockstep import lockstep_of
+from boostr.generation.next_tokens import add_tokens
 from boostr.generation.prefixes import Prefixes
 from boostr.generation.prompt_scores import PromptScores
 from boostr.generation.request import Request
@@ -20,6 +21,7 @@ from boostr.models.cache_pool import bucketed, bucketed_rows
 from boostr.models.decoder import unwrapped
 from boostr.models.inputs import id_column, vouched
 from boostr.models.overrides import runs_as
+from boostr.runtime import agreement
 from boostr.runtime.devices import captures_graphs
 
 _FORWARD = Decoder.forward
@@ -37,7 +39,7 @@ class Runner:
     def __init__(self, model: Decoder, max_rows: int = 1, cache: Cache | None = None) -> None:
         model = unwrapped(model)  # replayed steps are faster than torch.compile's graphs
         self.max_rows, self.cache, self.keeps_cache = max_rows, cache, cache is not None
-        self.scores = ScoreTree(model)
+        self.scores, self.lockstep = ScoreTree(model), lockstep_of(model)
         self._model, self._prefixes = model, Prefixes(model)
         self._rows: dict[Request, int] = {}  # in the order of the rows
         self._prefilled: dict[Request, tuple[Cache, int]] = {}  # where each prompt lies meanwhile
@@ -48,6 +50,10 @@ class Runner:
         self.steps_owed = 0  # how many decode steps should follow the latest prefill
         self._trusted = False  # as given to `Scheduler.step`
         self._checked = False  # whether no user code has run since the recording was last checked
+
+    @property
+    def model(self) -> Decoder:
+        return self._model
 
     @property
     def is_ahead(self) -> bool:
@@ -79,7 +85,7 @@ class Runner:
         groups = prefill.grouped(model, [*requests])
         for group, cache in [(group, prefill.new_cache(model, group)) for group in groups]:
             logits = prefill.last_logits(model, group, cache)
-            Sample([requests[branch] for branch in group], logits).commit()
+            add_tokens([requests[branch] for branch in group], logits)
             self._prefilled |= {requests[branch]: (cache, row) for row, branch in enumerate(group)}
         return waiting[: len(requests)]
 
@@ -95,7 +101,7 @@ class Runner:
         """Add a token to each request that has a row. `may_shrink` lets idle rows be dropped."""
         assert self.cache is not None
         if may_shrink and 2 * len(self._rows) <= self.cache.batch_size:
-            with contextlib.suppress(MemoryError):
+            with agreement.suppress(MemoryError):
                 self._shrink(self.cache)
         logits, self._next_logits = self._next_logits, None
         if logits is not None or (logits := self._decode_last_tokens()) is not None:
@@ -114,7 +120,7 @@ class Runner:
         if self.cache is not None and not self.keeps_cache:
             self.cache = None
             return True
-        return self._model.cache_pool.clear() or self._prefixes.free_memory()
+        return self._clear_pool() or self._prefixes.free_memory()
 
     def close(self) -> None:
         if not self.keeps_cache:
@@ -127,10 +133,11 @@ class Runner:
         try:
             logits = prefill.extend(model, prompt, cache, observe=scores.observe, last_only=False)
         except FloatingPointError as error:
+            agreement.confirm(error)
             return request.fail(error)
         scores.finish()
         if request.finish_reason is None:
-            Sample([request], logits).commit()
+            add_tokens([request], logits)
         self._prefilled[request] = cache, 0
 
     def _prefill_in_place(self, request: Request, upcoming: Sequence[Request]) -> None:
@@ -159,14 +166,17 @@ class Runner:
     def _sample(self, logits: Tensor) -> None:
         """Give each request that has a row its next token, from logits [requests, V]."""
         first, *_ = requests = [*self._rows]
-        count, sample = len(first.tokens), Sample(requests, logits)
+        count = len(first.tokens)
         self._checked &= not any(request.options.logits_processor for request in requests)
-        if runs_ahead := self._can_run_ahead(first):
+        if self._can_run_ahead(first):
+            sample = Sample(requests, logits)
             limit = max(logits.shape[1], (first.forced_token or 0) + 1)
             self._next_logits = self._forward(vouched(sample.ids.view(-1, 1), limit))
-        sample.commit()
-        if runs_ahead and self.cache and (speculation := self._lone_speculation()):
-            speculation.ran_ahead(self.cache)
+            sample.commit()
+            if self.cache and (speculation := self._lone_speculation()):
+                speculation.ran_ahead(self.cache)
+        else:
+            add_tokens(requests, logits)
         if self.keeps_cache and first.error is None and len(first.tokens) > count:
             # The caller's cache must hold every token given out, even if the stream is dropped.
             self._next_logits = self._decode_last_tokens()
@@ -180,6 +190,7 @@ class Runner:
             return False
         return (
             self._is_alone
+            and agreement.team().size == 1  # or else the token comes from the leader
             and cache.batch_size == 1
             and self._trusted
             and not (self.keeps_cache or request.options.logits_processor)
@@ -200,6 +211,7 @@ class Runner:
             try:
                 self._make_room(request, row, 1)
             except MemoryError as error:
+                agreement.confirm(error)
                 request.fail(error)
                 del self._rows[request]
         if not self._rows or (cache := self.cache) is None:
@@ -278,7 +290,7 @@ class Runner:
         needed = max(request.capacity for request in present)
         length = bucketed(max([needed, *(request.capacity for request in upcoming)]), rows, device)
         while (rows, length) != (len(present), needed):
-            with contextlib.suppress(MemoryError):
+            with agreement.suppress(MemoryError):
                 return self._reshape(rows, length)
             rows, length = rows if length > needed else max(rows // 2, len(present)), needed
         self._reshape(rows, needed)
@@ -303,8 +315,9 @@ class Runner:
         cache = pool.take(rows, length, model.device) if self._unobserved() else None
         try:
             cache = cache or model.new_cache(rows, length)
-        except MemoryError:
-            if not pool.clear():
+        except MemoryError as error:
+            agreement.confirm(error)
+            if not self._clear_pool():
                 raise
             cache = model.new_cache(rows, length)
         for row, old in enumerate(self._rows.values()):
@@ -312,6 +325,9 @@ class Runner:
             cache.copy_row(row, self.cache, old)
         self._rows = {request: row for row, request in enumerate(self._rows)}
         self._replace_cache(cache)
+
+    def _clear_pool(self) -> bool:
+        return agreement.anywhere(self._model.cache_pool.clear(), "clearing the pool")
 
     def _replace_cache(self, cache: Cache | None) -> None:
         old, self.cache, self._idle_tokens = self.cache, cache, 0

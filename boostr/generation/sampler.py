@@ -2,7 +2,7 @@
 
 import itertools
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from boostr import ops
 from boostr.generation.request import Request
 from boostr.generation.results import TopLogprobs
 from boostr.ops.sampling import apply_repetition_penalty
+
+# A token, or -1. With logprobs, its own follows, and then the largest ones and their ids.
+Choice = tuple[Any, ...]
 
 _NO_TOKEN = (
     "no token can be chosen: the logits are NaN, or all -inf. Check the weights and any "
@@ -51,21 +54,17 @@ class Sample:
         """[B], on the device. They are valid ids even where `commit` will fail a request."""
         return self._chosen.clamp(min=0)
 
-    def commit(self, *, isolates: bool = False) -> None:
-        """Add the tokens to the requests, and fail those for which none could be chosen.
+    def commit(self) -> None:
+        """Add the tokens to the requests, and fail those for which none could be chosen."""
+        for request, choice in self.choices():
+            add_choice(request, choice)
 
-        With `isolates`, a request that raises an exception fails with it, and the others go on.
-        """
+    def choices(self) -> Iterator[tuple[Request, Choice]]:
+        """Wait for the device, and return each request with its choice."""
         if self._arrival is not None:
             self._arrival.synchronize()
         columns = [t.tolist() for t in self._fetched]
-        for request, token, *scores in zip(self._requests, *columns, strict=True):
-            try:
-                _add(request, token, scores)
-            except Exception as error:
-                if not isolates:
-                    raise
-                request.fail(error)
+        return zip(self._requests, zip(*columns, strict=True), strict=True)
 
 
 def sampling_key(request: Request) -> object:
@@ -76,7 +75,8 @@ def sampling_key(request: Request) -> object:
     return own.temperature, own.top_k, own.top_p, own.min_p, own.repetition_penalty, own.suppressed
 
 
-def _add(request: Request, token: int, scores: Sequence[Any]) -> None:
+def add_choice(request: Request, choice: Choice) -> None:
+    token, *scores = choice
     if token >= 0 and scores:
         logprob, values, ids = scores
         request.add(token, logprob, likeliest(ids, values, request.options.top_logprobs))

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.runner import Runner
+from boostr.runtime import agreement
 
 
 class Scheduler:
@@ -21,7 +22,7 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self.prefilled: deque[Request] = deque()  # these have a first token, and need a row
         self.running: list[Request] = []
-        self._runner = runner
+        self._runner, self.lockstep = runner, runner.lockstep
         self._scoring: set[ScoreRequest] = set()
         self._out_of_memory = False  # if so, nothing is admitted until a request leaves
         self._steps_owed = 0  # decode steps that come before any more prefilling or scoring
@@ -37,6 +38,8 @@ class Scheduler:
 
     def add(self, request: Request | ScoreRequest) -> None:
         """Queue a request. No work is done until `step`."""
+        if self.lockstep is not None:
+            self.lockstep.note_request(request)
         if isinstance(request, ScoreRequest):
             self._scoring.add(request)
             self._runner.scores.add(request)
@@ -60,6 +63,11 @@ class Scheduler:
         `trusted` promises that none of the user's code has run since the last step. The check for
         changes to the model, a twentieth of a small model's decode step, is then skipped.
         """
+        if self.lockstep is None:
+            return self._step(trusted)
+        return self.lockstep.step(lambda: self._step(trusted), goes_on=lambda: self.busy)
+
+    def _step(self, trusted: bool) -> list[Request | ScoreRequest]:
         self._runner.begin_step(trusted)
         touched: list[Request] = []
         finished: list[Request | ScoreRequest] = []
@@ -90,6 +98,8 @@ class Scheduler:
 
     def close(self) -> None:
         """Keep the recorded step for a later call. Dropping the scheduler frees it instead."""
+        if self.lockstep is not None:
+            self.lockstep.check()
         for request in [*self.running, *self.prefilled, *self.waiting]:
             self.cancel(request)
         self._runner.close()
@@ -110,6 +120,7 @@ class Scheduler:
                 self.running.append(request := ready.popleft())
                 touched += [request] * (request not in touched)  # placing it may have failed it
         except MemoryError as error:
+            agreement.confirm(error)
             if self.running:
                 self._out_of_memory = True
             elif not self._runner.free_memory():

@@ -1,25 +1,23 @@
 """The runner of an `Engine`, whose requests come from many callers and must not harm each other."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from boostr.generation import prefill
+from boostr.generation.next_tokens import add_tokens, failing
 from boostr.generation.reader import SNAPSHOT_EVERY, Reader, select
 from boostr.generation.request import Request
 from boostr.generation.runner import Runner
-from boostr.generation.sampler import Sample, sampling_key
 from boostr.generation.shared_scores import SharedScores
 from boostr.lora.rows import RowAdapted
 from boostr.models import Cache, Decoder
 from boostr.models.cache_pool import bucketed_rows
 from boostr.models.rows import HUGE_PAGE_LENGTH, Rows
 from boostr.models.state import bytes_of
-from boostr.runtime import memory
+from boostr.runtime import agreement, memory
 from boostr.runtime.devices import captures_graphs
 
 # A decode step between two prompts delays the second's first token, and steps are cheapest by the
@@ -39,6 +37,7 @@ class SharedRunner(Runner):
 
     def __init__(self, model: Decoder, base: Decoder, max_rows: int, budget: int) -> None:
         super().__init__(model, max_rows)
+        self.lockstep = None  # an engine's ranks are kept in step by their leader's orders
         self.reader = Reader(model, base, budget)
         self.scores = SharedScores(model, self.reader)
         self._storage: Rows | None = None
@@ -84,8 +83,9 @@ class SharedRunner(Runner):
                 return []
             self._prefilled[request] = reader.readings.pop(request).cache, 0
             if request.finish_reason is None:
-                Sample([request], out.logits[:, -1]).commit()
+                add_tokens([request], out.logits[:, -1])
         except MemoryError as error:
+            agreement.confirm(error)
             self.release(request)
             if self._rows:  # it starts again when one of those has ended
                 raise
@@ -96,6 +96,7 @@ class SharedRunner(Runner):
                 return []
             request.fail(error)
         except Exception as error:
+            agreement.confirm(error)
             request.fail(error)
         return [request]
 
@@ -106,7 +107,7 @@ class SharedRunner(Runner):
         self._read += count
         self.steps_owed = int(self._read >= _TOKENS_FOR_A_STEP)
         self._prefilled |= {request: (cache, row) for row, request in enumerate(group)}
-        _sample_apart(group, logits)
+        add_tokens(group, logits, apart=True)
         return group
 
     def place(self, request: Request, upcoming: Sequence[Request]) -> None:
@@ -114,7 +115,7 @@ class SharedRunner(Runner):
         length = len(request.prompt) + 1
         if not self._rows and self._changes != self.reader.changes:
             self._storage = self.cache = None  # the model's states may have other shapes now
-        with _failing(request, unless=MemoryError):
+        with failing(request, unless=MemoryError):
             count = len(self._rows) + 1
             self._admit(request, lambda: self._fit(count, length).require_room(length))
             if request.error is None:
@@ -130,6 +131,7 @@ class SharedRunner(Runner):
             select(self._model, next(iter(self._rows)).adapter)  # for a lone one's speculation
             super().decode(may_shrink=False)
         except Exception as error:
+            agreement.confirm(error)
             if len(self._rows) == 1:
                 next(iter(self._rows)).fail(error)
             else:
@@ -141,9 +143,9 @@ class SharedRunner(Runner):
         row = self._rows.get(request)
         select(self._model, request.adapter)
         if request.error is None:
-            with _failing(request):
+            with failing(request):
                 self._save(request)
-        with _failing(request):
+        with failing(request):
             super().release(request)
         self.reader.release(request)
         if row is not None and self._storage is not None:
@@ -183,14 +185,14 @@ class SharedRunner(Runner):
         if len(self._rows) == 1:
             return super()._sample(logits)
         self._checked &= not any(request.options.logits_processor for request in self._rows)
-        _sample_apart([*self._rows], logits)
+        add_tokens([*self._rows], logits, apart=True)
 
     def _decode_apart(self) -> None:
         """After a step has raised an exception, make it for each request alone, to find whose."""
         cache = self.cache
         assert cache is not None
         for request, row in self._rows.items():
-            with _failing(request):
+            with failing(request):
                 select(self._model, request.adapter)
                 tokens = request.prompt + request.tokens
                 own = self._model.new_cache(1, len(tokens))
@@ -200,7 +202,7 @@ class SharedRunner(Runner):
                     own.reset_row(0)
                 logits = prefill.extend(self._model, tokens[own.length() :], own)
                 cache.restore(own, row)
-                Sample([request], logits).commit()
+                add_tokens([request], logits)
         for row in set(range(cache.batch_size)).difference(self._rows.values()):
             cache.reset_row(row)
 
@@ -248,8 +250,9 @@ class SharedRunner(Runner):
         is_lazy = memory.has_lazy_pages(model.device)
         spare = self.max_rows if is_lazy else 1 << (size - 1).bit_length()
         storage = None
-        ample = self._ample_length(roomy) if captures_graphs(model.device) else None
-        with suppress(MemoryError):
+        ample = self._ample_length(roomy) if captures_graphs(model.device) else 0
+        ample = agreement.least(ample, "an ample length")
+        with agreement.suppress(MemoryError):
             rows = self.max_rows if ample else min(spare, self.max_rows)
             storage = Rows(model, rows, ample or roomy, size)
         is_ample = bool(storage and ample)
@@ -263,8 +266,8 @@ class SharedRunner(Runner):
         self._is_ample = is_ample
         return storage
 
-    def _ample_length(self, least: int) -> int | None:
-        """Return a length, of `least` or more, that all the rows can easily have, if any."""
+    def _ample_length(self, least: int) -> int:
+        """Return a length, of `least` or more, that all the rows can easily have, or else 0."""
         model, length = self._model, max(least, _AMPLE_LENGTH)
         share = (memory.free_memory(model.device) or 0) // _AMPLE_SHARE
         while length >= least:
@@ -272,7 +275,7 @@ class SharedRunner(Runner):
             if not is_needless and bytes_of(model.cache_spec(self.max_rows, length)) <= share:
                 return length
             length //= 2
-        return None
+        return 0
 
     def _move(self, storage: Rows, places: Sequence[int]) -> None:
         self._storage, self.cache, self._checked = storage, storage.cache, False
@@ -283,7 +286,8 @@ class SharedRunner(Runner):
         try:
             return allocate()
         except MemoryError as error:
-            if self._rows and not self._could_fit_alone(request):
+            agreement.confirm(error)
+            if self._rows and not agreement.everywhere(self._could_fit_alone(request), "fitting"):
                 return request.fail(error)
         self._with_memory(allocate)
 
@@ -306,30 +310,8 @@ class SharedRunner(Runner):
         """Running requests come before kept prefixes."""
         try:
             allocate()
-        except MemoryError:
+        except MemoryError as error:
+            agreement.confirm(error)
             if not self.reader.store.clear():
                 raise
             allocate()
-
-
-def _sample_apart(requests: Sequence[Request], logits: Tensor) -> None:
-    """Sample from logits [requests, V], so that an exception fails only those that cause it."""
-    runs = [[*run] for _, run in itertools.groupby(requests, sampling_key)]
-    samples = []
-    for run, rows in zip(runs, logits.split([*map(len, runs)]), strict=True):
-        with _failing(*run):
-            samples.append(Sample(run, rows))
-    for sample in samples:  # only now does anything wait for a GPU
-        sample.commit(isolates=True)
-
-
-@contextmanager
-def _failing(*requests: Request, unless: type[Exception] | None = None) -> Iterator[None]:
-    """Make an exception the requests' error."""
-    try:
-        yield
-    except Exception as error:
-        if unless is not None and isinstance(error, unless):
-            raise
-        for request in requests:
-            request.fail(error)

@@ -13,6 +13,7 @@ from boostr.generation.request import Request, ScoreRequest
 from boostr.generation.scoring import ScoreTree
 from boostr.models import Decoder
 from boostr.models.modes import evaluating
+from boostr.runtime import agreement
 
 
 class SharedScores(ScoreTree):
@@ -50,6 +51,7 @@ class SharedScores(ScoreTree):
             with evaluating(self._model) if self._model.training else nullcontext():
                 finished = super().step()
         except Exception as error:
+            agreement.confirm(error)
             finished = [*self._current]
             self._added, self._groups, self._reading = {}, [], None
             for request in finished:

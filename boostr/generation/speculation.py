@@ -3,6 +3,8 @@
 The pass gives logits after every guess. They are handed out one step at a time, for as long as
 the token that the request samples is the one that was guessed. So sampling, stop rules and streams
 work just as they do in plain steps, and a draft can change only the speed.
+
+The ranks of a split model have their own clocks, so all of them follow the first one's plan.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +25,7 @@ from boostr.generation.draft_policy import (
     Policy,
 )
 from boostr.generation.drafting import Drafter
-from boostr.generation.head_drafter import own_drafter
+from boostr.generation.head_drafter import HeadDrafter, own_drafter
 from boostr.generation.model_drafter import ModelDrafter
 from boostr.generation.ngrams import NGrams
 from boostr.generation.request import Request
@@ -31,6 +33,7 @@ from boostr.generation.survey import Survey, survey_of
 from boostr.models import Cache, Decoder, Output
 from boostr.models.tentative import Draft
 from boostr.ops import InvalidArgument
+from boostr.runtime import agreement
 from boostr.runtime.setting import op_setting
 
 _RECORDING_SECONDS = 0.005  # for each layer, until a recording has been timed
@@ -93,8 +96,9 @@ class Speculation:
         at = last.kept
         if (
             last.ids[at : at + 1] == self._request.tokens[-1:]
-            and is_unchanged
-            and last.fingerprint == last.survey.fingerprint()
+            and agreement.everywhere(
+                is_unchanged and last.fingerprint == last.survey.fingerprint(), "a draft's logits"
+            )
             and self._show(last.cache, last.draft, last.start + at + 1)
         ):
             last.kept += 1
@@ -111,11 +115,16 @@ class Speculation:
         survey = survey_of(self._model, cache, is_unchanged)
         settings, self._settings = self._settings, op_setting()
         # After any change a plain step comes first, since the survey goes by its recording.
-        if survey and settings == self._settings and (plan := self._plan(cache, survey)).length > 1:
+        may_draft = survey is not None and settings == self._settings
+        plan = self._plan(cache, survey) if survey and may_draft else PLAIN
+        if agreement.team().size > 1:
+            plan = self._leaders_plan(plan, cache, survey if may_draft else None)
+        if survey and plan.length > 1:
             try:
                 if (logits := self._run_draft(cache, plan, survey)) is not None:
                     return logits
-            except MemoryError:  # the request may still fit without drafts
+            except MemoryError as error:  # the request may still fit without drafts
+                agreement.confirm(error)
                 self._has_given_up = True
         began, before = perf_counter(), cache.replay.recorded
         logits = plain_step(self._request.tokens[-1:])
@@ -183,20 +192,40 @@ class Speculation:
         limit = min(cache.max_length, self._model.config.context_length or cache.max_length)
         remaining = request.budget - len(request.tokens)
         plan = self._policy.choose(self._ngrams.match, limit - held, remaining, survey.recordings)
-        if plan is PLAIN or cache.crosses_rope_switch(0, plan.length):
+        return PLAIN if plan is PLAIN or not self._allows(plan, cache, survey) else plan
+
+    def _allows(self, plan: Plan, cache: Cache, survey: Survey) -> bool:
+        if cache.crosses_rope_switch(0, plan.length):
+            return False
+        if self._request.options.speculate is None:
+            return survey.is_exact(cache)
+        return cache.rolls_back or not self._is_callers_cache
+
+    def _leaders_plan(self, own: Plan, cache: Cache, survey: Survey | None) -> Plan:
+        """Return the first rank's plan, if every rank can follow it."""
+        if (plan := agreement.leaders(own, "a draft's plan")).length == 1:
             return PLAIN
-        if request.options.speculate is None:
-            return plan if survey.is_exact(cache) else PLAIN
-        return plan if cache.rolls_back or not self._is_callers_cache else PLAIN
+        can_follow = survey is not None and self._allows(plan, cache, survey)
+        return plan if agreement.everywhere(can_follow, "following a plan") else PLAIN
+
+    def _draft(self, plan: Plan) -> list[int]:
+        """A model's own head needs every rank. Only the first one runs a draft model."""
+        assert self._ngrams is not None
+        count, draft, leads = plan.length - 1, [], agreement.team().rank == 0
+        if plan.source != MODEL:
+            return self._ngrams.guess(count)
+        if isinstance(self._drafter, HeadDrafter):
+            draft = self._drafter.draft(self._tokens, count)
+        else:
+            with agreement.all_or_none("drafting"):
+                if leads and self._drafter is not None:
+                    draft = self._drafter.draft(self._tokens, count)
+        return agreement.leaders(draft, "a draft")
 
     def _run_draft(self, cache: Cache, plan: Plan, survey: Survey) -> Tensor | None:
         """Return None if the drafter has no guess that the model can run."""
-        assert self._ngrams is not None
         began, last, start = perf_counter(), self._tokens[-1], cache.length()
-        if plan.source == MODEL and self._drafter is not None:
-            draft = self._drafter.draft(self._tokens, plan.length - 1)
-        else:
-            draft = self._ngrams.guess(plan.length - 1)
+        draft = self._draft(plan)
         drafted, size = perf_counter(), self._model.num_embeddings
         if not draft:
             self._policy.note_draft(plan.length - 1, 0, drafted - began, 1)
@@ -206,14 +235,16 @@ class Speculation:
         try:
             with cache.tentative():
                 out: Output = self._model(torch.tensor([ids], device=cache.device), cache=cache)
-        except InvalidArgument:  # such as an image's placeholder; the cache is unchanged
+        except InvalidArgument as error:  # such as an image's placeholder; the cache is unchanged
+            agreement.confirm(error)
             return None
         finally:
             if cache.length() > start:
                 self._show(cache, cache.draft(0), start + 1)
         # Only the pass itself shows these two.
         is_inexact = self._request.options.speculate is None and not cache.drafted_natively
-        if is_inexact or (self._is_callers_cache and not cache.rolls_back):
+        is_lasting = self._is_callers_cache and not cache.rolls_back
+        if agreement.anywhere(is_inexact or is_lasting, "a draft's exactness"):
             cache.trim(0, start)
             self._has_given_up = True
             return None
@@ -240,7 +271,7 @@ class Speculation:
 def _drafter_for(model: Decoder, request: Request) -> Drafter | None:
     asked = request.options.speculate
     if asked is None or isinstance(asked, bool):
-        return own_drafter(model) if asked else None
+        return own_drafter(model) if asked and not request.has_remote_drafter else None
     cache = request.options.cache
     capacity = request.capacity + (cache.length() if cache else 0)
     return ModelDrafter(asked, capacity, model.num_embeddings)

@@ -4,20 +4,24 @@ import atexit
 import threading
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from time import monotonic
 
 import torch
 
+from boostr.errors import RankError
+from boostr.generation.driver import Driver
 from boostr.generation.handle import Submission, cancelled
 from boostr.generation.request import Request, ScoreRequest
-from boostr.generation.scheduler import Scheduler
-from boostr.generation.shared_runner import SharedRunner
 from boostr.ops import context
+from boostr.runtime import ranks
+from boostr.runtime.team import Reservation, Team
 
 _TRUSTED_SECONDS = 1.0  # how long steps go on before the model is checked for changes again
 _REST_SECONDS = 10.0  # of idleness, after which the rows' memory goes back to the system
+_LONGEST_WAIT = 3600.0  # seconds without an order, well within the timeout of a split model's ranks
+_BLAME_SECONDS = 1.0  # to learn which rank has died, which a collective's error does not say
 _TOTALS = "completed", "failed", "cancelled", "prompt_tokens", "cached_tokens", "generated_tokens"
 
 
@@ -28,11 +32,10 @@ class QueueFull(RuntimeError):
 class Worker:
     """Only `put`, `close`, `stats` and `forget_prefixes` are called from other threads."""
 
-    def __init__(self, new_runner: Callable[[], SharedRunner], capacity: int | None) -> None:
+    def __init__(self, driver: Driver, capacity: int | None, team: Team) -> None:
         """`capacity` is how many answers may be running or waiting."""
-        self._new_runner, self._capacity = new_runner, capacity
-        self._runner = new_runner()
-        self._scheduler = Scheduler(self._runner)
+        self._driver, self._capacity, self._team = driver, capacity, team
+        self.failure: RankError | None = None  # which has ended the engine of a split model
         self._changed = threading.Condition()  # guards the counts, the flags and new submissions
         self._inbox: deque[Submission] = deque()
         self._unfinished = 0  # answers
@@ -41,6 +44,10 @@ class Worker:
         self._live: dict[Submission, set[Request | ScoreRequest]] = {}  # what is left of each
         self._trusted_until = 0.0
         self.thread = threading.Thread(target=self._run, name="boostr-engine", daemon=True)
+        self._reservation = Reservation(self.thread)
+        if team.size > 1:
+            team.reservation = self._reservation
+            ranks.before_leaving(partial(_stop, weakref.ref(self)))
         self.thread.start()
         _workers.add(self)
 
@@ -50,7 +57,7 @@ class Worker:
             raise RuntimeError("an engine does not survive a fork; make one in this process")
         with self._changed:
             if self._is_closing:
-                raise RuntimeError("this engine is closed")
+                raise self.failure or RuntimeError("this engine is closed")
             if self._capacity is not None and self._unfinished + _size(submission) > self._capacity:
                 raise QueueFull(f"the engine's queue is full, with {self._unfinished} unanswered")
             self._unfinished += _size(submission)
@@ -62,7 +69,7 @@ class Worker:
             self._is_closing = True
             return
         with self._changed:
-            self._is_closing = True
+            self._is_closing = self._reservation.is_ending = True
             self._cancels_all |= cancel
             self._changed.notify()
         if wait and threading.current_thread() is not self.thread:
@@ -75,28 +82,42 @@ class Worker:
 
     def stats(self) -> dict[str, int]:
         with self._changed:
-            running = min(len(self._scheduler.running), self._unfinished)
+            running = min(len(self._driver.scheduler.running), self._unfinished)
             counts = {"running": running, "waiting": self._unfinished - running}
             counts |= {name: self._totals[name] for name in _TOTALS}
-        store, cache = self._runner.reader.store, self._runner.cache
+        store, cache = self._driver.runner.reader.store, self._driver.runner.cache
         counts["row_tokens"] = 0 if cache is None else int(cache.lengths.sum())
         return counts | {"prefix_bytes": store.size, "cache_bytes": store.budget}
 
     def _run(self) -> None:
+        try:
+            if (device := self._driver.runner.model.device).type == "cuda" and self._team.size > 1:
+                torch.cuda.set_device(device)  # each thread has a current card of its own
+            self._work()
+        except RankError as error:
+            if (lines := self._team.lifelines) is not None:
+                lines.await_failure(_BLAME_SECONDS)
+                lines.fail(str(error))
+            failure = RankError(lines.failure if lines and lines.failure else str(error))
+            with self._changed:
+                self.failure, self._is_closing = failure, True
+            for submission in [*self._live, *self._inbox]:
+                self._end(submission, failure)
+        finally:
+            self._team.reservation = None
+
+    def _work(self) -> None:
         while True:
             try:
                 if not self._has_work():
-                    return self._restart()  # which frees the memory
+                    return self._driver.close()
                 self._step()
             except BaseException as error:  # the runner's state is unknown, so it is replaced
+                if isinstance(error, RankError) and self._team.size > 1:
+                    raise
                 for submission in [*self._live]:
                     self._end(submission, error.with_traceback(None))
-                self._restart()
-
-    def _restart(self) -> None:
-        self._runner.reader.forget()
-        self._runner = self._new_runner()
-        self._scheduler = Scheduler(self._runner)
+                self._driver.restart()
 
     def _has_work(self) -> bool:
         """Wait until there is something to do. Return False if the engine has closed instead."""
@@ -106,19 +127,19 @@ class Worker:
         def is_wanted() -> bool:
             return bool(self._inbox) or self._is_closing or self._must_forget
 
-        with self._changed:
-            is_idle = not self._changed.wait_for(is_wanted, _REST_SECONDS)
-        if is_idle:
-            self._runner.rest()
-        with self._changed:
-            self._changed.wait_for(is_wanted)
-            return bool(self._inbox) or not self._is_closing
+        seconds = _REST_SECONDS
+        while True:
+            with self._changed:
+                if self._changed.wait_for(is_wanted, seconds):
+                    return bool(self._inbox) or not self._is_closing
+            self._driver.rest()
+            seconds = _LONGEST_WAIT
 
     def _step(self) -> None:
         self._admit()
         if self._must_forget:
             self._must_forget = False
-            self._runner.reader.forget()
+            self._driver.forget()
         for submission in [s for s in self._live if s.is_cancelled or self._cancels_all]:
             self._finish(submission, cancelled())
         if not self._live:
@@ -140,7 +161,7 @@ class Worker:
             self._trusted_until = monotonic() + _TRUSTED_SECONDS
         backend = next(iter(self._live)).backend
         with nullcontext() if backend is None else context.use_backend(backend):
-            return self._scheduler.step(trusted=trusted)
+            return self._driver.step(trusted)
 
     def _admit(self) -> None:
         """Take the new submissions in order. One for another backend waits for the batch to end."""
@@ -157,12 +178,12 @@ class Worker:
                 torch.set_num_threads(submission.threads)
             for request in submission.requests:
                 if isinstance(request, ScoreRequest) or request.finish_reason is None:
-                    self._scheduler.add(request)
+                    self._driver.add(request)
                     left.add(request)
 
     def _finish(self, submission: Submission, error: BaseException | None) -> None:
         for request in self._live[submission]:
-            submission.context.run(self._scheduler.cancel, request)
+            submission.context.run(self._driver.cancel, request)
         self._end(submission, error)
 
     def _end(self, submission: Submission, error: BaseException | None) -> None:
@@ -186,6 +207,11 @@ def _size(submission: Submission) -> int:
 
 
 _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
+
+
+def _stop(reference: weakref.ref[Worker]) -> None:
+    if (worker := reference()) is not None:
+        worker.close(cancel=True, wait=True)
 
 
 @atexit.register

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from boostr.models.state import State, bytes_of
 from boostr.models.tentative import Draft, Tentative, computes_exactly
 from boostr.ops import InvalidArgument
 from boostr.ops.arguments import check_count, has_values
+from boostr.runtime import agreement
 from boostr.runtime.memory import allocate_releasable, require_memory
 from boostr.runtime.replay import Replay
 
@@ -67,11 +69,11 @@ class Cache:
     ) -> None:
         """Allocate zeros with the shapes and dtypes of `layers`, or raise MemoryError."""
         what = f"a cache for {batch} {'row' if batch == 1 else 'rows'} of {max_length:,} tokens"
-        require_memory(
-            what, bytes_of(layers), device, lambda free: _what_fits(layers, batch, max_length, free)
-        )
         specs = [(tensor.shape, tensor.dtype) for state in layers for tensor in state.tensors()]
-        with torch.inference_mode(False):  # inference tensors cannot be written outside that mode
+        # Inference tensors cannot be written outside that mode.
+        with agreement.all_or_none("a cache"), torch.inference_mode(False):
+            hint = partial(_what_fits, layers, batch, max_length)
+            require_memory(what, bytes_of(layers), device, hint)
             tensors, self._release_pages = allocate_releasable(specs, device)
         zeros = iter(tensors)
         # Whatever lies past a row's length stays zero, since a NaN there would get through a mask.

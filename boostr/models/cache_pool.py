@@ -10,6 +10,7 @@ import torch
 
 from boostr.models.cache import Cache
 from boostr.models.state import bytes_of
+from boostr.runtime import agreement
 from boostr.runtime.devices import captures_graphs
 from boostr.runtime.memory import require_memory
 
@@ -34,16 +35,20 @@ class CachePool:
         Raises MemoryError if the pages that a CPU cache gave back are no longer free.
         """
         cache = self._caches.pop((batch, max_length, _stream(device)), None)
-        if cache is not None and not cache.replay.outdated():
+        # NCCL needs all of a split model's ranks to replay a graph, or none.
+        if agreement.everywhere(cache is not None and not cache.replay.outdated(), "the pool"):
+            assert cache is not None
             size = bytes_of(cache.layers) if device.type == "cpu" else 0
-            require_memory("the cache", size, device, lambda _: "use fewer rows, or shorter ones")
+            hint = "use fewer rows, or shorter ones"
+            with agreement.all_or_none("a pooled cache"):
+                require_memory("the cache", size, device, lambda _: hint)
             return cache
         if any(kept.replay.outdated() for kept in [*self._caches.values()]):
             self.clear()
         return None
 
     def has(self, batch: int, max_length: int, device: torch.device) -> bool:
-        return (batch, max_length, _stream(device)) in self._caches
+        return agreement.everywhere((batch, max_length, _stream(device)) in self._caches, "a shape")
 
     def put(self, cache: Cache) -> None:
         """Keep a cache that nothing else holds, if it has a recorded step."""

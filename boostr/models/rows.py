@@ -13,6 +13,7 @@ from torch import Tensor
 from boostr.models.cache import Cache, History
 from boostr.models.decoder import Decoder
 from boostr.models.state import bytes_of
+from boostr.runtime import agreement
 from boostr.runtime.memory import allocate, allocate_lazily, has_lazy_pages, require_memory
 
 # Huge pages are faster, but a row's first token would take all the pages of its full length.
@@ -40,7 +41,8 @@ class Rows:
         if self._is_shared:
             is_long = self.is_lazy and max_length > HUGE_PAGE_LENGTH
             sparse = [t for leaf in leaves if is_long and leaf._by_slot() for t in leaf.tensors()]
-            self._allocate(sparse)
+            with agreement.all_or_none("the rows"):
+                self._allocate(sparse)
         self.cache = self._cache_of(size)
         self._idle_tokens: Counter[int] = Counter()  # decoded in vain, by the size that was wanted
         weights = 12 * model.config.hidden_size**2  # of a layer, roughly
@@ -51,8 +53,10 @@ class Rows:
 
         A batch that is filling or draining passes through most sizes in a few steps.
         """
+        if self._idle_tokens[size] >= self._patience or size >= max(self._caches):
+            return size
         recorded = (n for n, cache in self._caches.items() if n >= size and cache.replay.recorded)
-        return min(recorded, default=size) if self._idle_tokens[size] < self._patience else size
+        return agreement.leaders(min(recorded, default=size), "the batch size")
 
     def note_step(self, wanted: int) -> None:
         """Count a decode step for which a batch of the size `wanted` would have been enough."""
@@ -99,7 +103,8 @@ class Rows:
         if self.is_lazy:
             size = rows * bytes_of(state.used(tokens) for state in self._layers) // self.count
             what = f"the cache for {tokens:,} tokens"
-            require_memory(what, size, self._model.device, lambda _: "use a shorter prompt")
+            with agreement.all_or_none("room in the rows"):
+                require_memory(what, size, self._model.device, lambda _: "use a shorter prompt")
 
     def _allocate(self, sparse: Sequence[Tensor]) -> None:
         """Replace the layers' tensors, which so far only have shapes."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from boostr import ops
 from boostr.models.journal import MOST_TOKENS, Entry, Journal, Rewind
 from boostr.models.state import State, bytes_of
+from boostr.runtime import agreement
 from boostr.runtime.devices import rounds_tokens_alike
 from boostr.runtime.memory import require_memory
 from boostr.runtime.replay import Replay
@@ -64,7 +65,9 @@ class Tentative:
         if self._journal is None:
             size = bytes_of(state for state in self._own if not state._by_slot())
             what = "the copy of the recurrent state for a tentative pass"
-            require_memory(what, size, self._device, lambda _: "use fewer rows, or no speculation")
+            hint = "use fewer rows, or no speculation"
+            with agreement.all_or_none("the journal"):
+                require_memory(what, size, self._device, lambda _: hint)
             self._journal = Journal(_MOST_ENTRIES * len(self._own), self._device)
         return self._journal
 

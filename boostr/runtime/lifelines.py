@@ -11,6 +11,7 @@ import json
 import os
 import secrets
 import selectors
+import signal
 import socket
 import sys
 import threading
@@ -37,6 +38,7 @@ class Lifelines:
     def __init__(self, rank: int, peers: dict[int, socket.socket]) -> None:
         self.failure: str | None = None  # why the run is ending
         self.on_failure: list[Callable[[RankError], object]] = []  # these must return at once
+        self.on_stop: Callable[[], object] = _terminate  # for another rank's `ask_to_stop`
         self.passes: Counter[str] = Counter()  # of split models, by the name of their team
         self.busy = threading.RLock()  # while a thread holds it, a failure ends the process later
         self._rank, self._peers = rank, peers
@@ -46,23 +48,37 @@ class Lifelines:
         self._is_closed = False
         threading.Thread(target=self._watch, name="boostr-lifelines", daemon=True).start()
 
-    def fail(self, reason: str, *, quietly: bool = False) -> None:
-        """End the run: tell the other ranks, and exit if the program has not done so in time."""
+    def fail(self, reason: str, *, quietly: bool = False, silently: bool = False) -> None:
+        """End the run: tell the other ranks, and exit if the program has not done so in time.
+
+        With `quietly` this rank does not print the reason, and with `silently` no rank does.
+        """
         with self._changed:
             if self.failure is not None or self._is_closed:
                 return
             self.failure = reason
             self._changed.notify_all()
-        self._send([*self._peers], "failed", reason)  # or this rank's exit might get the blame
-        if not quietly:
+        # Or else this rank's exit might get the blame.
+        self._send([*self._peers], "failed", [reason, silently])
+        if not (quietly or silently):
             with suppress(OSError, ValueError):
                 sys.stderr.write(f"boostr: rank {self._rank} is ending, because {reason}\n")
                 sys.stderr.flush()
         timer = threading.Timer(GRACE_SECONDS, self._exit)
         timer.daemon = True
-        timer.start()
+        with suppress(RuntimeError):  # no thread can start once Python is exiting
+            timer.start()
         for callback in [*self.on_failure]:
             callback(RankError(reason))
+
+    def await_failure(self, seconds: float) -> str | None:
+        """Return why the run is ending, after giving the other ranks this long to end it."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self.failure, seconds)
+
+    def ask_to_stop(self, rank: int) -> None:
+        """Pass a SIGTERM on to a rank that will bring the run to an orderly end."""
+        self._send([rank], "stop", None)
 
     def lost(self, ranks: Sequence[int], error: Exception) -> RankError:
         """End the run after a collective among `ranks` has raised, and return who is to blame."""
@@ -147,7 +163,10 @@ class Lifelines:
 
     def _receive(self, rank: int, kind: str, content: Any) -> None:
         if kind == "failed":
-            return self.fail(content)
+            return self.fail(content[0], silently=content[1])
+        if kind == "stop":
+            self.on_stop()
+            return
         with self._changed:
             if kind == "left":
                 self._left[rank] = content
@@ -209,6 +228,10 @@ def exit_now() -> NoReturn:
         (thread := threading.Thread(target=flush, daemon=True)).start()  # a full pipe blocks
         thread.join(1)
     os._exit(1)
+
+
+def _terminate() -> None:
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _address_towards(host: str) -> tuple[socket.AddressFamily, str]:

@@ -22,12 +22,11 @@ import torch
 import torch.distributed as dist
 
 from boostr.runtime import lifelines
+from boostr.runtime.team import ALONE as ALONE
 from boostr.runtime.team import Team, described
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-ALONE = Team()  # the team of a process that works by itself
 
 
 def is_launched() -> bool:
@@ -93,7 +92,7 @@ def joined(device: torch.device | str) -> Iterator[Team]:
         if device.type == "cuda":
             undo.enter_context(torch.cuda.device(device))
         world = _joined_world(device)
-        undo.callback(lambda: world is before or world.is_kept or leave())
+        undo.callback(lambda: None if world is before or world.is_kept else leave())
         with world.everyone.together():
             yield world.everyone
 

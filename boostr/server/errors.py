@@ -10,7 +10,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Scope
 
-from boostr.errors import CheckpointError
+from boostr.errors import CheckpointError, RankError
 from boostr.generation import QueueFull
 from boostr.server.wire import as_json
 
@@ -87,7 +87,7 @@ def as_api_error(error: Exception) -> ApiError:
             return ApiError(400, "the request is nested too deeply")
         case MemoryError():
             return ApiError(503, "the server does not have enough memory for this request")
-        case CancelledError():
+        case CancelledError() | RankError():
             return ApiError(503, "the server is stopping")
     # An exception's message may quote the prompt, so only its class and its place are logged.
     name, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))

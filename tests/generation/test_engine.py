@@ -178,7 +178,7 @@ def test_each_batch_size_is_recorded_once_and_rows_grow_as_needed(monkeypatch):
             handles = together(engine, *((p, o | dict(speculate=False)) for p, o in calls))
             assert [*map(tokens_of, handles)] == want
             monkeypatch.setattr(Replay, "_record", counting)
-        assert engine._worker._runner.cache.max_length == 64
+        assert engine._worker._driver.runner.cache.max_length == 64
     assert sizes and len(sizes) == len(set(sizes))
 
 
@@ -251,7 +251,7 @@ def test_score_reads_a_context_once_and_shares_it_with_answers(family, passes):
             assert engine.score(context + more, choices) == pytest.approx(want[number], abs=1e-3)
             assert (sum(length for _, length in passes) < 10) == (number > 0)
         assert engine.generate(context, max_new_tokens=1).cached_tokens == len(context) - 1
-        assert not engine._worker._runner.reader.readings
+        assert not engine._worker._driver.runner.reader.readings
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

@@ -130,7 +130,7 @@ def test_snapshots_are_thinned_before_the_end_of_a_history_is_dropped(small):
     budget = 4 * Snapshot(cache, 0, all_layers(cache)).size + 20_000
     with boostr.Engine(model, cache_bytes=budget) as engine:
         engine.generate(prompt, max_new_tokens=1)
-        store = engine._worker._runner.reader.store
+        store = engine._worker._driver.runner.reader.store
         lengths = sorted(length for node in store._nodes for length in node.snapshots)
         assert store.size <= budget and len(lengths) == 4 and lengths[-1] == 160
         assert max(b - a for a, b in zip([0, *lengths], lengths, strict=False)) <= 64

@@ -39,7 +39,7 @@ class ScriptedRunner:
     """Has memory for `fits` rows, and prefills two requests at a time."""
 
     keeps_cache = is_ahead = False
-    steps_owed = 0
+    steps_owed, lockstep = 0, None
 
     def __init__(self, max_rows, fits):
         self.max_rows, self.fits, self.rows, self.held, self.widths = max_rows, fits, [], set(), []
