@@ -3,12 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from boostr.errors import CheckpointError, DataError
+from boostr.errors import CheckpointError, DataError, RankError
 
 __all__ = [
     "CheckpointError",
     "DataError",
     "Engine",
+    "RankError",
     "add_lora",
     "add_tokens",
     "as_transformers",
