@@ -33,6 +33,7 @@ from boostr.models.cache import parse_kv_dtype
 from boostr.models.config import Config
 from boostr.models.metadata import Origin, Unread
 from boostr.models.parallel import split
+from boostr.models.parallel.draws import share_generators
 from boostr.models.reader import reading
 from boostr.quant.schemes import Recipe
 from boostr.runtime import ranks
@@ -205,8 +206,10 @@ def _built(config: Mapping[str, Any] | Config | Location) -> Decoder:
 
 def _join(tensor_parallel: bool | int, device: torch.device) -> tuple["DeviceMesh | None", Team]:
     """Return the mesh to split a model over, if any, and the ranks that load it together."""
-    mesh = ranks.mesh(tensor_parallel, device)
-    return mesh, ranks.ALONE if mesh is None else ranks.join(device)
+    if (mesh := ranks.mesh(tensor_parallel, device)) is None:
+        return None, ranks.ALONE
+    share_generators(ranks.team(mesh), device)  # so that the program draws alike on these ranks
+    return mesh, ranks.join(device)
 
 
 def _require_same(

@@ -62,9 +62,9 @@ def saving_to(model: Decoder, path: object) -> Iterator[bool]:
         return
     has_peers = "dp" in (group.mesh.mesh_dim_names or ())
     peers = ranks.team(group.mesh if has_peers else None, "dp")
-    paths = peers.gather(str(path), "save")
+    paths = peers.arrive(str(path), "save")
     with peers.all_or_none("save"):
-        team_of(model).same(str(path), "the path to save to")
+        team_of(model).same_values({"the path to save to": str(path)}, "save")
         if paths.index(str(path)) < peers.rank:
             yield False
             return

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import flags, split, terminal
 from boostr.errors import CheckpointError
 
 Output = Annotated[str, Option(help="The folder to write, or a file whose name ends in .gguf.")]
@@ -17,6 +17,7 @@ ShardSize = Annotated[
 
 
 @flags.shared(flags.ModelFlags, without=["quant", "device"])
+@split.on_every_rank
 def export(
     context: Context,
     output: Output,

@@ -3,14 +3,14 @@
 import contextlib
 import dataclasses
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Option
 
-from boostr.cli import ctrl_c, flags, terminal
+from boostr.cli import ctrl_c, flags, split, terminal
+from boostr.errors import RankError
 from boostr.interrupts import ending_as_on_ctrl_c
 
 if TYPE_CHECKING:
@@ -138,18 +138,16 @@ def finetune(
     from boostr.training.output import Output
     from boostr.training.system import system_prompt
 
-    if not output and not dry_run:
-        raise ValueError("give the folder to write to, with --output")
-    if recompute and no_recompute:
-        raise ValueError("give --recompute or --no-recompute, not both")
     given = context.params | {"recompute": recompute or (False if no_recompute else None)}
     if tensor_parallel_size is not None:
         given["tensor_parallel"] = tensor_parallel_size
-    on_step = {"on_step": lambda _: ctrl_c.lift_deadline(_SAVING)}
-    options = resolve(flags.training_options(given) | on_step)  # before any download
-    with ranks.joined(parse_device(given["device"])) as everyone, warnings.catch_warnings():
-        if everyone.rank:
-            warnings.simplefilter("ignore")  # rank 0 gives the same warnings
+    with ranks.joined(parse_device(given["device"])) as everyone, split.printing_once(everyone):
+        if not output and not dry_run:
+            raise ValueError("give the folder to write to, with --output")
+        if recompute and no_recompute:
+            raise ValueError("give --recompute or --no-recompute, not both")
+        on_step = {"on_step": lambda _: ctrl_c.lift_deadline(_SAVING)}
+        options = resolve(flags.training_options(given) | on_step)  # before any download
         loaded = flags.load_model(given | {"device": "cpu"} if shard else given)
         loaded = _trainable(loaded, given)
         if dry_run:
@@ -193,9 +191,8 @@ def _train(
             before = [None] * len(asked) if is_trained else answers(model, asked, options)
         try:
             result = train(run)
-        except KeyboardInterrupt:
-            if not run.comm.everyone.rank:
-                terminal.note(_what_is_saved(run, given["output"]))
+        except (KeyboardInterrupt, RankError):
+            terminal.note(_what_is_saved(run, given["output"]))
             raise
     ctrl_c.lift_deadline()  # nothing is left to save
     held_out = bool(run.held_out.examples)

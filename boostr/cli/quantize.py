@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 from typer import Context, Option
 
-from boostr.cli import flags, terminal
+from boostr.cli import flags, split, terminal
 from boostr.cli.export import Output, reserved
 
 
 @flags.shared(flags.ModelFlags)
+@split.on_every_rank
 def quantize(
     context: Context,
     quant: Annotated[

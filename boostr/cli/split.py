@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,11 +23,15 @@ _team: "Team | None" = None  # while a command runs on several ranks
 
 
 def on_every_rank(command: Command) -> Command:
-    """With --tensor-parallel, join the other ranks for the command. Only the first one prints."""
+    """With --tensor-parallel, join the other ranks for the command. Only the first one prints.
+
+    Without that flag, or for a command that lacks it, say that torchrun only repeats the command.
+    """
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
-        if not given["tensor_parallel"]:
+        if not given.get("tensor_parallel"):
+            _warn_of_copies(can_split="tensor_parallel" in given)
             return command(**given)
         with _joined(given):
             command(**given)
@@ -76,15 +81,41 @@ def on_sigterm_elsewhere(stop: Callable[[], object]) -> None:
 
 
 @contextmanager
+def printing_once(team: "Team") -> Iterator[None]:
+    """Let only the first rank print. An error ends all the ranks, and one of them shows it."""
+    from boostr.runtime.lifelines import PATIENCE_SECONDS
+    from boostr.runtime.team import described
+
+    try:
+        with terminal.muted() if team.rank else nullcontext():
+            yield
+    except Exception as error:
+        if (lines := team.lifelines) is None:
+            raise
+        # Most errors arise on every rank, and it is enough for the first one to show them.
+        patience = PATIENCE_SECONDS if team.rank else 1 if isinstance(error, RankError) else 0
+        if lines.await_failure(patience) and lines.is_reported:
+            raise SystemExit(1) from None
+        lines.fail(f"rank {team.rank} raised {described(error)}", silently=True)
+        raise
+
+
+def _warn_of_copies(*, can_split: bool) -> None:
+    count = os.environ.get("WORLD_SIZE", "1")
+    if "TORCHELASTIC_RUN_ID" in os.environ and count != "1" and os.environ.get("RANK") == "0":
+        remedy = "add --tensor-parallel to split the model" if can_split else "one is enough"
+        terminal.note(f"warning: each of torchrun's {count} ranks runs this alone; {remedy}")
+
+
+@contextmanager
 def _joined(given: Mapping[str, Any]) -> Iterator[None]:
     global _team
     from boostr.checkpoint.loading import parse_device
     from boostr.runtime import ranks
-    from boostr.runtime.lifelines import PATIENCE_SECONDS
-    from boostr.runtime.team import described
 
     team = ranks.join(parse_device(given["device"]))
     if (lines := team.lifelines) is None:
+        terminal.note("warning: --tensor-parallel needs several ranks; start them with torchrun")
         yield
         return
     interrupt = functools.partial(lines.fail, _INTERRUPTED, silently=True)
@@ -92,17 +123,10 @@ def _joined(given: Mapping[str, Any]) -> Iterator[None]:
     ctrl_c.before_exit.append(interrupt)
     _team = team
     try:
-        with terminal.muted() if team.rank else nullcontext():
+        with printing_once(team):
             yield
     except KeyboardInterrupt:
         interrupt()
-        raise
-    except Exception as error:
-        # Most errors arise on every rank, and it is enough for the first one to show them.
-        patience = PATIENCE_SECONDS if team.rank else 1 if isinstance(error, RankError) else 0
-        if lines.await_failure(patience):
-            raise SystemExit(1) from None
-        lines.fail(f"rank {team.rank} raised {described(error)}", silently=True)
         raise
     finally:
         _team = None

@@ -5,10 +5,12 @@ before each step, and compare what they were given and how far they have come.
 """
 
 import json
+import operator
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +25,7 @@ from boostr.models import Cache, Decoder
 from boostr.models.decoder import unwrapped
 from boostr.models.parallel import group_of
 from boostr.runtime import agreement
+from boostr.runtime.lifelines import awaiting
 from boostr.runtime.team import Team
 
 T = TypeVar("T")
@@ -40,7 +43,7 @@ def shared_time(model: Decoder) -> datetime | None:
     """Return the leader's time, for a template that prints it, or None for an unsplit model."""
     if (team := team_of(unwrapped(model))).size == 1:
         return None
-    with team.turn, interrupt_deferred() as signals:
+    with team.turn, interrupt_deferred() as signals, awaiting(team.members[team.rank], _TOPIC):
         return _meet(team, "the start of a call", datetime.now(), signals)[0]
 
 
@@ -196,14 +199,15 @@ def _difference(team: Team, news: list[list[dict[str, Any]]]) -> str:
         if key := next((key for key in ours if ascii(ours[key]) != ascii(theirs[key])), None):
             name, values = key, [ours[key], theirs[key]]
             break
-    first, other = (_shown(value) for value in values)
+    first, other = _shown(*values), _shown(*reversed(values))
     return (
         f"every rank of a split model must be given the same arguments, but {name} differs: rank "
         f"{team.members[0]} has {first}, and rank {team.members[at]} has {other}"
     )
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, list) and len(value) > 12:
-        return f"{len(value)} items ({checksum(value):08x}) that end with {value[-6:]!r:.100}"
+def _shown(value: object, other: object) -> str:
+    if isinstance(value, list) and isinstance(other, list) and len(value) > 12:
+        at = sum(1 for _ in takewhile(bool, map(operator.eq, value, other)))
+        return f"{len(value)} items, with {value[at : at + 6]!r:.100} from index {at}"
     return f"{value!r:.200}"

@@ -23,7 +23,7 @@ from boostr.models.layers.experts import balancing_loss
 from boostr.models.layers.linear import Head, computes_loss, times
 from boostr.models.metadata import Metadata
 from boostr.models.output import Output
-from boostr.models.parallel.splitting import begin_pass
+from boostr.models.parallel.passes import begin_pass, check_hidden
 from boostr.models.prefixes import with_repeats, without_repeats
 from boostr.models.state import State
 from boostr.models.step import Step
@@ -255,14 +255,14 @@ class Decoder(nn.Module):
             weights = AttentionWeights.for_pass(tokens, attention_mask, held)
         extras = Extras(output_hidden_states, weights)
         if self._group is not None:
-            begin = (
-                torch.compiler.disable(begin_pass) if torch.compiler.is_compiling() else begin_pass
-            )
-            begin(self._group, tokens.device, self.training)
+            given = {"attention_mask": mask, "position_ids": positions, "labels": labels}
+            begin_pass(self._group, self.training, tokens, **given)
 
         def finish(out: Output, step: Step) -> None:
             """Add the logits and the loss. With a cache, an exception here undoes the pass too."""
             hidden = out.last_hidden_state
+            if self._group is not None:
+                check_hidden(self._group, hidden)
             if labels is None or keep_logits or not self.training:
                 out.kept_logits = self.compute_logits(hidden if kept is None else hidden[:, kept])
             if labels is not None:

@@ -85,7 +85,9 @@ def checked_positions(positions: Tensor | None, tokens: Tensor) -> Tensor | None
     if positions is None:
         return None
     batch, length = tokens.shape[:2]
-    if isinstance(positions, Tensor) and positions.shape in ((length,), (1, length)):
+    # torch.compile answers `in` wrongly for a shape whose length is symbolic.
+    is_row = isinstance(positions, Tensor) and positions.shape[:-1] in ((), (1,))
+    if is_row and positions.dim() and positions.shape[-1] == length:
         positions = positions.expand(batch, length)
     Dims(B=batch, S=length).integers("position_ids", positions, "BS")
     return positions.to(tokens.device, torch.int64)

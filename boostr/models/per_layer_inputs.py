@@ -41,7 +41,7 @@ class PerLayerDecoder(Decoder):
     ) -> None:
         super().__init__(config, blocks, norm, **options)
         total, pad = len(self.layers) * width, config._padding_idx
-        self._width = width
+        self._rows, self._width = rows, width  # a wrapper would hide the table's size
         self.embed_tokens_per_layer = Embedding(rows, total, pad, gain=width**0.5)
         self.per_layer_model_projection = Linear(config.hidden_size, total, bias=False)
         self.per_layer_projection_norm = RMSNorm(width, eps)
@@ -56,6 +56,7 @@ class PerLayerDecoder(Decoder):
                 nn.Parameter(rows, table.weight.requires_grad),
                 size,
             )
+        self._rows = table.num_embeddings
         grown: dict[str, Any] = {"vocab_size_per_layer_input": table.num_embeddings}
         self.config = dataclasses.replace(self.config, **grown)
 
@@ -73,7 +74,8 @@ class PerLayerDecoder(Decoder):
         if tokens.is_floating_point():
             expected = "input_ids instead, by which this model looks up its per-layer embeddings"
             raise InvalidArgument("inputs_embeds", expected, "embeddings")
-        if (rows := self.embed_tokens_per_layer.num_embeddings) < self.num_embeddings:
+        rows = getattr(self.embed_tokens_per_layer, "num_embeddings", self._rows)
+        if rows < self.num_embeddings:
             checked_ids(tokens, rows)
 
 

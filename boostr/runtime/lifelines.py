@@ -17,14 +17,15 @@ import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from boostr.errors import RankError
 
 GRACE_SECONDS = 5.0  # for the program to report a failure and exit by itself
 PATIENCE_SECONDS = 10.0  # for the other ranks to raise the error that one has raised
+NOTICE_SECONDS = 20.0  # of waiting for the others to make a call, before a rank says so
 _BUSY_SECONDS = 600.0  # more, for work that would otherwise be lost
 _CONNECT_SECONDS = 120.0
 _POLL_SECONDS = 0.5
@@ -37,6 +38,7 @@ class Lifelines:
 
     def __init__(self, rank: int, peers: dict[int, socket.socket]) -> None:
         self.failure: str | None = None  # why the run is ending
+        self.is_reported = False  # whether that is printed, here or on another rank
         self.on_failure: list[Callable[[RankError], object]] = []  # these must return at once
         self.on_stop: Callable[[], object] = _terminate  # for another rank's `ask_to_stop`
         self.passes: Counter[str] = Counter()  # of split models, by the name of their team
@@ -56,14 +58,12 @@ class Lifelines:
         with self._changed:
             if self.failure is not None or self._is_closed:
                 return
-            self.failure = reason
+            self.failure, self.is_reported = reason, not quietly
             self._changed.notify_all()
         # Or else this rank's exit might get the blame.
         self._send([*self._peers], "failed", [reason, silently])
         if not (quietly or silently):
-            with suppress(OSError, ValueError):
-                sys.stderr.write(f"boostr: rank {self._rank} is ending, because {reason}\n")
-                sys.stderr.flush()
+            _say(f"rank {self._rank} is ending, because {reason}")
         timer = threading.Timer(GRACE_SECONDS, self._exit)
         timer.daemon = True
         with suppress(RuntimeError):  # no thread can start once Python is exiting
@@ -214,6 +214,32 @@ def connect(rank: int, gather: Callable[[Any], list[Any]]) -> Lifelines:
             if hasattr(socket, name):
                 peer.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
     return Lifelines(rank, peers)
+
+
+@contextmanager
+def awaiting(rank: int, topic: str) -> Iterator[None]:
+    """Say what a long block is waiting for.
+
+    It cannot be an error: a rank that is merely slow looks like one that waits in a barrier.
+    """
+    text = (
+        f"rank {rank} has waited {NOTICE_SECONDS:.0f} s for the other ranks at {topic!r}, and goes "
+        "on waiting. Every rank must make this call, so it must not stand under `if rank == 0:`"
+    )
+    timer = threading.Timer(NOTICE_SECONDS, _say, [text])
+    timer.daemon = True
+    with suppress(RuntimeError):  # no thread can start once Python is exiting
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _say(text: str) -> None:
+    with suppress(OSError, ValueError):
+        sys.stderr.write(f"boostr: {text}\n")
+        sys.stderr.flush()
 
 
 def exit_now() -> NoReturn:

@@ -113,8 +113,8 @@ def mesh(tensor_parallel: bool | int, device: torch.device | str) -> "DeviceMesh
         return None
     if world_size() % size:
         raise ValueError(
-            f"tensor_parallel={size} needs a multiple of {size} ranks, not {world_size()}; "
-            f"start the program with torchrun --nproc-per-node {size}"
+            f"a tensor-parallel size of {size} needs a multiple of {size} ranks, not "
+            f"{world_size()}; start the program with torchrun --nproc-per-node {size}"
         )
     device = own_device(device)
     world = _joined_world(device)
@@ -238,7 +238,8 @@ def _joined_world(device: torch.device) -> _World:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
     if (world := _current_world()) is None:
-        world = _world = _World(device)
+        with lifelines.awaiting(rank(), "joining them"):
+            world = _world = _World(device)
         pause_at_exit()
     return world
 

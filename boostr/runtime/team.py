@@ -2,8 +2,8 @@
 
 import pickle
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from boostr.errors import RankError
-from boostr.runtime.lifelines import Lifelines
+from boostr.runtime.lifelines import Lifelines, awaiting
 
 T = TypeVar("T")
 
@@ -79,14 +79,23 @@ class Team:
 
     def same(self, value: T, what: str) -> T:
         """Return `value`, or raise ValueError on every rank if theirs are not all equal."""
-        values = self.gather(value, what)
-        for rank, other in zip(self.members[1:], values[1:], strict=True):
-            if other != values[0]:
-                raise ValueError(
-                    f"{what} must be the same on every rank, but rank {self.members[0]} has "
-                    f"{values[0]!r:.200} and rank {rank} has {other!r:.200}"
-                )
+        self.same_values({what: value}, what)
         return value
+
+    def same_values(self, own: Mapping[str, object], topic: str) -> None:
+        """As `same`, for several values by name. The error names the first that differs."""
+        first, *others = self.arrive(own, topic)
+        for rank, other in zip(self.members[1:], others, strict=True):
+            for name in (name for name in first if first[name] != other.get(name)):
+                raise ValueError(
+                    f"{name} must be the same on every rank, but rank {self.members[0]} has "
+                    f"{first[name]!r:.200} and rank {rank} has {other.get(name)!r:.200}"
+                )
+
+    def arrive(self, value: T, topic: str) -> list[T]:
+        """As `gather`, at the start of a call, which a program may not have made on every rank."""
+        with awaiting(self.members[self.rank], topic) if self.size > 1 else nullcontext():
+            return self.gather(value, topic)
 
     @contextmanager
     def all_or_none(self, topic: str = "") -> Iterator[None]:

@@ -100,7 +100,4 @@ def _require_same_call(
     trained = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
     given = {name: value for name, value in vars(options).items() if name not in _NOT_COMPARED}
     given |= {"whether there is an output": output is not None, "what is trainable": trained}
-    calls = everyone.gather(given, "finetune")
-    for name in given:
-        if any(call[name] != calls[0][name] for call in calls):
-            everyone.same(given[name], name)  # raises, and names the ranks
+    everyone.same_values(given, "finetune")

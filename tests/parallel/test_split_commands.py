@@ -101,13 +101,36 @@ def commands(folder):
     code, out, _ = run("bench", SPLIT, "--prompt-tokens", 4, "--max-new-tokens", 2)
     assert code == 0 and ("decode of 2 tokens" in out) == leads
     check_serving()
-    return run("generate", "Hi", SPLIT, "--top-p", 2)
+    os.environ["TORCHELASTIC_RUN_ID"] = "none"
+    assert ("add --tensor-parallel" in run("generate", "Hi", *short)[2]) == leads
 
 
 def test_the_commands_on_two_ranks(folder):
-    (code, out, err), other = launcher.run(2, commands, folder, timeout=200)
+    launcher.run(2, commands, folder, timeout=200)
+
+
+def run_in(folder, *arguments):
+    os.chdir(folder)
+    return run(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "Hi", SPLIT, "--top-p", 2], "top_p"),
+        (["finetune", "--data", "missing.jsonl", "--output", "out", SPLIT], "missing.jsonl"),
+        (["finetune", "--data", "rows.jsonl"], "--output"),
+    ],
+)
+def test_an_error_is_shown_once(folder, arguments, cause):
+    (code, out, err), other = launcher.run(2, run_in, folder, *arguments, timeout=200)
     assert (code, out, other) == (1, "", (1, "", ""))
-    assert err.startswith("error: top_p") and err.count("\n") == 1
+    assert err.startswith("error: ") and cause in err and err.count("\n") == 1
+
+
+def test_one_process_says_that_nothing_is_split(folder):
+    code, _, err = launcher.alone(run_in, folder, "generate", "Hi", SPLIT, "--max-new-tokens", 1)[0]
+    assert code == 0 and "start them with torchrun" in err
 
 
 def interrupted(folder):

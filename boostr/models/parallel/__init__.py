@@ -7,6 +7,7 @@
     regions.py     runs a split mixer, MLP or mixture between two collectives
     vocabulary.py  runs a split embedding or head
     subclasses.py  puts those around a layer's `forward`
+    passes.py      checks that the ranks start a pass alike, and end it alike
     draws.py       keeps the ranks' random numbers in step
 
 A split layer holds plain local tensors, and takes and returns whole ones.

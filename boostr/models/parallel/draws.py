@@ -7,6 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from boostr.ops.collectives import Group, stacked
+from boostr.runtime.team import Team
+
+
+def share_generators(team: Team, device: torch.device) -> None:
+    """Give the host's generator and the device's the states that they have on the first rank."""
+    for generator in filter(None, map(_generator, dict.fromkeys([torch.device("cpu"), device]))):
+        generator.set_state(team.broadcast(generator.get_state(), "the random state"))
 
 
 def agree_on_draws(group: Group, device: torch.device) -> None:

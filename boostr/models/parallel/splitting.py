@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from boostr.models.parallel.draws import agree_on_draws
 from boostr.models.parallel.plan import CannotSplit, Plan, has_plan
 from boostr.models.parallel.regions import SplitLayer
 from boostr.models.parallel.shares import Share
@@ -80,15 +78,6 @@ def _mark_as_share(model: nn.Module, state: object, prefix: str, metadata: dict[
 def group_of(model: nn.Module) -> Group | None:
     """Return the ranks that share the model, or None if it is not split."""
     return getattr(model, "_group", None)
-
-
-def begin_pass(group: Group, device: torch.device, training: bool) -> None:
-    """Every rank calls this before each forward pass of a split model."""
-    from boostr.runtime import ranks
-
-    ranks.team(group.mesh).count_pass()
-    if training:
-        agree_on_draws(group, device)
 
 
 def shares(model: nn.Module) -> dict[str, Share]:

@@ -279,6 +279,7 @@ def test_a_bad_position_is_an_error_compiled_or_not(arg, quick):
     model = small("gpt2")
     del model.layers[:]
     good, bad = card.on_card((torch.tensor([[1, 2]]), torch.tensor([0, 5555])))
+    torch._dynamo.maybe_mark_dynamic(good, 1)  # as after a call with another length
     for run in model, torch.compile(model, backend="aot_eager", fullgraph=True):
         with pytest.raises(InvalidArgument, match=f"{arg}.*5555"):
             run(good, **{arg: bad})
