@@ -8,6 +8,8 @@ from torch.testing import assert_close
 
 import boostr
 from boostr import ops
+from boostr.checkpoint.fingerprints import of_tensors
+from boostr.checkpoint.gathering import whole_state_dict
 from boostr.lora.surgery import plain_name, plain_state
 from boostr.models.parallel import shares
 from boostr.runtime import ranks
@@ -47,6 +49,8 @@ def assert_holds_shares(whole, split):
         assert torch.equal(got, cuts[name].take(want) if name in cuts else want), name
     trained = [{n for n, p in m.named_parameters() if p.requires_grad} for m in (whole, split)]
     assert trained[0] == trained[1]
+    for model in whole, split:  # a file of answers is resumed by this checksum
+        assert of_tensors(whole_state_dict(model)) == of_tensors(whole.state_dict().items())
 
 
 def assert_same_logits(whole, split):

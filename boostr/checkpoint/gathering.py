@@ -87,13 +87,28 @@ def whole(model: Decoder, key: str, share: Share | None, *, merged: bool = False
 
 def whole_codes(model: Decoder) -> Iterator[tuple[str, Tensor]]:
     """Yield `named_codes` as a whole model has them. Every rank of a split model must do this."""
-    cuts = shares(model)
-    for path, layer in quantized_layers(model).items():
-        share = cuts.get(f"{path}.weight")
-        weight = _gather_codes(layer.weight, share, keeps=True) if share else layer.weight
-        for name, codes in weight.named_buffers(f"{path}.weight"):
+    for path, weight in _whole_quantized(model):
+        for name, codes in weight.named_buffers(path):
             if name.rpartition(".")[2].startswith("codes"):
                 yield name, codes
+
+
+def whole_state_dict(model: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Yield the items of a whole model's `state_dict`. Every rank of a split model must do this."""
+    cuts, quantized = shares(model), set()
+    for path, weight in _whole_quantized(model):
+        quantized.add(path)
+        yield from weight.state_dict(prefix=f"{path}.").items()
+    for name, tensor in model.state_dict().items():
+        if name.rpartition(".")[0] not in quantized:
+            yield name, cuts[name].gather(tensor) if name in cuts else tensor
+
+
+def _whole_quantized(model: Decoder) -> Iterator[tuple[str, QuantizedWeight]]:
+    cuts = shares(model)
+    for path, layer in quantized_layers(model).items():
+        share = cuts.get(name := f"{path}.weight")
+        yield name, _gather_codes(layer.weight, share, keeps=True) if share else layer.weight
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from boostr.checkpoint import fingerprints
+from boostr.checkpoint.gathering import whole_state_dict
 from boostr.cli import flags, resumable_output, split, terminal
 from boostr.data.prompt_rows import PromptRow, read_prompts
 from boostr.errors import CheckpointError, DataError
@@ -43,7 +44,6 @@ def answer_file(given: Mapping[str, Any]) -> None:
     options = flags.generation_options(given)
     settings = {name: _absolute_if_local(given[name]) for name in _SOURCES} | options
     settings |= {name: given[name] for name in _SETTINGS}
-    settings["tensor_parallel"] = given["tensor_parallel"]  # the shares have other checksums
     settings["ignore_columns"] = ignored = flags.ignored_columns(given)
     with (
         resumable_output.opened(output, source)
@@ -128,8 +128,7 @@ def _fingerprint(model: Decoder) -> str:
     with contextlib.suppress(CheckpointError):  # it has no tokenizer
         tokenizer = model.tokenizer
         texts += str(tokenizer.chat_template), str(sorted(tokenizer.get_vocab().items()))
-    own = fingerprints.of_tensors(model.state_dict().items())
-    weights = "-".join(map(str, split.gathered(own, "the weights' checksum")))
+    weights = fingerprints.of_tensors(whole_state_dict(model))
     return f"{weights}-{zlib.crc32(ascii(texts).encode()):08x}"
 
 

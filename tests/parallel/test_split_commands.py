@@ -95,6 +95,7 @@ def commands(folder):
     for _ in "written", "resumed":
         to_file = "generate", "--input", "rows.jsonl", "--output", "out.jsonl"
         assert run(*to_file, *short, SPLIT)[0] == 0
+    assert not leads or run(*to_file, *short)[0] == 0  # one process takes it for the same model
     assert not leads or len((folder / "out.jsonl").read_text().splitlines()) == 3
     got, want = both("eval", "--data", "rows.jsonl", "--json", "--kv-dtype", "int8", *short)
     assert not leads or json.loads(got)["loss"] == pytest.approx(json.loads(want)["loss"], abs=1e-4)
