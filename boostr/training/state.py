@@ -113,6 +113,7 @@ class State:
             for name, value in self.info.settings.items():
                 earlier = saved["settings"].get(name, _UNSTATED.get(name, value))
                 if earlier not in (value, also_allowed.get(name, value)):
+                    name = name.replace("* ranks", "* ranks (or tensor-parallel groups)")
                     raise ValueError(
                         f"that run's {name} was {earlier!s:.200}, and this one's is {value}. "
                         "Make them the same, or start a new run from that folder's weights"

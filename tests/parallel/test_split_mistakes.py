@@ -44,6 +44,10 @@ def check_steering(whole, split, rank):
     vector *= 1 + rank
     with raises(ValueError, match="different hidden states"):
         steered(split)
+    hook = split.layers[0].register_forward_hook(lambda block, inputs, out: out + vector)
+    with hook, raises(ValueError, match="different hidden states"):
+        boostr.check(split)
+    boostr.check(split)
 
 
 def on_two_ranks(folder):

@@ -13,6 +13,7 @@ from boostr.evaluation.checking.trial import Trial
 from boostr.models import Decoder, State
 from boostr.models.decoder import unwrapped
 from boostr.models.overrides import users_code
+from boostr.models.parallel.passes import Diverged
 from boostr.models.wrappers import is_builtin
 
 
@@ -34,7 +35,7 @@ def check(model: Decoder) -> None:
     Raises:
         AssertionError: A layer fails. The message names the first, its faults and how to fix them.
         TypeError: `model` is not a boostr model.
-        ValueError: The model is on the meta device.
+        ValueError: The model is on the meta device, or is split and its ranks compute differently.
     """
     if (model := unwrapped(model)).device.type == "meta":
         raise ValueError("a model on the meta device cannot run, so it cannot be checked")
@@ -83,7 +84,7 @@ def _test(tested: Property, trial: Trial) -> list[_Failure]:
     trial.faults.clear()
     try:
         tested.test(trial)
-    except MemoryError:
+    except (MemoryError, Diverged):  # neither is the fault of the layer that raises it
         raise
     except Exception as error:
         fault = f"{type(error).__name__} was raised ({error})"

@@ -15,13 +15,17 @@ from boostr.runtime import agreement, ranks
 _ROUNDING = 0.01  # of a hidden state's norm; a layer that is whole may round otherwise on each rank
 
 
+class Diverged(ValueError):
+    """The ranks' hidden states differ, although they were given the same tokens."""
+
+
 def begin_pass(group: Group, training: bool, tokens: Tensor, **others: Tensor | None) -> None:
     """Raise ValueError on every rank unless they were all given these arguments."""
     _uncompiled(_begin)(group, training, tokens, others)
 
 
 def check_hidden(group: Group, hidden: Tensor) -> None:
-    """Raise ValueError on every rank unless they all reached this last hidden state [B, S, D]."""
+    """Raise Diverged on every rank unless they all reached this last hidden state [B, S, D]."""
     _uncompiled(_check_hidden)(group, hidden)
 
 
@@ -54,7 +58,7 @@ def _check_hidden(group: Group, hidden: Tensor) -> None:
         return
     means = stacked(hidden.detach().mean((0, 1), dtype=torch.float32), group)
     if ((means - means[0]).norm(dim=1) > _ROUNDING * means[0].norm()).any():
-        raise ValueError(
+        raise Diverged(
             "the ranks of this split model have computed different hidden states. A hook, a layer "
             "or a weight of yours must give the same values on every rank; if it is random, call "
             "torch.manual_seed with one seed on all of them first"

@@ -64,7 +64,7 @@ def test_scaled_rope_runs_past_the_unscaled_length(no_grad):
     tiny.assert_matches(got.cpu(), theirs(ids).logits)
 
 
-@pytest.mark.gpu  # in the interpreter, the attention of many queries is the reference's
+@pytest.mark.gpu
 @card.every_dtype
 def test_long_left_padding_stays_finite(dtype):
     model, ids = tiny.model("llama", **NARROW), tiny.ids(2, 33)
