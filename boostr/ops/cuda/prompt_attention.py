@@ -100,9 +100,9 @@ def _tiling(q: Tensor, rows: int, dims: int, in_keys: bool) -> Tiling:
     roomy = shared_bytes(q.device) >= 160 << 10
     if INTERPRETED:  # whose time depends on the number of tiles, not on their size
         return Tiling(128, 128, 4, 1)
-    if q.itemsize == 4 and dims > 320:
+    if dims > 320 and (q.itemsize == 4 or capability(q.device) == 75):
         return Tiling(16 if roomy else 8, 16, 8, 1)
-    if capability(q.device) == 75:  # where Triton uses no tensor cores
+    if capability(q.device) == 75:  # where Triton uses no tensor cores, and widens tiles to fp32
         return Tiling(16 if rows <= 16 or dims > 128 else 32, 16, 4 if dims <= 256 else 8, 1)
     if q.itemsize == 4:
         return Tiling(32 if roomy or dims <= 128 else 16, 16, 4, 1)

@@ -34,5 +34,6 @@ def test_triton_compiles_every_kernel(capability, tmp_path):
     dtypes = defaultdict(set)
     for build in json.loads(report.read_text()):
         dtypes[build["kernel"]].add(build["dtype"])
-    assert dtypes.keys() >= launched_kernels() and len(dtypes) >= 20
+    unused = {"boostr.ops.cuda.quantized._few_rows"} if capability == 75 else set()  # for cuBLAS
+    assert launched_kernels() - dtypes.keys() == unused and len(dtypes) >= 20
     assert [name for name, each in dtypes.items() if len(each) != 3] == []
