@@ -9,7 +9,7 @@ from torch import Tensor
 
 from boostr.ops.autograd import modified
 from boostr.ops.cuda.language import at, dot, read, release, touch, wait
-from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
+from boostr.ops.cuda.launch import block_for, blocks, lacks_tensor_cores, launch, view
 from boostr.ops.cuda.rope import angles
 
 MAX_WIDTH, MAX_SHARING = 256, 32
@@ -65,7 +65,7 @@ def _attention(
     dims, splits = block_for(width, 64), count_splits(keys, batch * groups)
     # A pipeline needs much shared memory, which keeps the kernel from starting beside a projection.
     block, stages = min(16384 // dims, 128), 1
-    scalar = capability(q.device) == 75  # where Triton uses no tensor cores
+    scalar = lacks_tensor_cores(q.device)
     if q.itemsize == 4 or scalar:
         block = 16
     elif keys > 512 * splits:

@@ -39,7 +39,15 @@ from boostr.ops.cuda.attention_tiles import (
     store_tile,
 )
 from boostr.ops.cuda.language import at, dot, read
-from boostr.ops.cuda.launch import INTERPRETED, blocks, capability, launch, shared_bytes, view
+from boostr.ops.cuda.launch import (
+    INTERPRETED,
+    blocks,
+    capability,
+    lacks_tensor_cores,
+    launch,
+    shared_bytes,
+    view,
+)
 
 _PROGRAMS = 512  # a few for each of a large GPU's multiprocessors, since their work is uneven
 
@@ -111,7 +119,7 @@ def _tilings(q: Tensor, dims: int) -> tuple[Tiling, Tiling]:
     """Return the tiles for dQ, and for dK and dV. `dims` is the channels of a key and a value."""
     if INTERPRETED:  # whose time depends on the number of tiles, not on their size
         return Tiling(128, 128, 4, 1), Tiling(128, 128, 4, 1)
-    if q.itemsize == 4 or capability(q.device) == 75:  # where Triton uses no tensor cores
+    if q.itemsize == 4 or lacks_tensor_cores(q.device):
         own = 32 if dims <= 128 else 16 if dims <= 320 or shared_bytes(q.device) > 64 << 10 else 8
         return Tiling(own, 16, 4, 1), Tiling(16, own, 4, 1)
     if capability(q.device) == 90:

@@ -20,7 +20,7 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.cuda.language import at, dot, read, sigmoid
-from boostr.ops.cuda.launch import block_for, blocks, capability, launch, view
+from boostr.ops.cuda.launch import block_for, blocks, lacks_tensor_cores, launch, view
 from boostr.ops.cuda.ssd import own_chunk, tile, unlimited_steps
 from boostr.ops.delta import opens_document
 
@@ -63,7 +63,7 @@ def tiling_for(k: Tensor) -> Tiling:
     being widened. The other cases have no registers to spare for loading ahead.
     """
     keys = block_for(k.shape[3], 32)
-    if keys > 128 or (capability(k.device) or 90) < 80:
+    if keys > 128 or lacks_tensor_cores(k.device):
         return Tiling(chunk=16, keys=keys, stages=1, warps=8)
     return Tiling(chunk=32, keys=keys, stages=2 if k.dtype == torch.bfloat16 else 1, warps=4)
 

@@ -16,10 +16,10 @@ from torch import Tensor
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.codes import is_integer
 from boostr.ops.cuda.language import at, dot, read
-from boostr.ops.cuda.launch import block_for, blocks, launch, view
+from boostr.ops.cuda.launch import block_for, blocks, lacks_tensor_cores, launch, view
 from boostr.ops.cuda.one_row import row_terms
 from boostr.ops.cuda.row_sums import load_step, row_sums
-from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
+from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.experts import by_choice
 from boostr.ops.fp8 import Granularity, asked_block
 

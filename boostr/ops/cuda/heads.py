@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from boostr.ops.cuda.language import at, dot
-from boostr.ops.cuda.launch import blocks, launch, view
-from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores
+from boostr.ops.cuda.launch import blocks, lacks_tensor_cores, launch, view
+from boostr.ops.cuda.weights import Weight, dequantized
 from boostr.ops.heads import Rows
 
 

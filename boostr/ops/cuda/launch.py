@@ -42,6 +42,11 @@ def capability(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def lacks_tensor_cores(device: torch.device) -> bool:
+    """Before Ampere, Triton multiplies tiles in registers, so only small tiles fit."""
+    return 0 < capability(device) < 80
+
+
 @functools.cache
 def shared_bytes(device: torch.device) -> int:
     """Return the shared memory that one program may have. The interpreter acts as an H100."""

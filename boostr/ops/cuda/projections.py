@@ -11,7 +11,8 @@ from torch import Tensor
 
 from boostr.ops.arguments import as_rows, tensors_in
 from boostr.ops.cuda import one_row
-from boostr.ops.cuda.weights import lacks_tensor_cores, of_floats
+from boostr.ops.cuda.launch import lacks_tensor_cores
+from boostr.ops.cuda.weights import of_floats
 from boostr.ops.projection import Projections
 
 

@@ -29,7 +29,15 @@ from boostr.ops.cuda.attention_tiles import (
     store_tile,
 )
 from boostr.ops.cuda.language import at, dot, read
-from boostr.ops.cuda.launch import INTERPRETED, blocks, capability, launch, shared_bytes, view
+from boostr.ops.cuda.launch import (
+    INTERPRETED,
+    blocks,
+    capability,
+    lacks_tensor_cores,
+    launch,
+    shared_bytes,
+    view,
+)
 
 _WIDEST_KEY, _WIDEST_VALUE = 576, 512  # those of a latent
 _TOP_CODE = tl.constexpr(127.0)  # times a scale, it is as large as the values, so it fits fp16
@@ -100,9 +108,9 @@ def _tiling(q: Tensor, rows: int, dims: int, in_keys: bool) -> Tiling:
     roomy = shared_bytes(q.device) >= 160 << 10
     if INTERPRETED:  # whose time depends on the number of tiles, not on their size
         return Tiling(128, 128, 4, 1)
-    if dims > 320 and (q.itemsize == 4 or capability(q.device) == 75):
+    if dims > 320 and (q.itemsize == 4 or lacks_tensor_cores(q.device)):  # both hold fp32 tiles
         return Tiling(16 if roomy else 8, 16, 8, 1)
-    if capability(q.device) == 75:  # where Triton uses no tensor cores, and widens tiles to fp32
+    if lacks_tensor_cores(q.device):
         return Tiling(16 if rows <= 16 or dims > 128 else 32, 16, 4 if dims <= 256 else 8, 1)
     if q.itemsize == 4:
         return Tiling(32 if roomy or dims <= 128 else 16, 16, 4, 1)

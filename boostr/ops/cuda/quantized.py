@@ -16,9 +16,9 @@ from torch import Tensor
 from boostr.ops.arguments import as_rows
 from boostr.ops.cuda import one_row
 from boostr.ops.cuda.language import at, dot, read
-from boostr.ops.cuda.launch import blocks, launch, view
+from boostr.ops.cuda.launch import blocks, lacks_tensor_cores, launch, view
 from boostr.ops.cuda.projections import product, trained
-from boostr.ops.cuda.weights import Weight, dequantized, lacks_tensor_cores, of_integers
+from boostr.ops.cuda.weights import Weight, dequantized, of_integers
 from boostr.ops.integer import bands, int_linear
 from boostr.ops.projection import Bands, Frozen
 

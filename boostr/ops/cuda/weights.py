@@ -91,11 +91,6 @@ class Weight(NamedTuple):
         return fp8.fp8_linear.reference(*args, granularity=self.block)
 
 
-def lacks_tensor_cores(device: torch.device) -> bool:
-    """Before Ampere, Triton multiplies tiles in registers, so only small tiles fit."""
-    return 0 < capability(device) < 80
-
-
 # These take the arguments that follow x in their format's linear op.
 
 
